@@ -1,0 +1,57 @@
+"""Making outside values safe to store, send and show."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from rho_fsm import limits
+from rho_fsm.errors import FormatError
+
+
+def mend(text: str) -> str:
+    """Join split surrogate pairs and replace lone halves, which UTF-8 cannot carry."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def plain(value: Any, _depth: int = 0) -> Any:
+    """Copy `value` as JSON data with mended text. What JSON has no form for becomes its `str`."""
+    if _depth > limits.JSON_DEPTH:
+        raise FormatError(f"JSON is nested more than {limits.JSON_DEPTH} levels deep")
+    kind = type(value)
+    if kind is str:
+        return mend(value)
+    if value is None or kind is int or kind is bool:
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {str(plain(key)): plain(item, _depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, _depth + 1) for item in value]
+    return plain(msgspec.to_builtins(value, enc_hook=_builtin), _depth + 1)
+
+
+def _builtin(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # A pydantic model.
+        return value.model_dump(mode="json")
+    return float(value) if isinstance(value, float) else str(value)
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep the head and the tail of `text`, in at most `limit` characters."""
+    if len(text) <= limit:
+        return text
+    mark = f"\n[... cut from {len(text)} characters ...]\n"
+    if len(mark) >= limit:
+        mark = "…"
+    room = limit - len(mark)
+    return text[: room - room // 2] + mark + text[len(text) - room // 2 :]
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one phrase, for an event or a tool result."""
+    name = type(error).__name__
+    return mend(f"{name}: {error}" if str(error) else name)

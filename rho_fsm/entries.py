@@ -1,0 +1,87 @@
+"""The entries of a session: an append-only log, in which each names its parent."""
+
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from attrs import field, frozen
+
+from rho_fsm.messages import NO_USAGE, Image, Message, Text, Usage
+
+
+@frozen
+class _Entry:
+    id: str
+    parent_id: str | None
+    timestamp: int  # Unix milliseconds.
+    # The JSON that this was read from, so that fields we do not know are written back.
+    source: dict[str, Any] | None = field(default=None, init=False, eq=False, repr=False)
+
+
+@frozen
+class MessageEntry(_Entry):
+    type: ClassVar[Literal["message"]] = "message"
+    message: Message
+
+
+@frozen
+class NoticeEntry(_Entry):
+    """Something that the model is told, which no user said."""
+
+    type: ClassVar[Literal["custom_message"]] = "custom_message"
+    content: tuple[Text | Image, ...]
+    custom_type: str = "notice"
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.content if isinstance(block, Text))
+
+
+@frozen
+class CompactionEntry(_Entry):
+    """A summary that stands in for the context before `first_kept_id`."""
+
+    type: ClassVar[Literal["compaction"]] = "compaction"
+    summary: str
+    first_kept_id: str
+    tokens_before: int
+    usage: Usage = NO_USAGE
+
+
+@frozen
+class ModelChangeEntry(_Entry):
+    type: ClassVar[Literal["model_change"]] = "model_change"
+    provider: str
+    model: str
+
+
+@frozen
+class EffortChangeEntry(_Entry):
+    type: ClassVar[Literal["thinking_level_change"]] = "thinking_level_change"
+    effort: str | None
+
+
+@frozen
+class CustomEntry(_Entry):
+    """A record that is never sent to the model, such as the start of a tool call."""
+
+    type: ClassVar[Literal["custom"]] = "custom"
+    custom_type: str
+    data: Any = None
+
+
+@frozen
+class OtherEntry(_Entry):
+    """An entry, or a message, of a kind that only pi writes. `fields` is its JSON."""
+
+    type: str
+    fields: dict[str, Any]
+
+
+Entry: TypeAlias = (
+    MessageEntry
+    | NoticeEntry
+    | CompactionEntry
+    | ModelChangeEntry
+    | EffortChangeEntry
+    | CustomEntry
+    | OtherEntry
+)

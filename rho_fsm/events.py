@@ -1,0 +1,172 @@
+"""What an agent tells its subscribers. A run holds turns; a turn holds messages and tools."""
+
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from attrs import frozen
+
+from rho_fsm.entries import CompactionEntry, MessageEntry, NoticeEntry
+
+EndReason: TypeAlias = Literal["done", "stopped", "error", "max_iterations", "cost_cap", "paused"]
+CompactionReason: TypeAlias = Literal["threshold", "overflow", "manual"]
+SkipCause: TypeAlias = Literal["failed", "stopped", "nothing_to_cut"]
+
+
+@frozen
+class AgentStart:
+    type: ClassVar[Literal["agent_start"]] = "agent_start"
+
+
+@frozen
+class TurnStart:
+    type: ClassVar[Literal["turn_start"]] = "turn_start"
+    turn: int
+
+
+@frozen
+class MessageStart:
+    """The assistant's carries an empty entry that is not stored."""
+
+    type: ClassVar[Literal["message_start"]] = "message_start"
+    entry: MessageEntry | NoticeEntry
+
+
+@frozen
+class MessageUpdate:
+    type: ClassVar[Literal["message_update"]] = "message_update"
+    kind: Literal["text", "thinking"]
+    delta: str
+
+
+@frozen
+class MessageEnd:
+    type: ClassVar[Literal["message_end"]] = "message_end"
+    entry: MessageEntry | NoticeEntry
+
+
+@frozen
+class ToolApprovalRequest:
+    type: ClassVar[Literal["tool_approval_request"]] = "tool_approval_request"
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@frozen
+class ToolExecutionStart:
+    """Every call has one, even a call that never runs."""
+
+    type: ClassVar[Literal["tool_execution_start"]] = "tool_execution_start"
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@frozen
+class ToolExecutionUpdate:
+    type: ClassVar[Literal["tool_execution_update"]] = "tool_execution_update"
+    id: str
+    name: str
+    partial: Any
+
+
+@frozen
+class ToolExecutionEnd:
+    type: ClassVar[Literal["tool_execution_end"]] = "tool_execution_end"
+    id: str
+    name: str
+    text: str
+    is_error: bool
+    details: Any = None
+    duration_ms: int | None = None  # None if the call did not run.
+
+
+@frozen
+class TurnEnd:
+    type: ClassVar[Literal["turn_end"]] = "turn_end"
+    turn: int
+    entry: MessageEntry | None
+    tool_results: list[MessageEntry]
+    error: str | None = None
+
+
+@frozen
+class Retry:
+    """Discards the assistant message being streamed."""
+
+    type: ClassVar[Literal["retry"]] = "retry"
+    attempt: int
+    max: int
+    delay_ms: int
+    error: str
+
+
+@frozen
+class Queue:
+    type: ClassVar[Literal["queue"]] = "queue"
+    steering: list[str]
+    follow_up: list[str]
+
+
+@frozen
+class ModelChange:
+    type: ClassVar[Literal["model_change"]] = "model_change"
+    model: str
+
+
+@frozen
+class CompactionStart:
+    """For an overflow, this discards the assistant message being streamed."""
+
+    type: ClassVar[Literal["compaction_start"]] = "compaction_start"
+    reason: CompactionReason
+    tokens: int
+
+
+@frozen
+class Compaction:
+    type: ClassVar[Literal["compaction"]] = "compaction"
+    entry: CompactionEntry
+    summarized: int  # Messages.
+    kept: int
+
+
+@frozen
+class CompactionSkipped:
+    type: ClassVar[Literal["compaction_skipped"]] = "compaction_skipped"
+    cause: SkipCause
+    reason: str
+
+
+@frozen
+class Error:
+    type: ClassVar[Literal["error"]] = "error"
+    message: str
+
+
+@frozen
+class AgentEnd:
+    type: ClassVar[Literal["agent_end"]] = "agent_end"
+    reason: EndReason
+    unsent: list[str]
+
+
+Event: TypeAlias = (
+    AgentStart
+    | TurnStart
+    | MessageStart
+    | MessageUpdate
+    | MessageEnd
+    | ToolApprovalRequest
+    | ToolExecutionStart
+    | ToolExecutionUpdate
+    | ToolExecutionEnd
+    | TurnEnd
+    | Retry
+    | Queue
+    | ModelChange
+    | CompactionStart
+    | Compaction
+    | CompactionSkipped
+    | Error
+    | AgentEnd
+)

@@ -1,0 +1,11 @@
+"""Sizes past which input is refused. Each is far above real use."""
+
+_MIB = 2**20
+
+SSE_EVENT_BYTES = 16 * _MIB
+REPLY_CHARS = 16 * _MIB  # Text, thinking and tool arguments together.
+TOOL_CALLS = 1_000  # In one reply.
+JSON_DEPTH = 100  # Of a call's arguments, and of what a tool gives to be stored.
+SESSION_LINE_BYTES = 128 * _MIB  # Also a line of a trace or a journal.
+QUEUED_MESSAGES = 1_000  # In each of steering, follow-ups and notices.
+STREAM_BACKLOG = 1_000  # Unread events of `Agent.stream`, at which the model is held back.

@@ -1,0 +1,83 @@
+"""What passes between the agent and a model: all that a provider needs to know."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Literal, Protocol, TypeAlias
+
+from attrs import field, frozen
+
+from rho_fsm.errors import RhoError
+from rho_fsm.messages import NO_USAGE, AssistantBlock, Message, Usage
+
+FailureKind: TypeAlias = Literal["transient", "quota", "overflow", "fatal"]
+
+
+@frozen
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]  # A JSON Schema of type "object".
+
+
+@frozen
+class Request:
+    """One model call. Each call in `messages` is followed by its result, failed and empty replies
+    are left out, and thinking and signatures remain only where this model can take them back.
+    """
+
+    model: str  # Without a provider's prefix.
+    messages: tuple[Message, ...]
+    system: str | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    effort: str | None = None
+    max_output_tokens: int | None = None
+    # Tokens left in the context window, if known. Some servers count the output cap against it.
+    room: int | None = None
+    session_id: str = ""
+    # The provider's to use. It lasts as long as the conversation, whose messages stay the same
+    # objects from call to call, so what was encoded once need not be encoded again.
+    cache: dict[Any, Any] = field(factory=dict, eq=False, repr=False)
+
+
+@frozen
+class Delta:
+    """A piece of the reply. "other" is output that is not shown, such as a call's arguments: it
+    tells the agent that the stream has not stalled, and counts toward the limit on a reply.
+    """
+
+    kind: Literal["text", "thinking", "other"]
+    text: str
+
+
+@frozen
+class Reply:
+    """The whole answer, and the last item of a stream."""
+
+    content: tuple[AssistantBlock, ...] = field(converter=tuple[AssistantBlock, ...])
+    usage: Usage = NO_USAGE
+    truncated: bool = False  # It reached the output cap, so its calls will not run.
+
+
+class ProviderError(RhoError):
+    """A failed model call. By its kind the core retries, falls back, compacts or gives up."""
+
+    def __init__(
+        self,
+        message: str,
+        kind: FailureKind = "fatal",
+        *,
+        retry_after: float | None = None,
+        usage: Usage = NO_USAGE,
+    ) -> None:
+        super().__init__(message)
+        self.kind: FailureKind = kind
+        self.retry_after = retry_after
+        self.usage = usage
+
+
+class Provider(Protocol):
+    """Calls a model. It may also have `name` and `api` strings, which are stored with each reply
+    so that signatures return only to their origin, and an `async aclose()`.
+    """
+
+    def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
+        """Yield deltas, then one `Reply`; or raise `ProviderError`. Do not retry."""

@@ -1,0 +1,46 @@
+"""A tool as the agent sees it, whatever it was made from."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+from attrs import define, field, frozen
+
+from rho_fsm.messages import ToolOutput
+from rho_fsm.model import ToolSpec
+
+Deps = TypeVar("Deps")
+
+
+async def _no_wait() -> None:
+    return None
+
+
+@define(kw_only=True)
+class ToolContext(Generic[Deps]):
+    """Given to a tool that has a parameter of this type. The model does not see that parameter."""
+
+    deps: Deps
+    call_id: str = ""
+    stopping: bool = False  # Turns true when the tool should wind up.
+    budget: float | None = None  # USD that the run may still spend, if it has a cap.
+    # Emits `tool_execution_update`, from any thread.
+    update: Callable[[Any], None] = field(default=lambda partial: None, repr=False)
+    # An async tool with much to report awaits this between updates, for a slow reader's sake.
+    caught_up: Callable[[], Awaitable[None]] = field(default=_no_wait, repr=False)
+
+
+@frozen(kw_only=True)
+class Tool:
+    spec: ToolSpec
+    # Says what is wrong with the arguments, in words for the model, or returns None.
+    validate: Callable[[dict[str, Any]], str | None] = field(repr=False)
+    # Runs on the event loop, with valid arguments that it must not change. May raise.
+    invoke: Callable[[dict[str, Any], ToolContext[Any]], Awaitable[ToolOutput]] = field(repr=False)
+    needs_approval: bool = False
+    exclusive: bool = False
+    idempotent: bool = False
+    timeout: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
