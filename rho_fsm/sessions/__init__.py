@@ -1,0 +1,7 @@
+"""Where sessions are kept. PostgreSQL's store is in `rho_fsm.sessions.postgres`."""
+
+from rho_fsm.sessions._file import FileStore
+from rho_fsm.sessions._memory import MemoryStore
+from rho_fsm.sessions._store import SessionStore
+
+__all__ = ["FileStore", "MemoryStore", "SessionStore"]

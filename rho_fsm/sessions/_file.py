@@ -1,0 +1,219 @@
+"""A session in a JSONL file, in pi's format."""
+
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+import stat
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rho_fsm._pi import Json
+from rho_fsm.entries import CustomEntry, Entry
+from rho_fsm.errors import FormatError, SessionError, SessionLockedError
+from rho_fsm.sessions import _lines
+from rho_fsm.sessions._contents import Contents
+from rho_fsm.sessions._locked_file import LockedFile, open_private, sync_folder
+
+_logger = logging.getLogger("rho_fsm")
+
+
+class FileStore:
+    """The session at `path`. The file is created by the first write; reading changes nothing.
+
+    `torn_tail` holds the incomplete last record that was found and left out, if there was one.
+    """
+
+    remote = False
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.torn_tail: bytes | None = None
+        self._new_header = _lines.new_header(str(uuid.uuid4()))
+        self._contents = Contents(self.path)
+        self._seen: os.stat_result | None = None  # The file as `_contents` has it.
+        self._writer: LockedFile | None = None
+        self._unsynced_folders: set[Path] = set()
+        self._mutex = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"FileStore({str(self.path)!r})"
+
+    @property
+    def session_id(self) -> str:
+        return str(self._header()["id"])
+
+    def load(self) -> Sequence[Entry]:
+        with self._doing("read"):
+            self._refresh()
+            return self._contents.log.entries
+
+    def lock(self) -> None:
+        with self._doing("write"):
+            self._refresh()  # What is not a session is never opened for writing.
+            path = self.path.resolve()
+            for folder in path.parents:
+                self._unsynced_folders.add(folder)
+                if folder.exists():
+                    break
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                writer = LockedFile(path)
+            except BlockingIOError:
+                raise SessionLockedError(
+                    f"{self.path} has another writer. Wait for its run to end, or fork the session."
+                ) from None
+            try:
+                self._refresh()
+            except BaseException:
+                writer.close()
+                raise
+            self._writer = writer
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        with self._doing("write"):
+            writer = self._sole_writer()
+            lines, stored = _lines.encode_entries(entries)
+            self._contents.log.check(stored)
+            if not lines:
+                return
+            if self._contents.version < _lines.VERSION:
+                writer = self._migrate(writer)
+            self._write(writer, lines, stored)
+
+    def unlock(self) -> None:
+        with self._mutex:
+            writer, self._writer = self._writer, None
+            if writer:
+                writer.close()
+
+    @contextlib.contextmanager
+    def _doing(self, verb: str) -> Iterator[None]:
+        with self._mutex:
+            try:
+                yield
+            except OSError as error:
+                cause = error.strerror or error
+                raise SessionError(f"cannot {verb} the session {self.path}: {cause}") from error
+            except ValueError as error:  # A FormatError, or a path that no file can have.
+                raise SessionError(f"cannot {verb} the session {self.path}: {error}") from None
+
+    def _header(self) -> Json:
+        with self._doing("read"):
+            if self._seen is None:
+                self._refresh()
+            return self._contents.header or self._new_header
+
+    def _refresh(self) -> None:
+        try:
+            now = self.path.stat()
+            if not stat.S_ISREG(now.st_mode):
+                kind = "a folder" if stat.S_ISDIR(now.st_mode) else "not a regular file"
+                raise FormatError(f"it is {kind}. Give a file's path, such as chat.jsonl.")
+            if self._seen is None or _stamp(now) != _stamp(self._seen):
+                self._read()
+        except FileNotFoundError:
+            self._contents, self._seen, self.torn_tail = Contents(self.path), None, None
+
+    def _read(self) -> None:
+        before, self._seen = self._seen, None  # If this read fails, the next starts afresh.
+        with self.path.open("rb") as file:
+            now = os.fstat(file.fileno())
+            grown = before and os.path.samestat(before, now) and before.st_size < now.st_size
+            if not (grown and self._contents.starts(file)):
+                self._contents = Contents(self.path)
+            self._contents.read_on(file)
+        self._seen = now
+        reported, self.torn_tail = self.torn_tail, self._contents.torn or None
+        if self.torn_tail and self.torn_tail != reported:
+            _logger.warning(
+                "%s ends in an incomplete record of %d bytes. It is left out, and the next write "
+                "removes it.",
+                self.path,
+                len(self.torn_tail),
+            )
+
+    def _sole_writer(self) -> LockedFile:
+        writer = self._writer
+        if writer is None or writer.closed:
+            raise FormatError("call lock() before append()")
+        if not (
+            self._seen and writer.is_in_place() and writer.stat().st_size == self._seen.st_size
+        ):
+            raise FormatError(
+                "a program that does not take its lock has changed, replaced or deleted it. "
+                "Close that program and run again."
+            )
+        return writer
+
+    def _write(self, writer: LockedFile, lines: list[bytes], entries: list[Entry]) -> None:
+        contents = self._contents
+        if contents.header is None:
+            writer.make_private()
+            lines = [_lines.encode(self._new_header), *lines]
+        data = b"".join([b"\n", *lines] if contents.lacks_newline else lines)
+        # A sync costs more than the rest of a turn, and only a lost start can repeat an action.
+        sync = any(map(_starts_a_tool, entries))
+        while sync and self._unsynced_folders:
+            sync_folder(self._unsynced_folders.pop())
+        try:
+            if contents.torn:
+                writer.truncate(contents.end)
+            writer.append(data, sync=sync)
+        except OSError:
+            self._refresh()
+            raise
+        contents.header = contents.header or self._new_header
+        contents.wrote(lines, entries)
+        now = writer.stat()
+        # Any other size means that someone else wrote too, which the next load must read.
+        self._seen = now if now.st_size == contents.end else None
+
+    def _migrate(self, old: LockedFile) -> LockedFile:
+        """Put the session's version 3 form in its place, and the original beside it."""
+        lines, _ = _lines.encode_entries(self._contents.log.entries)
+        header = _lines.encode(_lines.current_header(self._header()))
+        draft = old.path.with_name(f".{uuid.uuid4().hex}.tmp")
+        new = LockedFile(draft)  # Locked before it has the name, so no writer slips in.
+        try:
+            new.append(b"".join([header, *lines]), sync=True)
+            _back_up(old.path, self._contents.version)
+            new.move(old.path)
+        except BaseException:
+            new.close()
+            draft.unlink(missing_ok=True)
+            raise
+        self._writer = new
+        old.close()
+        torn_tail = self.torn_tail
+        self._refresh()
+        self.torn_tail = torn_tail
+        return new
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _starts_a_tool(entry: Entry) -> bool:
+    return isinstance(entry, CustomEntry) and entry.custom_type == "rho.tool_start"
+
+
+def _back_up(path: Path, version: int) -> None:
+    for number in itertools.count(1):
+        backup = Path(f"{path}.v{version}.bak" + (f".{number}" if number > 1 else ""))
+        with contextlib.suppress(FileExistsError):
+            descriptor = open_private(backup, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            break
+    try:
+        with open(descriptor, "wb") as copy, path.open("rb") as original:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            os.fsync(descriptor)
+    except BaseException:
+        backup.unlink()
+        raise
+    sync_folder(path.parent)

@@ -1,0 +1,142 @@
+"""The lines of a session as bytes: a header, then entries."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from rho_fsm import _pi, limits
+from rho_fsm._pi import Json
+from rho_fsm._text import mend
+from rho_fsm.entries import Entry
+from rho_fsm.errors import FormatError
+
+VERSION = 3
+HEADER_START = b'{"type":"session"'
+
+# Room for the entry around a value that is itself as deep as allowed.
+_DEPTH = 2 * limits.JSON_DEPTH
+_TOO_DEEP = f"JSON is nested more than {_DEPTH} levels deep"
+
+
+class NotJsonError(FormatError):
+    """No whole JSON value starts the line, as when a write was cut short."""
+
+
+def check_length(line: bytes) -> None:
+    if len(line) > limits.SESSION_LINE_BYTES:
+        raise FormatError(f"a line is longer than {limits.SESSION_LINE_BYTES:,} bytes")
+
+
+def encode(data: Json) -> bytes:
+    try:
+        line = msgspec.json.encode(data)
+    except UnicodeEncodeError:
+        line = _mended(data)
+    line += b"\n"
+    check_length(line)
+    return line
+
+
+def decode(line: bytes) -> Json:
+    try:
+        data = _parse(line)
+    except RecursionError:
+        raise FormatError(_TOO_DEEP) from None
+    if not isinstance(data, dict):
+        raise FormatError("it is not a JSON object")
+    if line.count(b"{") + line.count(b"[") > _DEPTH:
+        _check_depth(data)
+    return data
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except ValueError:
+        pass  # msgspec refuses the escape of a lone surrogate, which pi can write.
+    try:
+        text = line.decode().lstrip()
+        data, end = json.JSONDecoder().raw_decode(text)
+    except UnicodeDecodeError:
+        raise NotJsonError("it is not UTF-8 text") from None
+    except ValueError as error:
+        raise NotJsonError(f"it is not JSON ({str(error).replace('line 1 ', '')})") from None
+    if text[end:].strip():
+        raise FormatError("more follows its JSON value, with no line feed between")
+    try:
+        return msgspec.json.decode(_mended(data))
+    except ValueError:
+        raise FormatError("it holds a number that JSON cannot carry") from None
+
+
+def _mended(data: Any) -> bytes:
+    return mend(json.dumps(data, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+def _check_depth(data: Json) -> None:
+    level: list[Any] = [data]
+    for _ in range(_DEPTH):
+        level = [
+            item
+            for holder in level
+            for item in (holder.values() if isinstance(holder, dict) else holder)
+            if isinstance(item, (dict, list))
+        ]
+        if not level:
+            return
+    raise FormatError(_TOO_DEEP)
+
+
+def read_entry(data: Json) -> Entry:
+    if data.get("type") == "session":
+        raise FormatError("it is a second session header")
+    return _pi.read_entry(data)
+
+
+def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
+    """The lines, and the entries as a reader will find them.
+
+    Reading each line back keeps out one that would make the whole session unreadable.
+    """
+    lines, stored = [], []
+    for entry in entries:
+        try:
+            line = encode(entry.source or _pi.write_entry(entry))
+        except RecursionError:
+            raise FormatError(_TOO_DEEP) from None
+        except (TypeError, OverflowError) as error:
+            raise FormatError(f"entry {entry.id} has no JSON form ({error})") from None
+        read_back = read_entry(decode(line))
+        lines.append(line)
+        stored.append(entry if read_back == entry else read_back)
+    return lines, stored
+
+
+def new_header(session_id: str) -> Json:
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:  # It was deleted under the process.
+        folder = os.sep
+    now = _pi.iso(time.time_ns() // 1_000_000)
+    return dict(type="session", version=VERSION, id=session_id, timestamp=now, cwd=folder)
+
+
+def current_header(header: Json) -> Json:
+    return {"type": "session"} | header | {"version": VERSION}
+
+
+def upgrade(data: Json, version: int, index: int) -> None:
+    """Make the `index`th entry of an older file, counting from 1, one of version 3."""
+    if version < 2:
+        # Made from its place, so that every reader gives an entry the same id.
+        data["id"] = f"{index:08x}"
+        data["parentId"] = f"{index - 1:08x}" if index > 1 else None
+        if data.get("type") == "compaction" and type(data.get("firstKeptEntryIndex")) is int:
+            data["firstKeptEntryId"] = f"{data.pop('firstKeptEntryIndex'):08x}"
+    message = data.get("message")
+    if isinstance(message, dict) and message.get("role") == "hookMessage":
+        message["role"] = "custom"
