@@ -36,7 +36,7 @@ class FileStore:
         self._contents = Contents(self.path)
         self._seen: os.stat_result | None = None  # The file as `_contents` has it.
         self._writer: LockedFile | None = None
-        self._unsynced_folders: set[Path] = set()
+        self._unsynced_folders = {self.path.parent}
         self._mutex = threading.RLock()
 
     def __repr__(self) -> str:
@@ -55,11 +55,10 @@ class FileStore:
         with self._doing("write"):
             self._refresh()  # What is not a session is never opened for writing.
             path = self.path.resolve()
-            for folder in path.parents:
-                self._unsynced_folders.add(folder)
-                if folder.exists():
-                    break
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if self._seen is None:
+                missing = [name for name in (path, *path.parents) if not name.exists()]
+                self._unsynced_folders.update(name.parent for name in missing)
+                path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 writer = LockedFile(path)
             except BlockingIOError:
@@ -175,7 +174,7 @@ class FileStore:
     def _migrate(self, old: LockedFile) -> LockedFile:
         """Put the session's version 3 form in its place, and the original beside it."""
         lines, _ = _lines.encode_entries(self._contents.log.entries)
-        header = _lines.encode(_lines.current_header(self._header()))
+        header = _lines.encode(header_of(self))
         draft = old.path.with_name(f".{uuid.uuid4().hex}.tmp")
         new = LockedFile(draft)  # Locked before it has the name, so no writer slips in.
         try:
@@ -188,10 +187,23 @@ class FileStore:
             raise
         self._writer = new
         old.close()
+        sync_folder(new.path.parent)
         torn_tail = self.torn_tail
         self._refresh()
         self.torn_tail = torn_tail
         return new
+
+
+def header_of(store: FileStore) -> Json:
+    """The store's header, as version 3."""
+    return _lines.current_header(store._header())
+
+
+def with_header(path: str | os.PathLike[str], header: Json) -> FileStore:
+    """A store whose file, if it is new, starts with `header`."""
+    store = FileStore(path)
+    store._new_header = header
+    return store
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -122,7 +122,13 @@ def new_header(session_id: str) -> Json:
     except FileNotFoundError:  # It was deleted under the process.
         folder = os.sep
     now = _pi.iso(time.time_ns() // 1_000_000)
-    return dict(type="session", version=VERSION, id=session_id, timestamp=now, cwd=folder)
+    return {
+        "type": "session",
+        "version": VERSION,
+        "id": session_id,
+        "timestamp": now,
+        "cwd": folder,
+    }
 
 
 def current_header(header: Json) -> Json:

@@ -1,0 +1,124 @@
+"""Reaching PostgreSQL, and the schema that sessions are kept in."""
+
+from typing import Any, LiteralString, Protocol
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import tuple_row
+
+from rho_fsm.errors import ConfigError, SessionError
+
+Connection = psycopg.Connection[Any]
+
+SCHEMA_VERSION = 1
+
+# The advisory lock around creating the schema. Sessions use one-number keys, which are apart.
+_SCHEMA_LOCK = (0x72686F, 0)
+
+# A line is bytea because jsonb refuses NUL, and text depends on the database's encoding.
+_CREATE = """
+    CREATE TABLE IF NOT EXISTS rho_fsm_schema (version integer PRIMARY KEY);
+    CREATE TABLE IF NOT EXISTS rho_fsm_lines (
+        session_id uuid NOT NULL,
+        position integer NOT NULL,
+        line bytea NOT NULL,
+        PRIMARY KEY (session_id, position)
+    )
+"""
+
+# So that a silent server or network is an error within seconds. The URL's own settings win.
+_TIMEOUTS: dict[str, Any] = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
+}
+
+_BAD_URL = (
+    "the PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "with any @, / or % in the password percent-encoded."
+)
+
+
+class Pool(Protocol):
+    """The part of `psycopg_pool.ConnectionPool` that a store uses."""
+
+    def getconn(self) -> Connection: ...
+
+    def putconn(self, conn: Connection) -> None: ...
+
+
+class Database:
+    """Lends connections in autocommit mode, from a pool or made anew."""
+
+    def __init__(self, source: str | Pool) -> None:
+        self._pool = None if isinstance(source, str) else source
+        self._settings = _read_url(source) if isinstance(source, str) else {}
+        self._autocommit_was: dict[Connection, bool] = {}
+        if not self._settings and not hasattr(source, "getconn"):
+            raise ConfigError("give a PostgreSQL URL or a psycopg_pool.ConnectionPool")
+
+    def borrow(self) -> Connection:
+        if self._pool is None:
+            return psycopg.connect(**(_TIMEOUTS | self._settings), autocommit=True)
+        connection = self._pool.getconn()
+        self._autocommit_was[connection] = connection.autocommit
+        connection.autocommit = True
+        return connection
+
+    def give_back(self, connection: Connection) -> None:
+        if self._pool is None:
+            connection.close()
+            return
+        autocommit = self._autocommit_was.pop(connection)
+        if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+            connection.autocommit = autocommit
+        else:
+            connection.close()
+        self._pool.putconn(connection)
+
+    def explain(self, error: psycopg.Error) -> str:
+        text = " ".join(str(error).split())
+        password = self._settings.get("password")
+        return text.replace(password, "***") if password else text
+
+
+def _read_url(url: str) -> dict[str, Any]:
+    try:
+        settings: dict[str, Any] = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):
+        raise ConfigError(_BAD_URL) from None  # libpq's own message quotes the URL.
+    # After a bare @ or /, libpq takes the rest of a password for one of these, and shows it.
+    if any("@" in settings.get(key, "")[1:] for key in ("host", "port", "dbname")):
+        raise ConfigError(_BAD_URL)
+    return settings
+
+
+def query(connection: Connection, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
+    with connection.cursor(row_factory=tuple_row, binary=True) as cursor:
+        cursor.execute(sql, values or None)
+        return cursor.fetchall() if cursor.description else []
+
+
+def has_schema(connection: Connection) -> bool:
+    try:
+        [(version,)] = query(connection, "SELECT max(version) FROM rho_fsm_schema")
+    except psycopg.errors.UndefinedTable:
+        return False
+    if version is not None and version > SCHEMA_VERSION:
+        raise SessionError(
+            f"this database's session tables are version {version}, and this rho-fsm knows up to "
+            f"version {SCHEMA_VERSION}. Upgrade rho-fsm."
+        )
+    return version is not None
+
+
+def create_schema(connection: Connection) -> None:
+    with connection.transaction():
+        query(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        # IF NOT EXISTS alone fails when two first users meet.
+        query(connection, "SELECT pg_advisory_xact_lock(%s::int, %s::int)", *_SCHEMA_LOCK)
+        connection.execute(_CREATE, prepare=False)
+        mark: LiteralString = "INSERT INTO rho_fsm_schema VALUES (%s) ON CONFLICT DO NOTHING"
+        query(connection, mark, SCHEMA_VERSION)
