@@ -1,0 +1,237 @@
+"""Reads a Chat Completions stream, in any vendor's dialect."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from rho_fsm.messages import Usage
+from rho_fsm.model import Reply
+from rho_fsm.providers import _failures
+from rho_fsm.providers._json import Object, decode, dump
+from rho_fsm.providers._reader import (
+    Block,
+    CacheCounts,
+    Reader,
+    parse_arguments,
+    usage_with_cache_in_input,
+)
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: Any = None  # Text, though some send the object itself.
+
+
+class _Fragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: Object | None = None
+
+
+class _Part(Struct):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
+class _Delta(Struct, gc=False):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_text: str | None = None
+    reasoning_details: list[Object] | None = None
+    tool_calls: list[_Fragment] | None = None
+    function_call: _Function | None = None
+    extra_content: Object | None = None
+
+
+class _Choice(Struct, gc=False):
+    delta: _Delta | None = None
+    message: _Delta | None = None  # From a server that does not stream.
+    finish_reason: str | None = None
+    usage: "_Usage | None" = None
+    error: Any = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: CacheCounts | None = None
+    prompt_cache_hit_tokens: int | None = None
+    cached_tokens: int | None = None
+
+    def counted(self) -> Usage:
+        cache = self.prompt_tokens_details or CacheCounts()
+        cache.cached_tokens = (
+            cache.cached_tokens or self.prompt_cache_hit_tokens or self.cached_tokens
+        )
+        output = self.completion_tokens or 0
+        if self.total_tokens and self.prompt_tokens:  # Some count reasoning only in the total.
+            output = max(output, self.total_tokens - self.prompt_tokens)
+        return usage_with_cache_in_input(self.prompt_tokens, output, cache)
+
+
+class _Groq(Struct):
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    x_groq: _Groq | None = None
+    error: Any = None
+    message: Any = None  # Of an error that is not nested.
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+class ChatReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_index: dict[int, Block] = {}
+        self._by_id: dict[str, Block] = {}
+        self._reasoning_field: str | None = None
+        self._details: list[tuple[Object, list[str]]] = []  # Each with the pieces of its text.
+        self._loose_signature: str | None = None
+
+    def read(self, data: bytes) -> None:
+        if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # 123 is "{".
+            self.ended = bool(data.strip())
+            return
+        chunk = decode(_CHUNK, data)
+        if chunk.choices:
+            choice = chunk.choices[0]
+            if delta := choice.delta or (None if self._blocks else choice.message):
+                self._read_delta(delta)
+            if choice.finish_reason:
+                self.stop_reason = choice.finish_reason
+            if choice.usage or choice.error:
+                self._read_status(choice)
+        elif chunk.message and not chunk.error:
+            raise _failures.from_event(data)
+        if chunk.x_groq:
+            self._read_status(chunk.x_groq)
+        if chunk.usage or chunk.error:
+            self._read_status(chunk)
+
+    def reply(self) -> Reply:
+        if self._details:
+            details = [
+                detail | {_text_key(detail): "".join(pieces)} if pieces else detail
+                for detail, pieces in self._details
+            ]
+            (self._latest.get("thinking") or self._open("thinking")).signature = dump(details)
+        elif thinking := self._latest.get("thinking"):
+            thinking.signature = self._reasoning_field
+        if self._loose_signature:
+            calls = (block for block in self._blocks if block.kind == "call")
+            if signed := next(calls, self._latest.get("text")):
+                signed.signature = signed.signature or self._loose_signature
+        return super().reply()
+
+    def _read_status(self, holder: _Chunk | _Choice | _Groq) -> None:
+        if holder.usage and (counted := holder.usage.counted()).total:
+            self.usage = counted
+        if holder.error:
+            raise _failures.from_event(holder.error)
+
+    def _read_delta(self, delta: _Delta) -> None:
+        thinking = delta.reasoning_content or delta.reasoning or delta.reasoning_text
+        if thinking:
+            if self._reasoning_field is None:
+                self._reasoning_field = next(f for f in REASONING_FIELDS if getattr(delta, f))
+            self._say("thinking", thinking)
+        if delta.reasoning_details:
+            for detail in delta.reasoning_details:
+                self._read_detail(detail)
+        if isinstance(delta.content, list):
+            self._read_parts(delta.content)
+        else:
+            self._say("text", delta.content or delta.refusal)
+        if delta.tool_calls:
+            for fragment in delta.tool_calls:
+                self._read_fragment(fragment)
+        elif delta.function_call:
+            self._read_fragment(_Fragment(function=delta.function_call))
+        if delta.extra_content:
+            self._loose_signature = self._count(dump(delta.extra_content))
+
+    def _read_parts(self, parts: list[_Part]) -> None:
+        for part in parts:
+            if isinstance(part.thinking, list):
+                self._say("thinking", "".join([inner.text or "" for inner in part.thinking]))
+            else:
+                self._say("thinking", part.thinking)
+            self._say("text", part.text)
+
+    def _read_detail(self, detail: Object) -> None:
+        key = _text_key(detail)
+        text = detail.pop(key) if key and isinstance(detail.get(key), str) else None
+        if self._reasoning_field is None:  # Otherwise this is a copy of what was shown.
+            self._say("thinking", text)
+        else:
+            self._count(text)
+        last, pieces = self._details[-1] if self._details else ({}, [])
+        if not key or any(last.get(same) != detail.get(same) for same in ("type", "index")):
+            last, pieces = {}, []
+            self._details.append((last, pieces))
+        news = {k: v for k, v in detail.items() if k not in last or (v and v != last[k])}
+        if news or not last:
+            self._count(dump(news))
+            last |= news
+        if text or (text is not None and not pieces):
+            pieces.append(text)
+
+    def _read_fragment(self, fragment: _Fragment) -> None:
+        function = fragment.function or _Function()
+        if not (fragment.id or function.name or function.arguments or fragment.extra_content):
+            return
+        call = self._continued_by(fragment, function) or self._open("call")
+        if fragment.index is not None and (not call.pieces or fragment.index in self._by_index):
+            self._by_index[fragment.index] = call
+        if fragment.id and not call.id:
+            call.id = self._count(fragment.id)
+            self._by_id[call.id] = call
+        call.name = call.name or self._count(function.name)
+        if fragment.extra_content:
+            call.signature = self._count(dump(fragment.extra_content))
+        self._add_arguments(call, function.arguments)
+
+    def _continued_by(self, fragment: _Fragment, function: _Function) -> Block | None:
+        """The call that a fragment belongs to. Servers omit and reuse both indexes and ids."""
+        known = self._by_id.get(fragment.id or "")
+        if fragment.index is None:
+            call = known or self._latest.get("call")
+        elif (call := self._by_index.get(fragment.index)) is None:
+            if function.name or (fragment.id and not known):
+                return None
+            call = known or self._latest.get("call")
+        elif known and call.id != fragment.id:
+            call = known
+        if call is None:
+            return None
+        if fragment.id and call.id and fragment.id != call.id:
+            return None if function.name or _is_whole(call) else call
+        if function.name and call.name and function.name != call.name:
+            return None
+        arguments = function.arguments
+        opens = isinstance(arguments, dict) or (isinstance(arguments, str) and arguments[:1] == "{")
+        return None if function.name and opens and _is_whole(call) else call
+
+
+def _text_key(detail: Object) -> str:
+    kind = detail.get("type")
+    return _DETAIL_TEXT.get(kind, "") if isinstance(kind, str) else ""
+
+
+def _is_whole(call: Block) -> bool:
+    closes = bool(call.pieces) and call.pieces[-1].rstrip().endswith("}")
+    return closes and parse_arguments(call.text)[1] is None

@@ -1,0 +1,111 @@
+"""Sorts what a server says went wrong into transient, quota, overflow and fatal."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+from rho_fsm.model import FailureKind, ProviderError
+
+# Quota goes by code, since the prose of a passing rate limit may speak of quota and billing too.
+_QUOTA_CODE = (
+    r"insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)|billing_"
+    r"|usage_limit_exceeded|perday"
+)
+_RATE_LIMIT = r"rate.?limit|too many requests|tokens per (min|day)|throttl"
+_OVERFLOW = (
+    r"context_length_exceeded|exceed_context_size|request_too_large|prompt (is )?too long"
+    r"|exceeds? (the )?(available |model's )?(maximum )?context|context size has been exceeded"
+    r"|maximum (context|prompt) length|context length is only|greater than the context length"
+    r"|exceeds the maximum number of tokens|reduce the length of the messages"
+    r"|input is too long|longer than the (maximum model|model's context) length"
+)
+_FATAL_CODE = r"invalid|authentication|permission|not_found|content_(filter|policy)|unsupported"
+_LASTING_FAULT = r"--jinja|input is not supported"  # llama.cpp reports these as 500.
+_CODE_KEYS = ("type", "code", "status", "status_code", "error_code", "quotaId")
+
+
+def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ProviderError:
+    if 300 <= status < 400:
+        target = headers.get("location", "another address")
+        return ProviderError(f"HTTP {status}: redirects are not followed; set base_url ({target})")
+    return _failure(_parse(body), status, headers)
+
+
+def from_event(error: Any) -> ProviderError:
+    """An error inside a stream that began well, as bytes or decoded."""
+    return _failure(_parse(error) if isinstance(error, bytes) else error, None, {})
+
+
+def _parse(body: bytes) -> Any:
+    text = body.decode(errors="replace")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _failure(body: Any, status: int | None, headers: Mapping[str, str]) -> ProviderError:
+    fields = list(_fields(body, "message"))
+    codes = [str(value) for key, value in fields if key in _CODE_KEYS]
+    prose = [str(value) for key, value in fields if key in ("message", "error", "detail", "raw")]
+    prose += [f"{value}" for key, value in fields if key in ("msg", "loc")]
+    message = "; ".join(dict.fromkeys(filter(None, prose))) or " ".join(codes) or "no details"
+    inner_status = next((int(code) for code in codes if re.fullmatch("[45][0-9]{2}", code)), None)
+    kind = _kind(status or inner_status, " ".join(codes).lower(), message.lower())
+    if kind in ("transient", "fatal"):
+        overrides: dict[str, FailureKind] = {"true": "transient", "false": "fatal"}
+        kind = overrides.get(headers.get("x-should-retry", ""), kind)
+    text = f"HTTP {status}: {message}" if status else message
+    return ProviderError(text, kind, retry_after=_retry_after(headers, dict(fields)))
+
+
+def _fields(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, str | int]]:
+    """The leaves of an error body, each with its key: every vendor nests them differently."""
+    if isinstance(value, str | int):
+        yield key, value
+    elif depth < 8 and isinstance(value, dict):
+        for name, item in value.items():
+            if name != "input":  # A validation error's copy of the request.
+                yield from _fields(item, name, depth + 1)
+    elif depth < 8 and isinstance(value, list):
+        for item in value:
+            yield from _fields(item, key, depth + 1)
+
+
+def _kind(status: int | None, codes: str, message: str) -> FailureKind:
+    if status == 402 or re.search(_QUOTA_CODE, codes) or "credit balance is too low" in message:
+        return "quota"
+    said = f"{codes} {message}"
+    if status == 429 or re.search(_RATE_LIMIT, said):
+        if status == 413:  # Larger than the account may ever send at once.
+            return "quota"
+    elif status == 413 or re.search(_OVERFLOW, said):
+        return "overflow"
+    if re.search(_LASTING_FAULT, message):
+        return "fatal"
+    if status is None:
+        lasting = re.search(_FATAL_CODE, codes) and not re.search(_RATE_LIMIT, codes)
+        return "fatal" if lasting else "transient"
+    return "transient" if status in (408, 409, 429) or status >= 500 else "fatal"
+
+
+def _retry_after(headers: Mapping[str, str], fields: Mapping[str, str | int]) -> float | None:
+    if (milliseconds := _amount(headers.get("retry-after-ms", ""))) is not None:
+        return milliseconds / 1000
+    asked = headers.get("retry-after") or str(fields.get("retryDelay", "")).removesuffix("s")
+    try:
+        date = parsedate_tz(asked)
+        return max(0.0, mktime_tz(date) - time.time()) if date else _amount(asked)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _amount(text: str) -> float | None:
+    try:
+        return float(text) if 0 <= float(text) < math.inf else None
+    except ValueError:
+        return None

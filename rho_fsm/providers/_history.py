@@ -1,0 +1,130 @@
+"""Encodes a conversation as alternating sides, each only once."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Protocol, TypeAlias
+
+import msgspec
+from attrs import evolve
+
+from rho_fsm.messages import (
+    AssistantBlock,
+    AssistantMessage,
+    Image,
+    Message,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+from rho_fsm.providers._json import Object
+
+Input: TypeAlias = UserMessage | ToolResultMessage
+
+_GO_ON = UserMessage((Text("Continue."),))
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+class Writer(Protocol):
+    """A protocol's form of each side of the conversation."""
+
+    @property
+    def call_id(self) -> str:
+        """A pattern for the ids that the server takes. Nine letters and digits always do."""
+
+    def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
+        """All that the model said between two inputs."""
+
+    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
+        """All that it was told between two outputs. Results come first."""
+
+
+class History:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self._settled: tuple[Message, ...] = ()  # All but the last input, which may yet grow.
+        self._encoded = bytearray()
+        self._used_ids: set[str] = set()
+        self._awaited: list[tuple[str, str]] = []  # The last output's ids, as stored and as sent.
+
+    def leads_to(self, messages: tuple[Message, ...]) -> bool:
+        # Tuples compare items by identity first, so this does not look inside the messages.
+        count = len(self._settled)
+        return messages[:count] == self._settled and not any(map(_is_output, messages[count:][:1]))
+
+    def encode(self, messages: tuple[Message, ...]) -> tuple[bytearray, bytes]:
+        """The items of the JSON array, in two parts. Servers want input first and last."""
+        start = len(self._settled)
+        news = [(at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new)]
+        inputs: list[Input] = []
+        for is_output, group in groupby(news, lambda item: _is_output(item[1])):
+            side = list(group)
+            if is_output:
+                outputs = [new for _, new in side if isinstance(new, AssistantMessage)]
+                items = self._input(inputs, last=False) + self._output(outputs)
+                self._encoded += msgspec.json.encode(items)[1:-1] + b","
+                start, inputs = side[-1][0] + 1, []
+            else:
+                inputs = [new for _, new in side if not isinstance(new, AssistantMessage)]
+        self._settled = messages[:start]
+        return self._encoded, msgspec.json.encode(self._input(inputs, last=True))[1:-1]
+
+    def _output(self, messages: list[AssistantMessage]) -> list[Object]:
+        self._awaited = []
+        blocks: list[AssistantBlock] = []
+        for message in messages:
+            if blocks:
+                blocks.append(Text("\n\n"))
+            blocks += [self._legal(b) if isinstance(b, ToolCall) else b for b in message.content]
+        return self.writer.output(blocks)
+
+    def _legal(self, call: ToolCall) -> ToolCall:
+        # pi stores a Responses call's item id after a bar, where we use the signature.
+        sent, _, item_id = call.id.partition("|")
+        while sent in self._used_ids or not re.fullmatch(self.writer.call_id, sent):
+            seed = f"{len(self._used_ids)} {call.id} {sent}"
+            sent = hashlib.sha256(seed.encode()).hexdigest()[:9]
+        self._used_ids.add(sent)
+        self._awaited.append((call.id, sent))
+        name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"  # A model may make one up.
+        return ToolCall(sent, name, call.arguments, call.signature or item_id or None)
+
+    def _input(self, messages: list[Input], last: bool) -> list[Object]:
+        sent_ids: dict[str, list[str]] = {}
+        for stored, sent in reversed(self._awaited):
+            sent_ids.setdefault(stored, []).append(sent)
+        legal = [
+            evolve(message, call_id=sent_ids[message.call_id].pop())
+            if isinstance(message, ToolResultMessage) and sent_ids.get(message.call_id)
+            else message
+            for message in messages
+        ]
+        return self.writer.input(legal or [_GO_ON], last)
+
+
+def _is_output(message: Message) -> bool:
+    return isinstance(message, AssistantMessage)
+
+
+def _is_blank(message: Message) -> bool:
+    return isinstance(message, AssistantMessage) and not (message.text.strip() or message.calls)
+
+
+def parts(message: Input) -> list[Text | Image]:
+    """A message's content as servers take it: never empty, and with no blank text."""
+    kept = [part for part in message.content if isinstance(part, Image) or part.text.strip()]
+    return kept or [Text("(empty)" if isinstance(message, UserMessage) else "(no output)")]
+
+
+def text_of(content: Sequence[Text | Image]) -> str:
+    return "\n".join([part.text for part in content if isinstance(part, Text)])
+
+
+def images_of(content: Sequence[Text | Image]) -> list[Image]:
+    return [part for part in content if isinstance(part, Image)]
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.mime_type};base64,{image.data}"

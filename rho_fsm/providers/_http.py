@@ -1,0 +1,132 @@
+"""One POST and its streamed response, over our own connections or the user's client."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, cast
+
+import httpx
+
+from rho_fsm._text import describe
+from rho_fsm.model import ProviderError
+from rho_fsm.providers import _failures
+from rho_fsm.providers._endpoint import Endpoint
+from rho_fsm.providers._pool import Pool, Route
+
+NETWORK_ERRORS = (httpx.HTTPError, OSError)
+
+_TIMEOUT = httpx.Timeout(None, connect=30.0).as_dict()  # The agent times the model's silence.
+_ERROR_BODY_BYTES = 2**16
+_ERROR_BODY_SECONDS = 5.0
+_DRAIN_BYTES = 2**17
+_DRAIN_SECONDS = 0.1  # About what a new connection would cost.
+
+
+class Channel:
+    """A provider's way to its endpoint."""
+
+    def __init__(self, endpoint: Endpoint, client: httpx.AsyncClient | None, proxied: bool) -> None:
+        self.endpoint = endpoint
+        self.client = client
+        self.route = Route(endpoint.origin, proxied)
+        self.has_answered = False
+
+    async def aclose(self) -> None:
+        await (await Pool.of_this_loop()).close_idle(self.route, self)
+
+
+class Exchange:
+    """Call `open`, read its chunks, `drain` if all went well, and always `close`."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._pool: Pool | None = None
+        self._client: httpx.AsyncClient | None = None
+        self._response: httpx.Response | None = None
+        self._chunks: AsyncIterator[bytes] | None = None
+        self._drained = False
+        self._steps: dict[str, Any] = {}  # What httpcore has reported doing.
+
+    async def open(self, body: bytes) -> AsyncIterator[bytes]:
+        try:
+            response = self._response = await self._send(body)
+        except Exception as error:  # A user's transport may raise anything.
+            raise network_failure(error) from None
+        self._channel.has_answered = True
+        if "content-encoding" in response.headers:
+            self._chunks = response.aiter_bytes()
+        else:  # The same bytes, through two generators fewer.
+            self._chunks = aiter(cast(httpx.AsyncByteStream, response.stream))
+        if not response.is_success:
+            detail = await self._read_rest(_ERROR_BODY_BYTES, _ERROR_BODY_SECONDS)
+            raise _failures.from_response(response.status_code, response.headers, detail)
+        return self._chunks
+
+    async def drain(self) -> None:
+        """Read the end of the body, without which the connection cannot be used again."""
+        await self._read_rest(_DRAIN_BYTES, _DRAIN_SECONDS)
+
+    async def close(self) -> None:
+        reusable = False
+        try:
+            if self._response is not None:
+                await self._response.aclose()
+                reusable = self._drained
+            elif connected := self._steps.get("connection.connect_tcp.complete"):
+                await connected.aclose()  # httpcore leaves it open if cancelled in a handshake.
+        finally:
+            if self._pool and self._client:
+                if reusable:
+                    self._pool.give_back(self._channel.route, self._client, self._channel)
+                else:
+                    await self._client.aclose()
+        if not self._drained:
+            # httpx's nested generators end only by running out. Dropped, each would need a task.
+            await self.drain()
+
+    async def _send(self, body: bytes) -> httpx.Response:
+        channel, client = self._channel, self._channel.client
+        build: Any = client.build_request if client else httpx.Request
+        if client is None:
+            self._pool = await Pool.of_this_loop()
+            client = self._client = await self._pool.take(channel.route)
+        request = build(
+            "POST",
+            channel.endpoint.url,
+            headers=channel.endpoint.headers,
+            content=body,
+            extensions={"timeout": _TIMEOUT, "trace": self._trace},
+        )
+        try:
+            return await client.send(request, stream=True, follow_redirects=False)
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            if not self._was_reused():
+                raise
+        return await client.send(request, stream=True, follow_redirects=False)
+
+    async def _trace(self, step: str, details: dict[str, Any]) -> None:
+        self._steps[step] = details.get("return_value")
+
+    def _was_reused(self) -> bool:
+        if not self._steps:  # A transport other than httpcore does not say.
+            return self._channel.has_answered
+        return not any(".connect_" in step for step in self._steps)
+
+    async def _read_rest(self, limit: int, seconds: float) -> bytes:
+        rest = bytearray()
+        if self._chunks is not None:
+            with suppress(*NETWORK_ERRORS):  # TimeoutError among them.
+                async with asyncio.timeout(seconds):
+                    async for chunk in self._chunks:
+                        rest += chunk
+                        if len(rest) > limit:
+                            break
+                    else:
+                        self._drained = True
+        return bytes(rest[:limit])
+
+
+def network_failure(error: Exception) -> ProviderError:
+    passing = isinstance(error, NETWORK_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+    message = f"the connection failed: {describe(error)}"
+    return ProviderError(message, "transient" if passing else "fatal")

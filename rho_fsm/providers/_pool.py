@@ -1,0 +1,86 @@
+"""Idle connections, kept for each event loop and closed with it.
+
+An httpx pool scans all its connections for every request, which in a crowd costs more than the
+requests do. So each client here has one connection, and serves one request at a time.
+"""
+
+import asyncio
+import functools
+import ssl
+import time
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+import httpx
+
+_KEEP_SECONDS = 60.0  # Long enough to outlast most tool calls.
+_LIMITS = httpx.Limits(keepalive_expiry=_KEEP_SECONDS)
+
+
+class Route(NamedTuple):
+    origin: str
+    proxied: bool  # Whether the environment's proxies apply.
+
+
+class _Idle(NamedTuple):
+    client: httpx.AsyncClient
+    last_user: object
+    since: float
+
+
+class Pool:
+    """Providers share it, so one that is dropped without being closed strands nothing."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[Route, deque[_Idle]] = defaultdict(deque)
+        self._lifetime = self._live()
+
+    @staticmethod
+    async def of_this_loop() -> "Pool":
+        loop = asyncio.get_running_loop()
+        if (pool := _pools.get(loop)) is None:
+            for other in list(_pools):
+                if other.is_closed():
+                    _pools.pop(other, None)
+            pool = _pools[loop] = Pool()
+            await anext(pool._lifetime)
+        return pool
+
+    async def _live(self) -> AsyncGenerator[None, None]:
+        # A loop's only notice of its shutdown is that it closes its unfinished generators.
+        loop = asyncio.get_running_loop()
+        try:
+            yield
+        finally:
+            _pools.pop(loop, None)
+            for idle in list(self._idle.values()):
+                while idle:
+                    await idle.pop().client.aclose()
+
+    async def take(self, route: Route) -> httpx.AsyncClient:
+        idle = self._idle[route]
+        while idle and idle[0].since < time.monotonic() - _KEEP_SECONDS:
+            await idle.popleft().client.aclose()
+        if idle:
+            return idle.pop().client
+        tls = _tls(route.origin.startswith("https:"))
+        return httpx.AsyncClient(verify=tls, limits=_LIMITS, trust_env=route.proxied)
+
+    def give_back(self, route: Route, client: httpx.AsyncClient, user: object) -> None:
+        self._idle[route].append(_Idle(client, user, time.monotonic()))
+
+    async def close_idle(self, route: Route, user: object) -> None:
+        idle = self._idle[route]
+        while own := next((entry for entry in idle if entry.last_user is user), None):
+            idle.remove(own)
+            await own.client.aclose()
+
+
+_pools: dict[asyncio.AbstractEventLoop, Pool] = {}
+
+
+@functools.cache
+def _tls(needed: bool) -> ssl.SSLContext:
+    # Loading the certificates is slow, so plain HTTP gets a context that trusts nobody.
+    return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,0 +1,161 @@
+"""What the three stream readers share: a reply under construction."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+import msgspec
+from attrs import Factory, define
+
+from rho_fsm import limits
+from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
+from rho_fsm.model import Delta, ProviderError, Reply
+from rho_fsm.providers import _failures
+from rho_fsm.providers._json import bounded, decode, dump, garbled, too_deep
+
+
+@define(eq=False)
+class Block:
+    kind: Literal["text", "thinking", "call"]
+    pieces: list[str] = Factory(list)  # Its text, or a call's arguments.
+    id: str = ""
+    name: str = ""
+    signature: str | None = None
+    redacted: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def finish(self) -> AssistantBlock | None:
+        text = self.text
+        if self.kind == "call":
+            arguments, fault = parse_arguments(text)
+            call = ToolCall(self.id, self.name, arguments, self.signature, fault)
+            return call if self.name or text else None
+        if self.kind == "text":
+            return Text(text, self.signature) if text else None
+        return Thinking(text, self.signature, self.redacted) if text or self.signature else None
+
+
+class Reader(ABC):
+    """Folds events into a reply. All that it keeps, it also puts in `deltas`."""
+
+    def __init__(self) -> None:
+        self.deltas: list[Delta] = []  # The caller empties this.
+        self.usage = NO_USAGE
+        self.stop_reason: str | None = None  # The server's word. Once set, the reply is whole.
+        self.ended = False  # The last event has been read.
+        self._blocks: list[Block] = []
+        self._latest: dict[str, Block] = {}
+        self._calls = 0
+
+    @abstractmethod
+    def read(self, data: bytes) -> None:
+        """Take in one event's data."""
+
+    def reply(self) -> Reply:
+        if self.stop_reason is None:
+            raise ProviderError("the stream ended before the reply was finished", "transient")
+        reason = self.stop_reason.lower()
+        if reason not in _FINISHED and reason not in _TRUNCATED:
+            message = f"the model stopped with the reason {self.stop_reason!r}"
+            raise ProviderError(message, "transient" if reason in _INTERRUPTED else "fatal")
+        content = tuple(filter(None, [block.finish() for block in self._blocks]))
+        return Reply(content, self.usage, reason in _TRUNCATED)
+
+    def _open(self, kind: Literal["text", "thinking", "call"]) -> Block:
+        self._calls += kind == "call"
+        if self._calls > limits.TOOL_CALLS:
+            raise ProviderError(f"the reply passed the limit of {limits.TOOL_CALLS} tool calls")
+        block = self._latest[kind] = Block(kind)
+        self._blocks.append(block)
+        return block
+
+    def _say(self, kind: Literal["text", "thinking"], text: str | None) -> None:
+        # Always to the latest block of its kind, so that the blocks add up to the deltas.
+        if text:
+            (self._latest.get(kind) or self._open(kind)).pieces.append(text)
+            self.deltas.append(Delta(kind, text))
+
+    def _count(self, hidden: str | None) -> str:
+        """Report output that is kept but not shown."""
+        if hidden:
+            self.deltas.append(Delta("other", hidden))
+        return hidden or ""
+
+    def _add_arguments(self, call: Block, fragment: Any) -> None:
+        if fragment is not None and fragment != "":
+            text = fragment if isinstance(fragment, str) else dump(fragment)
+            call.pieces.append(self._count(text))
+
+
+# One vocabulary for all protocols, since gateways pass on the word of the model behind them.
+_FINISHED = {
+    *("stop", "tool_calls", "function_call", "eos", "eos_token"),
+    *("end_turn", "stop_sequence", "tool_use", "completed"),
+}
+_TRUNCATED = {
+    *("length", "model_length", "max_tokens", "max_output_tokens"),
+    "model_context_window_exceeded",
+}
+_INTERRUPTED = {"error", "network_error", "insufficient_system_resource", "abort", "pause_turn"}
+
+
+class _Head(msgspec.Struct, gc=False):
+    type: str | None = None
+    error: Any = None
+
+
+_HEAD = msgspec.json.Decoder(_Head)
+
+
+def event_type(data: bytes) -> str:
+    """Read first and alone, because an event of an unknown type may have any shape."""
+    if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # Gateways add it. 123 is "{".
+        return ""
+    head = decode(_HEAD, data)
+    if head.type == "error" or (head.error and not head.type):
+        raise _failures.from_event(data)
+    if not head.type:
+        raise garbled(data.decode(errors="replace"))
+    return head.type
+
+
+class CacheCounts(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+def usage(*counts: int | None) -> Usage:
+    """From input, output, cache reads and cache writes, any of which may be absent or absurd."""
+    fresh, output, read, written = (min(max(count or 0, 0), 2**53) for count in counts)
+    return Usage(fresh, output, read, written)
+
+
+def usage_with_cache_in_input(prompt: int | None, output: int | None, cache: CacheCounts) -> Usage:
+    read, written = cache.cached_tokens or 0, cache.cache_write_tokens or 0
+    return usage((prompt or 0) - read - written, output, read, written)
+
+
+def parse_arguments(text: str) -> tuple[dict[str, Any], str | None]:
+    """A call's arguments, or why there are none."""
+    if not text.strip():
+        return {}, None
+    try:
+        value = bounded(_ARGUMENTS.decode(text))
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        return {}, f"not valid JSON: {error}"
+    return (value, None) if isinstance(value, dict) else ({}, "JSON, but not an object")
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError("a number is not finite")
+    return number
+
+
+_ARGUMENTS = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

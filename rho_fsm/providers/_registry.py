@@ -1,0 +1,43 @@
+"""From "prefix:name" to a provider."""
+
+from rho_fsm.errors import ConfigError
+from rho_fsm.model import Provider
+from rho_fsm.providers._anthropic import Anthropic
+from rho_fsm.providers._chat import OpenAIChat
+from rho_fsm.providers._responses import OpenAIResponses
+from rho_fsm.providers._vendors import VENDORS
+
+PREFIXES = (*VENDORS, "local")
+
+
+def resolve(model: str) -> tuple[Provider, str]:
+    """The provider that a model's prefix names, and the model's name without it."""
+    prefix, _, name = model.partition(":")
+    if prefix not in PREFIXES or not name.strip():
+        raise ConfigError(_refusal(model))
+    if prefix == "local":
+        from rho_fsm.providers._local import Local
+
+        return Local(name), name
+    adapter = {"openai": OpenAIResponses, "anthropic": Anthropic}.get(prefix, OpenAIChat)
+    return adapter(base_url=VENDORS[prefix].base_url), name
+
+
+def _refusal(model: str) -> str:
+    from difflib import get_close_matches
+
+    prefix, colon, name = model.partition(":" if ":" in model else "/")
+    aliases = {"google": "gemini", "claude": "anthropic", "gpt": "openai"}
+    guess = None
+    if colon and name.strip():
+        close = get_close_matches(prefix.lower(), [*PREFIXES, *aliases], n=1)
+        guess = close and f"{aliases.get(close[0], close[0])}:{name}"
+    elif not colon:
+        family = model.partition("-")[0].lower()
+        family = aliases.get(family, family)
+        guess = f"{family}:{model}" if family in PREFIXES and "-" in model else None
+    hint = f" Did you mean {guess!r}?" if guess else ""
+    return (
+        f"the model {model!r} is not PREFIX:NAME with a known prefix.{hint} "
+        f"The prefixes are {', '.join(PREFIXES)}; for another server, give a provider or base URL."
+    )

@@ -1,0 +1,114 @@
+"""Requests in OpenAI's Responses protocol, with nothing stored on the server."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+from attrs import frozen
+
+from rho_fsm.messages import AssistantBlock, Image, Text, Thinking, ToolCall, ToolResultMessage
+from rho_fsm.model import Request, ToolSpec
+from rho_fsm.providers._adapter import Adapter, effort_of, output_cap
+from rho_fsm.providers._history import Input, data_url, images_of, parts, text_of
+from rho_fsm.providers._json import Object, load_signature
+from rho_fsm.providers._responses_reader import ResponsesReader
+from rho_fsm.providers._vendors import OPENAI
+
+_DOES_NOT_REASON = r"(ft:)?(gpt-[34]|chatgpt-|gpt-5-chat)"
+_LEAST_CAP = 16
+
+
+class OpenAIResponses(Adapter):
+    """Reasoning travels with each request, encrypted."""
+
+    api = "openai-responses"
+    _home = OPENAI
+    _path = "/responses"
+    _history_field = "input"
+
+    def _reader(self) -> ResponsesReader:
+        return ResponsesReader()
+
+    def _writer(self, request: Request) -> "_Writer":
+        return _Writer()
+
+    def _fields(self, request: Request) -> Object:
+        fields: Object = {
+            "store": False,
+            "instructions": request.system or None,
+            "tools": [_tool(tool) for tool in request.tools] or None,
+        }
+        if self._vendor.takes_cache_key:
+            fields["prompt_cache_key"] = request.session_id[:64] or None
+        if request.max_output_tokens:
+            cap = output_cap(request.max_output_tokens, request.room)
+            fields["max_output_tokens"] = max(cap, _LEAST_CAP)
+        if not re.match(_DOES_NOT_REASON, request.model):
+            fields["include"] = ["reasoning.encrypted_content"]
+            if effort := effort_of(request):
+                summary = {} if effort == "none" else {"summary": "auto"}
+                fields["reasoning"] = {"effort": effort} | summary
+        return fields
+
+
+def _tool(tool: ToolSpec) -> Object:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "strict": False} | function
+
+
+@frozen
+class _Writer:
+    call_id: str = r"[a-zA-Z0-9_-]{1,64}"
+
+    def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
+        items: list[Object] = []
+        reasoned = False  # An item's id is refused without the reasoning that led to it.
+        for block in blocks:
+            if isinstance(block, Thinking):
+                item = load_signature(block.signature, Object) or {}
+                if reasoned := bool(item.get("encrypted_content") or item.get("content")):
+                    items.append(item)
+            elif isinstance(block, ToolCall):
+                items.append(_call(block, reasoned))
+            elif block.text.strip():
+                items.append(_message(block, reasoned))
+        while items[-1].get("type") == "reasoning":  # Refused without the item that it led to.
+            items.pop()
+        return items
+
+    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
+        return [_input(message) for message in messages]
+
+
+def _call(call: ToolCall, with_id: bool) -> Object:
+    item = {
+        "type": "function_call",
+        "call_id": call.id,
+        "name": call.name,
+        "arguments": msgspec.json.encode(call.arguments).decode(),
+    }
+    if with_id and call.signature and call.signature.startswith("fc"):
+        item["id"] = call.signature
+    return item
+
+
+def _message(text: Text, with_id: bool) -> Object:
+    content = [{"type": "output_text", "text": text.text, "annotations": []}]
+    item = {"type": "message", "role": "assistant", "status": "completed", "content": content}
+    signed = load_signature(text.signature, Object) or {"id": text.signature}
+    kept = ("id", "phase") if with_id else ("phase",)
+    return item | {key: signed[key] for key in kept if signed.get(key)}
+
+
+def _input(message: Input) -> Object:
+    content = parts(message)
+    if not isinstance(message, ToolResultMessage):
+        return {"role": "user", "content": [_part(part) for part in content]}
+    output = [_part(part) for part in content] if images_of(content) else text_of(content)
+    return {"type": "function_call_output", "call_id": message.call_id, "output": output}
+
+
+def _part(part: Text | Image) -> Object:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}

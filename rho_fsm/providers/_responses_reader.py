@@ -1,0 +1,199 @@
+"""Reads a stream of OpenAI's Responses protocol, and of the servers that imitate it."""
+
+from collections import Counter
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from rho_fsm._text import mend
+from rho_fsm.model import ProviderError
+from rho_fsm.providers import _failures
+from rho_fsm.providers._json import Object, decode, dump, garbled
+from rho_fsm.providers._reader import (
+    Block,
+    CacheCounts,
+    Reader,
+    event_type,
+    parse_arguments,
+    usage_with_cache_in_input,
+)
+
+_Kind = Literal["text", "thinking", "call"]
+_KINDS: dict[str, _Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
+
+
+class _Part(Struct, omit_defaults=True):
+    type: str | None = None
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct, omit_defaults=True):
+    type: str = ""
+    id: str | None = None
+    status: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    phase: str | None = None
+    content: list[_Part] | str | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    # OpenRouter's, for the models of other makers.
+    signature: str | None = None
+    format: str | None = None
+
+
+class _Usage(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: CacheCounts | None = None
+
+
+class _Response(Struct):
+    status: str | None = None
+    output: list[_Item] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    incomplete_details: Object | None = None
+
+
+class _Event(Struct):
+    output_index: int | None = None
+    item_id: str | None = None
+    summary_index: int | None = None
+    delta: str | None = None
+    item: _Item | None = None
+    response: _Response | None = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+class ResponsesReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[tuple[_Kind, int | str | None], Block] = {}  # By index and by id.
+        self._done: dict[Block | None, _Item] = {}
+        self._summary_part: tuple[Block | None, int | None] = (None, None)
+
+    def read(self, data: bytes) -> None:
+        match kind := event_type(data).removeprefix("response."):
+            case "output_text.delta" | "refusal.delta":
+                self._say("text", decode(_EVENT, data).delta)
+            case "reasoning_summary_text.delta" | "reasoning_text.delta" | "reasoning.delta":
+                self._think(decode(_EVENT, data))
+            case "function_call_arguments.delta":
+                event = decode(_EVENT, data)
+                if not (call := self._find("call", event.output_index, event.item_id)):
+                    raise garbled("arguments came for a call that had not started")
+                self._add_arguments(call, event.delta)
+            case "output_item.added" | "output_item.done":
+                event = decode(_EVENT, data)
+                if event.item and event.item.type in _KINDS:
+                    self._read_item(event.item, event.output_index, kind == "output_item.done")
+            case "completed" | "incomplete" | "failed":
+                self._end(kind, decode(_EVENT, data).response or _Response())
+
+    def _think(self, event: _Event) -> None:
+        if event.delta:
+            block = self._latest.get("thinking") or self._open("thinking")
+            if block.pieces and self._summary_part != (block, event.summary_index):
+                self._say("thinking", "\n\n")
+            self._summary_part = (block, event.summary_index)
+            self._say("thinking", event.delta)
+
+    def _find(self, kind: _Kind, index: int | None, *ids: str | None) -> Block | None:
+        """The unfinished block that an event speaks of. Servers omit and reuse indexes and ids."""
+        named = [self._known.get((kind, key)) for key in (index, *ids)]
+        candidates = [*named, self._latest.get(kind)]
+        return next((block for block in candidates if block and block not in self._done), None)
+
+    def _read_item(self, item: _Item, index: int | None, done: bool) -> None:
+        kind = _KINDS[item.type]
+        block = self._find(kind, index, item.call_id, item.id) if done else None
+        if block is None:
+            if done and item.id and self._done.get(self._known.get((kind, item.id))) == item:
+                return  # Said twice.
+            block = self._start(item, index)
+        if done:
+            self._finish(block, item)
+
+    def _start(self, item: _Item, index: int | None) -> Block:
+        block = self._open(_KINDS[item.type])
+        self._count(f"{item.type}{item.id or ''}{item.call_id or ''}{item.name or ''}")
+        block.id, block.name = item.call_id or "", item.name or ""
+        for key in (index, item.id, item.call_id):
+            if key is not None and key != "":
+                self._known[block.kind, key] = block
+        return block
+
+    def _finish(self, block: Block, item: _Item) -> None:
+        """Hold a block against the server's whole copy of it."""
+        self._done[block] = item
+        if block.kind == "call":
+            block.id, block.name = item.call_id or block.id, item.name or block.name
+            if item.arguments and item.arguments != block.text:
+                block.pieces = []
+                self._add_arguments(block, item.arguments)
+            block.signature = self._count(item.id) or None
+            return
+        if block.kind == "text":
+            signed = {"v": 1, "id": item.id} | ({"phase": item.phase} if item.phase else {})
+            block.signature = self._count(dump(signed)) if item.id or item.phase else None
+            whole = "".join(_texts(item.content))
+        else:
+            signed = {"summary": []} | msgspec.to_builtins(item)
+            signed.pop("status", None)  # Refused in a request.
+            block.signature = self._count(dump(signed))
+            whole = "\n\n".join(_texts(item.summary)) or "".join(_texts(item.content))
+        streamed, whole = mend(block.text), mend(whole)
+        if whole.startswith(streamed) and block is self._latest[block.kind]:
+            self._say(block.kind, whole[len(streamed) :])
+        elif block.kind == "text" and len("".join(whole.split())) > len("".join(streamed.split())):
+            raise garbled("part of the text did not arrive")
+
+    def _end(self, kind: str, response: _Response) -> None:
+        self.ended = True
+        if counts := response.usage:
+            cache = counts.input_tokens_details or CacheCounts()
+            self.usage = usage_with_cache_in_input(counts.input_tokens, counts.output_tokens, cache)
+        if response.error or "failed" in (kind, response.status):
+            raise _failures.from_event(response.error or "the response failed")
+        self._read_output(response.output or [])
+        if "incomplete" in (kind, response.status):
+            self.stop_reason = str((response.incomplete_details or {}).get("reason", "incomplete"))
+        elif any(block.kind == "call" and block not in self._done for block in self._blocks):
+            raise ProviderError("the stream ended inside a tool call", "transient")
+        else:
+            self.stop_reason = "completed"
+
+    def _read_output(self, items: list[_Item]) -> None:
+        """Take from the closing copy of the output whatever the stream left out."""
+        streamed = {kind: [b for b in self._blocks if b.kind == kind] for kind in _KINDS.values()}
+        seen: Counter[_Kind] = Counter()
+        for item in items:
+            if (kind := _KINDS.get(item.type)) is None:
+                continue
+            place = seen[kind]
+            seen[kind] += 1
+            block = streamed[kind][place] if place < len(streamed[kind]) else None
+            block = self._known.get((kind, item.id)) or block or self._start(item, None)
+            if earlier := self._done.get(block):
+                if item.encrypted_content and not earlier.encrypted_content:  # Azure.
+                    self._finish(block, item)
+            elif kind != "call" or _is_whole_call(item):
+                self._finish(block, item)
+
+
+def _texts(content: list[_Part] | str | None) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    return [text for part in content or () if (text := part.text or part.refusal)]
+
+
+def _is_whole_call(item: _Item) -> bool:
+    if not isinstance(item.arguments, str) or not item.arguments:
+        return item.status == "completed"
+    return item.status in (None, "completed") and parse_arguments(item.arguments)[1] is None

@@ -1,0 +1,76 @@
+"""Splits bytes into server-sent events.
+
+httpx-sse buffers a line without bound, so it cannot hold the limit on an event. It also drops a
+damaged line in silence, and its pass through text costs more than decoding the event does.
+"""
+
+import re
+from typing import TypeAlias
+
+from rho_fsm import limits
+from rho_fsm.model import ProviderError
+
+Event: TypeAlias = tuple[bytes, bytes]  # Its name, which may be empty, and its data.
+
+_BOM = b"\xef\xbb\xbf"
+_OTHER_FIELD = re.compile(rb"(id|retry)(:.*)?|[\w-]+:[^{}\"]*")
+
+
+class Splitter:
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that `chunk` completes."""
+        if self._after_cr or 13 in chunk:
+            chunk = self._with_plain_line_ends(chunk)
+        pending = self._pending
+        if pending:
+            searched = len(pending) - 1
+            pending += chunk
+            if pending.find(b"\n\n", searched) < 0:
+                _check_size(pending)
+                return []
+            chunk = bytes(pending)
+            pending.clear()
+        blocks = chunk.split(b"\n\n")
+        if len(chunk) > limits.SSE_EVENT_BYTES:
+            _check_size(max(blocks, key=len))
+        pending += blocks.pop()
+        events = []
+        for block in blocks:
+            if block[:6] == b"data: " and 10 not in block:  # Nearly every event of a chat.
+                events.append((b"", block[6:]))
+            else:
+                events.append(_parse(block))
+        return events
+
+    def _with_plain_line_ends(self, chunk: bytes) -> bytes:
+        if not chunk:
+            return chunk
+        rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+        self._after_cr = chunk.endswith(b"\r")
+        return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _check_size(event: bytes | bytearray) -> None:
+    if len(event) > limits.SSE_EVENT_BYTES:
+        raise ProviderError(f"an event passed the limit of {limits.SSE_EVENT_BYTES} bytes")
+
+
+def _parse(block: bytes) -> Event:
+    name, data = b"", []
+    for line in block.removeprefix(_BOM).split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            data.append(value.removeprefix(b" "))
+        elif field == b"event":
+            name = value.strip()
+        elif field == b"error":  # Older llama.cpp.
+            name = field
+            data.append(value)
+        elif field and not _OTHER_FIELD.fullmatch(line):
+            # A damaged line, or a body that is no stream at all. The reader will say which.
+            data.append(line)
+    return name, b"\n".join(data)
