@@ -20,6 +20,7 @@ HEADER_START = b'{"type":"session"'
 # Room for the entry around a value that is itself as deep as allowed.
 _DEPTH = 2 * limits.JSON_DEPTH
 _TOO_DEEP = f"JSON is nested more than {_DEPTH} levels deep"
+_BAD_NUMBER = "it holds a number that is not finite, or too large"
 
 
 class NotJsonError(FormatError):
@@ -63,14 +64,16 @@ def _parse(line: bytes) -> Any:
         data, end = json.JSONDecoder().raw_decode(text)
     except UnicodeDecodeError:
         raise NotJsonError("it is not UTF-8 text") from None
-    except ValueError as error:
-        raise NotJsonError(f"it is not JSON ({str(error).replace('line 1 ', '')})") from None
+    except json.JSONDecodeError as error:
+        raise NotJsonError(f"it is not JSON ({error.msg}, column {error.pos + 1})") from None
+    except ValueError:
+        raise FormatError(_BAD_NUMBER) from None
     if text[end:].strip():
         raise FormatError("more follows its JSON value, with no line feed between")
     try:
         return msgspec.json.decode(_mended(data))
     except ValueError:
-        raise FormatError("it holds a number that JSON cannot carry") from None
+        raise FormatError(_BAD_NUMBER) from None
 
 
 def _mended(data: Any) -> bytes:

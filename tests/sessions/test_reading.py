@@ -116,6 +116,7 @@ REFUSED = {
     "two-sessions": (START + START, "line 3: it is a second session header"),
     "deep": (START + nested(300), "line 3: JSON is nested"),
     "very-deep": (START + nested(100_000), "line 3: JSON is nested"),
+    "huge-number": (START + b'{"n":' + b"9" * 10_000 + b"}\n", "line 3: .*number"),
     "nan": (START + jsonl(record(2, extra=float("nan"))), "line 3: .*number"),
 }
 
