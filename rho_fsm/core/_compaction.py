@@ -1,0 +1,163 @@
+"""Replacing the older part of the context with a summary: when, where, and what if it fails."""
+
+from attrs import evolve
+
+from rho_fsm.core import _reply, _retry, _run
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._setup import ModelInfo
+from rho_fsm.core._state import Compacting, Failure, Turn
+from rho_fsm.core.effects import Summarize, Wait
+from rho_fsm.entries import CompactionEntry
+from rho_fsm.events import Compaction, CompactionReason, CompactionSkipped, CompactionStart
+from rho_fsm.messages import AssistantMessage, Usage
+from rho_fsm.model import Reply
+
+MAX_HALVINGS = 3
+_MAX_SUMMARY_TOKENS = 8192
+
+
+def asked_by_user(draft: Draft) -> bool:
+    return draft.turn.compaction is not None
+
+
+def was_manual(draft: Draft) -> bool:
+    return _job(draft).reason == "manual"
+
+
+def over_threshold(draft: Draft) -> bool:
+    window, outline = draft.window, draft.outline
+    if window is None:
+        return False
+    threshold = window - min(draft.setup.policy.reserve_tokens, window // 4)
+    if draft.context_tokens <= threshold or not (cut := _find_cut(draft, "threshold")):
+        return False
+    if not outline.summary_tokens:
+        return True
+    # If the prompt and tools alone are too large, another summary each turn would gain nothing.
+    freed = sum(item.tokens for item in outline.items[:cut])
+    left = draft.setup.toolset.prompt_tokens + outline.summary_tokens + outline.item_tokens - freed
+    return left <= threshold or freed >= window // 4
+
+
+def first_overflow(draft: Draft) -> bool:
+    failure = draft.turn.failure
+    if failure is None or failure.kind != "overflow" or draft.turn.overflowed:
+        return False
+    return _run.may_call_model(draft) and _find_cut(draft, "overflow") > 0
+
+
+def begin(draft: Draft) -> None:
+    overflow = draft.turn.failure is not None
+    job = draft.turn.compaction or Compacting("overflow" if overflow else "threshold")
+    job = evolve(job, cut=_find_cut(draft, job.reason))
+    _reply.discard(draft)
+    draft.turn = evolve(draft.turn, compaction=job, failure=None, overflowed=overflow)
+    draft.emit(CompactionStart(job.reason, draft.context_tokens))
+    if job.cut:
+        ask_for_summary(draft)
+    else:
+        draft.emit(CompactionSkipped("nothing_to_cut", "all of the context is recent"))
+
+
+def leave(draft: Draft) -> None:
+    draft.turn = Turn()
+
+
+def ask_for_summary(draft: Draft) -> None:
+    job, policy, model = _job(draft), draft.setup.policy, _summarizer(draft)
+    if draft.budget == 0:
+        if job.reason == "manual":  # In a run, the turn ends and the cap is the reason.
+            draft.emit(CompactionSkipped("failed", "the cost cap is reached"))
+        return
+    window = (draft.setup.summarizer and model.context_window) or draft.window
+    if window is None and job.reason == "overflow":
+        window = draft.context_tokens  # All that is known is that this much was too much.
+    longest = window and max(min(window // 5, _MAX_SUMMARY_TOKENS), 64)
+    draft.wait_for(
+        Summarize(
+            draft.effect_id(),
+            draft.outline.leaf,
+            model,
+            draft.outline.items[job.cut].id,
+            job.instructions,
+            max_input_tokens=window and max(window * 3 // 5, 256),
+            halvings=job.halvings,
+            max_output_tokens=longest or policy.max_output_tokens,
+        )
+    )
+
+
+def accept(draft: Draft, reply: Reply) -> None:
+    usage = draft.spend(reply.usage, _summarizer(draft))
+    if draft.run.store_failed:
+        return
+    job, outline = _job(draft), draft.outline
+    if not (summary := AssistantMessage(reply.content).text.strip()):
+        _give_up(draft, "the model wrote an empty summary")
+        return
+    first_kept_id = outline.items[job.cut].id
+    entry = CompactionEntry(
+        *draft.take_place(), summary, first_kept_id, draft.context_tokens, usage
+    )
+    draft.entries.append(entry)
+    draft.outline = draft.outline.compacted(entry, job.cut)
+    draft.emit(Compaction(entry, job.cut, len(outline.items) - job.cut))
+
+
+def fail(draft: Draft, failure: Failure, usage: Usage) -> None:
+    draft.spend(usage, _summarizer(draft))
+    if draft.run.store_failed:
+        return
+    job = _job(draft)
+    wait = _retry.wait_before_retry(draft.setup.policy, failure, job.retries)
+    if wait is not None:
+        draft.turn = evolve(draft.turn, compaction=evolve(job, retries=job.retries + 1))
+        draft.wait_for(Wait(draft.effect_id(), wait))
+    elif failure.kind == "overflow" and job.halvings < MAX_HALVINGS:
+        draft.turn = evolve(draft.turn, compaction=evolve(job, halvings=job.halvings + 1))
+        ask_for_summary(draft)
+    else:
+        _give_up(draft, failure.message)
+
+
+def interrupt(draft: Draft) -> None:
+    if was_manual(draft):  # There is no turn whose end would close it.
+        error = draft.run.error
+        draft.emit(CompactionSkipped("failed" if error else "stopped", error or "it was stopped"))
+
+
+def _give_up(draft: Draft, why: str) -> None:
+    reason = _job(draft).reason
+    optional = reason == "threshold" and draft.setup.policy.on_compaction_failure == "skip"
+    if optional or reason == "manual":
+        draft.emit(CompactionSkipped("failed", why))
+    else:
+        error = f"compaction failed: {why}"
+        draft.run = evolve(draft.run, error=error)
+        draft.add_notice(error)
+
+
+def _find_cut(draft: Draft, reason: CompactionReason) -> int:
+    """The index of the first item to keep: as many whole groups as fit, and one at least."""
+    keep, items = draft.setup.policy.keep_recent_tokens, draft.outline.items
+    if draft.window is not None:
+        keep = min(keep, draft.window // 4)
+    if reason == "overflow":
+        keep = min(keep, draft.outline.item_tokens // 2)
+    cut, tokens = None, 0
+    for index in reversed(range(len(items))):
+        tokens += items[index].tokens
+        if tokens > keep and cut is not None:
+            break
+        if items[index].opens_group:
+            cut = index
+    return cut or 0
+
+
+def _job(draft: Draft) -> Compacting:
+    assert draft.turn.compaction is not None
+    return draft.turn.compaction
+
+
+def _summarizer(draft: Draft) -> ModelInfo:
+    return draft.setup.summarizer or draft.model

@@ -1,0 +1,157 @@
+"""The assistant's message: asked for, streamed, and stored however it ends."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from attrs import evolve
+
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._state import Failure, Streamed
+from rho_fsm.core.effects import CallModel
+from rho_fsm.entries import MessageEntry
+from rho_fsm.events import Error, MessageEnd, MessageStart, MessageUpdate
+from rho_fsm.messages import (
+    NO_USAGE,
+    AssistantBlock,
+    AssistantMessage,
+    Text,
+    Thinking,
+    ToolCall,
+    Usage,
+)
+from rho_fsm.model import Reply
+
+_NOTHING_STREAMED = Streamed()
+
+
+def has_calls(draft: Draft) -> bool:
+    return draft.turn.reply is not None and any(
+        isinstance(block, ToolCall) for block in draft.turn.reply.message.content
+    )
+
+
+def no_calls(draft: Draft) -> bool:
+    return not has_calls(draft)
+
+
+def ask_model(draft: Draft) -> None:
+    draft.turn = evolve(draft.turn, reply_open=True, failure=None, compaction=None)
+    draft.emit(MessageStart(MessageEntry(*draft.next_place(), _message(draft, (), "stop"))))
+    setup, window = draft.setup, draft.window
+    draft.wait_for(
+        CallModel(
+            draft.effect_id(),
+            draft.outline.leaf,
+            draft.model,
+            setup.effort,
+            setup.toolset.version,
+            setup.toolset.prompt_hash,
+            setup.policy.max_output_tokens,
+            room=None if window is None else max(window - draft.context_tokens, 0),
+        )
+    )
+
+
+def accept(draft: Draft, reply: Reply) -> None:
+    usage = draft.spend(reply.usage, draft.model)
+    if _overflowed_silently(draft, reply):
+        failure = Failure("overflow", "the context fills the model's window")
+        draft.turn = evolve(draft.turn, failure=failure)
+        return
+    content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, reply.content)))
+    asks = any(isinstance(block, ToolCall) for block in content)
+    stop_reason = "length" if reply.truncated else "toolUse" if asks else "stop"
+    _finish(draft, _message(draft, content, stop_reason, usage))
+    draft.run = evolve(draft.run, needs_reply=asks, failed_turns=0)
+
+
+def discard(draft: Draft) -> None:
+    draft.turn = evolve(draft.turn, reply_open=False)
+    draft.streamed = _NOTHING_STREAMED
+
+
+def give_up(draft: Draft) -> str | None:
+    """Store what arrived of a reply that failed or was stopped. Return the failure's text."""
+    failure, run, policy = draft.turn.failure, draft.run, draft.setup.policy
+    if failure is None:
+        _finish(draft, _message(draft, _partial(draft), "aborted"))
+        return None
+    error = failure.message
+    told_to_stay_away = (failure.retry_after or 0) > policy.max_retry_wait
+    if told_to_stay_away:
+        error += f" (the server asks for a wait of {failure.retry_after:.0f} s)"
+    if failure.kind == "overflow":
+        error = f"context overflow that compaction cannot mend: {error}"
+    draft.emit(Error(error))
+    _finish(draft, _message(draft, _partial(draft), "error", error=error))
+
+    failed_turns = run.failed_turns + 1
+    passing = failure.kind == "transient" and not told_to_stay_away
+    if passing and failed_turns < policy.max_consecutive_errors:
+        draft.run = evolve(run, failed_turns=failed_turns)
+        draft.defer_notice(f"Your last reply failed and was discarded: {error}")
+    else:
+        draft.run = evolve(run, error=run.error or error)
+    return error
+
+
+def _finish(draft: Draft, message: AssistantMessage) -> None:
+    draft.store(entry := MessageEntry(*draft.take_place(), message))
+    draft.emit(MessageEnd(entry))
+    draft.turn = evolve(draft.turn, reply_open=False, reply=entry)
+    draft.streamed = _NOTHING_STREAMED
+
+
+def _message(
+    draft: Draft,
+    content: tuple[AssistantBlock, ...],
+    stop_reason: str,
+    usage: Usage = NO_USAGE,
+    error: str | None = None,
+) -> AssistantMessage:
+    model, prompt_hash = draft.model, draft.setup.toolset.prompt_hash
+    return AssistantMessage(
+        content, stop_reason, usage, model.api, model.provider, model.id, error, prompt_hash
+    )
+
+
+def _partial(draft: Draft) -> tuple[AssistantBlock, ...]:
+    thinking, text = draft.streamed.thinking, draft.streamed.text
+    return (*([Thinking(thinking)] if thinking else []), *([Text(text)] if text else []))
+
+
+def _overflowed_silently(draft: Draft, reply: Reply) -> bool:
+    """Some servers answer a context that fills the window with an empty, cut-off reply."""
+    if not reply.truncated or reply.usage.output or draft.window is None:
+        return False
+    return reply.usage.total >= 0.99 * draft.window
+
+
+def _agreeing_with_deltas(
+    draft: Draft, content: tuple[AssistantBlock, ...]
+) -> tuple[AssistantBlock, ...]:
+    """Whatever a provider does, the deltas told add up to the message stored."""
+    whole = AssistantMessage(content)
+    pairs: list[tuple[Literal["thinking", "text"], str, str]] = [
+        ("thinking", whole.thinking, draft.streamed.thinking),
+        ("text", whole.text, draft.streamed.text),
+    ]
+    if not all(final.startswith(told) for _, final, told in pairs):
+        return (*_partial(draft), *whole.calls)
+    for kind, final, told in pairs:
+        if len(final) > len(told):
+            draft.emit(MessageUpdate(kind, final[len(told) :]))
+    return content
+
+
+def _with_unique_ids(draft: Draft, content: tuple[AssistantBlock, ...]) -> Iterator[AssistantBlock]:
+    """Some servers give every call the same id, or none."""
+    taken: set[str] = set()
+    for block in content:
+        if isinstance(block, ToolCall):
+            call_id, serial = block.id, len(taken)
+            while not call_id or call_id in taken or call_id in draft.outline.call_ids:
+                call_id, serial = f"call_{draft.next_place()[0]}_{serial}", serial + 1
+            taken.add(call_id)
+            block = block if call_id == block.id else evolve(block, id=call_id)
+        yield block

@@ -1,0 +1,114 @@
+"""How runs and turns begin and end, and why."""
+
+from attrs import evolve
+
+from rho_fsm.core import _queues, _reply
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._state import Turn
+from rho_fsm.entries import ModelChangeEntry
+from rho_fsm.events import AgentEnd, AgentStart, EndReason, Error, TurnEnd, TurnStart
+from rho_fsm.messages import ToolResultMessage
+
+MAX_CORRECTIONS = 3
+
+
+def has_work(draft: Draft) -> bool:
+    return draft.run.resuming or not nothing_queued(draft)
+
+
+def nothing_queued(draft: Draft) -> bool:
+    return not draft.queues.messages
+
+
+def must_halt(draft: Draft) -> bool:
+    return draft.interrupted or draft.run.error is not None or draft.budget == 0
+
+
+def may_call_model(draft: Draft) -> bool:
+    return not must_halt(draft)
+
+
+def more_to_do(draft: Draft) -> bool:
+    return end_reason(draft) is None
+
+
+def has_end_reason(draft: Draft) -> bool:
+    return end_reason(draft) is not None
+
+
+def end_reason(draft: Draft) -> EndReason | None:
+    run = draft.run
+    if run.error is not None:
+        return "error"
+    if run.stop:
+        return "stopped"
+    if draft.turn.calls and not draft.turn.results:
+        return "paused"
+    if not run.needs_reply and nothing_queued(draft):
+        return "done"
+    if run.iterations >= draft.setup.policy.max_iterations:
+        return "max_iterations"
+    if draft.budget == 0:
+        return "cost_cap"
+    return None
+
+
+def begin(draft: Draft) -> None:
+    draft.emit(AgentStart())
+    if draft.run.stop:  # Asked for during a manual compaction, when there was no turn to finish.
+        draft.run = evolve(draft.run, stop="now")
+
+
+def start_turn(draft: Draft) -> None:
+    run = draft.run
+    recovery = draft.outline.open is not None
+    draft.run = evolve(run, turns=run.turns + 1, iterations=run.iterations + (not recovery))
+    draft.turn = Turn(recovery=recovery)
+    draft.emit(TurnStart(draft.run.turns))
+    if not recovery and not must_halt(draft):
+        _queues.deliver_deferred(draft)
+        _queues.deliver_messages(draft)
+
+
+def end_turn(draft: Draft) -> None:
+    if draft.run.store_failed and draft.run.error:
+        draft.emit(Error(draft.run.error))
+    error = _reply.give_up(draft) if draft.turn.reply_open else None
+    if draft.setup.output_tool and not draft.run.stop and not draft.run.error:
+        _insist_on_output(draft, draft.setup.output_tool)
+    turn = draft.turn
+    draft.emit(TurnEnd(draft.run.turns, turn.reply, list(turn.results), draft.run.error or error))
+
+
+def end(draft: Draft) -> None:
+    reason = end_reason(draft)
+    assert reason is not None
+    _queues.deliver_deferred(draft)
+    if draft.run.fallback == "active":  # pi takes the last reply's model for the session's.
+        model = draft.setup.model
+        draft.store(ModelChangeEntry(*draft.take_place(), model.provider, model.id))
+    draft.emit(AgentEnd(reason, _queues.take_unsent(draft)))
+    draft.run = evolve(draft.run, resuming=False)
+
+
+def _insist_on_output(draft: Draft, tool: str) -> None:
+    """Send back an invalid typed result, or an answer in plain text, a few times at most."""
+    tries = [
+        result
+        for result in (entry.message for entry in draft.turn.results)
+        if isinstance(result, ToolResultMessage) and result.name == tool
+    ]
+    invalid = bool(tries) and all(result.is_error for result in tries)
+    plain_text = _reply.no_calls(draft) and end_reason(draft) == "done"
+    if not (invalid or plain_text):
+        return
+    run = draft.run
+    if run.corrections == MAX_CORRECTIONS:
+        last = tries[-1].text if invalid else "it answered in plain text"
+        error = f"the model gave no valid result after {MAX_CORRECTIONS} corrections: {last}"
+        draft.run = evolve(run, error=error)
+        draft.emit(Error(error))
+        return
+    draft.run = evolve(run, corrections=run.corrections + 1, needs_reply=True)
+    if plain_text:
+        draft.defer_notice(f"Give your answer by calling the tool `{tool}`, not in plain text.")

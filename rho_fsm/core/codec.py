@@ -1,0 +1,44 @@
+"""States, inputs and effects to and from JSON data, for journals and remote drivers."""
+
+from typing import Any, get_args
+
+import cattrs
+from cattrs.gen import make_dict_structure_fn, override
+from cattrs.strategies import configure_tagged_union
+
+from rho_fsm.codec import explain, make_converter
+from rho_fsm.core import inputs
+from rho_fsm.core.effects import Effect
+from rho_fsm.errors import FormatError
+from rho_fsm.messages import Image, ToolOutput
+
+
+def dump(value: Any) -> Any:
+    """A `State`, an input or an effect as JSON data. Inputs and effects carry a `type`."""
+    union = next(
+        (union for union in (inputs.Input, Effect) if type(value) in get_args(union)), None
+    )
+    return _converter.unstructure(value, union)
+
+
+def load(data: Any, kind: Any) -> Any:
+    """Reverse `dump`. `kind` is `State`, `inputs.Input` or `effects.Effect`."""
+    try:
+        return _converter.structure(data, kind)
+    except cattrs.BaseValidationError as error:
+        raise FormatError(explain(error)) from None
+    except (KeyError, TypeError, AttributeError):
+        raise FormatError("expected an object of a known 'type'") from None
+
+
+_converter = make_converter()
+_converter.register_structure_hook(
+    ToolOutput,
+    make_dict_structure_fn(
+        ToolOutput,
+        _converter,
+        images=override(struct_hook=lambda data, _: _converter.structure(data, list[Image])),
+    ),
+)
+for _union in (inputs.Command | inputs.Outcome, inputs.Input, Effect):
+    configure_tagged_union(_union, _converter, tag_name="type")

@@ -1,0 +1,77 @@
+"""The work that the core asks a driver to do. The answer to an effect carries its `id`.
+
+Start one only if `may_start` allows it. Cancel it once its id has left `awaited(state)`.
+"""
+
+from typing import TypeAlias
+
+from attrs import frozen
+
+from rho_fsm.core._setup import ModelInfo
+from rho_fsm.messages import ToolCall
+
+
+@frozen
+class CallModel:
+    """Answer with any number of `ModelDelta`, then `ModelReplied` or `ModelFailed`."""
+
+    id: int
+    leaf: str | None  # The last entry of the context.
+    model: ModelInfo
+    effort: str | None
+    toolset: int
+    prompt_hash: str
+    max_output_tokens: int | None
+    room: int | None
+
+
+@frozen
+class Summarize:
+    """Answer with `ModelReplied` or `ModelFailed`."""
+
+    id: int
+    leaf: str | None
+    model: ModelInfo
+    first_kept_id: str  # What comes before it is to be summarised.
+    instructions: str | None
+    max_input_tokens: int | None
+    halvings: int  # Of the input, after it was refused as too long.
+    max_output_tokens: int | None
+
+
+@frozen
+class Wait:
+    """Answer with `TimerFired`."""
+
+    id: int
+    seconds: float
+
+
+@frozen
+class CheckCall:
+    """Validate the arguments and run `before_tool_call`. Answer with `CallChecked`."""
+
+    id: int
+    call: ToolCall
+    toolset: int
+
+
+@frozen
+class RunTool:
+    """Answer with any number of `ToolProgress`, then `ToolFinished`."""
+
+    id: int
+    call: ToolCall
+    toolset: int
+    budget: float | None  # USD left under the run's cap.
+
+
+@frozen
+class StopTools:
+    """Tell the running tools to stop, and answer with `TimerFired` once their grace is over."""
+
+    id: int
+    seconds: float
+
+
+Effect: TypeAlias = CallModel | Summarize | Wait | CheckCall | RunTool | StopTools
