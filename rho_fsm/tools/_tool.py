@@ -1,14 +1,23 @@
 """A tool as the agent sees it, whatever it was made from."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from attrs import define, field, frozen
 
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
 
-Deps = TypeVar("Deps")
+if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under strict mypy.
+    import typing_extensions
+
+    Deps = typing_extensions.TypeVar("Deps", default=Any)
+else:
+    Deps = TypeVar("Deps")
+
+# The tool names that every provider accepts.
+NAME_CHARS = "A-Za-z0-9_-"
+NAME_LENGTH = 64
 
 
 async def _no_wait() -> None:

@@ -1,0 +1,160 @@
+"""Tools from plain functions."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+import msgspec
+from attrs import evolve
+
+from rho_fsm._text import describe, plain
+from rho_fsm.errors import ConfigError
+from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.model import ToolSpec
+from rho_fsm.tools._signature import layers, signature_of
+from rho_fsm.tools._threads import in_thread
+from rho_fsm.tools._tool import NAME_CHARS, NAME_LENGTH, Tool, ToolContext
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = "_rho_fsm_options"
+_LEGAL_NAME = re.compile(f"[{NAME_CHARS}]{{1,{NAME_LENGTH}}}")
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    needs_approval: bool
+    exclusive: bool
+    idempotent: bool
+    timeout: float | None
+
+
+@overload
+def tool(fn: F, /, **options: Unpack[Options]) -> F: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[F], F]: ...
+def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
+    """Give a function options as a tool. It can still be called as before.
+
+    Args:
+        name: What the model calls it. By default, the function's name.
+        description: What the model is told of it. By default, the docstring.
+        needs_approval: Each call waits for `approve` or `deny`.
+        exclusive: A batch that includes it runs one call at a time, in order.
+        idempotent: A call that a crash interrupted may run again.
+        timeout: Seconds after which a call ends with an error.
+    """
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise ConfigError(f"@tool has no option '{min(unknown)}': use {known}")
+    if fn is None:
+        return partial(tool, **options)
+    _check_callable(fn)
+    merged = {**_options_of(fn), **options}
+    name = merged.setdefault("name", _name_of(fn))
+    _check_options(name, merged.get("timeout"))
+    marked = _stand_in(fn)
+    setattr(marked, _OPTIONS, merged)
+    if "<locals>" in marked.__qualname__:
+        # Its hints may name locals that will soon be gone. It may also be a method, which can
+        # be described only once it is bound.
+        with suppress(ConfigError):
+            signature_of(marked, name)
+    return marked
+
+
+def as_tool(fn: Callable[..., Any] | Tool) -> Tool:
+    if isinstance(fn, Tool):
+        _check_options(fn.name, fn.timeout)
+        return fn
+    _check_callable(fn)
+    options = _options_of(fn)
+    name = options.pop("name", None) or _name_of(fn)
+    _check_options(name, options.get("timeout"))
+    signature = signature_of(fn, name)
+    is_async = _is_async(fn)
+
+    async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
+        call = signature.bind(fn, arguments, context)
+        try:
+            value = call() if is_async else await in_thread(call)
+            if inspect.isawaitable(value):  # Also from a sync decorator on an async function.
+                value = await value
+        except SystemExit as error:  # It would end the event loop.
+            raise RuntimeError(f"the tool raised {describe(error)}") from error
+        return _as_output(value)
+
+    spec = ToolSpec(name, options.pop("description", signature.description), signature.schema)
+    return Tool(spec=spec, validate=signature.validate, invoke=invoke, **options)
+
+
+def _as_output(value: Any) -> ToolOutput:
+    if isinstance(value, ToolOutput):
+        return value if type(value.text) is str else evolve(value, text=_as_text(value.text))
+    if isinstance(value, Image):
+        return ToolOutput("", images=[value])
+    return ToolOutput(_as_text(value))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return str.__str__(value)
+    return msgspec.json.encode(plain(value)).decode()
+
+
+def _stand_in(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that acts as `fn`, so that one function can become several tools."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await fn(*args, **kwargs)
+
+    return wraps(fn)(call_async if _is_async(fn) else call)
+
+
+def _is_async(fn: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, layers(fn, unwrap=False)))
+
+
+def _options_of(fn: Callable[..., Any]) -> dict[str, Any]:
+    for layer in layers(fn):
+        if options := getattr(layer, _OPTIONS, None):
+            return dict(options)
+    return {}
+
+
+def _name_of(fn: Callable[..., Any]) -> str:
+    if isinstance(fn, partial) and not hasattr(fn, "__name__"):
+        return _name_of(fn.func)
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise ConfigError(f"a tool must be a function, not {type(fn).__name__}")
+    for layer in layers(fn, unwrap=False):
+        if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
+            raise ConfigError(
+                f"tool '{_name_of(fn)}' is a generator: return its result, "
+                "and report progress with ToolContext.update"
+            )
+
+
+def _check_options(name: object, timeout: Any) -> None:
+    if not isinstance(name, str) or not _LEGAL_NAME.fullmatch(name):
+        raise ConfigError(
+            f"providers refuse the tool name {name!r}: use 1 to {NAME_LENGTH} ASCII letters, "
+            "digits, _ or -, as in tool(fn, name='look_up')"
+        )
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and 0 < timeout < math.inf):
+        raise ConfigError(
+            f"the timeout of tool '{name}' is {timeout!r}: give seconds above 0, or None"
+        )

@@ -1,0 +1,170 @@
+"""What a function's signature and docstring say, in the form that a tool needs."""
+
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from rho_fsm.errors import ConfigError
+from rho_fsm.tools._docstring import read_docstring
+from rho_fsm.tools._shape import Schema, Shape, name_problems, object_schema
+from rho_fsm.tools._tool import ToolContext
+
+
+def layers(fn: Any, *, unwrap: bool = True) -> Iterator[Any]:
+    """`fn`, then what it calls, down through decorators, partials and callable objects."""
+    yield fn
+    if isinstance(fn, partial):
+        yield from layers(fn.func, unwrap=unwrap)
+    elif unwrap and hasattr(fn, "__wrapped__"):
+        yield from layers(fn.__wrapped__)
+    elif not inspect.isroutine(fn) and not inspect.isclass(fn):
+        yield from layers(fn.__call__, unwrap=unwrap)
+
+
+class Signature:
+    """Holds no reference to its function, so that the cache does not keep that alive."""
+
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+        self._shapes: dict[str, Shape] = {}
+        self._required: list[str] = []
+        self._contexts: list[str] = []
+        self._positional: dict[str, Any] = {}  # Positional-only parameters, with their defaults.
+        self.description, notes = read_docstring(_docstring(fn))
+        definitions: Schema = {}
+        *_, function = layers(fn)
+        for parameter in _open_parameters(fn, name):
+            subject = f"parameter '{parameter.name}' of tool '{name}'"
+            hint = _hint(parameter, function, subject)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional[parameter.name] = parameter.default
+            if _is_context(hint):
+                self._contexts.append(parameter.name)
+                continue
+            shape = self._shapes[parameter.name] = Shape(hint, definitions, subject)
+            if parameter.name in notes:
+                shape.schema.setdefault("description", notes[parameter.name])
+            if parameter.default is parameter.empty:
+                self._required.append(parameter.name)
+            else:
+                with suppress(TypeError, ValueError):  # A sentinel, say: optional all the same.
+                    shape.schema["default"] = msgspec.json.decode(
+                        msgspec.json.encode(parameter.default)
+                    )
+        root = {
+            "type": "object",
+            "properties": {key: shape.schema for key, shape in self._shapes.items()},
+            "required": list(self._required),
+            "additionalProperties": False,
+        }
+        self.schema = object_schema(root, definitions)
+
+    def validate(self, arguments: dict[str, Any]) -> str | None:
+        problems = name_problems(arguments, self._shapes, self._required)
+        for key, value in arguments.items():
+            if key in self._shapes and (problem := self._shapes[key].problem(value, key)):
+                problems.append(problem)
+        return "; ".join(problems) or None
+
+    def bind(
+        self, fn: Callable[..., Any], arguments: dict[str, Any], context: ToolContext
+    ) -> Callable[[], Any]:
+        values = {key: self._shapes[key].read(value) for key, value in arguments.items()}
+        for key in self._contexts:
+            values[key] = context
+        positional = [values.pop(key, default) for key, default in self._positional.items()]
+        return partial(fn, *positional, **values)
+
+
+_Cache = WeakKeyDictionary[Any, Signature]
+_of_functions: _Cache = WeakKeyDictionary()
+_of_methods: _Cache = WeakKeyDictionary()  # By function: each `obj.method` is a new object.
+
+
+def signature_of(fn: Callable[..., Any], name: str) -> Signature:
+    cache, key = (_of_methods, fn.__func__) if inspect.ismethod(fn) else (_of_functions, fn)
+    try:
+        found = cache.get(key)
+    except TypeError:  # A callable object that cannot be a weak key.
+        return Signature(fn, name)
+    if found is None:
+        found = cache[key] = Signature(fn, name)
+    return found
+
+
+def _docstring(fn: Callable[..., Any]) -> str:
+    found = [layer for layer in layers(fn) if layer.__doc__ not in (None, partial.__doc__)]
+    # An object's `__call__` knows the parameters, so it goes before the object's class.
+    best = next(filter(inspect.isroutine, found), found[0] if found else None)
+    return "" if best is None else inspect.cleandoc(best.__doc__ or "")
+
+
+def _open_parameters(fn: Callable[..., Any], name: str) -> list[inspect.Parameter]:
+    """Leaves out what a partial has fixed, which the model must neither see nor change."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (NameError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"cannot read the signature of tool '{name}' ({error}): "
+            "wrap it in a function with type hints"
+        ) from error
+    fixed = {key for layer in layers(fn) if isinstance(layer, partial) for key in layer.keywords}
+    return [parameter for parameter in parameters if parameter.name not in fixed]
+
+
+def _hint(parameter: inspect.Parameter, function: Any, subject: str) -> Any:
+    written = parameter.annotation
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ConfigError(
+            f"{subject} is *args or **kwargs, which a model cannot fill: "
+            "name each parameter, or take a list or a dict"
+        )
+    if written is parameter.empty:
+        raise ConfigError(f"{subject} has no type hint: add one, as in `{parameter.name}: str`")
+    if type(parameter.default).__module__ == "pydantic.fields":
+        raise ConfigError(f"{subject} has a Field as its default: write Annotated[type, Field()]")
+    if type(written) is type:  # The common case, and much quicker.
+        return written
+    # One at a time, since the return type may be imported for the type checker alone.
+    holder = SimpleNamespace(__annotations__={"hint": written})
+    try:
+        return get_type_hints(holder, *_scopes(function), include_extras=True)["hint"]
+    except Exception as error:  # A hint in a string can be any expression.
+        if re.match(r"(\w+\.)*ToolContext\b", str(written)):
+            return ToolContext
+        raise ConfigError(
+            f"cannot resolve the type hint of {subject} ({error}): "
+            "define or import that type at module level, outside `if TYPE_CHECKING`"
+        ) from error
+
+
+def _scopes(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The global and local names that were visible where `function` was defined."""
+    if inspect.isclass(function):
+        return vars(sys.modules[function.__module__]), {}
+    local: dict[str, Any] = {}
+    if "<locals>" in function.__qualname__:
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            enclosing = function.__qualname__.startswith(f"{frame.f_code.co_qualname}.")
+            if enclosing and frame.f_globals is function.__globals__:
+                local = {**frame.f_locals, **local}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            with suppress(ValueError):  # Not yet assigned.
+                local[name] = cell.cell_contents
+    return function.__globals__, local
+
+
+def _is_context(hint: Any) -> bool:
+    origin = get_origin(hint)
+    if origin in (Annotated, Union, UnionType):
+        return any(map(_is_context, get_args(hint)))
+    return (origin or hint) is ToolContext
