@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import aclosing
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -135,8 +136,7 @@ def _download(source: _HubFile) -> Path:
 
 @functools.cache
 def _serve(path: Path) -> _Served:
-    import xllamacpp
-
+    xllamacpp = import_module("xllamacpp")  # It has no type information.
     key = secrets.token_urlsafe()
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
