@@ -171,4 +171,3 @@ class ToolOutput:
     is_error: bool = field(default=False, kw_only=True)
     images: tuple[Image, ...] = field(default=(), kw_only=True, converter=load_images)
     terminate: bool = field(default=False, kw_only=True)  # End the run after this batch.
-    usage: Usage = field(default=NO_USAGE, kw_only=True)  # Of model calls that the tool made.

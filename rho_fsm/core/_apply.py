@@ -10,8 +10,11 @@ from rho_fsm.core._draft import Draft
 from rho_fsm.core._state import Compacting, State, Turn
 
 
-def refusal(state: State, command: inputs.Command) -> str | None:
-    """Why `command` cannot be taken in `state`, if it cannot. `step` would ignore it."""
+def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:
+    """Why `command` cannot be taken in `state`, if it cannot. `step` would ignore it.
+
+    `ahead` counts the commands of its kind that a driver has yet to step before it.
+    """
     queues = state.queues
     match command:
         case inputs.Prompt() | inputs.Resume() | inputs.Compact() | inputs.Load() if (
@@ -25,19 +28,21 @@ def refusal(state: State, command: inputs.Command) -> str | None:
             if unknown := approvals.keys() - {call.id for call in (open.calls if open else ())}:
                 return f"no unanswered call has the id {min(unknown)!r}"
         case inputs.Steer():
-            return _full("steering", queues.steering)
+            return _full("steering", len(queues.steering) + ahead)
         case inputs.FollowUp():
-            return _full("follow-up", queues.follow_up)
+            return _full("follow-up", len(queues.follow_up) + ahead)
         case inputs.Notify():
-            return _full("notice", queues.notices)
+            return _full("notice", len(queues.notices) + ahead)
         case inputs.Approve(call_id) | inputs.Deny(call_id):
             if not any(c.call.id == call_id and c.status == "asking" for c in state.turn.calls):
-                return f"no call with the id {call_id!r} is waiting for approval"
+                paused = state.phase == "idle" and state.outline.open
+                hint = f": the run has ended, so use resume(approvals={{{call_id!r}: ...}})"
+                return f"no call {call_id!r} is waiting for approval{hint if paused else ''}"
     return None
 
 
-def _full(name: str, queue: tuple[str, ...]) -> str | None:
-    if len(queue) < limits.QUEUED_MESSAGES:
+def _full(name: str, length: int) -> str | None:
+    if length < limits.QUEUED_MESSAGES:
         return None
     return f"the {name} queue is full: it holds {limits.QUEUED_MESSAGES} messages at most"
 

@@ -12,7 +12,7 @@ from rho_fsm.core._setup import ToolInfo
 from rho_fsm.core._state import Call, Turn
 from rho_fsm.core.effects import CheckCall, RunTool, StopTools
 from rho_fsm.core.inputs import ToolFinished
-from rho_fsm.entries import CustomEntry, MessageEntry
+from rho_fsm.entries import TOOL_RESULT, TOOL_START, CustomEntry, MessageEntry
 from rho_fsm.events import (
     MessageEnd,
     MessageStart,
@@ -90,7 +90,6 @@ def decided(draft: Draft, call: Call, approved: bool, reason: str = "") -> Call:
 
 
 def finished(draft: Draft, call: Call, answer: ToolFinished) -> Call:
-    draft.spend(answer.output.usage)
     return _end(draft, call, answer.output, answer.duration_ms, answer.kept_details)
 
 
@@ -171,7 +170,7 @@ def _why_not_run(draft: Draft, call: Call) -> str | None:
 
 def _run(draft: Draft, call: Call) -> Call:
     record = _outline.start_record(call.call.id)
-    draft.store(CustomEntry(*draft.take_place(), _outline.TOOL_START, record))
+    draft.store(CustomEntry(*draft.take_place(), TOOL_START, record))
     _emit_start(draft, call)
     effect = RunTool(draft.effect_id(), call.call, draft.setup.toolset.version, draft.budget)
     draft.start(effect)
@@ -214,7 +213,7 @@ def _record(draft: Draft, call: Call) -> Call:
     if call.answer is None or call.recorded:
         return call
     record = _outline.result_record(call.answer)
-    draft.store(CustomEntry(*draft.take_place(), _outline.TOOL_RESULT, record))
+    draft.store(CustomEntry(*draft.take_place(), TOOL_RESULT, record))
     return evolve(call, recorded=True)
 
 

@@ -70,8 +70,7 @@ class Draft:
 
     @property
     def budget(self) -> float | None:
-        cap = self.setup.policy.max_cost
-        return None if cap is None else max(cap - self.run.spent, 0.0)
+        return self.run.budget(self.setup.policy)
 
     @property
     def interrupted(self) -> bool:
@@ -116,11 +115,9 @@ class Draft:
         self.start(effect)
         self.turn = evolve(self.turn, awaiting=effect.id)
 
-    def spend(self, usage: Usage, model: ModelInfo | None = None) -> Usage:
+    def spend(self, usage: Usage, model: ModelInfo) -> Usage:
         """Count `usage` toward the run, at `model`'s price if it has one, and return it so."""
-        if model and model.price:
+        if model.price:
             usage = model.price.charge(usage)
-        if usage.total or usage.cost is not None:
-            spent = self.run.spent + (usage.cost or 0.0)
-            self.run = evolve(self.run, usage=self.run.usage + usage, spent=spent)
+        self.run = self.run.plus(usage)
         return usage

@@ -11,7 +11,14 @@ from attrs import evolve, frozen
 
 from rho_fsm import _pi
 from rho_fsm.core._log import message_of, window_of
-from rho_fsm.entries import CompactionEntry, CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import (
+    TOOL_RESULT,
+    TOOL_START,
+    CompactionEntry,
+    CustomEntry,
+    Entry,
+    MessageEntry,
+)
 from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
     AssistantMessage,
@@ -22,8 +29,6 @@ from rho_fsm.messages import (
     ToolResultMessage,
 )
 
-TOOL_START: Final = "rho.tool_start"
-TOOL_RESULT: Final = "rho.tool_result"
 CHARS_PER_TOKEN: Final = 4
 _IMAGE_CHARS: Final = 4800
 _is_hex = re.compile("[0-9a-f]{8,15}").fullmatch

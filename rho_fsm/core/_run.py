@@ -76,7 +76,7 @@ def end_turn(draft: Draft) -> None:
     error = _reply.give_up(draft) if draft.turn.reply_open else None
     if draft.setup.output_tool and not draft.run.stop and not draft.run.error:
         _insist_on_output(draft, draft.setup.output_tool)
-    turn = draft.turn
+    turn = draft.turn = evolve(draft.turn, compaction=None)
     draft.emit(TurnEnd(draft.run.turns, turn.reply, list(turn.results), draft.run.error or error))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from rho_fsm.core._outline import Answer, Outline
 from rho_fsm.core._setup import Setup
@@ -10,6 +10,7 @@ from rho_fsm.entries import MessageEntry
 from rho_fsm.events import CompactionReason
 from rho_fsm.messages import NO_USAGE, Image, ToolCall, Usage
 from rho_fsm.model import FailureKind
+from rho_fsm.policy import Policy
 
 CallStatus: TypeAlias = Literal["new", "checking", "asking", "ready", "running", "done"]
 
@@ -56,6 +57,13 @@ class Run:
     approvals: dict[str, bool] = field(factory=dict)  # Given with `Resume`.
     error: str | None = None
     store_failed: bool = False
+
+    def plus(self, usage: Usage) -> "Run":
+        return evolve(self, usage=self.usage + usage, spent=self.spent + (usage.cost or 0.0))
+
+    def budget(self, policy: Policy) -> float | None:
+        """USD left under the cap, if there is one."""
+        return None if policy.max_cost is None else max(policy.max_cost - self.spent, 0.0)
 
 
 @frozen

@@ -23,10 +23,10 @@ def step(state: State, input: inputs.Input) -> Step:
 
     A refused command, or an answer to an effect that is no longer awaited, changes nothing.
     """
-    # These two cannot change the phase, so they need not pay for the chart.
+    # Progress cannot change the phase, so it need not pay for the chart.
     if type(input) is inputs.ModelDelta:
         return _add_delta(state, input)
-    if type(input) is inputs.ToolProgress:
+    if isinstance(input, inputs.Progress):
         return _report_progress(state, input)
     try:
         chart = _spare_charts.pop()
@@ -64,7 +64,7 @@ def phases_entered(state: State, input: inputs.Input) -> list[str]:
         def after_transition(self, target: Any) -> None:
             entered.append(target.id)
 
-    if not isinstance(input, inputs.ModelDelta | inputs.ToolProgress):
+    if not isinstance(input, inputs.Progress):
         _step_on(_new_chart(Listener()), state, input)
     return entered
 
@@ -75,7 +75,7 @@ def _new_chart(*listeners: object) -> Lifecycle:
 
 def _step_on(chart: Lifecycle, state: State, given: inputs.Input) -> Step:
     input = given.input if isinstance(given, inputs.StoreFailed) else given
-    assert not isinstance(input, inputs.ModelDelta | inputs.ToolProgress)
+    assert not isinstance(input, inputs.Progress)
     if _changes_nothing(state, input):
         return Step(state)
 
@@ -146,9 +146,11 @@ def _add_delta(state: State, delta: inputs.ModelDelta) -> Step:
     return Step(new, (), (MessageUpdate(delta.kind, piece),), ())
 
 
-def _report_progress(state: State, progress: inputs.ToolProgress) -> Step:
-    for call in state.turn.calls:
-        if call.effect == progress.effect and call.status == "running":
-            update = ToolExecutionUpdate(call.call.id, call.call.name, progress.partial)
-            return Step(state, (), (update,), ())
+def _report_progress(state: State, progress: inputs.Progress) -> Step:
+    running = (call for call in state.turn.calls if call.status == "running")
+    if call := next((call.call for call in running if call.effect == progress.effect), None):
+        if isinstance(progress, inputs.ToolSpent):
+            return Step(evolve(state, run=state.run.plus(progress.usage)))
+        if isinstance(progress, inputs.ToolProgress):
+            return Step(state, (), (ToolExecutionUpdate(call.id, call.name, progress.partial),))
     return Step(state)

@@ -58,7 +58,7 @@ class CheckCall:
 
 @frozen
 class RunTool:
-    """Answer with any number of `ToolProgress`, then `ToolFinished`."""
+    """Answer with any number of `ToolProgress` and `ToolSpent`, then `ToolFinished`."""
 
     id: int
     call: ToolCall

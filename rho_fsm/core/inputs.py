@@ -134,6 +134,14 @@ class ToolProgress:
 
 
 @frozen
+class ToolSpent:
+    """A running tool, such as a sub-agent, has made a model call of its own."""
+
+    effect: int
+    usage: Usage
+
+
+@frozen
 class ToolFinished(_Timed):
     effect: int
     output: ToolOutput
@@ -167,6 +175,8 @@ Command: TypeAlias = (
 Outcome: TypeAlias = (
     ModelReplied | ModelFailed | TimerFired | CallChecked | ToolFinished | NotStarted
 )
+# These neither store anything nor change the phase.
+Progress: TypeAlias = ModelDelta | ToolProgress | ToolSpent
 
 
 @frozen
@@ -177,4 +187,4 @@ class StoreFailed:
     error: str = "the store refused a write"
 
 
-Input: TypeAlias = Command | Outcome | ModelDelta | ToolProgress | StoreFailed
+Input: TypeAlias = Command | Outcome | Progress | StoreFailed

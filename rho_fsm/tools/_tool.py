@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from attrs import define, field, frozen
 
-from rho_fsm.messages import ToolOutput
+from rho_fsm.messages import ToolOutput, Usage
 from rho_fsm.model import ToolSpec
 
 if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under strict mypy.
@@ -32,6 +32,8 @@ class ToolContext(Generic[Deps]):
     call_id: str = ""
     stopping: bool = False  # Turns true when the tool should wind up.
     budget: float | None = None  # USD that the run may still spend, if it has a cap.
+    # Counts a model call that the tool made toward the run's usage and cap.
+    spend: Callable[[Usage], None] = field(default=lambda usage: None, repr=False)
     # Emits `tool_execution_update`, from any thread.
     update: Callable[[Any], None] = field(default=lambda partial: None, repr=False)
     # An async tool with much to report awaits this between updates, for a slow reader's sake.

@@ -1,0 +1,23 @@
+"""The invariants, as a monitor for any run and as an exploration of every run."""
+
+from rho_fsm.verify._event_monitor import EventMonitor
+from rho_fsm.verify._explore import Counterexample, Invariant, Report, verify
+from rho_fsm.verify._monitor import Monitor, check_context
+from rho_fsm.verify._scenario import Scenario
+from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation
+from rho_fsm.verify._world import Crash
+
+__all__ = [
+    "EVENT_INVARIANTS",
+    "INVARIANTS",
+    "Counterexample",
+    "Crash",
+    "EventMonitor",
+    "Invariant",
+    "Monitor",
+    "Report",
+    "Scenario",
+    "Violation",
+    "check_context",
+    "verify",
+]

@@ -1,0 +1,258 @@
+"""The eight invariants that events alone can show. It shares no logic with the core."""
+
+import zlib
+from typing import Literal
+
+from attrs import define
+
+from rho_fsm import events
+from rho_fsm.entries import MessageEntry, NoticeEntry
+from rho_fsm.messages import AssistantMessage, ToolResultMessage
+from rho_fsm.verify._violation import expect
+
+Stage = Literal["announced", "asked", "started", "ended"]
+_NO_TEXT = (0, 0)
+
+
+def _fold(digest: tuple[int, int], text: str) -> tuple[int, int]:
+    """A checksum and a length stand for the text, so that memory does not grow with a reply."""
+    data = text.encode("utf-16-le", "surrogatepass")  # A pair split over two deltas adds up too.
+    return zlib.crc32(data, digest[0]), digest[1] + len(data)
+
+
+def _role(entry: MessageEntry | NoticeEntry) -> str:
+    return entry.message.role if isinstance(entry, MessageEntry) else "notice"
+
+
+@define
+class EventMonitor:
+    """Give it one session's events in order. It raises `Violation` at the first wrong one.
+
+    Every field is immutable, so `copy.copy` forks it.
+    """
+
+    in_run: bool = False
+    fell_back: bool = False
+    turn: int = 0
+    in_turn: bool = False
+    paused: bool = False
+
+    open_role: str | None = None
+    open_id: str | None = None
+    text: tuple[int, int] = _NO_TEXT
+    thinking: tuple[int, int] = _NO_TEXT
+    could_be_recovery: bool = False
+
+    reply: MessageEntry | None = None
+    calls: tuple[tuple[str, Stage], ...] = ()
+    results: tuple[MessageEntry, ...] = ()
+
+    compacting: bool = False
+    overflowed: bool = False
+    attempt: int = 0
+    owes_model_change: bool = False
+
+    def see(self, event: events.Event) -> None:
+        match event:
+            case events.MessageUpdate():
+                self._update(event)
+            case events.MessageStart(entry):
+                self._start_message(entry)
+            case events.MessageEnd(entry):
+                self._end_message(entry)
+            case events.ToolApprovalRequest():
+                self._move_call(event, ("announced",), "asked")
+            case events.ToolExecutionStart():
+                self._move_call(event, ("announced", "asked"), "started")
+            case events.ToolExecutionUpdate():
+                self._move_call(event, ("started",), "started")
+            case events.ToolExecutionEnd():
+                self._move_call(event, ("started",), "ended")
+            case events.TurnStart(number):
+                self._start_turn(number)
+            case events.TurnEnd():
+                self._end_turn(event)
+            case events.AgentStart():
+                self._start_run()
+            case events.AgentEnd(reason):
+                self._end_run(reason)
+            case events.Retry():
+                self._retry(event)
+            case events.ModelChange():
+                self.owes_model_change = False
+            case events.CompactionStart(reason):
+                self._start_compaction(reason)
+            case events.Compaction() | events.CompactionSkipped():
+                expect(self.compacting, "compaction-brackets", "a compaction_start before this")
+                self.compacting = False
+
+    def finish(self) -> None:
+        """The events are over: nothing may be left open."""
+        expect(not self.in_run, "run-brackets", "an agent_end before the trace ends")
+        self._no_open_message()
+        self._no_open_compaction()
+
+    def _start_run(self) -> None:
+        expect(not self.in_run, "run-brackets", "an agent_end before another agent_start")
+        self._no_open_message()
+        self._no_open_compaction()
+        self.in_run = True
+
+    def _end_run(self, reason: str) -> None:
+        expect(self.in_run, "run-brackets", "an agent_start before agent_end")
+        expect(not self.in_turn, "turn-brackets", "a turn_end before agent_end")
+        expect(self.turn, "run-brackets", "at least one turn in a run")
+        self._no_open_message()
+        if self.paused:  # A stop or an error outranks the pause.
+            fits = reason in ("paused", "stopped", "error")
+            expect(fits, "tool-brackets", "every call to start and end, as the run was not paused")
+        else:
+            expect(reason != "paused", "tool-brackets", "an unstarted call in a paused run")
+        self.in_run = self.paused = self.fell_back = False
+        self.turn = 0
+
+    def _start_turn(self, number: int) -> None:
+        expect(self.in_run, "run-brackets", "an agent_start before turn_start")
+        expect(not self.in_turn, "turn-brackets", "a turn_end before another turn_start")
+        expect(number == self.turn + 1, "turn-brackets", f"turn {self.turn + 1}, not {number}")
+        expect(not self.paused, "tool-brackets", "every call to start and end before the next turn")
+        self._no_open_message()
+        self.turn, self.in_turn, self.could_be_recovery = number, True, number == 1
+
+    def _end_turn(self, event: events.TurnEnd) -> None:
+        self._inside_turn("turn_end")
+        expect(event.turn == self.turn, "turn-brackets", f"the end of turn {self.turn}")
+        self._no_open_message()
+        expect(event.entry == self.reply, "message-brackets", "turn_end to carry the turn's reply")
+        stages = {stage for _, stage in self.calls}
+        expect("started" not in stages, "tool-brackets", "every started call to end in its turn")
+        self.paused = bool(stages - {"ended"})
+        if not self.paused:
+            complete = len(self.results) == len(self.calls)
+            expect(complete, "results-in-call-order", "a result message for every call")
+        same = tuple(event.tool_results) == self.results
+        expect(same, "results-in-call-order", "turn_end to carry the turn's result messages")
+        self.in_turn = self.compacting = self.overflowed = self.owes_model_change = False
+        self.could_be_recovery = False
+        self.reply, self.calls, self.results, self.attempt = None, (), (), 0
+
+    def _start_message(self, entry: MessageEntry | NoticeEntry) -> None:
+        role = _role(entry)
+        if role in ("assistant", "toolResult"):
+            self._inside_turn(f"a message of role {role}")
+        self._no_open_message()
+        if role == "assistant":
+            self._no_open_compaction()
+            expect(self.reply is None, "message-brackets", "one assistant message in a turn")
+            switched = not self.owes_model_change
+            expect(
+                switched, "retries-bounded", "a model_change where the count of attempts restarts"
+            )
+        else:
+            self.could_be_recovery = False
+        if isinstance(entry, MessageEntry) and isinstance(entry.message, ToolResultMessage):
+            self._expect_result(entry.message.call_id)
+        self.open_role, self.open_id = role, entry.id
+
+    def _expect_result(self, call_id: str) -> None:
+        stages = {stage for _, stage in self.calls}
+        expect("announced" not in stages, "tool-brackets", "a start and an end for every call")
+        expect(stages <= {"ended"}, "results-in-call-order", "results only after the last end")
+        due = self.calls[len(self.results)][0] if len(self.results) < len(self.calls) else None
+        wanted = "no more results" if due is None else f"the result of call {due!r} next"
+        expect(call_id == due, "results-in-call-order", wanted)
+
+    def _update(self, event: events.MessageUpdate) -> None:
+        inside = self.open_role == "assistant"
+        expect(inside, "message-brackets", "updates only inside an assistant message")
+        self.could_be_recovery = False
+        if event.kind == "text":
+            self.text = _fold(self.text, event.delta)
+        else:
+            self.thinking = _fold(self.thinking, event.delta)
+
+    def _end_message(self, entry: MessageEntry | NoticeEntry) -> None:
+        role = _role(entry)
+        expect(self.open_role == role, "message-brackets", f"a message_start of role {role} first")
+        if role != "assistant":  # The assistant's start has an entry that is not stored.
+            expect(entry.id == self.open_id, "message-brackets", "the end of the open message")
+        if isinstance(entry, MessageEntry):
+            if isinstance(entry.message, AssistantMessage):
+                self._end_reply(entry, entry.message)
+            elif role == "toolResult":
+                self.results += (entry,)
+        self._close_message()
+
+    def _end_reply(self, entry: MessageEntry, reply: AssistantMessage) -> None:
+        self.reply = entry
+        self.calls = () if reply.failed else tuple((call.id, "announced") for call in reply.calls)
+        distinct = len({call_id for call_id, _ in self.calls}) == len(self.calls)
+        expect(distinct, "tool-brackets", "the calls of a reply to have distinct ids")
+        if not (self.could_be_recovery and self.calls):
+            whole = _fold(_NO_TEXT, reply.text), _fold(_NO_TEXT, reply.thinking)
+            expect(self.text == whole[0], "deltas-add-up", "the deltas to join into the text")
+            expect(
+                self.thinking == whole[1], "deltas-add-up", "the deltas to join into the thinking"
+            )
+
+    def _move_call(
+        self,
+        event: events.ToolApprovalRequest
+        | events.ToolExecutionStart
+        | events.ToolExecutionUpdate
+        | events.ToolExecutionEnd,
+        allowed: tuple[Stage, ...],
+        stage: Stage,
+    ) -> None:
+        self._inside_turn(event.type)
+        stages = dict(self.calls)
+        was = stages.get(event.id)
+        expect(was, "tool-brackets", f"a call {event.id!r} in this turn's reply")
+        wanted = f"call {event.id!r} to be {' or '.join(allowed)} at {event.type}, not {was}"
+        expect(was in allowed, "tool-brackets", wanted)
+        self.calls = tuple((stages | {event.id: stage}).items())
+
+    def _retry(self, event: events.Retry) -> None:
+        self._discard_reply("retry")
+        expect(event.attempt <= event.max, "retries-bounded", f"at most {event.max} attempts")
+        if event.attempt != self.attempt + 1:
+            fallback = event.attempt == 1 and event.delay_ms == 0 and not self.fell_back
+            expect(fallback, "retries-bounded", f"attempt {self.attempt + 1}, not {event.attempt}")
+            self.fell_back = self.owes_model_change = True
+        self.attempt = event.attempt
+
+    def _start_compaction(self, reason: str) -> None:
+        self._no_open_compaction()
+        if reason == "manual":
+            expect(not self.in_run, "compaction-brackets", "a manual compaction outside a run")
+        elif reason == "overflow":
+            expect(not self.overflowed, "compaction-brackets", "one overflow compaction a turn")
+            self._discard_reply("an overflow compaction")
+            self.overflowed = True
+        else:
+            self._inside_turn("a threshold compaction")
+            expect(self.reply is None, "compaction-brackets", "compaction before the turn's reply")
+        self._no_open_message()
+        self.compacting, self.could_be_recovery = True, False
+
+    def _discard_reply(self, cause: str) -> None:
+        self._inside_turn(cause)
+        streaming = self.open_role == "assistant"
+        expect(streaming, "message-brackets", f"an open assistant message for {cause} to discard")
+        self.could_be_recovery = False
+        self._close_message()
+
+    def _close_message(self) -> None:
+        self.open_role = self.open_id = None
+        self.text = self.thinking = _NO_TEXT
+
+    def _inside_turn(self, what: str) -> None:
+        expect(self.in_run, "run-brackets", f"an agent_start before {what}")
+        expect(self.in_turn, "turn-brackets", f"a turn_start before {what}")
+
+    def _no_open_message(self) -> None:
+        wanted = f"the open {self.open_role} message to end first"
+        expect(self.open_role is None, "message-brackets", wanted)
+
+    def _no_open_compaction(self) -> None:
+        expect(not self.compacting, "compaction-brackets", "the open compaction to close first")
