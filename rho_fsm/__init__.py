@@ -1,0 +1,48 @@
+"""An LLM agent loop whose lifecycle is an explicit, checked state machine."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rho_fsm.codec import from_json, to_json
+    from rho_fsm.messages import ToolOutput
+    from rho_fsm.policy import Policy, Price
+    from rho_fsm.runtime import Agent, Result, RunError
+    from rho_fsm.runtime._journal import replay
+    from rho_fsm.tools import ToolContext, tool
+
+__all__ = [
+    "Agent",
+    "Policy",
+    "Price",
+    "Result",
+    "RunError",
+    "ToolContext",
+    "ToolOutput",
+    "from_json",
+    "replay",
+    "to_json",
+    "tool",
+]
+
+# Loaded on first use, so that importing the core loads nothing above it.
+_HOMES = {
+    "codec": ("from_json", "to_json"),
+    "messages": ("ToolOutput",),
+    "policy": ("Policy", "Price"),
+    "runtime": ("Agent", "Result", "RunError"),
+    "runtime._journal": ("replay",),
+    "tools": ("ToolContext", "tool"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"rho_fsm.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'rho_fsm' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,95 @@
+"""A record of the core's inputs, from which a run can be stepped again.
+
+JSON Lines: `{"journal": 1, "session_id", "state"}`, then `{"time", "input"}` for each step. Another
+header starts afresh, as when a later process adds to the file.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rho_fsm._jsonl import read_lines
+from rho_fsm.core import State, Step, codec, inputs, step
+from rho_fsm.errors import ConfigError, FormatError
+from rho_fsm.events import Event
+from rho_fsm.sessions import SessionStore
+
+VERSION = 1
+_HEADER_START = b'{"journal":'
+_BATCH = 1000
+
+
+class Journal:
+    """An observer of a driver. Deltas are written in batches, and all else at once."""
+
+    def __init__(self, path: str | os.PathLike[str], store: SessionStore) -> None:
+        self._path, self._store = Path(path).absolute(), store
+        self._state: State | None = None
+        self._unwritten: list[bytes] = []
+        if not self._path.parent.is_dir() or self._path.is_dir():
+            raise ConfigError(f"the journal {path} must be a file in a folder that exists")
+        if self._path.exists():
+            with self._path.open("rb") as file:
+                if file.read(len(_HEADER_START)) not in (b"", _HEADER_START):
+                    raise ConfigError(f"{path} is not a journal: choose another file to record in")
+
+    def __call__(self, before: State, input: inputs.Input, step: Step, now: float) -> None:
+        if before is not self._state:
+            session_id = self._store.session_id
+            self._add({"journal": VERSION, "session_id": session_id, "state": codec.dump(before)})
+        self._add({"time": now, "input": codec.dump(input)})
+        self._state = step.state
+        if not isinstance(input, inputs.ModelDelta) or len(self._unwritten) >= _BATCH:
+            self._write()
+
+    def _add(self, record: dict[str, Any]) -> None:
+        self._unwritten.append(msgspec.json.encode(record) + b"\n")
+
+    def _write(self) -> None:
+        lines, self._unwritten = self._unwritten, []
+        state, self._state = self._state, None  # If this fails, the next step gets a header.
+        with open(self._path, "a+b", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+            if (size := file.seek(0, os.SEEK_END)) and os.pread(
+                file.fileno(), 1, size - 1
+            ) != b"\n":
+                file.write(b"\n")  # After a line torn by a kill.
+            file.writelines(lines)
+        self._state = state
+
+
+def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
+    """Step a journal's inputs again. Yields each event with its session's id and its time."""
+    state: State | None = None
+    session_id, torn = "", None
+    with open(path, "rb") as file:
+        for number, record in read_lines(file):
+            header = isinstance(record, dict) and "journal" in record
+            if torn and not header:  # A kill tears only the last line that a process writes.
+                raise torn
+            torn = None
+            try:
+                if isinstance(record, FormatError) and state is not None:
+                    torn = FormatError(f"{path}, line {number}: {record}")
+                    continue
+                if header:
+                    state, session_id = _read_header(record), str(record.get("session_id"))
+                    continue
+                if state is None or not isinstance(record, dict) or "input" not in record:
+                    raise FormatError("this is not a journal; record one with run --journal FILE")
+                state, _, events, _ = step(state, codec.load(record["input"], inputs.Input))
+            except (ValueError, AssertionError, LookupError) as error:
+                raise FormatError(f"{path}, line {number}: {error}") from None
+            for event in events:
+                yield session_id, record.get("time", 0.0), event
+    if state is None:
+        raise FormatError(f"{path} is empty; record a journal with run --journal FILE")
+
+
+def _read_header(record: dict[str, Any]) -> State:
+    if record["journal"] != VERSION:
+        raise FormatError(f"journal version {record['journal']!r} needs a newer rho-fsm")
+    state: State = codec.load(record.get("state"), State)
+    return state

@@ -1,0 +1,93 @@
+"""Crossing between sync code, threads and event loops."""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from attrs import evolve
+
+from rho_fsm.core import inputs
+
+T = TypeVar("T")
+Timed = TypeVar("Timed", bound=inputs.Input)
+
+
+def stamped(input: Timed) -> Timed:
+    if isinstance(input, inputs.Progress | inputs.StoreFailed):
+        return input
+    return evolve(input, at=time.time_ns() // 1_000_000)
+
+
+def run_now(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Run a coroutine that never suspends, with no loop or task."""
+    with contextlib.suppress(StopIteration):
+        coroutine.send(None)
+        raise AssertionError("the coroutine suspended")
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, except that a task which swallows its cancellation cannot hang it."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    try:
+        return runner.run(coroutine)
+    finally:
+        if left := asyncio.all_tasks(loop):
+            for task in left:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(left, timeout=0.25))
+        if asyncio.all_tasks(loop):
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.close()
+        else:
+            runner.close()
+
+
+def run_in_thread(coroutine: Coroutine[Any, Any, T], interrupt: Callable[[], None]) -> T:
+    """`run_blocking`, for a thread whose own loop is running, as in a notebook."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(run_blocking(coroutine))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
+    thread.start()
+    try:
+        outcome.exception()
+    except KeyboardInterrupt:
+        interrupt()
+        raise
+    finally:
+        thread.join()
+    return outcome.result()
+
+
+class Waiters:
+    """Futures on any loops, woken together from any thread."""
+
+    def __init__(self) -> None:
+        self._futures: list[asyncio.Future[None]] = []
+
+    def add(self) -> "asyncio.Future[None]":
+        self._futures = [future for future in self._futures if not future.done()]
+        self._futures.append(future := asyncio.get_running_loop().create_future())
+        return future
+
+    def wake(self) -> None:
+        futures, self._futures = self._futures, []
+        for future in futures:
+            with contextlib.suppress(RuntimeError):  # Its loop is closed.
+                future.get_loop().call_soon_threadsafe(_resolve, future)
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

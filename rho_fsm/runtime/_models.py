@@ -1,0 +1,58 @@
+"""From a model's name to its provider, price and context window."""
+
+from collections.abc import Mapping
+
+from rho_fsm.core import ModelInfo
+from rho_fsm.errors import ConfigError
+from rho_fsm.model import Provider
+from rho_fsm.policy import Price
+
+
+class Models:
+    def __init__(self, provider: Provider | None, prices: Mapping[str, Price] | None) -> None:
+        if provider is not None and not callable(getattr(provider, "stream", None)):
+            raise ConfigError(
+                "provider= takes an object with a stream method, such as OpenAIChat()"
+            )
+        self._given = provider
+        self._prices = dict(prices or {})
+        for name, price in self._prices.items():
+            if not isinstance(price, Price):
+                raise ConfigError(f"prices[{name!r}] must be a Price(input=..., output=...)")
+        self._resolved: dict[str, tuple[Provider, str]] = {}
+
+    def describe(self, name: str) -> ModelInfo:
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigError(f"a model is named by a text like 'openai:gpt-5', not {name!r}")
+        # Imported here so that `import rho_fsm` does not load httpx.
+        from rho_fsm.providers._catalog import lookup
+
+        provider, model_id = self._resolve(name)
+        origin = getattr(provider, "name", type(provider).__name__)
+        listed_price, window = lookup(origin, model_id)
+        return ModelInfo(
+            name,
+            model_id,
+            origin,
+            getattr(provider, "api", "custom"),
+            self._prices.get(name) or self._prices.get(model_id) or listed_price,
+            getattr(provider, "context_window", None) or window,
+        )
+
+    def provider(self, name: str) -> Provider:
+        return self._resolve(name)[0]
+
+    async def aclose(self) -> None:
+        """Close the connections of the providers made here. A given one is its owner's to close."""
+        for provider, _ in list(self._resolved.values()):
+            if close := getattr(provider, "aclose", None):
+                await close()
+
+    def _resolve(self, name: str) -> tuple[Provider, str]:
+        if self._given is not None:
+            return self._given, name
+        if name not in self._resolved:
+            from rho_fsm.providers._registry import resolve
+
+            self._resolved[name] = resolve(name)
+        return self._resolved[name]

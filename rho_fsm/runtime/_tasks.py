@@ -1,0 +1,155 @@
+"""Effects as asyncio tasks: started, cancelled when superseded, and waited for."""
+
+import asyncio
+import contextlib
+import contextvars
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from rho_fsm import core
+from rho_fsm.core import Failure, State, effects, inputs
+from rho_fsm.messages import ToolOutput
+from rho_fsm.runtime import _tool_call
+from rho_fsm.runtime._model_call import call_model
+from rho_fsm.tools import ToolContext
+
+if TYPE_CHECKING:
+    from rho_fsm.runtime._driver import Driver
+
+CLEANUP_SECONDS = 0.5  # For a cancelled task to let go of what it holds.
+_winding_up: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
+
+
+class Tasks:
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+        self._live: dict[int, tuple[asyncio.Task[None], effects.Effect]] = {}
+        self._tools: dict[int, ToolContext[Any]] = {}
+        self._cancelled: set[asyncio.Task[None]] = set()
+        self._request_cache: dict[Any, Any] = {}
+        self.context = contextvars.Context()  # That of whoever began the run.
+        self.watchers: list[Callable[[effects.Effect], object]] = []  # Told of each start.
+        # Entered around each effect, inside its task. Tracing makes its span current this way.
+        self.scopes: list[Callable[[effects.Effect], contextlib.AbstractContextManager[Any]]] = []
+
+    def start(self, effect: effects.Effect) -> None:
+        for watcher in self.watchers:
+            watcher(effect)
+        adapters = self._driver.adapters
+        if isinstance(effect, effects.CheckCall) and adapters.before_tool_call is None:
+            self._driver.answer(_tool_call.validate(adapters, effect))
+            return
+        if isinstance(effect, effects.RunTool):
+            self._tools[effect.id] = self._tool_context(effect)
+        elif isinstance(effect, effects.StopTools):
+            for tool in self._tools.values():
+                tool.stopping = True
+        task = asyncio.create_task(self._carry_out(effect), context=self.context.copy())
+        task.add_done_callback(self._ended_unanswered)
+        self._live[effect.id] = (task, effect)
+
+    def follow(self, state: State) -> None:
+        """Cancel what `state` no longer waits for, and tell the tools what is left to spend."""
+        if not self._live:
+            return
+        for effect_id in self._live.keys() - core.awaited(state):
+            if tool := self._tools.pop(effect_id, None):
+                tool.stopping = True
+            task, _ = self._live.pop(effect_id)
+            if not task.get_loop().is_closed() and task.cancel():
+                for group in (self._cancelled, _winding_up):
+                    group.add(task)
+                    task.add_done_callback(group.discard)
+        for tool in self._tools.values():
+            tool.budget = state.run.budget(state.setup.policy)
+
+    @property
+    def winding_up(self) -> bool:
+        return bool(self._cancelled)
+
+    async def wind_up(self) -> None:
+        """Wait a little for the cancelled tasks, then abandon those that will not end."""
+        loop, cancelled = asyncio.get_running_loop(), list(self._cancelled)
+        if here := [task for task in cancelled if task.get_loop() is loop]:
+            await asyncio.wait(here, timeout=CLEANUP_SECONDS)
+        self._cancelled.difference_update(cancelled)
+
+    async def _carry_out(self, effect: effects.Effect) -> None:
+        with contextlib.ExitStack() as stack:
+            for scope in self.scopes:
+                stack.enter_context(scope(effect))
+            outcome = await self._outcome_of(effect)
+        if live := self._live.pop(effect.id, None):
+            live[0].remove_done_callback(self._ended_unanswered)
+            self._tools.pop(effect.id, None)
+            self._driver.answer(outcome)
+
+    async def _outcome_of(self, effect: effects.Effect) -> inputs.Outcome:
+        driver = self._driver
+        if isinstance(effect, effects.CallModel | effects.Summarize):
+            if reader := driver.reader_behind():
+                await reader
+            session_id, cache = driver.store.session_id, self._request_cache
+            return await call_model(
+                driver.adapters, driver.conversation, effect, driver.add_delta, session_id, cache
+            )
+        if isinstance(effect, effects.RunTool):
+            return await _tool_call.run_tool(driver.adapters, effect, self._tools[effect.id])
+        if isinstance(effect, effects.CheckCall):
+            return await _tool_call.check_call(driver.adapters, effect)
+        await asyncio.sleep(effect.seconds)
+        return inputs.TimerFired(effect.id)
+
+    def _ended_unanswered(self, task: "asyncio.Task[None]") -> None:
+        """The loop is shutting down, or the user's code raised what is not an `Exception`."""
+        error = None if task.cancelled() else task.exception()
+        effect = next((effect for each, effect in self._live.values() if each is task), None)
+        if effect is None:
+            return
+        del self._live[effect.id]
+        self._tools.pop(effect.id, None)
+        if task.cancelling() or isinstance(error, KeyboardInterrupt):
+            self._driver.answer(inputs.Stop())
+        why = "it was cancelled" if error is None else f"it raised {error!r}"
+        self._driver.answer(failed_outcome(effect, why))
+
+    def _tool_context(self, effect: effects.RunTool) -> ToolContext[Any]:
+        driver, loop = self._driver, asyncio.get_running_loop()
+
+        def update(partial: Any) -> None:
+            # A thread can be held back for a slow reader; the loop must not be.
+            while driver.backlogged and not context.stopping and running_loop() is not loop:
+                time.sleep(0.002)
+            driver.answer(inputs.ToolProgress(effect.id, partial))
+
+        async def caught_up() -> None:
+            reader: Awaitable[object] | None = driver.reader_behind()
+            if reader and not context.stopping:
+                await reader
+
+        context = ToolContext(
+            deps=driver.adapters.deps,
+            call_id=effect.call.id,
+            budget=effect.budget,
+            spend=lambda usage: driver.answer(inputs.ToolSpent(effect.id, usage)),
+            update=update,
+            caught_up=caught_up,
+        )
+        return context
+
+
+def failed_outcome(effect: effects.Effect, why: str) -> inputs.Outcome:
+    """The answer to an effect that ended without giving one."""
+    if isinstance(effect, effects.RunTool):
+        text = f"This call was interrupted, and its outcome is unknown: {why}."
+        return inputs.ToolFinished(effect.id, ToolOutput(text, is_error=True))
+    if isinstance(effect, effects.CheckCall):
+        return inputs.CallChecked(effect.id, f"This call was blocked. Its check failed: {why}.")
+    if isinstance(effect, effects.CallModel | effects.Summarize):
+        return inputs.ModelFailed(effect.id, Failure("fatal", f"the model call failed: {why}"))
+    return inputs.TimerFired(effect.id)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    return asyncio._get_running_loop()

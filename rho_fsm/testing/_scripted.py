@@ -1,0 +1,73 @@
+"""A provider that says what it is told to."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
+from rho_fsm.model import Delta, ProviderError, Reply, Request
+
+# A number is a wait in seconds, and an exception is raised at that point of the stream.
+Part: TypeAlias = str | AssistantBlock | Usage | float | BaseException
+Answer: TypeAlias = Part | Reply | Sequence[Part]
+Line: TypeAlias = Answer | Callable[[Request], Answer]
+
+_pieces = re.compile(r"\s*\S+|\s+").findall
+
+
+def call(name: str, /, **arguments: Any) -> ToolCall:
+    """A tool call for a script. The core gives it an id."""
+    return ToolCall("", name, arguments)
+
+
+class ScriptedProvider:
+    """Answers each request with the script's next line, streaming its text word by word.
+
+    After the script it gives `default`, or fails. `requests` keeps what it was asked.
+    """
+
+    name = api = "scripted"
+
+    def __init__(self, script: Iterable[Line] = (), *, default: Line | None = None) -> None:
+        self.script = deque([script] if isinstance(script, str) else script)
+        self.default = default
+        self.requests: list[Request] = []
+
+    async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
+        self.requests.append(request)
+        line = self.script.popleft() if self.script else self.default
+        if line is None:
+            raise ProviderError(f"the script has no answer for request {len(self.requests)}")
+        answer = line(request) if callable(line) else line
+        blocks: list[AssistantBlock] = []
+        usage = NO_USAGE
+        await asyncio.sleep(0)
+        for part in _parts(answer):
+            if isinstance(part, BaseException):
+                raise part
+            if isinstance(part, int | float):
+                await asyncio.sleep(part)
+            elif isinstance(part, Usage):
+                usage = part
+            else:
+                blocks.append(block := Text(part) if isinstance(part, str) else part)
+                for delta in _deltas(block):
+                    yield delta
+                    await asyncio.sleep(0)
+        yield answer if isinstance(answer, Reply) else Reply(tuple(blocks), usage)
+
+
+def _parts(answer: Answer) -> Sequence[Part]:
+    if isinstance(answer, Reply):
+        return answer.content
+    return [answer] if isinstance(answer, str) or not isinstance(answer, Sequence) else answer
+
+
+def _deltas(block: AssistantBlock) -> list[Delta]:
+    if isinstance(block, Text):
+        return [Delta("text", piece) for piece in _pieces(block.text)]
+    if isinstance(block, Thinking):
+        return [Delta("thinking", piece) for piece in _pieces(block.thinking)]
+    return [Delta("other", block.name)]
