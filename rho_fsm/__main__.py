@@ -1,0 +1,3 @@
+from rho_fsm.cli import main
+
+main()

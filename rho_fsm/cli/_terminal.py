@@ -1,0 +1,40 @@
+"""Writing to a terminal, and leaving it."""
+
+import enum
+import re
+import sys
+from typing import TextIO
+
+import click
+
+# Control characters bar tab and line feed, and the marks that reorder or hide text.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    FAILED = 1  # A failed run, or a violation.
+    USAGE = 2  # Or unreadable input.
+    HELD = 3  # A cap or a pause.
+    STOPPED = 130
+
+
+def safe(text: str) -> str:
+    """`text` with whatever a terminal would obey spelled out instead."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def write(text: str, file: TextIO, *, end: str = "\n", **style: str | bool) -> None:
+    encoding = file.encoding or "utf-8"
+    shown = safe(text).encode(encoding, "backslashreplace").decode(encoding)
+    click.echo((click.style(shown, **style) if style else shown) + end, file, nl=False)  # type: ignore[arg-type]
+
+
+def say(text: str = "", *, end: str = "\n", **style: str | bool) -> None:
+    """A result: it goes to standard output."""
+    write(text, sys.stdout, end=end, **style)
+
+
+def complain(text: str = "", *, end: str = "\n", **style: str | bool) -> None:
+    """Anything else: it goes to standard error."""
+    write(text, sys.stderr, end=end, **style)
