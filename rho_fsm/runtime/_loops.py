@@ -30,9 +30,12 @@ def run_now(coroutine: Coroutine[Any, Any, None]) -> None:
         raise AssertionError("the coroutine suspended")
 
 
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking(
+    coroutine: Coroutine[Any, Any, T],
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+) -> T:
     """`asyncio.run`, except that a task which swallows its cancellation cannot hang it."""
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    runner = asyncio.Runner(loop_factory=new_loop)
     loop = runner.get_loop()
     try:
         return runner.run(coroutine)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rho_fsm._pi import Json
-from rho_fsm.entries import CustomEntry, Entry
+from rho_fsm.entries import TOOL_START, CustomEntry, Entry
 from rho_fsm.errors import FormatError, SessionError, SessionLockedError
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._contents import Contents
@@ -211,7 +211,7 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _starts_a_tool(entry: Entry) -> bool:
-    return isinstance(entry, CustomEntry) and entry.custom_type == "rho.tool_start"
+    return isinstance(entry, CustomEntry) and entry.custom_type == TOOL_START
 
 
 def _back_up(path: Path, version: int) -> None:

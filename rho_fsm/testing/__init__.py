@@ -1,7 +1,36 @@
-"""For the tests of programs that use rho-fsm."""
+"""For the tests of programs that use rho-fsm. The strategies need the `testing` extra."""
 
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from rho_fsm.errors import MissingExtraError
 from rho_fsm.testing._checks import assert_valid, monitored
 from rho_fsm.testing._scripted import ScriptedProvider, call
 from rho_fsm.testing._store_contract import StoreContract
+from rho_fsm.testing._virtual_time import run_on_virtual_time
 
-__all__ = ["ScriptedProvider", "StoreContract", "assert_valid", "call", "monitored"]
+__all__ = [
+    "Ordeal",
+    "ScriptedProvider",
+    "StoreContract",
+    "assert_valid",
+    "call",
+    "event_streams",
+    "monitored",
+    "ordeals",
+    "run_on_virtual_time",
+]
+
+if TYPE_CHECKING:
+    from rho_fsm.testing._ordeal import Ordeal, ordeals
+    from rho_fsm.testing._strategies import event_streams
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'rho_fsm.testing' has no attribute {name!r}")
+        if importlib.util.find_spec("hypothesis") is None:
+            raise MissingExtraError("testing")
+        home = "_strategies" if name == "event_streams" else "_ordeal"
+        return getattr(importlib.import_module(f"rho_fsm.testing.{home}"), name)

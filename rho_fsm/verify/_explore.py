@@ -1,6 +1,7 @@
 """Breadth-first exploration of the real `step`, to a fixed point."""
 
 import itertools
+import textwrap
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
@@ -28,6 +29,13 @@ class Counterexample:
     expected: str
     scenario: str
     moves: list[tuple[Move, list[Event]]]
+
+    def __str__(self) -> str:
+        lines = [f"{self.invariant}: expected {self.expected} (in {self.scenario!r})"]
+        for number, (move, events) in enumerate(self.moves, 1):
+            lines.append(f"{number:>3}. {textwrap.shorten(repr(move), 200)}")
+            lines += [f"       {' '.join(event.type for event in events)}"] if events else []
+        return "\n".join(lines)
 
 
 @define

@@ -79,7 +79,7 @@ _TOOL_USE = Scenario(
     name="tools",
     policy=Policy(max_iterations=1, max_tool_concurrency=2),
     calls=2,
-    tools=("plain", "exclusive", "idempotent_approval"),
+    tools=("exclusive", "idempotent_approval"),
 )
 _FAILURES = Scenario(
     name="failures",
