@@ -55,7 +55,26 @@ class Shape:
 
 
 def object_schema(schema: Schema, definitions: Schema) -> Schema:
-    return {**schema, "$defs": definitions} if definitions else schema
+    whole = {**schema, "$defs": definitions} if definitions else schema
+    declare_items(whole)
+    return whole
+
+
+def declare_items(schema: Any) -> None:
+    """Give each array in `schema` the `items` object without which OpenAI refuses it."""
+    if isinstance(schema, list):
+        for option in schema:
+            declare_items(option)
+    elif isinstance(schema, dict):
+        kind = schema.get("type")
+        is_array = "array" in kind if isinstance(kind, list) else kind == "array"
+        if is_array and not isinstance(schema.get("items"), dict | list):
+            schema["items"] = {}
+        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            declare_items(schema.get(key))
+        for key in ("properties", "$defs", "definitions"):
+            if isinstance(schema.get(key), dict):
+                declare_items(list(schema[key].values()))
 
 
 def name_problems(given: Iterable[str], known: Collection[str], needed: Iterable[str]) -> list[str]:

@@ -356,3 +356,12 @@ print({"pydantic", "docstring_parser", "mcp"} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (done.stdout, done.stderr) == (b"set()\n", b"")
+
+
+def test_every_array_declares_its_items():
+    def take(anything: list, pair: tuple[int, str] | None): ...
+
+    properties = as_tool(take).spec.parameters["properties"]
+    assert properties["anything"] == {"type": "array", "items": {}}
+    assert properties["pair"]["anyOf"][0]["items"] == {}
+    assert "length 2" in as_tool(take).validate({"anything": [], "pair": [1, "a", 3]})

@@ -1,0 +1,183 @@
+"""Reading and changing the files of a workspace."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from attrs import frozen
+
+from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.tools import _lines
+from rho_fsm.tools._tool import ToolContext
+
+PAGE_CHARS = 40_000  # Under the default `max_tool_output`, so that a page has no hole in it.
+IMAGE_BYTES = 3_750_000  # 5 MB in base64, the most that every provider takes.
+CHANGED_FILE_BYTES = 32 * 2**20
+_BOM = "\ufeff"
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The latter stand for bytes that are not UTF-8.
+
+
+class WorkspaceError(RhoError):
+    """A call cannot be carried out. The message is for the model."""
+
+
+def locate(root: Path, path: str) -> Path:
+    """The real place of a regular file in the workspace, which need not exist."""
+    if "\0" in path:
+        raise WorkspaceError("a path cannot hold a NUL character")
+    file = Path(os.path.realpath(root / path))
+    # At a loop of links realpath gives up, and may leave a later link unresolved.
+    if not file.is_relative_to(root) or os.path.realpath(file) != str(file):
+        raise WorkspaceError(f"{path} is outside the workspace: use a path inside it")
+    with suppress(FileNotFoundError):
+        mode = file.stat().st_mode
+        if not stat.S_ISREG(mode):
+            kind = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
+            raise WorkspaceError(f"{path} is {kind}, not a regular file")
+    return file
+
+
+def read_page(root: Path, path: str, offset: int, limit: int, ctx: ToolContext) -> ToolOutput:
+    file = locate(root, path)
+    if _is_image(file):
+        _check_size(file, path, IMAGE_BYTES)
+        return ToolOutput(f"{path} is an image.", images=[file])
+    page: list[str] = []
+    number, room, note = 0, PAGE_CHARS, ""
+    with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+        for number, line in enumerate(_line_starts(stream, ctx), 1):
+            if number < offset:
+                continue
+            if page and (len(page) == limit or len(line) > room):
+                note += f"\n[More follows: read on with offset={number}.]"
+                break
+            _check_text(line, path, number)
+            if len(line) > PAGE_CHARS:
+                note = f"\n[Line {number} is cut at {PAGE_CHARS} characters.]"
+            page.append(line[:PAGE_CHARS])
+            room -= len(line)
+    if not page and offset > 1:
+        raise WorkspaceError(f"offset {offset} is past the end: {path} has {number} lines")
+    return ToolOutput("".join(page) + note or f"[{path} is empty.]")
+
+
+def _line_starts(stream: TextIO, ctx: ToolContext) -> Iterator[str]:
+    """Each line, or a little more than a page of it."""
+    at_start = True
+    for piece in iter(partial(stream.readline, PAGE_CHARS + 1), ""):
+        if ctx.stopping:
+            raise WorkspaceError("the read was stopped")
+        if at_start:
+            yield piece
+        at_start = piece.endswith("\n")
+
+
+def _is_image(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(16)
+    try:
+        Image.load(start)
+    except ConfigError:
+        return False
+    return bool(_NOT_TEXT.search(_decode(start)))  # A text may begin with "GIF8".
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def _check_text(text: str, path: str, first_line: int = 1) -> None:
+    if found := _NOT_TEXT.search(text):
+        line = first_line + _lines.with_lf(text[: found.start()]).count("\n")
+        raise WorkspaceError(
+            f"{path} is not UTF-8 text (line {line}): it is binary, or in another encoding "
+            "such as UTF-16 or Latin-1 and must be converted first"
+        )
+
+
+def _check_size(file: Path, path: str, limit: int) -> None:
+    if (size := file.stat().st_size) > limit:
+        raise WorkspaceError(f"{path} is too large for this tool: {size} bytes, of at most {limit}")
+
+
+@frozen
+class Change:
+    """What a file is to become. Making one changes nothing, so it can be shown first."""
+
+    file: Path
+    path: str  # From the workspace's root.
+    before: str
+    after: str
+
+    @property
+    def diff(self) -> str:
+        before, after = self.before.removeprefix(_BOM), self.after.removeprefix(_BOM)
+        if _NOT_TEXT.search(before):
+            before = "[content that is not UTF-8 text]\n"
+        return _lines.unified_diff(before, after, self.path)
+
+    def apply(self) -> None:
+        """Replace the file in one step, so that a failure leaves the old one whole."""
+        existing = self.file.stat() if self.file.exists() else None
+        if existing and not os.access(self.file, os.W_OK):
+            raise WorkspaceError(f"{self.path} is read-only")
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.file.with_name(f".rho-{os.urandom(8).hex()}.tmp")
+        try:
+            opener = partial(os.open, mode=0o600 if existing else 0o666)
+            with open(draft, "xb", opener=opener) as stream:
+                stream.write(self.after.encode())
+                stream.flush()
+                os.fsync(stream.fileno())
+            if existing:
+                with suppress(PermissionError, AttributeError):  # Not ours to give, or Windows.
+                    os.chown(draft, existing.st_uid, existing.st_gid)
+                shutil.copystat(self.file, draft)
+                os.utime(draft)
+            os.replace(draft, self.file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def plan_write(root: Path, path: str, content: str) -> Change:
+    file = locate(root, path)
+    before = _load(file, path) if file.exists() else ""
+    if not _NOT_TEXT.search(before):
+        if before.startswith(_BOM):
+            content = _BOM + content.removeprefix(_BOM)
+        content = _lines.rewritten(before, content, _lines.usual_end(before))
+    return Change(file, file.relative_to(root).as_posix(), before, content)
+
+
+def plan_edit(root: Path, path: str, old: str, new: str, replace_all: bool = False) -> Change:
+    file = locate(root, path)
+    before = _load(file, path)
+    _check_text(before, path)
+    if not old:
+        raise WorkspaceError("`old` is empty: give the text to replace, or use write")
+    text, sought = _lines.with_lf(before), _lines.with_lf(old)
+    first = text.find(sought)
+    if first < 0:
+        raise WorkspaceError(f"`old` is not in {path}: read the file, and copy the text exactly")
+    if not replace_all and text.find(sought, first + 1) >= 0:
+        raise WorkspaceError(
+            f"`old` is in {path} more than once: add the text around it, or set replace_all"
+        )
+    if len(text) + text.count(sought) * (len(new) - len(old)) > CHANGED_FILE_BYTES:
+        raise WorkspaceError(f"this would make {path} larger than {CHANGED_FILE_BYTES} bytes")
+    after = _lines.replaced(before, old, new)
+    if after == before:
+        raise WorkspaceError("`new` is the same as `old`, so nothing would change")
+    return Change(file, file.relative_to(root).as_posix(), before, after)
+
+
+def _load(file: Path, path: str) -> str:
+    _check_size(file, path, CHANGED_FILE_BYTES)
+    return _decode(file.read_bytes())

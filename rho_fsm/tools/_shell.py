@@ -1,0 +1,144 @@
+"""Running one shell command, and ending all that it started."""
+
+import asyncio
+import codecs
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from rho_fsm.messages import ToolOutput
+from rho_fsm.tools._threads import in_thread
+from rho_fsm.tools._tool import ToolContext
+
+KEPT_CHARS = 20_000  # Of the output's start, and again of its end.
+_READ_BYTES = 2**16
+_PIPE_READS = 16  # Enough to empty the largest pipe.
+_POLL_SECONDS = 0.05
+_TIDY_SECONDS = 0.5  # Between SIGTERM and SIGKILL.
+_KEY_VARIABLES = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN")  # By how the name ends.
+
+
+async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext) -> ToolOutput:
+    mark = f"RHO_FSM_COMMAND_{os.urandom(8).hex()}"
+    inherited = {key: text for key, text in os.environ.items() if not key.endswith(_KEY_VARIABLES)}
+    shell = subprocess.Popen(
+        ["bash", "-c", command],
+        cwd=root,
+        env={**inherited, mark: "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    assert shell.stdout
+    with shell.stdout:
+        output = _Output(shell.stdout.fileno(), ctx)
+        # Apart from the clock, so that a slow reader cannot put off the time limit or a stop.
+        streaming = asyncio.create_task(output.stream())
+        try:
+            exited = in_thread(shell.wait)
+            ending = await _wait(exited, timeout, ctx)
+            if ending:
+                with suppress(OSError):
+                    os.killpg(shell.pid, signal.SIGTERM)
+                await asyncio.wait([exited], timeout=_TIDY_SECONDS)
+        finally:
+            streaming.cancel()
+            output.unwatch()
+            _kill_all(shell.pid, mark)
+        text = output.finish()
+    status = shell.returncode
+    if status and not ending:
+        ending = f"Exit status {status}." if status > 0 else f"Ended by signal {-status}."
+    if ending:
+        return ToolOutput(f"{text}\n[{ending}]".lstrip("\n"), is_error=True)
+    return ToolOutput(text or "[No output.]")
+
+
+async def _wait(exited: asyncio.Future[int], timeout: float, ctx: ToolContext) -> str | None:
+    """Wait for the command's end, or say why it must be ended."""
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + timeout
+    while not exited.done():
+        if ctx.stopping:
+            return "Stopped."
+        if clock() >= deadline:
+            return f"Timed out after {timeout:g} seconds."
+        await asyncio.wait([exited], timeout=_POLL_SECONDS)
+    return None
+
+
+class _Output:
+    """Passes on all of the output as it comes, and keeps its start and its end."""
+
+    def __init__(self, pipe: int, ctx: ToolContext) -> None:
+        os.set_blocking(pipe, False)
+        self._pipe, self._ctx = pipe, ctx
+        self._loop = asyncio.get_running_loop()
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._head = self._tail = ""
+        self._length = 0
+
+    async def stream(self) -> None:
+        readable = asyncio.Event()
+        while True:
+            self._loop.add_reader(self._pipe, readable.set)
+            await readable.wait()
+            self.unwatch()
+            readable.clear()
+            if not self._read():
+                return
+            await self._ctx.caught_up()
+
+    def unwatch(self) -> None:
+        self._loop.remove_reader(self._pipe)
+
+    def finish(self) -> str:
+        for _ in range(_PIPE_READS):
+            self._read()
+        self._add(self._decode(b"", True))
+        lost = self._length - len(self._head) - len(self._tail)
+        gap = f"\n[... {lost} characters left out ...]\n" if lost else ""
+        return self._head + gap + self._tail
+
+    def _read(self) -> bool:
+        """Take what is waiting, and say whether more may come."""
+        try:
+            data = os.read(self._pipe, _READ_BYTES)
+        except BlockingIOError:
+            return True
+        self._add(self._decode(data))
+        return bool(data)
+
+    def _add(self, text: str) -> None:
+        if text:
+            room = KEPT_CHARS - len(self._head)
+            self._head += text[:room]
+            self._tail = (self._tail + text[room:])[-KEPT_CHARS:]
+            self._length += len(text)
+            self._ctx.update(text)
+
+
+def _kill_all(shell: int, mark: str) -> None:
+    with suppress(OSError):
+        os.killpg(shell, signal.SIGKILL)
+    killed: set[int] = set()
+    while strays := _strays(shell, mark) - killed:  # Again, as one may have forked meanwhile.
+        for pid in strays:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= strays
+
+
+def _strays(shell: int, mark: str) -> set[int]:
+    """Descendants that left the shell's group, as `timeout` and daemons do, where /proc tells."""
+    found = set()
+    with suppress(FileNotFoundError):
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError):
+                environment = Path(f"/proc/{pid}/environ")
+                if os.getsid(pid) == shell or mark.encode() in environment.read_bytes():
+                    found.add(pid)
+    return found

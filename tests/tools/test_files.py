@@ -1,0 +1,209 @@
+import os
+import random
+import shutil
+import subprocess
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rho_fsm.errors import ConfigError
+from rho_fsm.tools import _files, _lines, workspace_tools
+from rho_fsm.tools._workspace import preview
+from tests.tools.calling import call
+
+BOM = b"\xef\xbb\xbf"
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "root").mkdir()
+    return tmp_path / "root" / "f"
+
+
+@pytest.fixture
+def use(file):
+    def use(name, path="f", **arguments):
+        return call(*workspace_tools(file.parent, [name]), path=path, **arguments)
+
+    return use
+
+
+def test_the_tools_that_change_things_are_exclusive_and_need_approval(tmp_path):
+    tools = workspace_tools(tmp_path)
+    assert [t.name for t in tools if t.exclusive and t.needs_approval] == ["write", "edit", "bash"]
+    assert [t.name for t in tools if t.idempotent] == ["read", "todo"]
+
+
+def test_a_bad_name_or_root_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="no workspace tool 'grep'"):
+        workspace_tools(tmp_path, ["grep"])
+    with pytest.raises(ConfigError, match="not a folder"):
+        workspace_tools(tmp_path / "missing")
+
+
+@pytest.mark.parametrize("data", [b"a\nb\n", BOM + b"a\r\nb\r\n", b"a\rb\r", b"a\r\nb\n"])
+def test_a_file_reads_the_same_however_it_was_saved(file, use, data):
+    file.write_bytes(data)
+    assert use("read").text == "a\nb\n"
+
+
+def test_a_long_file_is_read_in_pages(file, use):
+    file.write_text("a\nb\u2028b\nc\nd", encoding="utf-8")
+    assert (
+        use("read", offset=2, limit=1).text == "b\u2028b\n\n[More follows: read on with offset=3.]"
+    )
+    assert use("read", offset=3, limit=2).text == "c\nd"
+    assert "has 4 lines" in use("read", offset=5).text
+
+
+def test_a_huge_line_is_cut_without_being_held_in_memory(file, use):
+    file.write_bytes(b"x" * 20_000_000 + b"\nnext")
+    tracemalloc.start()
+    first, second = use("read"), use("read", offset=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert first.text.endswith("cut at 40000 characters.]\n[More follows: read on with offset=2.]")
+    assert second.text == "next"
+    assert peak < 5_000_000
+
+
+def test_an_image_is_read_as_an_image(file, use):
+    file.write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    assert use("read").images[0].mime_type == "image/png"
+    file.write_bytes(b"GIF89a is a format")
+    assert use("read").text == "GIF89a is a format"
+
+
+@pytest.mark.parametrize("data", [b"a\0", "a é".encode("latin-1"), "a".encode("utf-16")])
+def test_what_is_not_utf8_text_is_refused_and_left_alone(file, use, data):
+    file.write_bytes(data)
+    for output in (use("read"), use("edit", old="a", new="b")):
+        assert output.is_error
+        assert "not UTF-8 text (line 1)" in output.text
+    assert file.read_bytes() == data
+
+
+CALLS = [("read", {}), ("write", {"content": "x"}), ("edit", {"old": "s", "new": "x"})]
+
+
+@pytest.mark.parametrize(("name", "arguments"), CALLS)
+def test_paths_stay_inside_the_workspace(file, use, tmp_path, name, arguments):
+    outside = tmp_path / "root-other"
+    outside.write_text("s")
+    links = {"link": outside, "up": tmp_path, "dangling": tmp_path / "new", "loop": "loop"}
+    for link, target in links.items():
+        file.with_name(link).symlink_to(target)
+    paths = ["../root-other", str(outside), "link", "up/root-other", "dangling"]
+    for path in [*paths, "loop/../up/root-other"]:
+        assert "outside the workspace" in use(name, path, **arguments).text
+    assert outside.read_text() == "s"
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(("name", "arguments"), CALLS)
+def test_only_regular_files_are_opened(file, use, name, arguments):
+    os.mkfifo(file)
+    assert "a pipe" in use(name, **arguments).text
+    assert "a folder" in use(name, ".", **arguments).text
+    assert "NUL" in use(name, "a\0", **arguments).text
+
+
+def test_write_makes_folders_and_gives_the_diff_that_was_previewed(file, use):
+    shown = preview(file.parent, "write", {"path": "a/b", "content": "x\n"})
+    assert not file.with_name("a").exists()
+    assert use("write", "a/b", content="x\n").details == {"diff": shown, "path": "a/b"}
+    assert shown == "--- a/a/b\n+++ b/a/b\n@@ -0,0 +1,1 @@\n+x\n"
+    assert (file.parent / "a/b").read_bytes() == b"x\n"
+
+
+def test_a_preview_shows_the_command_or_the_failure(file):
+    assert preview(file.parent, "bash", {"command": "ls"}) == "ls"
+    assert "would fail: f: No such" in preview(file.parent, "edit", {"path": "f", **CALLS[2][1]})
+    assert preview(file.parent, "write", {"table": "t"}) == "table: 't'"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("write", {"content": "a\nb\nc\nX\nY\ne"}), ("edit", {"old": "b\nc\nd", "new": "b\nc\nX\nY"})],
+)
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (BOM + b"a\r\nb\r\nc\r\nd\r\ne", BOM + b"a\r\nb\r\nc\r\nX\r\nY\r\ne"),
+        (b"a\rb\rc\rd\re", b"a\rb\rc\rX\rY\re"),
+        (b"a\nb\r\nc\nd\ne", b"a\nb\r\nc\nX\nY\ne"),
+    ],
+)
+def test_a_change_keeps_line_ends_bom_mode_and_links(file, use, name, arguments, before, after):
+    file.write_bytes(before)
+    file.chmod(0o750)
+    os.utime(file, (0, 0))
+    file.with_name("link").symlink_to("f")
+    assert use(name, "link", **arguments).details["path"] == "f"
+    assert file.read_bytes() == after
+    assert file.stat().st_mode & 0o777 == 0o750
+    assert file.stat().st_mtime > 0
+    assert file.with_name("link").is_symlink()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("z", "y", "is not in"),
+        ("aa", "y", "more than once"),
+        ("", "y", "empty"),
+        ("b", "b", "same"),
+    ],
+)
+def test_an_unclear_edit_changes_nothing(file, use, old, new, message):
+    file.write_text("aaab")
+    output = use("edit", old=old, new=new)
+    assert output.is_error
+    assert message in output.text
+    assert file.read_text() == "aaab"
+
+
+def test_replace_all_takes_its_texts_literally(file, use):
+    file.write_bytes(b"a.\r\nab\na.\r\n")
+    use("edit", old="a.", new=r"\1", replace_all=True)
+    assert file.read_bytes() == b"\\1\r\nab\n\\1\r\n"
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(file, use, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    file.write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert use("write", content="new").text == "f: No space left on device"
+    assert (file.read_text(), os.listdir(file.parent)) == ("old", ["f"])
+
+
+def test_a_file_past_the_limit_is_refused(file, use):
+    file.touch()
+    os.truncate(file, _files.CHANGED_FILE_BYTES + 1)
+    assert "too large" in use("edit", old="a", new="b").text
+
+
+def test_edits_from_several_agents_all_land(file, use):
+    file.write_text("".join(f"<{n}>" for n in range(8)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: use("edit", old=f"<{n}>", new="x"), range(8)))
+    assert file.read_text() == "x" * 8
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("matched_lines", [0, 1000])
+def test_diffs_apply_as_patches(file, monkeypatch, matched_lines):
+    monkeypatch.setattr(_lines, "_MATCHED_LINES", matched_lines)
+    draw = random.Random(1)
+    for _ in range(15):
+        before = "".join(draw.choices("ab\n\n", k=80))
+        after = (
+            "".join(c if draw.random() < 0.95 else draw.choice(["", "x\n"]) for c in before) + "z"
+        )
+        file.write_text(before)
+        diff = _lines.unified_diff(before, after, "f")
+        subprocess.run(["git", "apply"], input=diff, text=True, cwd=file.parent, check=True)
+        assert file.read_text() == after
