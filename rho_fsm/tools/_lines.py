@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 _CONTEXT_LINES = 3
-_MATCHED_LINES = 3_000  # Past this, difflib's quadratic search is too slow.
+_MATCHED_LINES = 2_000  # Past this, difflib's quadratic search is too slow.
 
 
 def with_lf(text: str) -> str:
@@ -70,7 +70,7 @@ def _split(text: str) -> list[str]:
 
 
 class _Changes(SequenceMatcher[str]):
-    """difflib's comparison in linear time: a very large change is compared line against line."""
+    """difflib's comparison, bounded: a very large change is compared line against line."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:
         super().__init__()

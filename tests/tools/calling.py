@@ -1,5 +1,7 @@
 import asyncio
 
+from rho_fsm.messages import Text, ToolCall
+from rho_fsm.model import Reply
 from rho_fsm.tools import ToolContext
 from rho_fsm.tools._function import as_tool
 
@@ -18,3 +20,14 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.005)
+
+
+class CallsOnce:
+    """A provider that asks for these calls, then answers with their results."""
+
+    def __init__(self, **calls):
+        self.calls = [ToolCall(name, name, arguments) for name, arguments in calls.items()]
+
+    async def stream(self, request):
+        results = [message.text for message in request.messages if message.role == "toolResult"]
+        yield Reply([Text("|".join(results))] if results else self.calls)

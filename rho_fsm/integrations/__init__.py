@@ -1,0 +1,1 @@
+"""Thin modules over other libraries. Each needs its extra, and loads only when imported."""
