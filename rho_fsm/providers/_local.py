@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import functools
+import os
 import secrets
 import threading
 from collections.abc import AsyncGenerator
@@ -69,7 +70,7 @@ class Local:
             start = asyncio.wrap_future(_start(self._source))
             try:
                 while not (await asyncio.wait([start], timeout=1))[0]:
-                    yield Delta("other", "")  # A long download is not a stalled stream.
+                    yield Delta("other", ".")  # A long download is not a stalled stream.
                 self._served = start.result()
             finally:
                 start.cancel()  # Only our wait: the start goes on, for whoever asks next.
@@ -125,7 +126,8 @@ def _fetch_and_serve(source: Path | _HubFile, start: Future[_Served]) -> None:
             start.set_result(_serve(path))
     except Exception as error:
         del _starts[source]
-        start.set_exception(ProviderError(f"local: cannot start the model: {describe(error)}"))
+        cause = error if isinstance(error, ConfigError) else describe(error)
+        start.set_exception(ProviderError(f"local: cannot start the model: {cause}"))
 
 
 def _download(source: _HubFile) -> Path:
@@ -143,10 +145,19 @@ def _serve(path: Path) -> _Served:
     params.api_keys = [key]
     params.hostnames = ["127.0.0.1"]
     params.n_ctx = _CONTEXT_TOKENS
+    params.warmup = False  # The binding holds the GIL until it has started, so start quickly.
+    # Its threads spin while they wait for each other, and crawl if one must share a core.
+    threads = max(1, min(params.cpuparams.n_threads, (os.cpu_count() or 1) - 1))
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     params.ui = False
     params.offline = True
     params.verbosity = 0
-    _servers.append(xllamacpp.Server(params))
+    try:
+        _servers.append(xllamacpp.Server(params))
+    except RuntimeError:
+        raise ConfigError(
+            f"llama.cpp cannot load {path}: it is damaged, of an unknown kind, or too large"
+        ) from None
     address = _servers[-1].listening_address
     with httpx.Client(headers={"authorization": f"Bearer {key}"}, trust_env=False) as client:
         settings = client.get(f"{address}/props").json()["default_generation_settings"]

@@ -7,6 +7,7 @@ from rho_fsm.policy import Price
 from rho_fsm.providers._catalog import lookup
 from rho_fsm.providers._registry import PREFIXES, resolve
 from rho_fsm.providers._vendors import VENDORS
+from tests.providers.rig import ask
 
 
 @pytest.mark.parametrize("prefix", VENDORS)
@@ -73,3 +74,10 @@ def test_a_local_file_that_is_no_model_is_refused_at_once(name, cause, tmp_path,
     (tmp_path / "text.gguf").write_text("hello")
     with pytest.raises(ConfigError, match=cause):
         resolve(f"local:{name}")
+
+
+def test_a_damaged_local_model_fails_for_good(tmp_path):
+    pytest.importorskip("xllamacpp")
+    (tmp_path / "torn.gguf").write_bytes(b"GGUF\x03\0\0\0")
+    error = ask(resolve(f"local:{tmp_path / 'torn.gguf'}")[0]).error
+    assert (error.kind, "torn.gguf" in str(error)) == ("fatal", True)

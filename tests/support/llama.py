@@ -59,6 +59,9 @@ def serve_until_stdin_closes(path, key):
     params.api_keys = [key]
     params.hostnames = ["127.0.0.1"]
     params.n_ctx = CONTEXT_TOKENS
+    # Its threads spin while they wait for each other, which crawls on a busy machine.
+    threads = max(1, (os.cpu_count() or 1) // 2)
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     params.ui = False
     params.offline = True
     params.verbosity = 0

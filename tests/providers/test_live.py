@@ -1,0 +1,92 @@
+"""A real model behind a real llama.cpp server, through each adapter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rho_fsm import Agent, Policy
+from tests.providers.rig import every_api
+from tests.support.llama import CONTEXT_TOKENS
+
+pytestmark = pytest.mark.slow
+
+
+def watched(llama, api, policy=None, **options):
+    policy = Policy(**{"max_output_tokens": 48, "max_retries": 0} | (policy or {}))
+    agent = Agent("smol", provider=llama.provider(api), policy=policy, **options)
+    events = []
+    agent.subscribe(lambda session_id, event: events.append(event))
+    return agent, events
+
+
+def of_type(events, name):
+    return [event for event in events if event.type == name]
+
+
+@every_api
+def test_an_answer_is_streamed(llama, api):
+    agent, events = watched(llama, api)
+    result = agent.run_sync("What is the capital of France?")
+    deltas = [event.delta for event in of_type(events, "message_update")]
+    assert "Paris" in result.text
+    assert len(deltas) > 1
+    assert "".join(deltas) == result.text
+    assert result.usage.total > result.usage.output > 0
+
+
+@every_api
+def test_a_tool_is_called_and_its_result_is_used(llama, api):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return "17 degrees and sunny"
+
+    agent, _ = watched(llama, api, {"max_iterations": 3}, tools=[get_weather])
+    result = agent.run_sync("Call get_weather for Paris, and tell me the weather.")
+    assert asked[0] == "Paris"
+    assert "17" in result.text
+
+
+@every_api
+def test_a_real_overflow_is_compacted_and_retried(llama, api):
+    agent, events = watched(llama, api, {"max_output_tokens": 24})
+    filler = "The river bends twice before it meets the sea. "  # Ten tokens.
+    agent.run_sync(filler * (CONTEXT_TOKENS // 18) + "Say OK.")
+    result = agent.run_sync(filler * (CONTEXT_TOKENS // 20) + "What is the capital of France?")
+    assert [event.reason for event in of_type(events, "compaction_start")] == ["overflow"]
+    assert len(of_type(events, "compaction")) == 1
+    assert (result.reason, bool(result.text)) == ("done", True)
+
+
+LOCAL_PROGRAM = """
+import sys
+from rho_fsm import Agent, Policy
+from rho_fsm.providers import _local
+
+for name in sys.argv[1:]:
+    agent = Agent(f"local:{name}", policy=Policy(max_output_tokens=12))
+    print("Paris" in agent.run_sync("What is the capital of France?").text)
+print(len(_local._servers))
+"""
+
+
+def test_a_local_model_is_loaded_once_and_says_nothing_of_its_own(gguf_file, tmp_path):
+    # The same file again, as Hugging Face's cache would hold it after a download.
+    repository, commit = tmp_path / "models--owner--repo", "0" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "snapshots" / commit / "model.gguf").symlink_to(Path(gguf_file))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", LOCAL_PROGRAM, gguf_file, "owner/repo/model.gguf"],
+        env=os.environ | offline,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", ["True", "True", "1"])
