@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer, so that waits take no time."""
 
 import asyncio
+import math
 import selectors
 import threading
 from collections.abc import Coroutine
@@ -26,7 +27,8 @@ class _Selector(selectors.DefaultSelector):
         threads_at_work = timeout and not self._older_threads.issuperset(threading.enumerate())
         ready = super().select(_THREAD_PATIENCE if threads_at_work else 0)
         if not ready:
-            self.now += min(timeout, 1.0) if threads_at_work else timeout
+            jump = min(timeout, 1.0) if threads_at_work else timeout
+            self.now = math.nextafter(self.now + jump, math.inf)  # Rounding must not stall it.
         return ready
 
 

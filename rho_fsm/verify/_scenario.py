@@ -101,10 +101,19 @@ _FAILURES = Scenario(
 _COMPACTION = Scenario(
     name="compaction",
     policy=Policy(max_iterations=2, max_retries=1, context_window=400),
+    runs=1,
     calls=1,
     tools=("plain",),
     failures=("transient", "overflow"),
     messages=1,
+)
+_MANUAL = Scenario(
+    name="manual compaction",
+    policy=Policy(max_iterations=1, max_retries=0, keep_recent_tokens=100),
+    crashes=0,
+    failures=("fatal",),
+    messages=1,
+    notices=1,
     stop_after_turn=True,
     manual_compaction=True,
 )
@@ -120,6 +129,7 @@ _QUEUES = Scenario(
 _SLOTS = Scenario(
     name="three calls",
     policy=Policy(max_iterations=1, max_tool_concurrency=2),
+    store_failures=0,
     calls=3,
     tools=("plain",),
 )
@@ -150,13 +160,17 @@ _MIXED = Scenario(
     early_pause=True,
 )
 
-STANDARD = (_TOOL_USE, _SLOTS, _FAILURES, _COMPACTION, _QUEUES, _TYPED, _MIXED)
+STANDARD = (_TOOL_USE, _SLOTS, _FAILURES, _COMPACTION, _MANUAL, _QUEUES, _TYPED, _MIXED)
 DEEP = (
-    evolve(_TOOL_USE, runs=3, crashes=2, tools=(*(tool.name for tool in TOOLS.tools), "unknown")),
-    evolve(_SLOTS, tools=("plain", "approval", "exclusive")),
-    evolve(_FAILURES, runs=2, messages=1),
-    evolve(_COMPACTION, notices=1),
+    evolve(_TOOL_USE, tools=("plain", "exclusive", "idempotent_approval", "unknown")),
+    evolve(
+        _TOOL_USE, name="crash after crash", runs=3, crashes=2, tools=("idempotent", "approval")
+    ),
+    evolve(_SLOTS, store_failures=1, tools=("plain", "approval")),
+    evolve(_FAILURES, runs=2),
+    evolve(_COMPACTION, runs=2, messages=0),
+    evolve(_MANUAL, crashes=1, calls=1, tools=("approval",)),
     evolve(_QUEUES, runs=2),
     evolve(_TYPED, runs=2, messages=1),
-    evolve(_MIXED, runs=2, messages=1, manual_compaction=True),
+    evolve(_MIXED, messages=1),
 )
