@@ -9,7 +9,7 @@ import pytest
 
 from rho_fsm import Agent, Policy
 from tests.providers.rig import every_api
-from tests.support.llama import CONTEXT_TOKENS
+from tests.support.llama import serving
 
 pytestmark = pytest.mark.slow
 
@@ -44,20 +44,29 @@ def test_a_tool_is_called_and_its_result_is_used(llama, api):
     def get_weather(city: str) -> str:
         """Get the current weather in a city."""
         asked.append(city)
+        # Left to itself, a model this small calls the tool again and again.
+        agent.set_tools([])
         return "17 degrees and sunny"
 
-    agent, _ = watched(llama, api, {"max_iterations": 3}, tools=[get_weather])
-    result = agent.run_sync("Call get_weather for Paris, and tell me the weather.")
-    assert asked[0] == "Paris"
-    assert "17" in result.text
+    system = "You are a weather assistant. Always call a function first."
+    agent, _ = watched(llama, api, tools=[get_weather], system=system)
+    agent.run_sync("What is the weather in Paris?")
+    assert asked == ["Paris"]
+    assert "17" in agent.run_sync("Is it warm? Tell me the temperature in one sentence.").text
+
+
+@pytest.fixture(scope="module")
+def cramped(gguf_file):
+    with serving(gguf_file, 512) as server:
+        yield server
 
 
 @every_api
-def test_a_real_overflow_is_compacted_and_retried(llama, api):
-    agent, events = watched(llama, api, {"max_output_tokens": 24})
+def test_a_real_overflow_is_compacted_and_retried(cramped, api):
+    agent, events = watched(cramped, api, {"max_output_tokens": 24})
     filler = "The river bends twice before it meets the sea. "  # Ten tokens.
-    agent.run_sync(filler * (CONTEXT_TOKENS // 18) + "Say OK.")
-    result = agent.run_sync(filler * (CONTEXT_TOKENS // 20) + "What is the capital of France?")
+    agent.run_sync(filler * 24 + "Say OK.")
+    result = agent.run_sync(filler * 26 + "What is the capital of France?")
     assert [event.reason for event in of_type(events, "compaction_start")] == ["overflow"]
     assert len(of_type(events, "compaction")) == 1
     assert (result.reason, bool(result.text)) == ("done", True)

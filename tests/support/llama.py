@@ -7,6 +7,7 @@ import os
 import secrets
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -40,8 +41,14 @@ def gguf_file():
 
 @pytest.fixture(scope="session")
 def llama(gguf_file):
+    with serving(gguf_file, CONTEXT_TOKENS) as server:
+        yield server
+
+
+@contextmanager
+def serving(path, context_tokens):
     key = secrets.token_hex()
-    command = [sys.executable, "-P", __file__, gguf_file, key]
+    command = [sys.executable, "-P", __file__, path, key, str(context_tokens)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             address = process.stdout.readline().decode().strip()
@@ -51,14 +58,14 @@ def llama(gguf_file):
             process.kill()
 
 
-def serve_until_stdin_closes(path, key):
+def serve_until_stdin_closes(path, key, context_tokens):
     import xllamacpp
 
     params = xllamacpp.CommonParams()
     params.model.path = path
     params.api_keys = [key]
     params.hostnames = ["127.0.0.1"]
-    params.n_ctx = CONTEXT_TOKENS
+    params.n_ctx = int(context_tokens)
     # Its threads spin while they wait for each other, which crawls on a busy machine.
     threads = max(1, (os.cpu_count() or 1) // 2)
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
