@@ -1,0 +1,104 @@
+"""`rho-fsm serve`."""
+
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rho_fsm import providers
+from rho_fsm.cli._options import _APIS, AgentOptions, agent_options
+from rho_fsm.cli._terminal import Exit, complain
+from rho_fsm.errors import ConfigError
+from rho_fsm.model import Provider
+from rho_fsm.peer import Hub, _limits
+from rho_fsm.peer._stdio import Stdio
+
+
+@click.command("serve")
+@click.option(
+    "--socket",
+    type=click.Path(path_type=Path),
+    help="Serve any number of clients on this Unix socket, in place of stdio.",
+)
+@click.option(
+    "--sessions",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Store the root and its workers here, and bring back those that it holds.",
+)
+@click.option(
+    "--events",
+    type=click.Choice(["peer", "native"]),
+    default="peer",
+    show_default=True,
+    help="Which events to stream.",
+)
+@click.option(
+    "--max-workers",
+    type=click.IntRange(min=0),
+    default=_limits.WORKERS,
+    metavar="N",
+    help="The most workers that clients may define.",
+)
+@agent_options
+def command(
+    socket: Path | None, sessions: Path | None, events: str, max_workers: int, **options: Any
+) -> None:
+    """Speak the peer protocol, in JSON lines, on stdio or a socket."""
+    settings = {"sessions": sessions, "events": events, "max_workers": max_workers}
+    raise SystemExit(asyncio.run(_serve(socket or Stdio(), AgentOptions(**options), settings)))
+
+
+async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str, Any]) -> Exit:
+    stop = asyncio.Event()
+    status = Exit.OK
+
+    def on_signal(number: int) -> None:
+        nonlocal status
+        status = Exit.STOPPED if number == signal.SIGINT else status
+        stop.set()
+
+    async with contextlib.AsyncExitStack() as stack:
+        model, provider = options.model_name, options.provider()
+        if close := getattr(provider, "aclose", None):
+            stack.push_async_callback(close)
+        hub = Hub(
+            model,
+            provider=provider,
+            tools=await stack.enter_async_context(options.open_tools()),
+            system=options.system,
+            policy=options.policy(),
+            effort=options.effort,
+            prices=options.prices(),
+            # An MCP server's tool may have one of these names, and do anything.
+            read_only_tools={"read", "todo"} & {name.strip() for name in options.tools.split(",")},
+            worker_provider=lambda base_url, key: _worker_provider(options, base_url, key),
+            **settings,
+        )
+        await stack.enter_async_context(hub)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        if isinstance(place, Path):
+            await stack.enter_async_context(hub.listen(place))
+            complain(f"listening on {place}")
+            client = None
+        else:
+            client = asyncio.create_task(hub._serve(place.read, place.write, stop.set))
+        await stop.wait()
+    if client and (await client).overflowed:
+        complain("error: the client stopped reading, so the runs were stopped")
+        return Exit.FAILED
+    return status
+
+
+def _worker_provider(options: AgentOptions, base_url: str | None, api_key: str) -> Provider:
+    base_url = options.base_url if base_url is None else base_url
+    if base_url is None:
+        raise ConfigError("api_key needs a base_url, to say where the key may go")
+    adapter = getattr(providers, _APIS[options.api or "chat"])
+    provider: Provider = adapter(base_url=base_url, api_key=api_key)
+    return provider

@@ -1,0 +1,175 @@
+"""`Hub`: the sessions, the clients, and the way of a request from one to the other."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from typing import Any, Literal, Self
+
+from attrs import evolve
+
+from rho_fsm._text import describe
+from rho_fsm.errors import ConfigError, FormatError, RefusedError, RhoError
+from rho_fsm.model import Provider
+from rho_fsm.peer import _frames, _limits, _requests, _socket, wire
+from rho_fsm.peer._connection import Asker, Connection, Read, Write
+from rho_fsm.peer._folder import Folder
+from rho_fsm.peer._roster import Roster, WorkerProvider, chat_provider
+from rho_fsm.peer._session import Host
+from rho_fsm.peer._translate import NativeTranslator, Translator
+from rho_fsm.policy import Policy, Price
+from rho_fsm.tools import Tool
+from rho_fsm.tools._function import as_tool
+
+_log = logging.getLogger("rho_fsm")
+_TRANSLATORS = {"peer": Translator, "native": NativeTranslator}
+_STOPPING = "the server is stopping"
+
+
+class Hub:
+    """A root session and its workers, served to any number of clients on one event loop.
+
+    Leaving `async with` stops the runs, answers what is unanswered, and disconnects the clients.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        provider: Provider | None = None,
+        tools: Iterable[Tool | Callable[..., Any]] = (),
+        system: str | None = None,
+        policy: Policy = Policy(),  # noqa: B008 - it is frozen
+        effort: str | None = None,
+        prices: Mapping[str, Price] | None = None,
+        sessions: str | os.PathLike[str] | None = None,
+        events: Literal["peer", "native"] = "peer",
+        read_only_tools: Collection[str] = ("read", "todo"),
+        worker_provider: WorkerProvider = chat_provider,
+        max_workers: int = _limits.WORKERS,
+    ) -> None:
+        if events not in _TRANSLATORS:
+            raise ConfigError(f"events= takes 'peer' or 'native', not {events!r}")
+        if isinstance(read_only_tools, str):
+            raise ConfigError("read_only_tools takes a list of names")
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self._stopping = False
+        self._folder = None if sessions is None else Folder(sessions)
+        try:
+            self._roster = Roster(
+                host=Host(model, self._folder, _TRANSLATORS[events], self._broadcast),
+                provider=provider,
+                worker_provider=worker_provider,
+                tools=[as_tool(tool) for tool in tools],
+                read_only_tools=read_only_tools,
+                system=system,
+                policy=evolve(policy, on_compaction_failure="skip", max_consecutive_errors=3),
+                effort=effort,
+                prices=prices,
+                max_workers=max_workers,
+            )
+            self._roster.restore()
+        except BaseException:
+            if self._folder:
+                self._folder.close()
+            raise
+        self._sessions = self._roster.sessions
+
+    @contextlib.asynccontextmanager
+    async def listen(self, path: str | os.PathLike[str]) -> AsyncIterator[None]:
+        """Accept clients on a Unix socket, which only its owner can use, for the block."""
+        async with _socket.listening(path, self._serve):
+            yield
+
+    async def aclose(self) -> None:
+        self._stopping = True
+        sessions = self._sessions.values()
+        failures = await asyncio.gather(*(s.aclose() for s in sessions), return_exceptions=True)
+        for failure in filter(None, failures):
+            _log.warning("a session did not close cleanly: %s", failure)
+        for provider in self._roster.own_providers:
+            if close := getattr(provider, "aclose", None):
+                await close()
+        if self._folder:
+            self._folder.close()
+        for connection in self._connections:
+            connection.close()
+        await asyncio.gather(*self._connections.values(), return_exceptions=True)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def _serve(
+        self, read: Read, write: Write, on_silence: Callable[[], object] | None = None
+    ) -> Connection:
+        """Serve one client. Once its input has ended and its requests are answered it is let go,
+        unless there is `on_silence` to call: then it listens on until the hub closes.
+        """
+
+        def fall_silent(_: object) -> None:
+            for session in self._sessions.values():
+                session.schedule.advance()
+            if on_silence:
+                on_silence()
+
+        connection = Connection(self._handle, stays=on_silence is not None)
+        if self._stopping or len(self._connections) >= _limits.CLIENTS:
+            why = _STOPPING if self._stopping else f"{_limits.CLIENTS} clients are connected"
+            connection.send(_frames.ROOT, _frames.body_of(wire.Error(why)))
+            connection.close()
+        for address, session in self._sessions.items():
+            for event in session.standing():
+                connection.send(address, _frames.body_of(event))
+        receiving = asyncio.create_task(connection.receive(read))
+        receiving.add_done_callback(fall_silent)
+        self._connections[connection] = asyncio.create_task(connection.transmit(write))
+        try:
+            await self._connections[connection]
+        finally:
+            del self._connections[connection]
+            receiving.cancel()
+        return connection
+
+    def _broadcast(self, address: str, event: wire.Event) -> None:
+        if self._connections:
+            body = _frames.body_of(event)
+            superseded = isinstance(event, wire.MessageUpdate)  # By the next, or by message_end.
+            for connection in self._connections:
+                if not (superseded and connection.behind):
+                    connection.send(address, body)
+
+    def _handle(self, asker: Asker, fields: dict[str, Any]) -> None:
+        try:
+            if (reply := self._reply(asker, fields)) is not None:
+                asker.answer(reply)
+        except RhoError as error:
+            asker.refuse(error)
+        except Exception as error:
+            _log.exception("a request failed; the server goes on")
+            asker.refuse(describe(error))
+
+    def _reply(self, asker: Asker, fields: dict[str, Any]) -> wire.Event | None:
+        address = _frames.address_in(fields, "session")
+        asker.session = address or _frames.ROOT
+        _frames.check_envelope(fields)
+        asker.sender = _frames.address_in(fields, "sender") or _frames.USER
+        request = _requests.read(fields)
+        if self._stopping:
+            raise RefusedError(_STOPPING)
+        if asker.session not in self._sessions:
+            raise RefusedError(f"there is no session {address!r}: list_sessions names them")
+        match request:
+            case None:
+                return wire.Ack()
+            case _requests.ListSessions():
+                listed = [wire.SessionInfo(s.address, s.model) for s in self._sessions.values()]
+                return wire.Sessions(listed)
+            case _requests.Define():
+                return wire.Spawned(self._roster.define(request))
+        if address is None:
+            raise FormatError("this request needs a `session`, such as root")
+        return self._sessions[address].handle(request, asker)

@@ -1,0 +1,141 @@
+"""The root and its workers: making them, and bringing them back after a restart."""
+
+import itertools
+import logging
+import re
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
+
+from attrs import define, evolve, field
+from msgspec.structs import replace
+
+from rho_fsm.errors import ConfigError, MissingExtraError, RefusedError
+from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
+from rho_fsm.peer import _message_tool
+from rho_fsm.peer._folder import Profile, address_of
+from rho_fsm.peer._frames import ROOT
+from rho_fsm.peer._requests import Define
+from rho_fsm.peer._session import Host, Session
+from rho_fsm.policy import Policy, Price
+from rho_fsm.tools import Tool
+
+# From a worker's `base_url`, if it has one, and its key, which is "" if it has none.
+WorkerProvider: TypeAlias = Callable[[str | None, str], Provider]
+
+_log = logging.getLogger("rho_fsm")
+_MAY_HOLD_SECRET = re.compile("[@?#]")
+
+
+@define(kw_only=True, repr=False)
+class Roster:
+    host: Host
+    provider: Provider | None
+    worker_provider: WorkerProvider
+    tools: Sequence[Tool]
+    read_only_tools: Collection[str]
+    system: str | None
+    policy: Policy
+    effort: str | None
+    prices: Mapping[str, Price] | None
+    max_workers: int
+    sessions: dict[str, Session] = field(factory=dict)
+    own_providers: list[Provider] = field(factory=list)
+
+    def restore(self) -> None:
+        profiles = self.host.folder.profiles() if self.host.folder else {}
+        root = Profile(effort=self.effort, plan_mode=profiles.pop(ROOT, Profile()).plan_mode)
+        self.sessions[ROOT] = self._session(ROOT, root, self.provider)
+        for address, profile in profiles.items():
+            try:
+                if profile.had_secret:
+                    raise ConfigError("its key, or a base_url that may hold one, was not stored")
+                session = self._session(address, profile, self._provider(profile.base_url, None))
+            except (ConfigError, MissingExtraError) as error:
+                _log.warning("%s must be defined again: %s", address, error)
+                session = self._session(address, profile, _NoProvider(), unusable=str(error))
+            self.sessions[address] = session
+
+    def define(self, worker: Define) -> str:
+        address = self._unused_address() if worker.name is None else address_of(worker.name)
+        old = self._make_room(address)
+        offered = [*(tool.name for tool in self.tools), _message_tool.NAME]
+        if unknown := set(worker.tools or ()).difference(offered):
+            raise ConfigError(
+                f"the server has no tool {min(unknown)[:100]!r}: it has {', '.join(offered)}"
+            )
+        secret_url = bool(_MAY_HOLD_SECRET.search(worker.base_url or ""))
+        profile = Profile(
+            order=1 + max(session.profile.order for session in self.sessions.values()),
+            model=worker.model,
+            effort=worker.effort or self.effort,
+            role=worker.role,
+            tools=worker.tools,
+            read_only=bool(worker.read_only),
+            base_url=None if secret_url else worker.base_url,
+            had_secret=secret_url or bool(worker.api_key),
+        )
+        if old:
+            profile = replace(profile, order=old.profile.order, plan_mode=old.profile.plan_mode)
+        session = self._session(address, profile, self._provider(worker.base_url, worker.api_key))
+        if self.host.folder:
+            self.host.folder.save(address, profile)
+        self.sessions[address] = session
+        return address
+
+    def _unused_address(self) -> str:
+        taken = {address.lower() for address in self.sessions}
+        addresses = (address_of(f"w{number}") for number in itertools.count(1))
+        return next(address for address in addresses if address not in taken)
+
+    def _make_room(self, address: str) -> Session | None:
+        """Refuse a new worker, or return the unusable one that it is to replace."""
+        if (old := self.sessions.get(address)) and old.unusable:
+            return old
+        for taken in self.sessions:
+            if taken.lower() == address.lower():  # Some file systems ignore case.
+                raise RefusedError(f"{taken} exists already")
+        if len(self.sessions) > self.max_workers:
+            raise RefusedError(f"this server takes {self.max_workers:,} workers at most")
+        return None
+
+    def _provider(self, base_url: str | None, api_key: str | None) -> Provider | None:
+        if base_url is None and not api_key:
+            return self.provider
+        # Never None, which would let an adapter take a key from the environment.
+        self.own_providers.append(provider := self.worker_provider(base_url, api_key or ""))
+        return provider
+
+    def _session(
+        self, address: str, profile: Profile, provider: Provider | None, unusable: str | None = None
+    ) -> Session:
+        tools = [
+            tool
+            for tool in self.tools
+            if (profile.tools is None or tool.name in profile.tools)
+            and (tool.name in self.read_only_tools or not profile.read_only)
+        ]
+        return Session(
+            self.host,
+            address,
+            profile,
+            [*tools, _message_tool.message_tool(address, self.sessions)],
+            {*self.read_only_tools, _message_tool.NAME},
+            unusable=unusable,
+            provider=provider,
+            system="\n\n".join(filter(None, [self.system, profile.role])) or None,
+            policy=evolve(self.policy, max_cost=None) if unusable else self.policy,
+            prices=self.prices,
+        )
+
+
+class _NoProvider:
+    def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
+        raise ProviderError("this worker must be defined again")
+
+
+def chat_provider(base_url: str | None, api_key: str) -> Provider:
+    from rho_fsm.providers import OpenAIChat
+
+    if base_url is None:
+        raise ConfigError("api_key needs a base_url, to say where the key may go")
+    return OpenAIChat(base_url=base_url, api_key=api_key)

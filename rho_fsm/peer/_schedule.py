@@ -1,0 +1,196 @@
+"""Whose turn it is on one agent. Each request gets one reply, and no accepted message is lost.
+
+Runs are started with the agent's plain methods, which act at once, so requests take effect in the
+order in which they were read. The subscriber only takes notes: from there a command is deferred,
+and its failure would reach nobody.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from attrs import frozen
+
+from rho_fsm import events
+from rho_fsm.errors import RefusedError, RhoError
+from rho_fsm.peer import _limits, _translate, wire
+from rho_fsm.peer._chain import Chain
+from rho_fsm.peer._connection import Asker, Connection
+from rho_fsm.peer._requests import Mode
+from rho_fsm.runtime import Agent
+
+
+@frozen
+class Run:
+    chain: Chain
+    text: str
+    asker: Asker | None  # None for a wake, which has had its reply.
+
+
+@frozen
+class Compact:
+    chain: Chain
+    instructions: str | None
+    asker: Asker
+
+
+class Schedule:
+    def __init__(self, agent: Agent[Any], send: Callable[[wire.Event], None]) -> None:
+        self.chain: Chain | None = None  # Of the latest run.
+        self.approvals: dict[str, events.ToolApprovalRequest] = {}
+        self._agent, self._send = agent, send
+        self._waiting: deque[Run | Compact] = deque()
+        self._submitter: Asker | None = None
+        self._compaction: asyncio.Task[Any] | None = None
+        self._compaction_began = self._stopping = self._followed = self._closed = False
+        self._last_turn: events.TurnEnd | None = None
+        self._end: events.AgentEnd | None = None  # That is yet to be dealt with.
+        self._accepted: set[str] = set()  # The messages given to this run.
+        self._unstored: deque[str] = deque()
+        agent.subscribe(self._see)
+
+    def add(self, job: Run | Compact) -> None:
+        if len(self._waiting) >= _limits.WAITING_REQUESTS:
+            raise RefusedError(f"{_limits.WAITING_REQUESTS:,} requests are waiting already")
+        self._waiting.append(job)
+        self.advance()
+
+    def deliver(self, mode: Mode, text: str, chain: Chain) -> None:
+        """Raises unless the model is sure to get `text`."""
+        running = self._agent.phase != "idle" and not (self._stopping or self._compaction)
+        if mode == "notify" or self._closed or (mode == "interrupt" and not running):
+            self._agent.notify(text)
+        elif running:
+            (self._agent.steer if mode == "interrupt" else self._agent.follow_up)(text)
+            self._accepted.add(text)
+            if mode == "wake" and self.chain:
+                self.chain = self.chain.joined_by(chain)
+        elif self._free:
+            self._start(Run(chain, text, None))
+        else:
+            self.add(Run(chain, text, None))
+
+    def cancel(self, client: Connection | None) -> None:
+        """Stop what is under way, and withdraw what `client`, or else anyone, has waiting."""
+        jobs, self._waiting = self._waiting, deque()
+        for job in jobs:
+            if client and job.chain.client is not client:
+                self._waiting.append(job)
+            elif isinstance(job, Compact):
+                job.asker.refuse("the compaction was cancelled")
+            elif job.asker:
+                job.asker.answer(wire.Stopped("aborted"))
+            else:
+                self._unstored.append(job.text)
+        if self._compaction and not self._compaction_began:
+            self._compaction.cancel()
+        self._stopping = self._agent.phase != "idle" and not self._compaction
+        self._agent.stop()
+        self.advance()
+
+    def close(self) -> None:
+        """Stop, and start nothing more."""
+        self._closed = True
+        self.cancel(None)
+
+    async def wait_closed(self) -> None:
+        if self._compaction:
+            await asyncio.wait([self._compaction])
+        try:
+            await self._agent.aclose()
+        finally:
+            self.advance()
+
+    def advance(self) -> None:
+        """Do whatever has become possible. Harmless at any time, bar in a subscriber."""
+        while self._free:
+            self._wind_up()
+            if not self._waiting:
+                return
+            job = self._waiting.popleft()
+            try:
+                self._start(job)
+            except RhoError as error:
+                if job.asker:
+                    job.asker.refuse(error)
+                elif isinstance(job, Run):
+                    self._unstored.append(job.text)
+                    self._send(wire.Error(str(error)))
+        self._deny_orphans()
+
+    @property
+    def _free(self) -> bool:
+        return self._agent.phase == "idle" and not self._compaction
+
+    def _start(self, job: Run | Compact) -> None:
+        self.chain = job.chain
+        if isinstance(job, Compact):
+            self._compaction_began = False
+            self._compaction = asyncio.create_task(self._agent.compact(job.instructions))
+            self._compaction.add_done_callback(lambda task: self._compacted(task, job.asker))
+            return
+        self._agent.follow_up(job.text)
+        self._submitter = job.asker
+        if not job.asker:
+            self._accepted.add(job.text)
+
+    def _wind_up(self) -> None:
+        end, self._end, self._stopping = self._end, None, False
+        if end:
+            # A submit's own text is left out: its reply says how it fared.
+            self._unstored += [text for text in end.unsent if text in self._accepted]
+            self._accepted.clear()
+        try:
+            while self._unstored:
+                self._agent.notify(self._unstored[0])
+                self._unstored.popleft()
+        except RhoError as error:
+            if end:
+                self._send(wire.Error(f"messages wait in memory until they can be stored: {error}"))
+        if end and self._submitter:
+            submitter, self._submitter = self._submitter, None
+            submitter.answer(_translate.stopped(end, self._last_turn))
+
+    def _compacted(self, task: asyncio.Task[Any], asker: Asker) -> None:
+        self._compaction = None
+        match None if task.cancelled() else task.exception() or task.result():
+            case events.Compaction(summarized=summarized, kept=kept):
+                asker.answer(wire.Compaction(summarized, kept))
+            case events.CompactionSkipped("nothing_to_cut"):
+                asker.answer(wire.Ack())
+            case events.CompactionSkipped("failed", why) | (Exception() as why):
+                asker.refuse(f"the compaction failed: {why}")
+            case _:
+                asker.refuse("the compaction was cancelled")
+        self.advance()
+
+    def _deny_orphans(self) -> None:
+        """An approval outlives its client, who may come back, until it is in someone's way."""
+        if self.chain and not self.chain.client.speaking and (self._waiting or self._followed):
+            self.deny(list(self.approvals), "the client that could approve it has gone")
+
+    def deny(self, call_ids: list[str], reason: str) -> None:
+        for call_id in call_ids:
+            with contextlib.suppress(RefusedError):  # It has its answer already.
+                self._agent.deny(call_id, reason)
+
+    def _see(self, _: str, event: events.Event) -> None:
+        match event:
+            case events.MessageUpdate():
+                pass
+            case events.ToolApprovalRequest(call_id):
+                self.approvals[call_id] = event
+                asyncio.get_running_loop().call_soon(self.advance)
+            case events.ToolExecutionStart(call_id):
+                self.approvals.pop(call_id, None)
+            case events.Queue(follow_up=follow_ups):
+                self._followed = bool(follow_ups)
+            case events.CompactionStart():
+                self._compaction_began = True
+            case events.TurnEnd():
+                self._last_turn = event
+            case events.AgentEnd():
+                self._end = event
+                asyncio.get_running_loop().call_soon(self.advance)

@@ -1,0 +1,226 @@
+"""One served agent: its requests, its stream of events, and plan mode."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, assert_never
+
+from attrs import evolve, frozen
+from msgspec.structs import replace
+
+from rho_fsm import events
+from rho_fsm.core import branch
+from rho_fsm.entries import MessageEntry
+from rho_fsm.errors import RefusedError, SessionError
+from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
+from rho_fsm.peer import _limits, _requests, _translate, wire
+from rho_fsm.peer._chain import Chain
+from rho_fsm.peer._connection import Asker
+from rho_fsm.peer._folder import Folder, Profile
+from rho_fsm.peer._frames import USER
+from rho_fsm.peer._schedule import Compact, Run, Schedule
+from rho_fsm.runtime import Agent, Result
+from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
+
+_PLAN_MODE = "plan mode is on, so tools that change things are withheld"
+
+
+@frozen
+class Host:
+    """What the sessions of one hub share."""
+
+    model: str
+    folder: Folder | None
+    translator: type[_translate.Translator]
+    broadcast: Callable[[str, wire.Event], None]
+
+
+class Session:
+    def __init__(
+        self,
+        host: Host,
+        address: str,
+        profile: Profile,
+        tools: Sequence[Tool],
+        harmless: Collection[str],
+        *,
+        unusable: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.address, self.profile = address, profile
+        self.unusable = unusable  # Why it cannot call its model, if it cannot.
+        self._host, self._harmless = host, harmless
+        self._tools = [self._guarded(tool) for tool in tools]
+        self._agent: Agent[None] = Agent(
+            self.model,
+            tools=self._offered(profile.plan_mode),
+            effort=profile.effort,
+            session=host.folder.log_of(address) if host.folder else None,
+            before_tool_call=self._check,
+            keep_details=keep_todos,
+            **settings,
+        )
+        self._translator = host.translator(self._send)
+        self._arrival: wire.MessageReceived | None = None
+        self._side_asks: set[asyncio.Task[Result[Any]]] = set()
+        self.schedule = Schedule(self._agent, self._send)
+        self._agent.subscribe(self._see)
+
+    @property
+    def model(self) -> str:
+        return self.profile.model or self._host.model
+
+    def standing(self) -> Iterator[wire.Event]:
+        """What a client that connects now has missed, and cannot get from the history."""
+        if todos := todos_of(branch(self._agent.entries)):
+            yield from _translate.todo(todos)
+        yield from map(self._translator.repeat, self.schedule.approvals.values())
+
+    def handle(self, request: _requests.SessionRequest, asker: Asker) -> wire.Event | None:
+        """Returns the reply, unless that is sent apart."""
+        agent, schedule, chain = self._agent, self.schedule, Chain(asker.connection)
+        schedule.advance()
+        match request:
+            case _requests.Submit(text):
+                self._need_model()
+                schedule.add(Run(chain, _signed(asker.sender, text), asker))
+                return None
+            case _requests.Compact(instructions):
+                self._need_model()
+                schedule.add(Compact(chain, instructions, asker))
+                return None
+            case _requests.SideAsk(text):
+                self._need_model()
+                self._side_ask(text, asker)
+                return None
+            case _requests.GetHistory():
+                return _translate.history(agent.entries)
+            case _requests.Notify(text) | _requests.Interrupt(text) | _requests.Wake(text):
+                self.deliver(_requests.MODES[type(request)], asker.sender, text, chain)
+            case _requests.Cancel():
+                asker.answer(wire.Ack())  # Before the replies that it brings about.
+                schedule.cancel(asker.connection)
+                return None
+            case _requests.Approve(call_id):
+                agent.approve(self._awaited(call_id))
+                schedule.approvals.pop(call_id, None)
+            case _requests.Deny(call_id, reason):
+                agent.deny(self._awaited(call_id), reason or "")
+            case _requests.SetModel(model):
+                agent.set_model(model)
+                self._remember(model=model)
+            case _requests.SetEffort(effort):
+                agent.set_effort(effort)
+                self._remember(effort=effort)
+            case _requests.SetPlanMode(on):
+                self._set_plan_mode(on)
+            case _:
+                assert_never(request)
+        return wire.Ack()
+
+    def deliver(self, mode: _requests.Mode, sender: str, content: str, chain: Chain) -> None:
+        if mode == "wake":
+            self._need_model()
+        self.schedule.advance()
+        # It is told before the events that it causes, but not if the message is refused.
+        self._arrival = wire.MessageReceived(sender, content)
+        try:
+            self.schedule.deliver(mode, _signed(sender, content), chain)
+            self._tell_arrival()
+        finally:
+            self._arrival = None
+        self.schedule.advance()
+
+    async def aclose(self) -> None:
+        self.schedule.close()
+        for task in self._side_asks:
+            task.cancel()
+        await asyncio.gather(*self._side_asks, return_exceptions=True)
+        await self.schedule.wait_closed()
+
+    def _see(self, _: str, event: events.Event) -> None:
+        self._tell_arrival()
+        self._translator.see(event)
+
+    def _tell_arrival(self) -> None:
+        arrival, self._arrival = self._arrival, None
+        if arrival:
+            self._send(arrival)
+
+    def _send(self, event: wire.Event) -> None:
+        self._host.broadcast(self.address, event)
+
+    def _need_model(self) -> None:
+        if self.unusable:
+            raise RefusedError(f"{self.address} must be defined again: {self.unusable}")
+
+    def _awaited(self, call_id: str) -> str:
+        if call_id not in self.schedule.approvals:
+            raise RefusedError(f"no call {call_id[:100]!r} is waiting for approval")
+        return call_id
+
+    def _remember(self, **changes: Any) -> None:
+        self.profile = replace(self.profile, **changes)
+        try:
+            if self._host.folder:
+                self._host.folder.save(self.address, self.profile)
+        except SessionError as error:
+            raise SessionError(f"the change holds only until the server stops: {error}") from None
+
+    def _side_ask(self, text: str, asker: Asker) -> None:
+        def reply(task: asyncio.Task[Result[Any]]) -> None:
+            self._side_asks.remove(task)
+            if task.cancelled():
+                asker.refuse("the server is stopping")
+            elif error := task.exception():
+                asker.refuse(error)
+            elif (result := task.result()).reason == "done":
+                asker.answer(wire.SideAnswer(result.text, _translate.usage(result.usage)))
+            else:
+                asker.refuse(f"the model gave no answer: {_why_unanswered(result)}")
+
+        if len(self._side_asks) >= _limits.SIDE_ASKS:
+            raise RefusedError(f"{_limits.SIDE_ASKS} side questions are under way already")
+        self._side_asks.add(task := asyncio.create_task(self._agent._side_ask(text)))
+        task.add_done_callback(reply)
+
+    # Plan mode. A turn keeps the tools that it began with, so its calls are stopped wherever they
+    # are: not yet checked, waiting for approval, or waiting for a slot.
+
+    def _set_plan_mode(self, on: bool) -> None:
+        self._agent.set_tools(self._offered(on))
+        try:
+            self._remember(plan_mode=on)
+        finally:
+            asking = self.schedule.approvals.values()
+            self.schedule.deny([call.id for call in asking if self._bars(call.name)], _PLAN_MODE)
+
+    def _offered(self, plan_mode: bool) -> list[Tool]:
+        return [tool for tool in self._tools if tool.name in self._harmless or not plan_mode]
+
+    def _bars(self, name: str) -> str | None:
+        barred = self.profile.plan_mode and name not in self._harmless
+        return f"This call was not run: {_PLAN_MODE}." if barred else None
+
+    def _check(self, call: ToolCall) -> str | None:
+        return self._bars(call.name)
+
+    def _guarded(self, tool: Tool) -> Tool:
+        async def invoke(arguments: dict[str, Any], context: ToolContext[Any]) -> ToolOutput:
+            if why := self._bars(tool.name):
+                return ToolOutput(why, is_error=True)
+            return await tool.invoke(arguments, context)
+
+        return evolve(tool, invoke=invoke)
+
+
+def _why_unanswered(result: Result[Any]) -> str:
+    """A side question may run out of turns before its failures amount to an error."""
+    for entry in reversed(result.entries):
+        match entry:
+            case MessageEntry(message=AssistantMessage(error=str(error))):
+                return error
+    return result.reason
+
+
+def _signed(sender: str, content: str) -> str:
+    return content if sender == USER else f"[Message from {sender}]\n{content}"

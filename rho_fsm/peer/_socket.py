@@ -1,0 +1,69 @@
+"""A Unix socket that is its owner's alone."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from rho_fsm.errors import ConfigError
+from rho_fsm.peer import _limits
+from rho_fsm.peer._connection import CHUNK_BYTES, Read, Write
+
+Serve: TypeAlias = Callable[[Read, Write], Awaitable[object]]
+
+
+async def carry(serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def write(data: bytes) -> None:
+        writer.write(data)
+        await writer.drain()
+
+    writer.transport.set_write_buffer_limits(0)  # So that what is drained survives `abort`.
+    try:
+        await serve(functools.partial(reader.read, CHUNK_BYTES), write)
+    finally:
+        writer.transport.abort()
+
+
+@contextlib.asynccontextmanager
+async def listening(given: str | os.PathLike[str], serve: Serve) -> AsyncIterator[None]:
+    accept = functools.partial(carry, serve)
+    path = Path(given)
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            _clear(path)
+            listener.bind(str(path))
+            path.chmod(0o600)  # Nobody can connect before `listen`.
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {path}: {error.strerror or error}") from None
+        path = path.absolute()
+        ours = path.lstat()
+        server = await asyncio.start_unix_server(accept, sock=listener, backlog=_limits.CLIENTS)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(ours, path.lstat()):
+                    path.unlink()
+            server.close()
+
+
+def _clear(path: Path) -> None:
+    """Remove a socket that a dead server left, and nothing else."""
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_socket():
+        raise ConfigError(f"cannot listen on {path}: it exists, and is not a socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()
+            return
+        except BlockingIOError:
+            pass  # It is alive, and busy.
+    raise ConfigError(f"cannot listen on {path}: another server is listening there")

@@ -1,0 +1,41 @@
+"""Standard input and output as a connection.
+
+They may be pipes, files or a terminal, and shared with other processes, so they are left blocking
+and used from threads that the process does not wait for.
+"""
+
+import os
+import select
+
+from rho_fsm.peer._connection import CHUNK_BYTES
+from rho_fsm.tools._threads import in_thread
+
+
+class Stdio:
+    """Takes both for the rest of the process: whatever else prints goes to standard error, and
+    whatever else reads finds nothing.
+    """
+
+    def __init__(self) -> None:
+        self._input, self._output = os.dup(0), os.dup(1)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+
+    async def read(self) -> bytes:
+        chunk: bytes = await in_thread(self._read)
+        return chunk
+
+    async def write(self, data: bytes) -> None:
+        await in_thread(lambda: self._write(memoryview(data)))
+
+    # The parent may have made them non-blocking, hence `select`.
+
+    def _read(self) -> bytes:
+        select.select([self._input], [], [])
+        return os.read(self._input, CHUNK_BYTES)
+
+    def _write(self, data: memoryview) -> None:
+        while data:
+            select.select([], [self._output], [])
+            data = data[os.write(self._output, data) :]
