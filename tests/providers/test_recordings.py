@@ -1,10 +1,10 @@
-import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.providers.rig import ask, collect, playing
+from rho_fsm.providers._sse import Splitter
+from tests.providers.rig import ask, playing
 from tests.support.server import APIS, Raw, Server
 
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "recordings"
@@ -40,18 +40,11 @@ def test_a_byte_at_a_time_gives_the_same(path):
 
 
 @pytest.mark.slow
-def test_a_split_at_any_byte_gives_the_same(path):
+def test_a_split_at_any_byte_gives_the_same_events(path):
+    """Only the splitter sees where a chunk ends: the readers get its events."""
     data = path.read_bytes()
-    chunks = [data]
-    provider = playing(path.parent.name, chunks)
-
-    async def sweep():
-        whole = await collect(provider)
-        check(whole, path)
-        for at in range(len(data)):
-            chunks[:] = data[:at], data[at:]
-            split = await collect(provider)
-            assert (split.deltas, split.reply) == (whole.deltas, whole.reply), at
-            assert str(split.error) == str(whole.error), at
-
-    asyncio.run(sweep())
+    whole = Splitter().feed(data)
+    assert whole
+    for at in range(len(data)):
+        splitter = Splitter()
+        assert splitter.feed(data[:at]) + splitter.feed(data[at:]) == whole, at
