@@ -1,0 +1,15 @@
+"""The agent behind `run --temporal`."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rho_fsm.integrations.temporal import RemoteAgent
+
+
+def open_remote(
+    address: str, session_id: str | None, task_queue: str | None
+) -> "AbstractAsyncContextManager[RemoteAgent]":
+    from rho_fsm.integrations.temporal import _wire, connect
+
+    return connect(address, session_id, task_queue=task_queue or _wire.TASK_QUEUE)

@@ -1,0 +1,81 @@
+"""`rho-fsm worker`: serve an agent's sessions on Temporal."""
+
+import asyncio
+import contextlib
+import importlib
+import inspect
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from rho_fsm._text import describe
+from rho_fsm.cli._terminal import complain
+from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.runtime import Agent
+
+
+@click.command("worker")
+@click.argument("factory", metavar="MODULE:FACTORY")
+@click.option("--temporal", required=True, metavar="HOST:PORT", help="The Temporal server.")
+@click.option(
+    "--postgres",
+    required=True,
+    metavar="URL",
+    envvar="DATABASE_URL",
+    show_envvar=True,
+    help="The database that sessions are kept in.",
+)
+@click.option("--task-queue", default="rho-fsm", show_default=True, metavar="NAME")
+def command(factory: str, temporal: str, postgres: str, task_queue: str) -> None:
+    """Serve an agent's sessions on Temporal.
+
+    FACTORY is a function with no arguments that returns the Agent. MODULE is also looked for in
+    the current folder.
+    """
+    asyncio.run(_work(factory, temporal, postgres, task_queue))
+
+
+async def _work(factory: str, temporal: str, postgres: str, task_queue: str) -> None:
+    from rho_fsm.integrations.temporal import serve
+
+    agent, leave = await _make_agent(factory), asyncio.Event()
+    async with contextlib.aclosing(agent), serve(agent, temporal, postgres, task_queue=task_queue):
+        loop = asyncio.get_running_loop()
+
+        def wind_up(number: int, frame: object) -> None:
+            signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+            loop.call_soon_threadsafe(leave.set)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, wind_up)
+        complain(f"serving {factory} on the task queue {task_queue!r} at {temporal}")
+        await leave.wait()
+        complain("finishing the calls under way; interrupt again to leave at once")
+
+
+async def _make_agent(target: str) -> Agent[Any]:
+    module_name, _, name = target.partition(":")
+    if not module_name or not name:
+        raise ConfigError(f"give the agent as MODULE:FACTORY, such as app:make, not {target!r}")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        hint = " (leave out the .py)" if module_name.endswith(".py") else ""
+        raise ConfigError(f"cannot import {module_name!r}{hint}: {describe(error)}") from None
+    factory = getattr(module, name, None)
+    if not callable(factory):
+        raise ConfigError(f"{module_name} has no function {name!r} to make the agent with")
+    try:
+        made = factory()
+        agent = await made if inspect.isawaitable(made) else made
+    except RhoError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{target}() failed: {describe(error)}") from None
+    if not isinstance(agent, Agent):
+        raise ConfigError(f"{target}() must return an Agent, not {type(agent).__name__}")
+    return agent

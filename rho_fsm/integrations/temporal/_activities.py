@@ -1,0 +1,187 @@
+"""What a worker does for workflows: the asyncio driver's own adapters, behind activities."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from attrs import evolve
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from rho_fsm._text import clip, describe
+from rho_fsm.codec import from_json
+from rho_fsm.core import Setup, State, codec, effects, inputs, outline_of
+from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.errors import RhoError, SessionError
+from rho_fsm.integrations.temporal import _wire
+from rho_fsm.integrations.temporal._relay import Relay
+from rho_fsm.integrations.temporal._sessions import OvertakenError
+from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.messages import AssistantMessage, ToolOutput, Usage
+from rho_fsm.runtime import _model_call, _tool_call
+from rho_fsm.runtime._adapters import Adapters
+from rho_fsm.runtime._tasks import CLEANUP_SECONDS, failed_outcome
+from rho_fsm.tools import ToolContext
+
+if TYPE_CHECKING:
+    from rho_fsm.integrations.temporal._database import Database
+
+T = TypeVar("T")
+CallEffect = TypeVar("CallEffect", effects.CheckCall, effects.RunTool)
+
+
+class Activities:
+    def __init__(self, adapters: Adapters, setup: Setup, database: "Database") -> None:
+        self._adapters, self._setup, self._database = adapters, setup, database
+
+    @property
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.open, self.append, self.call_model, self.check_call, self.run_tool]
+
+    @activity.defn(name=_wire.OPEN)
+    async def open(self, request: Json) -> RawValue:
+        def read() -> Json:
+            log = session.load_as_writer()
+            changed = request["known"] != [log[-1].id if log else None]
+            state = State(self._setup, outline_of(log if changed else ()))
+            return {"state": codec.dump(state), "changed": changed}
+
+        session = self._database.session(request["session"])
+        return _wire.payload(await _attend(self._database.call(read)))
+
+    @activity.defn(name=_wire.APPEND)
+    async def append(self, request: Json) -> None:
+        entries = cast(list[Entry], [from_json(entry) for entry in request["entries"]])
+        session = self._database.session(request["session"])
+        await _attend(self._database.call(session.append, entries))
+
+    @activity.defn(name=_wire.CALL_MODEL)
+    async def call_model(self, request: Json) -> RawValue:
+        effect = codec.load(request["effect"], effects.Effect)
+        if isinstance(effect, effects.CallModel):
+            effect = evolve(effect, toolset=self._setup.toolset.version)
+        relay, session_id = Relay(effect.id), request["session"]
+        session = self._database.session(session_id)
+
+        async def call() -> inputs.Outcome:
+            log = await self._database.call(session.load)
+            conversation = session.conversation(log, request["entry"])
+            return await _model_call.call_model(
+                self._adapters, conversation, effect, relay.add, session_id, session.request_cache
+            )
+
+        return await _answer(effect, call(), relay)
+
+    @activity.defn(name=_wire.CHECK_CALL)
+    async def check_call(self, request: Json) -> RawValue:
+        effect: effects.CheckCall = codec.load(request["effect"], effects.Effect)
+
+        async def check() -> inputs.Outcome:
+            return await _tool_call.check_call(self._adapters, await self._whole(effect, request))
+
+        return await _answer(effect, check(), Relay(effect.id))
+
+    @activity.defn(name=_wire.RUN_TOOL)
+    async def run_tool(self, request: Json) -> RawValue:
+        effect: effects.RunTool = codec.load(request["effect"], effects.Effect)
+        relay = Relay(effect.id)
+
+        def spend(usage: Usage) -> None:
+            relay.add(inputs.ToolSpent(effect.id, usage))
+            if context.budget is not None:
+                context.budget = max(context.budget - (usage.cost or 0.0), 0.0)
+
+        context: ToolContext[Any] = ToolContext(
+            deps=self._adapters.deps,
+            call_id=effect.call.id,
+            budget=effect.budget,
+            spend=spend,
+            update=lambda partial: relay.add(inputs.ToolProgress(effect.id, partial)),
+            caught_up=relay.caught_up,
+        )
+
+        async def run() -> inputs.Outcome:
+            try:
+                whole = await self._whole(effect, request)
+            except SessionError as error:
+                if activity.info().attempt > 1:  # An earlier attempt may have run it.
+                    raise
+                output = ToolOutput(f"This call was not run: {error}", is_error=True)
+                return inputs.ToolFinished(effect.id, output)
+            return await _tool_call.run_tool(self._adapters, whole, context)
+
+        def wind_up() -> float:
+            context.stopping = True
+            return self._adapters.policy.stop_grace
+
+        return await _answer(effect, run(), relay, wind_up)
+
+    async def _whole(self, effect: CallEffect, request: Json) -> CallEffect:
+        """The effect with its call's arguments, and for this worker's tools."""
+        session = self._database.session(request["session"])
+        log = await self._database.call(session.load)
+        reply = log[session.index_of(log, request["entry"])]
+        assert isinstance(reply, MessageEntry) and isinstance(reply.message, AssistantMessage)
+        call = next(call for call in reply.message.calls if call.id == effect.call.id)
+        return evolve(effect, call=call, toolset=self._setup.toolset.version)
+
+
+def _no_grace() -> float:
+    return 0
+
+
+class _SelfCancelledError(ApplicationError):
+    """The user's code raised `CancelledError`, though nothing had cancelled it."""
+
+
+async def _answer(
+    effect: effects.Effect,
+    work: Coroutine[Any, Any, inputs.Outcome],
+    relay: Relay,
+    wind_up: Callable[[], float] = _no_grace,
+) -> RawValue:
+    sending = asyncio.create_task(relay.send_until_cancelled())
+    try:
+        outcome = await _attend(work, wind_up)
+    except _SelfCancelledError as error:
+        outcome = failed_outcome(effect, error.message)
+    finally:
+        sending.cancel()
+    return _wire.payload({"progress": relay.batch(), "outcome": codec.dump(outcome)})
+
+
+async def _attend(work: Coroutine[Any, Any, T], wind_up: Callable[[], float] = _no_grace) -> T:
+    """Do `work` while showing that this worker lives. If cancelled, give it `wind_up()` seconds.
+
+    It fails only with a short message: Temporal would put a traceback in the history.
+    """
+    task, beating = asyncio.create_task(work), asyncio.create_task(_beat())
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([task], timeout=wind_up())
+        if task.cancel():
+            await asyncio.wait([task], timeout=CLEANUP_SECONDS)
+            why = "its worker was shut down" if activity.is_worker_shutdown() else "it was stopped"
+            raise ApplicationError(why) from None
+    finally:
+        beating.cancel()
+    if task.cancelled():
+        raise _SelfCancelledError("it was cancelled")
+    if error := task.exception():
+        raise ApplicationError(
+            clip(str(error) if isinstance(error, RhoError) else describe(error), 2000),
+            type=type(error).__name__,
+            non_retryable=isinstance(error, OvertakenError),
+        )
+    return task.result()
+
+
+async def _beat() -> None:
+    while True:
+        # Twice as often as the worker sends them, so that it always has one to send.
+        await asyncio.sleep(_wire.HEARTBEAT_SECONDS / 2)
+        activity.heartbeat()

@@ -1,0 +1,134 @@
+"""Inside the workflow: effects as activities and timers, and the answer for one that is lost."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from attrs import define, evolve
+from temporalio import exceptions, workflow
+from temporalio.common import RetryPolicy
+
+from rho_fsm import core
+from rho_fsm.core import Failure, State, codec, effects, inputs
+from rho_fsm.integrations.temporal import _wire
+from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.runtime._tasks import failed_outcome
+
+SILENCE = timedelta(seconds=15)  # After which a worker counts as lost.
+_NO_LIMIT = timedelta(days=365)  # Temporal wants one. Tools and the policy have their own.
+_ATTEMPTS_IF_REPEATABLE = 3
+
+
+@define
+class _Live:
+    effect: effects.Effect
+    task: "asyncio.Task[Any]"
+    repeatable: bool = False
+    cancelled: bool = False
+    heard: tuple[int, int] = (0, 0)  # The attempt, and how much of its progress.
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            self.task.cancel()
+
+
+class Effects:
+    def __init__(self, session_id: str, answer: Callable[[Json], None]) -> None:
+        self._session_id, self._answer = session_id, answer
+        self._live: dict[int, _Live] = {}
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._live)
+
+    def start(self, effect: effects.Effect, state: State) -> None:
+        if isinstance(effect, effects.Wait):
+            live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
+        elif isinstance(effect, effects.StopTools):
+            for each in self._live.values():
+                each.cancel()  # The activity takes it as the start of the tool's grace.
+            grace = effect.seconds + _wire.HEARTBEAT_SECONDS
+            live = _Live(effect, asyncio.create_task(workflow.sleep(grace)))
+        elif isinstance(effect, effects.CallModel | effects.Summarize):
+            live = self._activity(_wire.CALL_MODEL, effect, effect.leaf, repeatable=False)
+        else:  # The activity finds the arguments in the stored reply.
+            assert state.turn.reply is not None
+            bare = evolve(effect, call=evolve(effect.call, arguments={}, signature=None))
+            tool = state.setup.toolset.find(effect.call.name)
+            checks = isinstance(effect, effects.CheckCall)
+            name = _wire.CHECK_CALL if checks else _wire.RUN_TOOL
+            repeatable = checks or bool(tool and tool.idempotent)
+            live = self._activity(name, bare, state.turn.reply.id, repeatable)
+        self._live[effect.id] = live
+        live.task.add_done_callback(functools.partial(self._ended, effect.id))
+
+    def follow(self, state: State) -> None:
+        """Cancel what `state` no longer waits for."""
+        awaited = core.awaited(state)
+        for effect_id in [each for each in self._live if each not in awaited]:
+            self._live.pop(effect_id).cancel()
+
+    def hear(self, batch: Json) -> None:
+        """Take a batch of progress. It may overlap the one before, whose receipt was lost."""
+        live, attempt = self._live.get(batch["effect"]), batch["attempt"]
+        if live is None or attempt < live.heard[0]:
+            return
+        known = live.heard[1] if attempt == live.heard[0] else 0
+        new = batch["inputs"][max(known - batch["offset"], 0) :]
+        live.heard = attempt, known + len(new)
+        for input in new:
+            self._answer(input)
+
+    def _activity(
+        self, name: str, effect: effects.Effect, entry_id: str | None, repeatable: bool
+    ) -> _Live:
+        task = workflow.start_activity(
+            name,
+            _wire.payload(
+                {"session": self._session_id, "entry": entry_id, "effect": codec.dump(effect)}
+            ),
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=SILENCE,
+            retry_policy=RetryPolicy(maximum_attempts=_ATTEMPTS_IF_REPEATABLE if repeatable else 1),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        return _Live(effect, task, repeatable)
+
+    def _ended(self, effect_id: int, task: "asyncio.Task[Any]") -> None:
+        error = None if task.cancelled() else task.exception()
+        live = self._live.get(effect_id)
+        if live is None or task.cancelled():
+            return
+        if error:
+            self._answer(codec.dump(_outcome_of_failure(live, error)))
+        elif isinstance(live.effect, effects.Wait | effects.StopTools):
+            self._answer(codec.dump(inputs.TimerFired(effect_id)))
+        else:
+            self.hear(task.result()["progress"])
+            self._answer(task.result()["outcome"])
+        del self._live[effect_id]
+
+
+def _outcome_of_failure(live: _Live, error: BaseException) -> inputs.Outcome:
+    effect, why = live.effect, explain(error)
+    if isinstance(effect, effects.CallModel | effects.Summarize):
+        jitter = workflow.random().random()
+        failure = Failure("transient", f"the model call failed: {why}", jitter=jitter)
+        return inputs.ModelFailed(effect.id, failure)
+    # No activity of ours ends as cancelled, so this one was still waiting for a worker.
+    if isinstance(error.__cause__, exceptions.CancelledError) and not live.repeatable:
+        return inputs.NotStarted(effect.id)
+    return failed_outcome(effect, why)
+
+
+def explain(error: BaseException) -> str:
+    """Why an activity failed."""
+    cause = error.__cause__
+    if isinstance(cause, exceptions.ApplicationError):
+        return cause.message
+    return (
+        "it was stopped" if isinstance(cause, exceptions.CancelledError) else "its worker was lost"
+    )

@@ -1,0 +1,165 @@
+"""A client's line to one session's workflow: commands out, the feed in, across any outage."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, TypeVar
+
+from temporalio.api.enums.v1 import EventType
+from temporalio.client import Client, WorkflowQueryFailedError
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from rho_fsm.errors import ConfigError, RefusedError, SessionError
+from rho_fsm.integrations.temporal import _wire
+from rho_fsm.integrations.temporal._server import UnavailableError, may_pass
+from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Json
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.5
+_HISTORY_ROOM = 40 * 2**20  # Temporal ends a workflow whose history passes 50 MiB.
+
+
+class Link:
+    def __init__(self, client: Client, session_id: str, task_queue: str, patience: float) -> None:
+        self.name = uuid.uuid4().hex[:16]
+        self.patience = patience
+        self._client, self._session_id, self._task_queue = client, session_id, task_queue
+        self._handle = client.get_workflow_handle(_wire.workflow_id(session_id))
+        self._chain: str | None = None  # Tells this workflow from a later one of the same id.
+        self._changed = asyncio.Event()
+        self._ended = False
+
+    async def open(self) -> Json:
+        """Start the workflow unless it is running, and say where its feed stands."""
+
+        async def start() -> str:
+            await self._client.start_workflow(
+                _wire.WORKFLOW,
+                {"session": self._session_id},
+                id=self._handle.id,
+                task_queue=self._task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            )
+            return (await self._handle.describe()).task_queue
+
+        try:
+            task_queue = await asyncio.wait_for(start(), self.patience)
+        except (RPCError, TimeoutError) as error:
+            raise self._unreachable(error) from None
+        if task_queue != self._task_queue:
+            raise ConfigError(
+                f"session {self._session_id} is served on the task queue {task_queue!r}, "
+                f"not {self._task_queue!r}"
+            )
+        return await self.ask_for_worker()
+
+    async def ask_for_worker(self) -> Json:
+        try:
+            return await asyncio.wait_for(self.status(), self.patience)
+        except TimeoutError:
+            pass
+        try:
+            await asyncio.wait_for(self._handle.describe(), 2)
+        except (RPCError, TimeoutError) as error:
+            raise self._unreachable(error) from None
+        raise UnavailableError(
+            f"no worker answered on the task queue {self._task_queue!r} within "
+            f"{self.patience:g} s: start one with `rho-fsm worker`"
+        )
+
+    async def status(self) -> Json:
+        return (await self._read(None, 0, None))[0]
+
+    async def send(self, serial: int, letter: Json) -> None:
+        text = _wire.encode(letter)
+        if len(text) > PIECE_BYTES:
+            used = (await self._insist(self._handle.describe)).raw_info.history_size_bytes
+            if len(text) * 1.01 > (room := _HISTORY_ROOM - used):
+                raise RefusedError(
+                    f"the message takes {len(text):,} bytes, and the session's workflow has room "
+                    f"for {max(room, 0):,}: give large data to a tool by reference"
+                )
+        for index, start in enumerate(range(0, len(text), PIECE_BYTES)):
+            end = start + PIECE_BYTES
+            place = {"client": self.name, "serial": serial, "index": index}
+            piece = place | {"text": text[start:end], "more": end < len(text)}
+            await self._insist(self._handle.signal, _wire.COMMAND, piece)
+
+    async def records(self, position: int) -> AsyncGenerator[tuple[str, Any], None]:
+        """The feed from `position` on, for as long as the workflow lasts."""
+        watching = asyncio.create_task(self._watch())
+        partial, run_id = bytearray(), None
+        try:
+            while True:
+                self._changed.clear()
+                ended = self._ended
+                head, text = await self._read(position, len(partial), run_id)
+                *whole, rest = text.split(b"\n")
+                for line in whole:
+                    kind, value = json.loads(partial + line)
+                    position, partial = position + 1, bytearray()
+                    yield kind, value
+                partial += rest
+                if position < head["end"]:
+                    run_id = head.get("ask", run_id)
+                elif run_id:
+                    run_id = None
+                elif ended:
+                    raise self._gone()
+                else:
+                    await self._changed.wait()
+        finally:
+            watching.cancel()
+
+    async def _watch(self) -> None:
+        """A query cannot wait for news, but a read of the history can, and needs no worker."""
+        while not self._ended:
+            try:
+                async for event in self._handle.fetch_history_events(wait_new_event=True):
+                    if event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
+                        self._changed.set()
+                continued = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW
+                self._ended = event.event_type != continued
+            except RPCError:
+                await asyncio.sleep(_RETRY_SECONDS)
+            self._changed.set()
+
+    async def _read(
+        self, position: int | None, skip: int, run_id: str | None
+    ) -> tuple[Json, bytes]:
+        handle = self._client.get_workflow_handle(self._handle.id, run_id=run_id)
+        page: bytes = await self._insist(lambda: handle.query(_wire.READ, args=[position, skip]))
+        line, _, text = page.partition(b"\n")
+        head = json.loads(line)
+        self._chain = self._chain or head["chain"]
+        if head["chain"] != self._chain:
+            raise self._gone()
+        return head, text
+
+    async def _insist(self, call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        while True:
+            try:
+                # A query fails while a worker cannot replay, as when its database is away.
+                with contextlib.suppress(WorkflowQueryFailedError):
+                    return await call(*arguments)
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    raise self._gone() from None
+                if not may_pass(error):
+                    raise self._unreachable(error) from None
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _gone(self) -> SessionError:
+        return SessionError(
+            f"the workflow of session {self._session_id} was ended, or its history has expired. "
+            "What it stored is safe: connect again, and resume if a run was under way."
+        )
+
+    def _unreachable(self, error: Exception) -> UnavailableError:
+        address = self._client.service_client.config.target_host
+        why = str(error) or "it does not answer"
+        return UnavailableError(f"cannot use the Temporal server at {address}: {why}")

@@ -1,0 +1,65 @@
+"""Inside an activity: passing deltas and tool progress to the workflow, a batch at a time."""
+
+import asyncio
+import contextlib
+import itertools
+
+from temporalio import activity
+from temporalio.service import RPCError
+
+from rho_fsm import limits
+from rho_fsm.core import codec, inputs
+from rho_fsm.errors import SessionError
+from rho_fsm.integrations.temporal import _wire
+from rho_fsm.integrations.temporal._wire import Json
+
+_INTERVAL = 0.1
+_BATCHES_BETWEEN_LOOKS = 20
+
+
+class Relay:
+    def __init__(self, effect_id: int) -> None:
+        self._effect_id, self._info = effect_id, activity.info()
+        self._unsent: list[Json] = []
+        self._sent = 0
+
+    def add(self, progress: inputs.Progress) -> None:
+        """From any thread."""
+        self._unsent.append(codec.dump(progress))
+
+    async def caught_up(self) -> None:
+        while len(self._unsent) >= limits.STREAM_BACKLOG:
+            await asyncio.sleep(_INTERVAL)
+
+    def batch(self) -> Json:
+        """All that the workflow is not known to have. The last one goes with the outcome."""
+        return {
+            "effect": self._effect_id,
+            "attempt": self._info.attempt,
+            "offset": self._sent,
+            "inputs": self._unsent[:],
+        }
+
+    async def send_until_cancelled(self) -> None:
+        assert self._info.workflow_id is not None
+        handle = activity.client().get_workflow_handle(
+            self._info.workflow_id, run_id=self._info.workflow_run_id
+        )
+        interval = _INTERVAL
+        for count in itertools.count(1):
+            await asyncio.sleep(interval)
+            while not self._unsent:
+                await asyncio.sleep(_INTERVAL)
+            with contextlib.suppress(RPCError, SessionError):  # The next batch then has it all.
+                batch = self.batch()
+                await handle.signal(_wire.PROGRESS, _wire.payload(batch))
+                del self._unsent[: len(batch["inputs"])]
+                self._sent += len(batch["inputs"])
+                if count % _BATCHES_BETWEEN_LOOKS == 0 or interval > _INTERVAL:
+                    info = (await handle.describe()).raw_info
+                    interval = interval_at(info.history_length, info.history_size_bytes)
+
+
+def interval_at(events: int, size: int) -> float:
+    """A workflow cannot continue as new amid an activity, so a full history gets fewer batches."""
+    return _INTERVAL * 2 ** max(_wire.fullness(events, size) - 1, 0)

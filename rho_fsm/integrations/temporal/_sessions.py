@@ -1,0 +1,79 @@
+"""A worker's side of the session store. No lock outlasts an activity, so any worker can go on."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rho_fsm.codec import to_json
+from rho_fsm.core import Conversation
+from rho_fsm.entries import Entry
+from rho_fsm.errors import SessionError
+from rho_fsm.sessions import SessionStore
+
+
+class OvertakenError(SessionError):
+    """The log is not the one that the workflow knows. Trying again cannot help."""
+
+
+class Session:
+    """What a worker keeps between a session's activities, so that each reads only what is new."""
+
+    def __init__(self, store: SessionStore) -> None:
+        self.request_cache: dict[Any, Any] = {}
+        self._store = store
+        self._conversation = Conversation()
+        self._mutex = threading.Lock()
+
+    def load(self) -> Sequence[Entry]:
+        with self._mutex:
+            return self._store.load()
+
+    def load_as_writer(self) -> Sequence[Entry]:
+        with self._locked() as log:
+            return log
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """Does nothing if an earlier attempt has landed."""
+        with self._locked() as log:
+            parent = entries[0].parent_id
+            later = log[0 if parent is None else self.index_of(log, parent) + 1 :]
+            if not later:
+                self._store.append(entries)
+            elif list(map(to_json, later[: len(entries)])) != list(map(to_json, entries)):
+                raise OvertakenError(
+                    f"another writer added to session {self._store.session_id} during this run"
+                )
+
+    def conversation(self, log: Sequence[Entry], leaf: str | None) -> Conversation:
+        """The log up to `leaf`, with the messages already built from it if it has only grown."""
+        wanted = log[: 0 if leaf is None else self.index_of(log, leaf) + 1]
+        known = self._conversation.entries
+        new = wanted[len(known) :]
+        in_line = known and all(
+            child.parent_id == parent.id
+            for parent, child in zip([known[-1], *new], new, strict=False)
+        )
+        if in_line and len(known) <= len(wanted) and wanted[len(known) - 1] is known[-1]:
+            known += new
+        else:
+            self._conversation = Conversation(wanted)
+        return self._conversation
+
+    def index_of(self, log: Sequence[Entry], entry_id: str) -> int:
+        for index in reversed(range(len(log))):
+            if log[index].id == entry_id:
+                return index
+        raise OvertakenError(
+            f"session {self._store.session_id} has no entry {entry_id} in this worker's database: "
+            "it was deleted, or the workers do not share one database"
+        )
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Sequence[Entry]]:
+        with self._mutex:
+            self._store.lock()
+            try:
+                yield self._store.load()
+            finally:
+                self._store.unlock()

@@ -1,0 +1,48 @@
+"""What clients, workflows and activities agree on. Stored histories hold these names."""
+
+import json
+from typing import Any, Final, TypeAlias
+
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+
+Json: TypeAlias = dict[str, Any]
+
+TASK_QUEUE: Final = "rho-fsm"
+WORKFLOW: Final = "rho-fsm.session"
+
+COMMAND: Final = "command"  # A signal from a client.
+PROGRESS: Final = "progress"  # A signal from an activity.
+READ: Final = "read"  # A query.
+
+OPEN: Final = "rho-fsm.open"
+APPEND: Final = "rho-fsm.append"
+CALL_MODEL: Final = "rho-fsm.call_model"
+CHECK_CALL: Final = "rho-fsm.check_call"
+RUN_TOOL: Final = "rho-fsm.run_tool"
+
+# Temporal refuses a payload over 2 MiB. Clients have no database, so they send and read in pieces.
+PIECE_BYTES: Final = 256 * 1024
+# An activity learns that it is cancelled only from the answer to a heartbeat.
+HEARTBEAT_SECONDS: Final = 0.5
+# A workflow continues as new at its first chance once its history is this long, or this large.
+HISTORY_EVENTS: Final = 1_000
+HISTORY_BYTES: Final = 2 * 2**20
+
+
+def workflow_id(session_id: str) -> str:
+    return f"rho-fsm-{session_id}"
+
+
+def fullness(events: int, size: int) -> float:
+    """A history's measure, on which 1 is the point to continue as new."""
+    return max(events / HISTORY_EVENTS, size / HISTORY_BYTES)
+
+
+def encode(data: Any) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+def payload(data: Any) -> RawValue:
+    """Temporal's own converter would sort the keys, and so reorder a call's arguments."""
+    return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=encode(data).encode()))
