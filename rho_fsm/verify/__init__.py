@@ -1,5 +1,6 @@
 """The invariants, as a monitor for any run and as an exploration of every run."""
 
+from rho_fsm.verify._check import TraceLine, TraceReport, TraceViolation, check_trace
 from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._explore import Counterexample, Invariant, Report, verify
 from rho_fsm.verify._monitor import Monitor, check_context
@@ -17,7 +18,11 @@ __all__ = [
     "Monitor",
     "Report",
     "Scenario",
+    "TraceLine",
+    "TraceReport",
+    "TraceViolation",
     "Violation",
     "check_context",
+    "check_trace",
     "verify",
 ]

@@ -1,5 +1,6 @@
 """The eight invariants that events alone can show. It shares no logic with the core."""
 
+import codecs
 import zlib
 from typing import Literal
 
@@ -16,7 +17,8 @@ _NO_TEXT = (0, 0)
 
 def _fold(digest: tuple[int, int], text: str) -> tuple[int, int]:
     """A checksum and a length stand for the text, so that memory does not grow with a reply."""
-    data = text.encode("utf-16-le", "surrogatepass")  # A pair split over two deltas adds up too.
+    # In UTF-16, a pair split over two deltas adds up too.
+    data, _ = codecs.utf_16_le_encode(text, "surrogatepass")
     return zlib.crc32(data, digest[0]), digest[1] + len(data)
 
 
@@ -53,36 +55,36 @@ class EventMonitor:
     owes_model_change: bool = False
 
     def see(self, event: events.Event) -> None:
-        match event:
-            case events.MessageUpdate():
+        match event.type:  # Faster than matching classes, which `check` feels.
+            case "message_update":
                 self._update(event)
-            case events.MessageStart(entry):
-                self._start_message(entry)
-            case events.MessageEnd(entry):
-                self._end_message(entry)
-            case events.ToolApprovalRequest():
+            case "message_start":
+                self._start_message(event.entry)
+            case "message_end":
+                self._end_message(event.entry)
+            case "tool_approval_request":
                 self._move_call(event, ("announced",), "asked")
-            case events.ToolExecutionStart():
+            case "tool_execution_start":
                 self._move_call(event, ("announced", "asked"), "started")
-            case events.ToolExecutionUpdate():
+            case "tool_execution_update":
                 self._move_call(event, ("started",), "started")
-            case events.ToolExecutionEnd():
+            case "tool_execution_end":
                 self._move_call(event, ("started",), "ended")
-            case events.TurnStart(number):
-                self._start_turn(number)
-            case events.TurnEnd():
+            case "turn_start":
+                self._start_turn(event.turn)
+            case "turn_end":
                 self._end_turn(event)
-            case events.AgentStart():
+            case "agent_start":
                 self._start_run()
-            case events.AgentEnd(reason):
-                self._end_run(reason)
-            case events.Retry():
+            case "agent_end":
+                self._end_run(event.reason)
+            case "retry":
                 self._retry(event)
-            case events.ModelChange():
+            case "model_change":
                 self.owes_model_change = False
-            case events.CompactionStart(reason):
-                self._start_compaction(reason)
-            case events.Compaction() | events.CompactionSkipped():
+            case "compaction_start":
+                self._start_compaction(event.reason)
+            case "compaction" | "compaction_skipped":
                 expect(self.compacting, "compaction-brackets", "a compaction_start before this")
                 self.compacting = False
 

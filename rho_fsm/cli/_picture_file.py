@@ -1,0 +1,48 @@
+"""Writing what `diagram` and `view` draw."""
+
+import contextlib
+import io
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from rho_fsm.errors import ConfigError
+
+OUTPUT = click.Path(dir_okay=False, allow_dash=True, readable=False, path_type=Path)
+STDOUT = Path("-")
+
+
+def refuse_to_overwrite(trace: BinaryIO, output: Path) -> None:
+    if output == STDOUT or not output.is_file():
+        return
+    with contextlib.suppress(io.UnsupportedOperation):  # A stream with no file behind it.
+        if os.path.samestat(os.fstat(trace.fileno()), output.stat()):
+            raise ConfigError(f"{output} is the trace itself: give -o another file")
+
+
+def write_whole(content: bytes, output: Path) -> None:
+    """A file gets all of `content`, or stays as it was."""
+    if output == STDOUT:
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+    elif output.exists() and not output.is_file():  # A pipe or a device.
+        output.write_bytes(content)
+    else:
+        try:
+            _replace(content, Path(os.path.realpath(output)))
+        except OSError as error:
+            raise ConfigError(f"cannot write {output}: {error.strerror}") from None
+
+
+def _replace(content: bytes, target: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".rho-fsm-") as folder:
+        draft = Path(folder, "draft")
+        draft.write_bytes(content)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)

@@ -1,0 +1,162 @@
+"""Holding a trace against the event invariants, with a monitor for each session under way."""
+
+from collections import OrderedDict, deque
+
+from attrs import define, field, frozen
+
+from rho_fsm.errors import FormatError
+from rho_fsm.events import AgentEnd, AgentStart
+from rho_fsm.verify._event_monitor import EventMonitor
+from rho_fsm.verify._pi_order import PiOrder
+from rho_fsm.verify._summary import summary
+from rho_fsm.verify._trace import Record, Source, read_trace
+from rho_fsm.verify._violation import Violation
+
+_BEFORE, _AFTER = 4, 2  # Events shown around a violation.
+_LISTED = 100
+_RESTING = 64  # Sessions between runs that are remembered, only to show their last events.
+
+
+@frozen
+class TraceLine:
+    line: int
+    type: str
+    summary: str
+
+
+@frozen
+class TraceViolation:
+    """`context` is the session's events around `line`. With `at_end`, the trace stops too soon."""
+
+    line: int
+    session_id: str | None
+    invariant: str
+    expected: str
+    at_end: bool
+    context: list[TraceLine]
+
+
+@define
+class TraceReport:
+    events: int = 0
+    runs: int = 0
+    violation_count: int = 0
+    violations: list[TraceViolation] = field(factory=list)  # The first hundred.
+
+    @property
+    def ok(self) -> bool:
+        return not self.violation_count
+
+
+def check_trace(source: Source, *, partial: bool = False) -> TraceReport:
+    """Check a trace, ours or pi's, given as a path or a binary file.
+
+    With `partial` it may end inside a run. Raises `FormatError` if it cannot be read as a trace.
+    """
+    checker = Checker(_LISTED)
+    for record in read_trace(source):
+        checker.see(record)
+    return checker.finish(partial)
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.recent: deque[Record] = deque(maxlen=_BEFORE + 1)
+        self.unfinished: list[TraceViolation] = []  # Those that want more context.
+        self.restart()
+
+    def restart(self) -> None:
+        self.monitor = EventMonitor()
+        self.pi_order = PiOrder(self.monitor)
+        self.pi: bool | None = None
+        # After a violation the rest of the run would only echo it, so it is passed over.
+        self.broken = False
+
+    def see(self, record: Record) -> None:
+        if isinstance(record.event, AgentStart):
+            self.pi = None
+        elif self.pi != record.pi:
+            if self.pi is not None and self.monitor.in_run:
+                writer = "pi" if self.pi else "rho-fsm"
+                raise FormatError(f"this {record.data['type']} is not as {writer} writes it")
+            self.pi = record.pi
+        if record.pi:
+            self.pi_order.see(record.data, record.event)
+        elif record.event is not None:
+            self.monitor.see(record.event)
+
+    @property
+    def resting(self) -> bool:
+        """Whether a new session would judge what follows in the same way."""
+        return not (self.broken or self.pi_order.attempt) and self.monitor == _AT_REST
+
+
+_AT_REST = EventMonitor()
+
+
+class Checker:
+    def __init__(self, listed: float) -> None:
+        self._listed = listed
+        self._report = TraceReport()
+        self._active: dict[str | None, _Session] = {}
+        self._resting: OrderedDict[str | None, _Session] = OrderedDict()
+
+    def see(self, record: Record) -> None:
+        name, kind = record.session_id, type(record.event)
+        session = self._active.get(name)
+        if session is None:
+            session = self._active[name] = self._resting.pop(name, None) or _Session()
+        self._report.events += 1
+        self._report.runs += kind is AgentStart
+        session.recent.append(record)
+        if session.unfinished:
+            self._add_context(session, record)
+        if not session.broken:
+            try:
+                session.see(record)
+            except Violation as violation:
+                self._note(session, violation, at_end=False)
+                session.broken = True
+            except FormatError as error:
+                raise FormatError(f"line {record.line}: {error}") from None
+        if session.broken and kind in (AgentStart, AgentEnd):
+            session.restart()
+            if kind is AgentStart:
+                session.see(record)
+        if not session.monitor.in_run and session.resting:
+            self._resting[name] = self._active.pop(name)
+            if len(self._resting) > _RESTING:
+                self._resting.popitem(last=False)
+
+    def finish(self, partial: bool) -> TraceReport:
+        for session in self._active.values():
+            if not partial and not session.broken:
+                try:
+                    session.monitor.finish()
+                except Violation as violation:
+                    self._note(session, violation, at_end=True)
+        self._report.violations.sort(key=lambda violation: violation.line)
+        return self._report
+
+    def _note(self, session: _Session, violation: Violation, at_end: bool) -> None:
+        self._report.violation_count += 1
+        if len(self._report.violations) < self._listed:
+            last, context = session.recent[-1], [_shown(record) for record in session.recent]
+            found = TraceViolation(
+                last.line, last.session_id, violation.invariant, violation.expected, at_end, context
+            )
+            self._report.violations.append(found)
+            session.unfinished.append(found)
+
+    def _add_context(self, session: _Session, record: Record) -> None:
+        for found in session.unfinished:
+            found.context.append(_shown(record))
+        session.unfinished = [
+            found
+            for found in session.unfinished
+            if sum(shown.line > found.line for shown in found.context) < _AFTER
+        ]
+
+
+def _shown(record: Record) -> TraceLine:
+    return TraceLine(record.line, record.data["type"], summary(record))

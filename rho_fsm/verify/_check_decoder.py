@@ -1,0 +1,94 @@
+"""`read_lines` and `from_json` at several times their speed, for what is well formed.
+
+Whatever is not goes to those two, so they alone decide what is refused, and in which words.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, BinaryIO, cast
+
+import attrs
+import msgspec
+
+from rho_fsm import events, limits
+from rho_fsm._jsonl import read_lines
+from rho_fsm._pi import Json, read_entry
+from rho_fsm.codec import EVENT_TYPES, from_json
+from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
+from rho_fsm.errors import FormatError
+
+_RECENT = 64
+
+
+def decoded_lines(file: BinaryIO) -> Iterator[tuple[int, Any]]:
+    decode, most = msgspec.json.Decoder().decode, limits.SESSION_LINE_BYTES
+    for number, line in enumerate(iter(partial(file.readline, most + 1), b""), 1):
+        if len(line) > most:
+            raise FormatError(f"line {number} is longer than {most:,} bytes")
+        try:
+            yield number, decode(line)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            for _, value in read_lines(io.BytesIO(line)):
+                if isinstance(value, FormatError):
+                    raise FormatError(f"line {number}: {value}") from None
+                yield number, value
+
+
+class _TurnEnd(msgspec.Struct):
+    turn: int
+    entry: Any
+    tool_results: list[Any]
+    error: str | None
+
+
+def _plain_reader(kind: Any) -> Callable[[Json], Any]:
+    """msgspec keeps what it learns of a struct, but studies an attrs class anew each time."""
+    twin = msgspec.defstruct(kind.__name__, [(each.name, each.type) for each in attrs.fields(kind)])
+    convert, values = msgspec.convert, msgspec.structs.astuple
+    return lambda data: kind(*values(convert(data, twin)))
+
+
+_PLAIN_READERS = {
+    name: _plain_reader(kind) for name, kind in EVENT_TYPES.items() if not hasattr(kind, "entry")
+}
+
+
+class EventDecoder:
+    def __init__(self) -> None:
+        self._recent: dict[str, Entry] = {}
+        self._readers: dict[str, Callable[[Json], Any]] = {
+            **_PLAIN_READERS,
+            "message_start": lambda data: events.MessageStart(self._told(data["entry"])),
+            "message_end": lambda data: events.MessageEnd(self._told(data["entry"])),
+            "turn_end": self._turn_end,
+            "compaction": from_json,
+        }
+
+    def decode(self, kind: str, data: Json) -> events.Event:
+        try:
+            event: events.Event = self._readers[kind](data)
+        except (msgspec.ValidationError, ValueError, KeyError, TypeError):
+            event = cast(events.Event, from_json(data))
+        return event
+
+    def _turn_end(self, data: Json) -> events.TurnEnd:
+        end = msgspec.convert(data, _TurnEnd)
+        reply = None if end.entry is None else self._message(end.entry)
+        return events.TurnEnd(end.turn, reply, [*map(self._message, end.tool_results)], end.error)
+
+    def _message(self, data: Json) -> MessageEntry:
+        if isinstance(entry := self._told(data), MessageEntry):
+            return entry
+        raise TypeError
+
+    def _told(self, data: Json) -> MessageEntry | NoticeEntry:
+        """An entry comes up to three times: at its start, at its end and at its turn's."""
+        entry = self._recent.get(data["id"])
+        if entry is None or entry.source != data:
+            if len(self._recent) == _RECENT:
+                self._recent.clear()
+            entry = self._recent[data["id"]] = read_entry(data)
+        if isinstance(entry, (MessageEntry, NoticeEntry)):
+            return entry
+        raise TypeError

@@ -1,0 +1,50 @@
+import os
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from rho_fsm import draw
+from rho_fsm.cli import main
+from tests.verify.traces import PI
+
+TRACE = PI["pi-aborted"]
+
+
+def view(*arguments, input=None):
+    return CliRunner().invoke(main, ["view", *map(str, arguments)], input=input)
+
+
+def test_it_writes_one_page_and_needs_no_graphviz(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert view(TRACE, "-o", page := tmp_path / "page.html").exit_code == 0
+    assert list(tmp_path.iterdir()) == [page]
+    assert page.read_text() == draw.page(TRACE, title=TRACE.name)
+
+
+def test_it_reads_standard_input_and_replaces_a_page_with_its_mode(tmp_path):
+    (page := tmp_path / "page.html").write_text("old")
+    page.chmod(0o600)
+    assert view("-", "-o", page, input=TRACE.read_bytes()).exit_code == 0
+    assert page.read_text().startswith("<!doctype html>")
+    assert page.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_the_trace_is_never_overwritten_under_any_name(link, tmp_path):
+    trace = shutil.copy(TRACE, tmp_path / "trace.jsonl")
+    link(trace, alias := tmp_path / "page.html")
+    assert view(trace, "-o", alias).exit_code == view(trace, "-o", trace).exit_code == 2
+    assert trace.read_bytes() == TRACE.read_bytes()
+
+
+def test_a_failure_leaves_the_old_page(tmp_path):
+    (page := tmp_path / "page.html").write_text("old")
+    result = view("-", "-o", page, input=TRACE.read_bytes() + b"oops\n")
+    assert result.exit_code == 2 and "line 33" in result.stderr
+    assert page.read_text() == "old"
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    result = view(TRACE, "-o", page := tmp_path / "missing" / "page.html")
+    assert result.exit_code == 2 and f"cannot write {page}" in result.stderr
