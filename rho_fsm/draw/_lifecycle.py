@@ -68,12 +68,18 @@ def _initial() -> str:
     return next(str(state.id) for state in Lifecycle.states if state.initial)
 
 
+def _on_spine(edge: Edge) -> bool:
+    return (edge.source, edge.target) in itertools.pairwise(_SPINE)
+
+
 def _mermaid() -> str:
     lines = ["direction LR"]
     for phase in phases():
         lines += [f"{phase} : {text}" for text in (phase, *EVENTS[phase])]
     lines.append(f"[*] --> {_initial()}")
-    lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in edges()]
+    # Mermaid lays the phases out in the order in which the edges reach them.
+    ordered = sorted(edges(), key=_on_spine, reverse=True)
+    lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in ordered]
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -108,7 +114,7 @@ def _dot_node(phase: str) -> str:
 
 
 def _dot_edge(edge: Edge) -> str:
-    usual = (edge.source, edge.target) in itertools.pairwise(_SPINE)
+    usual = _on_spine(edge)
     color = INK if usual else COLORS[edge.source]
     returns = any((other.target, other.source) == edge[:2] for other in edges())
     style = "weight=50 penwidth=2.2" if usual else f"weight={3 if returns else 1} penwidth=1.2"

@@ -8,10 +8,12 @@ from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.verify._trace import Record
 
+_JOINERS = "\u200c\u200d"  # Emoji and several scripts need these.
+
 
 def excerpt(text: str, width: int = 100) -> str:
     line = " ".join(text[: 8 * width].split())
-    shown = "".join([char if char.isprintable() else ascii(char)[1:-1] for char in line])
+    shown = "".join([c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in line])
     return shown if len(shown) <= width and len(text) <= 8 * width else shown[: width - 1] + "…"
 
 
