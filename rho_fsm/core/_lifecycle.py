@@ -29,6 +29,12 @@ def _(function: Callable[[Draft], Any]) -> Callable[[Draft], Any]:
     return callback
 
 
+def ready_for_model(draft: Draft) -> bool:
+    return not (
+        run.must_halt(draft) or batch.calls_unanswered(draft) or compaction.over_threshold(draft)
+    )
+
+
 class Lifecycle(StateChart[Draft]):
     allow_event_without_transition = False
     catch_errors_as_events = False
@@ -43,10 +49,10 @@ class Lifecycle(StateChart[Draft]):
     turn_end = State(enter=_(run.end_turn))
     ended = State(enter=_(run.end))
 
+    turn_start.to(streaming, cond=_(ready_for_model))  # The usual way first: each try costs time.
     turn_start.to(turn_end, cond=_(run.must_halt))
     turn_start.to(tools_running, cond=_(batch.calls_unanswered))
     turn_start.to(compacting, cond=_(compaction.over_threshold))
-    turn_start.to(streaming, cond=_(run.may_call_model))
 
     turn_end.to(turn_start, cond=_(run.more_to_do))
     turn_end.to(ended, cond=_(run.has_end_reason))

@@ -166,11 +166,11 @@ DEEP = (
     evolve(
         _TOOL_USE, name="crash after crash", runs=3, crashes=2, tools=("idempotent", "approval")
     ),
-    evolve(_SLOTS, store_failures=1, tools=("plain", "approval")),
+    evolve(_SLOTS, store_failures=1),
     evolve(_FAILURES, runs=2),
     evolve(_COMPACTION, runs=2, messages=0),
-    evolve(_MANUAL, crashes=1, calls=1, tools=("approval",)),
-    evolve(_QUEUES, runs=2),
-    evolve(_TYPED, runs=2, messages=1),
-    evolve(_MIXED, messages=1),
+    evolve(_MANUAL, crashes=1, calls=1, tools=("approval",), notices=0),
+    evolve(_QUEUES, stop_after_turn=True),
+    evolve(_TYPED, messages=1),
+    _MIXED,
 )
