@@ -10,7 +10,7 @@ from attrs import evolve
 from rho_fsm._text import mend
 from rho_fsm.core import inputs
 from rho_fsm.entries import Entry
-from rho_fsm.errors import ConfigError
+from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
 from rho_fsm.messages import ImageSource, ToolOutput, load_images
 from rho_fsm.model import Provider
@@ -26,9 +26,9 @@ from rho_fsm.runtime._adapters import (
 )
 from rho_fsm.runtime._driver import Driver, Subscriber
 from rho_fsm.runtime._job import Job
+from rho_fsm.runtime._loops import running_loop
 from rho_fsm.runtime._models import Models
 from rho_fsm.runtime._result import Output, Result, Tally
-from rho_fsm.runtime._tasks import running_loop
 from rho_fsm.sessions import FileStore, MemoryStore, SessionStore
 from rho_fsm.tools import Tool, ToolContext, tool
 from rho_fsm.tools._function import Options, as_tool
@@ -148,9 +148,11 @@ class Agent(Generic[Output]):
                 if self._driver.on_this_loop:
                     await self._driver.leave_loop()
 
-        if running_loop():
-            return _loops.run_in_thread(run(), interrupt=self.stop)
-        return _loops.run_blocking(run())
+        if not running_loop():
+            return _loops.run_blocking(run())
+        if self._driver.on_this_loop and not self._driver.settled:
+            raise RefusedError("the agent is busy on the loop that run_sync would block: await run")
+        return _loops.run_in_thread(run(), interrupt=self.stop)
 
     async def resume(
         self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
@@ -163,11 +165,11 @@ class Agent(Generic[Output]):
 
     def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> _runs.EventStream:
         """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        return _runs.EventStream(self._driver, _prompt(text, images), Job(Tally(), read=True))
+        return _runs.EventStream(self._driver, _prompt(text, images), Job(read=True))
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
         """Summarise the older part of the context now. Returns the event that says how it went."""
-        job = Job(Tally())
+        job = Job()
         command = inputs.Compact(_optional_text(instructions, "instructions"))
         await _runs.complete(self._driver, command, job)
         assert job.compaction is not None

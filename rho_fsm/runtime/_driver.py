@@ -13,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from rho_fsm import core, limits
 from rho_fsm._text import describe
@@ -23,11 +23,11 @@ from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.events import Event
 from rho_fsm.runtime._adapters import Adapters
 from rho_fsm.runtime._job import Job
-from rho_fsm.runtime._loops import Waiters, run_blocking, run_now, stamped
-from rho_fsm.runtime._tasks import Tasks, running_loop
+from rho_fsm.runtime._keeper import Keeper
+from rho_fsm.runtime._loops import Waiters, run_blocking, run_now, running_loop, stamped
+from rho_fsm.runtime._tasks import Tasks
 from rho_fsm.sessions import SessionStore
 
-T = TypeVar("T")
 Subscriber: TypeAlias = Callable[[str, Event], object]
 # Sees each step before its events are told: the state before, the input, the step, the time.
 Observer: TypeAlias = Callable[[State, inputs.Input, Step, float], object]
@@ -53,9 +53,9 @@ class Driver:
         self._inbox: deque[tuple[inputs.Input, Job | None]] = deque()
         self._unstarted: deque[effects.Effect] = deque()
         self._working = False
-        self._worker: asyncio.Task[None] | None = None
+        self._pauses = False  # The job's choice, which holds for the runs that follow on from it.
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._locked = self._store_failed = False
+        self._keeper = Keeper(store)
         self._waiters = Waiters()
 
     # What callers use
@@ -70,6 +70,8 @@ class Driver:
                 raise RefusedError(why)
             if job and self.running:
                 raise RefusedError("the agent is busy: wait for it, or use steer or follow_up")
+            if job:
+                self._loop = running_loop()
             self._inbox.append((stamped(command), job))
             at_once = self.failure is None and not self._working
         self.kick()
@@ -109,12 +111,13 @@ class Driver:
     def running(self) -> bool:
         """A run or a compaction is under way, or about to be."""
         with self._mutex:
-            waiting = list(self._inbox)
-            return self.state.phase != "idle" or any(isinstance(i, _BEGIN) for i, _ in waiting)
+            busy = self.state.phase != "idle"
+            return busy or any(isinstance(input, _BEGIN) for input, _ in list(self._inbox))
 
     @property
     def backlogged(self) -> bool:
-        return len(self._inbox) >= limits.STREAM_BACKLOG or bool(self.job and self.job.backlogged)
+        job = self.job  # Tools' threads ask too.
+        return len(self._inbox) >= limits.STREAM_BACKLOG or bool(job and job.backlogged)
 
     def reader_behind(self) -> Awaitable[None] | None:
         return self.job.caught_up() if self.job and self.job.backlogged else None
@@ -125,18 +128,22 @@ class Driver:
             self._forget_dead_loop()
             return self.state.phase == "idle" and not (self._working or self._inbox)
 
-    async def settle(self) -> None:
-        """Wait until the agent is idle, has stored everything, and its tasks have let go."""
+    async def until(self, holds: Callable[[], bool]) -> None:
+        """Wait for a condition, which is looked at again whenever the agent has been idle."""
         while True:
             with self._mutex:
-                change = None if self.settled else self._waiters.add()
-            if change:
-                self.kick()
-                await change
-            elif self.tasks.winding_up:
-                await self.tasks.wind_up()
-            else:
-                return
+                if holds():
+                    return
+                change = self._waiters.add()
+            self.kick()
+            await change
+
+    async def settle(self) -> None:
+        """Wait until the agent is idle, has stored everything, and its tasks have let go."""
+        await self.until(lambda: self.settled)
+        while self.tasks.winding_up:
+            await self.tasks.wind_up()
+            await self.until(lambda: self.settled)
 
     async def leave_loop(self) -> None:
         """Settle, and see to it that nothing more is sent to this loop, which is about to close."""
@@ -153,14 +160,12 @@ class Driver:
 
     async def load(self) -> None:
         """Read a remote store's log, if that could not be done without blocking a loop."""
-        if not self.loaded and self.settled:
-            self._working = True
-            try:
-                self.adopt(await self._call_store(self.store.load))
-            finally:
-                self._working = False
-                self._waiters.wake()
-                self.kick()
+        await self.until(lambda: self.loaded or self.settled)
+        if not self.loaded:
+            self.command(inputs.Load(self.state.outline), job := Job())
+            await self.until(lambda: job.over)
+            if job.error:
+                raise job.error
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         own = functools.partial(subscriber)  # The same function may subscribe twice.
@@ -185,6 +190,7 @@ class Driver:
             self.conversation = Conversation(entries)
             load = inputs.Load(core.outline_of(entries))
             self._commit(load, core.step(self.state, load))
+        self._wake()
 
     # Getting the work done on the right thread
 
@@ -194,19 +200,19 @@ class Driver:
             if self._working or not self._inbox:
                 return
             idle = self.state.phase == "idle"
-            if idle and here:
-                self._loop = here
-            elif (not idle and here is not self._loop) or (idle and self._needs_loop()):
+            if idle and here and not any(job for _, job in list(self._inbox)):
+                self._loop = here  # A job stays on the loop where its owner waits.
+            if not self._may_step_here():
                 self._hand_over(idle)
                 return
             self._working = True
-        if here and self.store.remote:
-            self._worker = here.create_task(self._work())
-        else:
-            run_now(self._work())
+        run_now(self._work())
 
-    def _needs_loop(self) -> bool:
-        return isinstance(self._inbox[0][0], _BEGIN)
+    def _may_step_here(self) -> bool:
+        if self._loop and self.on_this_loop:
+            return True
+        input, job = self._inbox[0]
+        return self.state.phase == "idle" and not (job or isinstance(input, _BEGIN))
 
     def _hand_over(self, idle: bool) -> None:
         if self._loop and (self._loop.is_running() or not idle):
@@ -224,25 +230,30 @@ class Driver:
     def _start_over(self, error: BaseException) -> None:
         """As after a crash: keep only the log, from which the next run recovers."""
         setup = self.state.queues.setup or self.state.setup
-        self.state = State(setup, core.outline_of(self.conversation.entries))
+        outline = core.outline_of(self.conversation.entries)
+        self.state = State(setup, outline, last_effect=self.state.last_effect)
         self.tasks.follow(self.state)
         for job in filter(None, [self.job, *(job for _, job in self._inbox)]):
             job.end(error)
         self._inbox.clear()
         self._unstarted.clear()
-        if self._locked:
-            with contextlib.suppress(Exception):
-                self.store.unlock()
-        self.job, self._working, self._locked = None, False, False
-        self._waiters.wake()
+        self._keeper.unlock_now()
+        self.job, self._working, self._pauses = None, False, False
+        self._wake()
+
+    def _wake(self) -> None:
+        with self._mutex:
+            self._waiters.wake()
 
     # The work
 
     async def _work(self) -> None:
-        """Suspends only for a remote store, so that otherwise `run_now` can run it."""
+        """Suspends only for a remote store."""
         try:
             while await self._do_next():
                 pass
+        except GeneratorExit:  # Its loop is closed, and by now another may be at work.
+            raise
         except BaseException as error:
             with self._mutex:
                 self._start_over(error)
@@ -252,9 +263,10 @@ class Driver:
 
     async def _do_next(self) -> bool:
         idle = self.state.phase == "idle"
-        if idle and self._locked and (self._store_failed or not self._inbox):
-            await self._unlock()
-        elif self._inbox and not (idle and self._needs_loop() and not running_loop()):
+        if idle and self._keeper.locked and (self._keeper.in_doubt or not self._inbox):
+            self.adapters.forget_toolsets_before(self.state.setup.toolset.version)
+            await self._keeper.unlock()
+        elif self._inbox and self._may_step_here():
             await self._take(*self._inbox[0])
         elif self._unstarted:
             effect = self._unstarted.popleft()
@@ -262,36 +274,43 @@ class Driver:
                 self.tasks.start(effect)
             else:
                 self.answer(inputs.NotStarted(effect.id))
-        elif self.job and self.job.pauses and core.blocked_on_approval(self.state):
+        elif self._pauses and core.blocked_on_approval(self.state):
             self.answer(inputs.Pause())
         else:
             with self._mutex:
                 self._working = False
                 if idle:
+                    self._pauses = False
                     self._waiters.wake()
             return False
         return True
 
     async def _take(self, input: inputs.Input, job: Job | None) -> None:
-        idle = self.state.phase == "idle"
-        if idle and isinstance(input, _WRITE):
+        if isinstance(input, inputs.Load):
             try:
-                await self._lock()
+                self.adopt(await self._keeper.load())
+            except Exception as error:
+                self._fail(error, job)
+            self._inbox.popleft()
+            return self._end(job)
+        if self.state.phase == "idle" and isinstance(input, _WRITE):
+            try:
+                if not self._keeper.locked:
+                    self.adopt(await self._keeper.lock_and_load())
                 if why := core.refusal(self.state, input):
                     raise RefusedError(why)
             except Exception as error:
                 self._inbox.popleft()
-                self._fail(error, job)
-                return
+                return self._fail(error, job)
             self.job, self.tasks.context = job, contextvars.copy_context()
+            self._pauses = job.pauses if job else self._pauses
 
         step = core.step(self.state, input)
         if step.entries:
             try:
-                await self._call_store(lambda: self.store.append(step.entries))
+                await self._keeper.append(step.entries)
             except Exception as error:
                 assert isinstance(input, inputs.Command | inputs.Outcome)
-                self._store_failed = True
                 why = str(error) if isinstance(error, RhoError) else describe(error)
                 step = core.step(self.state, input := inputs.StoreFailed(input, why))
                 if not any(event.type == "agent_end" for event in step.events):
@@ -312,7 +331,7 @@ class Driver:
                 job.release_writers()
             if step.state.phase == "idle":
                 self.job = None
-                job.end()
+                self._end(job)
         now = time.time()
         for observer in self.observers:
             self._call(observer, before, input, step, now)
@@ -334,26 +353,12 @@ class Driver:
         except BaseException:
             _log.exception("a subscriber failed; the run goes on")
 
-    def _fail(self, error: Exception, job: Job | None) -> None:
+    def _end(self, job: Job | None, error: Exception | None = None) -> None:
         if job:
             job.end(error)
-        else:
+            self._wake()
+
+    def _fail(self, error: Exception, job: Job | None) -> None:
+        self._end(job, error)
+        if not job:
             self.failure = self.failure or error
-
-    async def _lock(self) -> None:
-        if not self._locked:
-            await self._call_store(self.store.lock)
-            self._locked = self._store_failed = True  # Until the log is known to be read.
-            self.adopt(await self._call_store(self.store.load))
-            self._store_failed = False
-
-    async def _unlock(self) -> None:
-        self._locked = False
-        self.adapters.forget_toolsets_before(self.state.setup.toolset.version)
-        try:
-            await self._call_store(self.store.unlock)
-        except Exception:
-            _log.exception("the session could not be unlocked")
-
-    async def _call_store(self, call: Callable[[], T]) -> T:
-        return await asyncio.to_thread(call) if self.store.remote and running_loop() else call()

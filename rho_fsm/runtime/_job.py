@@ -11,8 +11,10 @@ from rho_fsm.runtime._result import Tally
 
 
 class Job:
-    def __init__(self, tally: Tally, *, pauses: bool = False, read: bool = False) -> None:
-        self.tally = tally
+    def __init__(
+        self, tally: Tally | None = None, *, pauses: bool = False, read: bool = False
+    ) -> None:
+        self.tally = tally or Tally()
         self.pauses = pauses  # At an approval that nobody answered on the spot.
         self.usage = NO_USAGE
         self.compaction: Compaction | CompactionSkipped | None = None

@@ -23,11 +23,19 @@ def stamped(input: Timed) -> Timed:
     return evolve(input, at=time.time_ns() // 1_000_000)
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    return asyncio._get_running_loop()
+
+
 def run_now(coroutine: Coroutine[Any, Any, None]) -> None:
-    """Run a coroutine that never suspends, with no loop or task."""
-    with contextlib.suppress(StopIteration):
-        coroutine.send(None)
-        raise AssertionError("the coroutine suspended")
+    """Run a coroutine that awaits only futures. It has no task, so nothing can cancel it halfway,
+    and it needs no loop unless it suspends.
+    """
+    try:
+        future = coroutine.send(None)
+    except StopIteration:
+        return
+    future.add_done_callback(lambda _: run_now(coroutine))
 
 
 def run_blocking(

@@ -11,7 +11,15 @@ from rho_fsm import limits
 from rho_fsm._text import describe, mend, plain
 from rho_fsm.core import Conversation, Failure, build_summary_request, effects, inputs
 from rho_fsm.core._request import without_reasoning
-from rho_fsm.messages import AssistantBlock, AssistantMessage, Message, Text, Thinking, ToolCall
+from rho_fsm.messages import (
+    AssistantBlock,
+    AssistantMessage,
+    Message,
+    Text,
+    Thinking,
+    ToolCall,
+    Usage,
+)
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
 from rho_fsm.runtime._adapters import Adapters, resolved
 
@@ -40,7 +48,7 @@ async def call_model(
     except ProviderError as error:
         failure = Failure(error.kind, mend(str(error)), error.retry_after, random.random())
         return inputs.ModelFailed(effect.id, failure, error.usage)
-    except Exception as error:  # A fault in the user's code, which a retry would only repeat.
+    except (Exception, SystemExit) as error:  # In the user's code: a retry would only repeat it.
         return inputs.ModelFailed(effect.id, Failure("fatal", describe(error)))
 
 
@@ -164,6 +172,8 @@ class _Halves(dict[str, str]):
 def _mended(reply: Reply) -> Reply:
     if not isinstance(reply, Reply):
         raise TypeError(f"a provider yields Delta and Reply, not {type(reply).__name__}")
+    if not isinstance(reply.usage, Usage):
+        raise TypeError(f"a reply's usage is a Usage, not {type(reply.usage).__name__}")
     if sum([isinstance(block, ToolCall) for block in reply.content]) > limits.TOOL_CALLS:
         raise ProviderError(f"the reply has more than {limits.TOOL_CALLS} tool calls")
     return evolve(reply, content=tuple([_mended_block(block) for block in reply.content]))

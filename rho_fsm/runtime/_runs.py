@@ -10,6 +10,7 @@ from rho_fsm.runtime._job import Job
 
 
 async def begin(driver: Driver, command: inputs.Command, job: Job) -> None:
+    driver.kick()  # A message may have been left for a loop that has closed since.
     leftover = driver.job is not None and driver.job.abandoned
     if leftover or not driver.running:
         await driver.settle()
@@ -22,6 +23,8 @@ async def complete(driver: Driver, command: inputs.Command, job: Job) -> None:
     try:
         await driver.settle()
     except asyncio.CancelledError:
+        if job.over and driver.job is None and driver.state.phase != "idle" and driver.on_this_loop:
+            job = driver.job = Job()  # A run that followed on, which nobody else is there to stop.
         await abandon(driver, job)
         raise
     driver.raise_failure()
@@ -35,9 +38,11 @@ async def abandon(driver: Driver, job: Job) -> None:
     if not job.over:
         driver.answer(inputs.Stop())
     cancelled = None
-    while not job.over or (not driver.running and not driver.settled) or driver.tasks.winding_up:
-        try:
-            await driver.settle()
+    while True:
+        try:  # Not for a run that a subscriber may begin next, which nothing bounds.
+            await driver.until(lambda: (driver.settled or driver.running) and job.over)
+            await driver.tasks.wind_up()
+            break
         except asyncio.CancelledError as again:
             cancelled = again
     if cancelled:

@@ -1,14 +1,18 @@
 """An agent as another's tool."""
 
 import asyncio
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
+from rho_fsm._text import mend
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
-from rho_fsm.runtime._result import Result, RunError
+from rho_fsm.runtime._job import Job
+from rho_fsm.runtime._result import Result, RunError, Tally
+from rho_fsm.runtime._runs import EventStream
 from rho_fsm.tools import ToolContext
 from rho_fsm.tools._function import _as_text
 
@@ -23,6 +27,7 @@ async def delegate(agent: "Agent[Any]", task: str, context: ToolContext[Any]) ->
     caps = [cap for cap in (policy.max_cost, context.budget) if cap is not None]
     child = agent._copy(policy=evolve(policy, max_cost=min(caps, default=None)))
     reported = NO_USAGE
+    timer: asyncio.TimerHandle
 
     def report_cost(before: State, input: inputs.Input, step: Step, now: float) -> None:
         nonlocal reported
@@ -30,30 +35,41 @@ async def delegate(agent: "Agent[Any]", task: str, context: ToolContext[Any]) ->
             context.spend(_since(reported, usage))
             reported = usage
 
-    def relay(session_id: str, event: Event) -> None:
-        if isinstance(event, MessageUpdate) and event.kind == "text":
-            context.update(event.delta)
-        elif isinstance(event, ToolExecutionStart):
-            context.update(f"\n[{event.name}]\n")
-        elif event.type == "tool_approval_request":
+    def supervise(session_id: str, event: Event) -> None:
+        if event.type == "tool_approval_request":
             child.deny(event.id, "a sub-agent has nobody to ask for approval")
-        if context.stopping or context.budget == 0:  # Siblings spend from the same budget.
+        # Siblings spend from the same budget. A reply under way is paid for, so it may finish.
+        if context.stopping or (context.budget == 0 and event.type != "message_update"):
             child.stop()
 
-    child._driver.observers += (report_cost,)
-    child.subscribe(relay)
-    run = asyncio.ensure_future(child.run(task))
+    def watch_for_stop() -> None:
+        nonlocal timer
+        timer = loop.call_later(_POLL_SECONDS, watch_for_stop)
+        if context.stopping:
+            child.stop()
+            if caller and caller.cancelling() and (grace := driver.state.turn.awaiting):
+                driver.answer(inputs.TimerFired(grace))  # The parent's is over, so this one is too.
+
+    driver, loop, caller = child._driver, asyncio.get_running_loop(), asyncio.current_task()
+    driver.observers += (report_cost,)
+    child.subscribe(supervise)
+    job = Job(Tally(driver.state.setup.output_tool), read=True)
+    timer = loop.call_later(_POLL_SECONDS, watch_for_stop)
     try:
-        while not run.done():
-            if context.stopping:
-                child.stop()
-            await asyncio.wait([run], timeout=_POLL_SECONDS)
-        return _as_output(run.result(), typed=agent._driver.adapters.output_tool is not None)
+        # Read as a stream, so that the parent's slow reader holds the child back too.
+        async with contextlib.aclosing(EventStream(driver, inputs.Prompt(mend(task)), job)) as run:
+            async for event in run:
+                if isinstance(event, MessageUpdate) and event.kind == "text":
+                    context.update(event.delta)
+                elif isinstance(event, ToolExecutionStart):
+                    context.update(f"\n[{event.name}]\n")
+                await context.caught_up()
+        result = job.tally.result(job.usage, driver.adapters.read_output)
+        return _as_output(result, typed=driver.adapters.output_tool is not None)
     except RunError as error:
         return ToolOutput(f"The sub-agent failed: {error}", is_error=True)
     finally:
-        if run.cancel():
-            await asyncio.wait([run])
+        timer.cancel()
 
 
 def _as_output(result: Result[Any], typed: bool) -> ToolOutput:

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import contextvars
 import time
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rho_fsm import core
+from rho_fsm import core, limits
 from rho_fsm.core import Failure, State, effects, inputs
 from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import _tool_call
+from rho_fsm.runtime._loops import running_loop
 from rho_fsm.runtime._model_call import call_model
 from rho_fsm.tools import ToolContext
 
@@ -117,15 +119,26 @@ class Tasks:
     def _tool_context(self, effect: effects.RunTool) -> ToolContext[Any]:
         driver, loop = self._driver, asyncio.get_running_loop()
 
+        on_the_way: deque[inputs.ToolProgress] = deque()
+
+        def behind() -> bool:
+            return driver.backlogged or len(on_the_way) >= limits.STREAM_BACKLOG
+
         def update(partial: Any) -> None:
+            progress = inputs.ToolProgress(effect.id, partial)
+            if running_loop() is loop:
+                return driver.answer(progress)
             # A thread can be held back for a slow reader; the loop must not be.
-            while driver.backlogged and not context.stopping and running_loop() is not loop:
+            while behind() and not context.stopping and not loop.is_closed():
                 time.sleep(0.002)
-            driver.answer(inputs.ToolProgress(effect.id, partial))
+            # Through the loop: a thread that kept the inbox full would starve all else there.
+            if effect.id in self._tools:
+                on_the_way.append(progress)
+                with contextlib.suppress(RuntimeError):  # The loop is closed.
+                    loop.call_soon_threadsafe(lambda: driver.answer(on_the_way.popleft()))
 
         async def caught_up() -> None:
-            reader: Awaitable[object] | None = driver.reader_behind()
-            if reader and not context.stopping:
+            if not context.stopping and (reader := driver.reader_behind()):
                 await reader
 
         context = ToolContext(
@@ -149,7 +162,3 @@ def failed_outcome(effect: effects.Effect, why: str) -> inputs.Outcome:
     if isinstance(effect, effects.CallModel | effects.Summarize):
         return inputs.ModelFailed(effect.id, Failure("fatal", f"the model call failed: {why}"))
     return inputs.TimerFired(effect.id)
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    return asyncio._get_running_loop()

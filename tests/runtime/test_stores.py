@@ -1,0 +1,177 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from rho_fsm import RunError
+from rho_fsm.errors import SessionError, SessionLockedError
+from rho_fsm.sessions import FileStore
+from rho_fsm.testing import call, monitored
+from tests.runtime.rig import (
+    FOREVER,
+    RemoteStore,
+    add,
+    ends,
+    event_of,
+    on_loop,
+    pay,
+    said,
+    scripted,
+    until,
+    when,
+)
+
+
+class Flaky(FileStore):
+    """Refuses one write, after taking `good` of them."""
+
+    good = -1
+
+    def append(self, entries):
+        self.good -= 1
+        if self.good == -1:
+            raise SessionError("no room")
+        super().append(entries)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "chat.jsonl"
+
+
+@on_loop
+async def test_a_file_is_locked_only_during_a_run_and_reloaded_after_another_writer(path):
+    one, model = scripted(["Half", FOREVER], "Fine", session=path)
+    two, _ = scripted("Hello", session=path)
+    with monitored(one), monitored(two):
+        one.steer("First")
+        await event_of(one, "message_update")
+        with pytest.raises(SessionLockedError):
+            await two.run("Refused")
+        with pytest.raises(SessionLockedError):
+            two.steer("Refused")
+        await one.aclose()
+        await two.run("Second")
+        await one.run("Third")
+    assert [m.text for m in model.requests[-1].messages] == ["First", "Second", "Hello", "Third"]
+    assert one.session_id == two.session_id
+    assert one.entries == list(FileStore(path).load())
+
+
+def test_an_entry_is_in_the_file_before_a_subscriber_hears_of_it(path):
+    agent, _ = scripted(call("add", a=1, b=2), "Done", tools=[add], session=path)
+    found = []
+    when(agent, "message_end", lambda e: found.append(e.entry in FileStore(path).load()), False)
+    agent.run_sync("Go")
+    assert found == [True] * 4
+
+
+@pytest.mark.slow
+def test_a_paused_run_is_resumed_by_another_process(path):
+    agent, _ = scripted(call("pay", amount=7), tools=[pay], session=path)
+    [pending] = agent.run_sync("Go").pending
+    program = (
+        "import asyncio, sys; from tests.runtime.rig import pay, scripted\n"
+        "agent, _ = scripted('Paid', tools=[pay], session=sys.argv[1])\n"
+        "asyncio.run(agent.resume({sys.argv[2]: True}))"
+    )
+    subprocess.run([sys.executable, "-c", program, path, pending.id], check=True)
+    entries = FileStore(path).load()
+    assert (said(entries, "toolResult"), said(entries, "assistant")[-1]) == (["paid 7"], "Paid")
+
+
+@pytest.mark.parametrize("good", range(7))
+def test_a_refused_write_at_any_point_ends_the_run_and_the_next_works(good, path):
+    store = Flaky(path)
+    store.good = good
+    calls = [call("add", a=1, b=2), call("add", a=3, b=4)]
+    agent, _ = scripted(calls, default="Done", tools=[add], session=store)
+    with monitored(agent) as events:
+        with pytest.raises(RunError, match="no room") as caught:
+            agent.run_sync("Go")
+        assert caught.value.result.entries == list(FileStore(path).load())
+        agent.run_sync("Again")
+    assert ends(events) == ["error", "done"]
+    assert agent.entries == list(FileStore(path).load())
+
+
+def test_a_refused_write_when_idle_is_raised_by_the_method_that_caused_it(path):
+    agent, _ = scripted("Fine", session=(store := Flaky(path)))
+    for write in agent.notify, agent.set_model, agent.set_effort:
+        store.good = 0
+        with pytest.raises(SessionError, match="no room"):
+            write("other")
+    assert (agent.entries, agent.model, agent.run_sync("Go").text) == ([], "m", "Fine")
+
+
+@on_loop
+async def test_a_slow_remote_store_holds_back_the_events_and_never_the_loop():
+    store = RemoteStore()
+    agent, model = scripted(call("add", a=1, b=2), "Done", tools=[add], session=store)
+    store.open.clear()
+    with monitored(agent) as events:
+        run = asyncio.create_task(agent.run("Go"))
+        await until(lambda: store.calls)
+        agent.steer("Also")
+        assert events == model.requests == []
+        store.open.set()
+        assert said((await run).entries, "user") == ["Go", "Also"]
+    assert (store.breaches, store.calls[-1]) == ([], "unlock")
+
+
+@on_loop
+async def test_a_cancel_during_a_remote_write_waits_for_it():
+    store = RemoteStore()
+    agent, _ = scripted("One two", "Fine", session=store)
+    when(agent, "message_update", lambda event: store.open.clear())
+    with monitored(agent):
+        run = asyncio.create_task(agent.run("Go"))
+        await until(lambda: store.calls.count("append") == 2)
+        run.cancel()
+        await asyncio.sleep(0.01)
+        assert not run.done()
+        store.open.set()
+        await asyncio.wait([run])
+        await agent.run("Again")
+    assert (store.breaches, said(agent.entries, "assistant")) == ([], ["One two", "Fine"])
+
+
+@pytest.mark.parametrize("broken", ["lock", "load", "append"])
+@pytest.mark.parametrize("learn", [lambda agent: agent.wait(), lambda agent: agent.run("Go")])
+@on_loop
+async def test_a_remote_failure_when_idle_is_raised_once_by_wait_or_the_next_run(broken, learn):
+    agent, _ = scripted("Fine", session=(store := RemoteStore()))
+    store.failing.add(broken)
+    agent.notify("Note")
+    with pytest.raises(SessionError, match=f"{broken} is down"):
+        await learn(agent)
+    store.failing.clear()
+    assert (await agent.run("Go")).entries == agent.entries
+    assert store.breaches == []
+
+
+@on_loop
+async def test_a_remote_failure_in_mid_run_ends_it_with_an_error():
+    agent, _ = scripted("Lost", "Fine", session=(store := RemoteStore()))
+    when(agent, "message_update", lambda event: store.failing.add("append"))
+    with monitored(agent):
+        with pytest.raises(RunError, match="append is down"):
+            await agent.run("Go")
+        store.failing.clear()
+        assert (await agent.resume()).text == "Fine"
+    assert store.breaches == []
+
+
+@on_loop
+async def test_questions_wait_for_a_remote_log_that_is_still_being_read():
+    store = RemoteStore((await scripted("Hello")[0].run("Hi")).entries)
+    agent, _ = scripted(default=lambda request: str(len(request.messages)), session=store)
+    store.open.clear()
+    first = asyncio.create_task(agent.side_ask("Cancelled"))
+    await until(lambda: store.calls)
+    first.cancel()
+    others = asyncio.gather(agent.side_ask("How long?"), agent.side_ask("How long?"))
+    await asyncio.sleep(0.01)
+    store.open.set()
+    assert (await others, store.breaches) == (["3", "3"], [])
