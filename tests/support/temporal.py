@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# By default the server hands out tasks 20 times a second, which is most of a turn's cost.
+QUICK = ("history.transferProcessorMaxPollRPS=1000",)
 
 
 def free_ports(count):
@@ -22,7 +24,7 @@ def free_ports(count):
 
 
 @contextlib.contextmanager
-def temporal_server():
+def temporal_server(settings=QUICK):
     """The address of a development server on loopback, with Temporal's default limits."""
     program = shutil.which("temporal")
     if program is None:
@@ -32,6 +34,7 @@ def temporal_server():
     port, metrics = map(str, free_ports(2))
     address = f"127.0.0.1:{port}"
     start = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port]
+    start += [f"--dynamic-config-value={setting}" for setting in settings]
     probe = [program, "workflow", "count", "--address", address]
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen([*start, "--metrics-port", metrics], stdout=log, stderr=log)

@@ -105,6 +105,8 @@ class Activities:
         async def run() -> inputs.Outcome:
             try:
                 whole = await self._whole(effect, request)
+                if not await self._may_run(effect.call.name):
+                    return failed_outcome(effect, _wire.WORKER_LOST)
             except SessionError as error:
                 if activity.info().attempt > 1:  # An earlier attempt may have run it.
                     raise
@@ -117,6 +119,13 @@ class Activities:
             return self._adapters.policy.stop_grace
 
         return await _answer(effect, run(), relay, wind_up)
+
+    async def _may_run(self, name: str) -> bool:
+        """Of an activity's attempts, only the first to get here runs a tool, unless idempotent."""
+        tool, info = self._setup.toolset.find(name), activity.info()
+        if tool and tool.idempotent:
+            return True
+        return await self._database.claim(f"{info.workflow_run_id}/{info.activity_id}")
 
     async def _whole(self, effect: CallEffect, request: Json) -> CallEffect:
         """The effect with its call's arguments, and for this worker's tools."""

@@ -1,4 +1,4 @@
-"""A worker's PostgreSQL: a pool, the sessions, and the payloads too large for a history."""
+"""A worker's PostgreSQL: the sessions, the tools begun, and payloads too large for a history."""
 
 import asyncio
 import contextlib
@@ -35,8 +35,13 @@ _CREATE = """
         digest bytea PRIMARY KEY,
         written timestamptz NOT NULL DEFAULT now(),
         payload bytea NOT NULL
+    );
+    CREATE TABLE IF NOT EXISTS rho_fsm_claims (
+        activity text PRIMARY KEY,
+        written timestamptz NOT NULL DEFAULT now()
     )
 """
+_CLAIM = "INSERT INTO rho_fsm_claims (activity) VALUES (%s) ON CONFLICT DO NOTHING RETURNING true"
 _PUT = """
     INSERT INTO rho_fsm_payloads (digest, payload) VALUES (%b, %b)
     ON CONFLICT (digest) DO UPDATE SET written = now()
@@ -75,6 +80,10 @@ class Database:
         except psycopg.Error as error:
             raise SessionError(f"cannot use PostgreSQL: {self._direct.explain(error)}") from None
 
+    async def claim(self, activity: str) -> bool:
+        """True for the first caller alone."""
+        return bool(await self.call(self.query, _CLAIM, activity))
+
     def query(self, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
         with self._pool.connection() as connection:
             return _database.query(connection, sql, *values)
@@ -87,9 +96,9 @@ class Database:
         with self._direct.borrow() as connection, connection.transaction():
             lock: LiteralString = "SELECT pg_advisory_xact_lock(%s::int, %s::int)"
             _database.query(connection, lock, *_database._SCHEMA_LOCK)
-            # Only the first worker needs the right to create it.
-            if _database.query(connection, "SELECT to_regclass('rho_fsm_payloads') IS NULL")[0][0]:
-                connection.execute(_CREATE)
+            # Only the first worker needs the right to create them.
+            if _database.query(connection, "SELECT to_regclass('rho_fsm_claims') IS NULL")[0][0]:
+                connection.execute(_CREATE, prepare=False)
 
 
 class LargePayloads(PayloadCodec):

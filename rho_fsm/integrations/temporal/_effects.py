@@ -18,14 +18,15 @@ from rho_fsm.runtime._tasks import failed_outcome
 
 SILENCE = timedelta(seconds=15)  # After which a worker counts as lost.
 _NO_LIMIT = timedelta(days=365)  # Temporal wants one. Tools and the policy have their own.
-_ATTEMPTS_IF_REPEATABLE = 3
+# The core retries a model call. For a tool, a later attempt is the only way to learn whether a
+# lost one ever reached a worker; the activity sees to it that the tool does not run twice.
+_ATTEMPTS = {_wire.CALL_MODEL: 1, _wire.CHECK_CALL: 3, _wire.RUN_TOOL: 3}
 
 
 @define
 class _Live:
     effect: effects.Effect
     task: "asyncio.Task[Any]"
-    repeatable: bool = False
     cancelled: bool = False
     heard: tuple[int, int] = (0, 0)  # The attempt, and how much of its progress.
 
@@ -53,15 +54,12 @@ class Effects:
             grace = effect.seconds + _wire.HEARTBEAT_SECONDS
             live = _Live(effect, asyncio.create_task(workflow.sleep(grace)))
         elif isinstance(effect, effects.CallModel | effects.Summarize):
-            live = self._activity(_wire.CALL_MODEL, effect, effect.leaf, repeatable=False)
+            live = self._activity(_wire.CALL_MODEL, effect, effect.leaf)
         else:  # The activity finds the arguments in the stored reply.
             assert state.turn.reply is not None
             bare = evolve(effect, call=evolve(effect.call, arguments={}, signature=None))
-            tool = state.setup.toolset.find(effect.call.name)
-            checks = isinstance(effect, effects.CheckCall)
-            name = _wire.CHECK_CALL if checks else _wire.RUN_TOOL
-            repeatable = checks or bool(tool and tool.idempotent)
-            live = self._activity(name, bare, state.turn.reply.id, repeatable)
+            name = _wire.CHECK_CALL if isinstance(effect, effects.CheckCall) else _wire.RUN_TOOL
+            live = self._activity(name, bare, state.turn.reply.id)
         self._live[effect.id] = live
         live.task.add_done_callback(functools.partial(self._ended, effect.id))
 
@@ -82,9 +80,7 @@ class Effects:
         for input in new:
             self._answer(input)
 
-    def _activity(
-        self, name: str, effect: effects.Effect, entry_id: str | None, repeatable: bool
-    ) -> _Live:
+    def _activity(self, name: str, effect: effects.Effect, entry_id: str | None) -> _Live:
         task = workflow.start_activity(
             name,
             _wire.payload(
@@ -92,10 +88,10 @@ class Effects:
             ),
             start_to_close_timeout=_NO_LIMIT,
             heartbeat_timeout=SILENCE,
-            retry_policy=RetryPolicy(maximum_attempts=_ATTEMPTS_IF_REPEATABLE if repeatable else 1),
+            retry_policy=RetryPolicy(maximum_attempts=_ATTEMPTS[name]),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
-        return _Live(effect, task, repeatable)
+        return _Live(effect, task)
 
     def _ended(self, effect_id: int, task: "asyncio.Task[Any]") -> None:
         error = None if task.cancelled() else task.exception()
@@ -103,7 +99,7 @@ class Effects:
         if live is None or task.cancelled():
             return
         if error:
-            self._answer(codec.dump(_outcome_of_failure(live, error)))
+            self._answer(codec.dump(_outcome_of_failure(live.effect, error)))
         elif isinstance(live.effect, effects.Wait | effects.StopTools):
             self._answer(codec.dump(inputs.TimerFired(effect_id)))
         else:
@@ -112,15 +108,12 @@ class Effects:
         del self._live[effect_id]
 
 
-def _outcome_of_failure(live: _Live, error: BaseException) -> inputs.Outcome:
-    effect, why = live.effect, explain(error)
+def _outcome_of_failure(effect: effects.Effect, error: BaseException) -> inputs.Outcome:
+    why = explain(error)
     if isinstance(effect, effects.CallModel | effects.Summarize):
         jitter = workflow.random().random()
         failure = Failure("transient", f"the model call failed: {why}", jitter=jitter)
         return inputs.ModelFailed(effect.id, failure)
-    # No activity of ours ends as cancelled, so this one was still waiting for a worker.
-    if isinstance(error.__cause__, exceptions.CancelledError) and not live.repeatable:
-        return inputs.NotStarted(effect.id)
     return failed_outcome(effect, why)
 
 
@@ -129,6 +122,4 @@ def explain(error: BaseException) -> str:
     cause = error.__cause__
     if isinstance(cause, exceptions.ApplicationError):
         return cause.message
-    return (
-        "it was stopped" if isinstance(cause, exceptions.CancelledError) else "its worker was lost"
-    )
+    return "it was stopped" if isinstance(cause, exceptions.CancelledError) else _wire.WORKER_LOST

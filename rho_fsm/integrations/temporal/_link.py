@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Json
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.5
+_LONGEST_REST = 3.0
 _HISTORY_ROOM = 40 * 2**20  # Temporal ends a workflow whose history passes 50 MiB.
 
 
@@ -96,22 +98,23 @@ class Link:
         try:
             while True:
                 self._changed.clear()
-                ended = self._ended
+                ended, asked_at = self._ended, time.monotonic()
                 head, text = await self._read(position, len(partial), run_id)
+                took = time.monotonic() - asked_at
                 *whole, rest = text.split(b"\n")
                 for line in whole:
                     kind, value = json.loads(partial + line)
                     position, partial = position + 1, bytearray()
                     yield kind, value
                 partial += rest
-                if position < head["end"]:
-                    run_id = head.get("ask", run_id)
-                elif run_id:
-                    run_id = None
-                elif ended:
+                asked, run_id = run_id, head.get("ask")
+                if asked or position < head["end"]:
+                    continue
+                if ended:
                     raise self._gone()
-                else:
-                    await self._changed.wait()
+                # Queries compete with the run itself, so a busy worker gets fewer.
+                await asyncio.sleep(min(2 * took, _LONGEST_REST))
+                await self._changed.wait()
         finally:
             watching.cancel()
 

@@ -28,7 +28,7 @@ class Relay:
         self._unsent.append(codec.dump(progress))
 
     async def caught_up(self) -> None:
-        while len(self._unsent) >= limits.STREAM_BACKLOG:
+        while len(self._unsent) >= limits.STREAM_BACKLOG and not activity.is_cancelled():
             await asyncio.sleep(_INTERVAL)
 
     def batch(self) -> Json:

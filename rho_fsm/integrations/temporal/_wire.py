@@ -21,6 +21,8 @@ CALL_MODEL: Final = "rho-fsm.call_model"
 CHECK_CALL: Final = "rho-fsm.check_call"
 RUN_TOOL: Final = "rho-fsm.run_tool"
 
+WORKER_LOST: Final = "its worker was lost"
+
 # Temporal refuses a payload over 2 MiB. Clients have no database, so they send and read in pieces.
 PIECE_BYTES: Final = 256 * 1024
 # An activity learns that it is cancelled only from the answer to a heartbeat.

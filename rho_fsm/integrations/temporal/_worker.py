@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.integrations.temporal import _wire
@@ -19,7 +19,10 @@ from rho_fsm.runtime import Agent
 _HEARTBEAT = timedelta(seconds=_wire.HEARTBEAT_SECONDS)
 _OPTIONS: dict[str, Any] = {
     "max_concurrent_activities": 500,  # Most of them only wait for a model.
-    "max_concurrent_workflow_tasks": 8,  # Each is a thread that computes.
+    "max_concurrent_workflow_tasks": 40,
+    # Tasks are short and many, so with the default of 5 a worker mostly waits for its polls.
+    "workflow_task_poller_behavior": PollerBehaviorSimpleMaximum(20),
+    "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(10),
     "max_heartbeat_throttle_interval": _HEARTBEAT,
     "default_heartbeat_throttle_interval": _HEARTBEAT,
     # How long a session waits for the worker that has it in memory, which may be gone.

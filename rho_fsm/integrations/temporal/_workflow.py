@@ -260,7 +260,7 @@ class SessionWorkflow:
             "unstarted": [codec.dump(effect) for effect in self._unstarted],
             "job": self._job,
             "blocked_at": self._blocked_at,
-            "feed": self._feed.carry(workflow.info().run_id),
+            "feed": self._feed.close(workflow.info().run_id),
             "mailbox": self._mailbox.carry(),
         }
 
