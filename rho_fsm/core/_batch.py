@@ -44,41 +44,42 @@ def only_approvals_remain(turn: Turn) -> bool:
 
 
 def begin(draft: Draft) -> None:
-    if draft.turn.recovery:
-        _recover(draft)
-    else:
-        draft.turn = evolve(draft.turn, calls=tuple([Call(call) for call in _reply(draft).calls]))
+    calls = _recover(draft) if draft.turn.recovery else [Call(c) for c in _reply(draft).calls]
+    exclusive = any(_tool(draft, call).exclusive for call in calls)
+    draft.turn = evolve(draft.turn, calls=tuple(calls), exclusive=exclusive)
     advance(draft)
 
 
 def advance(draft: Draft) -> None:
     """Take each call as far as it can go now, then store what has finished."""
-    calls = list(draft.turn.calls)
-    exclusive = any(_tool(draft, call).exclusive for call in calls)
-    slots = draft.setup.policy.max_tool_concurrency - sum([c.status == "running" for c in calls])
+    calls, interrupted = list(draft.turn.calls), draft.interrupted
+    slots = draft.setup.policy.max_tool_concurrency - [c.status for c in calls].count("running")
     for index, call in enumerate(calls):
+        if call.status == "done":
+            continue
         if call.status == "new":
-            call = _open(draft, call)
-        elif draft.interrupted and call.status not in ("running", "done"):
-            call = _refuse(draft, call, _SKIPPED)
-        elif call.status == "ready" and slots > 0:
-            call, slots = _run(draft, call), slots - 1
-        calls[index] = call
-        if exclusive and call.status != "done" and not draft.interrupted:
+            call = calls[index] = _open(draft, call)
+        elif interrupted and call.status != "running":
+            call = calls[index] = _refuse(draft, call, _SKIPPED)
+        elif slots and call.status == "ready":
+            call = calls[index] = _run(draft, call)
+            slots -= 1
+        if draft.turn.exclusive and call.status != "done" and not interrupted:
             break
     if all(call.status == "done" for call in calls):
         _add_results(draft, calls)
     else:
-        draft.turn = evolve(draft.turn, calls=tuple([_record(draft, call) for call in calls]))
+        calls = [_record(draft, c) if c.answer and not c.recorded else c for c in calls]
+        draft.turn = evolve(draft.turn, calls=tuple(calls))
 
 
 def checked(draft: Draft, call: Call, refusal: str | None) -> Call:
     if refusal is not None:
         return _refuse(draft, call, refusal)
-    if not _tool(draft, call).needs_approval:
-        return evolve(call, status="ready", effect=None)
     if draft.turn.recovery and call.call.id in draft.run.approvals:
         return decided(draft, call, draft.run.approvals[call.call.id])
+    if not _tool(draft, call).needs_approval:
+        return evolve(call, status="ready", effect=None)
     draft.emit(ToolApprovalRequest(call.call.id, call.call.name, call.call.arguments))
     return evolve(call, status="asking", effect=None)
 
@@ -118,7 +119,7 @@ def abandon(draft: Draft) -> None:
             replace(draft, call, _end(draft, call, output, ran_for))
 
 
-def _recover(draft: Draft) -> None:
+def _recover(draft: Draft) -> list[Call]:
     """Announce again the reply whose calls the log leaves open, and pick up what they did."""
     open = draft.outline.open
     assert open is not None and isinstance(open.entry.message, AssistantMessage)
@@ -126,7 +127,8 @@ def _recover(draft: Draft) -> None:
     draft.emit(MessageStart(empty))
     draft.emit(MessageEnd(open.entry))
     answers = {answer.message.call_id: answer for answer in open.answers}
-    calls = tuple(
+    draft.turn = evolve(draft.turn, reply=open.entry)
+    return [
         Call(
             call,
             started_before=call.id in open.started,
@@ -134,8 +136,7 @@ def _recover(draft: Draft) -> None:
             recorded=call.id in answers,
         )
         for call in open.calls
-    )
-    draft.turn = evolve(draft.turn, reply=open.entry, calls=calls)
+    ]
 
 
 def _open(draft: Draft, call: Call) -> Call:
@@ -210,8 +211,7 @@ def _end(
 
 def _record(draft: Draft, call: Call) -> Call:
     """Store a result that must wait for its siblings, so that a crash cannot lose it."""
-    if call.answer is None or call.recorded:
-        return call
+    assert call.answer is not None
     record = _outline.result_record(call.answer)
     draft.store(CustomEntry(*draft.take_place(), TOOL_RESULT, record))
     return evolve(call, recorded=True)

@@ -34,9 +34,9 @@ def over_threshold(draft: Draft) -> bool:
     if not outline.summary_tokens:
         return True
     # If the prompt and tools alone are too large, another summary each turn would gain nothing.
-    freed = sum(item.tokens for item in outline.items[:cut])
-    left = draft.setup.toolset.prompt_tokens + outline.summary_tokens + outline.item_tokens - freed
-    return left <= threshold or freed >= window // 4
+    share = sum(item.tokens for item in outline.items[:cut]) / draft.estimated_tokens
+    freed = share * draft.context_tokens
+    return draft.context_tokens - freed <= threshold or freed >= window // 4
 
 
 def first_overflow(draft: Draft) -> bool:
@@ -73,6 +73,7 @@ def ask_for_summary(draft: Draft) -> None:
     if window is None and job.reason == "overflow":
         window = draft.context_tokens  # All that is known is that this much was too much.
     longest = window and max(min(window // 5, _MAX_SUMMARY_TOKENS), 64)
+    room = window and longest and max(window * 19 // 20 - longest, 256)
     draft.wait_for(
         Summarize(
             draft.effect_id(),
@@ -80,7 +81,7 @@ def ask_for_summary(draft: Draft) -> None:
             model,
             draft.outline.items[job.cut].id,
             job.instructions,
-            max_input_tokens=window and max(window * 3 // 5, 256),
+            max_input_tokens=room,
             halvings=job.halvings,
             max_output_tokens=longest or policy.max_output_tokens,
         )
@@ -95,6 +96,8 @@ def accept(draft: Draft, reply: Reply) -> None:
     if not (summary := AssistantMessage(reply.content).text.strip()):
         _give_up(draft, "the model wrote an empty summary")
         return
+    if reply.truncated:  # Most of a summary is better than a run that cannot go on.
+        summary += "\n[The summary was cut off here.]"
     first_kept_id = outline.items[job.cut].id
     entry = CompactionEntry(
         *draft.take_place(), summary, first_kept_id, draft.context_tokens, usage

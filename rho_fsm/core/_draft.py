@@ -62,11 +62,13 @@ class Draft:
         return self.setup.policy.context_window or self.model.context_window
 
     @property
-    def context_tokens(self) -> int:
+    def estimated_tokens(self) -> int:
         outline = self.outline
-        return outline.measured or (
-            self.setup.toolset.prompt_tokens + outline.summary_tokens + outline.item_tokens
-        )
+        return self.setup.toolset.prompt_tokens + outline.summary_tokens + outline.item_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return self.outline.measured or self.estimated_tokens
 
     @property
     def budget(self) -> float | None:

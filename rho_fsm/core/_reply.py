@@ -1,7 +1,6 @@
 """The assistant's message: asked for, streamed, and stored however it ends."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from attrs import evolve
 
@@ -54,8 +53,7 @@ def ask_model(draft: Draft) -> None:
 
 def accept(draft: Draft, reply: Reply) -> None:
     usage = draft.spend(reply.usage, draft.model)
-    if _overflowed_silently(draft, reply):
-        failure = Failure("overflow", "the context fills the model's window")
+    if failure := _silent_overflow(draft, reply) or _contradiction(draft, reply):
         draft.turn = evolve(draft.turn, failure=failure)
         return
     content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, reply.content)))
@@ -81,7 +79,8 @@ def give_up(draft: Draft) -> str | None:
     if told_to_stay_away:
         error += f" (the server asks for a wait of {failure.retry_after:.0f} s)"
     if failure.kind == "overflow":
-        error = f"context overflow that compaction cannot mend: {error}"
+        why = "max_cost allows no compaction" if draft.budget == 0 else "compaction cannot mend it"
+        error = f"context overflow, and {why}: {error}"
     draft.emit(Error(error))
     _finish(draft, _message(draft, _partial(draft), "error", error=error))
 
@@ -120,27 +119,34 @@ def _partial(draft: Draft) -> tuple[AssistantBlock, ...]:
     return (*([Thinking(thinking)] if thinking else []), *([Text(text)] if text else []))
 
 
-def _overflowed_silently(draft: Draft, reply: Reply) -> bool:
+def _silent_overflow(draft: Draft, reply: Reply) -> Failure | None:
     """Some servers answer a context that fills the window with an empty, cut-off reply."""
-    if not reply.truncated or reply.usage.output or draft.window is None:
-        return False
-    return reply.usage.total >= 0.99 * draft.window
+    empty = reply.truncated and not reply.usage.output
+    if empty and draft.window and reply.usage.total >= 0.99 * draft.window:
+        return Failure("overflow", "the context fills the model's window")
+    return None
+
+
+def _contradiction(draft: Draft, reply: Reply) -> Failure | None:
+    final, told = AssistantMessage(reply.content).text, draft.streamed.text
+    if final.startswith(told) or final in told:
+        return None
+    return Failure("transient", "the provider's reply is not the text that it streamed")
 
 
 def _agreeing_with_deltas(
     draft: Draft, content: tuple[AssistantBlock, ...]
 ) -> tuple[AssistantBlock, ...]:
-    """Whatever a provider does, the deltas told add up to the message stored."""
-    whole = AssistantMessage(content)
-    pairs: list[tuple[Literal["thinking", "text"], str, str]] = [
-        ("thinking", whole.thinking, draft.streamed.thinking),
-        ("text", whole.text, draft.streamed.text),
-    ]
-    if not all(final.startswith(told) for _, final, told in pairs):
-        return (*_partial(draft), *whole.calls)
-    for kind, final, told in pairs:
-        if len(final) > len(told):
-            draft.emit(MessageUpdate(kind, final[len(told) :]))
+    """The deltas told must add up to the message stored: tell the rest, or keep what was told."""
+    whole, told = AssistantMessage(content), draft.streamed
+    if not whole.thinking.startswith(told.thinking):
+        content = (Thinking(told.thinking), *(b for b in content if not isinstance(b, Thinking)))
+    elif rest := whole.thinking.removeprefix(told.thinking):
+        draft.emit(MessageUpdate("thinking", rest))
+    if not whole.text.startswith(told.text):
+        content = (*(b for b in content if isinstance(b, Thinking)), Text(told.text), *whole.calls)
+    elif rest := whole.text.removeprefix(told.text):
+        draft.emit(MessageUpdate("text", rest))
     return content
 
 

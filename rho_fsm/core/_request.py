@@ -137,7 +137,10 @@ def build_summary_request(entries: Sequence[Entry], effect: Summarize) -> Reques
     text = "\n\n".join(lines)
     limit = min(len(text), (effect.max_input_tokens or len(text)) * CHARS_PER_TOKEN)
     prompt = f"<conversation>\n{clip(text, max(limit >> effect.halvings, 1))}\n</conversation>"
-    prompt = "\n\n".join(filter(None, (prompt, _WHAT_TO_KEEP, effect.instructions)))
+    length = effect.max_output_tokens and f"Use at most {effect.max_output_tokens // 2} words."
+    prompt = "\n\n".join(
+        part for part in (prompt, _WHAT_TO_KEEP, length, effect.instructions) if part
+    )
     return Request(
         effect.model.id,
         (UserMessage((Text(prompt),)),),

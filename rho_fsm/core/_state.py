@@ -97,6 +97,7 @@ class Turn:
     compaction: Compacting | None = None
     recovery: bool = False
     calls: tuple[Call, ...] = ()
+    exclusive: bool = False  # The calls go one at a time.
     results: tuple[MessageEntry, ...] = ()
 
 

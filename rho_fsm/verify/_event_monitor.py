@@ -212,7 +212,8 @@ class EventMonitor:
         expect(was, "tool-brackets", f"a call {event.id!r} in this turn's reply")
         wanted = f"call {event.id!r} to be {' or '.join(allowed)} at {event.type}, not {was}"
         expect(was in allowed, "tool-brackets", wanted)
-        self.calls = tuple((stages | {event.id: stage}).items())
+        if was != stage:
+            self.calls = tuple((stages | {event.id: stage}).items())
 
     def _retry(self, event: events.Retry) -> None:
         self._discard_reply("retry")

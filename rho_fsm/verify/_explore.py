@@ -120,7 +120,11 @@ class _Search:
                 error = Violation("always-ends", f"a step, but it raised {error!r}")
             self._fail(error, [*self._moves_to(number), move])
             return []
-        unmoved = step.state is world.state and after.left == world.left
+        unmoved = (after.state, after.monitor, after.left) == (
+            world.state,
+            world.monitor,
+            world.left,
+        )
         reached = [number if unmoved else self._add(after, (number, move))]
         if step.entries and world.left.store_failures:
             assert isinstance(move, inputs.Command | inputs.Outcome)

@@ -37,11 +37,12 @@ _ATOMS = frozenset({int, bool, float, type(None)})
 
 def key_of(world: World) -> Hashable:
     monitor, shape = world.monitor, _shaper(world.scenario.compacts)
-    reply_id, disk = None, []
+    reply_id, disk, failed_reply = None, [], False
     for entry in reversed(monitor.log):  # Recovery reads no further back than the last reply.
         disk.append(entry.message.role if isinstance(entry, MessageEntry) else entry.type)
-        if disk[-1] == "assistant":
+        if isinstance(entry, MessageEntry) and entry.message.role == "assistant":
             reply_id = entry.id
+            failed_reply = entry.message.failed and bool(entry.message.content)
             break
     unanswered = world.state.outline.open is not None
     ran = [call_id for reply, call_id in monitor.ran if reply == reply_id]
@@ -53,6 +54,7 @@ def key_of(world: World) -> Hashable:
         shape(monitor),
         frozenset(outstanding),
         (tuple(sorted(disk)), frozenset(map(shape, ran))) if unanswered else None,
+        failed_reply,  # The outline leaves it out, and so must the next request.
         world.left,
     )
 

@@ -38,6 +38,7 @@ class Monitor:
     notices: tuple[str, ...] = ()
     reported: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # By the last `queue` event.
     stop: str | None = None
+    pausing: bool = False
     store_failed: bool = False
     asked_model: bool = False
     free_turns: int = 0
@@ -104,6 +105,8 @@ class Monitor:
                 self.stop = "after_turn" if after_turn else "now"
                 if not after_turn:
                     self.outstanding = tuple(self._running())
+            case inputs.Pause() if self.busy:
+                self.pausing = True
             case inputs.Approve(call_id) if call_id in self.asking:
                 self.approved += (call_id,)
             case inputs.Resume(approvals) if not self.busy:
@@ -153,6 +156,9 @@ class Monitor:
                 most = self.policy.max_iterations + self.free_turns
                 expect(turn <= most, "caps-hold", f"at most {most} turns")
             case events.TurnEnd():
+                may_pause = self.pausing and self.stop != "now" and not self.store_failed
+                whole = may_pause or not self.order.paused
+                expect(whole, "tool-brackets", "every call to start and end, unless paused")
                 self.outstanding, self.approved = (), ()
             case events.AgentEnd(_, unsent):
                 due = [*self.prompt, *self.steering, *self.follow_up]
@@ -197,7 +203,7 @@ class Monitor:
             check_context(build_messages(self.log, effect.model, effect.prompt_hash))
 
     def _run_tool(self, effect: effects.RunTool) -> None:
-        toolset = next(each for each in self.toolsets if each.version == effect.toolset)
+        toolset = next(each for each in reversed(self.toolsets) if each.version == effect.toolset)
         tools, call, reply = (
             {tool.name: tool for tool in toolset.tools},
             effect.call,
@@ -232,8 +238,8 @@ class Monitor:
         if not self.store_failed and (step.events or isinstance(input, inputs.Notify)):
             expect(not self.notices, "nothing-lost", "every notice to be added before going idle")
         self.outstanding, self.approved = (), ()
-        self.stop, self.store_failed, self.asked_model = None, False, False
-        self.free_turns, self.spent = 0, 0.0
+        self.pausing = self.store_failed = self.asked_model = False
+        self.stop, self.free_turns, self.spent = None, 0, 0.0
 
 
 def check_context(messages: Sequence[Message]) -> None:

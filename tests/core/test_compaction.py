@@ -104,3 +104,29 @@ def test_messages_queued_during_a_manual_compaction_start_a_run_or_come_back():
     assert queued().reply("summary").messages[-1] == ("user", "next")
     end = queued().give(inputs.Stop()).last("agent_end")
     assert (end.reason, end.unsent) == ("stopped", ["next"])
+
+
+def test_at_the_threshold_the_summarizer_sees_all_that_it_replaces():
+    rig = Rig(context_window=200_000)
+    for number in range(100):
+        if rig.prompt(f"<{number}>".ljust(4000)).state.phase == "compacting":
+            break
+        rig.reply("a" * 4000)
+    text = core.build_summary_request(rig.log, rig.waiting[0]).messages[0].text
+    replaced = rig.reply("summary").last("compaction").summarized // 2
+    assert replaced > 80
+    assert all(f"<{number}>" in text for number in range(replaced))
+
+
+def test_a_summary_that_was_cut_off_says_so():
+    rig = Rig(keep_recent_tokens=1).with_history().give(inputs.Compact())
+    assert "cut off" in rig.reply("The goal is", truncated=True).last("compaction").entry.summary
+
+
+def test_compaction_is_not_repeated_when_the_prompt_is_larger_than_it_was_estimated():
+    rig = Rig(prompt_tokens=3000, context_window=8000, keep_recent_tokens=1).prompt()
+    for call_id in "abcdef":
+        if rig.state.phase == "compacting":
+            rig.reply("summary")
+        rig.reply(usage=Usage(6500), **{call_id: "read"}).finish(call_id)
+    assert len(summaries(rig)) == 1

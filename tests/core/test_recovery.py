@@ -81,3 +81,9 @@ def test_a_prompt_that_could_not_be_stored_comes_back():
     rig = Rig()
     rig.refuse_next_write = True
     assert rig.prompt("precious").last("agent_end").unsent == ["precious"]
+
+
+def test_a_call_denied_on_resume_does_not_run_even_if_it_needs_no_approval():
+    rig = Rig().prompt().reply(a="delete", b="edit").give(inputs.Pause())
+    rig.give(inputs.Resume({"a": False, "b": False}))
+    assert results(rig) == ["The user denied this call."] * 2

@@ -61,9 +61,13 @@ def test_a_long_reply_adds_up():
     assert reply.thinking == "".join(f"{number} " for number in range(0, 3000, 3))
 
 
-@pytest.mark.parametrize(("streamed", "final"), [("Hel", "Hello"), ("Hello", "Goodbye")])
-def test_a_provider_cannot_make_the_message_differ_from_its_deltas(streamed, final):
+@pytest.mark.parametrize(("streamed", "final"), [("Hel", "Hello"), ("Hello", "Hell")])
+def test_a_reply_that_is_longer_or_shorter_than_its_deltas_loses_nothing(streamed, final):
     assert Rig().prompt().stream(streamed).reply(final).messages[-1] == ("assistant", "Hello")
+
+
+def test_a_reply_that_contradicts_its_deltas_is_retried():
+    assert Rig().prompt().stream("Hello").reply("Goodbye").state.phase == "retrying"
 
 
 class AnyOrder(RuleBasedStateMachine):

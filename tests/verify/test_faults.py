@@ -7,7 +7,18 @@ import pytest
 from attrs import evolve
 
 from rho_fsm import Policy
-from rho_fsm.core import _batch, _compaction, _draft, _queues, _reply, _request, _retry, _run, _step
+from rho_fsm.core import (
+    _apply,
+    _batch,
+    _compaction,
+    _draft,
+    _queues,
+    _reply,
+    _request,
+    _retry,
+    _run,
+    _step,
+)
 from rho_fsm.verify import INVARIANTS, Scenario, verify
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, crashes=0, store_failures=0)
@@ -22,6 +33,8 @@ COMPACTING = evolve(
 )
 COSTLY = evolve(TOOLS, calls=1, policy=Policy(max_iterations=4, max_cost=1))
 CRASHING = evolve(TOOLS, calls=1, runs=2, crashes=1)
+ASKING = evolve(TOOLS, calls=1, tools=("approval",))
+ONE_MORE_TURN = evolve(TOOLS, calls=1, stop_after_turn=True)
 
 FAULTS = [
     ("run-brackets", SMALL, _run.begin, "draft.emit(AgentStart())", "pass"),
@@ -63,7 +76,7 @@ FAULTS = [
         "caps-hold",
         evolve(TOOLS, tools=("exclusive",)),
         _batch.advance,
-        "if exclusive and",
+        "if draft.turn.exclusive and",
         "if False and",
     ),
     ("stored-before-told", SMALL, _reply._finish, "draft.store(entry :=", "(entry :="),
@@ -76,6 +89,15 @@ FAULTS = [
         "draft.turn = evolve(draft.turn, awaiting=0); (",
     ),
     ("always-ends", COMPACTING, _compaction.fail, "job.retries + 1", "job.retries"),
+    ("tool-brackets", ASKING, _batch.answered_or_paused, "draft.run.pausing", "True"),
+    ("quiet-after-stop", ONE_MORE_TURN, _apply.command, '"after_turn" if', "None if"),
+    (
+        "valid-context",
+        evolve(FAILING, runs=2),
+        _request._Pairing.add,
+        "not message.failed and ",
+        "",
+    ),
 ]
 
 
