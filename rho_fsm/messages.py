@@ -11,6 +11,19 @@ from attrs import field, frozen
 
 from rho_fsm.errors import ConfigError
 
+__all__ = [
+    "AssistantMessage",
+    "Image",
+    "Message",
+    "Text",
+    "Thinking",
+    "ToolCall",
+    "ToolOutput",
+    "ToolResultMessage",
+    "Usage",
+    "UserMessage",
+]
+
 _IMAGE_MAGIC = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",

@@ -35,6 +35,7 @@ from rho_fsm.tools._function import Options, as_tool
 from rho_fsm.tools._output import output_tool
 
 FilePath = str | os.PathLike[str]
+_Plugin = Callable[[Driver], Callable[[], None]]  # It returns the way to undo what it did.
 
 
 class _Settings(TypedDict, total=False):
@@ -57,6 +58,8 @@ class Agent(Generic[Output]):
     """One conversation with a model. Its plain methods may be called from subscribers, tools and
     other threads; they raise `RefusedError` for what cannot be done now.
     """
+
+    _plugins: tuple[_Plugin, ...] = ()
 
     @overload
     def __init__(
@@ -256,7 +259,8 @@ class Agent(Generic[Output]):
 
     async def _side_ask(self, text: str) -> Result[Any]:
         await self._driver.load()
-        policy = evolve(self._driver.adapters.policy, max_iterations=2)
+        # The second turn is for a model that calls a tool all the same.
+        policy = evolve(self._driver.adapters.policy, max_iterations=2, max_consecutive_errors=1)
         aside = self._copy(self.entries, (), policy=policy, output_tool=None, read_output=None)
         return await aside.run(text)
 
@@ -270,7 +274,21 @@ class Agent(Generic[Output]):
         setup = adapters.setup(self.model, tools, driver.state.setup.effort)
         twin: Agent[Any] = Agent.__new__(Agent)
         twin._driver = Driver(adapters, setup, MemoryStore(list(entries)))
+        twin._plugins = self._plugins
+        for plugin in self._plugins:
+            plugin(twin._driver)
         return twin
+
+    def _plug_in(self, plugin: _Plugin) -> Callable[[], None]:
+        """Apply `plugin` to this agent's driver, and to those of the copies made from now on."""
+        unplug = plugin(self._driver)
+        self._plugins += (plugin,)
+
+        def remove() -> None:
+            self._plugins = tuple(each for each in self._plugins if each is not plugin)
+            unplug()
+
+        return remove
 
 
 def _store_for(session: FilePath | SessionStore | None) -> SessionStore:

@@ -73,10 +73,14 @@ class Driver:
             if job:
                 self._loop = running_loop()
             self._inbox.append((stamped(command), job))
-            at_once = self.failure is None and not self._working
-        self.kick()
-        if at_once and not self._working:
-            self.raise_failure()
+            at_once = not self._working
+            earlier, self.failure = self.failure, None  # That one is for `wait` or the next run.
+        try:
+            self.kick()
+            if at_once and not self._working:
+                self.raise_failure()
+        finally:
+            self.failure = earlier or self.failure
 
     def answer(self, input: inputs.Input, *, later: bool = False) -> None:
         """Give an input whose sender does not care what becomes of it."""

@@ -105,7 +105,7 @@ class Checker:
         name, kind = record.session_id, type(record.event)
         session = self._active.get(name)
         if session is None:
-            session = self._active[name] = self._resting.pop(name, None) or _Session()
+            session = self._active[name] = self._wake(name)
         self._report.events += 1
         self._report.runs += kind is AgentStart
         session.recent.append(record)
@@ -137,6 +137,9 @@ class Checker:
                     self._note(session, violation, at_end=True)
         self._report.violations.sort(key=lambda violation: violation.line)
         return self._report
+
+    def _wake(self, name: str | None) -> _Session:
+        return self._resting.pop(name) if name in self._resting else _Session()
 
     def _note(self, session: _Session, violation: Violation, at_end: bool) -> None:
         self._report.violation_count += 1

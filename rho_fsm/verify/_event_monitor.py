@@ -81,7 +81,7 @@ class EventMonitor:
             case "retry":
                 self._retry(event)
             case "model_change":
-                self.owes_model_change = False
+                self._change_model()
             case "compaction_start":
                 self._start_compaction(event.reason)
             case "compaction" | "compaction_skipped":
@@ -221,8 +221,14 @@ class EventMonitor:
         if event.attempt != self.attempt + 1:
             fallback = event.attempt == 1 and event.delay_ms == 0 and not self.fell_back
             expect(fallback, "retries-bounded", f"attempt {self.attempt + 1}, not {event.attempt}")
-            self.fell_back = self.owes_model_change = True
+            self.owes_model_change = True
         self.attempt = event.attempt
+
+    def _change_model(self) -> None:
+        if self.attempt:  # Any other change comes before a turn's first attempt, or after its end.
+            expect(not self.fell_back, "retries-bounded", "one fallback in a run")
+            self.fell_back = True
+        self.owes_model_change = False
 
     def _start_compaction(self, reason: str) -> None:
         self._no_open_compaction()

@@ -47,7 +47,7 @@ def _said(record: Record) -> str:
         case events.TurnStart(turn):
             return f"turn {turn}" if turn else ""
         case events.TurnEnd(turn, error=error):
-            return ": ".join(filter(None, (turn and f"turn {turn}", error)))
+            return ": ".join(filter(None, (f"turn {turn}" if turn else None, error)))
         case events.Retry():
             return f"{event.attempt} of {event.max} in {event.delay_ms} ms: {event.error}"
         case events.Queue(steering, follow_up):

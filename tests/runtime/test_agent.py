@@ -64,7 +64,7 @@ def test_a_failed_run_raises_with_its_result_and_the_next_works():
         {"prices": {"m": 1}},
         {"before_tool_call": "no"},
     ],
-    ids=str,
+    ids=lambda bad: next(iter(bad)),
 )
 def test_a_bad_setting_is_refused_at_once(bad):
     with pytest.raises(ConfigError):
@@ -247,3 +247,11 @@ def test_a_journal_replays_the_same_events(tmp_path):
         agent.run_sync("Go")
     again = [to_json(event) for _, _, event in replay(tmp_path / "journal")]
     assert again == [to_json(event) for event in events]
+
+
+@on_virtual_time
+async def test_a_side_question_that_keeps_failing_raises():
+    policy = Policy(max_retries=0, max_consecutive_errors=3)
+    agent, _ = scripted(default=ProviderError("busy", "transient"), policy=policy)
+    with pytest.raises(RunError, match="busy"):
+        await agent.side_ask("Why?")

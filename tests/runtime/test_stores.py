@@ -175,3 +175,17 @@ async def test_questions_wait_for_a_remote_log_that_is_still_being_read():
     await asyncio.sleep(0.01)
     store.open.set()
     assert (await others, store.breaches) == (["3", "3"], [])
+
+
+@on_loop
+async def test_a_failure_that_waits_to_be_raised_does_not_hide_the_next(path):
+    agent, _ = scripted("Hello", session=(store := Flaky(path)))
+    when(agent, "agent_end", lambda event: agent.notify("refused, and nobody is there to be told"))
+    store.good, ended = 2, event_of(agent, "agent_end")
+    agent.steer("Hi")
+    await ended
+    store.good = 0
+    with pytest.raises(SessionError):
+        agent.notify("refused too")
+    with pytest.raises(SessionError):
+        await agent.wait()

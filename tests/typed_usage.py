@@ -1,0 +1,199 @@
+"""The public API as a typed program uses it. It is checked by strict mypy, and never run."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, assert_type
+
+import httpx
+from hypothesis.strategies import SearchStrategy
+
+from rho_fsm import (
+    Agent,
+    Policy,
+    Price,
+    Result,
+    RunError,
+    ToolContext,
+    ToolOutput,
+    core,
+    draw,
+    events,
+    from_json,
+    peer,
+    providers,
+    replay,
+    sessions,
+    testing,
+    to_json,
+    tool,
+    tools,
+    verify,
+)
+from rho_fsm.entries import Entry
+from rho_fsm.integrations import mcp, otel, temporal
+from rho_fsm.messages import Message, Text, ToolCall
+from rho_fsm.sessions.postgres import PostgresStore
+
+
+@dataclass
+class City:
+    name: str
+
+
+@tool(needs_approval=True, exclusive=True, idempotent=True, timeout=5)
+def count(word: str, context: ToolContext[dict[str, int]]) -> int:
+    context.update(word)
+    return context.deps[word]
+
+
+@tool
+async def look(context: ToolContext) -> ToolOutput:
+    return ToolOutput("seen", details={}, images=[Path("a.png")], terminate=context.stopping)
+
+
+class Echo:
+    async def stream(
+        self, request: providers.Request
+    ) -> AsyncIterator[providers.Delta | providers.Reply]:
+        assert_type(request.tools, tuple[providers.ToolSpec, ...])
+        if not request.messages:
+            raise providers.ProviderError("nothing to echo", "fatal")
+        yield providers.Delta("text", "hi")
+        yield providers.Reply((Text("hi"),))
+
+
+async def guard(call: ToolCall) -> str | None:
+    return None
+
+
+def recent(messages: list[Message]) -> list[Message]:
+    return messages
+
+
+async def agents() -> None:
+    assert_type(count("a", ToolContext(deps={"a": 1})), int)
+    choices: list[providers.Provider] = [
+        Echo(),
+        providers.OpenAIChat(base_url="url", api_key="key", client=httpx.AsyncClient()),
+        providers.OpenAIResponses(headers={"a": "b"}),
+        providers.Anthropic(extra_body={"temperature": 0}),
+    ]
+    workspace: list[tools.Tool] = tools.workspace_tools(".", ["read"])
+    agent = Agent(
+        "model",
+        provider=choices[0],
+        tools=[count, look, *workspace],
+        session=Path("session.jsonl"),
+        policy=Policy(max_cost=1),
+        prices={"model": Price(input=1, output=2)},
+        before_tool_call=guard,
+        after_tool_call=lambda call, output: output,
+        transform_context=recent,
+        keep_details=tools.keep_todos,
+    )
+    async with agent:
+        try:
+            result = await agent.run("hi", images=[b""], wait_for_approval=True)
+        except RunError as error:
+            result = error.result
+        assert_type(await agent.resume({call.id: True for call in result.pending}), Result[None])
+        assert_type(result.usage.cost, float | None)
+        async for event in agent.stream("hi"):
+            if event.type == "message_update":
+                assert_type(event.delta, str)
+            match from_json(to_json(event)):
+                case events.AgentEnd(_, unsent):
+                    assert_type(unsent, list[str])
+        agent.subscribe(lambda session_id, event: agent.steer(event.type))()
+        for send in (agent.follow_up, agent.notify, agent.approve, agent.deny, agent.set_model):
+            send("text")
+        agent.stop(after_turn=True)
+        agent.pause()
+        agent.set_effort(None)
+        agent.set_tools([agent.as_tool("helper", "Helps.", needs_approval=True)])
+        await agent.wait()
+        await agent.compact("keep names")
+        assert_type(await agent.side_ask("why?"), str)
+        assert_type((agent.phase, agent.session_id, agent.entries), tuple[str, str, list[Entry]])
+        print(tools.todos_of(agent.entries), list(replay("journal")))
+
+    assert_type(Agent("model", output=City).run_sync("hi").output, City)
+    assert_type(Agent("model", output=list[str]).run_sync("hi").output, list[str])
+
+
+def stores() -> None:
+    kept: list[sessions.SessionStore] = [sessions.MemoryStore(), sessions.FileStore("path")]
+    Agent("model", session=sessions.fork(kept[1], PostgresStore("url"), at="id"))
+
+
+def pure(log: list[Entry]) -> None:
+    model = core.ModelInfo("model", "model")
+    setup = core.Setup(model, toolset=core.Toolset((core.ToolInfo("count"),)))
+    state, prompt = core.State(setup, core.outline_of(log)), core.inputs.Prompt("hi")
+    assert_type(core.refusal(state, prompt), str | None)
+    step: core.Step = core.step(state, prompt)
+    for effect in step.effects:
+        if isinstance(effect, core.effects.Summarize) and core.may_start(step.state, effect):
+            assert_type(core.build_summary_request(log, effect), providers.Request)
+        core.step(step.state, core.inputs.ModelFailed(effect.id, core.Failure("fatal", "no")))
+    assert core.build_messages(log, model) == core.Conversation(log).messages(model)
+    print(core.awaited(state), core.blocked_on_approval(state), core.phases_entered(state, prompt))
+    print(core.branch(log), core.context_of(log), core.Lifecycle.states)
+    verify.Monitor.of(setup, log).see(prompt, step)
+
+
+def checks() -> None:
+    def short(state: core.State, input: core.inputs.Input, step: core.Step) -> bool:
+        return len(step.events) < 100
+
+    invariant: verify.Invariant = short
+    scenario = verify.Scenario(name="small", policy=Policy())
+    report: verify.Report = verify.verify(Policy(), invariants=[invariant], scenarios=[scenario])
+    found: verify.Counterexample = report.violations[0]
+    print(isinstance(found.moves[0][0], verify.Crash), found.invariant in verify.INVARIANTS)
+    trace: verify.TraceReport = verify.check_trace("trace.jsonl", partial=True)
+    broken: verify.TraceViolation = trace.violations[0]
+    assert_type(broken.context, list[verify.TraceLine])
+    try:
+        verify.EventMonitor().see(events.AgentStart())
+        verify.check_context([])
+    except verify.Violation as violation:
+        print(violation.invariant in verify.EVENT_INVARIANTS)
+    print(draw.render(draw.lifecycle("dot"), "svg"), draw.sequence("trace"), draw.page("trace"))
+
+
+class TestMyStore(testing.StoreContract):
+    def new_store(self) -> sessions.SessionStore:
+        return sessions.MemoryStore()
+
+    def reopen(self, store: sessions.SessionStore) -> sessions.SessionStore:
+        return store
+
+
+def own_tests() -> None:
+    script = ["hi", testing.call("count", word="a")]
+    agent = Agent("model", provider=testing.ScriptedProvider([*map(str, script), [1.5, "late"]]))
+    with testing.monitored(agent) as seen:
+        assert_type(testing.run_on_virtual_time(agent.run("hi")), Result[None])
+    testing.assert_valid(seen)
+    assert_type(testing.event_streams(), SearchStrategy[list[events.Event]])
+    ordeal: testing.Ordeal = testing.ordeals().example()
+    ordeal.run(lambda provider: Agent("model", provider=provider), ["hi"])
+
+
+async def integrations() -> None:
+    async with mcp.mcp_tools(["server"], needs_approval=True) as served:
+        agent = Agent("model", tools=served)
+        otel.instrument(agent, capture_content=True)()
+    async with peer.Hub("model") as hub, peer.Client.attach(hub) as client:
+        try:
+            assert_type(await client.submit("hi"), peer.wire.Stopped)
+        except peer.PeerError as error:
+            print(error)
+    try:
+        async with temporal.serve(agent, "address", "url"), temporal.connect("address") as remote:
+            assert_type(remote, temporal.RemoteAgent)
+            assert_type(await remote.run("hi"), Result[Any])
+    except temporal.UnavailableError:
+        print(temporal.SessionWorkflow)
