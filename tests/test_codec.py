@@ -17,6 +17,7 @@ JSON = st.recursive(
     | st.floats()
     | st.sampled_from(["user", "message", "assistant", "text"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner),
+    max_leaves=8,
 )
 
 

@@ -11,11 +11,12 @@ from rho_fsm.runtime._loops import run_blocking
 
 T = TypeVar("T")
 
-_THREAD_PATIENCE = 0.05  # Real seconds for a sync tool to end before the clock moves on.
+_THREAD_WAIT = 0.05  # Real seconds for a sync tool to end before the clock moves on.
 
 
 class _Selector(selectors.DefaultSelector):
     now = 0.0
+    _patience = 1.0  # The longest jump while a thread is at work.
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,9 +26,12 @@ class _Selector(selectors.DefaultSelector):
         if timeout is None:
             return super().select()
         threads_at_work = timeout and not self._older_threads.issuperset(threading.enumerate())
-        ready = super().select(_THREAD_PATIENCE if threads_at_work else 0)
-        if not ready:
-            jump = min(timeout, 1.0) if threads_at_work else timeout
+        ready = super().select(_THREAD_WAIT if threads_at_work else 0)
+        if ready:
+            self._patience = 1.0
+        else:  # The jumps grow, so that a thread which never ends cannot hold the clock for long.
+            self._patience *= 1.05 if threads_at_work else 1
+            jump = min(timeout, self._patience) if threads_at_work else timeout
             self.now = math.nextafter(self.now + jump, math.inf)  # Rounding must not stall it.
         return ready
 

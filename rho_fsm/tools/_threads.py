@@ -6,54 +6,31 @@ hold up the process, and a few would hold up every other tool.
 
 import asyncio
 import contextvars
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from rho_fsm._text import describe
 
 T = TypeVar("T")
-_Inbox: TypeAlias = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]
-
-_IDLE_SECONDS = 2.0
-_idle: list[_Inbox] = []  # Whoever takes an inbox out of this list owns its thread.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """Start `work` with the caller's context variables. If cancelled, its result is dropped."""
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    try:
-        inbox = _idle.pop()
-    except IndexError:
-        inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="rho-fsm tool", daemon=True).start()
-    inbox.put((partial(contextvars.copy_context().run, work), future))
+    job = partial(contextvars.copy_context().run, work)
+    threading.Thread(target=_run, args=(job, future), name="rho-fsm tool", daemon=True).start()
     return future
 
 
-def _serve(inbox: _Inbox) -> None:
-    while True:
-        try:
-            _run(inbox, *inbox.get(timeout=_IDLE_SECONDS))
-        except Empty:
-            with suppress(ValueError):  # Taken just now: work is on its way.
-                _idle.remove(inbox)
-                return
-
-
-def _run(inbox: _Inbox, work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
+def _run(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
     result = failure = None
     try:
         result = work()
     except BaseException as error:
         failure = _ordinary(error)
-    _idle.append(inbox)
     with suppress(RuntimeError):  # The loop has closed.
         future.get_loop().call_soon_threadsafe(_settle, future, result, failure)
 

@@ -333,7 +333,7 @@ def test_a_result_after_cancellation_is_dropped_quietly(caplog):
         task.cancel()
         await asyncio.wait([task])
         release.set()
-        await until(lambda: sys._current_frames()[threads[0].ident].f_code.co_name == "_serve")
+        await until(lambda: not threads[0].is_alive())
         await asyncio.sleep(0)
 
     asyncio.run(main())
