@@ -95,7 +95,7 @@ class SessionWorkflow:
             "end": self._feed.end,
             "job": self._job["position"],
             "idle": self._idle,
-            "settled": self._idle and not self._inbox,
+            "settled": self._idle and not any("id" in letter for letter in self._inbox),
             "chain": workflow.info().first_execution_run_id,
         }
         return f"{_wire.encode(head)}\n{text}".encode()
