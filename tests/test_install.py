@@ -18,7 +18,7 @@ def output(*command, **options):
 
 
 def test_importing_it_loads_no_extra_and_no_command_line():
-    code = "from rho_fsm import *; import sys; print(*sys.modules)"
+    code = "from rho_fsm import *; import rho_fsm.providers, sys; print(*sys.modules)"
     loaded = set(output(sys.executable, "-c", code).split())
     assert not loaded & {*EXTRAS, "hypothesis", "click", "rich"}
 

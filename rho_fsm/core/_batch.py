@@ -171,7 +171,7 @@ def _why_not_run(draft: Draft, call: Call) -> str | None:
 
 def _run(draft: Draft, call: Call) -> Call:
     record = _outline.start_record(call.call.id)
-    draft.store(CustomEntry(*draft.take_place(), TOOL_START, record))
+    draft.store(CustomEntry(*draft.next_place(), TOOL_START, record))
     _emit_start(draft, call)
     effect = RunTool(draft.effect_id(), call.call, draft.setup.toolset.version, draft.budget)
     draft.start(effect)
@@ -213,7 +213,7 @@ def _record(draft: Draft, call: Call) -> Call:
     """Store a result that must wait for its siblings, so that a crash cannot lose it."""
     assert call.answer is not None
     record = _outline.result_record(call.answer)
-    draft.store(CustomEntry(*draft.take_place(), TOOL_RESULT, record))
+    draft.store(CustomEntry(*draft.next_place(), TOOL_RESULT, record))
     return evolve(call, recorded=True)
 
 
@@ -222,7 +222,7 @@ def _add_results(draft: Draft, calls: list[Call]) -> None:
     results = []
     for answer in answers:
         if (entry := answer.entry) is None:
-            draft.store(entry := MessageEntry(*draft.take_place(), answer.message))
+            draft.store(entry := MessageEntry(*draft.next_place(), answer.message))
         draft.announce(entry)
         results.append(entry)
     draft.turn = evolve(draft.turn, calls=tuple(calls), results=tuple(results), awaiting=None)

@@ -100,7 +100,7 @@ def accept(draft: Draft, reply: Reply) -> None:
         summary += "\n[The summary was cut off here.]"
     first_kept_id = outline.items[job.cut].id
     entry = CompactionEntry(
-        *draft.take_place(), summary, first_kept_id, draft.context_tokens, usage
+        *draft.next_place(), summary, first_kept_id, draft.context_tokens, usage
     )
     draft.entries.append(entry)
     draft.outline = draft.outline.compacted(entry, job.cut)

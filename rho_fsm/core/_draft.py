@@ -82,13 +82,11 @@ class Draft:
         """The id, parent and time of the next entry."""
         return f"{self.outline.next_id:08x}", self.outline.leaf, self.now
 
-    def take_place(self) -> tuple[str, str | None, int]:
-        place = self.next_place()
-        self.outline = evolve(self.outline, next_id=self.outline.next_id + 1)
-        return place
-
     def store(self, entry: Entry) -> None:
-        if not self.run.store_failed:
+        """Every entry that is made must come here, so that the next gets another id."""
+        if self.run.store_failed:
+            self.outline = evolve(self.outline, next_id=self.outline.next_id + 1)
+        else:
             self.entries.append(entry)
             self.outline = self.outline.extended((entry,))
 
@@ -99,7 +97,7 @@ class Draft:
         self.events += (MessageStart(entry), MessageEnd(entry))
 
     def add_notice(self, text: str) -> None:
-        self.store(entry := NoticeEntry(*self.take_place(), (Text(text),)))
+        self.store(entry := NoticeEntry(*self.next_place(), (Text(text),)))
         self.announce(entry)
 
     def defer_notice(self, text: str) -> None:

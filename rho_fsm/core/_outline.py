@@ -4,7 +4,7 @@ A live run and a reloaded session fold the same entries with the same code, so t
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final
 
 from attrs import evolve, frozen
@@ -77,7 +77,7 @@ class Outline:
     awaits_reply: bool = False
     open: OpenCalls | None = None
 
-    def extended(self, entries: Iterable[Entry]) -> "Outline":
+    def extended(self, entries: Sequence[Entry]) -> "Outline":
         leaf, measured, awaits_reply, open = self.leaf, self.measured, self.awaits_reply, self.open
         added: list[Item] = []
         for entry in entries:
@@ -106,7 +106,7 @@ class Outline:
         new_ids = [call_id for item in added for call_id in item.call_ids]
         return Outline(
             leaf,
-            self.next_id,
+            self.next_id + len(entries),
             self.items + tuple(added),
             self.call_ids.union(new_ids) if new_ids else self.call_ids,
             self.summary_tokens,
@@ -124,6 +124,7 @@ class Outline:
         return evolve(
             self,
             leaf=entry.id,
+            next_id=self.next_id + 1,
             items=kept,
             call_ids=frozenset(call_id for item in kept for call_id in item.call_ids),
             summary_tokens=estimate(summary),
@@ -135,12 +136,12 @@ class Outline:
 def outline_of(entries: Sequence[Entry]) -> Outline:
     """The outline of a stored session."""
     compaction, kept, recent = window_of(entries)
-    # New ids count up from the largest, so none collides with an entry on any branch.
-    largest = max((int(entry.id, 16) for entry in entries if _is_hex(entry.id)), default=0)
-    outline = Outline(next_id=largest + 1).extended(kept)
+    outline = Outline().extended(kept)
     if compaction:
         outline = outline.compacted(compaction, 0)
-    return outline.extended(recent)
+    # New ids count up from the largest, so none collides with an entry on any branch.
+    largest = max((int(entry.id, 16) for entry in entries if _is_hex(entry.id)), default=0)
+    return evolve(outline.extended(recent), next_id=largest + 1)
 
 
 def estimate(message: Message) -> int:

@@ -25,12 +25,12 @@ def deliver_deferred(draft: Draft) -> None:
     old, new = draft.setup, queues.setup or draft.setup
     draft.setup = new
     if new.model != old.model:
-        draft.store(ModelChangeEntry(*draft.take_place(), new.model.provider, new.model.id))
+        draft.store(ModelChangeEntry(*draft.next_place(), new.model.provider, new.model.id))
         draft.emit(ModelChange(new.model.name))
         if draft.run.fallback == "active":
             draft.run = evolve(draft.run, fallback="spent")
     if new.effort != old.effort:
-        draft.store(EffortChangeEntry(*draft.take_place(), new.effort))
+        draft.store(EffortChangeEntry(*draft.next_place(), new.effort))
     for text in queues.notices:
         draft.add_notice(text)
 
@@ -60,5 +60,5 @@ def take_unsent(draft: Draft) -> list[str]:
 
 
 def _add_user_message(draft: Draft, text: str, images: tuple[Image, ...] = ()) -> None:
-    draft.store(entry := MessageEntry(*draft.take_place(), UserMessage((Text(text), *images))))
+    draft.store(entry := MessageEntry(*draft.next_place(), UserMessage((Text(text), *images))))
     draft.announce(entry)

@@ -95,7 +95,7 @@ def give_up(draft: Draft) -> str | None:
 
 
 def _finish(draft: Draft, message: AssistantMessage) -> None:
-    draft.store(entry := MessageEntry(*draft.take_place(), message))
+    draft.store(entry := MessageEntry(*draft.next_place(), message))
     draft.emit(MessageEnd(entry))
     draft.turn = evolve(draft.turn, reply_open=False, reply=entry)
     draft.streamed = _NOTHING_STREAMED

@@ -86,7 +86,7 @@ def end(draft: Draft) -> None:
     _queues.deliver_deferred(draft)
     if draft.run.fallback == "active":  # pi takes the last reply's model for the session's.
         model = draft.setup.model
-        draft.store(ModelChangeEntry(*draft.take_place(), model.provider, model.id))
+        draft.store(ModelChangeEntry(*draft.next_place(), model.provider, model.id))
     draft.emit(AgentEnd(reason, _queues.take_unsent(draft)))
     draft.run = evolve(draft.run, resuming=False)
 
