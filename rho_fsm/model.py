@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Any, Literal, Protocol, TypeAlias
 
+import msgspec
 from attrs import field, frozen
 
 from rho_fsm.errors import RhoError
@@ -38,8 +39,7 @@ class Request:
     cache: dict[Any, Any] = field(factory=dict, eq=False, repr=False)
 
 
-@frozen
-class Delta:
+class Delta(msgspec.Struct, frozen=True, gc=False):  # Not attrs: these come by the thousand.
     """A piece of the reply. "other" is output that is not shown, such as a call's arguments: it
     tells the agent that the stream has not stalled, and counts toward the limit on a reply.
     """

@@ -123,13 +123,17 @@ def _wait_is_over(draft: Draft) -> bool:
 
 
 def _add_delta(state: State, delta: inputs.ModelDelta) -> Step:
-    turn, old, piece = state.turn, state.streamed, delta.text
-    if delta.effect != turn.awaiting or not turn.reply_open or not piece:
+    turn, old, kind, piece = state.turn, state.streamed, delta.kind, delta.text
+    if delta.effect != turn.awaiting or not turn.reply_open:
         return Step(state)
+    updates: tuple[MessageUpdate, ...] = (MessageUpdate(kind, piece),) if piece else ()
+    if delta.more:
+        updates += tuple([MessageUpdate(kind, each) for each in delta.more if each])
+        piece += "".join(delta.more)
     text, thinking, older = old.text_tail, old.thinking_tail, old.older
     if len(text) + len(thinking) > _TAIL_CHARS:
         text, thinking, older = "", "", (*older, (text, thinking))
-    if delta.kind == "text":
+    if kind == "text":
         streamed = Streamed(text + piece, thinking, older)
     else:
         streamed = Streamed(text, thinking + piece, older)
@@ -143,7 +147,7 @@ def _add_delta(state: State, delta: inputs.ModelDelta) -> Step:
         streamed,
         state.last_effect,
     )
-    return Step(new, (), (MessageUpdate(delta.kind, piece),), ())
+    return Step(new, (), updates, ())
 
 
 def _report_progress(state: State, progress: inputs.Progress) -> Step:

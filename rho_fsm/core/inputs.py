@@ -95,6 +95,7 @@ class ModelDelta:
     effect: int
     kind: Literal["text", "thinking"]
     text: str
+    more: tuple[str, ...] = ()  # Deltas that came right behind it, which spares a step for each.
 
 
 @frozen

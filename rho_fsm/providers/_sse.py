@@ -13,6 +13,7 @@ from rho_fsm.model import ProviderError
 Event: TypeAlias = tuple[bytes, bytes]  # Its name, which may be empty, and its data.
 
 _BOM = b"\xef\xbb\xbf"
+_ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch  # Nearly every chunk of a chat.
 _OTHER_FIELD = re.compile(rb"(id|retry)(:.*)?|[\w-]+:[^{}\"]*")
 
 
@@ -26,6 +27,8 @@ class Splitter:
         if self._after_cr or 13 in chunk:
             chunk = self._with_plain_line_ends(chunk)
         pending = self._pending
+        if not pending and (whole := _ONE_EVENT(chunk)) and len(chunk) <= limits.SSE_EVENT_BYTES:
+            return [(b"", whole[1])]
         if pending:
             searched = len(pending) - 1
             pending += chunk
@@ -38,13 +41,7 @@ class Splitter:
         if len(chunk) > limits.SSE_EVENT_BYTES:
             _check_size(max(blocks, key=len))
         pending += blocks.pop()
-        events = []
-        for block in blocks:
-            if block[:6] == b"data: " and 10 not in block:  # Nearly every event of a chat.
-                events.append((b"", block[6:]))
-            else:
-                events.append(_parse(block))
-        return events
+        return [_parse(block) for block in blocks]
 
     def _with_plain_line_ends(self, chunk: bytes) -> bytes:
         if not chunk:

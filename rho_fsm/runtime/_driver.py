@@ -94,22 +94,19 @@ class Driver:
             with contextlib.suppress(RuntimeError):  # The loop is closed.
                 self._loop.call_soon_threadsafe(self.kick)
 
-    def add_delta(self, delta: inputs.ModelDelta) -> Awaitable[None] | None:
+    def add_delta(self, delta: inputs.ModelDelta) -> None:
         """`answer`, for the one input that comes by the thousand, and only ever on the loop."""
         if self._working or self._inbox or self.observers:
-            self.answer(delta)
-            return self.reader_behind()
+            return self.answer(delta)
         self.state, _, events, _ = core.step(self.state, delta)
-        job = self.job
-        if job:
-            job.offer(events)
+        if self.job:
+            self.job.offer(events)
         if self.subscribers:
             self._working = True
             self._tell(events)
             self._working = False
             if self._inbox:
                 self.kick()
-        return job.caught_up() if job and len(job.unread) >= limits.STREAM_BACKLOG else None
 
     @property
     def running(self) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from attrs import evolve
 
@@ -24,7 +24,7 @@ from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
 from rho_fsm.runtime._adapters import Adapters, resolved
 
 # It may return something to wait for, when a reader has fallen behind.
-OnDelta: TypeAlias = Callable[[inputs.ModelDelta], Awaitable[object] | None]
+OnDelta: TypeAlias = Callable[[Literal["text", "thinking"], str], Awaitable[object] | None]
 
 
 async def call_model(
@@ -42,9 +42,7 @@ async def call_model(
         else:
             request = await _request(adapters, conversation, effect, session_id, cache)
         provider = adapters.models.provider(effect.model.name)
-        return inputs.ModelReplied(
-            effect.id, await _read(provider, request, effect.id, on_delta, patience)
-        )
+        return inputs.ModelReplied(effect.id, await _read(provider, request, on_delta, patience))
     except ProviderError as error:
         failure = Failure(error.kind, mend(str(error)), error.retry_after, random.random())
         return inputs.ModelFailed(effect.id, failure, error.usage)
@@ -52,7 +50,7 @@ async def call_model(
         return inputs.ModelFailed(effect.id, Failure("fatal", describe(error)))
 
 
-def _ignore(delta: inputs.ModelDelta) -> None:
+def _ignore(kind: str, text: str) -> None:
     return None
 
 
@@ -95,9 +93,7 @@ def _resigned(original: Sequence[Message], changed: Sequence[Message]) -> tuple[
     )
 
 
-async def _read(
-    provider: Provider, request: Request, effect_id: int, on_delta: OnDelta, patience: float
-) -> Reply:
+async def _read(provider: Provider, request: Request, on_delta: OnDelta, patience: float) -> Reply:
     clock = asyncio.get_running_loop().time
     halves = _Halves()
     size = 0
@@ -119,7 +115,7 @@ async def _read(
                         continue
                     if halves or not text.isascii():
                         text = halves.join(kind, text)
-                    if reader := on_delta(inputs.ModelDelta(effect_id, kind, text)):
+                    if reader := on_delta(kind, text):
                         watchdog.heard_at = float("inf")  # The reader is slow, not the model.
                         await reader
                         watchdog.heard_at = clock()

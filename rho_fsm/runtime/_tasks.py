@@ -12,6 +12,7 @@ from rho_fsm import core, limits
 from rho_fsm.core import Failure, State, effects, inputs
 from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import _tool_call
+from rho_fsm.runtime._bursts import Bursts
 from rho_fsm.runtime._loops import running_loop
 from rho_fsm.runtime._model_call import call_model
 from rho_fsm.tools import ToolContext
@@ -93,9 +94,12 @@ class Tasks:
             if reader := driver.reader_behind():
                 await reader
             session_id, cache = driver.store.session_id, self._request_cache
-            return await call_model(
-                driver.adapters, driver.conversation, effect, driver.add_delta, session_id, cache
+            bursts = Bursts(driver, effect.id)
+            outcome = await call_model(
+                driver.adapters, driver.conversation, effect, bursts.add, session_id, cache
             )
+            bursts.flush()
+            return outcome
         if isinstance(effect, effects.RunTool):
             return await _tool_call.run_tool(driver.adapters, effect, self._tools[effect.id])
         if isinstance(effect, effects.CheckCall):

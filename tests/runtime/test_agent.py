@@ -7,8 +7,8 @@ import pytest
 from rho_fsm import Agent, Policy, Price, RunError, ToolContext, ToolOutput, replay, to_json
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.messages import Image, Usage
-from rho_fsm.model import ProviderError, Reply
-from rho_fsm.testing import call, monitored
+from rho_fsm.model import Delta, ProviderError, Reply
+from rho_fsm.testing import assert_valid, call, monitored
 from tests.runtime.rig import (
     FOREVER,
     add,
@@ -255,3 +255,18 @@ async def test_a_side_question_that_keeps_failing_raises():
     agent, _ = scripted(default=ProviderError("busy", "transient"), policy=policy)
     with pytest.raises(RunError, match="busy"):
         await agent.side_ask("Why?")
+
+
+@on_virtual_time
+async def test_deltas_that_arrive_at_once_stay_separate_and_in_order_even_before_a_failure():
+    deltas = [Delta("thinking" if n % 250 < 7 else "text", f"{n} ") for n in range(600)]
+
+    class Hasty:
+        async def stream(self, request):
+            for delta in deltas:
+                yield delta
+            raise ProviderError("cut")
+
+    events = [event async for event in Agent("m", provider=Hasty()).stream("Go")]
+    assert [Delta(e.kind, e.delta) for e in only(events, "message_update")] == deltas
+    assert_valid(events)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from attrs import evolve
 from temporalio import activity
@@ -65,11 +65,14 @@ class Activities:
         relay, session_id = Relay(effect.id), request["session"]
         session = self._database.session(session_id)
 
+        def add_delta(kind: Literal["text", "thinking"], text: str) -> None:
+            relay.add(inputs.ModelDelta(effect.id, kind, text))
+
         async def call() -> inputs.Outcome:
             log = await self._database.call(session.load)
             conversation = session.conversation(log, request["entry"])
             return await _model_call.call_model(
-                self._adapters, conversation, effect, relay.add, session_id, session.request_cache
+                self._adapters, conversation, effect, add_delta, session_id, session.request_cache
             )
 
         return await _answer(effect, call(), relay)
