@@ -173,6 +173,8 @@ Command: TypeAlias = (
     | SetTools
     | Load
 )
+# The commands with which an idle core becomes busy.
+Opening: TypeAlias = Prompt | Resume | Compact | Steer | FollowUp
 Outcome: TypeAlias = (
     ModelReplied | ModelFailed | TimerFired | CallChecked | ToolFinished | NotStarted
 )

@@ -44,7 +44,8 @@ class Endpoint:
         given = dict(_header(name, value) for name, value in headers.items())
         if not given.keys() & {key_header, "authorization"} and (key := _key(api_key, self.vendor)):
             given[key_header] = f"Bearer {key}" if key_header == "authorization" else key
-        self.headers = httpx.Headers(_HEADERS | given)
+        login = {"authorization": f"Basic {_basic(base)}"} if base.userinfo else {}
+        self.headers = httpx.Headers(_HEADERS | given | login)
         self._secrets = _secrets(base, given)
 
     def redact(self, text: str) -> str:
@@ -95,13 +96,16 @@ def _header_value(value: str, source: str) -> str:
     return value
 
 
+def _basic(url: httpx.URL) -> str:
+    return base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+
+
 def _secrets(url: httpx.URL, headers: Mapping[str, str]) -> list[str]:
     """Every credential, in each form in which a server may echo it, longest first."""
     named = [*headers.items(), *url.params.multi_items()]
     values = [value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)]
     if url.userinfo:
-        basic = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-        values += [url.password or url.username, basic]
+        values += [url.password or url.username, _basic(url)]
     forms = {
         form
         for value in filter(None, values)

@@ -1,9 +1,11 @@
 """One POST and its streamed response, over our own connections or the user's client."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -28,7 +30,7 @@ class Channel:
     def __init__(self, endpoint: Endpoint, client: httpx.AsyncClient | None, proxied: bool) -> None:
         self.endpoint = endpoint
         self.client = client
-        self.route = Route(endpoint.origin, proxied)
+        self.route = Route(endpoint.origin, _proxy_for(endpoint.url) if proxied else None)
         self.has_answered = False
 
     async def aclose(self) -> None:
@@ -41,7 +43,7 @@ class Exchange:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._pool: Pool | None = None
-        self._client: httpx.AsyncClient | None = None
+        self._transport: httpx.AsyncHTTPTransport | None = None
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes] | None = None
         self._drained = False
@@ -75,22 +77,25 @@ class Exchange:
             elif connected := self._steps.get("connection.connect_tcp.complete"):
                 await connected.aclose()  # httpcore leaves it open if cancelled in a handshake.
         finally:
-            if self._pool and self._client:
+            if self._pool and self._transport:
                 if reusable:
-                    self._pool.give_back(self._channel.route, self._client, self._channel)
+                    self._pool.give_back(self._channel.route, self._transport, self._channel)
                 else:
-                    await self._client.aclose()
+                    await self._transport.aclose()
         if not self._drained:
             # httpx's nested generators end only by running out. Dropped, each would need a task.
             await self.drain()
 
     async def _send(self, body: bytes) -> httpx.Response:
         channel, client = self._channel, self._channel.client
-        build: Any = client.build_request if client else httpx.Request
+        send: Callable[[httpx.Request], Awaitable[httpx.Response]]
         if client is None:
             self._pool = await Pool.of_this_loop()
-            client = self._client = await self._pool.take(channel.route)
-        request = build(
+            self._transport = await self._pool.take(channel.route)
+            send = self._transport.handle_async_request
+        else:
+            send = partial(client.send, stream=True, follow_redirects=False)
+        request = (client.build_request if client else httpx.Request)(
             "POST",
             channel.endpoint.url,
             headers=channel.endpoint.headers,
@@ -98,11 +103,11 @@ class Exchange:
             extensions={"timeout": _TIMEOUT, "trace": self._trace},
         )
         try:
-            return await client.send(request, stream=True, follow_redirects=False)
+            return await send(request)
         except (httpx.NetworkError, httpx.RemoteProtocolError):
             if not self._was_reused():
                 raise
-        return await client.send(request, stream=True, follow_redirects=False)
+        return await send(request)
 
     async def _trace(self, step: str, details: dict[str, Any]) -> None:
         self._steps[step] = details.get("return_value")
@@ -124,6 +129,14 @@ class Exchange:
                     else:
                         self._drained = True
         return bytes(rest[:limit])
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def network_failure(error: Exception) -> ProviderError:

@@ -1,7 +1,8 @@
 """Idle connections, kept for each event loop and closed with it.
 
 An httpx pool scans all its connections for every request, which in a crowd costs more than the
-requests do. So each client here has one connection, and serves one request at a time.
+requests do. So each transport here has one connection, and serves one request at a time. They are
+used without a client, whose cookies and redirects we would pay for and not use.
 """
 
 import asyncio
@@ -20,11 +21,11 @@ _LIMITS = httpx.Limits(keepalive_expiry=_KEEP_SECONDS)
 
 class Route(NamedTuple):
     origin: str
-    proxied: bool  # Whether the environment's proxies apply.
+    proxy: str | None
 
 
 class _Idle(NamedTuple):
-    client: httpx.AsyncClient
+    transport: httpx.AsyncHTTPTransport
     last_user: object
     since: float
 
@@ -56,25 +57,25 @@ class Pool:
             _pools.pop(loop, None)
             for idle in list(self._idle.values()):
                 while idle:
-                    await idle.pop().client.aclose()
+                    await idle.pop().transport.aclose()
 
-    async def take(self, route: Route) -> httpx.AsyncClient:
+    async def take(self, route: Route) -> httpx.AsyncHTTPTransport:
         idle = self._idle[route]
         while idle and idle[0].since < time.monotonic() - _KEEP_SECONDS:
-            await idle.popleft().client.aclose()
+            await idle.popleft().transport.aclose()
         if idle:
-            return idle.pop().client
+            return idle.pop().transport
         tls = _tls(route.origin.startswith("https:"))
-        return httpx.AsyncClient(verify=tls, limits=_LIMITS, trust_env=route.proxied)
+        return httpx.AsyncHTTPTransport(verify=tls, limits=_LIMITS, proxy=route.proxy)
 
-    def give_back(self, route: Route, client: httpx.AsyncClient, user: object) -> None:
-        self._idle[route].append(_Idle(client, user, time.monotonic()))
+    def give_back(self, route: Route, transport: httpx.AsyncHTTPTransport, user: object) -> None:
+        self._idle[route].append(_Idle(transport, user, time.monotonic()))
 
     async def close_idle(self, route: Route, user: object) -> None:
         idle = self._idle[route]
         while own := next((entry for entry in idle if entry.last_user is user), None):
             idle.remove(own)
-            await own.client.aclose()
+            await own.transport.aclose()
 
 
 _pools: dict[asyncio.AbstractEventLoop, Pool] = {}

@@ -1,18 +1,16 @@
 """`Agent`: the core, a driver and the adapters behind one object."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Self, TypedDict, Unpack, overload
 
 from attrs import evolve
 
-from rho_fsm._text import mend
 from rho_fsm.core import inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
-from rho_fsm.messages import ImageSource, ToolOutput, load_images
+from rho_fsm.messages import ImageSource, ToolOutput
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
 from rho_fsm.runtime import _loops, _runs, _subagent
@@ -23,6 +21,13 @@ from rho_fsm.runtime._adapters import (
     KeepDetails,
     ToolLike,
     TransformContext,
+)
+from rho_fsm.runtime._arguments import (
+    as_optional_text,
+    as_prompt,
+    as_resume,
+    as_text,
+    check_subscriber,
 )
 from rho_fsm.runtime._driver import Driver, Subscriber
 from rho_fsm.runtime._job import Job
@@ -96,7 +101,7 @@ class Agent(Generic[Output]):
         adapters = Adapters(
             models=Models(provider, prices),
             policy=policy,
-            system=_optional_text(system, "system"),
+            system=as_optional_text(system, "system"),
             deps=deps,
             before_tool_call=before_tool_call,
             after_tool_call=after_tool_call,
@@ -105,7 +110,7 @@ class Agent(Generic[Output]):
             output_tool=result_tool,
             read_output=read_output,
         )
-        setup = adapters.setup(model, tools, _optional_text(effort, "effort"))
+        setup = adapters.setup(model, tools, as_optional_text(effort, "effort"))
         self._driver = driver = Driver(adapters, setup, _store_for(session))
         if not (driver.store.remote and running_loop()):
             driver.adopt(driver.store.load())
@@ -137,7 +142,7 @@ class Agent(Generic[Output]):
         self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
     ) -> Result[Output]:
         """Run until the agent is idle. Raises `RunError` if the run ends in an error."""
-        return await self._run(_prompt(text, images), wait_for_approval)
+        return await self._run(as_prompt(text, images), wait_for_approval)
 
     def run_sync(
         self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
@@ -161,19 +166,16 @@ class Agent(Generic[Output]):
         self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
     ) -> Result[Output]:
         """Go on with a session that was paused, stopped or cut short, in any process."""
-        decided = dict(approvals or {})
-        if not all(isinstance(decision, bool) for decision in decided.values()):
-            raise ConfigError("approvals maps each call's id to True or False")
-        return await self._run(inputs.Resume(decided), wait_for_approval)
+        return await self._run(as_resume(approvals), wait_for_approval)
 
     def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> _runs.EventStream:
         """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        return _runs.EventStream(self._driver, _prompt(text, images), Job(read=True))
+        return _runs.EventStream(self._driver, as_prompt(text, images), Job(read=True))
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
         """Summarise the older part of the context now. Returns the event that says how it went."""
         job = Job()
-        command = inputs.Compact(_optional_text(instructions, "instructions"))
+        command = inputs.Compact(as_optional_text(instructions, "instructions"))
         await _runs.complete(self._driver, command, job)
         assert job.compaction is not None
         return job.compaction
@@ -189,21 +191,20 @@ class Agent(Generic[Output]):
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
-        if not callable(subscriber) or inspect.iscoroutinefunction(subscriber):
-            raise ConfigError("a subscriber is a plain function; to await, use agent.stream")
+        check_subscriber(subscriber)
         return self._driver.subscribe(subscriber)
 
     def steer(self, text: str) -> None:
         """Add a message at the next turn's start. If idle, start a run with it."""
-        self._driver.command(inputs.Steer(_text(text)))
+        self._driver.command(inputs.Steer(as_text(text)))
 
     def follow_up(self, text: str) -> None:
         """Add a message when the run would otherwise end. If idle, start a run with it."""
-        self._driver.command(inputs.FollowUp(_text(text)))
+        self._driver.command(inputs.FollowUp(as_text(text)))
 
     def notify(self, text: str) -> None:
         """Tell the model something, without causing a turn."""
-        self._driver.command(inputs.Notify(_text(text)))
+        self._driver.command(inputs.Notify(as_text(text)))
 
     def stop(self, after_turn: bool = False) -> None:
         self._driver.answer(inputs.Stop(after_turn))
@@ -216,7 +217,7 @@ class Agent(Generic[Output]):
         self._driver.command(inputs.Approve(call_id))
 
     def deny(self, call_id: str, reason: str = "") -> None:
-        self._driver.command(inputs.Deny(call_id, _text(reason or "", "reason")))
+        self._driver.command(inputs.Deny(call_id, as_text(reason or "", "reason")))
 
     def set_model(self, model: str) -> None:
         info = self._driver.adapters.models.describe(model)
@@ -224,7 +225,7 @@ class Agent(Generic[Output]):
         self._driver.command(inputs.SetModel(info))
 
     def set_effort(self, effort: str | None) -> None:
-        self._driver.command(inputs.SetEffort(_optional_text(effort, "effort")))
+        self._driver.command(inputs.SetEffort(as_optional_text(effort, "effort")))
 
     def set_tools(self, tools: Iterable[ToolLike]) -> None:
         self._driver.command(inputs.SetTools(self._driver.adapters.add_toolset(tools)))
@@ -299,17 +300,3 @@ def _store_for(session: FilePath | SessionStore | None) -> SessionStore:
     if not all(hasattr(session, name) for name in ("load", "lock", "append", "unlock", "remote")):
         raise ConfigError(f"session= takes a path or a SessionStore, not {type(session).__name__}")
     return session
-
-
-def _prompt(text: str, images: Iterable[ImageSource]) -> inputs.Prompt:
-    return inputs.Prompt(_text(text), load_images(images))
-
-
-def _text(value: str, what: str = "a message") -> str:
-    if not isinstance(value, str):
-        raise ConfigError(f"{what} must be a str, not {type(value).__name__}")
-    return mend(value)
-
-
-def _optional_text(value: str | None, what: str) -> str | None:
-    return None if value is None else _text(value, what)

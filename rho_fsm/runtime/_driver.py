@@ -33,8 +33,7 @@ Subscriber: TypeAlias = Callable[[str, Event], object]
 Observer: TypeAlias = Callable[[State, inputs.Input, Step, float], object]
 
 _log = logging.getLogger("rho_fsm")
-_BEGIN = (inputs.Prompt, inputs.Resume, inputs.Compact, inputs.Steer, inputs.FollowUp)
-_WRITE = (*_BEGIN, inputs.Notify, inputs.SetModel, inputs.SetEffort, inputs.SetTools)
+_WRITE = inputs.Opening | inputs.Notify | inputs.SetModel | inputs.SetEffort | inputs.SetTools
 
 
 class Driver:
@@ -113,7 +112,7 @@ class Driver:
         """A run or a compaction is under way, or about to be."""
         with self._mutex:
             busy = self.state.phase != "idle"
-            return busy or any(isinstance(input, _BEGIN) for input, _ in list(self._inbox))
+            return busy or any(isinstance(input, inputs.Opening) for input, _ in list(self._inbox))
 
     @property
     def backlogged(self) -> bool:
@@ -213,7 +212,7 @@ class Driver:
         if self._loop and self.on_this_loop:
             return True
         input, job = self._inbox[0]
-        return self.state.phase == "idle" and not (job or isinstance(input, _BEGIN))
+        return self.state.phase == "idle" and not (job or isinstance(input, inputs.Opening))
 
     def _hand_over(self, idle: bool) -> None:
         if self._loop and (self._loop.is_running() or not idle):

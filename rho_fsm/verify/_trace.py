@@ -7,10 +7,11 @@ from typing import Any, BinaryIO, TypeAlias
 
 import msgspec
 
+from rho_fsm._jsonl import read_lines
 from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import FormatError
 from rho_fsm.events import Event
-from rho_fsm.verify._check_decoder import EventDecoder, decoded_lines
+from rho_fsm.verify._event_decoder import EventDecoder
 from rho_fsm.verify._pi_events import is_pi, translate
 
 Source: TypeAlias = str | os.PathLike[str] | BinaryIO
@@ -31,9 +32,12 @@ def read_trace(source: Source) -> Iterator[Record]:
     with contextlib.ExitStack() as stack:
         if isinstance(source, str | os.PathLike):
             source = stack.enter_context(open(source, "rb"))
-        for line, data in decoded_lines(source):
+        for line, data in read_lines(source):
             if type(data) is not dict or type(kind := data.get("type")) is not str:
-                raise FormatError(f"line {line}: an event is a JSON object with a 'type'")
+                shape = "an event is a JSON object with a 'type'"
+                raise FormatError(
+                    f"line {line}: {data if isinstance(data, FormatError) else shape}"
+                )
             if "parentId" in data:  # Two types of entry share their names with events.
                 any_entry = True
             elif (pi := is_pi(kind, data)) or kind in EVENT_TYPES:

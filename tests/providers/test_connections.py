@@ -10,6 +10,7 @@ from shutil import which
 import httpx
 import pytest
 
+from rho_fsm import Agent
 from rho_fsm.providers import OpenAIChat, _pool
 from tests.providers.rig import ask, collect, every_api, request
 from tests.support.server import Drop, Fail, Say, Server
@@ -227,3 +228,10 @@ def test_proxy_variables_are_honoured(monkeypatch):
         assert ask(origin.provider()).said("text") == "proxied"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert ask(origin.provider()).said("text") == "direct"
+
+
+def test_a_login_in_the_address_is_sent():
+    with Server("in") as server:
+        base_url = server.base_url().replace("//", "//me:secret@")
+        Agent("m", provider=OpenAIChat(base_url=base_url)).run_sync("Hi")
+    assert server.requests[0].headers["authorization"] == "Basic bWU6c2VjcmV0"

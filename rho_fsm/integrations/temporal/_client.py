@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import inspect
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Self
@@ -19,7 +18,13 @@ from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
 from rho_fsm.messages import ImageSource
 from rho_fsm.runtime import Result
-from rho_fsm.runtime._agent import _optional_text, _prompt, _text
+from rho_fsm.runtime._arguments import (
+    as_optional_text,
+    as_prompt,
+    as_resume,
+    as_text,
+    check_subscriber,
+)
 from rho_fsm.runtime._driver import Subscriber
 from rho_fsm.tools._output import output_tool
 
@@ -81,24 +86,21 @@ class RemoteAgent:
         self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
     ) -> Result[Any]:
         """Run until the session is idle. Raises `RunError` if the run ends in an error."""
-        return await self._run(_prompt(text, images), wait_for_approval)
+        return await self._run(as_prompt(text, images), wait_for_approval)
 
     async def resume(
         self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
     ) -> Result[Any]:
         """Go on with a session that was paused, stopped or cut short."""
-        decided = dict(approvals or {})
-        if not all(isinstance(decision, bool) for decision in decided.values()):
-            raise ConfigError("approvals maps each call's id to True or False")
-        return await self._run(inputs.Resume(decided), wait_for_approval)
+        return await self._run(as_resume(approvals), wait_for_approval)
 
     def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> "EventStream":
         """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        return EventStream(self._follower, _prompt(text, images))
+        return EventStream(self._follower, as_prompt(text, images))
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
         job = Job()
-        await self._complete(inputs.Compact(_optional_text(instructions, "instructions")), job)
+        await self._complete(inputs.Compact(as_optional_text(instructions, "instructions")), job)
         assert job.compaction is not None
         return job.compaction
 
@@ -116,8 +118,7 @@ class RemoteAgent:
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
-        if not callable(subscriber) or inspect.iscoroutinefunction(subscriber):
-            raise ConfigError("a subscriber is a plain function; to await, use agent.stream")
+        check_subscriber(subscriber)
         follower, own = self._follower, functools.partial(subscriber)
 
         def unsubscribe() -> None:
@@ -128,13 +129,13 @@ class RemoteAgent:
         return unsubscribe
 
     def steer(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Steer(_text(text)))
+        return self._follower.command(inputs.Steer(as_text(text)))
 
     def follow_up(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.FollowUp(_text(text)))
+        return self._follower.command(inputs.FollowUp(as_text(text)))
 
     def notify(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Notify(_text(text)))
+        return self._follower.command(inputs.Notify(as_text(text)))
 
     def stop(self, after_turn: bool = False) -> Awaitable[None]:
         return self._follower.command(inputs.Stop(bool(after_turn)))
@@ -146,7 +147,7 @@ class RemoteAgent:
         return self._follower.command(inputs.Approve(call_id))
 
     def deny(self, call_id: str, reason: str = "") -> Awaitable[None]:
-        return self._follower.command(inputs.Deny(call_id, _text(reason or "", "reason")))
+        return self._follower.command(inputs.Deny(call_id, as_text(reason or "", "reason")))
 
     async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Any]:
         job = Job(pauses=not wait_for_approval)

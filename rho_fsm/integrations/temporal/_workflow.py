@@ -26,9 +26,8 @@ from rho_fsm.integrations.temporal._feed import Feed
 from rho_fsm.integrations.temporal._mailbox import Mailbox
 from rho_fsm.integrations.temporal._wire import Json
 
-_BEGIN = (inputs.Prompt, inputs.Resume, inputs.Compact, inputs.Steer, inputs.FollowUp)
-_WRITE = (*_BEGIN, inputs.Notify)
-_FROM_CLIENTS = (*_WRITE, inputs.Stop, inputs.Pause, inputs.Approve, inputs.Deny)
+_WRITE = inputs.Opening | inputs.Notify
+_FROM_CLIENTS = _WRITE | inputs.Stop | inputs.Pause | inputs.Approve | inputs.Deny
 
 _FEED_BYTES = 8 * 2**20  # Payloads kept in the database fill the feed, but not the history.
 _OVERFULL = 10  # A history this full starts no more activities, so that those under way can end.
@@ -185,7 +184,7 @@ class SessionWorkflow:
         assert self._state is not None
         if why := core.refusal(self._state, command):
             raise RefusedError(why)
-        begins = self._idle and isinstance(command, _BEGIN)
+        begins = self._idle and isinstance(command, inputs.Opening)
         await self._step(command, job=letter["id"] if begins else None)
 
     async def _open(self) -> None:

@@ -43,6 +43,9 @@ def build(base_url: str, model: str, tally: Tally) -> Run:
 def client():
     if VARIANT != "aiohttp":
         return None
+    import logging
+
+    logging.getLogger("asyncio").disabled = True  # It would report each of them as unclosed.
     import httpx
     import httpx_aiohttp
 

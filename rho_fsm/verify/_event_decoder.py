@@ -1,38 +1,20 @@
-"""`read_lines` and `from_json` at several times their speed, for what is well formed.
+"""`from_json` at several times its speed, for what is well formed.
 
-Whatever is not goes to those two, so they alone decide what is refused, and in which words.
+Whatever is not goes to `from_json`, so it alone decides what is refused, and in which words.
 """
 
-import io
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, BinaryIO, cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import attrs
 import msgspec
 
-from rho_fsm import events, limits
-from rho_fsm._jsonl import read_lines
+from rho_fsm import events
 from rho_fsm._pi import Json, read_entry
 from rho_fsm.codec import EVENT_TYPES, from_json
 from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
-from rho_fsm.errors import FormatError
 
 _RECENT = 64
-
-
-def decoded_lines(file: BinaryIO) -> Iterator[tuple[int, Any]]:
-    decode, most = msgspec.json.Decoder().decode, limits.SESSION_LINE_BYTES
-    for number, line in enumerate(iter(partial(file.readline, most + 1), b""), 1):
-        if len(line) > most:
-            raise FormatError(f"line {number} is longer than {most:,} bytes")
-        try:
-            yield number, decode(line)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            for _, value in read_lines(io.BytesIO(line)):
-                if isinstance(value, FormatError):
-                    raise FormatError(f"line {number}: {value}") from None
-                yield number, value
 
 
 class _TurnEnd(msgspec.Struct):
