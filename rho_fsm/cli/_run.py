@@ -85,7 +85,9 @@ def command(
         opening = _open_local(settings, session, journal)
     host = _Host(as_json, settings.yes, None if temporal else settings.cwd)
     result = run_blocking(host.run(opening, prompt, approvals))
-    _explain(result, session or (host.agent.session_id if temporal else None))
+    if temporal and not session:
+        complain(f"session: {(session := host.agent.session_id)}", dim=True)
+    _explain(result, session)
     sys.exit(Exit.STOPPED if host.reader_gone else _EXITS.get(result.reason, Exit.HELD))
 
 

@@ -1,5 +1,8 @@
 """`sessions=`: what comes back, and what is never stored."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from rho_fsm.errors import SessionError, SessionLockedError
@@ -36,6 +39,21 @@ async def test_sessions_come_back_as_they_were_left(tmp_path):
         await client.submit("go", session="agent:root")
         root, worker = client.provider.requests
         assert offered(root) == ["read", "message"]
+        assert offered(worker) == ["read", "edit", "message"]
+        assert (worker.model, worker.effort, worker.system) == ("big", "low", "Review.")
+
+
+@on_loop
+async def test_a_folder_that_a_release_wrote_opens_whole(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/served-1", tmp_path / "sessions")
+    async with served(tools=workspace_tools(tmp_path), sessions=folder) as client:
+        assert (await client.said(), await client.said("agent:reviewer")) == (["plan"], ["look"])
+        await client.submit("go")
+        await client.submit("go", session="agent:reviewer")
+        with pytest.raises(PeerError, match="defined again"):
+            await client.submit("go", session="agent:keyed")
+        planning, worker = client.provider.requests
+        assert offered(planning) == ["read", "todo", "message"]
         assert offered(worker) == ["read", "edit", "message"]
         assert (worker.model, worker.effort, worker.system) == ("big", "low", "Review.")
 

@@ -16,7 +16,7 @@ from rho_fsm.errors import ConfigError, SessionError, SessionLockedError  # noqa
 from rho_fsm.sessions import FileStore, _lines, fork, postgres  # noqa: E402
 from rho_fsm.sessions.postgres import PostgresStore  # noqa: E402
 from rho_fsm.testing._store_contract import StoreContract  # noqa: E402
-from tests.sessions.samples import HEADER, jsonl, process, record, said, texts, write  # noqa: E402
+from tests.sessions.samples import HEADER, ROOT, jsonl, process, record, said, texts, write  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +79,19 @@ def test_first_users_may_meet(url):
     with ThreadPoolExecutor(16) as threads:
         assert list(threads.map(first_use, range(16))) == [["m1"]] * 16
     assert sql(url, "SELECT * FROM rho_fsm_schema") == [(1,)]
+
+
+def test_tables_that_a_release_wrote_open_whole_and_continue(url):
+    stored = ROOT / "tests/stored"
+    file = FileStore(stored / "session-3.jsonl")
+    entries, lines = file.load(), file.path.read_bytes().splitlines()
+    with psycopg.connect(url) as connection:
+        connection.execute((stored / "postgres-1.sql").read_text())
+        for row in enumerate(lines):
+            insert = "INSERT INTO rho_fsm_lines VALUES (%s, %s, %s)"
+            connection.execute(insert, (file.session_id, *row))
+    write(PostgresStore(url, file.session_id), more := said(1, parent=entries[-1].id))
+    assert list(PostgresStore(url, file.session_id).load()) == [*entries, more]
 
 
 def test_a_newer_schema_is_refused(url):

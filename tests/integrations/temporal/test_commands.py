@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-import uuid
 
 import pytest
 
@@ -69,10 +68,10 @@ def run(site, *arguments):
 
 @pytest.mark.slow
 def test_run_pauses_and_resumes_on_a_worker_from_the_current_folder(site):
-    session = ["--session", str(uuid.uuid4())]
     with site.processes(1, "served:make", cwd=ROOT / "tests/integrations/temporal"):
-        paused = run(site, "deploy", "--json", *session)
-        resumed = run(site, "--resume", "--yes", *session)
+        paused = run(site, "deploy", "--json")
+        [session] = re.findall(r"^session: (.+)", paused.stderr, re.MULTILINE)
+        resumed = run(site, "--resume", "--yes", "--session", session)
     assert paused.returncode == 3, paused.stderr
     assert_valid(map(json.loads, paused.stdout.splitlines()))
     assert (resumed.returncode, resumed.stdout) == (0, "It said: deployed\n"), resumed.stderr
