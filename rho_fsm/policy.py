@@ -1,6 +1,8 @@
 """The numbers that govern a run, and what a model costs."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -77,4 +79,5 @@ class Price:
             count * (self.input if rate is None else rate) / 1e6
             for count, rate in zip(counts, rates, strict=True)
         )
-        return Usage(*counts, sum(parts), parts)
+        # Not `sum`, which rounds differently from Python 3.12 on: a replay must match anywhere.
+        return Usage(*counts, functools.reduce(operator.add, parts), parts)

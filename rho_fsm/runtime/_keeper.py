@@ -1,5 +1,6 @@
 """A driver's hold on its session store. A remote store is called off the event loop."""
 
+import asyncio
 import contextlib
 import contextvars
 import logging
@@ -52,4 +53,8 @@ class Keeper:
         if self._store.remote and (loop := running_loop()):
             with contextlib.suppress(RuntimeError):  # A loop that is closing has no more threads.
                 pending = loop.run_in_executor(None, contextvars.copy_context().run, call)
-        return await pending if pending else call()
+        if pending is None:
+            return call()
+        # This suspends even if the call is over, so who hears of a failure is not left to a race.
+        await asyncio.wait([pending])
+        return pending.result()
