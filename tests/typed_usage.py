@@ -172,8 +172,10 @@ class TestMyStore(testing.StoreContract):
 
 
 def own_tests() -> None:
-    script = ["hi", testing.call("count", word="a")]
-    agent = Agent("model", provider=testing.ScriptedProvider([*map(str, script), [1.5, "late"]]))
+    script: list[testing.Line] = ["hi", testing.call("count", word="a"), [1.5, "late"]]
+    agent = Agent("model", provider=testing.ScriptedProvider(script))
+    assert_type(agent.resume_sync().truncated, bool)
+    assert_type(agent.stream("hi").result(), Result[None])
     with testing.monitored(agent) as seen:
         assert_type(testing.run_on_virtual_time(agent.run("hi")), Result[None])
     testing.assert_valid(seen)

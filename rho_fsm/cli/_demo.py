@@ -48,7 +48,8 @@ def _script() -> ScriptedProvider:
 @click.command()
 def command() -> None:
     """Watch a run go through all eight phases, with no key or network."""
-    say("The model is scripted. The engine, the tools and the checks are real.\n", bold=True)
+    say("The model is scripted. The engine, the tools and the checks are real.", bold=True)
+    say("It will drop its connection, call two tools, be steered, and overflow its context.\n")
     policy = Policy(retry_base=0.25)
     agent = Agent("scripted", provider=_script(), tools=[mean, count_primes], policy=policy)
     visited: dict[str, None] = {}

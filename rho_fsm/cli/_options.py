@@ -153,16 +153,25 @@ class AgentOptions:
     def prices(self) -> dict[str, Price]:
         return {self.model_name: Price(*self.price)} if self.price else {}
 
+    @property
+    def tool_names(self) -> list[str]:
+        return [name for name in map(str.strip, self.tools.split(",")) if name not in ("", "none")]
+
     @contextlib.asynccontextmanager
     async def open_tools(self) -> AsyncIterator[list[Tool]]:
-        names = [name.strip() for name in self.tools.split(",")]
-        tools = workspace_tools(self.cwd, [name for name in names if name not in ("", "none")])
+        tools = workspace_tools(self.cwd, self.tool_names)
         async with contextlib.AsyncExitStack() as servers:
             for server in self.mcp:
                 from rho_fsm.integrations.mcp import mcp_tools
 
                 opening = mcp_tools(_command_or_url(server), needs_approval=True)
-                tools += await servers.enter_async_context(opening)
+                served = await servers.enter_async_context(opening)
+                if both := {tool.name for tool in served} & {*self.tool_names}:
+                    raise ConfigError(
+                        f"an MCP server has a tool named {min(both)} too: "
+                        "leave ours out of --tools, or pass --tools none"
+                    )
+                tools += served
             yield [evolve(tool, needs_approval=False) for tool in tools] if self.yes else tools
 
 

@@ -47,6 +47,8 @@ class Narrator:
                 self._note(f"> {name} {glimpse(arguments)}", fg="cyan")
             case events.ToolExecutionUpdate(_, _, partial):
                 self._stream("progress", partial if isinstance(partial, str) else f"{partial}\n")
+            case events.ToolExecutionEnd(_, name, text, False, _, None):
+                self._note(f"< {name} was done in an earlier run: {glimpse(text)}", fg="green")
             case events.ToolExecutionEnd(_, name, text, is_error):
                 outcome = f"{'failed' if is_error else 'done'}: {glimpse(text)}"
                 self._note(f"< {name} {outcome}", fg="red" if is_error else "green")
@@ -68,7 +70,8 @@ class Narrator:
         tokens = f"{usage.total - usage.output:,} tokens in, {usage.output:,} out"
         turns = f"{self.turns} turn{'' if self.turns == 1 else 's'}"
         self._end_line()
-        complain(f"{result.reason}: {turns}, {tokens}, {cost}", dim=True)
+        ending = "failed" if result.reason == "error" else result.reason
+        complain(f"{ending}: {turns}, {tokens}, {cost}", dim=True)
 
     def _stream(self, kind: str, text: str) -> None:
         if self._open_line != kind:

@@ -23,6 +23,11 @@ def refuse_to_overwrite(trace: BinaryIO, output: Path) -> None:
     with contextlib.suppress(io.UnsupportedOperation):  # A stream with no file behind it.
         if os.path.samestat(os.fstat(trace.fileno()), output.stat()):
             raise ConfigError(f"{output} is the trace itself: give -o another file")
+    with contextlib.suppress(PermissionError), output.open("rb") as file:
+        if file.read(1) == b"{":  # As no page or diagram starts.
+            raise ConfigError(
+                f"{output} holds a session, a trace or other JSON: give -o another file"
+            )
 
 
 def write_whole(content: bytes, output: Path) -> None:

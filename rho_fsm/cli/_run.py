@@ -19,11 +19,13 @@ from rho_fsm import events
 from rho_fsm.cli import _approval
 from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._output import Narrator, glimpse, print_json
+from rho_fsm.cli._session import check_resumable, open_session
 from rho_fsm.cli._terminal import Exit, complain
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.runtime import Agent, Result, RunError
 from rho_fsm.runtime._loops import run_blocking
+from rho_fsm.sessions import FileStore
 from rho_fsm.tools import keep_todos
 
 _EXITS = {"done": Exit.OK, "error": Exit.FAILED, "stopped": Exit.STOPPED}
@@ -61,12 +63,12 @@ def command(
 
     Exit status: 0 done; 1 failed; 2 bad usage; 3 a cap or a pause; 130 stopped.
     """
-    if resume == (prompt is not None):
-        raise click.UsageError("give a PROMPT, or --resume, but not both")
-    if resume and not session:
-        raise click.UsageError("--resume needs --session")
     if (approve or deny) and not resume:
         raise click.UsageError("--approve and --deny go with --resume")
+    if resume == (prompt is not None):
+        raise click.UsageError("give either a PROMPT or --resume")
+    if resume and not session:
+        raise click.UsageError("--resume needs --session")
     if journal and session and journal.resolve() == Path(session).resolve():
         raise click.UsageError("--journal and --session must be different files")
     _check_place(temporal, task_queue, ["journal", *options.keys() - {"yes"}])
@@ -82,7 +84,11 @@ def command(
 
         opening: Any = open_remote(temporal, session, task_queue)
     else:
-        opening = _open_local(settings, session, journal)
+        store = open_session(session, settings.cwd) if session else None
+        if store and resume:
+            unstated_cwd = None if _was_typed("cwd") else settings.cwd
+            check_resumable(store, settings.tool_names, deny, unstated_cwd)
+        opening = _open_local(settings, store, journal)
     host = _Host(as_json, settings.yes, None if temporal else settings.cwd)
     result = run_blocking(host.run(opening, prompt, approvals))
     if temporal and not session:
@@ -94,16 +100,19 @@ def command(
 def _check_place(temporal: str | None, task_queue: str | None, local_only: list[str]) -> None:
     if task_queue and not temporal:
         raise click.UsageError("--task-queue goes with --temporal")
-    source_of = click.get_current_context().get_parameter_source
-    typed = [n for n in local_only if source_of(n) is click.core.ParameterSource.COMMANDLINE]
-    if temporal and typed:
+    if temporal and (typed := list(filter(_was_typed, local_only))):
         option = "--" + min(typed).replace("_", "-")
         raise click.UsageError(f"{option} does not go with --temporal: the worker's agent decides")
 
 
+def _was_typed(option: str) -> bool:
+    source = click.get_current_context().get_parameter_source(option)
+    return source is click.core.ParameterSource.COMMANDLINE
+
+
 @contextlib.asynccontextmanager
 async def _open_local(
-    settings: AgentOptions, session: str | None, journal: Path | None
+    settings: AgentOptions, session: FileStore | None, journal: Path | None
 ) -> AsyncIterator[Agent]:
     model, provider = settings.model_name, settings.provider()
     async with (
@@ -185,6 +194,8 @@ class _Host:
             self._soon(self._decide, event)
 
     def _stop(self) -> None:
+        if self._asking.locked():
+            complain()  # The question's line is still open.
         self._soon(self.agent.stop)
 
     async def _decide(self, request: events.ToolApprovalRequest) -> None:
@@ -210,6 +221,8 @@ class _Host:
 
 
 def _explain(result: Result[Any], session: str | None) -> None:
+    if result.truncated:
+        complain("warning: the reply is cut off: it reached the model's limit on output")
     for call in result.pending:
         complain(f"waiting for approval: {call.id} {call.name} {glimpse(call.arguments)}")
     if result.pending and session:
@@ -218,4 +231,4 @@ def _explain(result: Result[Any], session: str | None) -> None:
             f"to go on, run with the same options, {again} and --approve ID, --deny ID or --yes"
         )
     elif result.pending:
-        complain("there is no terminal to ask at: pass --yes, or --session FILE to resume later")
+        complain("nobody approved, and nothing is kept: pass --yes, or --session FILE to resume")

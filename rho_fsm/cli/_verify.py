@@ -21,7 +21,7 @@ from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, 
 @click.option("--deep", is_flag=True, help="Wider bounds. It takes several minutes.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(deep: bool, as_json: bool) -> None:
-    """Explore every run of the core within bounds, holding all the invariants."""
+    """Check the invariants over every run of the core, within bounds."""
     console, began = Console(stderr=True), time.process_time()
     columns = (SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
     with Progress(

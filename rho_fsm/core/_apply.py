@@ -25,8 +25,12 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
             open = state.outline.open
             if open is None and not state.outline.awaits_reply:
                 return "there is nothing to resume: the session has no unanswered message or call"
-            if unknown := approvals.keys() - {call.id for call in (open.calls if open else ())}:
-                return f"no unanswered call has the id {min(unknown)!r}"
+            names = {call.id: call.name for call in (open.calls if open else ())}
+            for call_id, approved in approvals.items():
+                if call_id not in names:
+                    return f"no unanswered call has the id {call_id!r}"
+                if approved and state.setup.toolset.find(names[call_id]) is None:
+                    return f"the approved call needs the tool {names[call_id]!r}, which is missing"
         case inputs.Steer():
             return _full("steering", len(queues.steering) + ahead)
         case inputs.FollowUp():

@@ -50,6 +50,6 @@ class Setup:
             if self.policy.max_cost is not None and model and model.price is None:
                 raise ConfigError(
                     f"max_cost needs the price of {model.name!r}, which is unknown: pass "
-                    f"prices={{{model.name!r}: Price(input=..., output=...)}}, or install the "
-                    "'prices' extra if it is a well-known model"
+                    f"prices={{{model.name!r}: Price(input=..., output=...)}} (to a command, "
+                    "--price IN OUT), or install the 'prices' extra if it is a well-known model"
                 )

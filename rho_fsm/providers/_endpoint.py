@@ -74,7 +74,7 @@ def _key(api_key: str | None, vendor: Vendor) -> str:
     else:
         key = _header_value(api_key or "", "api_key")
     if variable and not key:
-        fix = f"set {variable}, or pass api_key=" if api_key is None else "api_key is empty"
+        fix = f"set {variable} (or, in Python, api_key=)" if api_key is None else "api_key is empty"
         raise ConfigError(f"no API key for {vendor.name}: {fix}")
     return key
 

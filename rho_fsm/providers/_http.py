@@ -141,5 +141,6 @@ def _proxy_for(url: httpx.URL) -> str | None:
 
 def network_failure(error: Exception) -> ProviderError:
     passing = isinstance(error, NETWORK_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
-    message = f"the connection failed: {describe(error)}"
+    hint = ". Is the server running there?" if isinstance(error, httpx.ConnectError) else ""
+    message = f"the connection failed: {describe(error)}{hint if passing else ''}"
     return ProviderError(message, "transient" if passing else "fatal")

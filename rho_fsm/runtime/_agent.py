@@ -1,7 +1,8 @@
 """`Agent`: the core, a driver and the adapters behind one object."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Generic, Self, TypedDict, Unpack, overload
 
 from attrs import evolve
@@ -148,19 +149,7 @@ class Agent(Generic[Output]):
         self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
     ) -> Result[Output]:
         """`run`, for code that is not async."""
-
-        async def run() -> Result[Output]:
-            try:
-                return await self.run(text, images=images, wait_for_approval=wait_for_approval)
-            finally:
-                if self._driver.on_this_loop:
-                    await self._driver.leave_loop()
-
-        if not running_loop():
-            return _loops.run_blocking(run())
-        if self._driver.on_this_loop and not self._driver.settled:
-            raise RefusedError("the agent is busy on the loop that run_sync would block: await run")
-        return _loops.run_in_thread(run(), interrupt=self.stop)
+        return self._block_on(partial(self.run, text, images=images), wait_for_approval)
 
     async def resume(
         self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
@@ -168,9 +157,16 @@ class Agent(Generic[Output]):
         """Go on with a session that was paused, stopped or cut short, in any process."""
         return await self._run(as_resume(approvals), wait_for_approval)
 
-    def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> _runs.EventStream:
+    def resume_sync(
+        self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
+    ) -> Result[Output]:
+        """`resume`, for code that is not async."""
+        return self._block_on(partial(self.resume, approvals), wait_for_approval)
+
+    def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> _runs.EventStream[Output]:
         """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        return _runs.EventStream(self._driver, as_prompt(text, images), Job(read=True))
+        job = Job(Tally(self._driver.state.setup.output_tool), read=True)
+        return _runs.EventStream(self._driver, as_prompt(text, images), job)
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
         """Summarise the older part of the context now. Returns the event that says how it went."""
@@ -257,6 +253,22 @@ class Agent(Generic[Output]):
         job = Job(Tally(self._driver.state.setup.output_tool), pauses=not wait_for_approval)
         await _runs.complete(self._driver, command, job)
         return job.tally.result(job.usage, self._driver.adapters.read_output)
+
+    def _block_on(
+        self, verb: Callable[..., Awaitable[Result[Output]]], wait_for_approval: bool
+    ) -> Result[Output]:
+        async def run() -> Result[Output]:
+            try:
+                return await verb(wait_for_approval=wait_for_approval)
+            finally:
+                if self._driver.on_this_loop:
+                    await self._driver.leave_loop()
+
+        if not running_loop():
+            return _loops.run_blocking(run())
+        if self._driver.on_this_loop and not self._driver.settled:
+            raise RefusedError("the agent is busy on the loop that run_sync would block: await run")
+        return _loops.run_in_thread(run(), interrupt=self.stop)
 
     async def _side_ask(self, text: str) -> Result[Any]:
         await self._driver.load()

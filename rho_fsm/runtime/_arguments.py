@@ -1,5 +1,6 @@
 """Checking and mending what callers pass to an agent, whichever driver runs it."""
 
+import contextlib
 import inspect
 from collections.abc import Iterable, Mapping
 
@@ -24,12 +25,17 @@ def as_prompt(text: str, images: Iterable[ImageSource]) -> inputs.Prompt:
 
 
 def as_resume(approvals: Mapping[str, bool] | None) -> inputs.Resume:
-    decided = dict(approvals or {})
-    if not all(isinstance(decision, bool) for decision in decided.values()):
+    decided = {} if approvals is None else approvals
+    if not isinstance(decided, Mapping) or not all(type(each) is bool for each in decided.values()):
         raise ConfigError("approvals maps each call's id to True or False")
-    return inputs.Resume(decided)
+    return inputs.Resume(dict(decided))
 
 
 def check_subscriber(subscriber: object) -> None:
     if not callable(subscriber) or inspect.iscoroutinefunction(subscriber):
         raise ConfigError("a subscriber is a plain function; to await, use agent.stream")
+    try:
+        with contextlib.suppress(ValueError):  # A built-in with no signature.
+            inspect.signature(subscriber, follow_wrapped=False).bind("session_id", "event")
+    except TypeError:
+        raise ConfigError("a subscriber takes two arguments: session_id and event") from None

@@ -10,7 +10,8 @@ from rho_fsm.policy import Price
 
 class Models:
     def __init__(self, provider: Provider | None, prices: Mapping[str, Price] | None) -> None:
-        if provider is not None and not callable(getattr(provider, "stream", None)):
+        streams = callable(getattr(provider, "stream", None)) and not isinstance(provider, type)
+        if provider is not None and not streams:
             raise ConfigError(
                 "provider= takes an object with a stream method, such as OpenAIChat()"
             )

@@ -17,6 +17,7 @@ Output = TypeVar("Output", default=None, covariant=True)
 @frozen(kw_only=True)
 class Result(Generic[Output]):
     text: str  # Of the run's last reply.
+    truncated: bool  # That reply stopped at the limit on output.
     output: Output  # The typed result. None if the run ended before the model gave one.
     reason: events.EndReason
     error: str | None
@@ -45,7 +46,7 @@ class Tally:
         self.end: events.AgentEnd | None = None
         self._output_tool = output_tool
         self._output_call: ToolCall | None = None
-        self._text = ""
+        self._reply = AssistantMessage()
         self._error: str | None = None
         self._pending: dict[str, ToolCall] = {}
 
@@ -62,7 +63,7 @@ class Tally:
     def _end_turn(self, event: events.TurnEnd) -> None:
         self._error = event.error
         if event.entry and isinstance(reply := event.entry.message, AssistantMessage):
-            self._text = reply.text
+            self._reply = reply
             for call, entry in zip(reply.calls, event.tool_results, strict=False):
                 accepted = (
                     isinstance(entry.message, ToolResultMessage) and not entry.message.is_error
@@ -77,7 +78,8 @@ class Tally:
         assert self.end is not None
         call = self._output_call
         result = Result(
-            text=self._text,
+            text=self._reply.text,
+            truncated=self._reply.stop_reason == "length",
             output=read_output(call.arguments) if call and read_output else None,
             reason=self.end.reason,
             error=self._error if self.end.reason == "error" else None,

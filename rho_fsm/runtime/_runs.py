@@ -1,12 +1,14 @@
 """Beginning a job and seeing it to its end, as one result or as a stream of events."""
 
 import asyncio
-from typing import Self
+from typing import Generic, Self
 
 from rho_fsm.core import inputs
+from rho_fsm.errors import RefusedError
 from rho_fsm.events import Event
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._job import Job
+from rho_fsm.runtime._result import Output, Result
 
 
 async def begin(driver: Driver, command: inputs.Command, job: Job) -> None:
@@ -49,7 +51,7 @@ async def abandon(driver: Driver, job: Job) -> None:
         raise cancelled
 
 
-class EventStream:
+class EventStream(Generic[Output]):
     """One run's events. The run begins at the first read, and stops if the stream is dropped.
 
     It is no async generator because one of those learns of a `break` too late for the next run.
@@ -87,6 +89,12 @@ class EventStream:
         if not self._unread:
             raise StopAsyncIteration
         return self._unread.popleft()
+
+    def result(self) -> Result[Output]:
+        """What `run` would have returned or raised, once the run has ended."""
+        if self._job.tally.end is None:
+            raise RefusedError("the run has not ended: read the stream to its end first")
+        return self._job.tally.result(self._job.usage, self._driver.adapters.read_output)
 
     async def aclose(self) -> None:
         """Stop the run, if it is still going, and wait for its end."""

@@ -33,12 +33,14 @@ async def check_call(adapters: Adapters, effect: effects.CheckCall) -> inputs.Ca
         return checked
     try:
         why = await resolved(adapters.before_tool_call(copy.deepcopy(effect.call)))
+        if not isinstance(why, str | None):
+            raise TypeError("before_tool_call must return a text to block the call, or None")
     except _FAULTS as error:
         _log.exception("before_tool_call failed, so the call is blocked")
         why = f"This call was blocked, because its check failed: {describe(error)}"
     if why is None:
         return checked
-    return inputs.CallChecked(effect.id, mend(str(why)) or "This call was blocked.")
+    return inputs.CallChecked(effect.id, mend(why) or "This call was blocked.")
 
 
 async def run_tool(

@@ -32,7 +32,7 @@ class FileStore:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.torn_tail: bytes | None = None
-        self._new_header = _lines.new_header(str(uuid.uuid4()))
+        self._new_header = _lines.new_header()
         self._contents = Contents(self.path)
         self._seen: os.stat_result | None = None  # The file as `_contents` has it.
         self._writer: LockedFile | None = None

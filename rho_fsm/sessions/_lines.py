@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,7 +120,7 @@ def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
     return lines, stored
 
 
-def new_header(session_id: str) -> Json:
+def new_header(session_id: str | None = None) -> Json:
     try:
         folder = os.getcwd()
     except FileNotFoundError:  # It was deleted under the process.
@@ -128,7 +129,7 @@ def new_header(session_id: str) -> Json:
     return {
         "type": "session",
         "version": VERSION,
-        "id": session_id,
+        "id": session_id or str(uuid.uuid4()),
         "timestamp": now,
         "cwd": folder,
     }

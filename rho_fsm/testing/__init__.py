@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from rho_fsm.errors import MissingExtraError
 from rho_fsm.testing._checks import assert_valid, monitored
-from rho_fsm.testing._scripted import ScriptedProvider, call
+from rho_fsm.testing._scripted import Line, ScriptedProvider, call
 from rho_fsm.testing._store_contract import StoreContract
 from rho_fsm.testing._virtual_time import run_on_virtual_time
 
 __all__ = [
+    "Line",
     "Ordeal",
     "ScriptedProvider",
     "StoreContract",

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from rho_fsm.errors import ConfigError
 from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
 from rho_fsm.model import Delta, ProviderError, Reply, Request
 
@@ -19,6 +20,8 @@ _pieces = re.compile(r"\s*\S+|\s+").findall
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
     """A tool call for a script. The core gives it an id."""
+    if not isinstance(name, str):
+        raise ConfigError(f"call takes a tool's name, not {type(name).__name__}")
     return ToolCall("", name, arguments)
 
 
@@ -51,6 +54,8 @@ class ScriptedProvider:
                 await asyncio.sleep(part)
             elif isinstance(part, Usage):
                 usage = part
+            elif not isinstance(part, str | AssistantBlock):
+                raise ProviderError(f"a script holds texts and call(...), not {part!r}")
             else:
                 blocks.append(block := Text(part) if isinstance(part, str) else part)
                 for delta in _deltas(block):

@@ -23,6 +23,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = "_rho_fsm_options"
 _LEGAL_NAME = re.compile(f"[{NAME_CHARS}]{{1,{NAME_LENGTH}}}")
+_MEANT = {
+    "Agent": ": use its as_tool(name, description)",
+    "str": ": name one with @tool(name=...), or take ours from rho_fsm.tools.workspace_tools",
+}
 
 
 class Options(TypedDict, total=False):
@@ -52,6 +56,9 @@ def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise ConfigError(f"@tool has no option '{min(unknown)}': use {known}")
+    for flag in ("needs_approval", "exclusive", "idempotent"):
+        if callable(options.get(flag)):
+            raise ConfigError(f"{flag} is True or False; before_tool_call can judge each call")
     if fn is None:
         return partial(tool, **options)
     _check_callable(fn)
@@ -138,7 +145,8 @@ def _name_of(fn: Callable[..., Any]) -> str:
 
 def _check_callable(fn: Any) -> None:
     if not callable(fn):
-        raise ConfigError(f"a tool must be a function, not {type(fn).__name__}")
+        kind = type(fn).__name__
+        raise ConfigError(f"a tool must be a function, not {kind}{_MEANT.get(kind, '')}")
     for layer in layers(fn, unwrap=False):
         if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
             raise ConfigError(

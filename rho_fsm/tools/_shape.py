@@ -32,7 +32,8 @@ class Shape:
         except Exception as error:  # Each library has errors of its own.
             raise ConfigError(
                 f"{subject} has a type that a model cannot write ({error}). Use JSON's types, "
-                "an enum, a Literal, a dataclass, a TypedDict, or an attrs or pydantic class"
+                "an enum, a Literal, a dataclass, a TypedDict, or an attrs or pydantic class. "
+                "A tool gets objects of your own from ToolContext.deps"
             ) from error
         if get_origin(hint) is Annotated:
             for note in get_args(hint)[1:]:

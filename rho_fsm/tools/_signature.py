@@ -128,7 +128,10 @@ def _hint(parameter: inspect.Parameter, function: Any, subject: str) -> Any:
             "name each parameter, or take a list or a dict"
         )
     if written is parameter.empty:
-        raise ConfigError(f"{subject} has no type hint: add one, as in `{parameter.name}: str`")
+        likely = "ToolContext" if parameter.name in ("ctx", "context") else "str"
+        raise ConfigError(
+            f"{subject} has no type hint: add one, as in `{parameter.name}: {likely}`"
+        )
     if type(parameter.default).__module__ == "pydantic.fields":
         raise ConfigError(f"{subject} has a Field as its default: write Annotated[type, Field()]")
     if type(written) is type:  # The common case, and much quicker.

@@ -35,6 +35,8 @@ def read_trace(source: Source) -> Iterator[Record]:
         for line, data in read_lines(source):
             if type(data) is not dict or type(kind := data.get("type")) is not str:
                 shape = "an event is a JSON object with a 'type'"
+                if type(data) is dict and "journal" in data:
+                    shape = "this is a journal. `rho-fsm replay` makes a trace of it"
                 raise FormatError(
                     f"line {line}: {data if isinstance(data, FormatError) else shape}"
                 )

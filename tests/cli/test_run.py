@@ -76,6 +76,24 @@ def test_with_no_terminal_an_approval_pauses_and_resume_goes_on(tmp_path):
     assert (tmp_path / "note.txt").read_text() == "hello\n"
 
 
+def test_a_resume_that_forgets_the_tools_or_the_folder_is_refused(tmp_path):
+    (tmp_path / "sub").mkdir()
+    tools, folder = ["--tools", "write"], ["--cwd", "sub"]
+    resume = ["--session", "s.jsonl", "--resume", "--yes"]
+    with Server(WRITE, "Written.") as server:
+        assert run(server, "write it", "--session", "s.jsonl", *tools, *folder).exit_code == 3
+        for given, missing in [(folder, "--tools"), (tools, f"--cwd {tmp_path / 'sub'}")]:
+            done = run(server, *resume, *given)
+            assert (done.exit_code, missing in done.stderr) == (2, True)
+        assert run(server, *resume, *tools, *folder).exit_code == 0
+    assert list(tmp_path.rglob("note.txt")) == [tmp_path / "sub/note.txt"]
+
+
+def test_a_reply_that_is_cut_off_is_said_to_be():
+    with Server(Say("half a sen", truncated=True), "whole") as server:
+        assert ["cut off" in run(server, "hi").stderr for _ in range(2)] == [True, False]
+
+
 def test_a_failure_and_a_cap_have_their_exit_statuses():
     with Server(Fail(401, "bad key sk-secret-0123456789"), Say(calls=[Call("x", {})])) as server:
         failed = run(server, "hi", env={"RHO_API_KEY": "sk-secret-0123456789"})
@@ -105,7 +123,7 @@ def test_model_and_tool_text_cannot_control_the_terminal(tmp_path):
         (["hi", "--model", "ollama:x", "--session", "notes.txt"], "notes.txt"),
         (["hi", "--model", "ollama:x", "--journal", "notes.txt"], "not a journal"),
         (["hi", "--base-url", "localhost"], "http"),
-        (["--model", "ollama:x", "--session", "new.jsonl", "--resume"], "nothing to resume"),
+        (["--model", "ollama:x", "--session", "a/new.jsonl", "--resume"], "nothing to resume"),
         (["", "--model", "ollama:x"], "empty"),
         (["hi", "--temporal", "127.0.0.1:1", "--system", "x"], "--system"),
         ([], "PROMPT"),

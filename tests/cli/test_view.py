@@ -38,6 +38,11 @@ def test_the_trace_is_never_overwritten_under_any_name(link, tmp_path):
     assert trace.read_bytes() == TRACE.read_bytes()
 
 
+def test_a_session_is_never_overwritten(tmp_path):
+    (session := tmp_path / "chat.jsonl").write_text(text := '{"type":"session"}\n')
+    assert (view(TRACE, "-o", session).exit_code, session.read_text()) == (2, text)
+
+
 def test_a_failure_leaves_the_old_page(tmp_path):
     (page := tmp_path / "page.html").write_text("old")
     result = view("-", "-o", page, input=TRACE.read_bytes() + b"oops\n")

@@ -6,7 +6,7 @@ import pytest
 
 from rho_fsm import Agent, Policy, Price, RunError, ToolContext, ToolOutput, replay, to_json
 from rho_fsm.errors import ConfigError, RefusedError
-from rho_fsm.messages import Image, Usage
+from rho_fsm.messages import Image, Text, Usage
 from rho_fsm.model import Delta, ProviderError, Reply
 from rho_fsm.testing import assert_valid, call, monitored
 from tests.runtime.rig import (
@@ -38,6 +38,33 @@ def test_a_result_has_its_own_runs_text_entries_and_usage():
     assert (result.usage.total, result.usage.cost) == (330, pytest.approx(0.0006))
     assert isinstance(model.requests[1].messages[-1].content[1], Image)
     assert model.requests[0].system == "Be brief."
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_a_result_says_whether_its_reply_was_cut_off(truncated):
+    agent, _ = scripted(Reply((Text("Half a sen"),), truncated=truncated))
+    assert agent.run_sync("Go").truncated is truncated
+
+
+@on_virtual_time
+async def test_a_stream_has_a_result_as_a_run_does():
+    agent, _ = scripted(call("final_result", value=5), ProviderError("down"), output=int)
+    stream = agent.stream("Go")
+    assert [event async for event in stream]
+    assert (stream.result().output, stream.result().entries) == (5, agent.entries)
+    stream = agent.stream("Again")
+    assert [event async for event in stream]
+    with pytest.raises(RunError, match="down"):
+        stream.result()
+
+
+def test_an_approval_is_not_spent_on_an_agent_that_lacks_the_tool(tmp_path):
+    session = tmp_path / "s.jsonl"
+    agent, _ = scripted(call("pay", amount=1), "Paid", tools=[pay], session=session)
+    approvals = {waiting.id: True for waiting in agent.run_sync("Go").pending}
+    with pytest.raises(RefusedError, match="needs the tool 'pay'"):
+        scripted(session=session)[0].resume_sync(approvals)
+    assert agent.resume_sync(approvals).text == "Paid"
 
 
 def test_a_failed_run_raises_with_its_result_and_the_next_works():
@@ -79,8 +106,11 @@ def test_a_bad_setting_is_refused_at_once(bad):
         (ConfigError, lambda agent: agent.steer(b"bytes")),
         (ConfigError, lambda agent: agent.set_model("")),
         (ConfigError, lambda agent: agent.subscribe(hang)),
-        (ConfigError, lambda agent: asyncio.run(agent.resume({"id": "yes"}))),
-        (RefusedError, lambda agent: asyncio.run(agent.resume())),
+        (ConfigError, lambda agent: agent.subscribe(lambda event: None)),
+        (ConfigError, lambda agent: agent.resume_sync({"id": "yes"})),
+        (ConfigError, lambda agent: agent.resume_sync(["id"])),
+        (RefusedError, lambda agent: agent.resume_sync()),
+        (RefusedError, lambda agent: agent.stream("Go").result()),
         (RefusedError, lambda agent: agent.approve("unknown")),
     ],
 )
