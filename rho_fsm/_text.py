@@ -40,6 +40,13 @@ def _builtin(value: Any) -> Any:
     return float(value) if isinstance(value, float) else str(value)
 
 
+def text_of(value: Any) -> str:
+    """A text as it is, and any other value as compact JSON."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    return msgspec.json.encode(plain(value)).decode()
+
+
 def clip(text: str, limit: int) -> str:
     """Keep the head and the tail of `text`, in at most `limit` characters."""
     if len(text) <= limit:

@@ -13,7 +13,7 @@ from rho_fsm.errors import FormatError
 from rho_fsm.events import Event
 from rho_fsm.messages import AssistantBlock, Image, Message, Text
 
-__all__ = ["EVENT_TYPES", "from_json", "to_json"]
+__all__ = ["from_json", "to_json"]
 
 EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in get_args(Event)}
 

@@ -6,6 +6,17 @@ from attrs import field, frozen
 
 from rho_fsm.messages import NO_USAGE, Image, Message, Text, Usage
 
+__all__ = [
+    "CompactionEntry",
+    "CustomEntry",
+    "EffortChangeEntry",
+    "Entry",
+    "MessageEntry",
+    "ModelChangeEntry",
+    "NoticeEntry",
+    "OtherEntry",
+]
+
 # The `custom_type`s of the records from which a tool batch is recovered.
 TOOL_START = "rho.tool_start"
 TOOL_RESULT = "rho.tool_result"

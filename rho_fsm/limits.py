@@ -1,5 +1,7 @@
 """Sizes past which input is refused. Each is far above real use."""
 
+__all__: list[str] = []  # The reference states them; programs should not read or set them.
+
 _MIB = 2**20
 
 SSE_EVENT_BYTES = 16 * _MIB

@@ -38,7 +38,8 @@ def public_modules():
 
 def surface_of(module):
     """Each public name, with the parameters of what can be called, methods included."""
-    own = [n for n, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
+    own = re.findall(r"^(?:class |def |async def )?(\w+)[(: ]", inspect.getsource(module), re.M)
+    own = [name for name in own if name in vars(module)]
     surface = {}
     for name in getattr(module, "__all__", [n for n in own if not n.startswith("_")]):
         surface[name] = parameters_of(value := getattr(module, name))
@@ -46,12 +47,14 @@ def surface_of(module):
             if base.__module__.startswith("rho_fsm"):
                 for member, item in vars(base).items():
                     is_verb = inspect.isfunction(item) or isinstance(item, property | classmethod)
-                    if is_verb and not member.startswith("_"):
+                    if is_verb and not member.startswith(("_", "test_")):
                         surface[f"{name}.{member}"] = parameters_of(getattr(value, member))
     return surface
 
 
 def parameters_of(value):
+    if hasattr(value, "__struct_fields__"):
+        return " ".join(value.__struct_fields__)
     function = value.__init__ if inspect.isclass(value) else value
     if not inspect.isroutine(function) or not str(getattr(function, "__module__", "")).startswith(
         "rho_fsm"

@@ -137,10 +137,8 @@ def pure(log: list[Entry]) -> None:
         if isinstance(effect, core.effects.Summarize) and core.may_start(step.state, effect):
             assert_type(core.build_summary_request(log, effect), providers.Request)
         core.step(step.state, core.inputs.ModelFailed(effect.id, core.Failure("fatal", "no")))
-    assert core.build_messages(log, model) == core.Conversation(log).messages(model)
-    print(core.awaited(state), core.blocked_on_approval(state), core.phases_entered(state, prompt))
-    print(core.branch(log), core.context_of(log), core.Lifecycle.states)
-    verify.Monitor.of(setup, log).see(prompt, step)
+    assert_type(core.build_messages(log, model), tuple[Message, ...])
+    print(core.awaited(state), core.blocked_on_approval(state), core.Lifecycle.states)
 
 
 def checks() -> None:
@@ -157,7 +155,6 @@ def checks() -> None:
     assert_type(broken.context, list[verify.TraceLine])
     try:
         verify.EventMonitor().see(events.AgentStart())
-        verify.check_context([])
     except verify.Violation as violation:
         print(violation.invariant in verify.EVENT_INVARIANTS)
     print(draw.render(draw.lifecycle("dot"), "svg"), draw.sequence("trace"), draw.page("trace"))

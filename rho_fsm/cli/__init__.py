@@ -2,13 +2,11 @@
 
 import importlib
 import logging
-import os
-import sys
 from typing import Any
 
 import click
 
-from rho_fsm.cli._terminal import Exit, complain
+from rho_fsm.cli._terminal import Exit, complain, discard_output
 from rho_fsm.errors import RhoError
 
 _COMMANDS = ("demo", "run", "diagram", "check", "verify", "view", "replay", "serve", "worker")
@@ -32,7 +30,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             ctx.exit(Exit.STOPPED)
         except BrokenPipeError:  # The reader has gone, as `head` does.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_output()
             ctx.exit(Exit.STOPPED)
         except (RhoError, OSError) as error:
             complain(f"error: {error}")

@@ -126,6 +126,10 @@ class AgentOptions:
             )
         return self.model or "default"
 
+    @property
+    def adapter(self) -> str:
+        return _APIS[self.api or "chat"]
+
     def provider(self) -> Provider | None:
         if self.base_url is None:
             if self.api:
@@ -135,7 +139,7 @@ class AgentOptions:
             return None
         from rho_fsm import providers
 
-        adapter = getattr(providers, _APIS[self.api or "chat"])
+        adapter = getattr(providers, self.adapter)
         provider: Provider = adapter(
             base_url=self.base_url, api_key=os.getenv(KEY_VARIABLE) or None
         )

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import os
 import shlex
 import signal
 import sys
@@ -20,7 +19,7 @@ from rho_fsm.cli import _approval
 from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._output import Narrator, glimpse, print_json
 from rho_fsm.cli._session import check_resumable, open_session
-from rho_fsm.cli._terminal import Exit, complain
+from rho_fsm.cli._terminal import Exit, complain, discard_output
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.runtime import Agent, Result, RunError
@@ -73,7 +72,7 @@ def command(
         raise click.UsageError("--journal and --session must be different files")
     _check_place(temporal, task_queue, ["journal", *options.keys() - {"yes"}])
     if prompt == "-":
-        prompt = sys.stdin.read()
+        prompt = _read_prompt()
     if prompt is not None and not prompt.strip():
         raise click.UsageError("the prompt is empty")
 
@@ -94,7 +93,16 @@ def command(
     if temporal and not session:
         complain(f"session: {(session := host.agent.session_id)}", dim=True)
     _explain(result, session)
-    sys.exit(Exit.STOPPED if host.reader_gone else _EXITS.get(result.reason, Exit.HELD))
+    if host.output_error:
+        raise host.output_error
+    sys.exit(_EXITS.get(result.reason, Exit.HELD))
+
+
+def _read_prompt() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""
+    except UnicodeDecodeError:
+        raise click.UsageError("the prompt on standard input is not UTF-8 text") from None
 
 
 def _check_place(temporal: str | None, task_queue: str | None, local_only: list[str]) -> None:
@@ -141,7 +149,7 @@ class _Host:
     approves_all: bool
     workspace: Path | None
     agent: Any = None
-    reader_gone: bool = False
+    output_error: OSError | None = None
     _narrator: Narrator = field(factory=Narrator)
     _asking: asyncio.Lock = field(factory=asyncio.Lock)
     _tasks: set["asyncio.Task[None]"] = field(factory=set)
@@ -186,9 +194,9 @@ class _Host:
                 print_json(self.agent.session_id, now, event)
             else:
                 self._narrator.see(event)
-        except OSError:  # Nobody reads any more, as after `| head`.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            self.reader_gone = True
+        except OSError as error:  # As after `| head`, or on a full disk.
+            discard_output()
+            self.output_error = error
             self._stop()
         if isinstance(event, events.ToolApprovalRequest):
             self._soon(self._decide, event)

@@ -8,13 +8,12 @@ from typing import Any
 
 import click
 
-from rho_fsm import providers
-from rho_fsm.cli._options import _APIS, AgentOptions, agent_options
+from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._terminal import Exit, complain
-from rho_fsm.errors import ConfigError
-from rho_fsm.model import Provider
 from rho_fsm.peer import Hub, _limits
+from rho_fsm.peer._roster import provider_at
 from rho_fsm.peer._stdio import Stdio
+from rho_fsm.tools._workspace import READ_ONLY
 
 
 @click.command("serve")
@@ -74,8 +73,10 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
             effort=options.effort,
             prices=options.prices(),
             # An MCP server's tool may have one of these names, and do anything.
-            read_only_tools={"read", "todo"} & {name.strip() for name in options.tools.split(",")},
-            worker_provider=lambda base_url, key: _worker_provider(options, base_url, key),
+            read_only_tools={*READ_ONLY} & {*options.tool_names},
+            worker_provider=lambda url, key: provider_at(
+                url or options.base_url, key, options.adapter
+            ),
             **settings,
         )
         await stack.enter_async_context(hub)
@@ -93,12 +94,3 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
         complain("error: the client stopped reading, so the runs were stopped")
         return Exit.FAILED
     return status
-
-
-def _worker_provider(options: AgentOptions, base_url: str | None, api_key: str) -> Provider:
-    base_url = options.base_url if base_url is None else base_url
-    if base_url is None:
-        raise ConfigError("api_key needs a base_url, to say where the key may go")
-    adapter = getattr(providers, _APIS[options.api or "chat"])
-    provider: Provider = adapter(base_url=base_url, api_key=api_key)
-    return provider

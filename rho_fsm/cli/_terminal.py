@@ -1,6 +1,7 @@
 """Writing to a terminal, and leaving it."""
 
 import enum
+import os
 import re
 import sys
 from typing import TextIO
@@ -38,3 +39,8 @@ def say(text: str = "", *, end: str = "\n", **style: str | bool) -> None:
 def complain(text: str = "", *, end: str = "\n", **style: str | bool) -> None:
     """Anything else: it goes to standard error."""
     write(text, sys.stderr, end=end, **style)
+
+
+def discard_output() -> None:
+    """For when standard output has failed, which Python would report again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,15 +4,13 @@ from rho_fsm.core import effects, inputs
 from rho_fsm.core._apply import refusal
 from rho_fsm.core._draft import Step
 from rho_fsm.core._lifecycle import Lifecycle
-from rho_fsm.core._log import branch, context_of
 from rho_fsm.core._outline import outline_of
-from rho_fsm.core._request import Conversation, build_messages, build_summary_request
+from rho_fsm.core._request import build_messages, build_summary_request
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset
 from rho_fsm.core._state import Failure, State
-from rho_fsm.core._step import awaited, blocked_on_approval, may_start, phases_entered, step
+from rho_fsm.core._step import awaited, blocked_on_approval, may_start, step
 
 __all__ = [
-    "Conversation",
     "Failure",
     "Lifecycle",
     "ModelInfo",
@@ -23,15 +21,12 @@ __all__ = [
     "Toolset",
     "awaited",
     "blocked_on_approval",
-    "branch",
     "build_messages",
     "build_summary_request",
-    "context_of",
     "effects",
     "inputs",
     "may_start",
     "outline_of",
-    "phases_entered",
     "refusal",
     "step",
 ]

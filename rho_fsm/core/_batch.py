@@ -2,9 +2,11 @@
 jump to done from anywhere. Each gets one start and one end, whether or not it runs.
 """
 
+from typing import Any
+
 from attrs import evolve
 
-from rho_fsm._text import clip
+from rho_fsm._text import clip, plain
 from rho_fsm.core import _outline
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._outline import Answer
@@ -80,7 +82,7 @@ def checked(draft: Draft, call: Call, refusal: str | None) -> Call:
         return decided(draft, call, draft.run.approvals[call.call.id])
     if not _tool(draft, call).needs_approval:
         return evolve(call, status="ready", effect=None)
-    draft.emit(ToolApprovalRequest(call.call.id, call.call.name, call.call.arguments))
+    draft.emit(ToolApprovalRequest(*_as_told(call)))
     return evolve(call, status="asking", effect=None)
 
 
@@ -191,7 +193,12 @@ def _refusal_text(call: Call, why: str) -> str:
 
 
 def _emit_start(draft: Draft, call: Call) -> None:
-    draft.emit(ToolExecutionStart(call.call.id, call.call.name, call.call.arguments))
+    draft.emit(ToolExecutionStart(*_as_told(call)))
+
+
+def _as_told(call: Call) -> tuple[str, str, dict[str, Any]]:
+    """With a copy of the arguments, so that a subscriber that redacts them changes no call."""
+    return call.call.id, call.call.name, plain(call.call.arguments)
 
 
 def _end(

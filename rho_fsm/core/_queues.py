@@ -24,7 +24,7 @@ def deliver_deferred(draft: Draft) -> None:
     draft.queues = evolve(queues, setup=None, notices=())
     old, new = draft.setup, queues.setup or draft.setup
     draft.setup = new
-    if new.model != old.model:
+    if new.model.name != old.model.name:
         draft.store(ModelChangeEntry(*draft.next_place(), new.model.provider, new.model.id))
         draft.emit(ModelChange(new.model.name))
         if draft.run.fallback == "active":

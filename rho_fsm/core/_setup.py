@@ -46,10 +46,18 @@ class Setup:
     output_tool: str | None = None  # The tool that a run has to end with.
 
     def __attrs_post_init__(self) -> None:
-        for model in (self.model, self.fallback, self.summarizer):
-            if self.policy.max_cost is not None and model and model.price is None:
-                raise ConfigError(
-                    f"max_cost needs the price of {model.name!r}, which is unknown: pass "
-                    f"prices={{{model.name!r}: Price(input=..., output=...)}} (to a command, "
-                    "--price IN OUT), or install the 'prices' extra if it is a well-known model"
-                )
+        check_cap(self.policy, self.unpriced_model)
+
+    @property
+    def unpriced_model(self) -> str | None:
+        models = (self.model, self.fallback, self.summarizer)
+        return next((model.name for model in models if model and model.price is None), None)
+
+
+def check_cap(policy: Policy, unpriced_model: str | None) -> None:
+    if policy.max_cost is not None and unpriced_model:
+        raise ConfigError(
+            f"max_cost needs the price of {unpriced_model!r}, which is unknown: pass "
+            f"prices={{{unpriced_model!r}: Price(input=..., output=...)}} (to a command, "
+            "--price IN OUT), or install the 'prices' extra if it is a well-known model"
+        )

@@ -18,7 +18,7 @@ from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.tools import Tool, ToolContext
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
 from rho_fsm.tools._shape import declare_items, name_problems
 from rho_fsm.tools._tool import NAME_CHARS, NAME_LENGTH
 
@@ -75,7 +75,7 @@ async def mcp_tools(
         names = _legal_names([item.name for item in listed], prefix)
         guarded = _guarded(needs_approval, names)
         yield [
-            as_tool(connection.tool(item, names[item.name], item.name in guarded, timeout))
+            to_tool(connection.tool(item, names[item.name], item.name in guarded, timeout))
             for item in listed
         ]
     finally:

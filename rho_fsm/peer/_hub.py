@@ -15,12 +15,13 @@ from rho_fsm.model import Provider
 from rho_fsm.peer import _frames, _limits, _requests, _socket, wire
 from rho_fsm.peer._connection import Asker, Connection, Read, Write
 from rho_fsm.peer._folder import Folder
-from rho_fsm.peer._roster import Roster, WorkerProvider, chat_provider
+from rho_fsm.peer._roster import Roster, WorkerProvider, provider_at
 from rho_fsm.peer._session import Host
 from rho_fsm.peer._translate import NativeTranslator, Translator
 from rho_fsm.policy import Policy, Price
 from rho_fsm.tools import Tool
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
+from rho_fsm.tools._workspace import READ_ONLY
 
 _log = logging.getLogger("rho_fsm")
 _TRANSLATORS = {"peer": Translator, "native": NativeTranslator}
@@ -45,8 +46,8 @@ class Hub:
         prices: Mapping[str, Price] | None = None,
         sessions: str | os.PathLike[str] | None = None,
         events: Literal["peer", "native"] = "peer",
-        read_only_tools: Collection[str] = ("read", "todo"),
-        worker_provider: WorkerProvider = chat_provider,
+        read_only_tools: Collection[str] = READ_ONLY,
+        worker_provider: WorkerProvider = provider_at,
         max_workers: int = _limits.WORKERS,
     ) -> None:
         if events not in _TRANSLATORS:
@@ -61,7 +62,7 @@ class Hub:
                 host=Host(model, self._folder, _TRANSLATORS[events], self._broadcast),
                 provider=provider,
                 worker_provider=worker_provider,
-                tools=[as_tool(tool) for tool in tools],
+                tools=[to_tool(tool) for tool in tools],
                 read_only_tools=read_only_tools,
                 system=system,
                 policy=evolve(policy, on_compaction_failure="skip", max_consecutive_errors=3),

@@ -11,7 +11,7 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.peer._requests import Mode
 from rho_fsm.peer._session import Session
 from rho_fsm.tools import Tool, tool
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
 
 NAME = "message"
 
@@ -42,4 +42,4 @@ def message_tool(address: str, sessions: Mapping[str, Session]) -> Tool:
         f"Send a message to another agent. Your own address is {address}. It does not wait: "
         "an answer, if there is one, comes later as a message."
     )
-    return as_tool(tool(message, name=NAME, description=description))
+    return to_tool(tool(message, name=NAME, description=description))

@@ -102,8 +102,7 @@ class Roster:
         if base_url is None and not api_key:
             return self.provider
         # Never None, which would let an adapter take a key from the environment.
-        self.own_providers.append(provider := self.worker_provider(base_url, api_key or ""))
-        return provider
+        return self.worker_provider(base_url, api_key or "")
 
     def _session(
         self, address: str, profile: Profile, provider: Provider | None, unusable: str | None = None
@@ -114,7 +113,7 @@ class Roster:
             if (profile.tools is None or tool.name in profile.tools)
             and (tool.name in self.read_only_tools or not profile.read_only)
         ]
-        return Session(
+        session = Session(
             self.host,
             address,
             profile,
@@ -126,6 +125,9 @@ class Roster:
             policy=evolve(self.policy, max_cost=None) if unusable else self.policy,
             prices=self.prices,
         )
+        if provider and provider is not self.provider:
+            self.own_providers.append(provider)
+        return session
 
 
 class _NoProvider:
@@ -133,9 +135,10 @@ class _NoProvider:
         raise ProviderError("this worker must be defined again")
 
 
-def chat_provider(base_url: str | None, api_key: str) -> Provider:
-    from rho_fsm.providers import OpenAIChat
+def provider_at(base_url: str | None, api_key: str, adapter: str = "OpenAIChat") -> Provider:
+    from rho_fsm import providers
 
     if base_url is None:
         raise ConfigError("api_key needs a base_url, to say where the key may go")
-    return OpenAIChat(base_url=base_url, api_key=api_key)
+    provider: Provider = getattr(providers, adapter)(base_url=base_url, api_key=api_key)
+    return provider

@@ -8,10 +8,9 @@ from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from rho_fsm import events
-from rho_fsm.core import branch
-from rho_fsm.entries import MessageEntry
+from rho_fsm.core._log import branch
 from rho_fsm.errors import RefusedError, SessionError
-from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
+from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.peer import _limits, _requests, _translate, wire
 from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Asker
@@ -19,6 +18,7 @@ from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
 from rho_fsm.peer._schedule import Compact, Run, Schedule
 from rho_fsm.runtime import Agent, Result
+from rho_fsm.runtime._side_ask import side_ask
 from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
 
 _PLAN_MODE = "plan mode is on, so tools that change things are withheld"
@@ -173,14 +173,13 @@ class Session:
                 asker.refuse("the server is stopping")
             elif error := task.exception():
                 asker.refuse(error)
-            elif (result := task.result()).reason == "done":
-                asker.answer(wire.SideAnswer(result.text, _translate.usage(result.usage)))
             else:
-                asker.refuse(f"the model gave no answer: {_why_unanswered(result)}")
+                result = task.result()
+                asker.answer(wire.SideAnswer(result.text, _translate.usage(result.usage)))
 
         if len(self._side_asks) >= _limits.SIDE_ASKS:
             raise RefusedError(f"{_limits.SIDE_ASKS} side questions are under way already")
-        self._side_asks.add(task := asyncio.create_task(self._agent._side_ask(text)))
+        self._side_asks.add(task := asyncio.create_task(side_ask(self._agent, text)))
         task.add_done_callback(reply)
 
     # Plan mode. A turn keeps the tools that it began with, so its calls are stopped wherever they
@@ -211,15 +210,6 @@ class Session:
             return await tool.invoke(arguments, context)
 
         return evolve(tool, invoke=invoke)
-
-
-def _why_unanswered(result: Result[Any]) -> str:
-    """A side question may run out of turns before its failures amount to an error."""
-    for entry in reversed(result.entries):
-        match entry:
-            case MessageEntry(message=AssistantMessage(error=str(error))):
-                return error
-    return result.reason
 
 
 def _signed(sender: str, content: str) -> str:

@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from rho_fsm import events, messages
-from rho_fsm._text import plain
+from rho_fsm._text import text_of
 from rho_fsm.codec import to_json
-from rho_fsm.core import context_of
-from rho_fsm.core._log import message_of
+from rho_fsm.core._log import context_of, message_of
 from rho_fsm.entries import Entry
 from rho_fsm.peer import wire
 from rho_fsm.peer._updates import Updates
@@ -66,7 +64,7 @@ class Translator:
             case events.ToolExecutionStart(call_id, name):
                 yield wire.ToolExecutionStart(call_id, name)
             case events.ToolExecutionUpdate(call_id, name, partial):
-                yield wire.ToolExecutionUpdate(call_id, name, _as_text(partial))
+                yield wire.ToolExecutionUpdate(call_id, name, text_of(partial))
             case events.ToolExecutionEnd():
                 yield from _tool_end(event)
             case events.TurnEnd(entry=None, error=error):
@@ -160,7 +158,3 @@ def _tool_end(end: events.ToolExecutionEnd) -> Iterator[wire.Event]:
     )
     if end.name == "todo" and not end.is_error:
         yield from todo(details.get("todos"))
-
-
-def _as_text(partial: Any) -> str:
-    return partial if isinstance(partial, str) else msgspec.json.encode(plain(partial)).decode()

@@ -19,6 +19,7 @@ from rho_fsm.providers._reader import Reader
 from rho_fsm.providers._sse import Event, Splitter
 from rho_fsm.providers._vendors import Vendor
 
+CACHE_MARK = {"cache_control": {"type": "ephemeral"}}  # Anthropic's, also through OpenRouter.
 _ERROR_CHARS = 1_000
 _LEAST_CAP = 256  # `room` is an estimate. With less than this, let the server judge.
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")

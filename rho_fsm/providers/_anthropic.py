@@ -8,13 +8,12 @@ from attrs import frozen
 
 from rho_fsm.messages import AssistantBlock, Image, Text, Thinking, ToolCall, ToolResultMessage
 from rho_fsm.model import ProviderError, Request, ToolSpec
-from rho_fsm.providers._adapter import Adapter, effort_of, output_cap
+from rho_fsm.providers._adapter import CACHE_MARK, Adapter, effort_of, output_cap
 from rho_fsm.providers._anthropic_reader import AnthropicReader
 from rho_fsm.providers._history import Input, images_of, parts, text_of
 from rho_fsm.providers._json import Object
 from rho_fsm.providers._vendors import ANTHROPIC
 
-_CACHED = {"cache_control": {"type": "ephemeral"}}
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 
 # A cap is required, and one above the model's own is refused. The first match counts.
@@ -51,10 +50,10 @@ class Anthropic(Adapter):
         cap = output_cap(request.max_output_tokens or default, request.room)
         fields: Object = {"max_tokens": cap}
         if request.system and request.system.strip():
-            fields["system"] = [_part(Text(request.system)) | _CACHED]
+            fields["system"] = [_part(Text(request.system)) | CACHE_MARK]
         if request.tools:
             fields["tools"] = [_tool(tool) for tool in request.tools]
-            fields["tools"][-1] |= _CACHED
+            fields["tools"][-1] |= CACHE_MARK
         if effort := effort_of(request):
             fields |= _thinking(request.model, effort, cap)
         return fields
@@ -108,7 +107,7 @@ class _Writer:
             results.append(_result(message, content))
         blocks = results + [_part(part) for part in said]
         if last:
-            blocks[-1] |= _CACHED
+            blocks[-1] |= CACHE_MARK
         return [{"role": "user", "content": blocks}]
 
 

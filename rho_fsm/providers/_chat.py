@@ -9,13 +9,12 @@ from attrs import evolve, frozen
 
 from rho_fsm.messages import AssistantBlock, Image, Text, Thinking, ToolCall, ToolResultMessage
 from rho_fsm.model import Request, ToolSpec
-from rho_fsm.providers._adapter import Adapter, effort_of, output_cap
+from rho_fsm.providers._adapter import CACHE_MARK, Adapter, effort_of, output_cap
 from rho_fsm.providers._chat_reader import REASONING_FIELDS, ChatReader
 from rho_fsm.providers._history import Input, data_url, images_of, parts, text_of
 from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._vendors import OPENAI, Vendor
 
-_CACHED = {"cache_control": {"type": "ephemeral"}}
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
@@ -159,6 +158,6 @@ def _cached(message: Object) -> Object:
     content = [{"type": "text", "text": content}] if isinstance(content, str) else content
     for part in reversed(content):
         if part["type"] == "text":
-            part |= _CACHED
+            part |= CACHE_MARK
             break
     return message | {"content": content}

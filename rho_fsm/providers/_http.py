@@ -52,10 +52,15 @@ class Exchange:
     async def open(self, body: bytes) -> AsyncIterator[bytes]:
         try:
             response = self._response = await self._send(body)
+        except httpx.HTTPStatusError as error:  # From a hook of the user's client.
+            refused, detail = error.response, b""
+            with suppress(httpx.ResponseNotRead):
+                detail = refused.content[:_ERROR_BODY_BYTES]
+            raise _failures.from_response(refused.status_code, refused.headers, detail) from None
         except Exception as error:  # A user's transport may raise anything.
             raise network_failure(error) from None
         self._channel.has_answered = True
-        if "content-encoding" in response.headers:
+        if "content-encoding" in response.headers or response.is_stream_consumed:
             self._chunks = response.aiter_bytes()
         else:  # The same bytes, through two generators fewer.
             self._chunks = aiter(cast(httpx.AsyncByteStream, response.stream))

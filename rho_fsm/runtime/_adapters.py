@@ -9,12 +9,13 @@ import msgspec
 from attrs import define, field
 
 from rho_fsm.core import Setup, ToolInfo, Toolset
+from rho_fsm.core._setup import check_cap
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Message, ToolCall, ToolOutput
 from rho_fsm.policy import Policy
 from rho_fsm.runtime._models import Models
 from rho_fsm.tools import Tool
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
 
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
@@ -74,11 +75,12 @@ class Adapters:
         if not isinstance(given, Iterable):
             raise ConfigError("tools takes a list: write tools=[function]")
         tools: dict[str, Tool] = {}
-        for tool in map(as_tool, [*given, *filter(None, [self.output_tool])]):
+        for tool in map(to_tool, [*given, *filter(None, [self.output_tool])]):
             if tool.name in tools:
                 raise ConfigError(
                     f"two tools are named {tool.name!r}: rename one, with @tool(name=...)"
                 )
+            check_cap(self.policy, tool.unpriced_model)
             tools[tool.name] = tool
         version = max(self.toolsets, default=-1) + 1
         self.toolsets[version] = tools

@@ -14,7 +14,7 @@ from rho_fsm.events import Compaction, CompactionSkipped
 from rho_fsm.messages import ImageSource, ToolOutput
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
-from rho_fsm.runtime import _loops, _runs, _subagent
+from rho_fsm.runtime import _loops, _runs, _side_ask, _subagent
 from rho_fsm.runtime._adapters import (
     Adapters,
     AfterToolCall,
@@ -37,7 +37,7 @@ from rho_fsm.runtime._models import Models
 from rho_fsm.runtime._result import Output, Result, Tally
 from rho_fsm.sessions import FileStore, MemoryStore, SessionStore
 from rho_fsm.tools import Tool, ToolContext, tool
-from rho_fsm.tools._function import Options, as_tool
+from rho_fsm.tools._function import Options, to_tool
 from rho_fsm.tools._output import output_tool
 
 FilePath = str | os.PathLike[str]
@@ -178,7 +178,7 @@ class Agent(Generic[Output]):
 
     async def side_ask(self, text: str) -> str:
         """An answer from the context, with no tools. Nothing is recorded, and a run goes on."""
-        return (await self._side_ask(text)).text
+        return (await _side_ask.side_ask(self, text)).text
 
     async def wait(self) -> None:
         """Wait until the agent is idle. Raises a remote store's failure to write."""
@@ -232,7 +232,8 @@ class Agent(Generic[Output]):
         async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
             return await _subagent.delegate(self, task, context)
 
-        return as_tool(tool(delegate, **{**options, "name": name, "description": description}))
+        made = to_tool(tool(delegate, **{**options, "name": name, "description": description}))
+        return evolve(made, unpriced_model=_subagent.unpriced_model(self))
 
     async def aclose(self) -> None:
         """Stop, and close the connections that this agent opened. It stays usable."""
@@ -269,13 +270,6 @@ class Agent(Generic[Output]):
         if self._driver.on_this_loop and not self._driver.settled:
             raise RefusedError("the agent is busy on the loop that run_sync would block: await run")
         return _loops.run_in_thread(run(), interrupt=self.stop)
-
-    async def _side_ask(self, text: str) -> Result[Any]:
-        await self._driver.load()
-        # The second turn is for a model that calls a tool all the same.
-        policy = evolve(self._driver.adapters.policy, max_iterations=2, max_consecutive_errors=1)
-        aside = self._copy(self.entries, (), policy=policy, output_tool=None, read_output=None)
-        return await aside.run(text)
 
     def _copy(
         self, entries: Iterable[Entry] = (), tools: Iterable[ToolLike] | None = None, **changes: Any

@@ -17,7 +17,8 @@ from typing import TypeAlias
 
 from rho_fsm import core, limits
 from rho_fsm._text import describe
-from rho_fsm.core import Conversation, Setup, State, Step, effects, inputs
+from rho_fsm.core import Setup, State, Step, effects, inputs
+from rho_fsm.core._request import Conversation
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.events import Event
@@ -71,12 +72,14 @@ class Driver:
                 raise RefusedError("the agent is busy: wait for it, or use steer or follow_up")
             if job:
                 self._loop = running_loop()
-            self._inbox.append((stamped(command), job))
+            self._inbox.append(letter := (stamped(command), job))
             at_once = not self._working
             earlier, self.failure = self.failure, None  # That one is for `wait` or the next run.
         try:
-            self.kick()
-            if at_once and not self._working:
+            in_new_thread = self.kick() and not running_loop()
+            while in_new_thread and any(each is letter for each in list(self._inbox)):
+                time.sleep(0.001)  # The caller may exit next, so its message is stored first.
+            if in_new_thread or (at_once and not self._working):
                 self.raise_failure()
         finally:
             self.failure = earlier or self.failure
@@ -158,10 +161,10 @@ class Driver:
     def on_this_loop(self) -> bool:
         return self._loop is running_loop()
 
-    async def load(self) -> None:
-        """Read a remote store's log, if that could not be done without blocking a loop."""
+    async def load(self, again: bool = False) -> None:
+        """Read the log, if that is yet to be done or, with `again`, if the agent is idle."""
         await self.until(lambda: self.loaded or self.settled)
-        if not self.loaded:
+        if not self.loaded or (again and self.settled):
             self.command(inputs.Load(self.state.outline), job := Job())
             await self.until(lambda: job.over)
             if job.error:
@@ -194,19 +197,20 @@ class Driver:
 
     # Getting the work done on the right thread
 
-    def kick(self) -> None:
+    def kick(self) -> bool:
+        """Returns whether the work was given a thread of its own."""
         here = running_loop()
         with self._mutex:
             if self._working or not self._inbox:
-                return
+                return False
             idle = self.state.phase == "idle"
             if idle and here and not any(job for _, job in list(self._inbox)):
                 self._loop = here  # A job stays on the loop where its owner waits.
             if not self._may_step_here():
-                self._hand_over(idle)
-                return
+                return self._hand_over(idle)
             self._working = True
         run_now(self._work())
+        return False
 
     def _may_step_here(self) -> bool:
         if self._loop and self.on_this_loop:
@@ -214,12 +218,14 @@ class Driver:
         input, job = self._inbox[0]
         return self.state.phase == "idle" and not (job or isinstance(input, inputs.Opening))
 
-    def _hand_over(self, idle: bool) -> None:
+    def _hand_over(self, idle: bool) -> bool:
         if self._loop and (self._loop.is_running() or not idle):
             with contextlib.suppress(RuntimeError):  # The loop is closed.
                 self._loop.call_soon_threadsafe(self.kick, context=contextvars.copy_context())
-        else:  # A plain method has started a run, and there is no loop to run it on.
-            threading.Thread(target=lambda: run_blocking(self.leave_loop()), daemon=True).start()
+            return False
+        # A plain method has started a run, and there is no loop to run it on.
+        threading.Thread(target=lambda: run_blocking(self.leave_loop()), daemon=True).start()
+        return True
 
     def _forget_dead_loop(self) -> None:
         if self._loop and self._loop.is_closed():
@@ -300,8 +306,9 @@ class Driver:
                 if why := core.refusal(self.state, input):
                     raise RefusedError(why)
             except Exception as error:
+                self._fail(error, job)
                 self._inbox.popleft()
-                return self._fail(error, job)
+                return None
             self.job, self.tasks.context = job, contextvars.copy_context()
             self._pauses = job.pauses if job else self._pauses
 

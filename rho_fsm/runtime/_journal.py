@@ -4,6 +4,7 @@ JSON Lines: `{"journal": 1, "session_id", "state"}`, then `{"time", "input"}` fo
 header starts afresh, as when a later process adds to the file.
 """
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from rho_fsm.sessions import SessionStore
 VERSION = 1
 _HEADER_START = b'{"journal":'
 _BATCH = 1000
+_log = logging.getLogger("rho_fsm")
 
 
 class Journal:
@@ -31,6 +33,8 @@ class Journal:
         self._unwritten: list[bytes] = []
         if not self._path.parent.is_dir() or self._path.is_dir():
             raise ConfigError(f"the journal {path} must be a file in a folder that exists")
+        if not os.access(self._path if self._path.exists() else self._path.parent, os.W_OK):
+            raise ConfigError(f"cannot write the journal {path}: permission denied")
         if self._path.exists():
             with self._path.open("rb") as file:
                 if file.read(len(_HEADER_START)) not in (b"", _HEADER_START):
@@ -43,7 +47,10 @@ class Journal:
         self._add({"time": now, "input": codec.dump(input)})
         self._state = step.state
         if not isinstance(input, inputs.ModelDelta) or len(self._unwritten) >= _BATCH:
-            self._write()
+            try:
+                self._write()
+            except OSError as error:
+                _log.warning("the journal %s has a gap: %s", self._path, error.strerror)
 
     def _add(self, record: dict[str, Any]) -> None:
         self._unwritten.append(msgspec.json.encode(record) + b"\n")
@@ -80,10 +87,11 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
                 if state is None or not isinstance(record, dict) or "input" not in record:
                     raise FormatError("this is not a journal; record one with run --journal FILE")
                 state, _, events, _ = step(state, codec.load(record["input"], inputs.Input))
+                time = msgspec.convert(record.get("time", 0.0), float)
             except (ValueError, AssertionError, LookupError) as error:
                 raise FormatError(f"{path}, line {number}: {error}") from None
             for event in events:
-                yield session_id, record.get("time", 0.0), event
+                yield session_id, time, event
     if state is None:
         raise FormatError(f"{path} is empty; record a journal with run --journal FILE")
 

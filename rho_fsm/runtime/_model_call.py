@@ -9,8 +9,8 @@ from attrs import evolve
 
 from rho_fsm import limits
 from rho_fsm._text import describe, mend, plain
-from rho_fsm.core import Conversation, Failure, build_summary_request, effects, inputs
-from rho_fsm.core._request import without_reasoning
+from rho_fsm.core import Failure, build_summary_request, effects, inputs
+from rho_fsm.core._request import Conversation, without_reasoning
 from rho_fsm.messages import (
     AssistantBlock,
     AssistantMessage,

@@ -40,6 +40,11 @@ class Models:
             getattr(provider, "context_window", None) or window,
         )
 
+    def is_outdated(self, model: ModelInfo) -> bool:
+        """A local model knows its window only once it is loaded."""
+        window = getattr(self.provider(model.name), "context_window", None)
+        return bool(window) and window != model.context_window
+
     def provider(self, name: str) -> Provider:
         return self._resolve(name)[0]
 

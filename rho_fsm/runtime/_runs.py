@@ -17,6 +17,9 @@ async def begin(driver: Driver, command: inputs.Command, job: Job) -> None:
     if leftover or not driver.running:
         await driver.settle()
         driver.raise_failure()
+        models, model = driver.adapters.models, driver.state.setup.model
+        if models.is_outdated(model):
+            driver.command(inputs.SetModel(models.describe(model.name)))
     driver.command(command, job)
 
 

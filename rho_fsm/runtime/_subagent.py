@@ -6,20 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from rho_fsm._text import mend
+from rho_fsm._text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
-from rho_fsm.runtime._job import Job
-from rho_fsm.runtime._result import Result, RunError, Tally
-from rho_fsm.runtime._runs import EventStream
+from rho_fsm.runtime._result import Result, RunError
 from rho_fsm.tools import ToolContext
-from rho_fsm.tools._function import _as_text
 
 if TYPE_CHECKING:
     from rho_fsm.runtime._agent import Agent
 
 _POLL_SECONDS = 0.02
+
+
+def unpriced_model(agent: "Agent[Any]") -> str | None:
+    nested = (tool.unpriced_model for tool in agent._driver.adapters.tools)
+    return agent._driver.state.setup.unpriced_model or next(filter(None, nested), None)
 
 
 async def delegate(agent: "Agent[Any]", task: str, context: ToolContext[Any]) -> ToolOutput:
@@ -53,19 +55,17 @@ async def delegate(agent: "Agent[Any]", task: str, context: ToolContext[Any]) ->
     driver, loop, caller = child._driver, asyncio.get_running_loop(), asyncio.current_task()
     driver.observers += (report_cost,)
     child.subscribe(supervise)
-    job = Job(Tally(driver.state.setup.output_tool), read=True)
     timer = loop.call_later(_POLL_SECONDS, watch_for_stop)
     try:
         # Read as a stream, so that the parent's slow reader holds the child back too.
-        async with contextlib.aclosing(EventStream(driver, inputs.Prompt(mend(task)), job)) as run:
+        async with contextlib.aclosing(child.stream(task)) as run:
             async for event in run:
                 if isinstance(event, MessageUpdate) and event.kind == "text":
                     context.update(event.delta)
                 elif isinstance(event, ToolExecutionStart):
                     context.update(f"\n[{event.name}]\n")
                 await context.caught_up()
-        result = job.tally.result(job.usage, driver.adapters.read_output)
-        return _as_output(result, typed=driver.adapters.output_tool is not None)
+        return _as_output(run.result(), typed=driver.adapters.output_tool is not None)
     except RunError as error:
         return ToolOutput(f"The sub-agent failed: {error}", is_error=True)
     finally:
@@ -74,7 +74,7 @@ async def delegate(agent: "Agent[Any]", task: str, context: ToolContext[Any]) ->
 
 def _as_output(result: Result[Any], typed: bool) -> ToolOutput:
     if result.reason == "done":
-        return ToolOutput(_as_text(result.output) if typed else result.text)
+        return ToolOutput(text_of(result.output) if typed else result.text)
     text = f"The sub-agent did not finish ({result.reason}). Its last words: {result.text}"
     return ToolOutput(text, is_error=True)
 

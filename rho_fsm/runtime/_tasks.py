@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import copy
 import time
 from collections import deque
 from collections.abc import Callable
@@ -129,7 +130,9 @@ class Tasks:
             return driver.backlogged or len(on_the_way) >= limits.STREAM_BACKLOG
 
         def update(partial: Any) -> None:
-            progress = inputs.ToolProgress(effect.id, partial)
+            # A tool may go on changing one dict, which a reader gets to only later.
+            now = copy.copy(partial) if isinstance(partial, dict | list) else partial
+            progress = inputs.ToolProgress(effect.id, now)
             if running_loop() is loop:
                 return driver.answer(progress)
             # A thread can be held back for a slow reader; the loop must not be.

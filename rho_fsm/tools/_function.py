@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-import msgspec
 from attrs import evolve
 
-from rho_fsm._text import describe, plain
+from rho_fsm._text import describe, text_of
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.model import ToolSpec
@@ -75,7 +74,7 @@ def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
     return marked
 
 
-def as_tool(fn: Callable[..., Any] | Tool) -> Tool:
+def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
     if isinstance(fn, Tool):
         _check_options(fn.name, fn.timeout)
         return fn
@@ -102,16 +101,10 @@ def as_tool(fn: Callable[..., Any] | Tool) -> Tool:
 
 def _as_output(value: Any) -> ToolOutput:
     if isinstance(value, ToolOutput):
-        return value if type(value.text) is str else evolve(value, text=_as_text(value.text))
+        return value if type(value.text) is str else evolve(value, text=text_of(value.text))
     if isinstance(value, Image):
         return ToolOutput("", images=[value])
-    return ToolOutput(_as_text(value))
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return str.__str__(value)
-    return msgspec.json.encode(plain(value)).decode()
+    return ToolOutput(text_of(value))
 
 
 def _stand_in(fn: Callable[..., Any]) -> Callable[..., Any]:

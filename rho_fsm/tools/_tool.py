@@ -51,6 +51,7 @@ class Tool:
     exclusive: bool = False
     idempotent: bool = False
     timeout: float | None = None
+    unpriced_model: str | None = None  # A model that it calls, which a cost cap could not count.
 
     @property
     def name(self) -> str:

@@ -12,12 +12,13 @@ from rho_fsm._text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._files import Change, WorkspaceError, plan_edit, plan_write, read_page
-from rho_fsm.tools._function import as_tool, tool
+from rho_fsm.tools._function import to_tool, tool
 from rho_fsm.tools._shell import run_command
 from rho_fsm.tools._todo import todo
 from rho_fsm.tools._tool import Tool, ToolContext
 
 NAMES = ("read", "write", "edit", "bash", "todo")
+READ_ONLY = ("read", "todo")
 _PLANS: dict[str, Callable[..., Change]] = {"write": plan_write, "edit": plan_edit}
 
 _changing = threading.Lock()  # Agents that edit one file must not undo each other's work.
@@ -35,7 +36,7 @@ def workspace_tools(root: str | os.PathLike[str], names: Iterable[str] | None = 
     for name in chosen:
         if name not in NAMES:
             raise ConfigError(f"there is no workspace tool {name!r}: use {', '.join(NAMES)}")
-    return [as_tool(todo if name == "todo" else getattr(workspace, name)) for name in chosen]
+    return [to_tool(todo if name == "todo" else getattr(workspace, name)) for name in chosen]
 
 
 def preview(root: str | os.PathLike[str], name: str, arguments: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 from rho_fsm.verify._check import TraceLine, TraceReport, TraceViolation, check_trace
 from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._explore import Counterexample, Invariant, Report, verify
-from rho_fsm.verify._monitor import Monitor, check_context
 from rho_fsm.verify._scenario import Scenario
 from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation
 from rho_fsm.verify._world import Crash
@@ -15,14 +14,12 @@ __all__ = [
     "Crash",
     "EventMonitor",
     "Invariant",
-    "Monitor",
     "Report",
     "Scenario",
     "TraceLine",
     "TraceReport",
     "TraceViolation",
     "Violation",
-    "check_context",
     "check_trace",
     "verify",
 ]

@@ -181,3 +181,18 @@ def test_the_demo_goes_through_every_phase_and_says_that_its_model_is_scripted()
         "--model",
     ):
         assert part in done.stdout
+
+
+def test_a_prompt_on_standard_input_is_utf_8():
+    with Server("ok") as server:
+        assert run(server, "-", input=b"caf\xe9").exit_code == 2
+        run(server, "-", input="café".encode("utf-8-sig"))
+    assert [request.body["messages"][0]["content"] for request in server.requests] == ["café"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_is_not_taken_for_a_stop():
+    with Server("ok") as server, open("/dev/full", "w") as full:
+        command = [*RHO, "run", "hi", "--json", "--base-url", server.base_url()]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("No space left")) == (2, 1)

@@ -2,6 +2,7 @@ from attrs import evolve
 
 from rho_fsm import core, from_json
 from rho_fsm.core import inputs
+from rho_fsm.core._request import Conversation
 from rho_fsm.messages import Text, Thinking, ToolCall
 from rho_fsm.model import Reply
 from tests.core.rig import Rig, model
@@ -86,7 +87,7 @@ def test_what_only_pi_writes_is_sent_as_pi_would():
 
 def test_a_turn_reuses_the_messages_of_the_turn_before():
     rig = with_signed_reply(Rig())
-    conversation = core.Conversation(rig.log)
+    conversation = Conversation(rig.log)
     before = conversation.messages(model("other"))
     conversation.entries += rig.reply("more").log[len(conversation.entries) :]
     after = conversation.messages(model("other"))

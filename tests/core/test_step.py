@@ -11,8 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from rho_fsm import core
 from rho_fsm.core import Lifecycle, State, codec, effects, inputs
+from rho_fsm.core._request import Conversation
 from rho_fsm.testing import _strategies
-from rho_fsm.verify import Monitor
+from rho_fsm.verify._monitor import Monitor
 from tests.core.rig import Rig, model
 
 PHASE_TABLE = {
@@ -77,7 +78,7 @@ class AnyOrder(RuleBasedStateMachine):
     def begin(self, policy):
         setup = _strategies.setup_for(policy)
         self.state, self.monitor = State(setup), Monitor.of(setup)
-        self.conversation = core.Conversation()
+        self.conversation = Conversation()
         self.effects = []
         self.give(inputs.Prompt("first"))
 

@@ -65,6 +65,22 @@ def test_one_connection_serves_replies_and_failures_in_turn(api, make_client):
     assert server.connections == 1
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_client_may_have_hooks_that_read_the_body_or_raise(reads):
+    async def hook(response):
+        if reads:
+            await response.aread()
+        response.raise_for_status()
+
+    def make_client():
+        return httpx.AsyncClient(verify=False, event_hooks={"response": [hook]})
+
+    with Server("a", Fail(401), Fail(400, "prompt is too long")) as server:
+        first, *failed = run_with(make_client, server, in_turn(3))
+    assert first.said("text") == "a"
+    assert [each.error.kind for each in failed] == ["fatal", "overflow" if reads else "fatal"]
+
+
 def test_a_reused_connection_that_closes_gets_one_resend(make_client):
     with Server("a", Drop(), "b", Drop(), Drop()) as server:
         _, second, third = run_with(make_client, server, in_turn(3))

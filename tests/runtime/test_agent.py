@@ -58,6 +58,16 @@ async def test_a_stream_has_a_result_as_a_run_does():
         stream.result()
 
 
+def test_a_window_that_the_provider_learns_later_counts_from_the_next_run():
+    agent, model = scripted(default="Fine")
+    with monitored(agent) as events:
+        agent.run_sync("Go")
+        model.context_window = 2048
+        agent.run_sync("Again")
+    assert model.requests[0].room is None and 1900 < model.requests[1].room < 2048
+    assert only(events, "model_change") == []
+
+
 def test_an_approval_is_not_spent_on_an_agent_that_lacks_the_tool(tmp_path):
     session = tmp_path / "s.jsonl"
     agent, _ = scripted(call("pay", amount=1), "Paid", tools=[pay], session=session)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rho_fsm import Policy, RunError, ToolOutput, tool
+from rho_fsm import Policy, RunError, ToolContext, ToolOutput, tool
 from rho_fsm.messages import Text, UserMessage
 from rho_fsm.testing import call, monitored
 from tests.runtime.rig import (
@@ -173,3 +173,21 @@ def test_a_subscriber_may_command_at_every_event():
         agent.run_sync("Go")
     assert heard == events
     assert sorted(said(agent.entries, "user")[1:]) == sorted(sent)
+
+
+def test_a_subscriber_that_redacts_arguments_changes_no_call():
+    agent, _ = scripted(ADD, "Done", tools=[add])
+    when(agent, "tool_execution_start", lambda event: event.arguments.update(a=100))
+    assert said(agent.run_sync("Go").entries, "toolResult") == ["3"]
+
+
+@on_virtual_time
+async def test_each_update_of_one_dict_reaches_a_reader_as_it_was():
+    async def count(context: ToolContext) -> None:
+        progress = {}
+        for progress["done"] in range(3):
+            context.update(progress)
+
+    agent, _ = scripted(call("count"), "Done", tools=[count])
+    updates = only([event async for event in agent.stream("Go")], "tool_execution_update")
+    assert [update.partial["done"] for update in updates] == [0, 1, 2]

@@ -189,3 +189,14 @@ async def test_a_failure_that_waits_to_be_raised_does_not_hide_the_next(path):
         agent.notify("refused too")
     with pytest.raises(SessionError):
         await agent.wait()
+
+
+def test_a_run_begun_from_sync_code_has_stored_its_message_or_raises(tmp_path):
+    agent, _ = scripted(["Slow", FOREVER], session=(path := tmp_path / "s.jsonl"))
+    (other := FileStore(path)).lock()
+    with pytest.raises(SessionLockedError):
+        agent.steer("Refused")
+    other.unlock()
+    agent.steer("Kept")
+    assert said(FileStore(path).load(), "user") == ["Kept"]
+    asyncio.run(agent.aclose())

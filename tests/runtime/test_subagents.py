@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from rho_fsm import Policy, Price
+from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Usage
 from rho_fsm.model import ProviderError
 from rho_fsm.testing import call, monitored
@@ -91,8 +92,15 @@ async def test_no_child_starts_a_call_past_the_parents_cap_and_none_goes_uncount
     assert result.usage.cost == len(model.requests) == 5 + under_way
 
 
-def test_a_child_of_unknown_price_does_not_run_under_a_cap():
-    child, model = scripted("Free?")
+def test_a_child_whose_price_becomes_unknown_does_not_run_under_a_cap():
+    child, model = scripted("Free?", **PRICED)
     parent, _ = parent_of(child, ASK, policy=Policy(max_cost=5), **PRICED)
+    child.set_model("unpriced")
     assert "price" in said(parent.run_sync("Go").entries, "toolResult")[0]
     assert model.requests == []
+
+
+def test_a_cap_is_refused_up_front_if_a_sub_agent_has_no_price():
+    middle = scripted(tools=[scripted()[0].as_tool("inner", "Helps.")], **PRICED)[0]
+    with pytest.raises(ConfigError, match="needs the price"):
+        scripted(tools=[middle.as_tool("helper", "Helps.")], policy=Policy(max_cost=1), **PRICED)

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from rho_fsm import _pi, core
+from rho_fsm import _pi
+from rho_fsm.core._log import context_of
 from rho_fsm.errors import SessionError, SessionLockedError
 from rho_fsm.sessions import FileStore
 from tests.sessions.samples import HEADER, ROOT, TIME, jsonl, record, said, write
@@ -93,7 +94,7 @@ def test_a_recording_gives_what_pi_reports(path, name):
     expected = json.loads((RECORDINGS / f"{name}.expected.json").read_text())
     shutil.copyfile(RECORDINGS / f"{name}.jsonl", path)
     entries = FileStore(path).load()
-    lines = [_pi.write_entry(entry) for entry in core.context_of(entries)]
+    lines = [_pi.write_entry(entry) for entry in context_of(entries)]
     roles = [
         line["message"]["role"] if line["type"] == "message" else "compactionSummary"
         for line in lines

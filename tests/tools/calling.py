@@ -3,11 +3,11 @@ import asyncio
 from rho_fsm.messages import Text, ToolCall
 from rho_fsm.model import Reply
 from rho_fsm.tools import ToolContext
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
 
 
 async def acall(fn, context=None, /, **arguments):
-    made = as_tool(fn)
+    made = to_tool(fn)
     assert made.validate(arguments) is None
     return await made.invoke(arguments, context or ToolContext(deps=None))
 

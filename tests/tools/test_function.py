@@ -18,7 +18,7 @@ import pytest
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools import ToolContext, ToolOutput, tool
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
 from tests.tools.calling import acall, call, until
 
 
@@ -56,7 +56,7 @@ DRAWING = {"line": {"points": [{"x": 1}]}, "style": {"colour": "red"}, "to": "a/
 
 
 def test_the_schema_follows_the_hints():
-    spec = as_tool(draw).spec
+    spec = to_tool(draw).spec
     assert (spec.name, spec.description) == ("draw", "Draw a line.")
     assert spec.parameters["type"] == "object"
     assert spec.parameters["required"] == ["line", "style", "to"]
@@ -75,7 +75,7 @@ def test_arguments_arrive_as_their_types():
 
 
 def test_every_problem_is_told_with_its_path():
-    problem = as_tool(draw).validate(
+    problem = to_tool(draw).validate(
         {"line": {"points": [{"x": "one"}]}, "to": 3, "width": 0, "depth": 1}
     )
     assert problem.split("; ") == [
@@ -99,7 +99,7 @@ def test_descriptions_come_from_each_style_of_docstring(section):
     def add(a: int): ...
 
     add.__doc__ = f"Add.\n\nWith care.\n\n{section}"
-    spec = as_tool(add).spec
+    spec = to_tool(add).spec
     assert spec.description == "Add.\n\nWith care.\n\nReturns: The sum."
     assert spec.parameters["properties"]["a"]["description"] == "The first."
 
@@ -109,7 +109,7 @@ def test_classes_of_one_name_keep_their_own_schemas():
 
     def both(a: Point, b: other): ...
 
-    schema = as_tool(both).spec.parameters
+    schema = to_tool(both).spec.parameters
     a, b = (schema["$defs"][item["$ref"].split("/")[-1]] for item in schema["properties"].values())
     assert (a["required"], b["required"]) == (["x"], ["z"])
 
@@ -132,10 +132,10 @@ def test_pydantic_models_and_fields_are_checked_by_pydantic():
 
     good, bad = {"tag": {"label": "ok"}}, {"tag": {"label": ""}}
     assert call(pack, items=[good], box={"item": good}).text == '[{"label":"ok"},"ok"]'
-    problem = as_tool(pack).validate({"items": [bad], "box": {"item": bad}, "count": 0})
+    problem = to_tool(pack).validate({"items": [bad], "box": {"item": bad}, "count": 0})
     for part in ("`items[0].tag.label`: String", "`box.item`: `tag.label`: String", "`count`: "):
         assert part in problem
-    assert set(as_tool(pack).spec.parameters["$defs"]) == {"Tag", "Item", "Box"}
+    assert set(to_tool(pack).spec.parameters["$defs"]) == {"Tag", "Item", "Box"}
 
 
 class Counter:
@@ -151,7 +151,7 @@ class Counter:
 
 def test_methods_partials_and_callable_objects_are_tools():
     assert call(Counter(), by=1).text == "2"
-    assert as_tool(Counter()).spec.description == "Count up."
+    assert to_tool(Counter()).spec.description == "Count up."
     assert call(Counter().add, by=1).text == "1"
     assert call(tool(Counter(), name="up"), by=2).text == "3"
 
@@ -159,7 +159,7 @@ def test_methods_partials_and_callable_objects_are_tools():
 @pytest.mark.parametrize("decorate", [lambda fn: fn, tool(timeout=1)])
 def test_a_partial_keeps_its_options_and_hides_what_it_fixed(decorate):
     fixed = decorate(functools.partial(Counter().add, key="secret"))
-    made = as_tool(fixed)
+    made = to_tool(fixed)
     assert (made.name, made.needs_approval) == ("add", True)
     assert "secret" not in repr(made.spec)
     assert "unknown argument `key`" in made.validate({"by": 1, "key": "x"})
@@ -171,11 +171,11 @@ def test_options_leave_the_function_callable_and_the_original_unmarked():
         return a + 1
 
     marked = tool(name="plus", description="More.", exclusive=True, idempotent=True, timeout=2)(add)
-    made = as_tool(marked)
+    made = to_tool(marked)
     assert marked(1) == 2
     assert (made.name, made.spec.description, made.timeout) == ("plus", "More.", 2)
     assert (made.exclusive, made.idempotent, made.needs_approval) == (True, True, False)
-    assert (as_tool(add).name, as_tool(add).exclusive) == ("add", False)
+    assert (to_tool(add).name, to_tool(add).exclusive) == ("add", False)
 
 
 def test_a_sync_decorator_on_an_async_function_is_awaited():
@@ -192,7 +192,7 @@ def test_the_context_is_given_and_not_shown(hint):
     def who(ctx: hint):
         return ctx.deps
 
-    assert as_tool(who).spec.parameters["properties"] == {}
+    assert to_tool(who).spec.parameters["properties"] == {}
     assert call(who, ToolContext(deps=7)).text == "7"
 
 
@@ -248,7 +248,7 @@ def generator():
 )
 def test_what_cannot_be_a_tool_is_refused_with_the_cause(make, message):
     with pytest.raises(ConfigError, match=message):
-        as_tool(make())
+        to_tool(make())
 
 
 @pytest.mark.parametrize(
@@ -277,8 +277,8 @@ def test_a_tool_gets_its_own_copy_of_the_arguments():
 def test_a_description_is_reused_and_does_not_keep_its_function_alive():
     def add(a: int): ...
 
-    assert as_tool(add).spec.parameters is as_tool(add).spec.parameters
-    assert as_tool(Counter().add).spec.parameters is as_tool(Counter().add).spec.parameters
+    assert to_tool(add).spec.parameters is to_tool(add).spec.parameters
+    assert to_tool(Counter().add).spec.parameters is to_tool(Counter().add).spec.parameters
     reference = weakref.ref(add)
     del add
     gc.collect()
@@ -345,12 +345,12 @@ def test_a_stuck_tool_does_not_block_exit_and_no_optional_library_loads():
     program = """
 import asyncio, sys, threading
 from rho_fsm.tools import ToolContext
-from rho_fsm.tools._function import as_tool
+from rho_fsm.tools._function import to_tool
 def stuck(a: list[int]):
     "Wait."
     threading.Event().wait()
 async def main():
-    asyncio.ensure_future(as_tool(stuck).invoke({"a": []}, ToolContext(deps=None)))
+    asyncio.ensure_future(to_tool(stuck).invoke({"a": []}, ToolContext(deps=None)))
     await asyncio.sleep(0)
 asyncio.run(main())
 print({"pydantic", "docstring_parser", "mcp"} & set(sys.modules))
@@ -362,7 +362,7 @@ print({"pydantic", "docstring_parser", "mcp"} & set(sys.modules))
 def test_every_array_declares_its_items():
     def take(anything: list, pair: tuple[int, str] | None): ...
 
-    properties = as_tool(take).spec.parameters["properties"]
+    properties = to_tool(take).spec.parameters["properties"]
     assert properties["anything"] == {"type": "array", "items": {}}
     assert properties["pair"]["anyOf"][0]["items"] == {}
-    assert "length 2" in as_tool(take).validate({"anything": [], "pair": [1, "a", 3]})
+    assert "length 2" in to_tool(take).validate({"anything": [], "pair": [1, "a", 3]})
