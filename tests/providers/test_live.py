@@ -1,8 +1,12 @@
 """A real model behind a real llama.cpp server, through each adapter."""
 
 import os
+import pty
 import subprocess
 import sys
+import termios
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -99,3 +103,31 @@ def test_a_local_model_is_loaded_once_and_says_nothing_of_its_own(gguf_file, tmp
         text=True,
     )
     assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", ["True", "True", "1"])
+
+
+def test_a_model_is_downloaded_with_a_progress_bar(gguf_file, tmp_path):
+    class Hub(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(gguf_file) if path == "/owner/repo/resolve/main/model.gguf" else ""
+
+        def end_headers(self):
+            self.send_header("x-repo-commit", "0" * 40)
+            self.send_header("etag", '"1"')
+            super().end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        own = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        screen, terminal = pty.openpty()
+        termios.tcsetwinsize(terminal, (24, 100))
+        done = subprocess.run(
+            [sys.executable, "-c", LOCAL_PROGRAM, "owner/repo/model.gguf"],
+            env=os.environ | own,
+            stdout=subprocess.PIPE,
+            stderr=terminal,
+        )
+        hub.shutdown()
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert (done.stdout.split(), b"%|" in shown.read(4096)) == ([b"True", b"1"], True)
