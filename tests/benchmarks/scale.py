@@ -5,10 +5,12 @@ Each workload runs at a usual size and at ten times that. Linear growth is a rat
 
 import asyncio
 import gc
+import json
 import tempfile
 import time
 import timeit
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 from rho_fsm import Agent, core
@@ -39,6 +41,12 @@ def session_of(size, folder):
     return lambda provider: Agent("stream-1", provider=provider, session=path).run_sync("Go.")
 
 
+def lines_of(size, folder):
+    """The least that any reader of that session does, to show what is the machine's own growth."""
+    path = Path(folder) / f"{size}.jsonl"
+    return lambda provider: [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
 def reply_of(size, folder):
     async def read(provider):
         events = Agent(f"stream-{size}", provider=provider).stream("Go.")
@@ -47,15 +55,30 @@ def reply_of(size, folder):
     return lambda provider: asyncio.run(read(provider))
 
 
-def measure(work, provider):
-    """The least CPU seconds of three runs, and the peak megabytes of a fourth."""
+def cpu_seconds(work, collector):
+    """The least of five runs, with Python's cycle collector on or off."""
+    seconds = []
+    for _ in range(5):
+        gc.collect()
+        seconds.append(timeit.timeit(work, collector, time.process_time, 1))
+    return min(seconds)
+
+
+def peak_megabytes(work):
     gc.collect()
-    seconds = min(timeit.repeat(lambda: work(provider), gc.enable, time.process_time, 3, 1))
     tracemalloc.start()
-    work(provider)
+    work()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return seconds, peak / 1e6
+    return peak / 1e6
+
+
+def measure(work):
+    return {
+        "CPU s": cpu_seconds(work, gc.enable),
+        "CPU s, collector off": cpu_seconds(work, gc.disable),
+        "peak MB": peak_megabytes(work),
+    }
 
 
 def core_microseconds_a_delta(count=20_000):
@@ -71,14 +94,19 @@ def core_microseconds_a_delta(count=20_000):
 
 def main():
     print(f"the core: {core_microseconds_a_delta():.1f} us a delta")
+    workloads = [
+        ("entries", session_of, 10_000),
+        ("entries, json.loads alone", lines_of, 10_000),
+        ("deltas", reply_of, 20_000),
+    ]
     with bench_server(0) as url, tempfile.TemporaryDirectory() as folder:
         provider = OpenAIChat(base_url=url)
-        for name, make, size in [("entries", session_of, 10_000), ("deltas", reply_of, 20_000)]:
-            (t1, m1), (t2, m2) = (measure(make(n, folder), provider) for n in (size, 10 * size))
-            print(f"{size:,} {name}: {t1:.2f} s, {m1:.1f} MB")
-            print(
-                f"{10 * size:,} {name}: {t2:.2f} s ({t2 / t1:.1f}x), {m2:.1f} MB ({m2 / m1:.1f}x)"
-            )
+        for name, make, size in workloads:
+            usual, large = (measure(partial(make(n, folder), provider)) for n in (size, 10 * size))
+            print(f"{size:,} and {10 * size:,} {name}")
+            for figure, before in usual.items():
+                after = large[figure]
+                print(f"  {figure}: {before:.2f}, {after:.2f} ({after / before:.1f}x)")
 
 
 if __name__ == "__main__":
