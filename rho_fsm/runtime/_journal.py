@@ -21,6 +21,7 @@ from rho_fsm.sessions import SessionStore
 VERSION = 1
 _HEADER_START = b'{"journal":'
 _BATCH = 1000
+_HOW_TO_RECORD = "record a journal with run --journal FILE"
 _log = logging.getLogger("rho_fsm")
 
 
@@ -76,6 +77,7 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
             header = isinstance(record, dict) and "journal" in record
             if torn and not header:  # A kill tears only the last line that a process writes.
                 raise torn
+            _report(torn)
             torn = None
             try:
                 if isinstance(record, FormatError) and state is not None:
@@ -85,19 +87,28 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
                     state, session_id = _read_header(record), str(record.get("session_id"))
                     continue
                 if state is None or not isinstance(record, dict) or "input" not in record:
-                    raise FormatError("this is not a journal; record one with run --journal FILE")
+                    cause = f": {record}" if isinstance(record, FormatError) else ""
+                    raise FormatError(f"this is not a journal{cause}; {_HOW_TO_RECORD}")
                 state, _, events, _ = step(state, codec.load(record["input"], inputs.Input))
                 time = msgspec.convert(record.get("time", 0.0), float)
             except (ValueError, AssertionError, LookupError) as error:
                 raise FormatError(f"{path}, line {number}: {error}") from None
             for event in events:
                 yield session_id, time, event
+    _report(torn)
     if state is None:
-        raise FormatError(f"{path} is empty; record a journal with run --journal FILE")
+        raise FormatError(f"{path} is empty; {_HOW_TO_RECORD}")
+
+
+def _report(torn: FormatError | None) -> None:
+    if torn:
+        _log.warning("%s. It was passed over, as a line torn by a kill", torn)
 
 
 def _read_header(record: dict[str, Any]) -> State:
-    if record["journal"] != VERSION:
-        raise FormatError(f"journal version {record['journal']!r} needs a newer rho-fsm")
+    if not isinstance(version := record["journal"], int | float) or version < VERSION:
+        raise FormatError(f"the journal's version should be a number from 1, not {version!r}")
+    if version != VERSION:
+        raise FormatError(f"journal version {version} needs a newer rho-fsm")
     state: State = codec.load(record.get("state"), State)
     return state

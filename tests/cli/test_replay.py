@@ -39,10 +39,23 @@ def test_a_line_torn_by_a_kill_costs_only_that_step(tmp_path):
     assert first[:-3] + record(tmp_path) == replayed(tmp_path)
 
 
+@pytest.mark.parametrize("continued", [False, True])
+def test_a_torn_line_is_reported_with_its_number(tmp_path, continued):
+    record(tmp_path)
+    journal = tmp_path / "journal"
+    journal.write_bytes(journal.read_bytes()[:-20])
+    number = len(journal.read_bytes().splitlines())
+    if continued:
+        record(tmp_path)
+    done = CliRunner().invoke(main, ["replay", str(journal)])
+    assert (done.exit_code, done.stderr.count(f"line {number}: it is not JSON")) == (0, 1)
+
+
 @pytest.mark.parametrize(
     ("line", "text", "complaint"),
     [
-        (0, "hello", "not a journal"),
+        (0, "hello", "not a journal: it is not JSON"),
+        (0, json.dumps({"journal": "1"}), "should be a number"),
         (0, json.dumps({"journal": 2}), "newer rho-fsm"),
         (0, json.dumps({"journal": 1, "state": {}}), "line 1"),
         (2, "{", "line 3: it is not JSON"),
