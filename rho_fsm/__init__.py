@@ -7,8 +7,7 @@ if TYPE_CHECKING:
     from rho_fsm.codec import from_json, to_json
     from rho_fsm.messages import ToolOutput
     from rho_fsm.policy import Policy, Price
-    from rho_fsm.runtime import Agent, Result, RunError
-    from rho_fsm.runtime._journal import replay
+    from rho_fsm.runtime import Agent, Result, RunError, replay
     from rho_fsm.tools import ToolContext, tool
 
 __all__ = [
@@ -30,8 +29,7 @@ _HOMES = {
     "codec": ("from_json", "to_json"),
     "messages": ("ToolOutput",),
     "policy": ("Policy", "Price"),
-    "runtime": ("Agent", "Result", "RunError"),
-    "runtime._journal": ("replay",),
+    "runtime": ("Agent", "Result", "RunError", "replay"),
     "tools": ("ToolContext", "tool"),
 }
 

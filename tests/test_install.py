@@ -18,9 +18,12 @@ def output(*command, **options):
 
 
 def test_importing_it_loads_no_extra_and_no_command_line():
-    code = "from rho_fsm import *; import rho_fsm.providers, sys; print(*sys.modules)"
-    loaded = set(output(sys.executable, "-c", code).split())
-    assert not loaded & {*EXTRAS, "hypothesis", "click", "rich"}
+    def loaded_by(code):
+        return set(output(sys.executable, "-c", f"import sys; {code}; print(*sys.modules)").split())
+
+    assert not loaded_by("from rho_fsm import *") & {*EXTRAS, "hypothesis", "click", "rich"}
+    # httpx loads Click and Rich for its own command line.
+    assert not loaded_by("import rho_fsm.providers") & {*EXTRAS, "hypothesis", "rho_fsm.cli"}
 
 
 @pytest.mark.slow

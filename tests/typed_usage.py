@@ -196,3 +196,26 @@ async def integrations() -> None:
             assert_type(await remote.run("hi"), Result[Any])
     except temporal.UnavailableError:
         print(temporal.SessionWorkflow)
+
+
+def building_blocks(entries: list[Entry], model: core.ModelInfo, state: core.State) -> None:
+    assert_type(core.Conversation(entries).messages(model), tuple[Message, ...])
+    assert_type(core.context_of(core.branch(entries)), list[Entry])
+    assert_type(state.outline.open, core.OpenCalls | None)
+    if (message := core.message_of(entries[0])) and message.role == "assistant":
+        core.without_reasoning(message, keep_call_signatures=False)
+    core.check_cap(Policy(), None)
+    assert_type(core.phases_entered(state, core.inputs.Stop()), list[str])
+    options: tools.ToolOptions = {"exclusive": True}
+    assert_type(tools.to_tool(tool(count, **options)), tools.Tool)
+    assert_type(tools.output_tool(City)[0], tools.Tool)
+    assert_type(tools.preview_change(".", tools.WORKSPACE_TOOLS[0], {}), str)
+    tools.workspace_tools(".", tools.READ_ONLY_TOOLS)
+    assert_type(providers.resolve("openai:gpt-5")[0], providers.Provider)
+    assert_type(providers.lookup("openai", "gpt-5")[0], Price | None)
+    assert_type(sessions.folder_of(sessions.file_in_folder("s.jsonl", ".")), str)
+    assert_type(peer.provider_at("http://localhost", "key"), providers.Provider)
+    print(peer.Stdio, peer.MAX_WORKERS, temporal.TASK_QUEUE, verify.Checker)
+    verify.Monitor.of(state.setup).finish()
+    verify.check_context([])
+    verify.expect(entries, "my-invariant", "some entries")

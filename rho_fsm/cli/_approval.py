@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rho_fsm.cli._terminal import complain
 from rho_fsm.events import ToolApprovalRequest
-from rho_fsm.tools._workspace import preview
+from rho_fsm.tools import preview_change
 
 _PREVIEWED = ("write", "edit", "bash")
 _COLOURS = {"+": "green", "-": "red"}
@@ -21,7 +21,7 @@ async def ask(request: ToolApprovalRequest, workspace: Path | None) -> bool | st
     """True to approve, a reason to deny, or None if the input has ended."""
     complain(f"{request.name} wants to run:", bold=True)
     if workspace and request.name in _PREVIEWED:
-        shown = preview(workspace, request.name, request.arguments)
+        shown = preview_change(workspace, request.name, request.arguments)
     else:
         shown = json.dumps(request.arguments, indent=2, ensure_ascii=False)
     for line in shown.rstrip("\n").split("\n"):  # Indented, so that no line can pass for ours.

@@ -9,8 +9,7 @@ import click
 from rho_fsm import events
 from rho_fsm.cli._output import glimpse
 from rho_fsm.cli._terminal import Exit, say
-from rho_fsm.core import Lifecycle, State, Step, inputs
-from rho_fsm.core._step import phases_entered
+from rho_fsm.core import Lifecycle, State, Step, inputs, phases_entered
 from rho_fsm.entries import MessageEntry
 from rho_fsm.model import ProviderError
 from rho_fsm.policy import Policy

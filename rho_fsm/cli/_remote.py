@@ -10,6 +10,6 @@ if TYPE_CHECKING:
 def open_remote(
     address: str, session_id: str | None, task_queue: str | None
 ) -> "AbstractAsyncContextManager[RemoteAgent]":
-    from rho_fsm.integrations.temporal import _wire, connect
+    from rho_fsm.integrations.temporal import TASK_QUEUE, connect
 
-    return connect(address, session_id, task_queue=task_queue or _wire.TASK_QUEUE)
+    return connect(address, session_id, task_queue=task_queue or TASK_QUEUE)

@@ -3,7 +3,7 @@
 import click
 
 from rho_fsm.cli._output import print_json
-from rho_fsm.runtime._journal import replay
+from rho_fsm.runtime import replay
 
 
 @click.command()

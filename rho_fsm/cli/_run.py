@@ -15,16 +15,16 @@ import click
 from attrs import define, field
 
 from rho_fsm import events
+from rho_fsm._loops import run_blocking
 from rho_fsm.cli import _approval
 from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._output import Narrator, glimpse, print_json
-from rho_fsm.cli._session import check_resumable, open_session
+from rho_fsm.cli._session import check_resumable
 from rho_fsm.cli._terminal import Exit, complain, discard_output
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.runtime import Agent, Result, RunError
-from rho_fsm.runtime._loops import run_blocking
-from rho_fsm.sessions import FileStore
+from rho_fsm.sessions import FileStore, file_in_folder
 from rho_fsm.tools import keep_todos
 
 _EXITS = {"done": Exit.OK, "error": Exit.FAILED, "stopped": Exit.STOPPED}
@@ -83,7 +83,7 @@ def command(
 
         opening: Any = open_remote(temporal, session, task_queue)
     else:
-        store = open_session(session, settings.cwd) if session else None
+        store = file_in_folder(session, settings.cwd) if session else None
         if store and resume:
             unstated_cwd = None if _was_typed("cwd") else settings.cwd
             check_resumable(store, settings.tool_names, deny, unstated_cwd)

@@ -10,10 +10,8 @@ import click
 
 from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._terminal import Exit, complain
-from rho_fsm.peer import Hub, _limits
-from rho_fsm.peer._roster import provider_at
-from rho_fsm.peer._stdio import Stdio
-from rho_fsm.tools._workspace import READ_ONLY
+from rho_fsm.peer import MAX_WORKERS, Hub, Stdio, provider_at
+from rho_fsm.tools import READ_ONLY_TOOLS
 
 
 @click.command("serve")
@@ -38,7 +36,7 @@ from rho_fsm.tools._workspace import READ_ONLY
 @click.option(
     "--max-workers",
     type=click.IntRange(min=0),
-    default=_limits.WORKERS,
+    default=MAX_WORKERS,
     metavar="N",
     help="The most workers that clients may define.",
 )
@@ -73,7 +71,7 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
             effort=options.effort,
             prices=options.prices(),
             # An MCP server's tool may have one of these names, and do anything.
-            read_only_tools={*READ_ONLY} & {*options.tool_names},
+            read_only_tools={*READ_ONLY_TOOLS} & {*options.tool_names},
             worker_provider=lambda url, key: provider_at(
                 url or options.base_url, key, options.adapter
             ),

@@ -6,15 +6,8 @@ from pathlib import Path
 
 from rho_fsm.core import outline_of
 from rho_fsm.errors import ConfigError
-from rho_fsm.sessions import FileStore
-from rho_fsm.sessions._file import header_of, with_header
-from rho_fsm.sessions._lines import new_header
-from rho_fsm.tools._workspace import NAMES
-
-
-def open_session(path: str, workspace: Path) -> FileStore:
-    """A new file records the workspace as its folder."""
-    return with_header(path, new_header() | {"cwd": str(workspace.resolve())})
+from rho_fsm.sessions import FileStore, folder_of
+from rho_fsm.tools import WORKSPACE_TOOLS
 
 
 def check_resumable(
@@ -26,14 +19,16 @@ def check_resumable(
     if (open := outline_of(store.load()).open) is None:
         return
     settled = {*denied, *open.started, *(answer.message.call_id for answer in open.answers)}
-    waiting = [call for call in open.calls if call.name in NAMES and call.id not in settled]
+    waiting = [
+        call for call in open.calls if call.name in WORKSPACE_TOOLS and call.id not in settled
+    ]
     for call in waiting:
         if call.name not in tools:
             raise ConfigError(
                 f"the call {call.id} waits for the tool {call.name}: "
                 f"add that to --tools, or pass --deny {call.id}"
             )
-    began_in = str(header_of(store).get("cwd") or ".")
+    began_in = folder_of(store)
     if waiting and unstated_cwd and Path(began_in).resolve() != unstated_cwd.resolve():
         raise ConfigError(
             f"this session began in {began_in}: say where its waiting calls are to run, "

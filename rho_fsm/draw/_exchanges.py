@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from rho_fsm import events
+from rho_fsm._traces.reader import Source, read_trace
+from rho_fsm._traces.summary import excerpt, reply_summary, signature
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import AssistantMessage, UserMessage
-from rho_fsm.verify._summary import excerpt, reply_summary, signature
-from rho_fsm.verify._trace import Source, read_trace
 
 USER, AGENT, MODEL = "User", "Agent", "Model"
 _TOOL_LANES = 5

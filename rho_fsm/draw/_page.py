@@ -10,10 +10,10 @@ from string import Template
 
 from attrs import astuple
 
+from rho_fsm._traces.reader import Source, read_trace
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
 from rho_fsm.draw._timeline import Timeline
-from rho_fsm.verify._check import Checker
-from rho_fsm.verify._trace import Source, read_trace
+from rho_fsm.verify import Checker
 
 
 def page(source: Source, *, title: str = "trace", partial: bool = False) -> str:

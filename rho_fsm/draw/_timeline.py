@@ -7,11 +7,11 @@ from attrs import define
 
 from rho_fsm import events
 from rho_fsm._text import clip
+from rho_fsm._traces.reader import Record
+from rho_fsm._traces.summary import excerpt, signature, summary
 from rho_fsm.draw._exchanges import is_recovery
 from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import AssistantMessage
-from rho_fsm.verify._summary import excerpt, signature, summary
-from rho_fsm.verify._trace import Record
 
 _DETAIL_CHARS = 100_000
 _LATEST = 1e12  # Seconds. No clock reads more, and NaN is not less.

@@ -14,13 +14,11 @@ from urllib.parse import urlsplit
 
 from rho_fsm import limits
 from rho_fsm._text import describe, plain
+from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH, declare_items, name_problems
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.tools import Tool, ToolContext
-from rho_fsm.tools._function import to_tool
-from rho_fsm.tools._shape import declare_items, name_problems
-from rho_fsm.tools._tool import NAME_CHARS, NAME_LENGTH
+from rho_fsm.tools import Tool, ToolContext, to_tool
 
 try:
     import anyio

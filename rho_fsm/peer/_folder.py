@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from rho_fsm._locked_file import LockedFile, open_private
 from rho_fsm.errors import ConfigError, SessionError, SessionLockedError
 from rho_fsm.peer._frames import ROOT
-from rho_fsm.sessions._locked_file import LockedFile, open_private
 
 _PREFIX = "agent:"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")

@@ -19,9 +19,7 @@ from rho_fsm.peer._roster import Roster, WorkerProvider, provider_at
 from rho_fsm.peer._session import Host
 from rho_fsm.peer._translate import NativeTranslator, Translator
 from rho_fsm.policy import Policy, Price
-from rho_fsm.tools import Tool
-from rho_fsm.tools._function import to_tool
-from rho_fsm.tools._workspace import READ_ONLY
+from rho_fsm.tools import READ_ONLY_TOOLS, Tool, to_tool
 
 _log = logging.getLogger("rho_fsm")
 _TRANSLATORS = {"peer": Translator, "native": NativeTranslator}
@@ -46,9 +44,9 @@ class Hub:
         prices: Mapping[str, Price] | None = None,
         sessions: str | os.PathLike[str] | None = None,
         events: Literal["peer", "native"] = "peer",
-        read_only_tools: Collection[str] = READ_ONLY,
+        read_only_tools: Collection[str] = READ_ONLY_TOOLS,
         worker_provider: WorkerProvider = provider_at,
-        max_workers: int = _limits.WORKERS,
+        max_workers: int = _limits.MAX_WORKERS,
     ) -> None:
         if events not in _TRANSLATORS:
             raise ConfigError(f"events= takes 'peer' or 'native', not {events!r}")

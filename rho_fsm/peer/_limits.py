@@ -5,7 +5,7 @@ BACKLOG_BYTES = 32 * 2**20  # That a client has not read, its largest frame asid
 BEHIND_BYTES = 4 * 2**20  # Unread, at which a client is given time to catch up.
 LINGER_SECONDS = 5.0  # For which a closing connection waits on a client that reads nothing.
 CLIENTS = 256
-WORKERS = 1_000
+MAX_WORKERS = 1_000
 WAITING_REQUESTS = 1_000  # In one session.
 SIDE_ASKS = 100  # At once, in one session.
 # Of the wakes that agents send as a result of one request: in a row, and in all.

@@ -10,8 +10,7 @@ from rho_fsm.errors import RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.peer._requests import Mode
 from rho_fsm.peer._session import Session
-from rho_fsm.tools import Tool, tool
-from rho_fsm.tools._function import to_tool
+from rho_fsm.tools import Tool, to_tool, tool
 
 NAME = "message"
 

@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from rho_fsm import events
-from rho_fsm.core._log import branch
+from rho_fsm.core import branch
 from rho_fsm.errors import RefusedError, SessionError
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.peer import _limits, _requests, _translate, wire

@@ -7,8 +7,8 @@ and used from threads that the process does not wait for.
 import os
 import select
 
+from rho_fsm._threads import in_thread
 from rho_fsm.peer._connection import CHUNK_BYTES
-from rho_fsm.tools._threads import in_thread
 
 
 class Stdio:

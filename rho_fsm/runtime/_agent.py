@@ -7,15 +7,8 @@ from typing import Any, Generic, Self, TypedDict, Unpack, overload
 
 from attrs import evolve
 
-from rho_fsm.core import inputs
-from rho_fsm.entries import Entry
-from rho_fsm.errors import ConfigError, RefusedError
-from rho_fsm.events import Compaction, CompactionSkipped
-from rho_fsm.messages import ImageSource, ToolOutput
-from rho_fsm.model import Provider
-from rho_fsm.policy import Policy, Price
-from rho_fsm.runtime import _loops, _runs, _side_ask, _subagent
-from rho_fsm.runtime._adapters import (
+from rho_fsm import _loops
+from rho_fsm._driving.adapters import (
     Adapters,
     AfterToolCall,
     BeforeToolCall,
@@ -23,22 +16,29 @@ from rho_fsm.runtime._adapters import (
     ToolLike,
     TransformContext,
 )
-from rho_fsm.runtime._arguments import (
+from rho_fsm._driving.arguments import (
     as_optional_text,
     as_prompt,
     as_resume,
     as_text,
     check_subscriber,
 )
+from rho_fsm._driving.models import Models
+from rho_fsm._driving.result import Output, Result, ResultBuilder
+from rho_fsm._loops import running_loop
+from rho_fsm.core import inputs
+from rho_fsm.entries import Entry
+from rho_fsm.errors import ConfigError, RefusedError
+from rho_fsm.events import Compaction, CompactionSkipped
+from rho_fsm.messages import ImageSource, ToolOutput
+from rho_fsm.model import Provider
+from rho_fsm.policy import Policy, Price
+from rho_fsm.runtime import _runs, _side_ask, _subagent
 from rho_fsm.runtime._driver import Driver, Subscriber
 from rho_fsm.runtime._job import Job
-from rho_fsm.runtime._loops import running_loop
-from rho_fsm.runtime._models import Models
-from rho_fsm.runtime._result import Output, Result, Tally
+from rho_fsm.runtime._journal import Journal
 from rho_fsm.sessions import FileStore, MemoryStore, SessionStore
-from rho_fsm.tools import Tool, ToolContext, tool
-from rho_fsm.tools._function import Options, to_tool
-from rho_fsm.tools._output import output_tool
+from rho_fsm.tools import Tool, ToolContext, ToolOptions, output_tool, to_tool, tool
 
 FilePath = str | os.PathLike[str]
 _Plugin = Callable[[Driver], Callable[[], None]]  # It returns the way to undo what it did.
@@ -116,8 +116,6 @@ class Agent(Generic[Output]):
         if not (driver.store.remote and running_loop()):
             driver.adopt(driver.store.load())
         if journal is not None:
-            from rho_fsm.runtime._journal import Journal  # It loads the codec.
-
             driver.observers += (Journal(journal, driver.store),)
 
     def __repr__(self) -> str:
@@ -165,7 +163,7 @@ class Agent(Generic[Output]):
 
     def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> _runs.EventStream[Output]:
         """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        job = Job(Tally(self._driver.state.setup.output_tool), read=True)
+        job = Job(ResultBuilder(self._driver.state.setup.output_tool), read=True)
         return _runs.EventStream(self._driver, as_prompt(text, images), job)
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
@@ -226,7 +224,7 @@ class Agent(Generic[Output]):
     def set_tools(self, tools: Iterable[ToolLike]) -> None:
         self._driver.command(inputs.SetTools(self._driver.adapters.add_toolset(tools)))
 
-    def as_tool(self, name: str, description: str, **options: Unpack[Options]) -> Tool:  # type: ignore[misc]
+    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:  # type: ignore[misc]
         """This agent as a tool that takes a `task`, with a fresh conversation for each call."""
 
         async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
@@ -251,7 +249,7 @@ class Agent(Generic[Output]):
         await self.aclose()
 
     async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Output]:
-        job = Job(Tally(self._driver.state.setup.output_tool), pauses=not wait_for_approval)
+        job = Job(ResultBuilder(self._driver.state.setup.output_tool), pauses=not wait_for_approval)
         await _runs.complete(self._driver, command, job)
         return job.tally.result(job.usage, self._driver.adapters.read_output)
 

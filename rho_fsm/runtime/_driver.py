@@ -15,17 +15,18 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
+from attrs import evolve
+
 from rho_fsm import core, limits
+from rho_fsm._driving.adapters import Adapters
+from rho_fsm._loops import Waiters, run_blocking, run_now, running_loop
 from rho_fsm._text import describe
-from rho_fsm.core import Setup, State, Step, effects, inputs
-from rho_fsm.core._request import Conversation
+from rho_fsm.core import Conversation, Setup, State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.events import Event
-from rho_fsm.runtime._adapters import Adapters
 from rho_fsm.runtime._job import Job
 from rho_fsm.runtime._keeper import Keeper
-from rho_fsm.runtime._loops import Waiters, run_blocking, run_now, running_loop, stamped
 from rho_fsm.runtime._tasks import Tasks
 from rho_fsm.sessions import SessionStore
 
@@ -35,6 +36,12 @@ Observer: TypeAlias = Callable[[State, inputs.Input, Step, float], object]
 
 _log = logging.getLogger("rho_fsm")
 _WRITE = inputs.Opening | inputs.Notify | inputs.SetModel | inputs.SetEffort | inputs.SetTools
+
+
+def stamped(input: inputs.Input) -> inputs.Input:
+    if isinstance(input, inputs.Progress | inputs.StoreFailed):
+        return input
+    return evolve(input, at=time.time_ns() // 1_000_000)
 
 
 class Driver:

@@ -4,17 +4,17 @@ import asyncio
 from collections import deque
 
 from rho_fsm import limits
+from rho_fsm._driving.result import ResultBuilder
 from rho_fsm.core import Step
 from rho_fsm.events import Compaction, CompactionSkipped, Event
 from rho_fsm.messages import NO_USAGE
-from rho_fsm.runtime._result import Tally
 
 
 class Job:
     def __init__(
-        self, tally: Tally | None = None, *, pauses: bool = False, read: bool = False
+        self, tally: ResultBuilder | None = None, *, pauses: bool = False, read: bool = False
     ) -> None:
-        self.tally = tally or Tally()
+        self.tally = tally or ResultBuilder()
         self.pauses = pauses  # At an approval that nobody answered on the spot.
         self.usage = NO_USAGE
         self.compaction: Compaction | CompactionSkipped | None = None

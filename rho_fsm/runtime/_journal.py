@@ -8,12 +8,13 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
 
 from rho_fsm._jsonl import read_lines
-from rho_fsm.core import State, Step, codec, inputs, step
+from rho_fsm.core import State, Step, inputs, step
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.events import Event
 from rho_fsm.sessions import SessionStore
@@ -42,6 +43,7 @@ class Journal:
                     raise ConfigError(f"{path} is not a journal: choose another file to record in")
 
     def __call__(self, before: State, input: inputs.Input, step: Step, now: float) -> None:
+        codec = _codec()
         if before is not self._state:
             session_id = self._store.session_id
             self._add({"journal": VERSION, "session_id": session_id, "state": codec.dump(before)})
@@ -89,7 +91,7 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
                 if state is None or not isinstance(record, dict) or "input" not in record:
                     cause = f": {record}" if isinstance(record, FormatError) else ""
                     raise FormatError(f"this is not a journal{cause}; {_HOW_TO_RECORD}")
-                state, _, events, _ = step(state, codec.load(record["input"], inputs.Input))
+                state, _, events, _ = step(state, _codec().load(record["input"], inputs.Input))
                 time = msgspec.convert(record.get("time", 0.0), float)
             except (ValueError, AssertionError, LookupError) as error:
                 raise FormatError(f"{path}, line {number}: {error}") from None
@@ -98,6 +100,13 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
     _report(torn)
     if state is None:
         raise FormatError(f"{path} is empty; {_HOW_TO_RECORD}")
+
+
+def _codec() -> ModuleType:
+    """Imported late, because most programs keep no journal and cattrs is slow to load."""
+    from rho_fsm.core import codec
+
+    return codec
 
 
 def _report(torn: FormatError | None) -> None:
@@ -110,5 +119,5 @@ def _read_header(record: dict[str, Any]) -> State:
         raise FormatError(f"the journal's version should be a number from 1, not {version!r}")
     if version != VERSION:
         raise FormatError(f"journal version {version} needs a newer rho-fsm")
-    state: State = codec.load(record.get("state"), State)
+    state: State = _codec().load(record.get("state"), State)
     return state

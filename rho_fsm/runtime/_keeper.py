@@ -7,8 +7,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from rho_fsm._loops import running_loop
 from rho_fsm.entries import Entry
-from rho_fsm.runtime._loops import running_loop
 from rho_fsm.sessions import SessionStore
 
 T = TypeVar("T")

@@ -3,12 +3,12 @@
 import asyncio
 from typing import Generic, Self
 
+from rho_fsm._driving.result import Output, Result
 from rho_fsm.core import inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Event
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._job import Job
-from rho_fsm.runtime._result import Output, Result
 
 
 async def begin(driver: Driver, command: inputs.Command, job: Job) -> None:

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from rho_fsm.core._outline import OpenCalls
+from rho_fsm._driving.result import Result, RunError
+from rho_fsm.core import OpenCalls
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage
-from rho_fsm.runtime._result import Result, RunError
 
 if TYPE_CHECKING:
     from rho_fsm.runtime._agent import Agent

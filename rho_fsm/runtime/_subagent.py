@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
+from rho_fsm._driving.result import Result, RunError
 from rho_fsm._text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
-from rho_fsm.runtime._result import Result, RunError
 from rho_fsm.tools import ToolContext
 
 if TYPE_CHECKING:

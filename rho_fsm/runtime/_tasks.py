@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rho_fsm import core, limits
+from rho_fsm._driving import tool_call
+from rho_fsm._driving.model_call import call_model
+from rho_fsm._loops import running_loop
 from rho_fsm.core import Failure, State, effects, inputs
 from rho_fsm.messages import ToolOutput
-from rho_fsm.runtime import _tool_call
 from rho_fsm.runtime._bursts import Bursts
-from rho_fsm.runtime._loops import running_loop
-from rho_fsm.runtime._model_call import call_model
 from rho_fsm.tools import ToolContext
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Tasks:
             watcher(effect)
         adapters = self._driver.adapters
         if isinstance(effect, effects.CheckCall) and adapters.before_tool_call is None:
-            self._driver.answer(_tool_call.validate(adapters, effect))
+            self._driver.answer(tool_call.validate(adapters, effect))
             return
         if isinstance(effect, effects.RunTool):
             self._tools[effect.id] = self._tool_context(effect)
@@ -102,9 +102,9 @@ class Tasks:
             bursts.flush()
             return outcome
         if isinstance(effect, effects.RunTool):
-            return await _tool_call.run_tool(driver.adapters, effect, self._tools[effect.id])
+            return await tool_call.run_tool(driver.adapters, effect, self._tools[effect.id])
         if isinstance(effect, effects.CheckCall):
-            return await _tool_call.check_call(driver.adapters, effect)
+            return await tool_call.check_call(driver.adapters, effect)
         await asyncio.sleep(effect.seconds)
         return inputs.TimerFired(effect.id)
 

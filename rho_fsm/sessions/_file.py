@@ -11,12 +11,12 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rho_fsm._locked_file import LockedFile, open_private, sync_folder
 from rho_fsm._pi import Json
 from rho_fsm.entries import TOOL_START, CustomEntry, Entry
 from rho_fsm.errors import FormatError, SessionError, SessionLockedError
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._contents import Contents
-from rho_fsm.sessions._locked_file import LockedFile, open_private, sync_folder
 
 _logger = logging.getLogger("rho_fsm")
 
@@ -204,6 +204,16 @@ def with_header(path: str | os.PathLike[str], header: Json) -> FileStore:
     store = FileStore(path)
     store._new_header = header
     return store
+
+
+def file_in_folder(path: str | os.PathLike[str], cwd: str | os.PathLike[str]) -> FileStore:
+    """A store whose file, if it is new, records `cwd` as the folder that the session works in."""
+    return with_header(path, _lines.new_header() | {"cwd": os.path.realpath(cwd)})
+
+
+def folder_of(store: FileStore) -> str:
+    """The folder that the session's header records."""
+    return str(header_of(store).get("cwd") or ".")
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ def fork(source: Place, target: Place | None = None, *, at: str | None = None) -
 
     `target` is a new path, an empty store, or None for memory. Returns its store.
     """
-    from rho_fsm.core._log import branch  # Here, so that reading a session does not load the chart.
+    from rho_fsm.core import branch  # Here, so that reading a session does not load the chart.
 
     if isinstance(source, str | os.PathLike):
         source = FileStore(source)

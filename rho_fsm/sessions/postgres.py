@@ -26,7 +26,7 @@ try:
 except ImportError as error:
     raise MissingExtraError("postgres") from error
 
-from rho_fsm.sessions._database import Connection, Database, Pool, create_schema, has_schema, query
+from rho_fsm._postgres import Connection, Database, Pool, create_schema, has_schema, query
 
 __all__ = ["PostgresStore"]
 

@@ -9,8 +9,7 @@ from rho_fsm.core import State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.events import Event
 from rho_fsm.runtime import Agent
-from rho_fsm.verify import EventMonitor, Violation
-from rho_fsm.verify._monitor import Monitor
+from rho_fsm.verify import EventMonitor, Monitor, Violation
 
 
 def assert_valid(events: Iterable[Event | dict[str, Any]], *, partial: bool = False) -> None:

@@ -15,8 +15,7 @@ from rho_fsm.runtime import Agent, Result, RunError
 from rho_fsm.testing._checks import monitored
 from rho_fsm.testing._scripted import Line, ScriptedProvider
 from rho_fsm.testing._virtual_time import run_on_virtual_time
-from rho_fsm.verify._monitor import check_context
-from rho_fsm.verify._violation import expect
+from rho_fsm.verify import check_context, expect
 
 Fault: TypeAlias = Literal["cut", "stall", "rate_limit", "overflow", "quota", "fatal"]
 Action: TypeAlias = Literal["stop", "stop_after_turn", "steer", "follow_up", "notify", "cancel"]

@@ -1,9 +1,29 @@
 """Tools: what a model may call, made from plain functions, and a set for work in a folder."""
 
 from rho_fsm.messages import ToolOutput
-from rho_fsm.tools._function import tool
+from rho_fsm.tools._function import ToolOptions, to_tool, tool
+from rho_fsm.tools._output import output_tool
 from rho_fsm.tools._todo import keep_todos, todos_of
 from rho_fsm.tools._tool import Tool, ToolContext
-from rho_fsm.tools._workspace import workspace_tools
+from rho_fsm.tools._workspace import (
+    READ_ONLY_TOOLS,
+    WORKSPACE_TOOLS,
+    preview_change,
+    workspace_tools,
+)
 
-__all__ = ["Tool", "ToolContext", "ToolOutput", "keep_todos", "todos_of", "tool", "workspace_tools"]
+__all__ = [
+    "READ_ONLY_TOOLS",
+    "WORKSPACE_TOOLS",
+    "Tool",
+    "ToolContext",
+    "ToolOptions",
+    "ToolOutput",
+    "keep_todos",
+    "output_tool",
+    "preview_change",
+    "to_tool",
+    "todos_of",
+    "tool",
+    "workspace_tools",
+]

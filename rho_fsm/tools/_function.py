@@ -11,12 +11,13 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from attrs import evolve
 
 from rho_fsm._text import describe, text_of
+from rho_fsm._threads import in_thread
+from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.tools._signature import layers, signature_of
-from rho_fsm.tools._threads import in_thread
-from rho_fsm.tools._tool import NAME_CHARS, NAME_LENGTH, Tool, ToolContext
+from rho_fsm.tools._tool import Tool, ToolContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +29,7 @@ _MEANT = {
 }
 
 
-class Options(TypedDict, total=False):
+class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     needs_approval: bool
@@ -38,10 +39,10 @@ class Options(TypedDict, total=False):
 
 
 @overload
-def tool(fn: F, /, **options: Unpack[Options]) -> F: ...
+def tool(fn: F, /, **options: Unpack[ToolOptions]) -> F: ...
 @overload
-def tool(**options: Unpack[Options]) -> Callable[[F], F]: ...
-def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Give a function options as a tool. It can still be called as before.
 
     Args:
@@ -52,8 +53,8 @@ def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
         idempotent: A call that a crash interrupted may run again.
         timeout: Seconds after which a call ends with an error.
     """
-    if unknown := options.keys() - Options.__annotations__.keys():
-        known = ", ".join(Options.__annotations__)
+    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+        known = ", ".join(ToolOptions.__annotations__)
         raise ConfigError(f"@tool has no option '{min(unknown)}': use {known}")
     for flag in ("needs_approval", "exclusive", "idempotent"):
         if callable(options.get(flag)):

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from rho_fsm._tool_schema import name_problems
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.tools._shape import Schema, Shape, name_problems, object_schema
+from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext
 
 NAME = "final_result"

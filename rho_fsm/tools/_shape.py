@@ -1,7 +1,7 @@
 """A type hint as a JSON Schema, and as a reader of values that fit it."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath
 from typing import Annotated, Any, TypeAlias, get_args, get_origin
@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeAlias, get_args, get_origin
 import msgspec
 
 from rho_fsm._text import describe, plain
+from rho_fsm._tool_schema import declare_items
 from rho_fsm.errors import ConfigError
 
 Schema: TypeAlias = dict[str, Any]
@@ -59,31 +60,6 @@ def object_schema(schema: Schema, definitions: Schema) -> Schema:
     whole = {**schema, "$defs": definitions} if definitions else schema
     declare_items(whole)
     return whole
-
-
-def declare_items(schema: Any) -> None:
-    """Give each array in `schema` the `items` object without which OpenAI refuses it."""
-    if isinstance(schema, list):
-        for option in schema:
-            declare_items(option)
-    elif isinstance(schema, dict):
-        kind = schema.get("type")
-        is_array = "array" in kind if isinstance(kind, list) else kind == "array"
-        if is_array and not isinstance(schema.get("items"), dict | list):
-            schema["items"] = {}
-        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            declare_items(schema.get(key))
-        for key in ("properties", "$defs", "definitions"):
-            if isinstance(schema.get(key), dict):
-                declare_items(list(schema[key].values()))
-
-
-def name_problems(given: Iterable[str], known: Collection[str], needed: Iterable[str]) -> list[str]:
-    problems = [f"missing required argument `{name}`" for name in needed if name not in given]
-    if unknown := [f"`{name}`" for name in given if name not in known]:
-        takes = ", ".join(known) or "none"
-        problems.append(f"unknown argument {', '.join(unknown)} (this tool takes: {takes})")
-    return problems
 
 
 def _located(path: str, what: str) -> str:

@@ -8,8 +8,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from rho_fsm._threads import in_thread
 from rho_fsm.messages import ToolOutput
-from rho_fsm.tools._threads import in_thread
 from rho_fsm.tools._tool import ToolContext
 
 KEPT_CHARS = 20_000  # Of the output's start, and again of its end.

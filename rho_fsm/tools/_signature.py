@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from rho_fsm._tool_schema import name_problems
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools._docstring import read_docstring
-from rho_fsm.tools._shape import Schema, Shape, name_problems, object_schema
+from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import ToolContext
 
 

@@ -15,10 +15,6 @@ if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under str
 else:
     Deps = TypeVar("Deps")
 
-# The tool names that every provider accepts.
-NAME_CHARS = "A-Za-z0-9_-"
-NAME_LENGTH = 64
-
 
 async def _no_wait() -> None:
     return None

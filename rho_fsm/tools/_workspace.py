@@ -17,8 +17,8 @@ from rho_fsm.tools._shell import run_command
 from rho_fsm.tools._todo import todo
 from rho_fsm.tools._tool import Tool, ToolContext
 
-NAMES = ("read", "write", "edit", "bash", "todo")
-READ_ONLY = ("read", "todo")
+WORKSPACE_TOOLS = ("read", "write", "edit", "bash", "todo")
+READ_ONLY_TOOLS = ("read", "todo")
 _PLANS: dict[str, Callable[..., Change]] = {"write": plan_write, "edit": plan_edit}
 
 _changing = threading.Lock()  # Agents that edit one file must not undo each other's work.
@@ -32,14 +32,16 @@ def workspace_tools(root: str | os.PathLike[str], names: Iterable[str] | None = 
     if isinstance(names, str):
         raise ConfigError(f"names takes a list: write names={names.split(',')}")
     workspace = _Workspace(root)
-    chosen = NAMES if names is None else dict.fromkeys(names)
+    chosen = WORKSPACE_TOOLS if names is None else dict.fromkeys(names)
     for name in chosen:
-        if name not in NAMES:
-            raise ConfigError(f"there is no workspace tool {name!r}: use {', '.join(NAMES)}")
+        if name not in WORKSPACE_TOOLS:
+            raise ConfigError(
+                f"there is no workspace tool {name!r}: use {', '.join(WORKSPACE_TOOLS)}"
+            )
     return [to_tool(todo if name == "todo" else getattr(workspace, name)) for name in chosen]
 
 
-def preview(root: str | os.PathLike[str], name: str, arguments: dict[str, Any]) -> str:
+def preview_change(root: str | os.PathLike[str], name: str, arguments: dict[str, Any]) -> str:
     """What a valid call would do, for whoever approves it. Not yet safe for a terminal."""
     if name == "bash" and "command" in arguments:
         return str(arguments["command"])

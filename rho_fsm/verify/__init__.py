@@ -1,25 +1,30 @@
 """The invariants, as a monitor for any run and as an exploration of every run."""
 
-from rho_fsm.verify._check import TraceLine, TraceReport, TraceViolation, check_trace
+from rho_fsm.verify._check import Checker, TraceLine, TraceReport, TraceViolation, check_trace
 from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._explore import Counterexample, Invariant, Report, verify
+from rho_fsm.verify._monitor import Monitor, check_context
 from rho_fsm.verify._scenario import Scenario
-from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation
+from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation, expect
 from rho_fsm.verify._world import Crash
 
 __all__ = [
     "EVENT_INVARIANTS",
     "INVARIANTS",
+    "Checker",
     "Counterexample",
     "Crash",
     "EventMonitor",
     "Invariant",
+    "Monitor",
     "Report",
     "Scenario",
     "TraceLine",
     "TraceReport",
     "TraceViolation",
     "Violation",
+    "check_context",
     "check_trace",
+    "expect",
     "verify",
 ]

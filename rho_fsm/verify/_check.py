@@ -4,12 +4,12 @@ from collections import OrderedDict, deque
 
 from attrs import define, field, frozen
 
+from rho_fsm._traces.reader import Record, Source, read_trace
+from rho_fsm._traces.summary import summary
 from rho_fsm.errors import FormatError
 from rho_fsm.events import AgentEnd, AgentStart
 from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._pi_order import PiOrder
-from rho_fsm.verify._summary import summary
-from rho_fsm.verify._trace import Record, Source, read_trace
 from rho_fsm.verify._violation import Violation
 
 _BEFORE, _AFTER = 4, 2  # Events shown around a violation.

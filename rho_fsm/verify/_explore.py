@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 from attrs import define, field, frozen
 
-from rho_fsm.core import Lifecycle, State, Step, inputs
-from rho_fsm.core._step import phases_entered
+from rho_fsm.core import Lifecycle, State, Step, inputs, phases_entered
 from rho_fsm.events import Event
 from rho_fsm.policy import Policy
 from rho_fsm.verify._key import key_of

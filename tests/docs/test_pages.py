@@ -14,7 +14,6 @@ from rho_fsm import Policy
 from rho_fsm.cli import main
 from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import MissingExtraError
-from rho_fsm.providers import _registry
 from rho_fsm.testing import ScriptedProvider, call
 from rho_fsm.verify import INVARIANTS
 from tests.support.postgres import postgres_url  # noqa: F401
@@ -49,7 +48,7 @@ def _offline(monkeypatch, tmp_path):
     def resolve(model):
         return ScriptedProvider(default=stand_in_model), model.partition(":")[2]
 
-    monkeypatch.setattr(_registry, "resolve", resolve)
+    monkeypatch.setattr("rho_fsm.providers.resolve", resolve)
     monkeypatch.setattr("builtins.input", lambda prompt: "y")
     monkeypatch.chdir(tmp_path)
 

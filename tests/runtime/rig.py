@@ -5,9 +5,9 @@ import functools
 import threading
 
 from rho_fsm import Agent, tool
+from rho_fsm._loops import run_blocking
 from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import SessionError
-from rho_fsm.runtime._loops import run_blocking
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, run_on_virtual_time
 

@@ -9,7 +9,7 @@ import pytest
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools import _files, _lines, workspace_tools
-from rho_fsm.tools._workspace import preview
+from rho_fsm.tools._workspace import preview_change
 from tests.tools.calling import call
 
 BOM = b"\xef\xbb\xbf"
@@ -110,7 +110,7 @@ def test_only_regular_files_are_opened(file, use, name, arguments):
 
 
 def test_write_makes_folders_and_gives_the_diff_that_was_previewed(file, use):
-    shown = preview(file.parent, "write", {"path": "a/b", "content": "x\n"})
+    shown = preview_change(file.parent, "write", {"path": "a/b", "content": "x\n"})
     assert not file.with_name("a").exists()
     assert use("write", "a/b", content="x\n").details == {"diff": shown, "path": "a/b"}
     assert shown == "--- a/a/b\n+++ b/a/b\n@@ -0,0 +1,1 @@\n+x\n"
@@ -118,9 +118,11 @@ def test_write_makes_folders_and_gives_the_diff_that_was_previewed(file, use):
 
 
 def test_a_preview_shows_the_command_or_the_failure(file):
-    assert preview(file.parent, "bash", {"command": "ls"}) == "ls"
-    assert "would fail: f: No such" in preview(file.parent, "edit", {"path": "f", **CALLS[2][1]})
-    assert preview(file.parent, "write", {"table": "t"}) == "table: 't'"
+    assert preview_change(file.parent, "bash", {"command": "ls"}) == "ls"
+    assert "would fail: f: No such" in preview_change(
+        file.parent, "edit", {"path": "f", **CALLS[2][1]}
+    )
+    assert preview_change(file.parent, "write", {"table": "t"}) == "table: 't'"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ except ImportError as error:
 
 from rho_fsm.integrations.temporal._client import RemoteAgent, connect
 from rho_fsm.integrations.temporal._server import UnavailableError
+from rho_fsm.integrations.temporal._wire import TASK_QUEUE
 from rho_fsm.integrations.temporal._worker import serve
 from rho_fsm.integrations.temporal._workflow import SessionWorkflow
 
-__all__ = ["RemoteAgent", "SessionWorkflow", "UnavailableError", "connect", "serve"]
+__all__ = ["TASK_QUEUE", "RemoteAgent", "SessionWorkflow", "UnavailableError", "connect", "serve"]

@@ -10,6 +10,8 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
+from rho_fsm._driving import model_call, tool_call
+from rho_fsm._driving.adapters import Adapters
 from rho_fsm._text import clip, describe
 from rho_fsm.codec import from_json
 from rho_fsm.core import Setup, State, codec, effects, inputs, outline_of
@@ -20,8 +22,6 @@ from rho_fsm.integrations.temporal._relay import Relay
 from rho_fsm.integrations.temporal._sessions import OvertakenError
 from rho_fsm.integrations.temporal._wire import Json
 from rho_fsm.messages import AssistantMessage, ToolOutput, Usage
-from rho_fsm.runtime import _model_call, _tool_call
-from rho_fsm.runtime._adapters import Adapters
 from rho_fsm.runtime._tasks import CLEANUP_SECONDS, failed_outcome
 from rho_fsm.tools import ToolContext
 
@@ -71,7 +71,7 @@ class Activities:
         async def call() -> inputs.Outcome:
             log = await self._database.call(session.load)
             conversation = session.conversation(log, request["entry"])
-            return await _model_call.call_model(
+            return await model_call.call_model(
                 self._adapters, conversation, effect, add_delta, session_id, session.request_cache
             )
 
@@ -82,7 +82,7 @@ class Activities:
         effect: effects.CheckCall = codec.load(request["effect"], effects.Effect)
 
         async def check() -> inputs.Outcome:
-            return await _tool_call.check_call(self._adapters, await self._whole(effect, request))
+            return await tool_call.check_call(self._adapters, await self._whole(effect, request))
 
         return await _answer(effect, check(), Relay(effect.id))
 
@@ -115,7 +115,7 @@ class Activities:
                     raise
                 output = ToolOutput(f"This call was not run: {error}", is_error=True)
                 return inputs.ToolFinished(effect.id, output)
-            return await _tool_call.run_tool(self._adapters, whole, context)
+            return await tool_call.run_tool(self._adapters, whole, context)
 
         def wind_up() -> float:
             context.stopping = True

@@ -9,6 +9,13 @@ from typing import Any, Self
 
 from temporalio.client import Client
 
+from rho_fsm._driving.arguments import (
+    as_optional_text,
+    as_prompt,
+    as_resume,
+    as_text,
+    check_subscriber,
+)
 from rho_fsm.core import inputs
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped, Event
@@ -18,15 +25,8 @@ from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
 from rho_fsm.messages import ImageSource
 from rho_fsm.runtime import Result
-from rho_fsm.runtime._arguments import (
-    as_optional_text,
-    as_prompt,
-    as_resume,
-    as_text,
-    check_subscriber,
-)
 from rho_fsm.runtime._driver import Subscriber
-from rho_fsm.tools._output import output_tool
+from rho_fsm.tools import output_tool
 
 
 @contextlib.asynccontextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from rho_fsm import errors
+from rho_fsm._driving.result import ResultBuilder
 from rho_fsm.codec import from_json
 from rho_fsm.core import codec, inputs
 from rho_fsm.entries import Entry
@@ -17,7 +18,6 @@ from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._wire import Json
 from rho_fsm.messages import NO_USAGE, Usage
 from rho_fsm.runtime._driver import Subscriber
-from rho_fsm.runtime._result import Tally
 
 _log = logging.getLogger("rho_fsm")
 
@@ -29,7 +29,7 @@ class Job:
         self.id: str | None = None  # Of the command that began it.
         self.pauses = pauses  # At an approval that no subscriber answered on the spot.
         self.unread: deque[Event] | None = deque() if read else None
-        self.tally, self.usage = Tally(), NO_USAGE
+        self.tally, self.usage = ResultBuilder(), NO_USAGE
         self.compaction: Compaction | CompactionSkipped | None = None
         self.error: BaseException | None = None
         self.sent = self.over = self.abandoned = False
@@ -164,7 +164,7 @@ class Follower:
             self._settle(value["id"], _error(value["error"]))
         elif kind == "begin":
             self.latest = self.jobs.get(value["id"]) or Job()
-            self.latest.id, self.latest.tally = value["id"], Tally(value["output_tool"])
+            self.latest.id, self.latest.tally = value["id"], ResultBuilder(value["output_tool"])
         elif job and kind == "entry":
             job.tally.entries.append(cast(Entry, from_json(value)))
         elif job and kind == "blocked" and job.pauses:

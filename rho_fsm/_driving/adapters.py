@@ -8,14 +8,12 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 from attrs import define, field
 
-from rho_fsm.core import Setup, ToolInfo, Toolset
-from rho_fsm.core._setup import check_cap
+from rho_fsm._driving.models import Models
+from rho_fsm.core import Setup, ToolInfo, Toolset, check_cap
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Message, ToolCall, ToolOutput
 from rho_fsm.policy import Policy
-from rho_fsm.runtime._models import Models
-from rho_fsm.tools import Tool
-from rho_fsm.tools._function import to_tool
+from rho_fsm.tools import Tool, to_tool
 
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]

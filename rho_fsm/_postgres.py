@@ -13,7 +13,7 @@ Connection = psycopg.Connection[Any]
 SCHEMA_VERSION = 1
 
 # The advisory lock around creating the schema. Sessions use one-number keys, which are apart.
-_SCHEMA_LOCK = (0x72686F, 0)
+SCHEMA_LOCK = (0x72686F, 0)
 
 # A line is bytea because jsonb refuses NUL, and text depends on the database's encoding.
 _CREATE = """
@@ -27,7 +27,7 @@ _CREATE = """
 """
 
 # So that a silent server or network is an error within seconds. The URL's own settings win.
-_TIMEOUTS: dict[str, Any] = {
+TIMEOUTS: dict[str, Any] = {
     "connect_timeout": "5",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
@@ -54,14 +54,14 @@ class Database:
 
     def __init__(self, source: str | Pool) -> None:
         self._pool = None if isinstance(source, str) else source
-        self._settings = _read_url(source) if isinstance(source, str) else {}
+        self.settings = _read_url(source) if isinstance(source, str) else {}
         self._autocommit_was: dict[Connection, bool] = {}
-        if not self._settings and not hasattr(source, "getconn"):
+        if not self.settings and not hasattr(source, "getconn"):
             raise ConfigError("give a PostgreSQL URL or a psycopg_pool.ConnectionPool")
 
     def borrow(self) -> Connection:
         if self._pool is None:
-            return psycopg.connect(**(_TIMEOUTS | self._settings), autocommit=True)
+            return psycopg.connect(**(TIMEOUTS | self.settings), autocommit=True)
         connection = self._pool.getconn()
         self._autocommit_was[connection] = connection.autocommit
         connection.autocommit = True
@@ -80,7 +80,7 @@ class Database:
 
     def explain(self, error: psycopg.Error) -> str:
         text = " ".join(str(error).split())
-        password = self._settings.get("password")
+        password = self.settings.get("password")
         return text.replace(password, "***") if password else text
 
 
@@ -118,7 +118,7 @@ def create_schema(connection: Connection) -> None:
     with connection.transaction():
         query(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         # IF NOT EXISTS alone fails when two first users meet.
-        query(connection, "SELECT pg_advisory_xact_lock(%s::int, %s::int)", *_SCHEMA_LOCK)
+        query(connection, "SELECT pg_advisory_xact_lock(%s::int, %s::int)", *SCHEMA_LOCK)
         connection.execute(_CREATE, prepare=False)
         mark: LiteralString = "INSERT INTO rho_fsm_schema VALUES (%s) ON CONFLICT DO NOTHING"
         query(connection, mark, SCHEMA_VERSION)

@@ -38,7 +38,7 @@ class RunError(RhoError):
         return self.result.error or "the run failed"
 
 
-class Tally:
+class ResultBuilder:
     """Give it one run's events, and what the run stored."""
 
     def __init__(self, output_tool: str | None = None) -> None:

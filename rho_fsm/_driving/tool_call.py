@@ -7,10 +7,10 @@ from typing import Any
 
 from attrs import evolve
 
+from rho_fsm._driving.adapters import Adapters, resolved
 from rho_fsm._text import describe, mend, plain
 from rho_fsm.core import effects, inputs
 from rho_fsm.messages import ToolCall, ToolOutput
-from rho_fsm.runtime._adapters import Adapters, resolved
 from rho_fsm.tools import Tool, ToolContext
 
 _log = logging.getLogger("rho_fsm")

@@ -8,9 +8,16 @@ from typing import Any, Literal, TypeAlias
 from attrs import evolve
 
 from rho_fsm import limits
+from rho_fsm._driving.adapters import Adapters, resolved
 from rho_fsm._text import describe, mend, plain
-from rho_fsm.core import Failure, build_summary_request, effects, inputs
-from rho_fsm.core._request import Conversation, without_reasoning
+from rho_fsm.core import (
+    Conversation,
+    Failure,
+    build_summary_request,
+    effects,
+    inputs,
+    without_reasoning,
+)
 from rho_fsm.messages import (
     AssistantBlock,
     AssistantMessage,
@@ -21,7 +28,6 @@ from rho_fsm.messages import (
     Usage,
 )
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
-from rho_fsm.runtime._adapters import Adapters, resolved
 
 # It may return something to wait for, when a reader has fallen behind.
 OnDelta: TypeAlias = Callable[[Literal["text", "thinking"], str], Awaitable[object] | None]

@@ -4,23 +4,11 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from attrs import evolve
-
-from rho_fsm.core import inputs
-
 T = TypeVar("T")
-Timed = TypeVar("Timed", bound=inputs.Input)
-
-
-def stamped(input: Timed) -> Timed:
-    if isinstance(input, inputs.Progress | inputs.StoreFailed):
-        return input
-    return evolve(input, at=time.time_ns() // 1_000_000)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -8,11 +8,11 @@ from typing import Any, BinaryIO, TypeAlias
 import msgspec
 
 from rho_fsm._jsonl import read_lines
+from rho_fsm._traces.event_decoder import EventDecoder
+from rho_fsm._traces.pi_events import is_pi, translate
 from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import FormatError
 from rho_fsm.events import Event
-from rho_fsm.verify._event_decoder import EventDecoder
-from rho_fsm.verify._pi_events import is_pi, translate
 
 Source: TypeAlias = str | os.PathLike[str] | BinaryIO
 

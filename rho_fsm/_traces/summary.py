@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from rho_fsm import events
+from rho_fsm._traces.reader import Record
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
-from rho_fsm.verify._trace import Record
 
 _JOINERS = "\u200c\u200d"  # Emoji and several scripts need these.
 

@@ -1,0 +1,1 @@
+"""Reading recorded traces, for everything that checks or draws them."""
