@@ -18,6 +18,7 @@ from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
     NO_USAGE,
     AssistantMessage,
+    File,
     Image,
     Message,
     Text,
@@ -29,7 +30,7 @@ from rho_fsm.messages import (
 )
 
 Json = dict[str, Any]
-Block = Text | Thinking | Image | ToolCall
+Block = Text | Thinking | Image | File | ToolCall
 T = TypeVar("T")
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -110,6 +111,9 @@ def write_block(block: Block) -> Json:
             )
         case Image():
             return {"type": "image", "data": block.data, "mimeType": block.mime_type}
+        case File():  # pi has no such block, so it sees a line of text in the file's place.
+            file = {"data": block.data, "mimeType": block.mime_type, "name": block.name}
+            return {"type": "text", "text": f"[file: {block.name}]", "file": file}
         case ToolCall():
             return _present(
                 type="toolCall",
@@ -173,10 +177,11 @@ def read_message(data: Any) -> Message | None:
     """None for a role that only pi has."""
     match _need(data, "role", str):
         case "user":
-            return UserMessage(read_content(data))
+            blocks = _read_blocks(data)
+            return UserMessage(tuple([b for b in blocks if isinstance(b, (Text, Image, File))]))
         case "assistant":
             return AssistantMessage(
-                tuple([b for b in _read_blocks(data) if not isinstance(b, Image)]),
+                tuple([b for b in _read_blocks(data) if not isinstance(b, (Image, File))]),
                 _get(data, "stopReason", str) or "stop",
                 _read_usage(data),
                 _get(data, "api", str) or "",
@@ -209,6 +214,9 @@ def _read_blocks(data: Json) -> list[Block]:
 def read_block(data: Any) -> Block | None:
     """None for a kind of block that we do not know."""
     match _need(data, "type", str):
+        case "text" if file := _get(data, "file", dict):
+            name = _get(file, "name", str) or ""
+            return File(_need(file, "data", str), _need(file, "mimeType", str), name)
         case "text":
             return Text(_need(data, "text", str), _get(data, "textSignature", str))
         case "thinking":

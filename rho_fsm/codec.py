@@ -11,7 +11,7 @@ from rho_fsm._text import plain
 from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.events import Event
-from rho_fsm.messages import AssistantBlock, Image, Message, Text
+from rho_fsm.messages import AssistantBlock, File, Image, Message, Text
 
 __all__ = ["from_json", "to_json"]
 
@@ -62,7 +62,11 @@ def make_converter() -> cattrs.Converter:
     pi_forms: list[tuple[list[Any], Callable[[Any], Any], Callable[[Any], Any]]] = [
         ([Entry, MessageEntry | NoticeEntry, *get_args(Entry)], _pi.write_entry, _pi.read_entry),
         ([Message, *get_args(Message)], _pi.write_message, _pi.read_message),
-        ([AssistantBlock, Text | Image, *get_args(_pi.Block)], _pi.write_block, _pi.read_block),
+        (
+            [AssistantBlock, Text | Image, Text | Image | File, *get_args(_pi.Block)],
+            _pi.write_block,
+            _pi.read_block,
+        ),
     ]
     for kinds, write, read in pi_forms:
         for kind in kinds:

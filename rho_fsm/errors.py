@@ -25,6 +25,10 @@ class SessionLockedError(SessionError):
     """Another writer holds the session."""
 
 
+class ToolError(RhoError):
+    """A tool raises this to say that it failed and changed nothing. The model sees the message."""
+
+
 class MissingExtraError(RhoError, ImportError):
     """An optional dependency is not installed."""
 

@@ -13,6 +13,7 @@ from rho_fsm.errors import ConfigError
 
 __all__ = [
     "AssistantMessage",
+    "File",
     "Image",
     "Message",
     "Text",
@@ -59,6 +60,20 @@ class Image:
                 return cls(base64.b64encode(data).decode(), mime_type)
         what = "these bytes are" if isinstance(source, bytes) else f"{source} is"
         raise ConfigError(f"{what} not a PNG, JPEG, GIF or WebP image")
+
+
+@frozen
+class File:
+    """A document that the user attached: a PDF, or UTF-8 text (`text/plain`)."""
+
+    data: str = field(repr=False)  # Base64.
+    mime_type: str
+    name: str = ""
+
+    @property
+    def text(self) -> str | None:
+        """The contents of a text file, or None for a PDF."""
+        return base64.b64decode(self.data).decode() if self.mime_type == "text/plain" else None
 
 
 ImageSource: TypeAlias = Image | bytes | str | os.PathLike[str]
@@ -122,7 +137,7 @@ def _joined(content: Iterable[object]) -> str:
 @frozen
 class UserMessage:
     role: ClassVar[Literal["user"]] = "user"
-    content: tuple[Text | Image, ...]
+    content: tuple[Text | Image | File, ...]
 
     @property
     def text(self) -> str:

@@ -46,6 +46,10 @@ class Delta(msgspec.Struct, frozen=True, gc=False):  # Not attrs: these come by 
 
     kind: Literal["text", "thinking", "other"]
     text: str
+    # Set on an "other" delta whose text is the next piece of a tool call's JSON arguments: the
+    # call's place among the reply's calls, from 0, and the name of its tool.
+    call: int | None = None
+    name: str = ""
 
 
 @frozen

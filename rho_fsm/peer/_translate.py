@@ -137,7 +137,7 @@ def todo(todos: object) -> Iterator[wire.Todo]:
         yield wire.Todo(msgspec.convert(todos, list[wire.TodoItem]))
 
 
-def _block(block: messages.AssistantBlock | messages.Image) -> wire.Block:
+def _block(block: messages.AssistantBlock | messages.Image | messages.File) -> wire.Block:
     match block:
         case messages.Text(text):
             return wire.Text(text)
@@ -145,7 +145,7 @@ def _block(block: messages.AssistantBlock | messages.Image) -> wire.Block:
             return wire.Thinking(thinking)
         case messages.ToolCall(call_id, name, arguments):
             return wire.ToolCall(call_id, name, arguments)
-        case messages.Image():
+        case messages.Image() | messages.File():
             return wire.Text(f"[{block.mime_type}]")
 
 

@@ -12,6 +12,7 @@ from attrs import evolve
 from rho_fsm.messages import (
     AssistantBlock,
     AssistantMessage,
+    File,
     Image,
     Message,
     Text,
@@ -114,8 +115,13 @@ def _is_blank(message: Message) -> bool:
 
 def parts(message: Input) -> list[Text | Image]:
     """A message's content as servers take it: never empty, and with no blank text."""
-    kept = [part for part in message.content if isinstance(part, Image) or part.text.strip()]
+    content = [_as_text(part) if isinstance(part, File) else part for part in message.content]
+    kept = [part for part in content if isinstance(part, Image) or part.text.strip()]
     return kept or [Text("(empty)" if isinstance(message, UserMessage) else "(no output)")]
+
+
+def _as_text(file: File) -> Text:
+    return Text(f"[file: {file.name}]\n{file.text or ''}")
 
 
 def text_of(content: Sequence[Text | Image]) -> str:

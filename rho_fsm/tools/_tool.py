@@ -1,11 +1,11 @@
 """A tool as the agent sees it, whatever it was made from."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from attrs import define, field, frozen
 
-from rho_fsm.messages import ToolOutput, Usage
+from rho_fsm.messages import Message, ToolCall, ToolOutput, Usage
 from rho_fsm.model import ToolSpec
 
 if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under strict mypy.
@@ -26,6 +26,8 @@ class ToolContext(Generic[Deps]):
 
     deps: Deps
     call_id: str = ""
+    session_id: str = ""
+    messages: Sequence[Message] = field(default=(), repr=False)  # The conversation so far.
     stopping: bool = False  # Turns true when the tool should wind up.
     budget: float | None = None  # USD that the run may still spend, if it has a cap.
     # Counts a model call that the tool made toward the run's usage and cap.
@@ -34,6 +36,10 @@ class ToolContext(Generic[Deps]):
     update: Callable[[Any], None] = field(default=lambda partial: None, repr=False)
     # An async tool with much to report awaits this between updates, for a slow reader's sake.
     caught_up: Callable[[], Awaitable[None]] = field(default=_no_wait, repr=False)
+
+
+# Says whether one call needs approval. It is given the call with its validated arguments.
+ApprovalCheck: TypeAlias = Callable[[ToolCall, ToolContext[Any]], bool | Awaitable[bool]]
 
 
 @frozen(kw_only=True)
@@ -48,6 +54,11 @@ class Tool:
     idempotent: bool = False
     timeout: float | None = None
     unpriced_model: str | None = None  # A model that it calls, which a cost cap could not count.
+    # Turns valid arguments into JSON data as the tool receives them: converted, with defaults.
+    received: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
+    # If set, it decides for each call whether approval is needed, and `needs_approval` is true.
+    approval_check: ApprovalCheck | None = field(default=None, repr=False)
+    external: bool = False  # Something else runs it, and gives its result later.
 
     @property
     def name(self) -> str:
