@@ -4,7 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from attrs import field, frozen
@@ -25,6 +25,10 @@ __all__ = [
     "UserMessage",
 ]
 
+# Vendors take between 5 and 20 MB. What a stricter one refuses is left out of its requests.
+IMAGE_BYTES = 20 * 2**20
+
+_URL = re.compile(r"\s*([a-z][a-z0-9+.-]+://|data:[\w.+-]*[/;,])", re.IGNORECASE)
 _IMAGE_MAGIC = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -54,12 +58,11 @@ class Image:
     @classmethod
     def load(cls, source: bytes | str | os.PathLike[str]) -> Self:
         """Make an image from the bytes or the path of a PNG, JPEG, GIF or WebP file."""
-        data = source if isinstance(source, bytes) else Path(source).read_bytes()
-        for mime_type, magic in _IMAGE_MAGIC.items():
-            if re.match(magic, data):
-                return cls(base64.b64encode(data).decode(), mime_type)
-        what = "these bytes are" if isinstance(source, bytes) else f"{source} is"
-        raise ConfigError(f"{what} not a PNG, JPEG, GIF or WebP image")
+        data = read_source(source, IMAGE_BYTES, "an image")
+        if mime_type := image_type(data):
+            return cls(base64.b64encode(data).decode(), mime_type)
+        what = f"{source} is" if isinstance(source, str | os.PathLike) else "these bytes are"
+        raise ConfigError(f"{what} not a PNG, JPEG, GIF or WebP image: convert it to one first")
 
 
 @frozen
@@ -79,10 +82,65 @@ class File:
 ImageSource: TypeAlias = Image | bytes | str | os.PathLike[str]
 
 
+def read_source(source: object, limit: int, noun: str) -> bytes:
+    """The bytes that a user gave, or those of the file that they named, if within `limit`."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        data, subject = bytes(source), "the data"
+    elif not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"{noun} is given as a path or bytes, not {type(source).__name__}")
+    else:
+        _refuse_url(str(source), noun)
+        with open(source, "rb") as file:
+            data, subject = file.read(limit + 1), str(source)
+    if len(data) > limit:
+        raise ConfigError(
+            f"{subject} is over the limit of {limit // 2**20} MiB for {noun}: make it smaller"
+        )
+    return data
+
+
+def _refuse_url(text: str, noun: str) -> None:
+    if _URL.match(text):  # The URL is not shown, as a signed one is a credential.
+        raise ConfigError(f"{noun} cannot be a URL: fetch it, and give its bytes or its path")
+
+
+def decode_base64(data: str, noun: str) -> bytes:
+    """The bytes of an `Image` or a `File` that a user built."""
+    if isinstance(data, str):
+        _refuse_url(data, noun)
+        with suppress(ValueError):
+            return base64.b64decode("".join(data.split()), validate=True)
+    raise ConfigError(f"the data of {noun} must be base64 text: give its bytes or its path instead")
+
+
+def image_type(start: bytes) -> str | None:
+    """The media type that a file's first twelve bytes show, if it is an image that we know."""
+    return next((kind for kind, magic in _IMAGE_MAGIC.items() if re.match(magic, start)), None)
+
+
 def load_images(sources: Iterable[ImageSource]) -> tuple[Image, ...]:
+    """A prompt's images, each checked and labelled with the type that it really has."""
+    return tuple(
+        _checked(item) if isinstance(item, Image) else Image.load(item) for item in _listed(sources)
+    )
+
+
+def _checked(image: Image) -> Image:
+    data = read_source(decode_base64(image.data, "an image"), IMAGE_BYTES, "an image")
+    # Some servers take further types, such as HEIC, so the label of such a type is believed.
+    other_type = str(image.mime_type).startswith("image/") and image.mime_type not in _IMAGE_MAGIC
+    return image if other_type and not image_type(data) else Image.load(data)
+
+
+def _tool_images(sources: Iterable[ImageSource]) -> tuple[Image, ...]:
+    # An `Image` is kept as it is: the tool has already run, and journals replay through here.
+    return tuple(item if isinstance(item, Image) else Image.load(item) for item in _listed(sources))
+
+
+def _listed(sources: Iterable[ImageSource]) -> Iterable[ImageSource]:
     if isinstance(sources, str | bytes | os.PathLike | Image):
         raise ConfigError("images takes a list: write images=[image]")
-    return tuple(item if isinstance(item, Image) else Image.load(item) for item in sources)
+    return sources
 
 
 @frozen
@@ -197,5 +255,5 @@ class ToolOutput:
     text: str
     details: Any = field(default=None, kw_only=True)  # For subscribers, never the model.
     is_error: bool = field(default=False, kw_only=True)
-    images: tuple[Image, ...] = field(default=(), kw_only=True, converter=load_images)
+    images: tuple[Image, ...] = field(default=(), kw_only=True, converter=_tool_images)
     terminate: bool = field(default=False, kw_only=True)  # End the run after this batch.
