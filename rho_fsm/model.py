@@ -59,6 +59,9 @@ class Reply:
     content: tuple[AssistantBlock, ...] = field(converter=tuple[AssistantBlock, ...])
     usage: Usage = NO_USAGE
     truncated: bool = False  # It reached the output cap, so its calls will not run.
+    # What the response said of itself, if anything. An alias resolves to a model with a date.
+    model: str = ""
+    response_id: str = ""
 
 
 class ProviderError(RhoError):
@@ -71,16 +74,19 @@ class ProviderError(RhoError):
         *,
         retry_after: float | None = None,
         usage: Usage = NO_USAGE,
+        request_id: str | None = None,
     ) -> None:
         super().__init__(message)
         self.kind: FailureKind = kind
         self.retry_after = retry_after
         self.usage = usage
+        self.request_id = request_id  # The server's, which its operator will ask for.
 
 
 class Provider(Protocol):
     """Calls a model. It may also have `name` and `api` strings, which are stored with each reply
-    so that signatures return only to their origin, and an `async aclose()`.
+    so that signatures return only to their origin, and an `async aclose()`. One whose protocol
+    depends on the model has `api_for(model)` in place of `api`.
     """
 
     def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:

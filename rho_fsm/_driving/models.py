@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from attrs import evolve
+
 from rho_fsm.core import ModelInfo
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
@@ -31,11 +33,14 @@ class Models:
         provider, model_id = self._resolve(name)
         origin = getattr(provider, "name", type(provider).__name__)
         listed_price, window = lookup(origin, model_id)
+        if listed_price:  # A list can be out of date, and the server knows what it charged.
+            listed_price = evolve(listed_price, prefer_reported=True)
+        api_for = getattr(provider, "api_for", None)
         return ModelInfo(
             name,
             model_id,
             origin,
-            getattr(provider, "api", "custom"),
+            api_for(model_id) if api_for else getattr(provider, "api", "custom"),
             self._prices.get(name) or self._prices.get(model_id) or listed_price,
             getattr(provider, "context_window", None) or window,
         )

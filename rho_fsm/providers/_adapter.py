@@ -1,8 +1,8 @@
 """What the three adapters share: their options, and the way from a request to a reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
-from typing import Any, ClassVar
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import httpx
 import msgspec
@@ -10,14 +10,16 @@ import msgspec
 from rho_fsm._text import mend
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Delta, ProviderError, Reply, Request
-from rho_fsm.providers import _failures
-from rho_fsm.providers._endpoint import Endpoint
+from rho_fsm.providers import _effort, _failures
+from rho_fsm.providers._credentials import Key
+from rho_fsm.providers._endpoint import Endpoint, locate
 from rho_fsm.providers._history import History, Writer
 from rho_fsm.providers._http import NETWORK_ERRORS, Channel, Exchange, network_failure
 from rho_fsm.providers._json import Object
 from rho_fsm.providers._reader import Reader
-from rho_fsm.providers._sse import Event, Splitter
-from rho_fsm.providers._vendors import Vendor
+from rho_fsm.providers._sse import Event
+from rho_fsm.providers._vendors import Dialect, Vendor, dialect_of
+from rho_fsm.providers._withholding import Parts, Withholding
 
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}  # Anthropic's, also through OpenRouter.
 _ERROR_CHARS = 1_000
@@ -38,29 +40,46 @@ class Adapter(ABC):
         self,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
         client: httpx.AsyncClient | None = None,
     ) -> None:
-        if client is not None and not isinstance(client, httpx.AsyncClient):
-            raise ConfigError(f"client must be an httpx.AsyncClient, not {type(client).__name__}")
-        endpoint = Endpoint(
-            self._home.base_url if base_url is None else base_url,
-            self._path,
-            api_key,
-            self._key_header,
-            {**self._headers, **(headers or {})},
-        )
+        check_client(client)
+        self._attach(self._locate(self._home, base_url, api_key, headers), extra_body, client)
+
+    @classmethod
+    def _locate(
+        cls,
+        home: Vendor,
+        base_url: str | None = None,
+        api_key: Key | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Endpoint:
+        headers = {**cls._headers, **(headers or {})}
+        return locate(home, base_url, cls._path, api_key, cls._key_header, headers)
+
+    @classmethod
+    def _at(
+        cls,
+        endpoint: Endpoint,
+        extra_body: Mapping[str, Any] | None = None,
+        client: httpx.AsyncClient | None = None,
+    ) -> Self:
+        """An adapter for an endpoint that a prefix or a cloud has worked out."""
+        adapter = cls.__new__(cls)
+        adapter._attach(endpoint, extra_body, client)
+        return adapter
+
+    def _attach(
+        self,
+        endpoint: Endpoint,
+        extra_body: Mapping[str, Any] | None,
+        client: httpx.AsyncClient | None,
+    ) -> None:
         self.name = endpoint.name
-        self._vendor = endpoint.vendor
         self._channel = Channel(endpoint, client, self._proxied)
-        try:
-            self._extra_body = msgspec.json.decode(msgspec.json.encode(dict(extra_body or {})))
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"extra_body must be a JSON object: {error}") from None
-        if taken := sorted(self._extra_body.keys() & {self._history_field, "stream"}):
-            raise ConfigError(f"extra_body cannot set {taken[0]!r}, which the adapter writes")
+        self._extra_body = checked_extra_body(extra_body, self._history_field)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -68,32 +87,35 @@ class Adapter(ABC):
     async def stream(self, request: Request) -> AsyncGenerator[Delta | Reply, None]:
         """Yield deltas, then one `Reply`; or raise `ProviderError`."""
         # Every delta passes through here, so this is the only generator that we add.
-        reader, splitter, exchange = self._reader(), Splitter(), Exchange(self._channel)
-        deltas = reader.deltas
-        outcome: Reply | ProviderError
-        try:
-            chunks = await exchange.open(self._body(request))
+        call = _Call(self, request)
+        outcome: Reply | ProviderError | None = None
+        while outcome is None:  # `_Call` says when one exchange is not enough.
+            reader, exchange = call.reader, Exchange(self._channel)
+            deltas, framing = reader.deltas, self._channel.endpoint.framing()
             try:
-                async for chunk in chunks:
-                    _read(reader, splitter.feed(chunk))
-                    for delta in deltas:
-                        yield delta
-                    deltas.clear()
-                    if reader.ended:
-                        break
-                else:
-                    _read(reader, splitter.feed(b"\n\n"))  # Some omit the last blank line.
-            except NETWORK_ERRORS as error:
-                if reader.stop_reason is None:
-                    raise network_failure(error) from None
-            outcome = reader.reply()
-            await exchange.drain()
-        except ProviderError as error:
-            outcome = self._fit_to_show(error, reader)
-        finally:
-            await exchange.close()
-        for delta in deltas:
-            yield delta
+                chunks = await exchange.open(call.body(), call.headers(), call.renewing)
+                try:
+                    async for chunk in chunks:
+                        _read(reader, framing.feed(chunk))
+                        for delta in deltas:
+                            yield delta
+                        deltas.clear()
+                        if reader.ended:
+                            break
+                    else:
+                        _read(reader, framing.finish())
+                except NETWORK_ERRORS as error:
+                    if reader.stop_reason is None:
+                        raise network_failure(error) from None
+                outcome = call.finished()
+                await exchange.drain()
+            except ProviderError as error:
+                outcome = call.failed(error, exchange)
+            finally:
+                await exchange.close()
+            for delta in deltas:
+                yield delta
+            deltas.clear()
         if isinstance(outcome, ProviderError):
             raise outcome  # Out here it has no context, which could hold the key.
         yield outcome
@@ -102,39 +124,152 @@ class Adapter(ABC):
         """Close this provider's idle connections on the running loop. It stays usable."""
         await self._channel.aclose()
 
+    def _dialect(self, model: str) -> Dialect:
+        return dialect_of(self._channel.endpoint.vendor.name, model)
+
     @abstractmethod
     def _reader(self) -> Reader: ...
 
     @abstractmethod
-    def _writer(self, request: Request) -> Writer: ...
+    def _writer(self, dialect: Dialect) -> Writer: ...
 
     @abstractmethod
-    def _fields(self, request: Request) -> Object:
+    def _fields(self, request: Request, dialect: Dialect) -> Object:
         """The body without the conversation. Fields that are None are left out."""
 
-    def _body(self, request: Request) -> bytes:
-        writer = self._writer(request)
+
+class _Call:
+    """One model call, which is nearly always one exchange.
+
+    It starts by sending the request as it is. Before any output, refused credentials are renewed
+    once, and a refused request is sent without each set of suspects in turn. After output, a turn
+    that the server paused is sent back to be continued. Any other outcome ends the call.
+    """
+
+    def __init__(self, adapter: Adapter, request: Request) -> None:
+        self._adapter, self._request = adapter, request
+        self._endpoint = adapter._channel.endpoint
+        self._label = adapter.name + self._endpoint.via
+        self._dialect = adapter._dialect(request.model)
+        self.reader = adapter._reader()
+        self.renewing = self._renewed = False
+        key = (Withholding, adapter.name, request.model)
+        self._withholding: Withholding = request.cache.setdefault(key, Withholding())
+        self._left_out: Parts = frozenset()
+        self._suspects: Iterator[Parts] = iter(())
+        # The server's answer to the request as it was, and that answer made fit to show.
+        self._refusal: tuple[_failures.Rejection, ProviderError] | None = None
+        self._continued: list[Object] = []
+
+    def headers(self) -> dict[str, str]:
+        name, session_id = self._dialect.session_header, self._request.session_id[:256].strip()
+        legal = session_id and session_id.isascii() and session_id.isprintable()
+        return {name: session_id} if name and legal and name not in self._endpoint.headers else {}
+
+    def body(self) -> bytes:
+        adapter, request = self._adapter, self._request
+        writer = adapter._writer(self._dialect)
+        messages = self._withholding.apply(request.messages, self._left_out)
         # Taken out meanwhile, so that a failure cannot leave half an update behind.
         history: History | None = request.cache.pop(History, None)
-        if history is None or history.writer != writer or not history.leads_to(request.messages):
+        if history is None or history.writer != writer or not history.leads_to(messages):
             history = History(writer)
         try:
-            common: Object = {"model": request.model, "stream": True}
-            fields = _merged(common | self._fields(request), self._extra_body)
-            preamble = [msgspec.json.encode(m) + b"," for m in fields.pop(self._history_field, ())]
-            head = msgspec.json.encode(fields)[:-1] + b',"%s":[' % self._history_field.encode()
-            body = b"".join([head, *preamble, *history.encode(request.messages), b"]}"])
+            fields: Object = {"model": request.model, "stream": True}
+            fields |= adapter._fields(request, self._dialect) | self._endpoint.envelope
+            fields = _merged(fields, adapter._extra_body)
+            name = adapter._history_field
+            preamble = [msgspec.json.encode(message) + b"," for message in fields.pop(name, ())]
+            head = msgspec.json.encode(fields)[:-1] + b',"%s":[' % name.encode()
+            tail = [b"," + msgspec.json.encode(message) for message in self._continued]
+            body = b"".join([head, *preamble, *history.encode(messages), *tail, b"]}"])
         except (TypeError, ValueError) as error:
             raise ProviderError(f"the request cannot be encoded: {error}") from None
         request.cache[History] = history
         return body
 
-    def _fit_to_show(self, error: ProviderError, reader: Reader) -> ProviderError:
-        text = " ".join(self._channel.endpoint.redact(str(error))[: 2 * _ERROR_CHARS].split())
-        text = mend(text if len(text) <= _ERROR_CHARS else text[:_ERROR_CHARS] + "…")
+    def finished(self) -> Reply | None:
+        """The reply, or None if another exchange must continue it."""
+        self.renewing = False
+        if continued := self.reader.resume():
+            self._continued = continued
+            return None
+        reply = self.reader.reply()
+        self._withholding.succeeded(self._request.messages, self._left_out, self._label)
+        return reply
+
+    def failed(self, error: ProviderError, exchange: Exchange) -> ProviderError | None:
+        """The error to raise, or None if another exchange is worth trying."""
+        shown = self._fit_to_show(error, exchange)
+        self.renewing = False
+        if self.reader.has_output:
+            return shown
+        if isinstance(error, _failures.Rejection):
+            return self._rejected(error, shown)
+        expired = isinstance(error, _failures.Unauthorized) and self._endpoint.credentials
+        if expired and not self._renewed:
+            self.renewing = self._renewed = True
+            self.reader = self._adapter._reader()
+            return None
+        return shown
+
+    def _rejected(self, error: _failures.Rejection, shown: ProviderError) -> ProviderError | None:
+        messages = self._request.messages
+        if self._refusal is None:
+            self._refusal = (error, shown)
+            self._suspects = self._withholding.suspects(messages, error)
+        first, first_shown = self._refusal
+        if error.kind != first.kind:  # The first fault is gone, and this is another.
+            return shown
+        self._left_out = next(self._suspects, frozenset())
+        if self._left_out:
+            self.reader = self._adapter._reader()
+            return None
+        if advice := self._withholding.explain(messages, first) + self._effort_hint():
+            first_shown.args = (f"{str(first_shown).rstrip('.')}.{advice}",)
+        return first_shown
+
+    def _effort_hint(self) -> str:
+        effort = self._request.effort
+        unknown = _effort.is_unknown(effort)
+        return f" The effort {effort!r} was sent as it is; {_effort.LEVELS}." if unknown else ""
+
+    def _fit_to_show(self, error: ProviderError, exchange: Exchange) -> ProviderError:
+        text = _one_line(exchange.redact(str(error)), _ERROR_CHARS)
+        request_id = _one_line(exchange.redact(exchange.request_id or error.request_id or ""), 100)
+        if request_id:
+            text += f" (request id {request_id})"
         return ProviderError(
-            f"{self.name}: {text}", error.kind, retry_after=error.retry_after, usage=reader.usage
+            f"{self._label}: {text}",
+            error.kind,
+            retry_after=error.retry_after,
+            usage=self.reader.usage,
+            request_id=request_id or None,
         )
+
+
+def _one_line(text: str, limit: int) -> str:
+    text = " ".join(text[: 2 * limit].split())
+    return mend(text if len(text) <= limit else text[:limit] + "…")
+
+
+def check_client(client: object) -> None:
+    if client is not None and not isinstance(client, httpx.AsyncClient):
+        kind = f"{type(client).__module__.partition('.')[0]}.{type(client).__name__}"
+        raise ConfigError(
+            f"client must be an httpx.AsyncClient, not {kind.removeprefix('builtins.')}: make an "
+            "httpx.AsyncClient with the same settings, or leave client out"
+        )
+
+
+def checked_extra_body(extra_body: Mapping[str, Any] | None, history_field: str) -> Object:
+    try:
+        fields: Object = msgspec.json.decode(msgspec.json.encode(dict(extra_body or {})))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"extra_body must be a JSON object: {error}") from None
+    if taken := sorted(fields.keys() & {history_field, "stream"}):
+        raise ConfigError(f"extra_body cannot set {taken[0]!r}, which the adapter writes")
+    return fields
 
 
 def _read(reader: Reader, events: list[Event]) -> None:
@@ -158,7 +293,3 @@ def _merged(fields: Object, extra: Object) -> Object:
 
 def output_cap(wanted: int, room: int | None) -> int:
     return wanted if room is None else min(wanted, max(room, _LEAST_CAP))
-
-
-def effort_of(request: Request) -> str | None:
-    return "none" if request.effort == "off" else request.effort  # "off" is pi's word.

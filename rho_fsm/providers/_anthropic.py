@@ -1,24 +1,21 @@
 """Requests in Anthropic's Messages protocol."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from attrs import frozen
 
-from rho_fsm.messages import AssistantBlock, Image, Text, Thinking, ToolCall, ToolResultMessage
+from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
 from rho_fsm.model import ProviderError, Request, ToolSpec
-from rho_fsm.providers._adapter import CACHE_MARK, Adapter, effort_of, output_cap
+from rho_fsm.providers._adapter import CACHE_MARK, Adapter, output_cap
 from rho_fsm.providers._anthropic_reader import AnthropicReader
-from rho_fsm.providers._history import Input, images_of, parts, text_of
+from rho_fsm.providers._effort import LEVELS, effort_for
+from rho_fsm.providers._history import Input, Part, attachments_of, parts, text_of
 from rho_fsm.providers._json import Object
-from rho_fsm.providers._vendors import ANTHROPIC
+from rho_fsm.providers._vendors import ANTHROPIC, Dialect
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 
-# A cap is required, and one above the model's own is refused. The first match counts.
-_DEFAULT_CAPS = (("claude-3-(haiku|sonnet|opus)", 4096), ("claude-(?!3-5)", 32000), ("", 8192))
-_ADAPTIVE = r"claude-(?!3|[a-z]+-4([-.][0-5])?(?![-.]\d\d?\b)\b)"  # From 4.6 on.
 _LEAST_BUDGET = 1024
 _BUDGETS = {
     "minimal": _LEAST_BUDGET,
@@ -42,33 +39,32 @@ class Anthropic(Adapter):
     def _reader(self) -> AnthropicReader:
         return AnthropicReader()
 
-    def _writer(self, request: Request) -> "_Writer":
+    def _writer(self, dialect: Dialect) -> "_Writer":
         return _Writer()
 
-    def _fields(self, request: Request) -> Object:
-        default = next(cap for pattern, cap in _DEFAULT_CAPS if re.search(pattern, request.model))
-        cap = output_cap(request.max_output_tokens or default, request.room)
+    def _fields(self, request: Request, dialect: Dialect) -> Object:
+        cap = output_cap(request.max_output_tokens or dialect.output_limit, request.room)
         fields: Object = {"max_tokens": cap}
         if request.system and request.system.strip():
             fields["system"] = [_part(Text(request.system)) | CACHE_MARK]
         if request.tools:
             fields["tools"] = [_tool(tool) for tool in request.tools]
             fields["tools"][-1] |= CACHE_MARK
-        if effort := effort_of(request):
-            fields |= _thinking(request.model, effort, cap)
+        if effort := effort_for(request.effort, dialect):
+            fields |= _thinking(dialect, effort, cap)
         return fields
 
 
-def _thinking(model: str, effort: str, cap: int) -> Object:
+def _thinking(dialect: Dialect, effort: str, cap: int) -> Object:
     if effort == "none":
-        return {"thinking": {"type": "disabled"}}
-    if re.search(_ADAPTIVE, model):
+        return {"thinking": {"type": dialect.no_thinking}}
+    if dialect.adaptive_thinking:
         return {
             "thinking": {"type": "adaptive", "display": "summarized"},
-            "output_config": {"effort": "low" if effort == "minimal" else effort},
+            "output_config": {"effort": effort},
         }
     if effort not in _BUDGETS:
-        raise ProviderError(f"unknown effort {effort!r}: use none, {', '.join(_BUDGETS)}")
+        raise ProviderError(f"unknown effort {effort!r}: {LEVELS}")
     budget = min(_BUDGETS[effort], cap - _LEAST_BUDGET)  # The answer needs room too.
     if budget < _LEAST_BUDGET:
         return {}
@@ -95,13 +91,13 @@ class _Writer:
 
     def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
         results: list[Object] = []
-        said: list[Text | Image] = []
+        said: list[Part] = []
         for message in messages:
             content = parts(message)
             if not isinstance(message, ToolResultMessage):
                 said += content
                 continue
-            if message.is_error and (images := images_of(content)):  # Refused inside an error.
+            if message.is_error and (images := attachments_of(content)):  # Refused inside an error.
                 said += images
                 content = [Text(text_of(content) or "(see the image below)")]
             results.append(_result(message, content))
@@ -111,11 +107,13 @@ class _Writer:
         return [{"role": "user", "content": blocks}]
 
 
-def _result(message: ToolResultMessage, content: list[Text | Image]) -> Object:
+def _result(message: ToolResultMessage, content: list[Part]) -> Object:
     return {
         "type": "tool_result",
         "tool_use_id": message.call_id,
-        "content": [_part(part) for part in content] if images_of(content) else text_of(content),
+        "content": [_part(part) for part in content]
+        if attachments_of(content)
+        else text_of(content),
         "is_error": message.is_error,
     }
 
@@ -134,8 +132,10 @@ def _block(block: AssistantBlock) -> Object | None:
     return None
 
 
-def _part(part: Text | Image) -> Object:
+def _part(part: Part) -> Object:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     source = {"type": "base64", "media_type": part.mime_type, "data": part.data}
+    if isinstance(part, File):
+        return {"type": "document", "source": source} | ({"title": part.name} if part.name else {})
     return {"type": "image", "source": source}

@@ -5,9 +5,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from rho_fsm.model import Reply
-from rho_fsm.providers._json import decode, dump, garbled
-from rho_fsm.providers._reader import Block, Reader, event_type, usage
+from rho_fsm._text import mend
+from rho_fsm.messages import NO_USAGE
+from rho_fsm.model import ProviderError, Reply
+from rho_fsm.providers._json import Object, bounded, decode, dump, garbled
+from rho_fsm.providers._reader import Block, Reader, event_type, parse_arguments, usage
 
 
 class _Usage(Struct):
@@ -18,6 +20,8 @@ class _Usage(Struct):
 
 
 class _Message(Struct):
+    id: Any = None
+    model: Any = None
     usage: _Usage | None = None
 
 
@@ -34,6 +38,7 @@ class _Content(Struct):
     input: Any = None
     partial_json: str | None = None
     stop_reason: str | None = None
+    stop_details: Any = None
 
 
 class _Event(Struct):
@@ -44,13 +49,28 @@ class _Event(Struct):
     usage: _Usage | None = None
 
 
+class _Start(Struct):
+    content_block: Object | None = None
+
+
 _EVENT = msgspec.json.Decoder(_Event)
+_START = msgspec.json.Decoder(_Start)
+_MAX_PAUSES = 10
 
 
 class AnthropicReader(Reader):
+    """A turn in which the server runs tools of its own may come as several messages, each but the
+    last ending in a pause. They make one reply.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        self._at: dict[int | None, Block | None] = {}  # None for a kind that we pass over.
+        self._at: dict[int | None, Block] = {}
+        self._turn: list[Block] = []  # Every block, in order, to send back after a pause.
+        # The blocks of the server's own tools, which are no part of the reply, as each began.
+        self._foreign: dict[Block, Object] = {}
+        self._pauses = 0
+        self._earlier_usage = NO_USAGE
         self._first_inputs: dict[Block, str] = {}
         self._signatures: dict[Block, list[str]] = {}
         self._counts: list[int | None] = [None] * 4
@@ -62,26 +82,62 @@ class AnthropicReader(Reader):
                 self._extend(event.index, event.delta)
             case "content_block_start":
                 event = decode(_EVENT, data)
-                self._start(event.index, event.content_block or _Content())
+                self._start(event.index, event.content_block or _Content(), data)
             case "message_start":
-                self._read_usage((decode(_EVENT, data).message or _Message()).usage)
+                message = decode(_EVENT, data).message or _Message()
+                self._identify(message.model, message.id)
+                self._read_usage(message.usage)
             case "message_delta":
                 event = decode(_EVENT, data)
                 self.stop_reason = event.delta.stop_reason or self.stop_reason
+                if isinstance(details := event.delta.stop_details, dict):
+                    said = [details.get("explanation"), details.get("category")]
+                    self._explanation = "; category ".join(str(text) for text in said if text)
                 self._read_usage(event.usage)
             case "message_stop":
                 self.ended = True
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._turn or self._blocks)
+
+    def resume(self) -> list[Object]:
+        if self.stop_reason != "pause_turn":
+            return []
+        self._settle()
+        if not (content := list(filter(None, map(self._as_sent, self._turn)))):
+            return []
+        self._pauses += 1
+        if self._pauses > _MAX_PAUSES:
+            raise ProviderError(f"the server paused the turn more than {_MAX_PAUSES} times")
+        self.stop_reason, self.ended, self._at = None, False, {}
+        self._earlier_usage, self._counts = self.usage, [None] * 4
+        return [{"role": "assistant", "content": content}]
+
     def reply(self) -> Reply:
-        for call, whole in self._first_inputs.items():
-            call.pieces = call.pieces or [whole]  # Otherwise it was a placeholder.
-        for block, pieces in self._signatures.items():
-            block.signature = "".join(pieces)
+        self._settle()
         return super().reply()
 
-    def _start(self, index: int | None, content: _Content) -> None:
+    def _settle(self) -> None:
+        for call, whole in self._first_inputs.items():
+            if not call.pieces:  # Otherwise it was a placeholder.
+                self._add_arguments(call, whole)
+        for block, pieces in self._signatures.items():
+            block.signature = "".join(pieces)
+
+    def _as_sent(self, block: Block) -> Object | None:
+        if block.kind == "text":
+            return {"type": "text", "text": mend(block.text)} if block.text.strip() else None
+        if block.redacted:
+            return {"type": "redacted_thinking", "data": block.signature}
+        if block.kind == "thinking":
+            return {"type": "thinking", "thinking": mend(block.text), "signature": block.signature}
+        call: Object = {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
+        streamed = {"input": parse_arguments(block.text)[0]} if block.pieces else {}
+        return self._foreign.get(block, call) | streamed
+
+    def _start(self, index: int | None, content: _Content, data: bytes) -> None:
         self._count(content.type or "block")
-        block = None
         if content.type == "text":
             block = self._open("text")
         elif content.type == "thinking":
@@ -94,8 +150,13 @@ class AnthropicReader(Reader):
             block.id, block.name = self._count(content.id), self._count(content.name)
             if content.input:
                 self._first_inputs[block] = self._count(dump(content.input))
+        else:
+            block = Block("call")
+            self._foreign[block] = bounded(decode(_START, data).content_block or {})
+            self._count(dump(self._foreign[block]))
         self._at[index] = block
-        if block:
+        self._turn.append(block)
+        if block not in self._foreign:
             self._extend(index, content)
 
     def _extend(self, index: int | None, delta: _Content) -> None:
@@ -106,9 +167,11 @@ class AnthropicReader(Reader):
         if index not in self._at:
             raise garbled("a delta came for a block that had not started")
         block = self._at[index]
-        if block and block.kind == "call":
+        if block in self._foreign:
+            block.pieces.append(self._count(delta.partial_json))
+        elif block.kind == "call":
             self._add_arguments(block, delta.partial_json)
-        elif block and delta.signature:
+        elif delta.signature:
             self._signatures.setdefault(block, []).append(self._count(delta.signature))
         else:
             self._count(delta.partial_json)
@@ -117,4 +180,4 @@ class AnthropicReader(Reader):
         if reported:
             pairs = zip(self._counts, msgspec.structs.astuple(reported), strict=True)
             self._counts = [old if new is None else new for old, new in pairs]
-            self.usage = usage(*self._counts)
+            self.usage = self._earlier_usage + usage(*self._counts)

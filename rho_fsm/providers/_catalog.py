@@ -4,32 +4,39 @@ import functools
 from typing import Any
 
 from rho_fsm.policy import Price
-from rho_fsm.providers._vendors import VENDORS
-
-_CATALOG_NAMES = {"gemini": "google"}
+from rho_fsm.providers._vendors import CLOUDS, VENDORS, dialect_of
 
 
 @functools.lru_cache(maxsize=256)
 def lookup(provider_name: str, model: str) -> tuple[Price | None, int | None]:
-    """A model's price and context window, each None if unknown."""
-    vendor = VENDORS.get(provider_name)
-    if vendor is None or vendor.key_variable is None:  # One's own server has no published price.
+    """A model's price, and the tokens that its context may hold. Each is None if unknown."""
+    vendor = CLOUDS.get(provider_name) or VENDORS.get(provider_name)
+    if vendor is None or not vendor.is_hosted:
         return None, None
     try:
         from genai_prices import Usage, calc_price
 
-        catalog_name = _CATALOG_NAMES.get(provider_name, provider_name)
-        found = calc_price(Usage(), model, provider_id=catalog_name)
+        name = model.removeprefix(f"{vendor.catalog}/")  # Vertex writes "google/gemini-...".
+        found = calc_price(Usage(), name, provider_id=vendor.catalog or vendor.name)
     except (ImportError, LookupError):
         return None, None
-    rates = found.model_price
-    fresh, output = _rate(rates.input_mtok), _rate(rates.output_mtok)
-    if fresh is None or output is None:
-        return None, found.model.context_window
-    price = Price(fresh, output, _rate(rates.cache_read_mtok), _rate(rates.cache_write_mtok))
-    return price, found.model.context_window
+    window, reserved = found.model.context_window, dialect_of(vendor.name, model).reserved_output
+    if window and window > reserved:
+        window -= reserved
+    return _price(found.model_price), window
 
 
-def _rate(listed: Any) -> float | None:
-    # A price that rises with the length of the prompt counts at its first tier.
-    return None if listed is None else float(getattr(listed, "base", listed))
+def _price(listed: Any) -> Price | None:
+    rates = (listed.input_mtok, listed.output_mtok, listed.cache_read_mtok, listed.cache_write_mtok)
+    if rates[0] is None or rates[1] is None:
+        return None
+    starts = {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
+    tiers = [(start, Price(*[_rate(rate, start) for rate in rates])) for start in starts]
+    return Price(*[_rate(rate, -1) for rate in rates], tiers=tiers)
+
+
+def _rate(listed: Any, beyond: int) -> Any:
+    """The rate, if there is one, for a prompt of just over `beyond` tokens."""
+    reached = [tier.price for tier in getattr(listed, "tiers", ()) if tier.start <= beyond]
+    rate = reached[-1] if reached else getattr(listed, "base", listed)
+    return None if rate is None else float(rate)

@@ -7,13 +7,24 @@ import httpx
 import msgspec
 from attrs import evolve, frozen
 
-from rho_fsm.messages import AssistantBlock, Image, Text, Thinking, ToolCall, ToolResultMessage
+from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
 from rho_fsm.model import Request, ToolSpec
-from rho_fsm.providers._adapter import CACHE_MARK, Adapter, effort_of, output_cap
+from rho_fsm.providers._adapter import CACHE_MARK, Adapter, output_cap
 from rho_fsm.providers._chat_reader import REASONING_FIELDS, ChatReader
-from rho_fsm.providers._history import Input, data_url, images_of, parts, text_of
+from rho_fsm.providers._credentials import Key
+from rho_fsm.providers._effort import effort_for
+from rho_fsm.providers._history import (
+    Input,
+    Part,
+    attachments_of,
+    data_url,
+    parts,
+    pdf_name,
+    text_of,
+)
 from rho_fsm.providers._json import Object, load_signature
-from rho_fsm.providers._vendors import OPENAI, Vendor
+from rho_fsm.providers._think_tags import CLOSE, OPEN
+from rho_fsm.providers._vendors import OPENAI, Dialect
 
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -26,12 +37,13 @@ class OpenAIChat(Adapter):
     api = "openai-completions"
     _home = OPENAI
     _path = "/chat/completions"
+    _echo_reasoning: bool | None = None
 
     def __init__(
         self,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
         client: httpx.AsyncClient | None = None,
@@ -44,40 +56,43 @@ class OpenAIChat(Adapter):
             extra_body=extra_body,
             client=client,
         )
-        if echo_reasoning is not None:
-            self._vendor = evolve(self._vendor, echoes_reasoning=echo_reasoning)
+        self._echo_reasoning = echo_reasoning
+
+    def _dialect(self, model: str) -> Dialect:
+        dialect, echo = super()._dialect(model), self._echo_reasoning
+        return dialect if echo is None else evolve(dialect, echoes_reasoning=echo)
 
     def _reader(self) -> ChatReader:
         return ChatReader()
 
-    def _writer(self, request: Request) -> "_Writer":
-        return _Writer(self._vendor, request.model.startswith(self._vendor.cache_marked_models))
+    def _writer(self, dialect: Dialect) -> "_Writer":
+        return _Writer(dialect)
 
-    def _fields(self, request: Request) -> Object:
-        vendor = self._vendor
+    def _fields(self, request: Request, dialect: Dialect) -> Object:
         fields: Object = {"tools": [_tool(tool) for tool in request.tools] or None}
+        if request.tools:
+            fields |= dialect.with_tools
         if request.system:
             system = {"role": "system", "content": request.system}
-            fields["messages"] = [_cached(system) if self._writer(request).marks_cache else system]
-        if vendor.asks_for_usage:
+            fields["messages"] = [_cached(system) if dialect.marks_cache else system]
+        if dialect.asks_for_usage:
             fields["stream_options"] = {"include_usage": True}
-        if vendor.takes_cache_key:
+        if dialect.takes_cache_key:
             fields["prompt_cache_key"] = request.session_id[:64] or None
         if request.max_output_tokens:
-            fields[vendor.cap_field] = output_cap(request.max_output_tokens, request.room)
-        if effort := effort_of(request):
-            fields |= vendor.effort(effort)
+            fields[dialect.cap_field] = output_cap(request.max_output_tokens, request.room)
+        if effort := effort_for(request.effort, dialect):
+            fields |= _effort_fields(effort, dialect)
         return fields
 
 
 @frozen
 class _Writer:
-    vendor: Vendor
-    marks_cache: bool
+    dialect: Dialect
 
     @property
     def call_id(self) -> str:
-        return self.vendor.call_id
+        return self.dialect.call_id
 
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
         texts = [block for block in blocks if isinstance(block, Text)]
@@ -87,11 +102,11 @@ class _Writer:
             message |= _extra_content(block)
         if calls := [_call(block) for block in blocks if isinstance(block, ToolCall)]:
             message["tool_calls"] = calls
-            if self.vendor.requires_call_signature:
+            if self.dialect.requires_call_signature:
                 calls[0].setdefault("extra_content", _UNSIGNED)
-        if self.vendor.echoes_reasoning:
-            message |= _reasoning([block for block in blocks if isinstance(block, Thinking)])
-            if self.vendor.requires_reasoning:
+        if self.dialect.echoes_reasoning:
+            message |= _reasoning([block for block in blocks if isinstance(block, Thinking)], text)
+            if self.dialect.requires_reasoning:
                 message.setdefault("reasoning_content", "")
         return [message]
 
@@ -103,16 +118,41 @@ class _Writer:
             if isinstance(message, ToolResultMessage):
                 text = text_of(content) or "(see the image below)"
                 results.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
-                if images := images_of(content):  # A tool message cannot hold them.
-                    said.append(_user([Text(f"From the tool call {message.call_id}:"), *images]))
+                if images := attachments_of(content):  # A tool message cannot hold them.
+                    said.append(
+                        self._user([Text(f"From the tool call {message.call_id}:"), *images])
+                    )
             else:
-                said.append(_user(content))
-        if results and said and not self.vendor.user_may_follow_tool:
+                said.append(self._user(content))
+        if results and said and not self.dialect.user_may_follow_tool:
             results.append({"role": "assistant", "content": "I have the results."})
         items = results + said
-        if last and self.marks_cache:
+        if last and self.dialect.marks_cache:
             items[-1] = _cached(items[-1])
         return items
+
+    def _user(self, content: Sequence[Part]) -> Object:
+        if not attachments_of(content):
+            return {"role": "user", "content": text_of(content)}
+        return {"role": "user", "content": [self._part(part) for part in content]}
+
+    def _part(self, part: Part) -> Object:
+        if isinstance(part, Text):
+            return {"type": "text", "text": part.text}
+        url = data_url(part)
+        if not isinstance(part, File) or self.dialect.pdf_part == "image_url":
+            return {"type": "image_url", "image_url": {"url": url}}
+        if self.dialect.pdf_part == "document_url":
+            return {"type": "document_url", "document_url": url, "document_name": pdf_name(part)}
+        return {"type": "file", "file": {"filename": pdf_name(part), "file_data": url}}
+
+
+def _effort_fields(effort: str, dialect: Dialect) -> Object:
+    if effort == "none" and dialect.thinking_off:
+        return dict(dialect.thinking_off)
+    outer, _, inner = dialect.effort_field.partition(".")
+    level: Object = {outer: {inner: effort} if inner else effort} if outer else {}
+    return {**dialect.thinking_on, **level}
 
 
 def _tool(tool: ToolSpec) -> Object:
@@ -130,27 +170,22 @@ def _extra_content(block: Text | ToolCall) -> Object:
     return {"extra_content": extra} if extra else {}
 
 
-def _reasoning(blocks: list[Thinking]) -> Object:
-    """Thinking, in the field that it came in."""
+def _reasoning(blocks: list[Thinking], text: str) -> Object:
+    """Thinking, in the form that it came in, which the reader noted in its signature."""
     fields: Object = {}
+    chunks: list[Object] = []
     for block in blocks:
         if block.signature in REASONING_FIELDS:
             fields[block.signature] = fields.get(block.signature, "") + block.thinking
+        elif block.signature == OPEN:
+            fields["content"] = text = f"{OPEN}{block.thinking}{CLOSE}\n\n{text}"
         elif details := load_signature(block.signature, list[Object]):
             fields.setdefault("reasoning_details", []).extend(details)
+        elif chunk := load_signature(block.signature, Object):
+            chunks.append(chunk | {"thinking": [{"type": "text", "text": block.thinking}]})
+    if chunks:
+        fields["content"] = chunks + ([{"type": "text", "text": text}] if text.strip() else [])
     return fields
-
-
-def _user(content: Sequence[Text | Image]) -> Object:
-    if not images_of(content):
-        return {"role": "user", "content": text_of(content)}
-    return {"role": "user", "content": [_part(part) for part in content]}
-
-
-def _part(part: Text | Image) -> Object:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
-    return {"type": "image_url", "image_url": {"url": data_url(part)}}
 
 
 def _cached(message: Object) -> Object:

@@ -15,9 +15,12 @@ from rho_fsm.providers._reader import (
     Reader,
     parse_arguments,
     usage_with_cache_in_input,
+    with_reported_cost,
 )
+from rho_fsm.providers._think_tags import OPEN, ThinkTags
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_CHUNK_FORM = {"type": "thinking"}  # Mistral's, in a list of content.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
@@ -36,6 +39,7 @@ class _Fragment(Struct):
 class _Part(Struct):
     text: str | None = None
     thinking: "str | list[_Part] | None" = None
+    signature: str | None = None
 
 
 class _Delta(Struct, gc=False):
@@ -65,6 +69,9 @@ class _Usage(Struct):
     prompt_tokens_details: CacheCounts | None = None
     prompt_cache_hit_tokens: int | None = None
     cached_tokens: int | None = None
+    cost: Any = None
+    is_byok: Any = None
+    cost_details: Any = None
 
     def counted(self) -> Usage:
         cache = self.prompt_tokens_details or CacheCounts()
@@ -74,7 +81,8 @@ class _Usage(Struct):
         output = self.completion_tokens or 0
         if self.total_tokens and self.prompt_tokens:  # Some count reasoning only in the total.
             output = max(output, self.total_tokens - self.prompt_tokens)
-        return usage_with_cache_in_input(self.prompt_tokens, output, cache)
+        counted = usage_with_cache_in_input(self.prompt_tokens, output, cache)
+        return with_reported_cost(counted, self.cost, self.is_byok, self.cost_details)
 
 
 class _Groq(Struct):
@@ -90,7 +98,13 @@ class _Chunk(Struct, gc=False):
     message: Any = None  # Of an error that is not nested.
 
 
+class _Identity(Struct):
+    id: Any = None
+    model: Any = None
+
+
 _CHUNK = msgspec.json.Decoder(_Chunk)
+_IDENTITY = msgspec.json.Decoder(_Identity)
 
 
 class ChatReader(Reader):
@@ -101,12 +115,19 @@ class ChatReader(Reader):
         self._reasoning_field: str | None = None
         self._details: list[tuple[Object, list[str]]] = []  # Each with the pieces of its text.
         self._loose_signature: str | None = None
+        self._tags: ThinkTags | None = ThinkTags()  # None once the rest is known to be text.
+        self._thinking_form: str | None = None  # For thinking that came inside the content.
+        self._looks_for_identity = 3  # Every chunk repeats it, but Azure's first has it blank.
 
     def read(self, data: bytes) -> None:
         if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # 123 is "{".
             self.ended = bool(data.strip())
             return
         chunk = decode(_CHUNK, data)
+        if self._looks_for_identity:
+            identity = decode(_IDENTITY, data)
+            self._identify(identity.model, identity.id)
+            self._looks_for_identity = 0 if self._model else self._looks_for_identity - 1
         if chunk.choices:
             choice = chunk.choices[0]
             if delta := choice.delta or (None if self._blocks else choice.message):
@@ -123,6 +144,8 @@ class ChatReader(Reader):
             self._read_status(chunk)
 
     def reply(self) -> Reply:
+        if self._tags:
+            self._say(*self._tags.finish())
         if self._details:
             details = [
                 detail | {_text_key(detail): "".join(pieces)} if pieces else detail
@@ -130,7 +153,7 @@ class ChatReader(Reader):
             ]
             (self._latest.get("thinking") or self._open("thinking")).signature = dump(details)
         elif thinking := self._latest.get("thinking"):
-            thinking.signature = self._reasoning_field
+            thinking.signature = self._reasoning_field or self._thinking_form
         if self._loose_signature:
             calls = (block for block in self._blocks if block.kind == "call")
             if signed := next(calls, self._latest.get("text")):
@@ -154,6 +177,8 @@ class ChatReader(Reader):
                 self._read_detail(detail)
         if isinstance(delta.content, list):
             self._read_parts(delta.content)
+        elif self._tags and delta.content:
+            self._read_tagged(self._tags, delta.content)
         else:
             self._say("text", delta.content or delta.refusal)
         if delta.tool_calls:
@@ -164,8 +189,23 @@ class ChatReader(Reader):
         if delta.extra_content:
             self._loose_signature = self._count(dump(delta.extra_content))
 
+    def _read_tagged(self, tags: ThinkTags, content: str) -> None:
+        for kind, text in tags.feed(content):
+            if kind == "thinking":
+                self._thinking_form = OPEN
+            self._say(kind, text)
+        if tags.state == "text":
+            self._tags = None
+
     def _read_parts(self, parts: list[_Part]) -> None:
+        if self._tags:
+            self._say(*self._tags.finish())
+            self._tags = None
         for part in parts:
+            if part.signature:
+                self._thinking_form = self._count(dump(_CHUNK_FORM | {"signature": part.signature}))
+            elif part.thinking:
+                self._thinking_form = self._thinking_form or dump(_CHUNK_FORM)
             if isinstance(part.thinking, list):
                 self._say("thinking", "".join([inner.text or "" for inner in part.thinking]))
             else:
@@ -222,6 +262,8 @@ class ChatReader(Reader):
             return None if function.name or _is_whole(call) else call
         if function.name and call.name and function.name != call.name:
             return None
+        if call.provisional and fragment.id and fragment.index is not None:
+            return call  # The same id, index and name: these are the arguments that "{}" stood for.
         arguments = function.arguments
         opens = isinstance(arguments, dict) or (isinstance(arguments, str) and arguments[:1] == "{")
         return None if function.name and opens and _is_whole(call) else call

@@ -15,6 +15,7 @@ _QUOTA_CODE = (
     r"insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)|billing_"
     r"|usage_limit_exceeded|perday"
 )
+_QUOTA_TEXT = r"credit balance is too low|reached your specified (workspace )?api usage limits"
 _RATE_LIMIT = r"rate.?limit|too many requests|tokens per (min|day)|throttl"
 _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size|request_too_large|prompt (is )?too long"
@@ -22,10 +23,35 @@ _OVERFLOW = (
     r"|maximum (context|prompt) length|context length is only|greater than the context length"
     r"|exceeds the maximum number of tokens|reduce the length of the messages"
     r"|input is too long|longer than the (maximum model|model's context) length"
+    r"|context.(window|length).exceeded|context window exceeds|prompt exceeds max length"
+    r"|exceeded model token limit|token limit exceeded|too many (input )?tokens"
+    r"|token count.{0,40} exceeds the (limit|maximum)|maximum allowed input length"
+    r"|configured context size|range of input length|decoded body exceeds"
+    r"|input tokens exceed the configured limit"
 )
-_FATAL_CODE = r"invalid|authentication|permission|not_found|content_(filter|policy)|unsupported"
+_TOO_MANY_BYTES = r"request_too_large|decoded body exceeds"
+# The model wrote a call that the server could not use. Asked again, it usually does better.
+BOTCHED_CALL = (
+    r"tool_use_failed|output_parse_failed|malformed_(function|tool)_call|unexpected_tool_call"
+    r"|schema_enforcement_failed"
+)
+_FATAL_CODE = (
+    r"invalid|authentication|permission|not_found|content_filter|_policy|unsupported"
+    r"|image|data_residency"
+)
 _LASTING_FAULT = r"--jinja|input is not supported"  # llama.cpp reports these as 500.
 _CODE_KEYS = ("type", "code", "status", "status_code", "error_code", "quotaId")
+
+
+class Rejection(ProviderError):
+    """The server will not take this request, but might with something left out of it."""
+
+    said = ""  # Its codes and its message, in lower case.
+    too_many_bytes = False
+
+
+class Unauthorized(ProviderError):
+    """The credentials are wrong or have expired."""
 
 
 def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ProviderError:
@@ -55,12 +81,30 @@ def _failure(body: Any, status: int | None, headers: Mapping[str, str]) -> Provi
     prose += [f"{value}" for key, value in fields if key in ("msg", "loc")]
     message = "; ".join(dict.fromkeys(filter(None, prose))) or " ".join(codes) or "no details"
     inner_status = next((int(code) for code in codes if re.fullmatch("[45][0-9]{2}", code)), None)
-    kind = _kind(status or inner_status, " ".join(codes).lower(), message.lower())
-    if kind in ("transient", "fatal"):
+    code, said = status or inner_status, f"{' '.join(codes)} {message}".lower()
+    kind = _kind(code, " ".join(codes).lower(), message.lower())
+    if kind in ("transient", "fatal") and not re.search(BOTCHED_CALL, said):
         overrides: dict[str, FailureKind] = {"true": "transient", "false": "fatal"}
         kind = overrides.get(headers.get("x-should-retry", ""), kind)
-    text = f"HTTP {status}: {message}" if status else message
-    return ProviderError(text, kind, retry_after=_retry_after(headers, dict(fields)))
+    named = dict(fields)
+    error = _class_of(code, kind, said)(
+        f"HTTP {status}: {message}" if status else message,
+        kind,
+        retry_after=_retry_after(headers, named),
+        request_id=str(named.get("request_id", "")) or None,
+    )
+    if isinstance(error, Rejection):
+        error.said = said
+        error.too_many_bytes = code == 413 or bool(re.search(_TOO_MANY_BYTES, said))
+    return error
+
+
+def _class_of(status: int | None, kind: FailureKind, said: str) -> type[ProviderError]:
+    if status == 401 or (status == 403 and "expired" in said):  # AWS uses 403.
+        return Unauthorized
+    # OpenRouter's 404 says that no server takes images. Others are about the model's name.
+    elsewhere = status == 403 or (status == 404 and not re.search("image|file", said))
+    return Rejection if kind in ("fatal", "overflow") and not elsewhere else ProviderError
 
 
 def _fields(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, str | int]]:
@@ -77,9 +121,11 @@ def _fields(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, str | i
 
 
 def _kind(status: int | None, codes: str, message: str) -> FailureKind:
-    if status == 402 or re.search(_QUOTA_CODE, codes) or "credit balance is too low" in message:
+    if status == 402 or re.search(_QUOTA_CODE, codes) or re.search(_QUOTA_TEXT, message):
         return "quota"
     said = f"{codes} {message}"
+    if re.search(BOTCHED_CALL, said):
+        return "transient"
     if status == 429 or re.search(_RATE_LIMIT, said):
         if status == 413:  # Larger than the account may ever send at once.
             return "quota"

@@ -1,8 +1,11 @@
 """Encodes a conversation as alternating sides, each only once."""
 
+import base64
 import hashlib
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Protocol, TypeAlias
 
@@ -19,10 +22,12 @@ from rho_fsm.messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    image_type,
 )
 from rho_fsm.providers._json import Object
 
 Input: TypeAlias = UserMessage | ToolResultMessage
+Part: TypeAlias = Text | Image | File  # Here a `File` is a PDF: a text file has become `Text`.
 
 _GO_ON = UserMessage((Text("Continue."),))
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
@@ -113,24 +118,41 @@ def _is_blank(message: Message) -> bool:
     return isinstance(message, AssistantMessage) and not (message.text.strip() or message.calls)
 
 
-def parts(message: Input) -> list[Text | Image]:
+def parts(message: Input) -> list[Part]:
     """A message's content as servers take it: never empty, and with no blank text."""
-    content = [_as_text(part) if isinstance(part, File) else part for part in message.content]
-    kept = [part for part in content if isinstance(part, Image) or part.text.strip()]
+    content = [_sendable(part) for part in message.content]
+    kept = [part for part in content if not isinstance(part, Text) or part.text.strip()]
     return kept or [Text("(empty)" if isinstance(message, UserMessage) else "(no output)")]
 
 
-def _as_text(file: File) -> Text:
-    return Text(f"[file: {file.name}]\n{file.text or ''}")
+def _sendable(part: Part) -> Part:
+    if isinstance(part, Image):  # Tools mislabel images, and servers check the label.
+        with suppress(ValueError):
+            return Image(part.data, image_type(base64.b64decode(part.data[:16])) or part.mime_type)
+    elif isinstance(part, File):
+        try:
+            text = part.text
+        except ValueError:  # Another program wrote the session.
+            text = "(This file is damaged, and cannot be shown.)"
+        if text is not None:
+            name = f" name={json.dumps(part.name, ensure_ascii=False)}" if part.name else ""
+            return Text(f"<file{name}>\n{text}\n</file>")
+    return part
 
 
-def text_of(content: Sequence[Text | Image]) -> str:
+def text_of(content: Sequence[Part]) -> str:
     return "\n".join([part.text for part in content if isinstance(part, Text)])
 
 
-def images_of(content: Sequence[Text | Image]) -> list[Image]:
-    return [part for part in content if isinstance(part, Image)]
+def attachments_of(content: Sequence[Part]) -> list[Image | File]:
+    return [part for part in content if not isinstance(part, Text)]
 
 
-def data_url(image: Image) -> str:
-    return f"data:{image.mime_type};base64,{image.data}"
+def data_url(part: Image | File) -> str:
+    return f"data:{part.mime_type};base64,{part.data}"
+
+
+def pdf_name(file: File) -> str:
+    """OpenAI requires a name, and tells a file's type by its ending."""
+    name = file.name or "document"
+    return name if name.endswith(".pdf") else f"{name}.pdf"

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, cast
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 from rho_fsm._text import describe
+from rho_fsm.errors import ConfigError
 from rho_fsm.model import ProviderError
-from rho_fsm.providers import _failures
+from rho_fsm.providers import _credentials, _failures
 from rho_fsm.providers._endpoint import Endpoint
 from rho_fsm.providers._pool import Pool, Route
 
@@ -20,6 +22,7 @@ NETWORK_ERRORS = (httpx.HTTPError, OSError)
 _TIMEOUT = httpx.Timeout(None, connect=30.0).as_dict()  # The agent times the model's silence.
 _ERROR_BODY_BYTES = 2**16
 _ERROR_BODY_SECONDS = 5.0
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _DRAIN_BYTES = 2**17
 _DRAIN_SECONDS = 0.1  # About what a new connection would cost.
 
@@ -30,7 +33,8 @@ class Channel:
     def __init__(self, endpoint: Endpoint, client: httpx.AsyncClient | None, proxied: bool) -> None:
         self.endpoint = endpoint
         self.client = client
-        self.route = Route(endpoint.origin, _proxy_for(endpoint.url) if proxied else None)
+        proxy = _proxy_for(endpoint.url) if proxied and client is None else None
+        self.route = Route(endpoint.origin, proxy)
         self.has_answered = False
 
     async def aclose(self) -> None:
@@ -48,8 +52,18 @@ class Exchange:
         self._chunks: AsyncIterator[bytes] | None = None
         self._drained = False
         self._steps: dict[str, Any] = {}  # What httpcore has reported doing.
+        self._headers: dict[str, str] = {}  # Those of this request alone.
 
-    async def open(self, body: bytes) -> AsyncIterator[bytes]:
+    @property
+    def request_id(self) -> str | None:
+        headers = self._response.headers if self._response else httpx.Headers()
+        return next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+
+    def redact(self, text: str) -> str:
+        return self._channel.endpoint.redact(text, self._headers)
+
+    async def open(self, body: bytes, headers: dict[str, str], renew: bool) -> AsyncIterator[bytes]:
+        self._headers = headers | await self._authorization(body, renew)
         try:
             response = self._response = await self._send(body)
         except httpx.HTTPStatusError as error:  # From a hook of the user's client.
@@ -91,6 +105,17 @@ class Exchange:
             # httpx's nested generators end only by running out. Dropped, each would need a task.
             await self.drain()
 
+    async def _authorization(self, body: bytes, renew: bool) -> dict[str, str]:
+        endpoint = self._channel.endpoint
+        if endpoint.credentials is None:
+            return {}
+        try:
+            return await endpoint.credentials.headers(str(endpoint.url), body, renew)
+        except ProviderError:
+            raise
+        except Exception as error:  # Each cloud's library has errors of its own.
+            raise _credentials.failure(error) from None
+
     async def _send(self, body: bytes) -> httpx.Response:
         channel, client = self._channel, self._channel.client
         send: Callable[[httpx.Request], Awaitable[httpx.Response]]
@@ -107,6 +132,7 @@ class Exchange:
             content=body,
             extensions={"timeout": _TIMEOUT, "trace": self._trace},
         )
+        request.headers.update(self._headers)
         try:
             return await send(request)
         except (httpx.NetworkError, httpx.RemoteProtocolError):
@@ -141,7 +167,19 @@ def _proxy_for(url: httpx.URL) -> str | None:
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or proxy_bypass(url.netloc.decode()):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    scheme = proxy.partition("://")[0].lower()
+    way_out = f"or add {url.host} to NO_PROXY"
+    if scheme not in ("http", "https", "socks5", "socks5h"):
+        raise ConfigError(
+            "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must begin with http://, https:// "
+            f"or socks5://: change it, {way_out}"
+        )
+    if scheme.startswith("socks") and not find_spec("socksio"):
+        raise ConfigError(
+            f"the environment names a SOCKS proxy: run pip install 'httpx[socks]', {way_out}"
+        )
+    return proxy
 
 
 def network_failure(error: Exception) -> ProviderError:

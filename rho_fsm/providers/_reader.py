@@ -2,17 +2,19 @@
 
 import json
 import math
+import re
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 import msgspec
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from rho_fsm import limits
+from rho_fsm._text import mend
 from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
 from rho_fsm.model import Delta, ProviderError, Reply
 from rho_fsm.providers import _failures
-from rho_fsm.providers._json import bounded, decode, dump, garbled, too_deep
+from rho_fsm.providers._json import Object, bounded, decode, dump, garbled, too_deep
 
 
 @define(eq=False)
@@ -23,6 +25,9 @@ class Block:
     name: str = ""
     signature: str | None = None
     redacted: bool = False
+    place: int | None = None  # Among the reply's calls, once its arguments have begun.
+    # Its arguments are "{}" so far, which some servers send ahead of the real ones.
+    provisional: bool = False
 
     @property
     def text(self) -> str:
@@ -47,6 +52,8 @@ class Reader(ABC):
         self.usage = NO_USAGE
         self.stop_reason: str | None = None  # The server's word. Once set, the reply is whole.
         self.ended = False  # The last event has been read.
+        self._explanation = ""  # Of the stop reason.
+        self._model = self._response_id = ""
         self._blocks: list[Block] = []
         self._latest: dict[str, Block] = {}
         self._calls = 0
@@ -55,15 +62,34 @@ class Reader(ABC):
     def read(self, data: bytes) -> None:
         """Take in one event's data."""
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._blocks)
+
+    def resume(self) -> list[Object]:
+        """If the server paused the turn, get ready for the rest and return what to send back."""
+        return []
+
     def reply(self) -> Reply:
         if self.stop_reason is None:
             raise ProviderError("the stream ended before the reply was finished", "transient")
         reason = self.stop_reason.lower()
         if reason not in _FINISHED and reason not in _TRUNCATED:
             message = f"the model stopped with the reason {self.stop_reason!r}"
-            raise ProviderError(message, "transient" if reason in _INTERRUPTED else "fatal")
+            message += f": {self._explanation}" if self._explanation else ""
+            passing = reason in _INTERRUPTED or re.search(_failures.BOTCHED_CALL, reason)
+            raise ProviderError(message, "transient" if passing else "fatal")
+        for block in self._blocks:
+            if block.provisional:
+                self._tell_arguments(block, "{}")
         content = tuple(filter(None, [block.finish() for block in self._blocks]))
-        return Reply(content, self.usage, reason in _TRUNCATED)
+        return Reply(content, self.usage, reason in _TRUNCATED, self._model, self._response_id)
+
+    def _identify(self, model: Any, response_id: Any) -> None:
+        if model and isinstance(model, str):
+            self._model = mend(model[:_NAME_CHARS])
+        if response_id and isinstance(response_id, str):
+            self._response_id = mend(response_id[:_NAME_CHARS])
 
     def _open(self, kind: Literal["text", "thinking", "call"]) -> Block:
         self._calls += kind == "call"
@@ -86,11 +112,27 @@ class Reader(ABC):
         return hidden or ""
 
     def _add_arguments(self, call: Block, fragment: Any) -> None:
-        if fragment is not None and fragment != "":
-            text = fragment if isinstance(fragment, str) else dump(fragment)
-            call.pieces.append(self._count(text))
+        if fragment is None or fragment == "":
+            return
+        text = fragment if isinstance(fragment, str) else dump(fragment)
+        if call.provisional and text.strip():
+            call.pieces, call.provisional = [], False
+        if not call.pieces and text.strip() == "{}":
+            call.provisional = True
+        call.pieces.append(text)
+        if call.provisional:
+            self._count(text)
+        else:
+            self._tell_arguments(call, text)
+
+    def _tell_arguments(self, call: Block, text: str) -> None:
+        if call.place is None:  # A call that has neither a name nor arguments is dropped.
+            earlier = self._blocks[: self._blocks.index(call)]
+            call.place = sum(b.kind == "call" and bool(b.name or b.pieces) for b in earlier)
+        self.deltas.append(Delta("other", text, call.place, call.name))
 
 
+_NAME_CHARS = 256
 # One vocabulary for all protocols, since gateways pass on the word of the model behind them.
 _FINISHED = {
     *("stop", "tool_calls", "function_call", "eos", "eos_token"),
@@ -139,12 +181,21 @@ def usage_with_cache_in_input(prompt: int | None, output: int | None, cache: Cac
     return usage((prompt or 0) - read - written, output, read, written)
 
 
+def with_reported_cost(counted: Usage, cost: Any, is_byok: Any, details: Any) -> Usage:
+    """With a key of the user's own, OpenRouter's cost is only its fee: the maker bills the rest."""
+    upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
+    amounts: list[Any] = [cost, upstream] if is_byok is True else [cost]
+    if all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts):
+        return evolve(counted, cost=float(sum(amounts)))
+    return counted
+
+
 def parse_arguments(text: str) -> tuple[dict[str, Any], str | None]:
     """A call's arguments, or why there are none."""
     if not text.strip():
         return {}, None
     try:
-        value = bounded(_ARGUMENTS.decode(text))
+        value = bounded(_ARGUMENTS.decode(_EMPTY_FIRST.sub("", text)))
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
@@ -158,4 +209,6 @@ def _finite(literal: str) -> float:
     return number
 
 
-_ARGUMENTS = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_EMPTY_FIRST = re.compile(r"\A\s*\{\}(?=\s*\{)")
+# Not strict, because a raw line break or tab inside a string has only one reading.
+_ARGUMENTS = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)

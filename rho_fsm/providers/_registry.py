@@ -2,12 +2,10 @@
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
-from rho_fsm.providers._anthropic import Anthropic
-from rho_fsm.providers._chat import OpenAIChat
-from rho_fsm.providers._responses import OpenAIResponses
-from rho_fsm.providers._vendors import VENDORS
+from rho_fsm.providers._clouds import ADAPTERS, PROVIDERS
+from rho_fsm.providers._vendors import CLOUDS, VENDORS, dialect_of
 
-PREFIXES = (*VENDORS, "local")
+PREFIXES = (*VENDORS, *CLOUDS, "local")
 
 
 def resolve(model: str) -> tuple[Provider, str]:
@@ -19,8 +17,10 @@ def resolve(model: str) -> tuple[Provider, str]:
         from rho_fsm.providers._local import Local
 
         return Local(name), name
-    adapter = {"openai": OpenAIResponses, "anthropic": Anthropic}.get(prefix, OpenAIChat)
-    return adapter(base_url=VENDORS[prefix].base_url), name
+    if prefix in CLOUDS:
+        return PROVIDERS[prefix](), name
+    adapter = ADAPTERS[dialect_of(prefix, name).api]
+    return adapter._at(adapter._locate(VENDORS[prefix])), name
 
 
 def _refusal(model: str) -> str:
@@ -28,6 +28,7 @@ def _refusal(model: str) -> str:
 
     prefix, colon, name = model.partition(":" if ":" in model else "/")
     aliases = {"google": "gemini", "claude": "anthropic", "gpt": "openai"}
+    aliases |= {"aws": "bedrock", "grok": "xai", "kimi": "moonshot", "glm": "zai"}
     guess = None
     if colon and name.strip():
         close = get_close_matches(prefix.lower(), [*PREFIXES, *aliases], n=1)

@@ -1,20 +1,27 @@
 """Requests in OpenAI's Responses protocol, with nothing stored on the server."""
 
-import re
 from collections.abc import Sequence
 
 import msgspec
 from attrs import frozen
 
-from rho_fsm.messages import AssistantBlock, Image, Text, Thinking, ToolCall, ToolResultMessage
+from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
 from rho_fsm.model import Request, ToolSpec
-from rho_fsm.providers._adapter import Adapter, effort_of, output_cap
-from rho_fsm.providers._history import Input, data_url, images_of, parts, text_of
+from rho_fsm.providers._adapter import Adapter, output_cap
+from rho_fsm.providers._effort import effort_for
+from rho_fsm.providers._history import (
+    Input,
+    Part,
+    attachments_of,
+    data_url,
+    parts,
+    pdf_name,
+    text_of,
+)
 from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._responses_reader import ResponsesReader
-from rho_fsm.providers._vendors import OPENAI
+from rho_fsm.providers._vendors import OPENAI, Dialect
 
-_DOES_NOT_REASON = r"(ft:)?(gpt-[34]|chatgpt-|gpt-5-chat)"
 _LEAST_CAP = 16
 
 
@@ -29,23 +36,23 @@ class OpenAIResponses(Adapter):
     def _reader(self) -> ResponsesReader:
         return ResponsesReader()
 
-    def _writer(self, request: Request) -> "_Writer":
+    def _writer(self, dialect: Dialect) -> "_Writer":
         return _Writer()
 
-    def _fields(self, request: Request) -> Object:
+    def _fields(self, request: Request, dialect: Dialect) -> Object:
         fields: Object = {
             "store": False,
             "instructions": request.system or None,
             "tools": [_tool(tool) for tool in request.tools] or None,
         }
-        if self._vendor.takes_cache_key:
+        if dialect.takes_cache_key:
             fields["prompt_cache_key"] = request.session_id[:64] or None
         if request.max_output_tokens:
             cap = output_cap(request.max_output_tokens, request.room)
             fields["max_output_tokens"] = max(cap, _LEAST_CAP)
-        if not re.match(_DOES_NOT_REASON, request.model):
+        if dialect.reasons:
             fields["include"] = ["reasoning.encrypted_content"]
-            if effort := effort_of(request):
+            if effort := effort_for(request.effort, dialect):
                 summary = {} if effort == "none" else {"summary": "auto"}
                 fields["reasoning"] = {"effort": effort} | summary
         return fields
@@ -86,6 +93,7 @@ def _call(call: ToolCall, with_id: bool) -> Object:
         "call_id": call.id,
         "name": call.name,
         "arguments": msgspec.json.encode(call.arguments).decode(),
+        "status": "completed",  # Without it, newer models drop the reasoning that follows.
     }
     if with_id and call.signature and call.signature.startswith("fc"):
         item["id"] = call.signature
@@ -104,11 +112,13 @@ def _input(message: Input) -> Object:
     content = parts(message)
     if not isinstance(message, ToolResultMessage):
         return {"role": "user", "content": [_part(part) for part in content]}
-    output = [_part(part) for part in content] if images_of(content) else text_of(content)
+    output = [_part(part) for part in content] if attachments_of(content) else text_of(content)
     return {"type": "function_call_output", "call_id": message.call_id, "output": output}
 
 
-def _part(part: Text | Image) -> Object:
+def _part(part: Part) -> Object:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
+    if isinstance(part, File):
+        return {"type": "input_file", "filename": pdf_name(part), "file_data": data_url(part)}
     return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}

@@ -17,6 +17,7 @@ from rho_fsm.providers._reader import (
     event_type,
     parse_arguments,
     usage_with_cache_in_input,
+    with_reported_cost,
 )
 
 _Kind = Literal["text", "thinking", "call"]
@@ -49,9 +50,14 @@ class _Usage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: CacheCounts | None = None
+    cost: Any = None
+    is_byok: Any = None
+    cost_details: Any = None
 
 
 class _Response(Struct):
+    id: Any = None
+    model: Any = None
     status: str | None = None
     output: list[_Item] | None = None
     usage: _Usage | None = None
@@ -134,9 +140,8 @@ class ResponsesReader(Reader):
         self._done[block] = item
         if block.kind == "call":
             block.id, block.name = item.call_id or block.id, item.name or block.name
-            if item.arguments and item.arguments != block.text:
-                block.pieces = []
-                self._add_arguments(block, item.arguments)
+            if item.arguments:
+                self._correct_arguments(block, item.arguments)
             block.signature = self._count(item.id) or None
             return
         if block.kind == "text":
@@ -154,11 +159,23 @@ class ResponsesReader(Reader):
         elif block.kind == "text" and len("".join(whole.split())) > len("".join(streamed.split())):
             raise garbled("part of the text did not arrive")
 
+    def _correct_arguments(self, call: Block, arguments: Any) -> None:
+        whole = arguments if isinstance(arguments, str) else dump(arguments)
+        told = "" if call.provisional else call.text
+        if whole.startswith(told):
+            self._add_arguments(call, whole[len(told) :])
+        else:  # What was told cannot be taken back, so this is no further piece of it.
+            call.pieces = [self._count(whole)]
+
     def _end(self, kind: str, response: _Response) -> None:
         self.ended = True
+        self._identify(response.model, response.id)
         if counts := response.usage:
             cache = counts.input_tokens_details or CacheCounts()
-            self.usage = usage_with_cache_in_input(counts.input_tokens, counts.output_tokens, cache)
+            counted = usage_with_cache_in_input(counts.input_tokens, counts.output_tokens, cache)
+            self.usage = with_reported_cost(
+                counted, counts.cost, counts.is_byok, counts.cost_details
+            )
         if response.error or "failed" in (kind, response.status):
             raise _failures.from_event(response.error or "the response failed")
         self._read_output(response.output or [])

@@ -5,7 +5,7 @@ damaged line in silence, and its pass through text costs more than decoding the 
 """
 
 import re
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from rho_fsm import limits
 from rho_fsm.model import ProviderError
@@ -15,6 +15,14 @@ Event: TypeAlias = tuple[bytes, bytes]  # Its name, which may be empty, and its 
 _BOM = b"\xef\xbb\xbf"
 _ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch  # Nearly every chunk of a chat.
 _OTHER_FIELD = re.compile(rb"(id|retry)(:.*)?|[\w-]+:[^{}\"]*")
+
+
+class Framing(Protocol):
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that `chunk` completes."""
+
+    def finish(self) -> list[Event]:
+        """The events that the end of the body completes."""
 
 
 class Splitter:
@@ -42,6 +50,9 @@ class Splitter:
             _check_size(max(blocks, key=len))
         pending += blocks.pop()
         return [_parse(block) for block in blocks]
+
+    def finish(self) -> list[Event]:
+        return self.feed(b"\n\n")  # Some servers omit the last blank line.
 
     def _with_plain_line_ends(self, chunk: bytes) -> bytes:
         if not chunk:

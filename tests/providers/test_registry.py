@@ -26,7 +26,7 @@ def test_a_prefix_gives_its_vendors_provider(prefix, monkeypatch):
         ("OpenAI:x", "openai:x"),
         ("openai/gpt-5", "openai:gpt-5"),
         ("google:x", "gemini:x"),
-        ("claude-sonnet-4-5", "anthropic:claude-sonnet-4-5"),
+        ("claude-sonnet-5-5", "anthropic:claude-sonnet-5-5"),
         *[(model, None) for model in ("", "openai:", "zzz:x", "zzz")],
     ],
 )

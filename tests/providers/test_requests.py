@@ -88,6 +88,7 @@ def test_an_anthropic_body():
 
 USAGE = {"stream_options": {"include_usage": True}}
 EFFORT = {"reasoning_effort": "low"}
+KEPT_THINKING = {"type": "enabled", "clear_thinking": False}
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,13 @@ EFFORT = {"reasoning_effort": "low"}
         ("openrouter", USAGE | {"max_tokens": 500, "reasoning": {"effort": "low"}}),
         ("deepseek", USAGE | EFFORT | {"max_tokens": 500, "thinking": {"type": "enabled"}}),
         ("groq", USAGE | EFFORT | {"max_completion_tokens": 500}),
-        ("mistral", EFFORT | {"max_tokens": 500}),
+        ("mistral", EFFORT | {"max_tokens": 500, "prompt_cache_key": "id"}),
+        ("xai", USAGE | EFFORT | {"max_completion_tokens": 500}),
+        ("together", USAGE | EFFORT | {"max_tokens": 500, "reasoning": {"enabled": True}}),
+        ("fireworks", USAGE | EFFORT | {"max_tokens": 500}),
+        ("cerebras", USAGE | EFFORT | {"max_completion_tokens": 500}),
+        ("moonshot", USAGE | EFFORT | {"max_tokens": 500}),
+        ("zai", USAGE | EFFORT | {"max_tokens": 500, "thinking": KEPT_THINKING}),
         ("gemini", USAGE | EFFORT | {"max_tokens": 500}),
         ("ollama", USAGE | EFFORT | {"max_tokens": 500}),
     ],
@@ -121,7 +128,10 @@ def test_mistral_gets_its_ids_and_no_user_after_a_tool():
     assert re.fullmatch("[a-zA-Z0-9]{9}", messages[2]["tool_call_id"])
 
 
-@pytest.mark.parametrize(("model", "marks"), [("anthropic/claude", 2), ("openai/gpt", 0)])
+@pytest.mark.parametrize(
+    ("model", "marks"),
+    [("anthropic/claude", 2), ("~anthropic/claude-latest", 2), ("openai/gpt", 0)],
+)
 def test_openrouter_marks_the_cache_only_for_anthropic(model, marks):
     body = at("openrouter", request(*ROUND_TRIP, model=model, system="s"))
     assert str(body).count("cache_control") == marks
@@ -139,8 +149,8 @@ BUDGET = {"type": "enabled", "budget_tokens": 16384}
         ("claude-sonnet-4-5-20250929", None, BUDGET),
         ("claude-opus-4-20250514", None, BUDGET),
         ("claude-3-7-sonnet-latest", None, BUDGET),
-        ("claude-sonnet-4-5", 4096, BUDGET | {"budget_tokens": 3072}),
-        ("claude-sonnet-4-5", 1000, None),
+        ("claude-haiku-4-5", 4096, BUDGET | {"budget_tokens": 3072}),
+        ("claude-haiku-4-5", 1000, None),
     ],
 )
 def test_anthropic_thinking_suits_the_model_and_the_cap(model, cap, thinking):
