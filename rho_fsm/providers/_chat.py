@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 import msgspec
-from attrs import evolve, frozen
+from attrs import frozen
 
 from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
 from rho_fsm.model import Request, ToolSpec
@@ -60,7 +60,7 @@ class OpenAIChat(Adapter):
 
     def _dialect(self, model: str) -> Dialect:
         dialect, echo = super()._dialect(model), self._echo_reasoning
-        return dialect if echo is None else evolve(dialect, echoes_reasoning=echo)
+        return dialect if echo is None else dialect._replace(echoes_reasoning=echo)
 
     def _reader(self) -> ChatReader:
         return ChatReader()

@@ -262,9 +262,9 @@ class ChatReader(Reader):
             return None if function.name or _is_whole(call) else call
         if function.name and call.name and function.name != call.name:
             return None
-        if call.provisional and fragment.id and fragment.index is not None:
-            return call  # The same id, index and name: these are the arguments that "{}" stood for.
         arguments = function.arguments
+        if call.provisional and fragment.id and fragment.index is not None and arguments != "{}":
+            return call  # The same id, index and name: these are the arguments that "{}" stood for.
         opens = isinstance(arguments, dict) or (isinstance(arguments, str) and arguments[:1] == "{")
         return None if function.name and opens and _is_whole(call) else call
 

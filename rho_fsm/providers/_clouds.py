@@ -13,8 +13,6 @@ import httpx
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.model import Delta, Reply, Request
 from rho_fsm.providers._adapter import Adapter, check_client, checked_extra_body
-from rho_fsm.providers._anthropic import Anthropic
-from rho_fsm.providers._chat import OpenAIChat
 from rho_fsm.providers._credentials import (
     AwsSignature,
     AzureToken,
@@ -34,14 +32,8 @@ from rho_fsm.providers._endpoint import (
 )
 from rho_fsm.providers._event_stream import EventStream
 from rho_fsm.providers._json import Object
-from rho_fsm.providers._responses import OpenAIResponses
+from rho_fsm.providers._registry import ADAPTERS
 from rho_fsm.providers._vendors import CLOUDS, Api, dialect_of
-
-ADAPTERS: dict[Api, type[Adapter]] = {
-    "chat": OpenAIChat,
-    "responses": OpenAIResponses,
-    "anthropic": Anthropic,
-}
 
 
 class Cloud(ABC):

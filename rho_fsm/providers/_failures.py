@@ -39,7 +39,11 @@ _FATAL_CODE = (
     r"invalid|authentication|permission|not_found|content_filter|_policy|unsupported"
     r"|image|data_residency"
 )
-_LASTING_FAULT = r"--jinja|input is not supported"  # llama.cpp reports these as 500.
+# llama.cpp, Ollama and vLLM report these as 500.
+_LASTING_FAULT = (
+    r"--jinja|input is not supported|image input|image: unknown format|not (a )?multimodal"
+    r"|(invalid|unsupported|load|decode|identify) (the )?image"
+)
 _CODE_KEYS = ("type", "code", "status", "status_code", "error_code", "quotaId")
 
 
@@ -102,8 +106,8 @@ def _failure(body: Any, status: int | None, headers: Mapping[str, str]) -> Provi
 def _class_of(status: int | None, kind: FailureKind, said: str) -> type[ProviderError]:
     if status == 401 or (status == 403 and "expired" in said):  # AWS uses 403.
         return Unauthorized
-    # OpenRouter's 404 says that no server takes images. Others are about the model's name.
-    elsewhere = status == 403 or (status == 404 and not re.search("image|file", said))
+    # These are about the account or the model's name, unless they speak of the content.
+    elsewhere = status in (403, 404) and not re.search(r"image|\bfile|flagged", said)
     return Rejection if kind in ("fatal", "overflow") and not elsewhere else ProviderError
 
 

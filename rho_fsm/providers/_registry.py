@@ -2,10 +2,18 @@
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
-from rho_fsm.providers._clouds import ADAPTERS, PROVIDERS
-from rho_fsm.providers._vendors import CLOUDS, VENDORS, dialect_of
+from rho_fsm.providers._adapter import Adapter
+from rho_fsm.providers._anthropic import Anthropic
+from rho_fsm.providers._chat import OpenAIChat
+from rho_fsm.providers._responses import OpenAIResponses
+from rho_fsm.providers._vendors import CLOUDS, VENDORS, Api
 
 PREFIXES = (*VENDORS, *CLOUDS, "local")
+ADAPTERS: dict[Api, type[Adapter]] = {
+    "chat": OpenAIChat,
+    "responses": OpenAIResponses,
+    "anthropic": Anthropic,
+}
 
 
 def resolve(model: str) -> tuple[Provider, str]:
@@ -18,8 +26,10 @@ def resolve(model: str) -> tuple[Provider, str]:
 
         return Local(name), name
     if prefix in CLOUDS:
+        from rho_fsm.providers._clouds import PROVIDERS
+
         return PROVIDERS[prefix](), name
-    adapter = ADAPTERS[dialect_of(prefix, name).api]
+    adapter = ADAPTERS[VENDORS[prefix].api]
     return adapter._at(adapter._locate(VENDORS[prefix])), name
 
 

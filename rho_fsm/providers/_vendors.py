@@ -8,17 +8,17 @@ of pydantic-ai, litellm and pi.
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
-
-from attrs import evolve, field, frozen
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Api: TypeAlias = Literal["chat", "responses", "anthropic"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
-@frozen
-class Vendor:
+# These are named tuples because attrs takes milliseconds to build classes of so many fields.
+class Vendor(NamedTuple):
     name: str = ""
     base_url: str = ""  # A cloud has none: its address depends on the account.
     key_variables: tuple[str, ...] = ()  # The first that is set counts.
@@ -26,10 +26,11 @@ class Vendor:
     needs_key: bool = True
     url_variables: tuple[str, ...] = ()
     url_suffix: str = ""  # What the vendor's SDK adds to the address in the variable.
-    header_variables: Mapping[str, str] = field(factory=dict)  # By the header's name.
+    header_variables: Mapping[str, str] = _NOTHING  # By the header's name.
     custom_headers_variable: str = ""  # It holds lines of "Name: value".
     other_hosts: str = ""  # A pattern.
     is_hosted: bool = True  # One's own server has no published price.
+    api: Api = "chat"  # The protocol that its prefix uses.
     catalog: str = ""  # Its name in genai-prices, if that differs.
 
 
@@ -38,6 +39,7 @@ OPENAI = Vendor(
     "openai",
     "https://api.openai.com/v1",
     ("OPENAI_API_KEY",),
+    api="responses",
     url_variables=("OPENAI_BASE_URL",),
     header_variables={
         "openai-organization": "OPENAI_ORG_ID",
@@ -50,6 +52,7 @@ ANTHROPIC = Vendor(
     "anthropic",
     "https://api.anthropic.com",
     ("ANTHROPIC_API_KEY",),
+    api="anthropic",
     token_variable="ANTHROPIC_AUTH_TOKEN",
     url_variables=("ANTHROPIC_BASE_URL",),
     custom_headers_variable="ANTHROPIC_CUSTOM_HEADERS",
@@ -119,11 +122,10 @@ CLOUDS = {
 }
 
 
-@frozen
-class Dialect:
+class Dialect(NamedTuple):
     """How to ask one model at one vendor. The defaults are for those that we know nothing of."""
 
-    api: Api = "chat"  # The protocol that the vendor's prefix uses.
+    api: Api = "chat"  # The protocol in which a cloud offers the model.
     efforts: tuple[str, ...] = EFFORTS  # The levels that the model accepts.
     takes_cache_key: bool = False
     session_header: str = ""  # It keeps a session on the machine that holds its cache.
@@ -132,9 +134,9 @@ class Dialect:
     # Chat Completions.
     cap_field: str = "max_tokens"
     effort_field: str = "reasoning_effort"  # A dot nests it. Empty if the model takes no level.
-    thinking_on: Mapping[str, Any] = field(factory=dict)  # Sent with every level but "none".
-    thinking_off: Mapping[str, Any] = field(factory=dict)  # If set, sent in place of "none".
-    with_tools: Mapping[str, Any] = field(factory=dict)  # Sent whenever tools are.
+    thinking_on: Mapping[str, Any] = _NOTHING  # Sent with every level but "none".
+    thinking_off: Mapping[str, Any] = _NOTHING  # If set, sent in place of "none".
+    with_tools: Mapping[str, Any] = _NOTHING  # Sent whenever tools are.
     asks_for_usage: bool = True
     marks_cache: bool = False  # The model caches only what a request marks.
     echoes_reasoning: bool = True
@@ -156,8 +158,7 @@ class Dialect:
     mantle_path: str = "/v1"  # Where Bedrock's Mantle endpoint serves the model.
 
 
-@frozen
-class Rule:
+class Rule(NamedTuple):
     vendors: tuple[str, ...]  # Empty for every server.
     models: str  # A pattern, searched for in the model's name.
     traits: Mapping[str, Any]  # Fields of `Dialect`.
@@ -181,11 +182,11 @@ RULES = (
     # Vendors.
     _rule(
         "openai azure",
-        api="responses",
         cap_field="max_completion_tokens",
         takes_cache_key=True,
         echoes_reasoning=False,
     ),
+    _rule("azure", api="responses"),
     _rule(
         "azure",
         "deepseek|llama|mistral|codestral|grok|kimi|phi-|cohere|gpt-oss",
@@ -193,7 +194,6 @@ RULES = (
         cap_field="max_tokens",
         takes_cache_key=False,
     ),
-    _rule("anthropic", api="anthropic"),
     _rule("azure bedrock vertex", "claude", api="anthropic"),
     _rule("bedrock vertex", _GPT + "(?!oss)", api="responses"),
     _rule("bedrock", _GPT + "(?!oss)|gemma-4|grok", mantle_path="/openai/v1"),
@@ -304,5 +304,5 @@ def dialect_of(vendor: str, model: str) -> Dialect:
     dialect = Dialect()
     for rule in RULES:
         if (not rule.vendors or vendor in rule.vendors) and re.search(rule.models, model.lower()):
-            dialect = evolve(dialect, **rule.traits)
+            dialect = dialect._replace(**rule.traits)
     return dialect

@@ -29,6 +29,8 @@ REFUSALS = [
     (400, "At least one of the image dimensions exceed max allowed size: 8000 pixels"),
     (404, "No endpoints found that support image input"),
     (500, "image input is not supported"),
+    (500, "failed to process inputs: image: unknown format"),
+    (403, "Your input was flagged"),
     (400, "messages[0].content must be a string"),
     (413, "Request Entity Too Large"),
 ]

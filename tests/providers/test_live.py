@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rho_fsm import Agent, Policy
+from rho_fsm import Agent, Policy, RunError
 from tests.providers.rig import every_api
 from tests.support.llama import serving
 
@@ -59,6 +59,14 @@ def test_a_tool_is_called_and_its_result_is_used(llama, api):
     assert "17" in agent.run_sync("Is it warm? Tell me the temperature in one sentence.").text
 
 
+@every_api
+def test_a_session_goes_on_after_a_text_only_model_refuses_an_image(llama, api):
+    agent, _ = watched(llama, api)
+    with pytest.raises(RunError, match="has an image attached"):
+        agent.run_sync("What is this?", images=[b"\x89PNG\r\n\x1a\n"])
+    assert agent.run_sync("Say OK.").text
+
+
 @pytest.fixture(scope="module")
 def cramped(gguf_file):
     with serving(gguf_file, 512) as server:
@@ -78,7 +86,7 @@ def test_a_real_overflow_is_compacted_and_retried(cramped, api):
 
 LOCAL_PROGRAM = """
 import sys
-from rho_fsm import Agent, Policy
+from rho_fsm import Agent, Policy, RunError
 from rho_fsm.providers import _local
 
 for name in sys.argv[1:]:

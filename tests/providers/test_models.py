@@ -1,6 +1,5 @@
 """What differs between models: effort, output cap, window and price."""
 
-import attrs
 import pytest
 
 from rho_fsm import Agent, Policy, Price
@@ -16,7 +15,7 @@ from tests.support.wire import chunk, sse
 
 def test_every_rule_names_real_vendors_traits_and_levels():
     for rule in RULES:
-        efforts = list(attrs.evolve(Dialect(), **rule.traits).efforts)
+        efforts = list(Dialect(**rule.traits).efforts)
         assert efforts == [level for level in EFFORTS if level in efforts] != []
         assert {*rule.vendors} <= {*VENDORS, *CLOUDS}
 

@@ -85,6 +85,10 @@ def test_an_empty_object_ahead_of_the_arguments_is_dropped(repeated):
     assert streamed_calls(fragments("{}")) == {(0, "f"): "{}"}
 
 
+def test_two_calls_without_arguments_stay_two_though_they_share_an_id():
+    assert fragments("{}", "{}", name="f").calls == [("f", {}), ("f", {})]
+
+
 @every_api
 @pytest.mark.parametrize(
     ("text", "arguments"),
