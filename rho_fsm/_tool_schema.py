@@ -1,5 +1,6 @@
 """What providers demand of a tool's name and schema, wherever the tool comes from."""
 
+import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -30,3 +31,49 @@ def name_problems(given: Iterable[str], known: Collection[str], needed: Iterable
         takes = ", ".join(known) or "none"
         problems.append(f"unknown argument {', '.join(unknown)} (this tool takes: {takes})")
     return problems
+
+
+def plain_object(original: dict[str, Any]) -> dict[str, Any]:
+    """Providers want a plain object at the root, so alternatives there become optional fields."""
+    schema = copy.deepcopy(original)
+    parts = [schema, *schema.pop("allOf", ())]
+    if "$ref" in schema:
+        parts.append({"$ref": schema.pop("$ref")})
+    parts = [_resolved(part, schema) for part in parts]
+    options = [
+        _resolved(part, schema) for key in ("anyOf", "oneOf") for part in schema.pop(key, ())
+    ]
+    forms: dict[str, list[Any]] = {}
+    for part in parts + options:
+        _check_fields(part)
+        for name, form in (part.get("properties") or {}).items():
+            if form not in forms.setdefault(name, []):
+                forms[name].append(form)
+    required = [name for part in parts for name in part.get("required") or ()]
+    for key in ("$schema", "enum", "not"):
+        schema.pop(key, None)
+    schema |= {
+        "type": "object",
+        "properties": {k: v[0] if len(v) == 1 else {"anyOf": v} for k, v in forms.items()},
+        "required": list(dict.fromkeys(required)),
+    }
+    declare_items(schema)
+    return schema
+
+
+def _resolved(part: Any, root: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(part, dict) and "$ref" in part:
+        steps, part = str(part["$ref"]).split("/")[1:], root
+        for step in steps:
+            part = part.get(step) if isinstance(part, dict) else None
+    return part if isinstance(part, dict) else {}
+
+
+def _check_fields(part: dict[str, Any]) -> None:
+    properties, required = part.get("properties") or {}, part.get("required") or []
+    if not isinstance(properties, dict) or not all(
+        isinstance(form, dict | bool) for form in properties.values()
+    ):
+        raise TypeError('"properties" must map each name to a schema')
+    if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
+        raise TypeError('"required" must be a list of names')

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from attrs import evolve
+
 from rho_fsm import limits
 from rho_fsm._text import describe, plain
-from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH, declare_items, name_problems
+from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.messages import Image, ToolOutput
-from rho_fsm.model import ToolSpec
-from rho_fsm.tools import Tool, ToolContext, to_tool
+from rho_fsm.tools import Tool, ToolContext, external_tool, to_tool
 
 try:
     import anyio
@@ -158,21 +159,14 @@ class _Connection:
         await asyncio.wait([self._holder])
 
     def tool(self, listed: types.Tool, name: str, guarded: bool, timeout: float | None) -> Tool:
-        schema = _acceptable(listed.input_schema)
-
-        def validate(arguments: dict[str, Any]) -> str | None:
-            # The rest is the server's to judge.
-            return "; ".join(name_problems(arguments, arguments, schema["required"])) or None
-
         async def invoke(arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
             return await self._call(listed.name, arguments, ctx)
 
-        return Tool(
-            spec=ToolSpec(name, listed.description or listed.title or "", schema),
-            validate=validate,
-            invoke=invoke,
-            needs_approval=guarded,
-            timeout=timeout,
+        declared = external_tool(
+            name, listed.description or listed.title or "", listed.input_schema
+        )
+        return evolve(
+            declared, external=False, invoke=invoke, needs_approval=guarded, timeout=timeout
         )
 
     async def _call(self, name: str, arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
@@ -218,41 +212,6 @@ def _legal_names(names: list[str], prefix: str) -> dict[str, str]:
         taken.add(changed)
         legal[name] = changed
     return legal
-
-
-def _acceptable(original: dict[str, Any]) -> dict[str, Any]:
-    """Providers want a plain object at the root, so alternatives there become optional fields."""
-    schema: dict[str, Any] = plain(original)
-    parts = [schema, *schema.pop("allOf", ())]
-    if "$ref" in schema:
-        parts.append({"$ref": schema.pop("$ref")})
-    parts = [_resolved(part, schema) for part in parts]
-    options = [
-        _resolved(part, schema) for key in ("anyOf", "oneOf") for part in schema.pop(key, ())
-    ]
-    forms: dict[str, list[Any]] = {}
-    for part in parts + options:
-        for name, form in (part.get("properties") or {}).items():
-            if form not in forms.setdefault(name, []):
-                forms[name].append(form)
-    required = [name for part in parts for name in part.get("required") or ()]
-    for key in ("$schema", "enum", "not"):
-        schema.pop(key, None)
-    schema |= {
-        "type": "object",
-        "properties": {k: v[0] if len(v) == 1 else {"anyOf": v} for k, v in forms.items()},
-        "required": list(dict.fromkeys(required)),
-    }
-    declare_items(schema)
-    return schema
-
-
-def _resolved(part: Any, root: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(part, dict) and "$ref" in part:
-        steps, part = str(part["$ref"]).split("/")[1:], root
-        for step in steps:
-            part = part.get(step) if isinstance(part, dict) else None
-    return part if isinstance(part, dict) else {}
 
 
 def _output(result: types.CallToolResult) -> ToolOutput:

@@ -1,8 +1,9 @@
 """Tools: what a model may call, made from plain functions, and a set for work in a folder."""
 
 from rho_fsm.messages import ToolOutput
+from rho_fsm.tools._external import external_tool
 from rho_fsm.tools._function import ToolOptions, to_tool, tool
-from rho_fsm.tools._output import output_tool
+from rho_fsm.tools._output import output_tool, takes_prose
 from rho_fsm.tools._todo import keep_todos, todos_of
 from rho_fsm.tools._tool import Tool, ToolContext
 from rho_fsm.tools._workspace import (
@@ -19,9 +20,11 @@ __all__ = [
     "ToolContext",
     "ToolOptions",
     "ToolOutput",
+    "external_tool",
     "keep_todos",
     "output_tool",
     "preview_change",
+    "takes_prose",
     "to_tool",
     "todos_of",
     "tool",

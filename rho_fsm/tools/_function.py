@@ -17,7 +17,7 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.tools._signature import layers, signature_of
-from rho_fsm.tools._tool import Tool, ToolContext
+from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,7 +32,7 @@ _MEANT = {
 class ToolOptions(TypedDict, total=False):
     name: str
     description: str
-    needs_approval: bool
+    needs_approval: bool | ApprovalCheck
     exclusive: bool
     idempotent: bool
     timeout: float | None
@@ -48,7 +48,8 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     Args:
         name: What the model calls it. By default, the function's name.
         description: What the model is told of it. By default, the docstring.
-        needs_approval: Each call waits for `approve` or `deny`.
+        needs_approval: Each call waits for `approve` or `deny`. A function of the call and its
+            `ToolContext`, sync or async, decides that for each call.
         exclusive: A batch that includes it runs one call at a time, in order.
         idempotent: A call that a crash interrupted may run again.
         timeout: Seconds after which a call ends with an error.
@@ -56,7 +57,7 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     if unknown := options.keys() - ToolOptions.__annotations__.keys():
         known = ", ".join(ToolOptions.__annotations__)
         raise ConfigError(f"@tool has no option '{min(unknown)}': use {known}")
-    for flag in ("needs_approval", "exclusive", "idempotent"):
+    for flag in ("exclusive", "idempotent"):
         if callable(options.get(flag)):
             raise ConfigError(f"{flag} is True or False; before_tool_call can judge each call")
     if fn is None:
@@ -97,7 +98,15 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
         return _as_output(value)
 
     spec = ToolSpec(name, options.pop("description", signature.description), signature.schema)
-    return Tool(spec=spec, validate=signature.validate, invoke=invoke, **options)
+    if callable(check := options.get("needs_approval")):
+        options |= {"needs_approval": True, "approval_check": check}
+    return Tool(
+        spec=spec,
+        validate=signature.validate,
+        invoke=invoke,
+        received=signature.received,
+        **options,
+    )
 
 
 def _as_output(value: Any) -> ToolOutput:

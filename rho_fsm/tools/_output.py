@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from rho_fsm._tool_schema import name_problems
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
+from rho_fsm.tools._canonical import canonical
 from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext
 
@@ -38,8 +40,33 @@ def output_tool(output_type: Any) -> tuple[Tool, Callable[[dict[str, Any]], Any]
     def value_of(arguments: dict[str, Any]) -> Any:
         return shape.read(arguments["value"] if boxed else arguments)
 
+    def received(arguments: dict[str, Any]) -> dict[str, Any]:
+        value = canonical(value_of(arguments))
+        return value if isinstance(value, dict) and not boxed else {"value": value}
+
     spec = ToolSpec(NAME, _DESCRIPTION, object_schema(root, definitions))
-    return Tool(spec=spec, validate=validate, invoke=_accept, idempotent=True), value_of
+    made = Tool(spec=spec, validate=validate, invoke=_accept, received=received, idempotent=True)
+    return made, value_of
+
+
+def takes_prose(output_type: Any) -> bool:
+    """Whether the type is a union with `str`, so that a plain answer is a valid result.
+
+    A `str` with constraints does not count, since nothing would check a plain answer against them.
+    """
+    members = _members(output_type)
+    return len(members) > 1 and str in members
+
+
+def _members(hint: Any) -> list[Any]:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return [member for part in parts for member in _members(part)]
+    if origin is Annotated and all(isinstance(note, str) for note in parts[1:]):
+        return _members(parts[0])
+    if type(hint).__name__ == "TypeAliasType":  # From typing, or from typing_extensions.
+        return _members(hint.__value__)
+    return [hint]
 
 
 async def _accept(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:

@@ -27,7 +27,9 @@ class Shape:
                 self._decode = adapter.validate_json
             else:
                 self.schema = _share(partial(_msgspec_schema, hint, definitions), definitions)
-                self._decode = msgspec.json.Decoder(hint, dec_hook=_custom_value).decode
+                self._decode = msgspec.json.Decoder(
+                    hint, strict=False, dec_hook=_custom_value
+                ).decode
         except NameError as error:
             raise ConfigError(f"{subject}: {error}. Define that type at module level") from error
         except Exception as error:  # Each library has errors of its own.

@@ -15,6 +15,7 @@ import msgspec
 
 from rho_fsm._tool_schema import name_problems
 from rho_fsm.errors import ConfigError
+from rho_fsm.tools._canonical import canonical
 from rho_fsm.tools._docstring import read_docstring
 from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import ToolContext
@@ -37,6 +38,7 @@ class Signature:
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._shapes: dict[str, Shape] = {}
         self._required: list[str] = []
+        self._defaults: dict[str, Any] = {}  # As JSON data.
         self._contexts: list[str] = []
         self._positional: dict[str, Any] = {}  # Positional-only parameters, with their defaults.
         self.description, notes = read_docstring(_docstring(fn))
@@ -56,6 +58,8 @@ class Signature:
             if parameter.default is parameter.empty:
                 self._required.append(parameter.name)
             else:
+                if _has_json_form(parameter.default):
+                    self._defaults[parameter.name] = canonical(parameter.default)
                 with suppress(TypeError, ValueError):  # A sentinel, say: optional all the same.
                     shape.schema["default"] = msgspec.json.decode(
                         msgspec.json.encode(parameter.default)
@@ -74,6 +78,11 @@ class Signature:
             if key in self._shapes and (problem := self._shapes[key].problem(value, key)):
                 problems.append(problem)
         return "; ".join(problems) or None
+
+    def received(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        values = {key: self._shapes[key].read(value) for key, value in arguments.items()}
+        result: dict[str, Any] = canonical(self._defaults | values)
+        return result
 
     def bind(
         self, fn: Callable[..., Any], arguments: dict[str, Any], context: ToolContext
@@ -99,6 +108,13 @@ def signature_of(fn: Callable[..., Any], name: str) -> Signature:
     if found is None:
         found = cache[key] = Signature(fn, name)
     return found
+
+
+def _has_json_form(default: Any) -> bool:
+    """False for a sentinel, whose text would differ from one process to the next."""
+    if isinstance(default, str):
+        return True
+    return default is not msgspec.UNSET and " at 0x" not in repr(default)
 
 
 def _docstring(fn: Callable[..., Any]) -> str:

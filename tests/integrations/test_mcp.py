@@ -13,8 +13,9 @@ pytest.importorskip("mcp")
 from mcp import Client
 
 from rho_fsm import Agent, Policy
+from rho_fsm._tool_schema import plain_object
 from rho_fsm.errors import ConfigError, MissingExtraError
-from rho_fsm.integrations.mcp import _acceptable, mcp_tools
+from rho_fsm.integrations.mcp import mcp_tools
 from rho_fsm.messages import Image
 from rho_fsm.tools import ToolContext
 from tests.tools.calling import CallsOnce, acall, until
@@ -183,7 +184,7 @@ def test_schemas_get_a_plain_object_at_the_root():
         {"properties": {"b": {"type": kind}}, "required": ["b"]} for kind in ("array", "null")
     ]
     schema = {"$schema": "draft", "$ref": "#/$defs/A", "$defs": definitions, "anyOf": options}
-    assert _acceptable(schema) == {
+    assert plain_object(schema) == {
         "type": "object",
         "properties": {
             "a": {"type": "string"},

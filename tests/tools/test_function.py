@@ -239,7 +239,7 @@ def generator():
         (lambda: lambda: 1, "<lambda>.*name="),
         (lambda: "draw", "must be a function"),
         (lambda: tool(draw, name="a b"), "tool name 'a b'"),
-        (lambda: tool(draw, needs_approval=bool), "True or False"),
+        (lambda: tool(draw, exclusive=bool), "True or False"),
         (lambda: tool(draw, timeout=0), "seconds above 0"),
         (lambda: tool(draw, timeout="5"), "seconds above 0"),
         (lambda: tool(draw, timeout=float("nan")), "seconds above 0"),

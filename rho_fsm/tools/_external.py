@@ -1,0 +1,63 @@
+"""Tools that a JSON schema declares, and that something other than this process runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rho_fsm._text import plain
+from rho_fsm._tool_schema import name_problems, plain_object
+from rho_fsm.errors import ConfigError, FormatError, ToolError
+from rho_fsm.messages import ToolOutput
+from rho_fsm.model import ToolSpec
+from rho_fsm.tools._canonical import canonical
+from rho_fsm.tools._function import to_tool
+from rho_fsm.tools._tool import Tool, ToolContext
+
+
+def external_tool(name: str, description: str, parameters: Mapping[str, Any]) -> Tool:
+    """Declare a tool that something else runs, such as a browser, a person or a long job.
+
+    A call to it pauses the run until it is answered with a `ToolOutput`.
+
+    Args:
+        name: What the model calls it.
+        description: What the model is told of it.
+        parameters: The JSON schema of its arguments, which describes an object.
+    """
+    if not isinstance(description, str):
+        raise ConfigError(f"the description of tool {name!r} must be a str")
+    schema = _checked(name, parameters)
+    defaults = {
+        key: form["default"]
+        for key, form in schema["properties"].items()
+        if isinstance(form, dict) and "default" in form
+    }
+
+    def validate(arguments: dict[str, Any]) -> str | None:
+        # The rest is for whatever runs the tool to judge.
+        return "; ".join(name_problems(arguments, arguments, schema["required"])) or None
+
+    async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
+        raise ToolError(f"{name} is an external tool, so it cannot run here")
+
+    return to_tool(
+        Tool(
+            spec=ToolSpec(name, description, schema),
+            validate=validate,
+            invoke=invoke,
+            received=lambda arguments: canonical(defaults | arguments),
+            external=True,
+        )
+    )
+
+
+def _checked(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    subject = f"the parameters of tool {name!r}"
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise ConfigError(
+            f"{subject} must be the JSON schema of an object, "
+            'such as {"type": "object", "properties": {}}'
+        )
+    try:
+        return plain_object(plain(dict(parameters)))
+    except (FormatError, TypeError) as error:
+        raise ConfigError(f"{subject} are not a valid JSON schema: {error}") from error
