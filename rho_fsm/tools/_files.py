@@ -4,9 +4,11 @@ import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
@@ -32,10 +34,16 @@ def locate(root: Path, path: str) -> Path:
     """The real place of a regular file in the workspace, which need not exist."""
     if "\0" in path:
         raise WorkspaceError("a path cannot hold a NUL character")
+    if (root / path).drive.lower() != root.drive.lower():  # Resolving it could reach a network.
+        raise WorkspaceError(f"{path} is outside the workspace: use a path inside it")
+    if Path(path).parts[:1] == ("~",) and path.startswith("~") and not (root / "~").exists():
+        raise WorkspaceError(f"{path} is in the home folder: use a path inside the workspace")
     file = Path(os.path.realpath(root / path))
     # At a loop of links realpath gives up, and may leave a later link unresolved.
     if not file.is_relative_to(root) or os.path.realpath(file) != str(file):
         raise WorkspaceError(f"{path} is outside the workspace: use a path inside it")
+    if os.path.basename(path) in ("", ".", ".."):  # Resolving has dropped this ending.
+        raise WorkspaceError(f"{path or 'an empty path'} names a folder: give the name of a file")
     with suppress(FileNotFoundError):
         mode = file.stat().st_mode
         if not stat.S_ISREG(mode):
@@ -128,22 +136,30 @@ class Change:
         existing = self.file.stat() if self.file.exists() else None
         if existing and not os.access(self.file, os.W_OK):
             raise WorkspaceError(f"{self.path} is read-only")
-        self.file.parent.mkdir(parents=True, exist_ok=True)
+        new_folders = list(takewhile(lambda folder: not folder.exists(), self.file.parents))
         draft = self.file.with_name(f".rho-{os.urandom(8).hex()}.tmp")
         try:
-            opener = partial(os.open, mode=0o600 if existing else 0o666)
-            with open(draft, "xb", opener=opener) as stream:
-                stream.write(self.after.encode())
-                stream.flush()
-                os.fsync(stream.fileno())
-            if existing:
-                with suppress(PermissionError, AttributeError):  # Not ours to give, or Windows.
-                    os.chown(draft, existing.st_uid, existing.st_gid)
-                shutil.copystat(self.file, draft)
-                os.utime(draft)
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            self._write(draft, existing)
             os.replace(draft, self.file)
-        finally:
-            draft.unlink(missing_ok=True)
+        except BaseException:  # The failure will say that nothing changed, so leave nothing.
+            for remove in (draft.unlink, *(folder.rmdir for folder in new_folders)):
+                with suppress(OSError):
+                    remove()
+            raise
+
+    def _write(self, draft: Path, existing: os.stat_result | None) -> None:
+        opener = partial(os.open, mode=0o600 if existing else 0o666)
+        with open(draft, "xb", opener=opener) as stream:
+            stream.write(self.after.encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+        if existing:
+            if sys.platform != "win32":
+                with suppress(PermissionError):  # The file is not ours to give.
+                    os.chown(draft, existing.st_uid, existing.st_gid)
+            shutil.copystat(self.file, draft)
+            os.utime(draft)
 
 
 def plan_write(root: Path, path: str, content: str) -> Change:

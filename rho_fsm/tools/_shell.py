@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rho_fsm._threads import in_thread
+from rho_fsm.errors import RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._tool import ToolContext
 
@@ -20,18 +21,25 @@ _TIDY_SECONDS = 0.5  # Between SIGTERM and SIGKILL.
 _KEY_VARIABLES = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN")  # By how the name ends.
 
 
+class CommandKilledError(RhoError):
+    """The command did not reach its own end, so nobody knows how much of its work it did."""
+
+
 async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext) -> ToolOutput:
     mark = f"RHO_FSM_COMMAND_{os.urandom(8).hex()}"
     inherited = {key: text for key, text in os.environ.items() if not key.endswith(_KEY_VARIABLES)}
-    shell = subprocess.Popen(
-        ["bash", "-c", command],
-        cwd=root,
-        env={**inherited, mark: "1"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
+    try:
+        shell = subprocess.Popen(
+            ["bash", "-c", command],
+            cwd=root,
+            env={**inherited, mark: "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        return ToolOutput(f"cannot run the command: {error}", is_error=True)
     assert shell.stdout
     with shell.stdout:
         output = _Output(shell.stdout.fileno(), ctx)
@@ -50,10 +58,11 @@ async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext
             _kill_all(shell.pid, mark)
         text = output.finish()
     status = shell.returncode
-    if status and not ending:
-        ending = f"Exit status {status}." if status > 0 else f"Ended by signal {-status}."
-    if ending:
-        return ToolOutput(f"{text}\n[{ending}]".lstrip("\n"), is_error=True)
+    if ending or status < 0:
+        ending = ending or f"Ended by signal {-status}."
+        raise CommandKilledError(f"outcome unknown\n{text}\n[{ending}]")
+    if status:
+        return ToolOutput(f"{text}\n[Exit status {status}.]".lstrip("\n"), is_error=True)
     return ToolOutput(text or "[No output.]")
 
 

@@ -1,6 +1,7 @@
 """The workspace tools, as the model sees them."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -28,12 +29,19 @@ def workspace_tools(root: str | os.PathLike[str], names: Iterable[str] | None = 
     """The tools `read`, `write`, `edit`, `bash` and `todo`, or those named, for work in `root`.
 
     The file tools stay inside `root`. `bash` starts there and is not confined.
+    On Windows there is no `bash`.
     """
     if isinstance(names, str):
         raise ConfigError(f"names takes a list: write names={names.split(',')}")
     workspace = _Workspace(root)
-    chosen = WORKSPACE_TOOLS if names is None else dict.fromkeys(names)
+    usable = [name for name in WORKSPACE_TOOLS if name != "bash" or sys.platform != "win32"]
+    chosen = usable if names is None else dict.fromkeys(names)
     for name in chosen:
+        if name == "bash" and name not in usable:
+            raise ConfigError(
+                "the tool `bash` needs a POSIX system, and cannot run on Windows: "
+                "leave it out, or run under WSL"
+            )
         if name not in WORKSPACE_TOOLS:
             raise ConfigError(
                 f"there is no workspace tool {name!r}: use {', '.join(WORKSPACE_TOOLS)}"
@@ -108,10 +116,7 @@ class _Workspace:
         """Run a command in a new shell in the workspace. It has no input, and background
         processes end when it does.
         """
-        try:
-            return await run_command(self._root, command, timeout, ctx)
-        except (OSError, ValueError) as error:
-            return ToolOutput(f"cannot run the command: {error}", is_error=True)
+        return await run_command(self._root, command, timeout, ctx)
 
     def _change(self, verb: str, plan: Callable[..., Change], path: str, *rest: Any) -> ToolOutput:
         try:

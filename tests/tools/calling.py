@@ -1,9 +1,14 @@
 import asyncio
+import sys
+
+import pytest
 
 from rho_fsm.messages import Text, ToolCall
 from rho_fsm.model import Reply
 from rho_fsm.tools import ToolContext
 from rho_fsm.tools._function import to_tool
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX system")
 
 
 async def acall(fn, context=None, /, **arguments):

@@ -10,7 +10,7 @@ import pytest
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools import _files, _lines, workspace_tools
 from rho_fsm.tools._workspace import preview_change
-from tests.tools.calling import call
+from tests.tools.calling import call, posix_only
 
 BOM = b"\xef\xbb\xbf"
 
@@ -29,6 +29,7 @@ def use(file):
     return use
 
 
+@posix_only
 def test_the_tools_that_change_things_are_exclusive_and_need_approval(tmp_path):
     tools = workspace_tools(tmp_path)
     assert [t.name for t in tools if t.exclusive and t.needs_approval] == ["write", "edit", "bash"]
@@ -88,6 +89,7 @@ CALLS = [("read", {}), ("write", {"content": "x"}), ("edit", {"old": "s", "new":
 
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
+@posix_only
 def test_paths_stay_inside_the_workspace(file, use, tmp_path, name, arguments):
     outside = tmp_path / "root-other"
     outside.write_text("s")
@@ -102,11 +104,24 @@ def test_paths_stay_inside_the_workspace(file, use, tmp_path, name, arguments):
 
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
-def test_only_regular_files_are_opened(file, use, name, arguments):
+@posix_only
+def test_a_pipe_is_not_opened(file, use, name, arguments):
     os.mkfifo(file)
     assert "a pipe" in use(name, **arguments).text
-    assert "a folder" in use(name, ".", **arguments).text
+
+
+@pytest.mark.parametrize(("name", "arguments"), CALLS)
+def test_a_path_that_is_not_that_of_a_file_in_the_workspace_changes_nothing(
+    file, use, name, arguments
+):
+    file.write_text("s")
+    file.with_name("folder").mkdir()
+    for path in ("folder", ".", "", "dir/", "dir/.", "dir/sub/..", "f/", "dir" + os.sep):
+        assert "a folder" in use(name, path, **arguments).text
     assert "NUL" in use(name, "a\0", **arguments).text
+    assert "home folder" in use(name, "~/notes", **arguments).text
+    assert "outside the workspace" in use(name, "../other", **arguments).text
+    assert (file.read_text(), sorted(os.listdir(file.parent))) == ("s", ["f", "folder"])
 
 
 def test_write_makes_folders_and_gives_the_diff_that_was_previewed(file, use):
@@ -137,13 +152,21 @@ def test_a_preview_shows_the_command_or_the_failure(file):
         (b"a\nb\r\nc\nd\ne", b"a\nb\r\nc\nX\nY\ne"),
     ],
 )
-def test_a_change_keeps_line_ends_bom_mode_and_links(file, use, name, arguments, before, after):
+def test_a_change_keeps_line_ends_and_bom(file, use, name, arguments, before, after):
     file.write_bytes(before)
+    use(name, **arguments)
+    assert file.read_bytes() == after
+
+
+@posix_only
+@pytest.mark.parametrize(("name", "arguments"), CALLS[1:])
+def test_a_change_keeps_mode_and_links(file, use, name, arguments):
+    file.write_text("s")
     file.chmod(0o750)
     os.utime(file, (0, 0))
     file.with_name("link").symlink_to("f")
     assert use(name, "link", **arguments).details["path"] == "f"
-    assert file.read_bytes() == after
+    assert file.read_text() == "x"
     assert file.stat().st_mode & 0o777 == 0o750
     assert file.stat().st_mtime > 0
     assert file.with_name("link").is_symlink()
@@ -179,6 +202,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(file, use, monkeypa
     file.write_text("old")
     monkeypatch.setattr(os, "fsync", full)
     assert use("write", content="new").text == "f: No space left on device"
+    assert use("write", "a/b/c", content="new").is_error
     assert (file.read_text(), os.listdir(file.parent)) == ("old", ["f"])
 
 
@@ -186,6 +210,29 @@ def test_a_file_past_the_limit_is_refused(file, use):
     file.touch()
     os.truncate(file, _files.CHANGED_FILE_BYTES + 1)
     assert "too large" in use("edit", old="a", new="b").text
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("edit", {"old": "mid", "new": "MID"}),
+        ("edit", {"old": "far\n", "new": "FAR\n", "replace_all": True}),
+        ("write", {"content": "short\n"}),
+    ],
+)
+def test_a_change_to_a_file_of_short_lines_takes_a_small_multiple_of_its_size(
+    file, use, name, arguments, end
+):
+    lines = ["far", *["ab"] * 150_000, "mid", *["ab"] * 150_000, "far", ""]
+    size = file.write_bytes(end.join(lines).encode())
+    tracemalloc.start()
+    output = use(name, **arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not output.is_error
+    assert name == "write" or len(output.details["diff"]) < 200
+    assert peak < 12 * size
 
 
 def test_edits_from_several_agents_all_land(file, use):
@@ -199,13 +246,15 @@ def test_edits_from_several_agents_all_land(file, use):
 @pytest.mark.parametrize("matched_lines", [0, 1000])
 def test_diffs_apply_as_patches(file, monkeypatch, matched_lines):
     monkeypatch.setattr(_lines, "_MATCHED_LINES", matched_lines)
+    monkeypatch.setattr(_lines, "_BATCH_LINES", 7)
+    monkeypatch.setattr(_lines, "_BLOCK_CHARS", 4)
     draw = random.Random(1)
     for _ in range(15):
         before = "".join(draw.choices("ab\n\n", k=80))
         after = (
             "".join(c if draw.random() < 0.95 else draw.choice(["", "x\n"]) for c in before) + "z"
         )
-        file.write_text(before)
+        file.write_bytes(before.encode())
         diff = _lines.unified_diff(before, after, "f")
-        subprocess.run(["git", "apply"], input=diff, text=True, cwd=file.parent, check=True)
+        subprocess.run(["git", "apply"], input=diff.encode(), cwd=file.parent, check=True)
         assert file.read_text() == after

@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 
 from rho_fsm.tools import ToolContext, workspace_tools
-from tests.tools.calling import acall, call, until
+from rho_fsm.tools._shell import CommandKilledError
+from tests.tools.calling import acall, call, posix_only, until
+
+pytestmark = posix_only
 
 
 @pytest.fixture
@@ -39,8 +42,14 @@ def test_all_output_is_streamed_and_its_ends_are_kept(bash):
 def test_a_stalled_reader_holds_back_output_but_not_the_time_limit(bash):
     updates = []
     context = ToolContext(deps=None, update=updates.append, caught_up=asyncio.Event().wait)
-    assert "Timed out after 0.2 seconds" in call(bash, context, command="yes", timeout=0.2).text
+    with pytest.raises(CommandKilledError, match=r"Timed out after 0\.2 seconds"):
+        call(bash, context, command="yes", timeout=0.2)
     assert len("".join(updates)) < 2_000_000
+
+
+def test_a_killed_command_has_an_unknown_outcome_and_keeps_its_output(bash):
+    with pytest.raises(CommandKilledError, match=r"(?s)outcome unknown.paid.*Ended by signal 9"):
+        call(bash, command="echo paid; kill -9 $$")
 
 
 def is_running(pid):
@@ -73,9 +82,12 @@ def test_no_process_is_left_behind(bash, tmp_path, ending):
         if ending == "cancel":
             task.cancel()
             await asyncio.wait([task])
+        elif ending == "stop":
+            context.stopping = True
+            with pytest.raises(CommandKilledError, match="Stopped"):
+                await task
         else:
-            context.stopping = ending == "stop"
-            assert (await task).is_error == context.stopping
+            assert not (await task).is_error
         pids = (tmp_path / "pids").read_text().split()
         assert len(pids) == 3
         await until(lambda: not any(map(is_running, pids)))
