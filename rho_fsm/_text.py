@@ -1,6 +1,7 @@
 """Making outside values safe to store, send and show."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,8 +17,17 @@ def mend(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-def plain(value: Any, _depth: int = 0) -> Any:
-    """Copy `value` as JSON data with mended text. What JSON has no form for becomes its `str`."""
+def _model_or_text(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # A pydantic model.
+        return value.model_dump(mode="json")
+    return float(value) if isinstance(value, float) else str(value)
+
+
+def plain(value: Any, _depth: int = 0, convert: Callable[[Any], Any] = _model_or_text) -> Any:
+    """Copy `value` as JSON data with mended text.
+
+    What JSON has no form for goes through `convert`, and by default becomes its `str`.
+    """
     if _depth > limits.JSON_DEPTH:
         raise FormatError(f"JSON is nested more than {limits.JSON_DEPTH} levels deep")
     kind = type(value)
@@ -28,16 +38,13 @@ def plain(value: Any, _depth: int = 0) -> Any:
     if kind is float:
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {str(plain(key)): plain(item, _depth + 1) for key, item in value.items()}
+        return {
+            str(plain(key, 0, convert)): plain(item, _depth + 1, convert)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [plain(item, _depth + 1) for item in value]
-    return plain(msgspec.to_builtins(value, enc_hook=_builtin), _depth + 1)
-
-
-def _builtin(value: Any) -> Any:
-    if hasattr(value, "model_dump"):  # A pydantic model.
-        return value.model_dump(mode="json")
-    return float(value) if isinstance(value, float) else str(value)
+        return [plain(item, _depth + 1, convert) for item in value]
+    return plain(msgspec.to_builtins(value, enc_hook=convert), _depth + 1, convert)
 
 
 def text_of(value: Any) -> str:

@@ -11,7 +11,7 @@ import hashlib
 import json
 import math
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from decimal import Decimal
 from typing import Any
 
@@ -38,7 +38,7 @@ def canonical(value: Any) -> Any:
         return dict(sorted({_key(key): canonical(item) for key, item in value.items()}.items()))
     if isinstance(value, Set):
         return sorted(map(canonical, value), key=json.dumps)
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, list | tuple | deque | Iterator):
         return [canonical(item) for item in value]
     if hasattr(value, "get_secret_value"):  # Its text is all stars, and its value must not be kept.
         return hashlib.sha256(repr(value.get_secret_value()).encode()).hexdigest()

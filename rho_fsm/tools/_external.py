@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rho_fsm._text import plain
-from rho_fsm._tool_schema import name_problems, plain_object
+from rho_fsm._tool_schema import located, name_problems, plain_object, read_against, summary
 from rho_fsm.errors import ConfigError, FormatError, ToolError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
@@ -31,10 +31,19 @@ def external_tool(name: str, description: str, parameters: Mapping[str, Any]) ->
         for key, form in schema["properties"].items()
         if isinstance(form, dict) and "default" in form
     }
+    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
 
     def validate(arguments: dict[str, Any]) -> str | None:
-        # The rest is for whatever runs the tool to judge.
-        return "; ".join(name_problems(arguments, arguments, schema["required"])) or None
+        known = schema["properties"] if is_closed else arguments
+        if problems := name_problems(arguments, known, schema["required"]):
+            return summary(problems)
+        faults = read_against(plain(arguments), schema, schema).faults
+        return summary([located(fault.path, fault.text) for fault in faults])
+
+    def received(arguments: dict[str, Any]) -> dict[str, Any]:
+        converted = read_against(plain(arguments), schema, schema).value
+        result: dict[str, Any] = canonical(defaults | converted)
+        return result
 
     async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
         raise ToolError(f"{name} is an external tool, so it cannot run here")
@@ -44,7 +53,7 @@ def external_tool(name: str, description: str, parameters: Mapping[str, Any]) ->
             spec=ToolSpec(name, description, schema),
             validate=validate,
             invoke=invoke,
-            received=lambda arguments: canonical(defaults | arguments),
+            received=received,
             external=True,
         )
     )

@@ -3,19 +3,18 @@
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable, Iterable
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from attrs import evolve
-
-from rho_fsm._text import describe, text_of
+from rho_fsm._text import describe
 from rho_fsm._threads import in_thread
 from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH
 from rho_fsm.errors import ConfigError
-from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
+from rho_fsm.tools._results import as_output, collect
 from rho_fsm.tools._signature import layers, signature_of
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
 
@@ -90,12 +89,12 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
     async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
         call = signature.bind(fn, arguments, context)
         try:
-            value = call() if is_async else await in_thread(call)
+            value = call() if is_async else await in_thread(partial(_settled, call))
             if inspect.isawaitable(value):  # Also from a sync decorator on an async function.
                 value = await value
+            return as_output(await collect(value) if _is_stream(value) else value)
         except SystemExit as error:  # It would end the event loop.
             raise RuntimeError(f"the tool raised {describe(error)}") from error
-        return _as_output(value)
 
     spec = ToolSpec(name, options.pop("description", signature.description), signature.schema)
     if callable(check := options.get("needs_approval")):
@@ -109,12 +108,14 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
     )
 
 
-def _as_output(value: Any) -> ToolOutput:
-    if isinstance(value, ToolOutput):
-        return value if type(value.text) is str else evolve(value, text=text_of(value.text))
-    if isinstance(value, Image):
-        return ToolOutput("", images=[value])
-    return ToolOutput(text_of(value))
+def _settled(call: Callable[[], Any]) -> Any:
+    """Call a sync tool, and read its result on the same thread, which a cursor may insist on."""
+    value = call()
+    return value if inspect.isawaitable(value) or _is_stream(value) else as_output(value)
+
+
+def _is_stream(value: Any) -> bool:
+    return isinstance(value, AsyncIterable) and not isinstance(value, Iterable)
 
 
 def _stand_in(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from rho_fsm._tool_schema import name_problems
+from rho_fsm._tool_schema import name_problems, summary
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.tools._canonical import canonical
+from rho_fsm.tools._hints import aliased
 from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext
 
@@ -35,7 +36,9 @@ def output_tool(output_type: Any) -> tuple[Tool, Callable[[dict[str, Any]], Any]
     def validate(arguments: dict[str, Any]) -> str | None:
         if problems := name_problems(arguments, arguments if takes_extras else known, needed):
             return "; ".join(problems)
-        return shape.problem(arguments["value"], "value") if boxed else shape.problem(arguments, "")
+        if boxed:
+            return summary(shape.problems(arguments["value"], ("value",)))
+        return summary(shape.problems(arguments))
 
     def value_of(arguments: dict[str, Any]) -> Any:
         return shape.read(arguments["value"] if boxed else arguments)
@@ -64,8 +67,8 @@ def _members(hint: Any) -> list[Any]:
         return [member for part in parts for member in _members(part)]
     if origin is Annotated and all(isinstance(note, str) for note in parts[1:]):
         return _members(parts[0])
-    if type(hint).__name__ == "TypeAliasType":  # From typing, or from typing_extensions.
-        return _members(hint.__value__)
+    if not hasattr(hint, "__supertype__") and (meant := aliased(hint)) is not None:
+        return _members(meant)
     return [hint]
 
 

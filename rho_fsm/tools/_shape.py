@@ -1,61 +1,94 @@
-"""A type hint as a JSON Schema, and as a reader of values that fit it."""
+"""A type hint as a JSON Schema, and as a reader of values that fit it.
 
-import sys
+One library both describes and validates a hint, at every depth. That is msgspec, which is loaded
+already, if it would honour all that the hint says. Otherwise it is pydantic.
+"""
+
+import dataclasses
+import re
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import PurePath
-from typing import Annotated, Any, TypeAlias, get_args, get_origin
+from typing import Any, Protocol, TypeAlias, get_args, get_origin
 
+import attrs
 import msgspec
 
 from rho_fsm._text import describe, plain
-from rho_fsm._tool_schema import declare_items
+from rho_fsm._tool_schema import Path, declare_items, located, read_against
 from rho_fsm.errors import ConfigError
+from rho_fsm.tools import _hints
 
 Schema: TypeAlias = dict[str, Any]
+
+
+class _Type(Protocol):
+    """A hint in the hands of one library."""
+
+    converts_scalars: bool
+    refuses_unknown_fields: bool
+
+    def schema(self, ref_prefix: str) -> Schema: ...
+    def decode(self, data: bytes) -> Any: ...
+    def explain(self, error: Exception, value: Any, path: Path) -> list[str] | None:
+        """The library's error in words for the model, or None if the error is not its own."""
+
+
+class InvalidValueError(ValueError):
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__("; ".join(problems))
+        self.problems = problems
 
 
 class Shape:
     """`schema` describes the type, and refers to what it adds to `definitions`."""
 
     def __init__(self, hint: Any, definitions: Schema, subject: str) -> None:
-        self._decode: Callable[[bytes], Any]
         try:
-            if _is_pydantic(hint):
-                adapter = _adapter(hint)
-                self.schema = _share(partial(_pydantic_schema, adapter), definitions)
-                self._decode = adapter.validate_json
-            else:
-                self.schema = _share(partial(_msgspec_schema, hint, definitions), definitions)
-                self._decode = msgspec.json.Decoder(
-                    hint, strict=False, dec_hook=_custom_value
-                ).decode
+            self._type = _choose_library(hint)
+            self.schema, own = _share(self._type.schema, definitions)
         except NameError as error:
             raise ConfigError(f"{subject}: {error}. Define that type at module level") from error
         except Exception as error:  # Each library has errors of its own.
             raise ConfigError(
-                f"{subject} has a type that a model cannot write ({error}). Use JSON's types, "
-                "an enum, a Literal, a dataclass, a TypedDict, or an attrs or pydantic class. "
-                "A tool gets objects of your own from ToolContext.deps"
+                f"{subject} has a type that a model cannot write ({_cause(error)}). Use JSON's "
+                "types, an enum, a Literal, a dataclass, a TypedDict, or an attrs or pydantic "
+                "class. A tool gets objects of your own from ToolContext.deps"
             ) from error
-        if get_origin(hint) is Annotated:
-            for note in get_args(hint)[1:]:
-                if isinstance(note, str):
-                    self.schema.setdefault("description", note)
+        self._root = {"$defs": own}
+        for note in _hints.notes_of(hint):
+            if isinstance(note, str):
+                self.schema.setdefault("description", note)
 
-    def read(self, value: Any) -> Any:
-        """Build a typed value that shares nothing with `value`."""
-        return self._decode(msgspec.json.encode(plain(value)))
-
-    def problem(self, value: Any, path: str) -> str | None:
+    def read(self, value: Any, path: Path = ()) -> Any:
+        """Build a typed value that shares nothing with `value`, or raise `InvalidValueError`."""
+        value, library = plain(value), self._type
+        reading = read_against(value, self.schema, self._root, scalars=not library.converts_scalars)
+        # What the library would let through. It reports all other faults itself.
+        unseen = ("misread",) if library.refuses_unknown_fields else ("misread", "unknown")
+        problems = [
+            located(path + fault.path, fault.text)
+            for fault in reading.faults
+            if fault.kind in unseen
+        ]
+        if reading.converted and library.converts_scalars and not problems:
+            with suppress(Exception):  # A validator of the user's may want it as it was sent.
+                return library.decode(msgspec.json.encode(value))
         try:
-            self.read(value)
-        except msgspec.ValidationError as error:
-            what, _, inner = str(error).partition(" - at `$")
-            return _located(path + inner.removesuffix("`"), what)
-        except Exception as error:  # From pydantic, or from the user's own checks.
-            return _explain(error, path)
-        return None
+            typed = library.decode(msgspec.json.encode(reading.value))
+        except Exception as error:  # Also from the user's own checks.
+            told = library.explain(error, reading.value, path) or [located(path, describe(error))]
+            raise InvalidValueError(told + problems) from error
+        if problems:
+            raise InvalidValueError(problems)
+        return typed
+
+    def problems(self, value: Any, path: Path = ()) -> list[str]:
+        try:
+            self.read(value, path)
+        except InvalidValueError as error:
+            return error.problems
+        return []
 
 
 def object_schema(schema: Schema, definitions: Schema) -> Schema:
@@ -64,71 +97,102 @@ def object_schema(schema: Schema, definitions: Schema) -> Schema:
     return whole
 
 
-def _located(path: str, what: str) -> str:
-    return f"`{path.removeprefix('.')}`: {what}" if path else what
+def _choose_library(hint: Any) -> _Type:
+    if _suits_msgspec(hint):
+        with suppress(TypeError, ValueError):  # It has no union of two lists, for one.
+            return _MsgspecType(hint)
+    from rho_fsm.tools._pydantic import PydanticType
+
+    return PydanticType(hint)
 
 
-def _explain(error: Exception, path: str) -> str:
-    if not _is_pydantic(error) or not hasattr(error, "errors"):
-        return _located(path, describe(error))
-    return "; ".join(
-        _located(path + "".join(map(_path_step, item["loc"])), item["msg"])
-        for item in error.errors()
-    )
-
-
-def _path_step(key: str | int) -> str:
-    return f"[{key}]" if isinstance(key, int) else f".{key}"
-
-
-def _share(generate: Callable[[str], Schema], definitions: Schema, prefix: str = "") -> Schema:
-    """Move a schema's definitions to the tool's, renamed if two classes have one name."""
-    schema = generate(f"#/$defs/{prefix}")
-    own = {prefix + name: body for name, body in schema.pop("$defs", {}).items()}
-    if any(definitions.get(name, body) != body for name, body in own.items()):
-        return _share(generate, definitions, f"{prefix}Other")
-    definitions.update(own)
-    return schema
-
-
-def _is_pydantic(hint: Any) -> bool:
-    """Whether a model, a `Field` or another thing of pydantic's is anywhere in the hint."""
-    if "pydantic" not in sys.modules:
+def _suits_msgspec(hint: Any) -> bool:
+    """False if msgspec would take the hint, and yet pass over a check or a description in it."""
+    notes = _hints.notes_of(hint)
+    if any(map(_hints.is_pydantic, notes)):
         return False
-    origin = get_origin(hint) or hint
-    kind = origin if isinstance(origin, type) else type(origin)
-    return (
-        hasattr(kind, "__get_pydantic_core_schema__")
-        or kind.__module__.partition(".")[0] in ("pydantic", "pydantic_core", "annotated_types")
-        or any(map(_is_pydantic, get_args(hint)))
-    )
+    for part in _hints.walk(get_args(hint)[0] if notes else hint):
+        kind = get_origin(part) or part
+        if _hints.is_pydantic(kind) or (_hints.is_record(kind) and _is_built_with_care(part)):
+            return False
+        if any(isinstance(note, str) or _hints.is_pydantic(note) for note in _hints.notes_of(part)):
+            return False
+    return True
 
 
-def _adapter(hint: Any) -> Any:
-    return sys.modules["pydantic"].TypeAdapter(hint)
+def _is_built_with_care(hint: Any) -> bool:
+    """Whether a class needs more than to have its fields set, which is how msgspec builds it."""
+    kind, fields = get_origin(hint) or hint, _hints.fields_of(hint)
+    if _hints.has_pydantic_settings(kind) or any(_hints.is_pydantic(f.default) for f in fields):
+        return True
+    if attrs.has(kind):
+        return any(field.converter or not field.init for field in attrs.fields(kind))
+    if dataclasses.is_dataclass(kind):  # These differ by an InitVar, or a field with init=False.
+        return [f.name for f in dataclasses.fields(kind)] != [f.name for f in fields]
+    return False
 
 
-def _pydantic_schema(adapter: Any, ref_prefix: str) -> Schema:
-    return dict(adapter.json_schema(ref_template=ref_prefix + "{model}"))
+class _MsgspecType:
+    converts_scalars = False
+    refuses_unknown_fields = False
+
+    def __init__(self, hint: Any) -> None:
+        self._hint = hint
+        self._decoder = msgspec.json.Decoder(hint, dec_hook=_path_value)
+        self._first_schema = self._describe("#/$defs/")  # Raises for a class that it does not know.
+
+    def schema(self, ref_prefix: str) -> Schema:
+        return dict(self._first_schema) if ref_prefix == "#/$defs/" else self._describe(ref_prefix)
+
+    def _describe(self, ref_prefix: str) -> Schema:
+        template = ref_prefix + "{name}"
+        return msgspec.json.schema(self._hint, schema_hook=_path_schema, ref_template=template)
+
+    def decode(self, data: bytes) -> Any:
+        return self._decoder.decode(data)
+
+    def explain(self, error: Exception, value: Any, path: Path) -> list[str] | None:
+        if not isinstance(error, msgspec.ValidationError):
+            return None
+        what, _, inner = str(error).partition(" - at `$")
+        place = "".join(map(str, path)) + inner.removesuffix("`")
+        return [located((place.removeprefix("."),) if place else (), what)]
 
 
-def _msgspec_schema(hint: Any, definitions: Schema, ref_prefix: str) -> Schema:
-    hook = partial(_custom_schema, definitions)
-    return msgspec.json.schema(hint, schema_hook=hook, ref_template=ref_prefix + "{name}")
-
-
-def _custom_schema(definitions: Schema, kind: type) -> Schema:
-    if _is_pydantic(kind):
-        return _share(partial(_pydantic_schema, _adapter(kind)), definitions)
+def _path_schema(kind: type) -> Schema:
     if issubclass(kind, PurePath):
         return {"type": "string"}
     raise TypeError(f"{kind.__qualname__} has no JSON form")
 
 
-def _custom_value(kind: type, value: Any) -> Any:
-    if issubclass(kind, PurePath):
-        return kind(msgspec.convert(value, str))
-    try:
-        return _adapter(kind).validate_json(msgspec.json.encode(value))
-    except ValueError as error:
-        raise ValueError(_explain(error, "")) from None
+def _path_value(kind: type, value: Any) -> Any:
+    return kind(msgspec.convert(value, str))
+
+
+def _cause(error: Exception) -> str:
+    """pydantic's advice on an unknown class, to allow arbitrary types, does not help here."""
+    if unknown := re.search(r"schema for <class '(?:[^']*\.)?([^']+)'>", str(error)):
+        return f"{unknown[1]} has no JSON form"
+    return str(error).partition("\n")[0]
+
+
+def _share(
+    generate: Callable[[str], Schema], definitions: Schema, prefix: str = ""
+) -> tuple[Schema, Schema]:
+    """Add a schema's definitions to the tool's, renamed if two classes have one name."""
+    schema = generate(f"#/$defs/{prefix}")
+    own = {prefix + name: body for name, body in schema.pop("$defs", {}).items()}
+    for body in (schema, *own.values()):
+        _close(body)
+    if any(definitions.get(name, body) != body for name, body in own.items()):
+        return _share(generate, definitions, f"{prefix}Other")
+    definitions.update(own)
+    return schema, own
+
+
+def _close(schema: Schema) -> None:
+    """Say that a class takes only its fields. Anything more would be dropped, so it is refused."""
+    if "properties" in schema and "title" in schema:
+        schema.setdefault("additionalProperties", False)
+    if "prefixItems" in schema and not schema.get("items"):
+        schema.setdefault("maxItems", len(schema["prefixItems"]))

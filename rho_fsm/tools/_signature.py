@@ -13,10 +13,12 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from rho_fsm._tool_schema import name_problems
+from rho_fsm._tool_schema import name_problems, summary
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools._canonical import canonical
 from rho_fsm.tools._docstring import read_docstring
+from rho_fsm.tools._hints import notes_of
+from rho_fsm.tools._results import as_data
 from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import ToolContext
 
@@ -38,7 +40,8 @@ class Signature:
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._shapes: dict[str, Shape] = {}
         self._required: list[str] = []
-        self._defaults: dict[str, Any] = {}  # As JSON data.
+        self._defaults: dict[str, Any] = {}  # Those that Python fills in.
+        self._factories: dict[str, Callable[[], Any]] = {}  # Defaults from a pydantic Field.
         self._contexts: list[str] = []
         self._positional: dict[str, Any] = {}  # Positional-only parameters, with their defaults.
         self.description, notes = read_docstring(_docstring(fn))
@@ -52,18 +55,12 @@ class Signature:
             if _is_context(hint):
                 self._contexts.append(parameter.name)
                 continue
+            if _is_field(parameter.default):
+                hint = Annotated[hint, parameter.default]
             shape = self._shapes[parameter.name] = Shape(hint, definitions, subject)
             if parameter.name in notes:
                 shape.schema.setdefault("description", notes[parameter.name])
-            if parameter.default is parameter.empty:
-                self._required.append(parameter.name)
-            else:
-                if _has_json_form(parameter.default):
-                    self._defaults[parameter.name] = canonical(parameter.default)
-                with suppress(TypeError, ValueError):  # A sentinel, say: optional all the same.
-                    shape.schema["default"] = msgspec.json.decode(
-                        msgspec.json.encode(parameter.default)
-                    )
+            self._note_default(parameter, hint, shape.schema)
         root = {
             "type": "object",
             "properties": {key: shape.schema for key, shape in self._shapes.items()},
@@ -72,22 +69,41 @@ class Signature:
         }
         self.schema = object_schema(root, definitions)
 
+    def _note_default(self, parameter: inspect.Parameter, hint: Any, schema: Schema) -> None:
+        name, default = parameter.name, parameter.default
+        if default is not parameter.empty and not _is_field(default):
+            self._defaults[name] = default
+            with suppress(TypeError, ValueError):  # A sentinel, say: optional all the same.
+                schema["default"] = msgspec.json.decode(msgspec.json.encode(default))
+        elif fields := [f for f in notes_of(hint) if _is_field(f) and not f.is_required()]:
+            self._factories[name] = partial(fields[-1].get_default, call_default_factory=True)
+        else:
+            self._required.append(name)
+
     def validate(self, arguments: dict[str, Any]) -> str | None:
         problems = name_problems(arguments, self._shapes, self._required)
         for key, value in arguments.items():
-            if key in self._shapes and (problem := self._shapes[key].problem(value, key)):
-                problems.append(problem)
-        return "; ".join(problems) or None
+            if key in self._shapes:
+                problems += self._shapes[key].problems(value, (key,))
+        return summary(problems)
 
     def received(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        values = {key: self._shapes[key].read(value) for key, value in arguments.items()}
-        result: dict[str, Any] = canonical(self._defaults | values)
+        defaults = {
+            key: default
+            for key, default in self._defaults.items()
+            if key not in arguments and _has_json_form(default)
+        }
+        result: dict[str, Any] = canonical(defaults | self._values(arguments))
         return result
+
+    def _values(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        values = {key: make() for key, make in self._factories.items() if key not in arguments}
+        return values | {key: self._shapes[key].read(item) for key, item in arguments.items()}
 
     def bind(
         self, fn: Callable[..., Any], arguments: dict[str, Any], context: ToolContext
     ) -> Callable[[], Any]:
-        values = {key: self._shapes[key].read(value) for key, value in arguments.items()}
+        values = self._values(arguments)
         for key in self._contexts:
             values[key] = context
         positional = [values.pop(key, default) for key, default in self._positional.items()]
@@ -110,11 +126,19 @@ def signature_of(fn: Callable[..., Any], name: str) -> Signature:
     return found
 
 
+def _is_field(thing: Any) -> bool:
+    return type(thing).__module__ == "pydantic.fields"
+
+
 def _has_json_form(default: Any) -> bool:
     """False for a sentinel, whose text would differ from one process to the next."""
-    if isinstance(default, str):
-        return True
-    return default is not msgspec.UNSET and " at 0x" not in repr(default)
+    if default is msgspec.UNSET or isinstance(default, Iterator):
+        return False
+    try:
+        as_data(default)
+    except Exception:  # It may be any object at all.
+        return False
+    return True
 
 
 def _docstring(fn: Callable[..., Any]) -> str:
@@ -149,8 +173,6 @@ def _hint(parameter: inspect.Parameter, function: Any, subject: str) -> Any:
         raise ConfigError(
             f"{subject} has no type hint: add one, as in `{parameter.name}: {likely}`"
         )
-    if type(parameter.default).__module__ == "pydantic.fields":
-        raise ConfigError(f"{subject} has a Field as its default: write Annotated[type, Field()]")
     if type(written) is type:  # The common case, and much quicker.
         return written
     # One at a time, since the return type may be imported for the type checker alone.

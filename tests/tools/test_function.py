@@ -115,7 +115,7 @@ def test_classes_of_one_name_keep_their_own_schemas():
 
 
 def test_pydantic_models_and_fields_are_checked_by_pydantic():
-    pydantic = pytest.importorskip("pydantic")
+    import pydantic  # Not at the top: another test checks that this module's tools do not load it.
 
     class Tag(pydantic.BaseModel):
         label: str = pydantic.Field(min_length=2)
@@ -133,9 +133,9 @@ def test_pydantic_models_and_fields_are_checked_by_pydantic():
     good, bad = {"tag": {"label": "ok"}}, {"tag": {"label": ""}}
     assert call(pack, items=[good], box={"item": good}).text == '[{"label":"ok"},"ok"]'
     problem = to_tool(pack).validate({"items": [bad], "box": {"item": bad}, "count": 0})
-    for part in ("`items[0].tag.label`: String", "`box.item`: `tag.label`: String", "`count`: "):
+    for part in ("`items[0].tag.label`: String", "`box.item.tag.label`: String", "`count`: "):
         assert part in problem
-    assert set(to_tool(pack).spec.parameters["$defs"]) == {"Tag", "Item", "Box"}
+    assert set(to_tool(pack).spec.parameters["$defs"]) == {"Tag", "Item"}
 
 
 class Counter:

@@ -1,6 +1,7 @@
 import threading
 from dataclasses import dataclass
 
+import pydantic
 import pytest
 
 from rho_fsm.errors import ConfigError
@@ -56,7 +57,6 @@ def test_a_recursive_type_keeps_its_definition():
 
 
 def test_pydantic_models_and_their_unions_are_outputs():
-    pydantic = pytest.importorskip("pydantic")
     cat, dog = pydantic.create_model("Cat", lives=int), pydantic.create_model("Dog", bark=str)
     made, value_of = output_tool(cat)
     assert value_of({"lives": 9}) == cat(lives=9)
