@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from attrs import evolve, frozen
@@ -15,10 +16,14 @@ from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
 from rho_fsm.tools import Tool, workspace_tools
 
+if TYPE_CHECKING:
+    from rho_fsm.integrations.mcp import McpTools
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 KEY_VARIABLE = "RHO_API_KEY"
 _APIS = {"chat": "OpenAIChat", "responses": "OpenAIResponses", "anthropic": "Anthropic"}
+_SIGN_IN_SECONDS = 300
 _COUNT = click.IntRange(min=1)
 _OPTIONS = [
     click.option(
@@ -58,6 +63,16 @@ _OPTIONS = [
         multiple=True,
         metavar="COMMAND|URL",
         help="Add an MCP server's tools, which need approval. May be repeated.",
+    ),
+    click.option(
+        "--mcp-header",
+        multiple=True,
+        metavar="'[URL ]NAME: VALUE'",
+        help="A header for an MCP server; ${VARIABLE} is read from the environment. "
+        "May be repeated.",
+    ),
+    click.option(
+        "--mcp-oauth", is_flag=True, help="Sign in through the browser if an MCP server asks."
     ),
     click.option("--yes", is_flag=True, help="Approve every tool call."),
     click.option(
@@ -110,6 +125,8 @@ class AgentOptions:
     tools: str
     cwd: Path
     mcp: tuple[str, ...]
+    mcp_header: tuple[str, ...]
+    mcp_oauth: bool
     yes: bool
     max_iterations: int
     max_cost: float | None
@@ -162,25 +179,85 @@ class AgentOptions:
         return [name for name in map(str.strip, self.tools.split(",")) if name not in ("", "none")]
 
     @contextlib.asynccontextmanager
-    async def open_tools(self) -> AsyncIterator[list[Tool]]:
-        tools = workspace_tools(self.cwd, self.tool_names)
-        async with contextlib.AsyncExitStack() as servers:
-            for server in self.mcp:
-                from rho_fsm.integrations.mcp import mcp_tools
+    async def open_tools(
+        self, on_change: Callable[[list[Tool]], object] | None = None
+    ) -> AsyncIterator[list[Tool]]:
+        """All the tools. `on_change` gets all of them again when an MCP server's list changes."""
+        ours = workspace_tools(self.cwd, self.tool_names)
+        urls = list(filter(_is_url, self.mcp))
+        headers = _headers_by_url(self.mcp_header, urls)
+        if self.mcp_oauth and not urls:
+            raise ConfigError("--mcp-oauth goes with --mcp URL")
+        served: list[McpTools] = []
 
-                opening = mcp_tools(_command_or_url(server), needs_approval=True)
-                served = await servers.enter_async_context(opening)
-                if both := {tool.name for tool in served} & {*self.tool_names}:
-                    raise ConfigError(
-                        f"an MCP server has a tool named {min(both)} too: "
-                        "leave ours out of --tools, or pass --tools none"
-                    )
-                tools += served
-            yield [evolve(tool, needs_approval=False) for tool in tools] if self.yes else tools
+        def all_tools() -> list[Tool]:
+            theirs = [tool for tools in served for tool in tools]
+            if both := {tool.name for tool in theirs} & {*self.tool_names}:
+                raise ConfigError(
+                    f"an MCP server has a tool named {min(both)} too: "
+                    "leave ours out of --tools, or pass --tools none"
+                )
+            tools = ours + theirs
+            return [evolve(tool, needs_approval=False) for tool in tools] if self.yes else tools
+
+        async with contextlib.AsyncExitStack() as stack:
+            for server in self.mcp:
+                opening = self._open_mcp(server, headers.get(server))
+                served.append(await stack.enter_async_context(opening))
+            if on_change:
+                for tools in served:
+                    tools.subscribe(lambda _: on_change(all_tools()))
+            yield all_tools()
+
+    def _open_mcp(
+        self, server: str, headers: dict[str, str] | None
+    ) -> "contextlib.AbstractAsyncContextManager[McpTools]":
+        from rho_fsm.integrations.mcp import mcp_tools
+
+        options: dict[str, Any] = {}
+        if self.mcp_oauth and _is_url(server):
+            from mcp.client.oauth import BrowserAuth
+
+            options = {"auth": BrowserAuth("rho-fsm"), "connect_timeout": _SIGN_IN_SECONDS}
+        return mcp_tools(_command_or_url(server), needs_approval=True, headers=headers, **options)
+
+
+def _is_url(server: str) -> bool:
+    return server.lower().startswith(("http://", "https://"))
 
 
 def _command_or_url(server: str) -> str | list[str]:
+    if _is_url(server):
+        return server
     try:
-        return server if server.startswith(("http://", "https://")) else shlex.split(server)
+        # On Windows a backslash is part of a path, and escapes nothing.
+        return shlex.split(server.replace("\\", "\\\\") if os.name == "nt" else server)
     except ValueError as error:
         raise ConfigError(f"--mcp {server!r} is not a command: {error}") from None
+
+
+def _headers_by_url(given: tuple[str, ...], urls: list[str]) -> dict[str, dict[str, str]]:
+    """A header is probably a key. So it goes to one server only, and no error shows it."""
+    headers: dict[str, dict[str, str]] = {url: {} for url in urls}
+    for text in given:
+        if _is_url(text):
+            url, _, text = text.partition(" ")
+            if url not in headers:
+                raise ConfigError("--mcp-header starts with a URL that no --mcp gives")
+        elif len(headers) == 1:
+            (url,) = headers
+        elif headers:
+            raise ConfigError("say which server a header is for: --mcp-header 'URL NAME: VALUE'")
+        else:
+            raise ConfigError("--mcp-header goes with --mcp URL")
+        name, colon, value = text.partition(":")
+        if not colon:
+            raise ConfigError("--mcp-header takes 'NAME: VALUE', with a colon")
+        headers[url][name.strip()] = re.sub(r"\$\{(\w+)\}", _variable, value).strip()
+    return headers
+
+
+def _variable(reference: re.Match[str]) -> str:
+    if not (value := os.getenv(reference[1], "").strip()):
+        raise ConfigError(f"--mcp-header uses the variable {reference[1]}, which is not set")
+    return value

@@ -7,12 +7,16 @@ import sys
 import anyio
 import uvicorn
 from mcp import types
-from mcp.server import Server
+from mcp.server import NotificationOptions, Server
 from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp.shared.exceptions import MCPError
 
 NAMES = ["add", "files.list", "files_list", "x" * 80, "picture", "data", "fail", "raise", "hang"]
-NAMES += ["cancelled", "pid", "die"]
-ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+NAMES += ["cancelled", "pid", "die", "2fa", "refuse", "grow"]
+NUMBERS = {"a": {"type": "integer"}, "b": {"type": "integer", "default": 1}}
+ADD = {"type": "object", "properties": NUMBERS, "required": ["a"]}
+bus = InMemorySubscriptionBus()
 cancelled = []
 
 
@@ -44,6 +48,12 @@ async def call_tool(ctx, params):
             return text("no luck", is_error=True)
         case "raise":
             raise ValueError("broken")
+        case "refuse":
+            raise MCPError(types.INVALID_PARAMS, "no such order")
+        case "grow":
+            NAMES.append(params.arguments["name"])
+            await bus.publish(ToolsListChanged())
+            await ctx.session.send_tool_list_changed()
         case "hang":
             try:
                 await ctx.session.report_progress(1, 2, "half")
@@ -59,7 +69,17 @@ async def call_tool(ctx, params):
     return text(params.name)
 
 
-server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+class ChangingServer(Server):
+    def create_initialization_options(self):
+        return super().create_initialization_options(NotificationOptions(tools_changed=True))
+
+
+server = ChangingServer(
+    "test",
+    on_list_tools=list_tools,
+    on_call_tool=call_tool,
+    on_subscriptions_listen=ListenHandler(bus),
+)
 
 
 async def serve_stdio():

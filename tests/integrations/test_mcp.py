@@ -16,9 +16,10 @@ from rho_fsm import Agent, Policy
 from rho_fsm._tool_schema import plain_object
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.integrations.mcp import mcp_tools
+from rho_fsm.integrations.mcp._server import CallLostError
 from rho_fsm.messages import Image
 from rho_fsm.tools import ToolContext
-from tests.tools.calling import CallsOnce, acall, until
+from tests.tools.calling import CallsOnce, acall, posix_only, until
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 
@@ -50,19 +51,21 @@ async def start_hanging(tools):
 
 @pytest.mark.parametrize("mode", ["auto", pytest.param("legacy", marks=pytest.mark.slow)])
 def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypatch):
-    monkeypatch.setattr("rho_fsm.integrations.mcp.Client", partial(Client, mode=mode))
+    monkeypatch.setattr("rho_fsm.integrations.mcp._session.Client", partial(Client, mode=mode))
 
     async def main():
         async with mcp_tools(server, needs_approval=["die"]) as listed:
             tools = by_name(listed)
-            assert len(tools) == 12
+            assert len(tools) == 15
             assert [made.name for made in listed if made.needs_approval] == ["die"]
             originals = [(await acall(made)).text for made in listed[1:4]]
             assert originals == ["files.list", "files_list", "x" * 80]
             assert listed[2].name == "files_list"
 
             assert tools["add"].validate({}) == "missing required argument `a`"
-            assert (await acall(tools["add"], a=1)).text == "2"
+            assert (await acall(tools["add"], a="1")).text == "2"
+            assert tools["add"].received({"a": 1.0}) == {"a": 1, "b": 1}
+            assert (await acall(tools["_2fa"])).text == "2fa"
             picture = await acall(tools["picture"])
             assert picture.images == (Image("iVBORw==", "image/png"),)
             assert "audio/wav" in picture.text
@@ -70,15 +73,18 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
             assert (data.text, data.details) == ('{"n":1}', {"n": 1})
             failed = await acall(tools["fail"])
             assert (failed.text, failed.is_error) == ("no luck", True)
-            assert (await acall(tools["raise"])).is_error
+            with pytest.raises(CallLostError):
+                await acall(tools["raise"])
+            assert (await acall(tools["refuse"])).text.endswith("was not run: no such order")
 
             (await start_hanging(tools)).cancel()
             while (await acall(tools["cancelled"])).text != "1":
                 await asyncio.sleep(0.01)
 
             waiting = await start_hanging(tools)
-            assert (await acall(tools["die"])).is_error
-            assert (await waiting).is_error
+            for lost in (acall(tools["die"]), waiting):
+                with pytest.raises(CallLostError, match="outcome unknown"):
+                    await lost
             assert (await acall(tools["add"], a=1)).is_error
 
     asyncio.run(asyncio.wait_for(main(), 60))
@@ -97,7 +103,8 @@ def test_the_blocks_exception_comes_out_as_it_is_and_ends_open_calls(server):
 
         with pytest.raises(KeyError, match="mine"):
             await block()
-        assert (await seen["open"]).is_error
+        with pytest.raises(CallLostError):
+            await seen["open"]
         assert "is closed" in (await acall(seen["add"], a=1)).text
         assert len(asyncio.all_tasks()) == 2  # This one and wait_for's.
 
@@ -105,6 +112,7 @@ def test_the_blocks_exception_comes_out_as_it_is_and_ends_open_calls(server):
 
 
 @pytest.mark.slow
+@posix_only
 def test_it_may_be_opened_and_closed_in_different_tasks_and_leaves_no_process():
     async def main():
         manager = mcp_tools(COMMAND, prefix="my_", needs_approval=True, timeout=5)
@@ -134,6 +142,37 @@ def test_an_agent_uses_the_tools_and_its_stop_reaches_the_server(server):
                 await asyncio.sleep(0.01)
 
     asyncio.run(asyncio.wait_for(main(), 30))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_a_changed_list_holds_from_the_next_turn_and_no_name_moves(server, mode, monkeypatch):
+    monkeypatch.setattr("rho_fsm.integrations.mcp._session.Client", partial(Client, mode=mode))
+    offered, changes = [], []
+
+    class Model(CallsOnce):
+        def stream(self, request):
+            offered.append({spec.name for spec in request.tools})
+            return super().stream(request)
+
+    async def main():
+        async with mcp_tools(server, needs_approval=["die"]) as tools:
+            agent = Agent("m", provider=Model(grow={"name": "_2fa"}), tools=tools)
+            tools.subscribe(agent.set_tools)
+            tools.subscribe(changes.append)
+            await agent.run("Go.")
+            (new,) = offered[1] - offered[0]
+            assert (await acall(by_name(tools)[new])).text == "_2fa"
+            assert (await acall(by_name(tools)["_2fa"])).text == "2fa"
+            assert by_name(tools)["die"].needs_approval
+            assert len(changes) == 1
+
+            # With no list after the call, only the server's notification can tell.
+            await tools._server.call("grow", {"name": "later"}, ToolContext(deps=None))
+            await until(lambda: "later" in by_name(changes[-1]))
+        assert len(asyncio.all_tasks()) == 2  # This one and wait_for's.
+
+    asyncio.run(asyncio.wait_for(main(), 60))
 
 
 def connect(server, **options):
@@ -197,6 +236,7 @@ def test_schemas_get_a_plain_object_at_the_root():
 
 def test_a_missing_sdk_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    monkeypatch.delitem(sys.modules, "rho_fsm.integrations.mcp")
+    for name in [name for name in sys.modules if name.startswith("rho_fsm.integrations.mcp")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(MissingExtraError, match=r"rho-fsm\[mcp\]"):
         __import__("rho_fsm.integrations.mcp")

@@ -1,0 +1,28 @@
+"""An MCP result as a tool's output."""
+
+import json
+
+from mcp import types
+
+from rho_fsm.messages import Image, ToolOutput
+
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def output_of(result: types.CallToolResult) -> ToolOutput:
+    texts, images = [], []
+    for block in result.content:
+        item = block.resource if isinstance(block, types.EmbeddedResource) else block
+        if isinstance(item, types.TextContent | types.TextResourceContents):
+            texts.append(item.text)
+        elif isinstance(item, types.ResourceLink):
+            texts.append(f"[{item.name}: {item.uri}]")
+        elif item.mime_type in _IMAGE_TYPES:
+            data = item.blob if isinstance(item, types.BlobResourceContents) else item.data
+            images.append(Image(data, item.mime_type))
+        else:
+            texts.append(f"[Content of type {item.mime_type} cannot be shown.]")
+    structured = result.structured_content
+    if structured is not None and not texts:
+        texts.append(json.dumps(structured, ensure_ascii=False, separators=(",", ":")))
+    return ToolOutput("\n".join(texts), details=structured, is_error=result.is_error, images=images)

@@ -1,0 +1,148 @@
+"""The ways to reach an MCP server, and what HTTP tells of a request's fate."""
+
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx2
+from attrs import define, frozen
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+
+from rho_fsm import limits
+from rho_fsm.errors import ConfigError
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+# A proxy gives these when it stops waiting, and the server behind it may have gone on.
+_GAVE_UP = (408, 499)
+_ADVICE = {
+    401: "the server wants other credentials",
+    403: "the credentials do not allow this",
+    404: "check the path of the URL",
+    405: "check that the URL is that of a streamable HTTP endpoint, not an older SSE one",
+}
+
+
+@frozen
+class Transport:
+    label: str  # What errors call the server. It holds no secret.
+    open: Callable[[], AbstractAsyncContextManager[Any]]
+    is_http: bool
+
+
+@define
+class Delivery:
+    """What became of the HTTP requests of one call. The SDK's errors do not give the status.
+
+    Each request is `unanswered` until its status arrives. Any status but a plain refusal makes the
+    call `accepted`, for good.
+    """
+
+    unanswered: int = 0
+    accepted: bool = False
+    status: int | None = None  # The latest.
+    had_session: bool = False
+
+    def explain(self) -> str | None:
+        if self.status is None or self.status < 400 or self.unanswered:
+            return None
+        text = f"HTTP {self.status} {httpx2.codes.get_reason_phrase(self.status)}".rstrip()
+        return f"{text} ({_ADVICE[self.status]})" if self.status in _ADVICE else text
+
+
+# The SDK sends each message in the context of the task that asked for it.
+delivery: ContextVar[Delivery] = ContextVar("delivery")
+
+
+def over_stdio(
+    command: Sequence[str | os.PathLike[str]],
+    env: Mapping[str, str],
+    cwd: str | os.PathLike[str] | None,
+) -> Transport:
+    if not (words := [os.fspath(word) for word in command]):
+        raise ConfigError("the MCP server's command is empty: give a list such as ['my-server']")
+    launch = StdioServerParameters(
+        command=words[0], args=words[1:], env=dict(env), cwd=Path(cwd or ".")
+    )
+    # The real stderr: a notebook's stand-in has no descriptor for a process to inherit.
+    errors = sys.__stderr__ or sys.stderr
+    return Transport(f"the MCP server {words[0]}", lambda: stdio_client(launch, errors), False)
+
+
+def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> Transport:
+    label, checked = f"the MCP server {_host(url)}", _checked(headers)
+    if auth is not None and not isinstance(auth, httpx2.Auth):  # httpx2's error would show it.
+        raise ConfigError(
+            f"auth= takes an httpx2.Auth, not {type(auth).__module__}.{type(auth).__name__}: "
+            "for a token, use mcp.client.oauth.BearerAuth(token)"
+        )
+
+    @asynccontextmanager
+    async def connect() -> AsyncIterator[Any]:
+        async with (
+            httpx2.AsyncClient(
+                headers=checked,
+                auth=auth,
+                timeout=httpx2.Timeout(30, read=300),
+                event_hooks={"request": [_note_request], "response": [_note_response]},
+            ) as http,
+            streamable_http_client(
+                url,
+                http_client=http,
+                max_sse_event_size=limits.SSE_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    return Transport(label, connect, True)
+
+
+def _host(url: str) -> str:
+    """The rest of a URL may hold a secret."""
+    if not re.match(r"(?i)https?://[^/?#]", url):
+        raise ConfigError(
+            "an MCP server is an http(s) URL, or a command as a list: ['python', 'server.py']"
+        )
+    try:
+        return urlsplit(url).netloc.rpartition("@")[2]
+    except ValueError as error:
+        raise ConfigError(f"the MCP server's URL is not valid: {error}") from None
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    """The errors show no value, since it is probably a key."""
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise ConfigError("the name of an MCP header must be one word, such as Authorization")
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value.strip()):
+            raise ConfigError(f"the MCP header {name} must be one line of ASCII text")
+    return {name: value.strip() for name, value in headers.items()}
+
+
+def _delivery_of(request: httpx2.Request) -> Delivery | None:
+    """None for a request that carries no MCP message, such as one for a token."""
+    is_message = request.method == "POST" and "event-stream" in request.headers.get("accept", "")
+    return delivery.get(None) if is_message else None
+
+
+async def _note_request(request: httpx2.Request) -> None:
+    if record := _delivery_of(request):
+        record.unanswered += 1
+        record.had_session = MCP_SESSION_ID in request.headers
+
+
+async def _note_response(response: httpx2.Response) -> None:
+    if record := _delivery_of(response.request):
+        status = record.status = response.status_code
+        record.unanswered -= 1
+        # After a 302 or a 303, unlike a 307 or a 308, the request may have been carried out.
+        refused = status in (307, 308) or (400 <= status < 500 and status not in _GAVE_UP)
+        record.accepted |= not refused
