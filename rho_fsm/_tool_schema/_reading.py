@@ -9,6 +9,7 @@ field. Bounds, lengths and patterns are not checked here.
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -149,7 +150,13 @@ class _Reader:
             return self._read_object(value, schema)
         if isinstance(value, list):
             return self._read_array(value, schema)
-        if schema.get("format") == "decimal" and _NOT_FINITE.fullmatch(str(value)):
+        is_nan = schema.get("format") == "decimal" and _NOT_FINITE.fullmatch(str(value))
+        is_huge = (
+            schema.get("type") == "number"
+            and type(value) is int
+            and abs(value) > sys.float_info.max
+        )
+        if is_nan or is_huge:
             return Reading(value, [Fault("misread", "expected a finite number")])
         return Reading(value)
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
 
 import attrs
 import msgspec
@@ -24,8 +24,10 @@ from pydantic_core import CoreSchema, core_schema
 from rho_fsm._tool_schema import Path, located
 from rho_fsm.tools import _hints
 
-# pydantic would check their items only as the tool, already running, asks for them.
-_LAZY = (collections.abc.Iterable, collections.abc.Iterator, collections.abc.Generator)
+# These are read as lists. pydantic does not know the first, and would check the items of the
+# others only as the tool, already running, asks for them.
+_COLLECTIONS = (collections.abc.Collection, collections.abc.Iterable)
+_ITERATORS = (collections.abc.Iterator, collections.abc.Generator)
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
 _ABSENT = object()  # Stands for an item that the model left out, so that its class fills it in.
 
@@ -107,13 +109,25 @@ class _Base64:
         return {"type": "string", "contentEncoding": "base64"}
 
 
+# Types that msgspec reads, and pydantic reads otherwise or not at all.
+_RESTATED: dict[Any, Any] = {
+    bytes: _Base64,
+    bytearray: Annotated[_Base64, pydantic.AfterValidator(bytearray)],
+    memoryview: Annotated[_Base64, pydantic.AfterValidator(lambda data: memoryview(data))],
+    msgspec.Raw: Annotated[
+        Any, pydantic.AfterValidator(lambda data: msgspec.Raw(msgspec.json.encode(data)))
+    ],
+    LiteralString: str,
+}
+
+
 def _is_foreign(hint: Any) -> bool:
     """Whether pydantic would refuse this hint, or pass over a part of what it says."""
     kind = get_origin(hint) or hint
     if any(isinstance(note, str | msgspec.Meta) for note in _hints.notes_of(hint)):
         return True
     if not _hints.is_record(kind):
-        return kind in (bytes, bytearray, msgspec.UnsetType, *_LAZY)
+        return kind in (*_RESTATED, *_COLLECTIONS, *_ITERATORS, msgspec.UnsetType)
     if _hints.is_typed_dict(kind) and sys.version_info < (3, 12):
         return type(kind).__module__ == "typing" or _has_generic_base(kind)
     return attrs.has(kind) or issubclass(kind, msgspec.Struct) or _has_generic_base(kind)
@@ -139,13 +153,11 @@ class _Translator:
         if origin in (Union, UnionType):
             members = [part for part in parts if part is not msgspec.UnsetType]
             return Union[tuple(map(self.translate, members))]  # noqa: UP007
-        if origin is bytes:
-            return _Base64
-        if origin is bytearray:
-            return Annotated[_Base64, pydantic.AfterValidator(bytearray)]
-        if origin in _LAZY:
+        if origin in _RESTATED:
+            return _RESTATED[origin]
+        if origin in (*_COLLECTIONS, *_ITERATORS):
             items = list[self.translate(parts[0]) if parts else Any]  # type: ignore[misc,valid-type]
-            is_list = origin is collections.abc.Iterable
+            is_list = origin in _COLLECTIONS
             return items if is_list else Annotated[items, pydantic.AfterValidator(_one_by_one)]
         if _hints.is_record(origin) or _hints.aliased(hint) is not None:
             return self._stand_in(hint)

@@ -8,7 +8,7 @@ import ipaddress
 import json
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -257,6 +257,7 @@ NOON = "2025-01-01T12:00:00"
         (Tree, {"children": [{"children": ["a"]}]}, Tree([Tree([Path("a")])])),
         (bytes, "aGk=", b"hi"),
         (tuple[bytes, Model], ["aGk=", {"cents": 1}], (b"hi", Model(cents=1))),
+        (tuple[Collection[int], Model], [[1], {"cents": 1}], ([1], Model(cents=1))),
         (Guarded, {"x": 1}, Guarded(1)),
         (Guarded, {"x": 1, "approved": True}, REFUSED),
         (Open, {"more": 1}, Open(more=1)),
@@ -283,6 +284,7 @@ READINGS = [
     (float, "0.5", 0.5),
     (float, "NaN", REFUSED),
     (Literal["all"] | float, "NaN", REFUSED),
+    pytest.param(float, 10**400, REFUSED, id="huge"),
     (float, "-inf", REFUSED),
     (float, "1e999", REFUSED),
     (Decimal, 0.1, Decimal("0.1")),
