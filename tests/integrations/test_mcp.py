@@ -24,6 +24,10 @@ from tests.tools.calling import CallsOnce, acall, posix_only, until
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 
 
+class Address(str):
+    process: subprocess.Popen
+
+
 @pytest.fixture(params=["stdio", pytest.param("http", marks=pytest.mark.slow)])
 def server(request):
     if request.param == "stdio":
@@ -31,7 +35,9 @@ def server(request):
         return
     with subprocess.Popen([*COMMAND, "http"], stdout=subprocess.PIPE) as process:
         try:
-            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+            url = Address(f"http://127.0.0.1:{int(process.stdout.readline())}/mcp")
+            url.process = process
+            yield url
         finally:
             process.kill()
 
@@ -85,6 +91,8 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
             for lost in (acall(tools["die"]), waiting):
                 with pytest.raises(CallLostError, match="outcome unknown"):
                     await lost
+            if isinstance(server, Address):
+                server.process.wait(30)  # Until then, its port may still accept a call.
             assert (await acall(tools["add"], a=1)).is_error
 
     asyncio.run(asyncio.wait_for(main(), 60))

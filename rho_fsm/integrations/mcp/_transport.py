@@ -22,6 +22,9 @@ _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 # A proxy gives these when it stops waiting, and the server behind it may have gone on.
 _GAVE_UP = (408, 499)
+# A call sent as the server closes an idle connection has an unknown outcome. Common servers close
+# one after 2 to 5 seconds, so ours are dropped sooner.
+_POOL = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=1)
 _ADVICE = {
     401: "the server wants other credentials",
     403: "the credentials do not allow this",
@@ -91,6 +94,7 @@ def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) ->
                 headers=checked,
                 auth=auth,
                 timeout=httpx2.Timeout(30, read=300),
+                limits=_POOL,
                 event_hooks={"request": [_note_request], "response": [_note_response]},
             ) as http,
             streamable_http_client(
