@@ -2,7 +2,16 @@
 
 from rho_fsm.sessions._file import FileStore, file_in_folder, folder_of
 from rho_fsm.sessions._fork import fork
+from rho_fsm.sessions._import import from_messages
 from rho_fsm.sessions._memory import MemoryStore
 from rho_fsm.sessions._store import SessionStore
 
-__all__ = ["FileStore", "MemoryStore", "SessionStore", "file_in_folder", "folder_of", "fork"]
+__all__ = [
+    "FileStore",
+    "MemoryStore",
+    "SessionStore",
+    "file_in_folder",
+    "folder_of",
+    "fork",
+    "from_messages",
+]

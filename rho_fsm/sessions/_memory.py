@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 
 from rho_fsm.entries import Entry
-from rho_fsm.errors import FormatError, SessionError, SessionLockedError
+from rho_fsm.errors import ConfigError, FormatError, SessionError, SessionLockedError
 from rho_fsm.sessions._log import Log
 
 
@@ -19,7 +19,14 @@ class MemoryStore:
         self._log = Log()
         self._mutex = threading.Lock()
         self._locked = False
-        self._extend(tuple(entries))
+        entries = tuple(entries)
+        for entry in entries:
+            if not isinstance(entry, Entry):
+                raise ConfigError(
+                    f"MemoryStore takes a session's entries, not a {type(entry).__name__}. For an "
+                    "OpenAI or Anthropic message list, call sessions.from_messages(messages)."
+                )
+        self._extend(entries)
 
     def load(self) -> Sequence[Entry]:
         with self._mutex:
