@@ -1,5 +1,7 @@
 """Reaching PostgreSQL, and the schema that sessions are kept in."""
 
+import math
+from collections.abc import Callable
 from typing import Any, LiteralString, Protocol
 
 import psycopg
@@ -9,26 +11,33 @@ from psycopg.rows import tuple_row
 from rho_fsm.errors import ConfigError, SessionError
 
 Connection = psycopg.Connection[Any]
+Query = Callable[[LiteralString], list[tuple[Any, ...]]]
 
 SCHEMA_VERSION = 1
 
 # The advisory lock around creating the schema. Sessions use one-number keys, which are apart.
 SCHEMA_LOCK = (0x72686F, 0)
 
-# A line is bytea because jsonb refuses NUL, and text depends on the database's encoding.
-_CREATE = """
+# One transaction. It takes `SCHEMA_LOCK`, since IF NOT EXISTS alone fails when two first users
+# meet. A line is bytea because jsonb refuses NUL, and text depends on the database's encoding.
+CREATE_SCHEMA: LiteralString = f"""
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SELECT pg_advisory_xact_lock{SCHEMA_LOCK};
     CREATE TABLE IF NOT EXISTS rho_fsm_schema (version integer PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS rho_fsm_lines (
         session_id uuid NOT NULL,
         position integer NOT NULL,
         line bytea NOT NULL,
         PRIMARY KEY (session_id, position)
-    )
+    );
+    INSERT INTO rho_fsm_schema VALUES ({SCHEMA_VERSION}) ON CONFLICT DO NOTHING
 """
+
+CONNECT_SECONDS = 5
 
 # So that a silent server or network is an error within seconds. The URL's own settings win.
 TIMEOUTS: dict[str, Any] = {
-    "connect_timeout": "5",
+    "connect_timeout": str(CONNECT_SECONDS),
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "3",
@@ -53,22 +62,29 @@ class Database:
     """Lends connections in autocommit mode, from a pool or made anew."""
 
     def __init__(self, source: str | Pool) -> None:
-        self._pool = None if isinstance(source, str) else source
+        self.pool = None if isinstance(source, str) else source
         self.settings = _read_url(source) if isinstance(source, str) else {}
         self._autocommit_was: dict[Connection, bool] = {}
         if not self.settings and not hasattr(source, "getconn"):
             raise ConfigError("give a PostgreSQL URL or a psycopg_pool.ConnectionPool")
 
-    def borrow(self) -> Connection:
-        if self._pool is None:
-            return psycopg.connect(**(TIMEOUTS | self.settings), autocommit=True)
-        connection = self._pool.getconn()
+    def borrow(self, seconds: float = CONNECT_SECONDS) -> Connection:
+        """Waits for at most `seconds`, or for less if the pool or `TIMEOUTS` says so."""
+        if self.pool is None:
+            limit = max(1, min(CONNECT_SECONDS, math.ceil(seconds)))
+            settings: dict[str, Any] = TIMEOUTS | {"connect_timeout": limit} | self.settings
+            return psycopg.connect(**settings, autocommit=True)
+        pool: Any = self.pool
+        if hasattr(pool, "timeout"):
+            connection: Connection = pool.getconn(max(0.1, min(pool.timeout, seconds)))
+        else:
+            connection = pool.getconn()
         self._autocommit_was[connection] = connection.autocommit
         connection.autocommit = True
         return connection
 
     def give_back(self, connection: Connection) -> None:
-        if self._pool is None:
+        if self.pool is None:
             connection.close()
             return
         autocommit = self._autocommit_was.pop(connection)
@@ -76,7 +92,7 @@ class Database:
             connection.autocommit = autocommit
         else:
             connection.close()
-        self._pool.putconn(connection)
+        self.pool.putconn(connection)
 
     def explain(self, error: psycopg.Error) -> str:
         text = " ".join(str(error).split())
@@ -96,14 +112,16 @@ def _read_url(url: str) -> dict[str, Any]:
 
 
 def query(connection: Connection, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
-    with connection.cursor(row_factory=tuple_row, binary=True) as cursor:
-        cursor.execute(sql, values or None)
+    """With no values, `sql` may be several statements, which are then one transaction."""
+    with connection.cursor(row_factory=tuple_row, binary=bool(values)) as cursor:
+        # A pooler does not carry a prepared statement from one server connection to the next.
+        cursor.execute(sql, values or None, prepare=False)
         return cursor.fetchall() if cursor.description else []
 
 
-def has_schema(connection: Connection) -> bool:
+def has_schema(run: Query) -> bool:
     try:
-        [(version,)] = query(connection, "SELECT max(version) FROM rho_fsm_schema")
+        [(version,)] = run("SELECT max(version) FROM rho_fsm_schema")
     except psycopg.errors.UndefinedTable:
         return False
     if version is not None and version > SCHEMA_VERSION:
@@ -112,13 +130,3 @@ def has_schema(connection: Connection) -> bool:
             f"version {SCHEMA_VERSION}. Upgrade rho-fsm."
         )
     return version is not None
-
-
-def create_schema(connection: Connection) -> None:
-    with connection.transaction():
-        query(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        # IF NOT EXISTS alone fails when two first users meet.
-        query(connection, "SELECT pg_advisory_xact_lock(%s::int, %s::int)", *SCHEMA_LOCK)
-        connection.execute(_CREATE, prepare=False)
-        mark: LiteralString = "INSERT INTO rho_fsm_schema VALUES (%s) ON CONFLICT DO NOTHING"
-        query(connection, mark, SCHEMA_VERSION)

@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import os
 import threading
+import time
 import uuid
-from collections.abc import Iterator, Sequence
-from typing import Self
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 from rho_fsm.entries import Entry
 from rho_fsm.errors import (
@@ -26,22 +28,19 @@ try:
 except ImportError as error:
     raise MissingExtraError("postgres") from error
 
-from rho_fsm._postgres import Connection, Database, Pool, create_schema, has_schema, query
+from rho_fsm._postgres import CREATE_SCHEMA, Pool, has_schema
+from rho_fsm.sessions._pg_channel import LostError, UnreachableError, Wait, channel_for
+from rho_fsm.sessions._pg_connection import LockConnection
 
 __all__ = ["PostgresStore"]
 
-# The keepalives have the server free the lock of a machine that has gone silent.
-_LOCK = """
-    SELECT pg_try_advisory_lock(%s::bigint), set_config('tcp_keepalives_idle', '10', false),
-        set_config('tcp_keepalives_interval', '5', false),
-        set_config('tcp_keepalives_count', '3', false)
-"""
-_UNLOCK = "SELECT pg_advisory_unlock(%s::bigint)"
+_PAGE_ROWS = 2_000  # A long session is read in pages, so that others get turns in between.
+_RETRY_SECONDS = 0.1
 
 # The last row that we know comes as a digest, which shows whether it is still the same session.
 _FETCH = """
     SELECT position, CASE WHEN position = %s THEN sha256(line) ELSE line END
-    FROM rho_fsm_lines WHERE session_id = %s AND position >= %s ORDER BY position
+    FROM rho_fsm_lines WHERE session_id = %s AND position >= %s ORDER BY position LIMIT %s
 """
 
 # One statement, so all or nothing. The primary key refuses a writer that is behind.
@@ -51,28 +50,58 @@ _INSERT = """
 """
 
 
+_NOT_LOCKED = "its lock is not held, or was lost. Call lock(), then load()."
+
+
+class _Row(NamedTuple):
+    position: int  # Row 0 is the header.
+    digest: bytes
+
+    @classmethod
+    def of(cls, position: int, line: bytes) -> Self:
+        return cls(position, hashlib.sha256(line).digest())
+
+
+_NO_ROW = _Row(-1, b"")
+
+
 class PostgresStore:
     """The session `session_id` (by default a new one) in the database at `url`.
 
-    `url` may be a `psycopg_pool.ConnectionPool` instead. A connection is held only from `lock`
-    to `unlock`. It carries both the lock and the writes, so a writer that has lost one cannot
-    make the other.
+    `url` may be a `psycopg_pool.ConnectionPool` instead. A call that gets no answer for `timeout`
+    seconds raises `SessionError`. A process's stores share a few connections.
+
+    A store is in one of three states:
+
+    - A reader has no lock. `lock` makes it a writer, which is at first unconfirmed.
+    - A confirmed writer has read the log to its end on the connection that holds its lock, and
+      writes only on that connection. Losing the connection makes it unconfirmed.
+    - An unconfirmed writer takes the lock again and reads on. It is confirmed if the log ends
+      where it left it. If another writer came in between, it is fenced out: it becomes a reader.
     """
 
     remote = True
 
-    def __init__(self, url: str | Pool, session_id: str | uuid.UUID | None = None) -> None:
-        self._database = Database(url)
+    def __init__(
+        self, url: str | Pool, session_id: str | uuid.UUID | None = None, *, timeout: float = 10.0
+    ) -> None:
         try:
             self._id = uuid.uuid4() if session_id is None else uuid.UUID(str(session_id))
         except ValueError:
             raise ConfigError(f"session_id should be a UUID, not {session_id!r}") from None
+        if not (isinstance(timeout, int | float) and 1 <= timeout <= 86_400):
+            raise ConfigError(f"timeout should be from 1 to 86,400 seconds, not {timeout!r}")
+        self._timeout = timeout
         self._key = int.from_bytes(hashlib.sha256(self._id.bytes).digest()[:8], signed=True)
+        self._channel = channel_for(url, self._key)
         self._header = _lines.new_header(self.session_id)
-        self._writer: Connection | None = None
-        self._current = False  # Whether we have fetched since taking the lock.
+        self._release: weakref.finalize[Any, Any] | None = None  # A writer calls it to unlock.
+        self._confirmed_on: LockConnection | None = None
+        # Where the log may end if nobody else has written. Empty until a new writer has read it.
+        self._own_ends: set[_Row] = set()
         self._mutex = threading.RLock()
-        self._forget()
+        self._log = Log()
+        self._last = _NO_ROW  # The last row that we know.
 
     def __repr__(self) -> str:
         return f"PostgresStore(session_id={self.session_id!r})"
@@ -107,78 +136,35 @@ class PostgresStore:
 
     def load(self) -> Sequence[Entry]:
         with self._doing("read"):
-            if self._writer and not self._writer.closed:
-                try:
-                    self._fetch(self._writer)
-                    self._current = True
-                    return self._log.entries
-                except psycopg.Error:
-                    if not self._writer.closed:
-                        raise
-            self._release()  # A lost lock's connection may be the last that a pool has.
-            connection = self._database.borrow()
-            try:
-                if has_schema(connection):
-                    self._fetch(connection)
-                else:
-                    self._forget()
-            finally:
-                self._database.give_back(connection)
+            self._retrying(self._load)
             return self._log.entries
 
     def lock(self) -> None:
         with self._doing("lock"):
-            if self._writer and not self._writer.closed:
-                raise self._taken()
-            self._release()
-            connection = self._database.borrow()
-            try:
-                if not has_schema(connection):
-                    create_schema(connection)
-                granted = query(connection, _LOCK, self._key)[0][0]
-            except BaseException:
-                connection.close()  # It may have got the lock.
-                self._database.give_back(connection)
-                raise
-            if not granted:
-                self._database.give_back(connection)
-                raise self._taken()
-            self._writer, self._current = connection, False
+            self._retrying(self._lock)
 
     def append(self, entries: Sequence[Entry]) -> None:
         with self._doing("write"):
-            if not self._writer or self._writer.closed:
-                raise FormatError("its lock is not held, or was lost. Call lock(), then load().")
-            if not self._current:
-                self._fetch(self._writer)
-                self._current = True
+            if not self._is_writer:
+                raise FormatError(_NOT_LOCKED)
             lines, stored = _lines.encode_entries(entries)
-            self._log.check(stored)
-            if not lines:
-                return
-            if self._last < 0:
-                lines.insert(0, _lines.encode(self._header))
+            sent: list[_Row] = []
             try:
-                query(self._writer, _INSERT, self._id, self._last, lines)
-            except psycopg.Error as error:
-                if not self._writer.closed:
-                    raise
-                raise FormatError(
-                    "the connection was lost, and with it the lock. The next load shows whether "
-                    f"this write arrived. ({self._database.explain(error)})"
-                ) from None
-            self._log.extend(stored)
-            self._reached(self._last + len(lines), lines[-1])
+                self._retrying(lambda wait: self._append(lines, stored, sent, wait))
+            except psycopg.OperationalError as error:
+                if len(self._own_ends) > 1:
+                    message = f"{error}. The next load shows whether this write arrived."
+                    raise psycopg.OperationalError(message) from None
+                raise
 
     def unlock(self) -> None:
         with self._mutex:
-            if self._writer and not self._writer.closed:
-                try:
-                    # Closing frees it too, but only some time after we have returned.
-                    query(self._writer, _UNLOCK, self._key)
-                except psycopg.Error:
-                    self._writer.close()
-            self._release()
+            self._unlock(Wait(self._timeout))
+
+    @property
+    def _is_writer(self) -> bool:
+        # The channel has no writers in a forked child, whose parent keeps the lock.
+        return self._release is not None and self._key in self._channel.writers
 
     @contextlib.contextmanager
     def _doing(self, verb: str) -> Iterator[None]:
@@ -186,46 +172,144 @@ class PostgresStore:
             try:
                 yield
             except (psycopg.Error, FormatError) as error:
-                cause = self._database.explain(error) if isinstance(error, psycopg.Error) else error
+                database = self._channel.database
+                cause = database.explain(error) if isinstance(error, psycopg.Error) else error
                 message = f"cannot {verb} session {self._id} in PostgreSQL: {cause}"
                 raise SessionError(message) from None
 
-    def _taken(self) -> SessionLockedError:
-        return SessionLockedError(
-            f"session {self._id} has another writer. Wait for its run to end, or fork the session."
-        )
+    def _retrying(self, attempt: Callable[[Wait], None]) -> None:
+        """Anyone replaces a broken connection. Only a writer, whose run would fail, waits for a
+        server that is away.
+        """
+        wait = Wait(self._timeout)
+        while True:
+            try:
+                return attempt(wait)
+            except (LostError, UnreachableError) as error:
+                if isinstance(error, UnreachableError) and not self._is_writer:
+                    raise
+                time.sleep(_RETRY_SECONDS if isinstance(error, UnreachableError) else 0.01)
+                if time.monotonic() + _RETRY_SECONDS >= self._channel.deadline(wait):
+                    raise
 
-    def _release(self) -> None:
-        connection, self._writer = self._writer, None
-        if connection:
-            self._database.give_back(connection)
+    def _lock(self, wait: Wait) -> None:
+        with self._channel.turn(wait) as connection:
+            if not has_schema(connection.query):
+                connection.query(CREATE_SCHEMA)
+            # The server would grant one connection the same lock twice.
+            if self._key in self._channel.writers or not connection.try_lock(self._key):
+                raise SessionLockedError(
+                    f"session {self._id} has another writer. Wait for its run to end, or fork the "
+                    "session."
+                )
+            self._channel.writers.add(self._key)
+            self._release = weakref.finalize(self, self._channel.release, self._key)
+        self._confirmed_on, self._own_ends = None, set()
+
+    def _unlock(self, wait: Wait) -> None:
+        release, self._release, self._confirmed_on = self._release, None, None
+        self._own_ends = set()
+        if release:
+            release()
+            self._channel.tidy(wait)
+
+    def _load(self, wait: Wait) -> None:
+        if not self._is_writer:
+            return self._fetch(wait)
+        if self._confirmed_on:
+            # The lock shows that nothing is new, even while the table itself cannot be read.
+            with self._channel.turn(wait) as connection:
+                if connection is self._confirmed_on:
+                    connection.query("SELECT")
+                    return
+        self._confirm(wait)
+
+    def _confirm(self, wait: Wait) -> None:
+        """End as a confirmed writer or as a reader, with the log read to its end."""
+        self._confirmed_on = None
+        with self._channel.turn(wait) as connection:
+            granted = connection.try_lock(self._key)
+        self._fetch(wait)
+        if self._own_ends and self._last not in self._own_ends:
+            self._unlock(wait)
+        elif granted:
+            self._confirmed_on, self._own_ends = connection, {self._last}
+        else:
+            # The holder may be the server's side of our lost connection, with a write under way.
+            worth_waiting = time.monotonic() < wait.began + wait.seconds
+            kind = UnreachableError if worth_waiting else psycopg.OperationalError
+            raise kind("its lock was lost, and another connection holds it")
+
+    def _append(
+        self, lines: list[bytes], stored: list[Entry], sent: list[_Row], wait: Wait
+    ) -> None:
+        """One attempt. `sent` has the last row of each earlier attempt whose answer was lost."""
+        if not self._confirmed_on:
+            self._confirm(wait)
+        if not self._is_writer:
+            raise FormatError(
+                "its lock was lost with a connection, and the session has changed since. Run again "
+                "to go on from what is stored."
+            )
+        if not lines or self._last in sent:
+            return
+        self._log.check(stored)
+        if self._last == _NO_ROW:
+            lines = [_lines.encode(self._header), *lines]
+        end = _Row.of(self._last.position + len(lines), lines[-1])
+        with self._channel.turn(wait) as connection:
+            confirmed_on, self._confirmed_on = self._confirmed_on, None
+            if connection is confirmed_on:
+                sent.append(end)
+                self._insert(connection, lines, end)
+        if not self._confirmed_on:
+            raise LostError("the connection was lost")
+        self._log.extend(stored)
+        self._last = end
+
+    def _insert(self, connection: LockConnection, lines: list[bytes], end: _Row) -> None:
+        self._own_ends.add(end)
+        try:
+            connection.query(_INSERT, self._id, self._last.position, lines)
+        except psycopg.Error as error:
+            if not connection.lost:  # The server has said that it stored nothing.
+                self._own_ends.remove(end)
+                if not isinstance(error, psycopg.errors.UniqueViolation):
+                    self._confirmed_on = connection
+            raise
+        self._channel.note_progress()
+        self._confirmed_on, self._own_ends = connection, {end}
 
     def _forget(self) -> None:
-        self._log = Log()
-        self._last, self._digest = -1, b""  # Of the last row that we know. Row 0 is the header.
+        self._log, self._last = Log(), _NO_ROW
 
-    def _reached(self, position: int, line: bytes) -> None:
-        self._last, self._digest = position, hashlib.sha256(line).digest()
-
-    def _fetch(self, connection: Connection) -> None:
-        rows = query(connection, _FETCH, self._last, self._id, self._last)
-        if self._last >= 0:
-            if rows[:1] != [(self._last, self._digest)]:  # Deleted, or restored from a backup.
+    def _fetch(self, wait: Wait) -> None:
+        while True:
+            last = self._last
+            with self._channel.turn(wait) as connection:
+                if not (self._is_writer or has_schema(connection.query)):
+                    return self._forget()
+                rows = connection.query(_FETCH, last.position, self._id, last.position, _PAGE_ROWS)
+                self._channel.note_progress()
+            if last != _NO_ROW and rows[:1] != [last]:  # Deleted, or restored from a backup.
                 self._forget()
-                return self._fetch(connection)
-            del rows[0]
-        for position, line in rows:
-            try:
-                self._take(position, line)
-            except FormatError as error:
-                raise FormatError(f"it is damaged at position {self._last + 1}: {error}") from None
+                continue
+            for position, line in rows[last != _NO_ROW :]:
+                try:
+                    self._take(position, line)
+                except FormatError as error:
+                    place = self._last.position + 1
+                    raise FormatError(f"it is damaged at position {place}: {error}") from None
+            if len(rows) < _PAGE_ROWS:
+                return
+            wait.began = time.monotonic()  # Each page has the whole timeout.
 
     def _take(self, position: int, line: bytes) -> None:
-        if position != self._last + 1:
+        if position != self._last.position + 1:
             raise FormatError("the row is missing")
         _lines.check_length(line)
         if position:
             self._log.extend((_lines.read_entry(_lines.decode(line)),))
         else:
             self._header = _lines.decode(line)
-        self._reached(position, line)
+        self._last = _Row.of(position, line)

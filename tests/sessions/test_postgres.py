@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 import traceback
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,33 +11,14 @@ import pytest
 psycopg = pytest.importorskip("psycopg")
 psycopg_pool = pytest.importorskip("psycopg_pool")
 
-from rho_fsm.errors import ConfigError, SessionError, SessionLockedError  # noqa: E402
+from rho_fsm.errors import ConfigError, SessionError  # noqa: E402
 from rho_fsm.sessions import FileStore, _lines, fork, postgres  # noqa: E402
 from rho_fsm.sessions.postgres import PostgresStore  # noqa: E402
 from rho_fsm.testing._store_contract import StoreContract  # noqa: E402
-from tests.sessions.samples import HEADER, ROOT, jsonl, process, record, said, texts, write  # noqa: E402
+from tests.sessions.samples import HEADER, ROOT, jsonl, record, said, texts, write  # noqa: E402
+from tests.support.postgres import pgbouncer, sql  # noqa: E402
 
 pytestmark = pytest.mark.slow
-
-OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-
-
-def sql(url, statement):
-    with psycopg.connect(url, autocommit=True) as connection:
-        cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else None
-
-
-def cut_connections(url):
-    sql(url, f"SELECT pg_terminate_backend(pid, 30000) {OTHERS}")
-
-
-@pytest.fixture
-def url(postgres_url):
-    """A database of the test's own."""
-    name = f"test_{uuid.uuid4().hex}"
-    sql(postgres_url, f"CREATE DATABASE {name}")
-    return f"{postgres_url.rpartition('/')[0]}/{name}"
 
 
 class TestWithUrl(StoreContract):
@@ -61,7 +41,21 @@ class TestWithPool(TestWithUrl):
             yield
             with self.source.connection() as connection:
                 assert not connection.autocommit
+                shown = connection.execute("SHOW statement_timeout").fetchone()
+                assert shown == {"statement_timeout": "0"}
         assert sql(postgres_url, "SELECT * FROM pg_locks WHERE locktype = 'advisory'") == []
+
+
+class TestThroughPgBouncer(TestWithUrl):
+    @pytest.fixture(autouse=True, params=["session", "transaction"])
+    def _source(self, postgres_url, request):
+        with pgbouncer(postgres_url, request.param) as self.source:
+            yield
+            assert sql(self.source, "SHOW statement_timeout") == [("0",)]
+            assert sql(postgres_url, "SELECT * FROM pg_locks WHERE locktype = 'advisory'") == []
+
+    def reopen(self, store):  # Another URL has other connections, as another process would.
+        return PostgresStore(f"{self.source}?application_name=other", store.session_id)
 
 
 def test_reading_creates_no_tables(url):
@@ -102,63 +96,12 @@ def test_a_newer_schema_is_refused(url):
             call()
 
 
-@pytest.mark.parametrize("loads_first", [False, True])
-def test_a_writer_that_lost_its_connection_is_fenced_out(url, loads_first):
-    stale = write(PostgresStore(url), said(1))
-    stale.lock()
-    stale.load()
-    cut_connections(url)
-    write(PostgresStore(url, stale.session_id), said(2, "successor"))
-    if loads_first:
-        assert texts(stale) == ["m1", "successor"]
-    for _ in range(2):
-        with pytest.raises(SessionError, match="lost"):
-            stale.append([said(3, "stale", parent="1")])
-    stale.unlock()
-    assert texts(write(stale, said(3))) == ["m1", "successor", "m3"]
-
-
-def test_a_commit_whose_answer_is_lost_shows_in_the_next_load(url, monkeypatch):
-    store, query = write(PostgresStore(url), said(1)), postgres.query
-
-    def lose_the_answer(connection, statement, *values):
-        rows = query(connection, statement, *values)
-        if "INSERT" in statement:
-            cut_connections(url)
-            query(connection, "SELECT 1")
-        return rows
-
-    monkeypatch.setattr(postgres, "query", lose_the_answer)
-    with pytest.raises(SessionError, match="next load shows"):
-        write(store, said(2), said(3))
-    assert texts(store) == ["m1", "m2", "m3"]
-
-
 def test_a_row_that_the_server_refuses_takes_the_batch_with_it(url):
     store = write(PostgresStore(url), said(1))
     sql(url, "ALTER TABLE rho_fsm_lines ADD CHECK (position < 3)")
     with pytest.raises(SessionError, match="check constraint"):
         write(store, said(2), said(3))
     assert texts(store) == texts(PostgresStore(url, store.session_id)) == ["m1"]
-
-
-HOLDER = """
-import sys
-from rho_fsm.sessions.postgres import PostgresStore
-store = PostgresStore(*sys.argv[1:])
-store.lock()
-print("ready")
-sys.stdin.read()
-"""
-
-
-def test_a_killed_writer_frees_the_lock(url):
-    store = PostgresStore(url)
-    with process(HOLDER, url, store.session_id), pytest.raises(SessionLockedError):
-        store.lock()
-    while sql(url, f"SELECT pid {OTHERS}"):
-        pass
-    assert texts(write(store, said(1))) == ["m1"]
 
 
 def test_only_new_rows_are_decoded(url, monkeypatch):
@@ -213,19 +156,11 @@ def test_a_hundred_sessions_share_a_small_pool(url):
         assert list(threads.map(five_writes, range(100))) == [5] * 100
 
 
-def test_only_a_locked_session_holds_a_connection(url):
-    stores = [write(PostgresStore(url), said(1)) for _ in range(110)]
-
-    def lock_all():
-        for store in stores:
-            store.lock()
-
-    try:
-        with pytest.raises(SessionError, match="too many clients"):
-            lock_all()
-    finally:
-        for store in stores:
-            store.unlock()
+def test_a_long_session_is_read_whole_in_pages(url, monkeypatch):
+    monkeypatch.setattr(postgres, "_PAGE_ROWS", 3)
+    store = write(PostgresStore(url), *map(said, range(1, 9)))
+    assert PostgresStore(url, store.session_id).load() == store.load()
+    assert len(store.load()) == 8
 
 
 def shown(error):
@@ -262,6 +197,8 @@ def test_bad_arguments_are_refused_at_once(postgres_url):
     for arguments in [(None,), ("",), (postgres_url, "my-session")]:
         with pytest.raises(ConfigError):
             PostgresStore(*arguments)
+    with pytest.raises(ConfigError, match="timeout"):
+        PostgresStore(postgres_url, timeout=0)
 
 
 def test_a_missing_extra_is_named():
