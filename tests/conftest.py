@@ -1,4 +1,16 @@
+import sys
+
 import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix: needs what Windows lacks, and is left out there")
+
+
+def pytest_collection_modifyitems(config, items):
+    if sys.platform == "win32":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("posix")])
+        items[:] = [item for item in items if not item.get_closest_marker("posix")]
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import signal
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +80,7 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
             **settings,
         )
         await stack.enter_async_context(hub)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        _handle_signals(on_signal)
         if isinstance(place, Path):
             await stack.enter_async_context(hub.listen(place))
             complain(f"listening on {place}")
@@ -92,3 +92,14 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
         complain("error: the client stopped reading, so the runs were stopped")
         return Exit.FAILED
     return status
+
+
+def _handle_signals(handler: Callable[[int], None]) -> None:
+    loop = asyncio.get_running_loop()
+    if sys.platform == "win32":  # Its event loop takes no signal handlers.
+        for number in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(number, lambda number, _: loop.call_soon_threadsafe(handler, number))
+    else:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                loop.add_signal_handler(number, handler, number)

@@ -55,10 +55,10 @@ class Client:
     async def attach(cls, hub: Hub) -> AsyncIterator[Self]:
         """To a hub on this event loop."""
         ours, theirs = socket.socketpair()
-        streams = await asyncio.open_unix_connection(sock=theirs)
+        streams = await asyncio.open_connection(sock=theirs)
         serving = asyncio.create_task(_socket.carry(hub._serve, *streams))
         try:
-            async with cls._over(*await asyncio.open_unix_connection(sock=ours)) as client:
+            async with cls._over(*await asyncio.open_connection(sock=ours)) as client:
                 yield client
         finally:
             serving.cancel()
@@ -68,6 +68,7 @@ class Client:
     @contextlib.asynccontextmanager
     async def connect(cls, path: str | os.PathLike[str]) -> AsyncIterator[Self]:
         """To the socket of `rho-fsm serve --socket` or `Hub.listen`."""
+        _socket.require_unix_sockets()
         async with cls._over(*await asyncio.open_unix_connection(os.fspath(path))) as client:
             yield client
 

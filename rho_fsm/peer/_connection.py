@@ -1,6 +1,7 @@
 """The server's side of one client, whatever carries the bytes. Sending to it never waits."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
@@ -8,13 +9,20 @@ from rho_fsm.errors import FormatError, RhoError
 from rho_fsm.peer import _frames, _limits, wire
 
 Read: TypeAlias = Callable[[], Awaitable[bytes]]  # Gives b"" at the end.
+# Raises OSError if the client has gone. Writing b"" asks only that.
 Write: TypeAlias = Callable[[bytes], Awaitable[object]]
 CHUNK_BYTES = 2**16
 _BURST_BYTES = 2**20
 _CATCH_UP_SECONDS = 0.05
+_PROBE_SECONDS = 0.25
 
 
 class Connection:
+    """It is `speaking` until the client's input ends, then silent while replies are owed, and then
+    closing, when it writes what is left and takes no more. A client that has gone, or that leaves
+    too much unread, makes it close at once.
+    """
+
     def __init__(self, handle: Callable[["Asker", dict[str, object]], None], stays: bool) -> None:
         self.speaking = True  # More requests may come.
         self.overflowed = False
@@ -25,6 +33,7 @@ class Connection:
         self._closing = False
         self._unsent = bytearray()
         self._largest = 0  # Of the frames in `_unsent`.
+        self._skipped = 0  # Updates left out since the last frame.
         self._wanted = asyncio.Event()
         self._deadline: asyncio.Timeout | None = None
 
@@ -39,6 +48,13 @@ class Connection:
             self._overflow()
         else:
             self._add(session, body, reply_to)
+
+    def send_update(self, session: str, body: bytes, unread_limit: int) -> None:
+        """Send a frame that a later one makes up for, unless the client is too far behind."""
+        if len(self._unsent) > unread_limit:
+            self._skipped += 1
+        else:
+            self.send(session, body)
 
     def close(self) -> None:
         """Take no more requests, and end once the client has what was sent."""
@@ -60,6 +76,7 @@ class Connection:
                     # A flood of requests must neither hold up the runs nor outrun its replies.
                     await asyncio.sleep(_CATCH_UP_SECONDS if self.behind else 0)
             self.speaking &= bool(chunk)
+        self._wanted.set()
         self._close_if_done()
 
     async def transmit(self, write: Write) -> None:
@@ -76,13 +93,22 @@ class Connection:
                         await write(chunk)
                     else:
                         self._largest = 0
-                        self._wanted.clear()
-                        await self._wanted.wait()
+                        await self._wait_for_frames(write)
         except OSError:  # The deadline's TimeoutError is one too.
             self._unsent.clear()
         finally:
             self._deadline = None
             self.close()
+
+    async def _wait_for_frames(self, write: Write) -> None:
+        self._wanted.clear()
+        if self.speaking or self._stays:
+            await self._wanted.wait()
+            return
+        # The end of its input does not show whether the client awaits replies or has gone.
+        await write(b"")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._wanted.wait(), _PROBE_SECONDS)
 
     def _take(self, line: _frames.Line) -> None:
         self._unanswered += 1
@@ -97,7 +123,10 @@ class Connection:
 
     def _add(self, session: str, body: bytes, reply_to: int | None = None) -> None:
         self._last_id += 1
-        frame = _frames.frame(body, id=self._last_id, reply_to=reply_to, session=session)
+        skipped, self._skipped = self._skipped or None, 0
+        frame = _frames.frame(
+            body, id=self._last_id, reply_to=reply_to, session=session, skipped=skipped
+        )
         self._unsent += frame
         self._largest = max(self._largest, len(frame))
         self._wanted.set()

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import sys
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ from rho_fsm.peer._frames import ROOT
 
 _PREFIX = "agent:"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 
 
 class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -35,6 +37,8 @@ def address_of(name: str) -> str:
             "a worker's name has 1 to 64 ASCII letters, digits, _ or -, and starts with a "
             "letter or digit"
         )
+    if sys.platform == "win32" and _WINDOWS_DEVICE.fullmatch(name):
+        raise ConfigError(f"a worker cannot be named {name}, which Windows keeps for a device")
     return _PREFIX + name
 
 

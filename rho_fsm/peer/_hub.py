@@ -24,6 +24,7 @@ from rho_fsm.tools import READ_ONLY_TOOLS, Tool, to_tool
 _log = logging.getLogger("rho_fsm")
 _TRANSLATORS = {"peer": Translator, "native": NativeTranslator}
 _STOPPING = "the server is stopping"
+_SLOT_POLL_SECONDS = 0.02
 
 
 class Hub:
@@ -115,6 +116,7 @@ class Hub:
             if on_silence:
                 on_silence()
 
+        await self._wait_for_a_slot()
         connection = Connection(self._handle, stays=on_silence is not None)
         if self._stopping or len(self._connections) >= _limits.CLIENTS:
             why = _STOPPING if self._stopping else f"{_limits.CLIENTS} clients are connected"
@@ -136,10 +138,19 @@ class Hub:
     def _broadcast(self, address: str, event: wire.Event) -> None:
         if self._connections:
             body = _frames.body_of(event)
-            superseded = isinstance(event, wire.MessageUpdate)  # By the next, or by message_end.
+            unread_limit = _unread_limit(event)
             for connection in self._connections:
-                if not (superseded and connection.behind):
+                if unread_limit is None:
                     connection.send(address, body)
+                else:
+                    connection.send_update(address, body, unread_limit)
+
+    async def _wait_for_a_slot(self) -> None:
+        """In a burst, the clients that fill the slots may have left without our knowing yet."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_limits.SLOT_SECONDS):
+                while len(self._connections) >= _limits.CLIENTS and not self._stopping:
+                    await asyncio.sleep(_SLOT_POLL_SECONDS)
 
     def _handle(self, asker: Asker, fields: dict[str, Any]) -> None:
         try:
@@ -172,3 +183,13 @@ class Hub:
         if address is None:
             raise FormatError("this request needs a `session`, such as root")
         return self._sessions[address].handle(request, asker)
+
+
+def _unread_limit(event: wire.Event) -> int | None:
+    """How much a client may have unread and still be sent this update. None if it is no update."""
+    match event:
+        case wire.MessageUpdate():  # The next one has all that it has, and so has message_end.
+            return _limits.BEHIND_BYTES
+        case wire.ToolExecutionUpdate() | wire.Native({"type": "tool_execution_update"}):
+            return _limits.SHED_BYTES
+    return None

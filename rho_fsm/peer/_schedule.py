@@ -59,6 +59,8 @@ class Schedule:
 
     def deliver(self, mode: Mode, text: str, chain: Chain) -> None:
         """Raises unless the model is sure to get `text`."""
+        if len(self._unstored) >= _limits.WAITING_REQUESTS:
+            raise RefusedError(f"{len(self._unstored):,} messages are waiting to be stored already")
         running = self._agent.phase != "idle" and not (self._stopping or self._compaction)
         if mode == "notify" or self._closed or (mode == "interrupt" and not running):
             self._agent.notify(text)

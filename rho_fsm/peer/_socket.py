@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -18,6 +19,8 @@ Serve: TypeAlias = Callable[[Read, Write], Awaitable[object]]
 
 async def carry(serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     async def write(data: bytes) -> None:
+        if not data:
+            _check_reader_is_there(writer)
         writer.write(data)
         await writer.drain()
 
@@ -28,8 +31,23 @@ async def carry(serve: Serve, reader: asyncio.StreamReader, writer: asyncio.Stre
         writer.transport.abort()
 
 
+def _check_reader_is_there(writer: asyncio.StreamWriter) -> None:
+    """An empty send fails if the other side has closed, but not if it has only ended its input."""
+    with writer.get_extra_info("socket").dup() as copy, contextlib.suppress(BlockingIOError):
+        copy.send(b"")
+
+
+def require_unix_sockets() -> None:
+    if sys.platform == "win32":
+        raise ConfigError(
+            "Unix sockets are not available on Windows. Serve on stdio instead: leave out "
+            "--socket, or use Client.spawn or Client.attach."
+        )
+
+
 @contextlib.asynccontextmanager
 async def listening(given: str | os.PathLike[str], serve: Serve) -> AsyncIterator[None]:
+    require_unix_sockets()
     accept = functools.partial(carry, serve)
     path = Path(given)
     with socket.socket(socket.AF_UNIX) as listener:

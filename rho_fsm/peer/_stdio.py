@@ -6,6 +6,7 @@ and used from threads that the process does not wait for.
 
 import os
 import select
+import sys
 
 from rho_fsm._threads import in_thread
 from rho_fsm.peer._connection import CHUNK_BYTES
@@ -29,13 +30,17 @@ class Stdio:
     async def write(self, data: bytes) -> None:
         await in_thread(lambda: self._write(memoryview(data)))
 
-    # The parent may have made them non-blocking, hence `select`.
-
     def _read(self) -> bytes:
-        select.select([self._input], [], [])
+        _wait_until_ready([self._input], [])
         return os.read(self._input, CHUNK_BYTES)
 
     def _write(self, data: memoryview) -> None:
         while data:
-            select.select([], [self._output], [])
+            _wait_until_ready([], [self._output])
             data = data[os.write(self._output, data) :]
+
+
+def _wait_until_ready(to_read: list[int], to_write: list[int]) -> None:
+    """The parent may have made them non-blocking. On Windows, `select` takes only sockets."""
+    if sys.platform != "win32":
+        select.select(to_read, to_write, [])

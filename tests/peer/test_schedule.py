@@ -100,6 +100,7 @@ async def test_a_message_that_cannot_be_stored_is_refused_and_not_announced(tmp_
         assert await client.submit("x") == wire.Stopped("stop")
 
 
+@pytest.mark.posix
 @on_loop
 async def test_accepted_messages_outlast_a_failing_store(tmp_path):
     gate, log = Gate(), tmp_path / "root.jsonl"

@@ -3,12 +3,12 @@
 import itertools
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -46,6 +46,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.posix
 def test_one_conversation_shows_all_22_variants_with_their_fields(tmp_path):
     calls = [
         Call("write", {"path": "a.txt", "content": "hi\n"}),
@@ -86,6 +87,7 @@ def test_one_conversation_shows_all_22_variants_with_their_fields(tmp_path):
     assert replies == list(range(1, line.last_id + 1))
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
 def test_the_node_client_submits_steers_and_cancels():
     client, steered = DOCS / "examples" / "client.mjs", threading.Event()
@@ -119,6 +121,7 @@ def test_requests_read_from_a_file_are_answered_into_a_file(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_stops_the_runs_cleanly(tmp_path, socket_path, number, status):
     with Server(STALL) as server:
@@ -142,8 +145,9 @@ def test_a_signal_stops_the_runs_cleanly(tmp_path, socket_path, number, status):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_stdio_may_be_a_terminal():
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with Server() as server, open(ours, "r+b", buffering=0) as terminal:
         with process("--base-url", server.base_url(), stdin=theirs, stdout=theirs) as child:
             terminal.write(request(1, "cancel"))
@@ -155,12 +159,13 @@ def test_stdio_may_be_a_terminal():
 
 
 NOISY = """
-import os, sys
+import subprocess, sys
 from rho_fsm.cli import main
 from rho_fsm.peer._session import Session
 handle = Session.handle
 def noisy(*arguments):
-    print("from print"), os.system("echo from a child; cat")
+    print("from print")
+    subprocess.run([sys.executable, "-c", "print('from a child', open(0).read(), sep='')"])
     return handle(*arguments)
 Session.handle = noisy
 main()
@@ -174,7 +179,7 @@ def test_nothing_but_frames_reaches_stdout():
         assert line.ask("cancel")["type"] == "ack"
         line.child.stdin.close()
         assert line.child.wait() == 0
-        assert {b"from print\n", b"from a child\n"} == set(line.child.stderr)
+        assert {b"from print", b"from a child"} == set(line.child.stderr.read().splitlines())
 
 
 @pytest.mark.slow
@@ -190,6 +195,31 @@ def test_a_host_that_stops_reading_or_leaves_ends_the_server():
             child.stdin.write(request(1, "cancel"))
             child.stdin.flush()
             assert child.wait() == 0 and not child.stderr.read()
+
+
+@pytest.mark.slow
+@pytest.mark.posix
+@pytest.mark.parametrize("events", ["peer", "native"])
+def test_a_slow_host_misses_some_of_a_tools_progress_and_is_told_so(events, tmp_path):
+    flood = Call("bash", {"command": "yes | head -c 50000000; echo the end; touch printed"})
+    options = ["--tools", "bash", "--yes", "--cwd", tmp_path, "--events", events]
+    with (
+        Server(Say(calls=[flood]), "Done") as server,
+        process("--base-url", server.base_url(), *options) as child,
+    ):
+        child.stdin.write(request(1, "submit", text="go"))
+        child.stdin.flush()
+        frames = []
+        for line in child.stdout:
+            frames.append(json.loads(line))
+            if "reply_to" in frames[-1]:
+                break
+            time.sleep(0.001 if (tmp_path / "printed").exists() else 0.05)
+        child.stdin.close()
+        assert child.wait() == 0
+    [end] = [f for f in frames if f.get("event", f)["type"] == "tool_execution_end"]
+    assert frames[-1]["stop_reason"] == "stop" and "the end" in json.dumps(end)
+    assert sum(frame.get("skipped", 0) for frame in frames) > 0
 
 
 @pytest.mark.slow

@@ -12,6 +12,8 @@ from rho_fsm.peer import _limits, wire
 from rho_fsm.testing import call
 from tests.peer.rig import Gate, Watcher, dial, on_loop, request, served, until
 
+pytestmark = pytest.mark.posix
+
 
 async def exchange(path, data):
     """Send `data`, end the input, and read to the end."""
@@ -122,10 +124,36 @@ async def test_closing_does_not_wait_for_a_client_that_reads_nothing(socket_path
 @on_loop
 async def test_clients_are_limited(socket_path, monkeypatch):
     monkeypatch.setattr(_limits, "CLIENTS", 1)
+    monkeypatch.setattr(_limits, "SLOT_SECONDS", 0.05)
     async with served() as client, client.hub.listen(socket_path):
         await client.list_sessions()
         async with Watcher.connect(socket_path) as extra:
             assert "1 clients" in (await extra.next(wire.Error)).message
+
+
+@pytest.mark.parametrize("ends_input_first", [False, True])
+@on_loop
+async def test_clients_that_left_during_a_silent_run_hold_no_slot(socket_path, ends_input_first):
+    gate = Gate()
+    async with served(call("hold"), tools=[gate.hold]) as client, client.hub.listen(socket_path):
+        first = client.submit("go")
+        await client.next(wire.ToolExecutionStart)
+        leavers = [dial(socket_path) for _ in range(_limits.CLIENTS - 1)]
+        for leaver in leavers:
+            leaver.sendall(request(1, "submit", text="later"))
+            if ends_input_first:
+                leaver.shutdown(socket.SHUT_WR)
+        if ends_input_first:
+            connections = client.hub._connections
+            await until(lambda: sum(not each.speaking for each in connections) == len(leavers))
+        for leaver in leavers:
+            leaver.close()
+        async with Watcher.connect(socket_path) as newcomer:
+            assert len((await newcomer.list_sessions()).sessions) == 1
+        await until(lambda: len(client.hub._connections) == 1)
+        assert not first.done()
+        gate.open.set()
+        await first
 
 
 @on_loop
