@@ -1,35 +1,15 @@
-"""A file that is open for its one writer."""
+"""A file that is open for its one writer. The lock ends with the process, and stops no reader."""
 
 import contextlib
 import io
 import os
 import sys
+import uuid
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 PRIVATE = 0o600
-
-_open_files: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    # A forked child shares its parent's locks, and would keep them past the parent's death.
-    for file in list(_open_files):
-        file.close()
-
-
-if sys.platform == "win32":
-
-    def _flock(file: io.FileIO, *, take: bool) -> None:
-        raise OSError("writing session files needs flock, which Windows lacks")
-
-else:
-    import fcntl
-
-    os.register_at_fork(after_in_child=_close_inherited)
-
-    def _flock(file: io.FileIO, *, take: bool) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if take else fcntl.LOCK_UN)
 
 
 def open_private(path: str | Path, flags: int) -> int:
@@ -46,23 +26,12 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-class LockedFile:
-    """Opens or creates `path` and locks it, or raises `BlockingIOError`."""
+class _AppendedFile:
+    """What is the same on every system. It is open from its construction until `close`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        while True:
-            self._created = not path.exists()
-            self._file = io.FileIO(path, "a+", opener=open_private)
-            _open_files.add(self._file)
-            try:
-                _flock(self._file, take=True)
-                if self.is_in_place():
-                    return
-            except BaseException:
-                self._file.close()
-                raise
-            self._file.close()  # Its last writer replaced or removed it just before we locked.
+    path: Path
+    _file: io.FileIO
+    _created: bool  # If so and it stays empty, it was made only to carry the lock.
 
     @property
     def closed(self) -> bool:
@@ -76,10 +45,6 @@ class LockedFile:
             return os.path.samestat(self.stat(), self.path.stat())
         except FileNotFoundError:
             return False
-
-    def make_private(self) -> None:
-        with contextlib.suppress(PermissionError):  # Not ours, or a disk without modes.
-            os.fchmod(self._file.fileno(), PRIVATE)
 
     def truncate(self, size: int) -> None:
         self._file.truncate(size)
@@ -96,17 +61,123 @@ class LockedFile:
             self.truncate(size)
             raise
 
-    def move(self, path: Path) -> None:
-        os.replace(self.path, path)
-        self.path = path
+    @contextlib.contextmanager
+    def replacing(self, data: bytes) -> Iterator[None]:
+        """Write `data` beside the file. If the block succeeds, it takes the file's place in one
+        rename, and the lock is held throughout.
+        """
+        draft = self.path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with open(draft, "xb", opener=open_private) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            yield
+            self._replace_with(draft)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync_folder(self.path.parent)
 
-    def close(self) -> None:
-        if self.closed:
-            return
-        with self._file, contextlib.suppress(OSError):
+    def _replace_with(self, draft: Path) -> None:
+        raise NotImplementedError
+
+    def _open(self) -> None:
+        self._created = not self.path.exists()
+        self._file = io.FileIO(self.path, "a+", opener=open_private)
+
+    def _is_unused(self) -> bool:
+        return self._created and not self.stat().st_size and self.is_in_place()
+
+
+if sys.platform == "win32":
+    import filelock
+
+    class LockedFile(_AppendedFile):
+        """Opens or creates `path` and locks it, or raises `BlockingIOError`.
+
+        The lock is on NAME.lock, because on Windows a lock on the file itself would shut out its
+        readers, and an open file can be neither renamed nor removed.
+        """
+
+        def __init__(self, path: Path) -> None:
+            self.path = path
+            self._lock = filelock.FileLock(f"{path}.lock", blocking=False, thread_local=False)
             try:
-                if self._created and not self.stat().st_size and self.is_in_place():
-                    self.path.unlink()  # It was made only to carry the lock.
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise BlockingIOError from None
+            try:
+                self._open()
+            except BaseException:
+                self._lock.release()
+                raise
+
+        def make_private(self) -> None:
+            """Windows has no modes: a file takes the permissions of its folder."""
+
+        def close(self) -> None:
+            with contextlib.suppress(OSError):
+                unused = not self.closed and self._is_unused()
+                self._file.close()
+                if unused:
+                    self.path.unlink()
+            self._lock.release()
+
+        def _replace_with(self, draft: Path) -> None:
+            self._file.close()
+            try:
+                os.replace(draft, self.path)
             finally:
-                # Closing would not free it while a child is between fork and exec.
-                _flock(self._file, take=False)
+                self._open()
+
+else:
+    import fcntl
+
+    _open_files: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
+
+    def _close_inherited() -> None:
+        # A forked child shares its parent's locks, and would keep them past the parent's death.
+        for file in list(_open_files):
+            file.close()
+
+    os.register_at_fork(after_in_child=_close_inherited)
+
+    class LockedFile(_AppendedFile):
+        """Opens or creates `path` and locks it with `flock`, or raises `BlockingIOError`."""
+
+        def __init__(self, path: Path) -> None:
+            self.path = path
+            while True:
+                self._open()
+                _open_files.add(self._file)
+                try:
+                    fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if self.is_in_place():
+                        return
+                except BaseException:
+                    self._file.close()
+                    raise
+                self._file.close()  # Its last writer replaced or removed it just before we locked.
+
+        def make_private(self) -> None:
+            with contextlib.suppress(PermissionError):  # Not ours, or a disk without modes.
+                os.fchmod(self._file.fileno(), PRIVATE)
+
+        def close(self) -> None:
+            if self.closed:
+                return
+            with self._file, contextlib.suppress(OSError):
+                try:
+                    if self._is_unused():
+                        self.path.unlink()
+                finally:
+                    # Closing would not free it while a child is between fork and exec.
+                    fcntl.flock(self._file, fcntl.LOCK_UN)
+
+        def _replace_with(self, draft: Path) -> None:
+            new = LockedFile(draft)  # Locked before it has the name, so no writer slips in.
+            try:
+                os.replace(draft, self.path)
+                self._file, new._file = new._file, self._file
+            finally:
+                new.close()

@@ -7,7 +7,6 @@ import os
 import shutil
 import stat
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -20,11 +19,17 @@ from rho_fsm.sessions._contents import Contents
 
 _logger = logging.getLogger("rho_fsm")
 
+# Losing a start could repeat an action. Losing the others would drop what a person was told had
+# been accepted: a decision on a call, or a queued message.
+_SYNCED_RECORDS = (TOOL_START, "rho.approval", "rho.queued")
+
 
 class FileStore:
     """The session at `path`. The file is created by the first write; reading changes nothing.
 
     `torn_tail` holds the incomplete last record that was found and left out, if there was one.
+
+    It is a reader, with nothing open, until `lock` makes it the writer, and again after `unlock`.
     """
 
     remote = False
@@ -80,7 +85,7 @@ class FileStore:
             if not lines:
                 return
             if self._contents.version < _lines.VERSION:
-                writer = self._migrate(writer)
+                self._migrate(writer)
             self._write(writer, lines, stored)
 
     def unlock(self) -> None:
@@ -154,8 +159,8 @@ class FileStore:
             writer.make_private()
             lines = [_lines.encode(self._new_header), *lines]
         data = b"".join([b"\n", *lines] if contents.lacks_newline else lines)
-        # A sync costs more than the rest of a turn, and only a lost start can repeat an action.
-        sync = any(map(_starts_a_tool, entries))
+        # A sync costs more than the rest of a turn, so it is kept for what must not be lost.
+        sync = any(map(_needs_sync, entries))
         while sync and self._unsynced_folders:
             sync_folder(self._unsynced_folders.pop())
         try:
@@ -171,27 +176,15 @@ class FileStore:
         # Any other size means that someone else wrote too, which the next load must read.
         self._seen = now if now.st_size == contents.end else None
 
-    def _migrate(self, old: LockedFile) -> LockedFile:
+    def _migrate(self, writer: LockedFile) -> None:
         """Put the session's version 3 form in its place, and the original beside it."""
         lines, _ = _lines.encode_entries(self._contents.log.entries)
         header = _lines.encode(header_of(self))
-        draft = old.path.with_name(f".{uuid.uuid4().hex}.tmp")
-        new = LockedFile(draft)  # Locked before it has the name, so no writer slips in.
-        try:
-            new.append(b"".join([header, *lines]), sync=True)
-            _back_up(old.path, self._contents.version)
-            new.move(old.path)
-        except BaseException:
-            new.close()
-            draft.unlink(missing_ok=True)
-            raise
-        self._writer = new
-        old.close()
-        sync_folder(new.path.parent)
+        with writer.replacing(b"".join([header, *lines])):
+            _back_up(writer.path, self._contents.version)
         torn_tail = self.torn_tail
         self._refresh()
         self.torn_tail = torn_tail
-        return new
 
 
 def header_of(store: FileStore) -> Json:
@@ -220,8 +213,8 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _starts_a_tool(entry: Entry) -> bool:
-    return isinstance(entry, CustomEntry) and entry.custom_type == TOOL_START
+def _needs_sync(entry: Entry) -> bool:
+    return isinstance(entry, CustomEntry) and entry.custom_type in _SYNCED_RECORDS
 
 
 def _back_up(path: Path, version: int) -> None:

@@ -32,6 +32,10 @@ def jsonl(*records):
     return "".join(line + "\n" for line in lines).encode("utf-8", "backslashreplace")
 
 
+def is_private(path):
+    return sys.platform == "win32" or path.stat().st_mode & 0o777 == 0o600  # It has no modes.
+
+
 def texts(store):
     return [entry.message.text for entry in store.load()]
 

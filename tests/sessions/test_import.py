@@ -5,7 +5,6 @@ import base64
 import json
 
 import pytest
-from pydantic import BaseModel
 
 from rho_fsm import Agent
 from rho_fsm._foreign_messages import read_messages
@@ -134,12 +133,11 @@ def test_failures_thinking_and_attachments_are_kept(path):
 
 
 def test_an_sdks_objects_and_the_old_function_form_are_read():
-    class Reply(BaseModel):
-        role: str = "assistant"
-        function_call: dict
+    class Reply:
+        def model_dump(self, mode):
+            return {"role": "assistant", "function_call": {"name": "act", "arguments": '{"n": 1}'}}
 
-    called = Reply(function_call={"name": "act", "arguments": '{"n": 1}'})
-    _, reply, answer = read_messages([HELLO, called, {"role": "function", "content": "ok"}])
+    _, reply, answer = read_messages([HELLO, Reply(), {"role": "function", "content": "ok"}])
     assert (reply.calls[0].arguments, answer.name, answer.text) == ({"n": 1}, "act", "ok")
 
 

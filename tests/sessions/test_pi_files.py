@@ -10,7 +10,7 @@ from rho_fsm import _pi
 from rho_fsm.core._log import context_of
 from rho_fsm.errors import SessionError, SessionLockedError
 from rho_fsm.sessions import FileStore
-from tests.sessions.samples import HEADER, ROOT, TIME, jsonl, record, said, write
+from tests.sessions.samples import HEADER, ROOT, TIME, is_private, jsonl, record, said, write
 
 RECORDINGS = ROOT.parent / "shared" / "recordings" / "pi-sessions"
 
@@ -51,21 +51,23 @@ def test_continuing_an_old_version_keeps_the_original(path, version, saved):
     assert reader.load() == store.load() == (*before, said(99, parent=before[-1].id))
     backup = path.with_name(f"{earlier.name}.2")
     assert (earlier.read_text(), backup.read_bytes()) == ("an earlier backup", saved)
-    assert {item.stat().st_mode & 0o777 for item in (path, backup)} == {0o600}
+    assert is_private(path) and is_private(backup)
     assert len(list(path.parent.iterdir())) == 3
 
 
-def test_the_lock_and_a_link_hold_across_a_migration(path):
+@pytest.mark.parametrize("linked", [False, pytest.param(True, marks=pytest.mark.posix)])
+def test_the_lock_and_a_link_hold_across_a_migration(path, linked):
     path.write_bytes(V2)
     link = path.with_name("link.jsonl")
-    link.symlink_to(path)
-    store = FileStore(link)
+    if linked:
+        link.symlink_to(path)
+    store = FileStore(link if linked else path)
     store.lock()
     store.append([said(3)])
     with pytest.raises(SessionLockedError):
         FileStore(path).lock()
     store.unlock()
-    assert link.is_symlink()
+    assert link.is_symlink() == linked
     assert len(write(FileStore(path), said(4)).load()) == 4
 
 

@@ -12,7 +12,7 @@ from rho_fsm import _pi, limits
 from rho_fsm.entries import CustomEntry
 from rho_fsm.errors import SessionError
 from rho_fsm.sessions import FileStore, _lines
-from tests.sessions.samples import HEADER, SESSION_ID, jsonl, record, said, texts, write
+from tests.sessions.samples import HEADER, SESSION_ID, is_private, jsonl, record, said, texts, write
 
 CLEAN = jsonl(HEADER, record(1), record(2))
 
@@ -54,7 +54,7 @@ def test_an_empty_file_is_a_new_session(path, saved):
     store = write(FileStore(path), said(1))
     assert texts(FileStore(path)) == ["m1"]
     assert FileStore(path).session_id == store.session_id
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert is_private(path)
 
 
 def test_unicode_separators_and_nul_are_text(path):
@@ -133,6 +133,7 @@ def test_a_bad_file_is_named_with_its_fault_and_left_alone(path, case):
     assert path.read_bytes() == saved
 
 
+@pytest.mark.posix
 def test_what_is_not_a_file_is_refused(tmp_path, path):
     os.mkfifo(path)
     for place, cause in [(tmp_path, "a folder"), (path, "not a regular"), (path / "x", "Not a")]:

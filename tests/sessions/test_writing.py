@@ -11,7 +11,7 @@ import pytest
 from rho_fsm.entries import CustomEntry
 from rho_fsm.errors import SessionError, SessionLockedError
 from rho_fsm.sessions import FileStore
-from tests.sessions.samples import jsonl, process, record, said, texts, write
+from tests.sessions.samples import is_private, jsonl, process, record, said, texts, write
 
 
 def test_the_first_write_makes_a_private_file_with_a_header(tmp_path):
@@ -19,12 +19,12 @@ def test_the_first_write_makes_a_private_file_with_a_header(tmp_path):
     header = json.loads(store.path.read_bytes().split(b"\n")[0])
     assert header.pop("timestamp").endswith("Z")
     assert header == {"type": "session", "version": 3, "id": store.session_id, "cwd": os.getcwd()}
-    assert store.path.stat().st_mode & 0o777 == 0o600
+    assert is_private(store.path)
 
 
 def test_a_lock_alone_leaves_no_file(path):
     write(FileStore(path))
-    assert not path.exists()
+    assert list(path.parent.iterdir()) == []
 
 
 def test_a_relative_path_stays_put_when_the_folder_changes(tmp_path, path, monkeypatch):
@@ -55,7 +55,10 @@ def test_a_disk_that_fills_halfway_stores_nothing_and_recovers(path, monkeypatch
     assert texts(FileStore(path)) == texts(store) == ["m1", "again"]
 
 
-def test_a_tool_start_is_synced_with_its_folder_and_nothing_else_is(path, monkeypatch):
+@pytest.mark.parametrize("kind", ["rho.tool_start", "rho.approval", "rho.queued"])
+def test_what_must_not_be_lost_is_synced_with_its_folder_and_nothing_else_is(
+    kind, path, monkeypatch
+):
     synced = []
 
     def note(descriptor):
@@ -63,13 +66,17 @@ def test_a_tool_start_is_synced_with_its_folder_and_nothing_else_is(path, monkey
         synced.append("folder" if stat.S_ISDIR(status.st_mode) else status.st_size)
 
     monkeypatch.setattr(os, "fsync", note)
-    store = write(FileStore(path), said(1))
+    store = write(FileStore(path), said(1), CustomEntry("2", "1", 0, "rho.tool_result"))
     assert synced == []
-    write(store, CustomEntry("2", "1", 0, "rho.tool_start"))
-    assert synced == ["folder", path.stat().st_size]
+    write(store, CustomEntry("3", "2", 0, kind), said(4))
+    folders = [] if os.name == "nt" else ["folder"]  # Windows cannot open a folder to sync it.
+    assert synced == [*folders, path.stat().st_size]
 
 
-@pytest.mark.parametrize("meddle", ["append", "delete", "replace"])
+@pytest.mark.parametrize(
+    "meddle",  # Windows lets nobody remove an open file.
+    ["append", *[pytest.param(each, marks=pytest.mark.posix) for each in ("delete", "replace")]],
+)
 def test_a_change_by_a_program_without_the_lock_fails_the_append(path, meddle):
     store = write(FileStore(path), said(1))
     store.lock()
@@ -83,6 +90,7 @@ def test_a_change_by_a_program_without_the_lock_fails_the_append(path, meddle):
     store.unlock()
 
 
+@pytest.mark.posix
 def test_no_descriptor_stays_open(path):
     before = set(os.listdir("/dev/fd"))
     first, second = write(FileStore(path), said(1)), FileStore(path)
@@ -111,24 +119,44 @@ def test_racing_writers_lose_nothing(path):
     assert texts(FileStore(path)) == [f"m{n}" for n in range(1, 81)]
 
 
+@pytest.mark.posix
+def test_a_writer_on_the_first_release_and_one_of_ours_exclude_each_other(path):
+    import fcntl
+
+    store = write(FileStore(path), said(1))
+    with path.open("a+b") as old:
+        store.lock()
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        store.unlock()
+        fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(SessionLockedError):
+            store.lock()
+
+
 HOLDER = """
-import os, sys
+import os, subprocess, sys
 from rho_fsm.sessions import FileStore
+from tests.sessions.samples import said
 store = FileStore(sys.argv[1])
 store.lock()
-if not os.fork():
+store.append([said(1)])
+if not hasattr(os, "fork"):
+    subprocess.Popen([sys.executable, "-c", "print('ready', flush=True); open(0).read()"])
+elif not os.fork():
     print("ready")
 sys.stdin.read()
 """
 
 
-def test_a_killed_writer_frees_the_lock_though_its_forked_child_lives(path):
+def test_a_killed_writer_frees_the_lock_though_its_child_lives(path):
     with process(HOLDER, path) as holder:
+        assert texts(FileStore(path)) == ["m1"]
         with pytest.raises(SessionLockedError):
             FileStore(path).lock()
         holder.kill()
         holder.wait()
-        assert texts(write(FileStore(path), said(1))) == ["m1"]
+        assert texts(write(FileStore(path), said(2))) == ["m1", "m2"]
 
 
 WRITER = """
@@ -147,7 +175,7 @@ while True:
 
 @pytest.mark.slow
 def test_a_killed_writer_leaves_all_that_it_had_stored(path):
-    for _ in range(20):
+    for _ in range(3 if os.name == "nt" else 20):  # Processes start slowly there.
         with process(WRITER, path) as writer:
             stored, size = int(writer.stdout.readline()), path.stat().st_size
             while path.stat().st_size == size:  # Aim for the middle of a write.
