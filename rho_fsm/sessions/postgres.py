@@ -8,6 +8,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from rho_fsm.entries import Entry
@@ -34,13 +35,25 @@ from rho_fsm.sessions._pg_connection import LockConnection
 
 __all__ = ["PostgresStore"]
 
-_PAGE_ROWS = 2_000  # A long session is read in pages, so that others get turns in between.
+# A long session is read in pages, so that each is quick and others get turns in between.
+_PAGE_ROWS = 2_000
+_PAGE_BYTES = 8 * 2**20
+_SLOWEST_BYTES_A_SECOND = 2**20  # A large write, such as an import, gets this much more time.
 _RETRY_SECONDS = 0.1
 
+_END = "SELECT coalesce(max(position), -1) FROM rho_fsm_lines WHERE session_id = %s"
+
 # The last row that we know comes as a digest, which shows whether it is still the same session.
+# A page ends with the row that takes it to its size. With LIMIT in place of a range, a server whose
+# statistics are out of date would sort the rest of the session for every page.
 _FETCH = """
-    SELECT position, CASE WHEN position = %s THEN sha256(line) ELSE line END
-    FROM rho_fsm_lines WHERE session_id = %s AND position >= %s ORDER BY position LIMIT %s
+    SELECT position, line FROM (
+        SELECT *, sum(octet_length(line)) OVER (ORDER BY position) AS bytes FROM (
+            SELECT position, CASE WHEN position = %s THEN sha256(line) ELSE line END AS line
+            FROM rho_fsm_lines WHERE session_id = %s AND position BETWEEN %s AND %s
+        ) AS candidates
+    ) AS counted
+    WHERE bytes - octet_length(line) < %s ORDER BY position
 """
 
 # One statement, so all or nothing. The primary key refuses a writer that is behind.
@@ -149,8 +162,9 @@ class PostgresStore:
                 raise FormatError(_NOT_LOCKED)
             lines, stored = _lines.encode_entries(entries)
             sent: list[_Row] = []
+            extra_seconds = sum(map(len, lines)) // _SLOWEST_BYTES_A_SECOND
             try:
-                self._retrying(lambda wait: self._append(lines, stored, sent, wait))
+                self._retrying(partial(self._append, lines, stored, sent), extra_seconds)
             except psycopg.OperationalError as error:
                 if len(self._own_ends) > 1:
                     message = f"{error}. The next load shows whether this write arrived."
@@ -177,11 +191,11 @@ class PostgresStore:
                 message = f"cannot {verb} session {self._id} in PostgreSQL: {cause}"
                 raise SessionError(message) from None
 
-    def _retrying(self, attempt: Callable[[Wait], None]) -> None:
+    def _retrying(self, attempt: Callable[[Wait], None], extra_seconds: int = 0) -> None:
         """Anyone replaces a broken connection. Only a writer, whose run would fail, waits for a
         server that is away.
         """
-        wait = Wait(self._timeout)
+        wait = Wait(self._timeout + extra_seconds)
         while True:
             try:
                 return attempt(wait)
@@ -284,25 +298,41 @@ class PostgresStore:
         self._log, self._last = Log(), _NO_ROW
 
     def _fetch(self, wait: Wait) -> None:
+        """Read on to where the log ends now, which is never in the middle of an append."""
+        with self._channel.turn(wait) as connection:
+            exists = self._is_writer or has_schema(connection.query)
+            [(end,)] = connection.query(_END, self._id) if exists else [(-1,)]
+            rows = self._next_page(connection, end)
         while True:
-            last = self._last
-            with self._channel.turn(wait) as connection:
-                if not (self._is_writer or has_schema(connection.query)):
-                    return self._forget()
-                rows = connection.query(_FETCH, last.position, self._id, last.position, _PAGE_ROWS)
-                self._channel.note_progress()
-            if last != _NO_ROW and rows[:1] != [last]:  # Deleted, or restored from a backup.
-                self._forget()
-                continue
-            for position, line in rows[last != _NO_ROW :]:
-                try:
-                    self._take(position, line)
-                except FormatError as error:
-                    place = self._last.position + 1
-                    raise FormatError(f"it is damaged at position {place}: {error}") from None
-            if len(rows) < _PAGE_ROWS:
+            self._take_page(rows, end)
+            if self._last.position == end:
                 return
             wait.began = time.monotonic()  # Each page has the whole timeout.
+            with self._channel.turn(wait) as connection:
+                rows = self._next_page(connection, end)
+
+    def _next_page(self, connection: LockConnection, end: int) -> list[tuple[Any, ...]]:
+        start = self._last.position
+        stop = min(end, start + _PAGE_ROWS)
+        rows = (
+            connection.query(_FETCH, start, self._id, start, stop, _PAGE_BYTES) if end >= 0 else []
+        )
+        self._channel.note_progress()
+        return rows
+
+    def _take_page(self, rows: list[tuple[Any, ...]], end: int) -> None:
+        if self._last != _NO_ROW:
+            if rows[:1] != [self._last]:  # It was deleted, or restored from a backup.
+                return self._forget()
+            rows = rows[1:]
+        try:
+            if not rows and self._last.position < end:
+                raise FormatError("the row is missing")
+            for position, line in rows:
+                self._take(position, line)
+        except FormatError as error:
+            place = self._last.position + 1
+            raise FormatError(f"it is damaged at position {place}: {error}") from None
 
     def _take(self, position: int, line: bytes) -> None:
         if position != self._last.position + 1:

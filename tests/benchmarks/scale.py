@@ -1,6 +1,7 @@
 """How time and memory grow with size: python -m tests.benchmarks.scale
 
 Each workload runs at a usual size and at ten times that. Linear growth is a ratio of 10.
+CPU time and memory are this process's own, so only the wall time includes PostgreSQL's work.
 """
 
 import asyncio
@@ -10,23 +11,51 @@ import tempfile
 import time
 import timeit
 import tracemalloc
+import uuid
+from collections import deque
 from functools import partial
 from pathlib import Path
 
-from rho_fsm import Agent, core
+from rho_fsm import Agent, Policy, core
 from rho_fsm.core import ModelInfo, Setup, State, inputs
 from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import AssistantMessage, Text, UserMessage
 from rho_fsm.providers import OpenAIChat
 from rho_fsm.sessions import FileStore
+from rho_fsm.sessions.postgres import PostgresStore
+from rho_fsm.testing import ScriptedProvider, call
 from tests.benchmarks.race import bench_server
+from tests.support.postgres import running_postgres
 
 
 def session_of(size, folder):
     """Writes a session, and gives the work of opening it and running one more turn."""
-    path = Path(folder) / f"{size}.jsonl"
+    return one_more_turn(size, partial(FileStore, Path(folder) / f"{size}.jsonl"))
+
+
+def postgres_session_of(url, size, folder):
+    return one_more_turn(size, partial(PostgresStore, url, uuid.uuid4()))
+
+
+def run_of(new_store, turns, folder):
+    """A run of that many turns, each of which calls a tool."""
+
+    async def step() -> str:
+        return "x" * 200
+
+    def work(provider):
+        script = ScriptedProvider([*[call("step")] * turns, "Done."])
+        script.requests = deque(maxlen=0)  # Keeping each request would itself be quadratic.
+        settings = {"tools": [step], "policy": Policy(max_iterations=turns + 1)}
+        result = Agent("m", provider=script, session=new_store(), **settings).run_sync("Go.")
+        assert result.text == "Done."
+
+    return work
+
+
+def one_more_turn(size, open_store):
     said = (UserMessage, AssistantMessage)
-    store = FileStore(path)
+    store = open_store()
     store.lock()
     store.load()
     store.append(
@@ -38,7 +67,9 @@ def session_of(size, folder):
         ]
     )
     store.unlock()
-    return lambda provider: Agent("stream-1", provider=provider, session=path).run_sync("Go.")
+    return lambda provider: Agent("stream-1", provider=provider, session=open_store()).run_sync(
+        "Go."
+    )
 
 
 def lines_of(size, folder):
@@ -55,13 +86,15 @@ def reply_of(size, folder):
     return lambda provider: asyncio.run(read(provider))
 
 
-def cpu_seconds(work, collector):
-    """The least of five runs, with Python's cycle collector on or off."""
-    seconds = []
+def seconds(work, collector):
+    """The least CPU and wall time of five runs, with Python's cycle collector on or off."""
+    cpu, wall = [], []
     for _ in range(5):
         gc.collect()
-        seconds.append(timeit.timeit(work, collector, time.process_time, 1))
-    return min(seconds)
+        began = time.perf_counter()
+        cpu.append(timeit.timeit(work, collector, time.process_time, 1))
+        wall.append(time.perf_counter() - began)
+    return min(cpu), min(wall)
 
 
 def peak_megabytes(work):
@@ -74,9 +107,11 @@ def peak_megabytes(work):
 
 
 def measure(work):
+    cpu, wall = seconds(work, gc.enable)
     return {
-        "CPU s": cpu_seconds(work, gc.enable),
-        "CPU s, collector off": cpu_seconds(work, gc.disable),
+        "wall s": wall,
+        "CPU s": cpu,
+        "CPU s, collector off": seconds(work, gc.disable)[0],
         "peak MB": peak_megabytes(work),
     }
 
@@ -94,19 +129,30 @@ def core_microseconds_a_delta(count=20_000):
 
 def main():
     print(f"the core: {core_microseconds_a_delta():.1f} us a delta")
-    workloads = [
-        ("entries", session_of, 10_000),
-        ("entries, json.loads alone", lines_of, 10_000),
-        ("deltas", reply_of, 20_000),
-    ]
-    with bench_server(0) as url, tempfile.TemporaryDirectory() as folder:
+    with (
+        bench_server(0) as url,
+        tempfile.TemporaryDirectory() as folder,
+        running_postgres() as server,
+    ):
         provider = OpenAIChat(base_url=url)
+
+        def new_file():
+            return FileStore(Path(folder) / f"{uuid.uuid4()}.jsonl")
+
+        workloads = [
+            ("entries", session_of, 10_000),
+            ("entries, json.loads alone", lines_of, 10_000),
+            ("entries in PostgreSQL", partial(postgres_session_of, server.url), 10_000),
+            ("turns in a file", partial(run_of, new_file), 100),
+            ("turns in PostgreSQL", partial(run_of, partial(PostgresStore, server.url)), 100),
+            ("deltas", reply_of, 20_000),
+        ]
         for name, make, size in workloads:
             usual, large = (measure(partial(make(n, folder), provider)) for n in (size, 10 * size))
             print(f"{size:,} and {10 * size:,} {name}")
             for figure, before in usual.items():
                 after = large[figure]
-                print(f"  {figure}: {before:.2f}, {after:.2f} ({after / before:.1f}x)")
+                print(f"  {figure}: {before:.3f}, {after:.3f} ({after / before:.1f}x)")
 
 
 if __name__ == "__main__":

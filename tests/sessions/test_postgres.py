@@ -156,11 +156,15 @@ def test_a_hundred_sessions_share_a_small_pool(url):
         assert list(threads.map(five_writes, range(100))) == [5] * 100
 
 
-def test_a_long_session_is_read_whole_in_pages(url, monkeypatch):
-    monkeypatch.setattr(postgres, "_PAGE_ROWS", 3)
+@pytest.mark.parametrize(("limit", "size"), [("_PAGE_ROWS", 3), ("_PAGE_BYTES", 100)])
+def test_a_long_session_is_read_whole_in_pages(url, monkeypatch, limit, size):
+    monkeypatch.setattr(postgres, limit, size)
     store = write(PostgresStore(url), *map(said, range(1, 9)))
     assert PostgresStore(url, store.session_id).load() == store.load()
     assert len(store.load()) == 8
+    sql(url, "DELETE FROM rho_fsm_lines WHERE position BETWEEN 2 AND 7")
+    with pytest.raises(SessionError, match="position 2: the row is missing"):
+        PostgresStore(url, store.session_id).load()
 
 
 def shown(error):
