@@ -1,5 +1,6 @@
 """Reaching PostgreSQL, and the schema that sessions are kept in."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, LiteralString, Protocol
@@ -67,6 +68,8 @@ class Database:
         self._autocommit_was: dict[Connection, bool] = {}
         if not self.settings and not hasattr(source, "getconn"):
             raise ConfigError("give a PostgreSQL URL or a psycopg_pool.ConnectionPool")
+        if inspect.iscoroutinefunction(getattr(source, "getconn", None)):
+            raise ConfigError("a store works on threads: give a ConnectionPool, not an async one")
 
     def borrow(self, seconds: float = CONNECT_SECONDS) -> Connection:
         """Waits for at most `seconds`, or for less if the pool or `TIMEOUTS` says so."""

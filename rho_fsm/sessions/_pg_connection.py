@@ -64,7 +64,8 @@ class LockConnection:
 
     @property
     def lost(self) -> bool:
-        return self.raw.closed
+        # Still active means that an interrupt left a statement half done.
+        return self.raw.closed or self.raw.info.transaction_status == TransactionStatus.ACTIVE
 
     def prepare(self) -> None:
         rows = query(self.raw, _READ_SETTINGS, [*_SETTINGS, "statement_timeout"])
@@ -86,7 +87,7 @@ class LockConnection:
         if key not in self.locks:
             try:
                 [(granted,)] = self.query("SELECT pg_try_advisory_lock(%s::bigint)", key)
-            except psycopg.errors.QueryCanceled:
+            except (psycopg.errors.QueryCanceled, KeyboardInterrupt):
                 self.raw.close()  # It may have been granted first, and a rollback would keep it.
                 raise
             if granted:
@@ -111,7 +112,7 @@ class LockConnection:
     def disown(self) -> None:
         """In a forked child: let go of the socket without a word to the server."""
         self._socket.close()
-        if not self.lost:
+        if not self.raw.closed:
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), self.raw.fileno(), inheritable=False)
 

@@ -112,6 +112,10 @@ async def test_accepted_messages_outlast_a_failing_store(tmp_path):
         log.mkdir()
         gate.open.set()
         assert await run == wire.Stopped("error")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_limits, "WAITING_REQUESTS", 1)
+            with pytest.raises(PeerError, match="waiting to be stored"):
+                await client.wake("one too many")
         log.rmdir()
         (tmp_path / "aside").rename(log)
         await client.submit("again")

@@ -198,7 +198,8 @@ def test_a_url_that_would_spill_its_password_is_refused(password):
 
 
 def test_bad_arguments_are_refused_at_once(postgres_url):
-    for arguments in [(None,), ("",), (postgres_url, "my-session")]:
+    async_pool = psycopg_pool.AsyncConnectionPool(postgres_url, open=False)
+    for arguments in [(None,), ("",), (async_pool,), (postgres_url, "my-session")]:
         with pytest.raises(ConfigError):
             PostgresStore(*arguments)
     with pytest.raises(ConfigError, match="timeout"):
