@@ -16,6 +16,7 @@ from rho_fsm import Agent, Policy, RunError  # noqa: E402
 from rho_fsm.errors import RhoError  # noqa: E402
 from rho_fsm.sessions.postgres import PostgresStore  # noqa: E402
 from rho_fsm.testing import ScriptedProvider, call  # noqa: E402
+from rho_fsm.tools import ToolContext  # noqa: E402
 from tests.support.postgres import running_postgres, sql  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -86,7 +87,7 @@ def test_a_thousand_sessions_run_at_once_on_at_most_twenty_connections(url, way)
 @pytest.mark.parametrize(("way", "timeout"), [("url", 10), ("pool", 1)])
 def test_sessions_outlast_a_crash_of_the_server_and_killed_connections(way, timeout):
     """The longer timeout lets runs wait for the server. The shorter fails them, to be resumed."""
-    paid, told, failures, chance = Counter(), {}, [], random.Random(16)
+    paid, stored, failures, chance = Counter(), {}, [], random.Random(16)
     crashed = threading.Event()
 
     async def pay(name: str, number: int) -> str:
@@ -94,17 +95,17 @@ def test_sessions_outlast_a_crash_of_the_server_and_killed_connections(way, time
         await asyncio.sleep(chance.random() / 5)
         return "ok"
 
-    def note(session_id, event):
-        if event.type == "message_end" and event.entry.message.role != "assistant":
-            told.setdefault(session_id, []).append(event.entry)
+    class NotingStore(PostgresStore):
+        def append(self, entries):
+            super().append(entries)
+            stored.setdefault(self.session_id, []).extend(entries)
 
     async def finish(source, session_id, name):
         while True:
             try:
-                store = PostgresStore(source, session_id, timeout=timeout)
+                store = NotingStore(source, session_id, timeout=timeout)
                 settings = {"provider": provider, "tools": [pay], "session": store}
                 agent = await asyncio.to_thread(Agent, "m", **settings)
-                agent.subscribe(note)
                 said = [entry.message for entry in agent.entries if entry.type == "message"]
                 if said and said[-1].text == "Paid.":
                     return
@@ -145,12 +146,10 @@ def test_sessions_outlast_a_crash_of_the_server_and_killed_connections(way, time
         assert [result.call_id for result in results] == [each.id for each in calls]
         for number, result in enumerate(results):
             assert result.is_error or paid[f"s{n}", number]
-        assert all(entry in log for entry in told.get(session_id, ()) if not _is_error(entry))
-
-
-def _is_error(entry):
-    """A run whose store has failed closes its calls with results that it cannot store."""
-    return getattr(entry.message, "is_error", False)
+        assert [entry for entry in log if entry in stored[session_id]] == stored[session_id]
+    for error in failures:
+        if isinstance(error, RunError) and (reported := error.result.entries):
+            assert any(reported[-1] in log for log in logs.values())
 
 
 def test_a_stop_ends_the_run_while_a_table_is_locked(url):
@@ -165,15 +164,15 @@ def test_a_stop_ends_the_run_while_a_table_is_locked(url):
             await table_locked.wait()
             return "ok"
 
-        async def long() -> str:
-            try:
-                await both_running.wait()
-                await asyncio.sleep(3600)
-            finally:
-                order.append(("the tool heard, while a write waited", bool(sql(url, waiting))))
+        async def long(ctx: ToolContext) -> str:
+            await both_running.wait()
+            while not ctx.stopping:
+                await asyncio.sleep(0.01)
+            order.append(("the tool heard, while a write waited", bool(sql(url, waiting))))
+            return "stopped"
 
         provider = ScriptedProvider([[call("brief"), call("long")]])
-        settings = {"tools": [brief, long], "policy": Policy(stop_grace=0.1)}
+        settings = {"tools": [brief, long], "policy": Policy(stop_grace=1)}
         agent = Agent("m", provider=provider, session=PostgresStore(url, timeout=2), **settings)
         run = asyncio.create_task(agent.run("Go"))
         await both_running.wait()
