@@ -1,1 +1,1 @@
-"""Reading recorded traces, for everything that checks or draws them."""
+"""Reading what was recorded, as a trace or as a session, for everything that checks or shows it."""

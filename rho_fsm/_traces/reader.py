@@ -1,54 +1,114 @@
-"""Reading a trace: JSON Lines of our events or of pi's, from any number of sessions."""
+"""The one way to read a recorded source: a trace of ours or of pi's, a session file, or a store."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Iterator
-from typing import Any, BinaryIO, TypeAlias
-
-import msgspec
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, Protocol, TypeAlias, cast, runtime_checkable
 
 from rho_fsm._jsonl import read_lines
 from rho_fsm._traces.event_decoder import EventDecoder
 from rho_fsm._traces.pi_events import is_pi, translate
+from rho_fsm._traces.record import TORN_LINE, Record
+from rho_fsm._traces.session_events import session_records
+from rho_fsm._traces.session_file import SessionFile
 from rho_fsm.codec import EVENT_TYPES
+from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError
-from rho_fsm.events import Event
 
-Source: TypeAlias = str | os.PathLike[str] | BinaryIO
+__all__ = ["Record", "Source", "read_trace"]
 
-
-class Record(msgspec.Struct, gc=False):
-    line: int
-    session_id: str | None
-    data: dict[str, Any]
-    event: Event | None  # None for an event of pi's that has no counterpart.
-    pi: bool
+_logger = logging.getLogger("rho_fsm")
 
 
-def read_trace(source: Source) -> Iterator[Record]:
-    """The events that we know, as they are read. Raises `FormatError` if there are none."""
-    any_event = any_entry = False
-    decode = EventDecoder().decode
+@runtime_checkable
+class Store(Protocol):
+    """The part of a `SessionStore` that reading needs."""
+
+    def load(self) -> Sequence[Entry]: ...
+
+
+Source: TypeAlias = str | os.PathLike[str] | BinaryIO | Store
+
+
+def read_trace(source: Source, *, partial: bool = False) -> Iterator[Record]:
+    """The events of a trace as they are read, or those that a session's last branch stands for.
+
+    A last line that was cut off becomes a `TORN_LINE` record: always in a session, and in a trace
+    with `partial`. Raises `FormatError` for anything else that cannot be read, or for no events.
+    """
+    if isinstance(source, Store):
+        yield from _read_store(source)
+        return
     with contextlib.ExitStack() as stack:
         if isinstance(source, str | os.PathLike):
             source = stack.enter_context(open(source, "rb"))
-        for line, data in read_lines(source):
-            if type(data) is not dict or type(kind := data.get("type")) is not str:
-                shape = "an event is a JSON object with a 'type'"
-                if type(data) is dict and "journal" in data:
-                    shape = "this is a journal. `rho-fsm replay` makes a trace of it"
-                raise FormatError(
-                    f"line {line}: {data if isinstance(data, FormatError) else shape}"
-                )
-            if "parentId" in data:  # Two types of entry share their names with events.
-                any_entry = True
-            elif (pi := is_pi(kind, data)) or kind in EVENT_TYPES:
-                try:
-                    event = translate(kind, data) if pi else decode(kind, data)
-                except FormatError as error:
-                    raise FormatError(f"line {line}: {error}") from None
-                any_event, session_id = True, data.get("session_id")
-                yield Record(line, None if session_id is None else str(session_id), data, event, pi)
-    if not any_event:
-        cause = "this is a session file" if any_entry else "it holds no event of rho-fsm or pi"
-        raise FormatError(f"not a trace: {cause}. `rho-fsm run --json` writes one")
+        yield from _read_file(source, partial)
+
+
+def _read_store(store: Store) -> Iterator[Record]:
+    entries, session_id = store.load(), getattr(store, "session_id", None)
+    if not entries:
+        raise FormatError(f"the session {session_id} does not exist, or is empty")
+    # The lines are those of the session as a file, whose first is the header.
+    yield from session_records(1, {"id": session_id}, list(enumerate(entries, 2)))
+
+
+class _Tap:
+    """Passes on a file's lines, and keeps the latest as it was written."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._readline = file.readline
+        self.line = b""
+
+    def readline(self, size: int) -> bytes:
+        self.line = line = self._readline(size)
+        return line
+
+
+def _read_file(file: BinaryIO, partial: bool) -> Iterator[Record]:
+    decode, tap = EventDecoder().decode, _Tap(file)
+    last: Record | None = None
+    torn: Record | None = None
+    # pi starts a trace with a session's header too, so only the lack of events tells a session.
+    session = SessionFile()
+    for line, data in read_lines(cast(BinaryIO, tap)):
+        if type(data) is not dict or type(kind := data.get("type")) is not str:
+            cut_off = isinstance(data, FormatError) and not tap.line.endswith(b"\n")
+            in_event = cut_off and last is not None and tap.line.startswith(b"{")
+            if (in_event and partial) or (cut_off and last is None and session.has_header):
+                torn = Record(line, None, {"type": TORN_LINE}, None, raw=tap.line)
+                break
+            hint = ". If it is still being written, pass --partial" if in_event else ""
+            raise FormatError(f"line {line}: {_fault(data)}{hint}")
+        is_event = (pi := is_pi(kind, data)) or kind in EVENT_TYPES
+        if last is None and session.take(line, data, is_event):
+            continue
+        if is_event and "parentId" not in data:
+            try:
+                event = translate(kind, data) if pi else decode(kind, data)
+            except FormatError as error:
+                raise FormatError(f"line {line}: {error}") from None
+            name = data.get("session_id")
+            last = Record(line, None if name is None else str(name), data, event, pi, tap.line)
+            yield last
+    if last is None:
+        for last in session.records():
+            yield last
+    if last is None:
+        raise FormatError(
+            "not a trace or a session: it holds no event or entry of rho-fsm or pi. "
+            "`rho-fsm run --json` writes a trace, and `--session` a session"
+        )
+    if torn:
+        _logger.warning("line %d, the last, is incomplete and is left out", torn.line)
+        torn.session_id, torn.stored = last.session_id, last.stored
+        yield torn
+
+
+def _fault(data: Any) -> str:
+    if isinstance(data, FormatError):
+        return str(data)
+    if type(data) is dict and "journal" in data:
+        return "this is a journal. `rho-fsm replay` makes a trace of it"
+    return "an event or an entry is a JSON object with a 'type'"

@@ -1,20 +1,54 @@
-"""An event in one short line of printable text."""
+"""Events, amounts and attachments, each in one short line of printable text."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from rho_fsm import events
-from rho_fsm._traces.reader import Record
-from rho_fsm.entries import MessageEntry, NoticeEntry
-from rho_fsm.messages import AssistantMessage, ToolResultMessage
+from rho_fsm._traces.nested import carried_by
+from rho_fsm._traces.record import SESSION_HEADER, TORN_LINE, Record
+from rho_fsm.entries import CustomEntry, MessageEntry, NoticeEntry
+from rho_fsm.messages import AssistantMessage, File, Image, ToolResultMessage, Usage
 
 _JOINERS = "\u200c\u200d"  # Emoji and several scripts need these.
+_ENVELOPE = ("type", "session_id", "time", "parentId", "timestamp")
 
 
 def excerpt(text: str, width: int = 100) -> str:
     line = " ".join(text[: 8 * width].split())
-    shown = "".join([c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in line])
-    return shown if len(shown) <= width and len(text) <= 8 * width else shown[: width - 1] + "…"
+    if not line.isprintable():
+        line = "".join([c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in line])
+    return line if len(line) <= width and len(text) <= 8 * width else line[: width - 1] + "…"
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(milliseconds: float) -> str:
+    return f"{milliseconds:.0f} ms" if milliseconds < 999.5 else f"{milliseconds / 1000:,.2f} s"
+
+
+def usage_summary(usage: Usage) -> str:
+    cached = f" ({usage.cache_read:,} cached)" if usage.cache_read else ""
+    digits = 6 if usage.cost and usage.cost < 0.001 else 4
+    cost = "cost unknown" if usage.cost is None else f"${usage.cost:.{digits}f}"
+    return f"{usage.total - usage.output:,} tokens in{cached}, {usage.output:,} out, {cost}"
+
+
+def attachments(content: Iterable[object]) -> list[str]:
+    """A phrase for each image and file among a message's blocks."""
+    return [
+        excerpt(
+            f"[{'image' if isinstance(block, Image) else f'file {block.name}'}: {_size(block)}]"
+        )
+        for block in content
+        if isinstance(block, Image | File)
+    ]
+
+
+def _size(block: Image | File) -> str:
+    return f"{block.mime_type}, {counted(len(block.data.rstrip('=')) * 3 // 4, 'byte')}"
 
 
 def signature(name: str, arguments: dict[str, Any]) -> str:
@@ -40,6 +74,10 @@ def _said(record: Record) -> str:
             return _message(entry, isinstance(event, events.MessageEnd))
         case events.ToolApprovalRequest() | events.ToolExecutionStart():
             return f"{event.id} {signature(event.name, event.arguments)}"
+        case events.ToolExecutionUpdate() if inner := carried_by(record):
+            while deeper := carried_by(inner):
+                inner = deeper
+            return f"{event.id} {event.name}, sub-agent: {inner.data['type']} {_said(inner)}"
         case events.ToolExecutionUpdate():
             return f"{event.id} {event.name}: {_json(event.partial)}"
         case events.ToolExecutionEnd():
@@ -60,11 +98,18 @@ def _said(record: Record) -> str:
             return f"{cause}: {why}"
         case events.AgentEnd(reason, unsent):
             return f"{reason}, {len(unsent)} unsent" if unsent else reason
-        case None if record.data["type"] == "message_update":
+        case None if record.pi and record.data["type"] == "message_update":
             return str(record.data["assistantMessageEvent"]["type"])
-        case None:
+        case None if record.pi:
             return "succeeded" if record.data.get("success") else "failed"
-    return ""
+        case None if isinstance(record.entry, CustomEntry):
+            return f"{record.entry.custom_type} {_json(record.entry.data)}"
+        case None if record.data["type"] == SESSION_HEADER:
+            return record.session_id or ""
+        case None if record.data["type"] == TORN_LINE:
+            return "this last line is incomplete"
+    fields = (f"{key}={_json(value)}" for key, value in record.data.items() if key not in _ENVELOPE)
+    return " ".join(fields)
 
 
 def _message(entry: MessageEntry | NoticeEntry, whole: bool) -> str:
@@ -75,7 +120,7 @@ def _message(entry: MessageEntry | NoticeEntry, whole: bool) -> str:
             return f"assistant: {reply_summary(message)}" if whole else "assistant"
         case ToolResultMessage():
             return f"result of {message.call_id}: {message.text}"
-    return f"user: {message.text}"
+    return " ".join(["user:", *attachments(message.content), message.text])
 
 
 def _json(value: Any) -> str:

@@ -9,7 +9,18 @@ import click
 from rho_fsm.cli._terminal import Exit, complain, discard_output
 from rho_fsm.errors import RhoError
 
-_COMMANDS = ("demo", "run", "diagram", "check", "verify", "view", "replay", "serve", "worker")
+_COMMANDS = (
+    "demo",
+    "run",
+    "show",
+    "diagram",
+    "check",
+    "verify",
+    "view",
+    "replay",
+    "serve",
+    "worker",
+)
 
 
 class _Commands(click.Group):
@@ -46,5 +57,10 @@ class _Warnings(logging.Handler):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="rho-fsm")
 def main() -> None:
-    """An LLM agent loop whose lifecycle is an explicit, checked state machine."""
+    """An LLM agent loop whose lifecycle is an explicit, checked state machine.
+
+    \b
+    Example:
+      rho-fsm demo
+    """
     logging.getLogger("rho_fsm").handlers = [_Warnings(logging.WARNING)]

@@ -1,32 +1,47 @@
 """`rho-fsm check`."""
 
 import json
-from typing import BinaryIO
 
 import attrs
 import click
 
+from rho_fsm._traces.summary import counted
+from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import Exit, say
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
 
 
 @click.command("check")
-@click.argument("trace", metavar="FILE", type=click.File("rb"))
-@click.option("--partial", is_flag=True, help="Let the trace end inside a run.")
+@click.argument("name", metavar="FILE")
+@click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
+@postgres_option
 @click.pass_context
-def command(context: click.Context, trace: BinaryIO, partial: bool, as_json: bool) -> None:
-    """Hold a trace against the invariants.
+def command(
+    context: click.Context, name: str, partial: bool, as_json: bool, postgres: str | None
+) -> None:
+    """Hold a trace or a session against the invariants.
 
-    FILE is JSON Lines from `rho-fsm run --json` or from pi; - is standard input.
+    FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
+    input.
+
+    \b
+    Example:
+      rho-fsm check trace.jsonl
     """
-    report = check_trace(trace, partial=partial)
+    with opened(name, postgres) as source:
+        report = check_trace(source, partial=partial)
     if as_json:
         say(json.dumps({"ok": report.ok} | attrs.asdict(report)))
     else:
         for violation in report.violations:
             _show(violation)
         say(_verdict(report), fg="green" if report.ok else "red")
+        if report.unchecked:
+            say(
+                "A session keeps messages and not events, so its runs and turns are inferred. "
+                f"Only a trace can show {', '.join(report.unchecked)}."
+            )
     context.exit(Exit.OK if report.ok else Exit.FAILED)
 
 
@@ -45,13 +60,12 @@ def _show(violation: TraceViolation) -> None:
 
 
 def _verdict(report: TraceReport) -> str:
-    size = f"{_count(report.events, 'event')} in {_count(report.runs, 'run')}"
+    size = f"{counted(report.events, 'event')} in {counted(report.runs, 'run')}"
+    if report.ok and report.unchecked:
+        held = " and ".join(name for name in EVENT_INVARIANTS if name not in report.unchecked)
+        return f"ok: a session of {counted(report.runs, 'run')}, in which {held} hold"
     if report.ok:
         return f"ok: {size}, and all {len(EVENT_INVARIANTS)} event invariants hold"
     listed = len(report.violations)
     rest = f" (the first {listed} are shown)" if listed < report.violation_count else ""
-    return f"{_count(report.violation_count, 'violation')}{rest}: {size}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{counted(report.violation_count, 'violation')}{rest}: {size}"

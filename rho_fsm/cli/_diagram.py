@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import click
 
 from rho_fsm import draw
 from rho_fsm.cli._picture_file import OUTPUT, STDOUT, refuse_to_overwrite, write_whole
+from rho_fsm.cli._source import opened, postgres_option
 
 Format: TypeAlias = Literal["mermaid", "dot", "svg", "png"]
 
@@ -30,28 +31,45 @@ _SUFFIXES: dict[str, Format] = {
     help="By default, what the suffix of -o says, or mermaid. svg and png need Graphviz.",
 )
 @click.option("-o", "--output", type=OUTPUT, default="-", help="By default, standard output.")
-@click.option("--trace", type=click.File("rb"), help="Draw a run of it as a sequence diagram.")
+@click.option("--trace", metavar="FILE", help="Draw one run of this trace or session.")
 @click.option("--run", type=click.IntRange(1), metavar="N", help="Which run; the first by default.")
+@click.option("--aggregate", is_flag=True, help="Draw all its runs together, with counts.")
 @click.option("--session-id", metavar="ID", help="Count only this session's runs.")
+@postgres_option
 def command(
     format: Format | None,
     output: Path,
-    trace: BinaryIO | None,
+    trace: str | None,
     run: int | None,
+    aggregate: bool,
     session_id: str | None,
+    postgres: str | None,
 ) -> None:
-    """Draw the lifecycle, or one run of a trace."""
+    """Draw the lifecycle, or what happened in a trace or a session.
+
+    \b
+    Examples:
+      rho-fsm diagram -o lifecycle.svg
+      rho-fsm diagram --trace trace.jsonl --run 2
+      rho-fsm diagram --trace trace.jsonl --aggregate -o runs.svg
+    """
     format = format or _SUFFIXES.get(output.suffix.lower())
     if format is None:
         raise click.UsageError(f"{output.suffix} is not a format's suffix: say which with --format")
     if format == "png" and output == STDOUT and sys.stdout.isatty():
         raise click.UsageError("a terminal cannot show a PNG: give a file with -o")
+    if trace is None and (run or aggregate or session_id or postgres):
+        raise click.UsageError("--run, --aggregate, --session-id and --postgres need --trace")
+    if run and aggregate:
+        raise click.UsageError("--aggregate draws all the runs, so it takes no --run")
     language: Literal["mermaid", "dot"] = "mermaid" if format == "mermaid" else "dot"
-    if trace is not None:
-        refuse_to_overwrite(trace, output)
-        text = draw.sequence(trace, language, run=run or 1, session_id=session_id)
-    elif run or session_id:
-        raise click.UsageError("--run and --session-id need --trace")
-    else:
+    if trace is None:
         text = draw.lifecycle(language)
+    else:
+        with opened(trace, postgres) as source:
+            refuse_to_overwrite(source, output)
+            if aggregate:
+                text = draw.aggregate(source, language, session_id=session_id)
+            else:
+                text = draw.sequence(source, language, run=run or 1, session_id=session_id)
     write_whole(draw.render(text, format) if format in ("svg", "png") else text.encode(), output)

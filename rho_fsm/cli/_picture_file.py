@@ -1,5 +1,6 @@
 """Writing what `diagram` and `view` draw."""
 
+import codecs
 import contextlib
 import io
 import os
@@ -7,24 +8,27 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import BinaryIO
 
 import click
 
+from rho_fsm._traces.reader import Source
 from rho_fsm.errors import ConfigError
 
 OUTPUT = click.Path(dir_okay=False, allow_dash=True, readable=False, path_type=Path)
 STDOUT = Path("-")
 
 
-def refuse_to_overwrite(trace: BinaryIO, output: Path) -> None:
+def refuse_to_overwrite(source: Source, output: Path) -> None:
     if output == STDOUT or not output.is_file():
         return
     with contextlib.suppress(io.UnsupportedOperation):  # A stream with no file behind it.
-        if os.path.samestat(os.fstat(trace.fileno()), output.stat()):
+        if isinstance(source, io.IOBase) and os.path.samestat(
+            os.fstat(source.fileno()), output.stat()
+        ):
             raise ConfigError(f"{output} is the trace itself: give -o another file")
     with contextlib.suppress(PermissionError), output.open("rb") as file:
-        if file.read(1) == b"{":  # As no page or diagram starts.
+        # No page or diagram starts with a brace.
+        if file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[:1] == b"{":
             raise ConfigError(
                 f"{output} holds a session, a trace or other JSON: give -o another file"
             )

@@ -1,26 +1,33 @@
 """`rho-fsm view`."""
 
 from pathlib import Path
-from typing import BinaryIO
 
 import click
 
 from rho_fsm import draw
 from rho_fsm.cli._picture_file import OUTPUT, STDOUT, refuse_to_overwrite, write_whole
+from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import complain
 
 
 @click.command("view")
-@click.argument("trace", metavar="FILE", type=click.File("rb"))
+@click.argument("name", metavar="FILE")
 @click.option("-o", "--output", metavar="PAGE", type=OUTPUT, required=True, help="Where to write.")
-@click.option("--partial", is_flag=True, help="Let the trace end inside a run.")
-def command(trace: BinaryIO, output: Path, partial: bool) -> None:
-    """Write a trace as one HTML page, to step through in a browser.
+@click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
+@postgres_option
+def command(name: str, output: Path, partial: bool, postgres: str | None) -> None:
+    """Write a trace or a session as one HTML page, to search and step through.
 
-    FILE is JSON Lines from `rho-fsm run --json` or from pi; - is standard input.
+    FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
+    input.
+
+    \b
+    Example:
+      rho-fsm view trace.jsonl -o trace.html
     """
-    refuse_to_overwrite(trace, output)
-    title = Path(getattr(trace, "name", "trace")).name
-    write_whole(draw.page(trace, title=title, partial=partial).encode(), output)
+    with opened(name, postgres) as source:
+        refuse_to_overwrite(source, output)
+        title = "standard input" if name == "-" else Path(name).name
+        write_whole(draw.page(source, title=title, partial=partial).encode(), output)
     if output != STDOUT:
         complain(f"wrote {output}")

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from rho_fsm import events
 from rho_fsm._traces.reader import Source, read_trace
-from rho_fsm._traces.summary import excerpt, reply_summary, signature
+from rho_fsm._traces.record import is_recovery
+from rho_fsm._traces.summary import attachments, excerpt, reply_summary, signature
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import AssistantMessage, UserMessage
@@ -15,6 +16,7 @@ USER, AGENT, MODEL = "User", "Agent", "Model"
 _TOOL_LANES = 5
 _KEPT = 150  # At each end of a long run. Mermaid refuses a diagram of over 50,000 characters.
 _WIDTH = 60
+_FROM_A_SESSION = "from a session: no retries, and runs are inferred"
 
 
 class Exchange(NamedTuple):
@@ -41,9 +43,12 @@ class Run:
 
     def see(self, event: events.Event | None) -> None:
         for exchange in self._exchanges_of(event):
-            self._count += 1
-            kept = self._head if len(self._head) < _KEPT else self._tail
-            kept.append(exchange._replace(text=excerpt(exchange.text, _WIDTH) or "(empty)"))
+            self.add(exchange)
+
+    def add(self, exchange: Exchange) -> None:
+        self._count += 1
+        kept = self._head if len(self._head) < _KEPT else self._tail
+        kept.append(exchange._replace(text=excerpt(exchange.text, _WIDTH) or "(empty)"))
 
     def _exchanges_of(self, event: events.Event | None) -> Iterator[Exchange]:
         match event:
@@ -61,7 +66,9 @@ class Run:
                     kind: Literal["failure", "answer"] = "failure" if reply.failed else "answer"
                     yield Exchange(kind, MODEL, AGENT, reply_summary(reply))
             case events.MessageEnd(MessageEntry(message=UserMessage() as message)):
-                yield Exchange("ask", USER, AGENT, message.text)
+                yield Exchange(
+                    "ask", USER, AGENT, " ".join([*attachments(message.content), message.text])
+                )
             case events.MessageEnd(NoticeEntry() as notice):
                 yield Exchange("note", AGENT, AGENT, f"notice: {notice.text}")
             case events.ToolApprovalRequest(_, name, arguments):
@@ -98,20 +105,17 @@ class Run:
         return self._tools[tool]
 
 
-def is_recovery(start: AssistantMessage) -> bool:
-    """A reply that is announced again already has its stop reason at its start."""
-    return start.stop_reason in ("toolUse", "length")
-
-
 def read_run(source: Source, number: int, session_id: str | None) -> Run:
     run, runs, owner, open = Run(), 0, None, False
-    for record in read_trace(source):
+    for record in read_trace(source, partial=True):
         if session_id is not None and record.session_id != session_id:
             continue
         if isinstance(record.event, events.AgentStart):
             runs += 1
             if runs == number:
                 owner, open = record.session_id, True
+                if record.stored:
+                    run.add(Exchange("note", USER, MODEL, _FROM_A_SESSION))
             elif record.session_id == owner:
                 open = False
         elif open and record.session_id == owner:

@@ -12,6 +12,7 @@ Writer = TypeVar("Writer", bound=Callable[..., str])
 
 FONT = "Helvetica,Arial,sans-serif"
 INK, MUTED, PAPER = "#1f2937", "#64748b", "#ffffff"
+FAINT, BAD = "#94a3b8", "#b91c1c"
 
 
 def choose(language: Language, mermaid: Writer, dot: Writer) -> Writer:

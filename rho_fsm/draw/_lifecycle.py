@@ -1,30 +1,11 @@
-"""The lifecycle, drawn from the chart that runs. Only the phases' events are written here."""
+"""The lifecycle, drawn from the chart that runs."""
 
 import itertools
 from typing import NamedTuple
 
 from rho_fsm.core import Lifecycle
 from rho_fsm.draw._graphviz import FONT, INK, MUTED, PAPER, Language, choose
-
-# What the chart emits in each phase, beside the events of `ANY_PHASE`. A test holds it to this.
-EVENTS = {
-    "idle": ("agent_start",),
-    "turn_start": ("turn_start", "message_start", "message_end"),
-    "streaming": ("message_start", "message_update", "message_end"),
-    "compacting": ("compaction_start", "compaction", "compaction_skipped"),
-    "retrying": ("retry",),
-    "tools_running": (
-        "tool_approval_request",
-        "tool_execution_start",
-        "tool_execution_update",
-        "tool_execution_end",
-        "message_start",
-        "message_end",
-    ),
-    "turn_end": ("error", "message_end", "turn_end"),
-    "ended": ("agent_end",),
-}
-ANY_PHASE = ("queue", "model_change")  # And the two message events of a notice.
+from rho_fsm.draw._phases import ANY_PHASE, EVENTS
 
 COLORS = {
     "idle": "#475569",

@@ -1,4 +1,4 @@
-"""A trace as one HTML page that needs nothing else."""
+"""A trace or a session as one HTML page that needs nothing else."""
 
 import base64
 import hashlib
@@ -7,40 +7,54 @@ import math
 from collections import defaultdict
 from importlib import resources
 from string import Template
+from typing import Any
 
-from attrs import astuple
-
+from rho_fsm._traces.nested import with_nested
 from rho_fsm._traces.reader import Source, read_trace
+from rho_fsm._traces.record import TORN_LINE
+from rho_fsm._traces.session_events import session_limits
+from rho_fsm.draw._cards import Card
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
 from rho_fsm.draw._timeline import Timeline
 from rho_fsm.verify import Checker
 
+_SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "detail", "navigation")
+
 
 def page(source: Source, *, title: str = "trace", partial: bool = False) -> str:
-    """The page's HTML. With `partial`, a trace that ends inside a run is not marked as wrong."""
+    """The page's HTML. With `partial`, a trace that ends inside a run or a line is not wrong."""
     checker = Checker(listed=math.inf)
     timelines: defaultdict[str | None, Timeline] = defaultdict(Timeline)
-    for record in read_trace(source):
-        checker.see(record)
-        timelines[record.session_id].see(record)
+    callers: dict[str | None, tuple[str | None, int]] = {}  # The parent's session and row.
+    notes = []
+    for record in with_nested(read_trace(source, partial=partial)):
+        name = record.session_id
+        timelines[name].see(record)
+        if record.caller is None:  # A parent that stops may not pass on its child's last events.
+            checker.see(record)
+        elif (call := timelines[record.caller[0]].card_of(record.caller[1])) and name:
+            callers.setdefault(name, (record.caller[0], call.start))
+            call.children.setdefault(name)
+        if limits := session_limits(record):
+            notes.append(limits)
+        elif record.data["type"] == TORN_LINE:
+            notes.append(f"Line {record.line}, the last, is incomplete.")
     violations = defaultdict(list)
     for found in checker.finish(partial).violations:
         violations[found.session_id].append((found.line, found.invariant, found.expected))
     data = {
         "title": title,
+        "notes": notes,
         "phases": {phase: COLORS[phase] for phase in phases()},
         "edges": edges(),
         "sessions": [
-            {
-                "id": name,
-                "rows": timeline.rows,
-                "spans": [astuple(span) for span in timeline.spans],
-                "violations": violations[name],
-            }
+            {"id": name, "caller": callers.get(name), "violations": violations[name]}
+            | _session(timeline)
             for name, timeline in timelines.items()
         ],
     }
-    style, script = _asset("page.css"), _asset("page.js")
+    style = _asset("page.css")
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     return Template(_asset("page.html")).substitute(
         style=style,
         style_hash=_digest(style),
@@ -51,8 +65,28 @@ def page(source: Source, *, title: str = "trace", partial: bool = False) -> str:
     )
 
 
+def _session(timeline: Timeline) -> dict[str, Any]:
+    """Rows and cards as lists, in the order in which `sessions.js` reads them."""
+    timeline.finish()
+    numbers: dict[Card | None, int] = {card: n for n, card in enumerate(timeline.cards)}
+    return {
+        "prompt": timeline.prompt,
+        "rows": [
+            (r.line, r.type, r.phase, r.time, r.summary, r.detail, numbers.get(r.card), r.delta)
+            for r in timeline.rows
+        ],
+        "cards": [
+            (
+                *(card.kind, card.label, card.start, card.end, card.status, card.took),
+                *(list(card.facts.items()), list(card.sections.values()), list(card.children)),
+            )
+            for card in timeline.cards
+        ],
+    }
+
+
 def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return resources.files(__package__).joinpath("viewer", name).read_text(encoding="utf-8")
 
 
 def _digest(text: str) -> str:

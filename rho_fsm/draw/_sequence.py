@@ -1,11 +1,10 @@
 """One run as a sequence diagram."""
 
-import re
-
 from rho_fsm._traces.reader import Source
 from rho_fsm.draw._exchanges import AGENT, MODEL, USER, Exchange, Run, read_run
 from rho_fsm.draw._graphviz import FONT, INK, MUTED, PAPER, Language, choose, quoted
 from rho_fsm.draw._lifecycle import COLORS
+from rho_fsm.draw._mermaid import escaped
 
 _ARROWS = {"ask": "->>", "answer": "-->>", "failure": "--x"}
 _STROKES = {
@@ -15,7 +14,6 @@ _STROKES = {
 }
 _LANE_COLORS = {USER: COLORS["idle"], AGENT: COLORS["turn_start"], MODEL: COLORS["streaming"]}
 _ROW, _CHARACTER = 32, 6.6  # Points.
-_SPECIAL = re.compile(r"[^\w .,!?'()\[\]=+/…-]")
 
 
 def sequence(
@@ -26,18 +24,14 @@ def sequence(
 
 
 def _mermaid(run: Run) -> str:
-    lines = [f"participant {lane} as {_escaped(title)}" for lane, title in run.lanes.items()]
+    lines = [f"participant {lane} as {escaped(title)}" for lane, title in run.lanes.items()]
     for kind, source, target, text in run.exchanges:
         if kind != "note":
-            lines.append(f"{source}{_ARROWS[kind]}{target}: {_escaped(text)}")
+            lines.append(f"{source}{_ARROWS[kind]}{target}: {escaped(text)}")
         else:
             over = source if source == target else f"{source},{target}"
-            lines.append(f"Note over {over}: {_escaped(text)}")
+            lines.append(f"Note over {over}: {escaped(text)}")
     return "sequenceDiagram\n" + "".join(f"    {line}\n" for line in lines)
-
-
-def _escaped(text: str) -> str:
-    return _SPECIAL.sub(lambda found: f"#{ord(found[0])};", text)
 
 
 def _dot(run: Run) -> str:

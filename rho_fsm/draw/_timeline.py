@@ -1,121 +1,286 @@
-"""What the page shows of one session: each event's phase, and the spans between events."""
+"""One session on the page: a row for each event, and cards for what they are about."""
 
-import json
 from collections.abc import Hashable
 
 from attrs import define
 
 from rho_fsm import events
 from rho_fsm._text import clip
+from rho_fsm._traces.calls import Batch, Call
+from rho_fsm._traces.exact_json import exact
 from rho_fsm._traces.reader import Record
-from rho_fsm._traces.summary import excerpt, signature, summary
-from rho_fsm.draw._exchanges import is_recovery
-from rho_fsm.entries import MessageEntry
-from rho_fsm.messages import AssistantMessage
+from rho_fsm._traces.summary import attachments, duration, excerpt, signature, summary
+from rho_fsm.draw import _cards
+from rho_fsm.draw._cards import DETAIL_CHARS, Card
+from rho_fsm.draw._phases import PhaseFollower
+from rho_fsm.entries import MessageEntry, NoticeEntry
+from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage, UserMessage
 
-_DETAIL_CHARS = 100_000
-_LATEST = 1e12  # Seconds. No clock reads more, and NaN is not less.
+_RUN, _TURN, _MODEL, _WAIT, _COMPACTION = "run", "turn", "model", "wait", "compaction"
 
 
 @define
-class Span:
-    kind: str
-    label: str
-    start: int  # Indexes of events.
-    end: int | None = None
-    failed: bool = False
+class Row:
+    line: int
+    type: str
+    phase: str
+    time: float | None
+    summary: str
+    detail: str  # The event's JSON or, for a delta, its text.
+    card: Card | None
+    delta: str | None  # The kind of a delta.
 
 
 class Timeline:
-    """It takes events in any order, since a broken trace is the kind most worth looking at."""
+    """It takes events in any order, since a broken trace is the kind most worth looking at.
+
+    A card is open from its first event until its last. One that a later event leaves behind, or
+    that is open when the trace ends, is abandoned: it gets no outcome and no duration.
+    """
 
     def __init__(self) -> None:
-        self.rows: list[tuple[int, str, str, float | None, str, str]] = []
-        self.spans: list[Span] = []
-        self._open: dict[Hashable, Span] = {}
-        self._phase = "idle"
+        self.rows: list[Row] = []
+        self.cards: list[Card] = []
+        self.prompt = ""  # The first, by which a person knows the session.
+        self._phases, self._batch = PhaseFollower(), Batch()
+        self._open: dict[Hashable, Card] = {}
+        self._calls: dict[Card, Call] = {}
+        self._latest: dict[Call, Card] = {}
+        self._made_by: dict[Call, Card] = {}
+        self._deltas: dict[str, list[str]] = {}
+        self._usage = dict.fromkeys((_RUN, _TURN), NO_USAGE)
         self._turn = 0
+        self._now: float | None = None  # The time of the record in hand, if it gives durations.
 
     def see(self, record: Record) -> None:
         event, data = record.event, record.data
-        phase = self._follow(event) or self._phase
-        self._phase = self._phase_after(event, phase)
-        time = data.get("time")
-        if not isinstance(time, int | float) or not abs(time) < _LATEST:
-            time = None
-        if data["type"] == "message_update":  # The page joins these into the reply so far.
-            detail = event.delta if isinstance(event, events.MessageUpdate) else ""
+        # A session's times are those of its writes, and a restart may lie between two of them.
+        self._now = None if record.stored else record.time
+        phase, _ = self._phases.see(event)
+        call = self._batch.see(record)
+        card = self._follow_call(call, record) if call else self._follow(record)
+        if isinstance(event, events.MessageUpdate):  # The page joins these into the reply so far.
+            detail, delta = event.delta, str(event.kind)
+        elif record.pi and data["type"] == "message_update":  # It repeats the whole reply.
+            update = data["assistantMessageEvent"]
+            detail, delta = exact(b"", {k: v for k, v in update.items() if k != "partial"}), None
         else:
-            detail = clip(json.dumps(data, ensure_ascii=False), _DETAIL_CHARS)
-        self.rows.append((record.line, data["type"], phase, time, summary(record), detail))
+            detail, delta = exact(record.raw, data), None
+        detail = clip(detail, DETAIL_CHARS)
+        self.rows.append(
+            Row(record.line, data["type"], phase, record.time, summary(record), detail, card, delta)
+        )
 
-    def _phase_after(self, event: events.Event | None, phase: str) -> str:
-        if "run" not in self._open and "compaction" not in self._open:
-            return "idle"
-        return "ended" if isinstance(event, events.TurnEnd) else phase
+    def card_of(self, call_id: str) -> Card | None:
+        call = self._batch.calls.get(call_id)
+        return self._latest.get(call) if call else None
 
-    def _follow(self, event: events.Event | None) -> str | None:
-        """Open and close spans. Return the event's phase, if it tells one."""
-        match event:
+    def finish(self) -> None:
+        self._abandon(at=len(self.rows) - 1)
+        for card, call in self._calls.items():
+            _cards.describe_outcome(card, call)
+            if card.kind == "approval":
+                card.status = _answer(call)
+            elif call.status == "waiting" and card is self._latest[call]:
+                card.status = "waiting"
+        for call, reply in self._made_by.items():
+            if call not in self._latest:
+                self._add_unstarted(call, reply)
+
+    def _add_unstarted(self, call: Call, reply: Card) -> None:
+        """It has no event of its own, so its bar stands at the end of the reply that made it."""
+        assert reply.end is not None
+        label = excerpt(signature(call.name, call.arguments), 80)
+        self.cards.append(Card("tool", label, reply.end, reply.end, "not started"))
+        reply.facts[f"Call {call.id}"] = f"{call.name} was not started"
+
+    def _follow(self, record: Record) -> Card | None:
+        """Open and close cards, and return the one that the record belongs to."""
+        match event := record.event:
+            case events.MessageUpdate(kind, delta):
+                return self._add_delta(kind, delta)
             case events.AgentStart():
-                self._close_all(keep="wait", failed=True)
-                self._start("run", "run", "run")
+                self._close(_WAIT)  # pi waits between two runs.
+                self._abandon(at=len(self.rows) - 1)
                 self._turn = 0
-                return "idle"
+                return self._start(_RUN, "run")
             case events.TurnStart():
                 self._turn += 1
-                self._start("turn", "turn", f"turn {self._turn}")
-                return "turn_start"
+                return self._start(_TURN, f"turn {self._turn}")
             case events.MessageStart(MessageEntry(message=AssistantMessage() as reply)):
-                if is_recovery(reply):
-                    return "tools_running"
-                self._close("wait")
-                self._start("model", "model", reply.model or "model")
-                return "streaming"
+                if not self._batch.recovering:
+                    self._close(_WAIT)
+                    return self._start(_MODEL, reply.model or "model")
             case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
-                self._close("model", reply.failed)
-                return "turn_end" if reply.failed else None
-            case events.Retry(attempt, most):
-                self._close("model", failed=True)
-                self._start("wait", "wait", f"retry {attempt} of {most}")
-                return "retrying"
+                return None if self._batch.recovering else self._end_reply(reply, record)
+            case events.MessageEnd(entry):
+                return self._message(entry)
+            case events.Retry(attempt, most, delay, error):
+                self._discard_reply(error)
+                card = self._start(_WAIT, f"retry {attempt} of {most}")
+                card.facts["Delay"] = duration(delay)
+                card.show("Error", error, "error")
+                return card
             case events.CompactionStart(reason):
-                self._close("model", failed=True)
-                self._start("compaction", "compaction", f"compaction ({reason})")
-                return "compacting"
+                self._discard_reply("The context overflowed.")
+                return self._start(_COMPACTION, f"compaction ({reason})")
             case events.Compaction() | events.CompactionSkipped():
-                self._close("compaction", isinstance(event, events.CompactionSkipped))
-                return "compacting"
-            case events.ToolApprovalRequest(call, name):
-                self._start(("call", call), "approval", f"approve {name}?")
-                return "tools_running"
-            case events.ToolExecutionStart(call, name, arguments):
-                self._start(("call", call), "tool", signature(name, arguments))
-                return "tools_running"
-            case events.ToolExecutionEnd(call, is_error=failed):
-                self._close(("call", call), failed)
-                return "tools_running"
-            case events.Error():
-                return "turn_end"
+                return self._end_compaction(event, record)
+            case events.Error(message):
+                return self._note("error", "Error", message)
             case events.TurnEnd(error=error):
-                self._close_all(keep="run", failed=error is not None)
-                return "turn_end"
-            case events.AgentEnd(ending):
-                if run := self._open.get("run"):
-                    run.label = f"run: {ending}"
-                self._close_all(keep=None, failed=ending == "error")
-                return "ended"
+                self._close(_WAIT, "stopped")
+                self._close(_COMPACTION, "stopped" if error is None else "failed")
+                self._abandon(at=len(self.rows), keep=(_RUN, _TURN))
+                if ended := self._close(_TURN, "done" if error is None else "failed"):
+                    ended.show("Error", error or "", "error")
+                return ended
+            case events.AgentEnd(ending, unsent):
+                self._abandon(at=len(self.rows), keep=(_RUN,))
+                if ended := self._close(_RUN, "failed" if ending == "error" else ending):
+                    ended.label = f"run: {ending}"
+                    ended.show("Unsent", "\n".join(unsent))
+                return ended
+            case _ if record.data["type"].endswith("_update"):
+                return self._open.get(_MODEL)
         return None
 
-    def _start(self, key: Hashable, kind: str, label: str) -> None:
-        self._close(key)
-        self._open[key] = span = Span(kind, excerpt(label, 60), len(self.rows))
-        self.spans.append(span)
+    def _follow_call(self, call: Call, record: Record) -> Card | None:
+        event, running = record.event, self._open.get(call)
+        if call.status == "waiting" and running is None:
+            asks = "approve" if call.needs == "approval" else "result of"
+            card = self._start_call("approval", f"{asks} {call.name}?", call, record)
+        elif isinstance(event, events.ToolExecutionStart) and call.end is None:
+            if running and running.kind == "approval":
+                self._close(call)
+            card = self._start_call("tool", signature(call.name, call.arguments), call, record)
+        elif isinstance(event, events.ToolExecutionEnd) and event is call.end:
+            if running is None or running.kind != "tool":  # A broken trace lacks the start.
+                self._start_call("tool", signature(call.name, call.arguments), call, record)
+            card = self._open.pop(call)
+            seconds = None if call.duration_ms is None else call.duration_ms / 1000
+            card.close(len(self.rows), call.status, seconds)
+            _cards.describe_result(card, call, record)
+        elif call in self._latest:
+            card = self._latest[call]
+            match event:
+                case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)):
+                    _cards.describe_attachments(card, result)
+        else:
+            return None
+        return card
 
-    def _close(self, key: Hashable, failed: bool = False) -> None:
-        if span := self._open.pop(key, None):
-            span.end, span.failed = len(self.rows), failed
+    def _start_call(self, kind: str, label: str, call: Call, record: Record) -> Card:
+        card = self._latest[call] = self._start(kind, label, key=call)
+        self._calls[card] = call
+        card.add_usage("Usage of its turn", self._usage[_TURN])
+        _cards.describe_arguments(card, call, record)
+        return card
 
-    def _close_all(self, keep: str | None, failed: bool) -> None:
-        for key in [key for key in self._open if key != keep]:
-            self._close(key, failed)
+    def _add_delta(self, kind: str, delta: str) -> Card | None:
+        if card := self._open.get(_MODEL):
+            if not self._deltas and (seconds := self._since(card)) is not None:
+                card.facts["First delta after"] = duration(seconds * 1000)
+            self._deltas.setdefault(kind, []).append(delta)
+        return card
+
+    def _end_reply(self, reply: AssistantMessage, record: Record) -> Card:
+        if _MODEL not in self._open:
+            self._start(_MODEL, reply.model or "model")
+        self._deltas.clear()
+        status = {"error": "failed", "aborted": "stopped"}.get(reply.stop_reason, "done")
+        card = self._close(_MODEL, status)
+        assert card is not None
+        _cards.describe_reply(card, reply, self._spend(record))
+        self._made_by |= dict.fromkeys(self._batch.calls.values(), card)
+        return card
+
+    def _discard_reply(self, why: str) -> None:
+        if card := self._close(_MODEL, "failed"):
+            card.show("Discarded", why, "error")
+            self._show_deltas(card)
+
+    def _show_deltas(self, card: Card) -> None:
+        card.show("Thinking", "".join(self._deltas.pop("thinking", ())), "thinking")
+        card.show("Reply", "".join(self._deltas.pop("text", ())))
+
+    def _end_compaction(
+        self, event: events.Compaction | events.CompactionSkipped, record: Record
+    ) -> Card:
+        if _COMPACTION not in self._open:
+            self._start(_COMPACTION, "compaction")
+        if isinstance(event, events.Compaction):
+            status, title, text = "done", "Summary", event.entry.summary
+        else:
+            status, title, text = event.cause.replace("_", " "), "Skipped", event.reason
+        card = self._close(_COMPACTION, status)
+        assert card is not None
+        card.add_usage("Usage", self._spend(record))
+        card.show(title, text)
+        return card
+
+    def _message(self, entry: MessageEntry | NoticeEntry) -> Card:
+        if isinstance(entry, NoticeEntry):
+            return self._note("notice", "Notice", entry.text)
+        message = entry.message
+        text = "\n".join([*attachments(message.content), message.text])
+        if not isinstance(message, UserMessage):
+            return self._note("result", "Result of no known call", text)
+        self.prompt = self.prompt or excerpt(text, 48)
+        return self._note("prompt", "User", text)
+
+    def _note(self, kind: str, title: str, text: str) -> Card:
+        """A card for a single event."""
+        self.cards.append(card := Card(kind, kind, len(self.rows), len(self.rows), ""))
+        card.show(title, text, "error" if kind == "error" else "text")
+        if self.rows and self.rows[-1].type == "message_start" and self.rows[-1].card is None:
+            self.rows[-1].card = card
+        return card
+
+    def _spend(self, record: Record) -> Usage:
+        usage = record.usage
+        for kind in self._usage:
+            self._usage[kind] += usage
+        return usage
+
+    def _start(self, kind: str, label: str, key: Hashable = None) -> Card:
+        key = key or kind
+        if key in self._open:
+            self._abandon_one(key, len(self.rows) - 1)
+        if kind in self._usage:
+            self._usage[kind] = NO_USAGE
+        self._open[key] = card = Card(kind, excerpt(label, 80), len(self.rows))
+        self.cards.append(card)
+        return card
+
+    def _close(self, key: Hashable, status: str = "done") -> Card | None:
+        if card := self._open.pop(key, None):
+            card.close(len(self.rows), status, self._since(card))
+            card.add_usage("Usage", self._usage.get(card.kind, NO_USAGE))
+        return card
+
+    def _since(self, card: Card) -> float | None:
+        began = self.rows[card.start].time if card.start < len(self.rows) else None
+        if began is None or self._now is None or self._now < began:
+            return None
+        return self._now - began
+
+    def _abandon(self, at: int, keep: tuple[str, ...] = ()) -> None:
+        for key in [key for key in self._open if key not in keep]:
+            self._abandon_one(key, at)
+
+    def _abandon_one(self, key: Hashable, at: int) -> None:
+        card = self._open.pop(key)
+        card.end = at
+        card.add_usage("Usage", self._usage.get(card.kind, NO_USAGE))
+        if key == _MODEL:
+            self._show_deltas(card)
+
+
+def _answer(call: Call) -> str:
+    """The status of a request, which a later run may have answered."""
+    if call.decision is not None:
+        return "approved" if call.decision.approved else "denied"
+    if call.status == "waiting":
+        return "waiting"
+    return "unanswered" if call.status == "not run" else "answered"

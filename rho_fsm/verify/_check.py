@@ -1,20 +1,24 @@
 """Holding a trace against the event invariants, with a monitor for each session under way."""
 
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 
 from attrs import define, field, frozen
 
 from rho_fsm._traces.reader import Record, Source, read_trace
 from rho_fsm._traces.summary import summary
+from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import FormatError
-from rho_fsm.events import AgentEnd, AgentStart
+from rho_fsm.events import AgentEnd, AgentStart, Compaction, Event, MessageEnd, MessageUpdate
+from rho_fsm.messages import AssistantMessage
 from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._pi_order import PiOrder
-from rho_fsm.verify._violation import Violation
+from rho_fsm.verify._violation import EVENT_INVARIANTS, Violation
 
 _BEFORE, _AFTER = 4, 2  # Events shown around a violation.
 _LISTED = 100
 _RESTING = 64  # Sessions between runs that are remembered, only to show their last events.
+_SHOWN_BY_A_SESSION = ("tool-brackets", "results-in-call-order")
 
 
 @frozen
@@ -42,6 +46,7 @@ class TraceReport:
     runs: int = 0
     violation_count: int = 0
     violations: list[TraceViolation] = field(factory=list)  # The first hundred.
+    unchecked: list[str] = field(factory=list)  # The invariants that a session cannot show.
 
     @property
     def ok(self) -> bool:
@@ -49,12 +54,13 @@ class TraceReport:
 
 
 def check_trace(source: Source, *, partial: bool = False) -> TraceReport:
-    """Check a trace, ours or pi's, given as a path or a binary file.
+    """Check a trace or a session, ours or pi's, given as a path, a binary file or a store.
 
-    With `partial` it may end inside a run. Raises `FormatError` if it cannot be read as a trace.
+    With `partial` a trace may end inside a run or a line, as a session always may. Raises
+    `FormatError` if the source cannot be read.
     """
     checker = Checker(_LISTED)
-    for record in read_trace(source):
+    for record in read_trace(source, partial=partial):
         checker.see(record)
     return checker.finish(partial)
 
@@ -63,11 +69,13 @@ class _Session:
     def __init__(self) -> None:
         self.recent: deque[Record] = deque(maxlen=_BEFORE + 1)
         self.unfinished: list[TraceViolation] = []  # Those that want more context.
+        self.monitor = EventMonitor()
+        self.pi_order = PiOrder(self.monitor)
         self.restart()
 
     def restart(self) -> None:
         self.monitor = EventMonitor()
-        self.pi_order = PiOrder(self.monitor)
+        self.pi_order = PiOrder(self.monitor, self.pi_order.attempt)  # pi's retries span runs.
         self.pi: bool | None = None
         # After a violation the rest of the run would only echo it, so it is passed over.
         self.broken = False
@@ -83,7 +91,8 @@ class _Session:
         if record.pi:
             self.pi_order.see(record.data, record.event)
         elif record.event is not None:
-            self.monitor.see(record.event)
+            for event in _as_streamed(record.event) if record.stored else (record.event,):
+                self.monitor.see(event)
 
     @property
     def resting(self) -> bool:
@@ -94,6 +103,17 @@ class _Session:
 _AT_REST = EventMonitor()
 
 
+def _as_streamed(event: Event) -> Iterator[Event]:
+    """A session has no deltas and no start of a compaction, so their lack must not count."""
+    match event:
+        case Compaction():
+            return
+        case MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
+            yield MessageUpdate("thinking", reply.thinking)
+            yield MessageUpdate("text", reply.text)
+    yield event
+
+
 class Checker:
     def __init__(self, listed: float) -> None:
         self._listed = listed
@@ -102,6 +122,12 @@ class Checker:
         self._resting: OrderedDict[str | None, _Session] = OrderedDict()
 
     def see(self, record: Record) -> None:
+        if record.event is None and not record.pi:
+            if record.stored and not self._report.unchecked:
+                self._report.unchecked += [
+                    name for name in EVENT_INVARIANTS if name not in _SHOWN_BY_A_SESSION
+                ]
+            return
         name, kind = record.session_id, type(record.event)
         session = self._active.get(name)
         if session is None:
@@ -115,10 +141,13 @@ class Checker:
             try:
                 session.see(record)
             except Violation as violation:
-                self._note(session, violation, at_end=False)
+                blamed = _in_a_session(violation) if record.stored else violation
+                self._note(session, blamed, at_end=False)
                 session.broken = True
             except FormatError as error:
                 raise FormatError(f"line {record.line}: {error}") from None
+        if session.broken and record.pi:
+            session.pi_order.pass_over(record.data, record.event)
         if session.broken and kind in (AgentStart, AgentEnd):
             session.restart()
             if kind is AgentStart:
@@ -130,7 +159,7 @@ class Checker:
 
     def finish(self, partial: bool) -> TraceReport:
         for session in self._active.values():
-            if not partial and not session.broken:
+            if not partial and not session.broken and not session.recent[-1].stored:
                 try:
                     session.monitor.finish()
                 except Violation as violation:
@@ -159,6 +188,13 @@ class Checker:
             for found in session.unfinished
             if sum(shown.line > found.line for shown in found.context) < _AFTER
         ]
+
+
+def _in_a_session(violation: Violation) -> Violation:
+    """A session's runs and turns are derived, so only a stray result can fall outside them."""
+    if violation.invariant in _SHOWN_BY_A_SESSION:
+        return violation
+    return Violation("results-in-call-order", "a result only for a call that still lacks one")
 
 
 def _shown(record: Record) -> TraceLine:

@@ -15,9 +15,13 @@ _HELD_COMPACTION_EVENTS = 4
 
 
 class PiOrder:
-    def __init__(self, monitor: EventMonitor) -> None:
+    """It holds back results that come early and compactions between turns, until our order has a
+    place for them. `attempt` is the number of the retry under way, or 0.
+    """
+
+    def __init__(self, monitor: EventMonitor, attempt: int = 0) -> None:
         self.monitor = monitor
-        self.attempt = 0
+        self.attempt = attempt
         self.open_blocks: set[tuple[str, float]] = set()
         self.rewrites_thinking = False
         self.early_results: list[events.Event] = []
@@ -59,6 +63,13 @@ class PiOrder:
                 self.attempt = event.attempt
             case _:
                 monitor.see(event)
+
+    def pass_over(self, data: Json, event: events.Event | None) -> None:
+        """Keep count of the retries in a broken run, so that its fault is not blamed on others."""
+        if isinstance(event, events.Retry):
+            self.attempt = event.attempt
+        elif data["type"] == "auto_retry_end":
+            self.attempt = 0
 
     def _release(self, held: list[events.Event]) -> None:
         waiting = held.copy()

@@ -3,7 +3,7 @@ import json
 from click.testing import CliRunner
 
 from rho_fsm.cli import main
-from tests.verify.traces import PI, encoded, markup, our_trace, record
+from tests.verify.traces import PI, SESSION, encoded, markup, our_trace, record
 
 
 def check(*arguments, input=None):
@@ -48,6 +48,15 @@ def test_unreadable_input_exits_2_with_the_cause(tmp_path):
     ]:
         assert (result.exit_code, result.stdout) == (2, "")
         assert cause in result.stderr
+
+
+def test_a_session_is_checked_as_far_as_it_can_tell():
+    result = check(SESSION)
+    assert result.exit_code == 0
+    assert result.stdout.startswith("ok: a session of 3 runs, in which tool-brackets and results")
+    assert "Only a trace can show run-brackets" in result.stdout
+    assert "retries-bounded" in json.loads(check(SESSION, "--json").stdout)["unchecked"]
+    assert json.loads(check(PI["pi-aborted"], "--json").stdout)["unchecked"] == []
 
 
 def test_a_traces_text_cannot_drive_the_terminal():

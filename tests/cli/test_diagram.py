@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from rho_fsm import draw
 from rho_fsm.cli import main
-from tests.verify.traces import PI
+from tests.verify.traces import PI, SESSION
 
 
 def diagram(*arguments):
@@ -46,3 +46,19 @@ def test_the_trace_is_never_overwritten(tmp_path):
 
 def test_a_run_needs_a_trace():
     assert "need --trace" in diagram("--run", 2).stderr
+    assert "need --trace" in diagram("--aggregate").stderr
+    assert "no --run" in diagram("--trace", PI["pi-aborted"], "--aggregate", "--run", 1).stderr
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+@pytest.mark.parametrize("subject", [("--trace", PI["pi-two-tools"], "--aggregate")])
+def test_the_other_pictures_are_drawn_in_every_format(subject):
+    starts = {"mermaid": b"flowchart", "dot": b"digraph", "svg": b"<?xml", "png": b"\x89PNG"}
+    for name, start in starts.items():
+        assert diagram(*subject, "--format", name).stdout_bytes.startswith(start)
+
+
+def test_a_session_is_drawn_with_what_it_cannot_tell():
+    drawn = diagram("--trace", SESSION, "--run", 2).stdout
+    assert "from a session#58; no retries" in drawn and "User->>Agent: Tidy up." in drawn
+    assert "keeps no durations" in diagram("--trace", SESSION, "--aggregate").stdout

@@ -38,9 +38,17 @@ def test_the_trace_is_never_overwritten_under_any_name(link, tmp_path):
     assert trace.read_bytes() == TRACE.read_bytes()
 
 
-def test_a_session_is_never_overwritten(tmp_path):
-    (session := tmp_path / "chat.jsonl").write_text(text := '{"type":"session"}\n')
-    assert (view(TRACE, "-o", session).exit_code, session.read_text()) == (2, text)
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b"\r\n"])
+def test_a_session_is_never_overwritten(start, tmp_path):
+    (session := tmp_path / "chat.jsonl").write_bytes(text := start + b'{"type":"session"}\n')
+    assert (view(TRACE, "-o", session).exit_code, session.read_bytes()) == (2, text)
+
+
+def test_a_torn_last_line_needs_partial():
+    torn = TRACE.read_bytes()[:-20]
+    refused, shown = view("-", "-o-", input=torn), view("-", "-o-", "--partial", input=torn)
+    assert refused.exit_code == 2 and "pass --partial" in refused.stderr
+    assert shown.exit_code == 0 and "Line 32, the last, is incomplete" in shown.stdout
 
 
 def test_a_failure_leaves_the_old_page(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from rho_fsm import draw
 from rho_fsm.core import Lifecycle
 from rho_fsm.core._draft import Draft
-from rho_fsm.draw._lifecycle import ANY_PHASE, EVENTS
+from rho_fsm.draw._phases import ANY_PHASE, EVENTS
 from rho_fsm.entries import NoticeEntry
 from rho_fsm.errors import ConfigError
 from tests.verify.traces import SCENARIOS, record

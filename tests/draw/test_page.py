@@ -1,122 +1,67 @@
-import itertools
-import json
-import re
-import shutil
+"""What the page is given. test_viewer.py opens it in a browser."""
 
 import pytest
 
-from rho_fsm import draw
-from rho_fsm.draw._lifecycle import ANY_PHASE, EVENTS
-from tests.verify.traces import MARKUP, SCENARIOS, as_file, markup, our_trace, pi_trace, record
+from tests.draw.rig import Trace, data_of, step
+from tests.verify.traces import PI, SCENARIOS, our_trace
 
 
-def data_of(trace):
-    page = draw.page(as_file(trace))
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_each_event_is_shown_in_a_phase_that_emits_it(name):
-    for session in data_of(our_trace(name))["sessions"]:
-        for _, kind, phase, _, summary, _ in session["rows"]:
-            assert kind in (*EVENTS[phase], *ANY_PHASE) or summary.startswith("notice")
-
-
-def test_spans_cover_each_attempt_wait_approval_and_call():
-    spans = data_of(our_trace("tour"))["sessions"][0]["spans"]
-    assert [kind + "!" * failed for kind, _, _, _, failed in spans] == [
-        *("run", "turn", "model!", "wait", "model", "tool", "tool"),
-        *("turn", "model", "approval", "tool"),
-        *("turn", "model!", "compaction", "model", "turn", "model"),
+def cards(trace, *kinds):
+    """The kind, label, status and duration of each card of those kinds."""
+    return [
+        (kind, label, status, took)
+        for session in data_of(trace, partial=True)["sessions"]
+        for kind, label, _, _, status, took, *_ in session["cards"]
+        if kind in kinds
     ]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
+def statuses(trace, *kinds):
+    return [f"{kind} {status}" for kind, _, status, _ in cards(trace, *kinds)]
 
 
-@pytest.fixture
-def show(browser, tmp_path):
-    tab, file = browser.new_page(offline=True), tmp_path / "page.html"
-    trouble, requests = [], []
-    tab.on("pageerror", lambda error: trouble.append(error))
-    tab.on("console", lambda message: trouble.append(message.text))
-    tab.on("request", lambda request: requests.append(request.url))
-
-    def load(trace, **options):
-        file.write_text(draw.page(as_file(trace), **options), encoding="utf-8")
-        tab.goto(file.as_uri())
-        return tab
-
-    yield load
-    tab.close()
-    assert not trouble
-    assert set(requests) == {file.as_uri()}
+def test_cards_cover_each_attempt_wait_approval_and_call():
+    kinds = ("run", "turn", "model", "wait", "tool", "approval", "compaction")
+    assert [each.removesuffix(" done") for each in statuses(our_trace("tour"), *kinds)] == [
+        *("run", "turn", "model failed", "wait", "model", "tool", "tool"),
+        *("turn", "model", "approval approved", "tool"),
+        *("turn", "model failed", "compaction", "model", "turn", "model"),
+    ]
 
 
-def press(tab, *keys):
-    """The chosen line, and the phase that is lit."""
-    for key in keys:
-        tab.keyboard.press(key)
-    line = tab.locator('.row[aria-selected="true"] span').first.text_content()
-    return int(line), tab.locator(".lit").text_content()
+def test_a_call_that_a_later_run_tells_of_again_has_one_card():
+    found = statuses(our_trace("pause_and_recovery"), "tool", "approval")
+    assert sorted(found) == ["approval approved", "tool done", "tool done"]
 
 
-@pytest.mark.slow
-def test_the_keyboard_steps_through_events_and_lights_their_phases(show):
-    trace = our_trace("tour")
-    tab = show(trace)
-    assert press(tab, "ArrowUp") == (1, "idle")
-    assert press(tab, "ArrowDown") == (2, "turn_start")
-    assert press(tab, *["ArrowDown"] * 5) == (7, "streaming")
-    assert tab.text_content("#detail") == "Let me"
-    assert press(tab, "ArrowLeft", "ArrowRight") == (8, "retrying")
-    assert tab.get_attribute(".taken", "data-edge") == "streaming retrying"
-    assert press(tab, "]")[1] == "turn_start"
-    assert press(tab, "End", "ArrowDown") == (len(trace), "ended")
-    assert tab.text_content("#verdict") == "No violations"
+def test_calls_that_were_denied_interrupted_or_never_run_are_told_apart():
+    assert set(statuses(our_trace("denial_and_notices"), "tool")) == {"tool denied", "tool not run"}
+    assert set(statuses(our_trace("stops"), "tool")) == {"tool interrupted", "tool not run"}
 
 
-@pytest.mark.slow
-def test_parallel_tools_overlap_on_lanes_of_their_own_and_a_click_goes_there(show):
-    tab = show(pi_trace("pi-two-tools"))
-    first, second = [span.bounding_box() for span in tab.locator(".span.tool").all()]
-    assert first["y"] < second["y"] and first["x"] < second["x"] < first["x"] + first["width"]
-    tab.locator(".span.tool").first.click()
-    assert press(tab) == (23, "tools_running")
+def test_what_a_crash_left_open_gets_no_duration_from_the_next_run():
+    crashed = Trace().run("Go", [step("slow")]).until("tool_execution_start")
+    left = cards(crashed + Trace().run("Again"), "run", "turn", "tool")[:3]
+    assert [(status, took) for *_, status, took in left] == [("unfinished", "")] * 3
 
 
-@pytest.mark.slow
-def test_a_violation_is_marked_and_found_in_whichever_session(show):
-    first, wrong = our_trace("fallback"), our_trace("tour")
-    tab = show(first + wrong[:7] + wrong[8:])
-    assert tab.text_content("#verdict") == "1 violation"
-    assert press(tab, "v")[0] == len(first) + 8
-    assert "message-brackets: expected" in tab.inner_text("#violation")
-    assert tab.locator(".row.bad").count() == tab.locator(".mark").count() == 1
-    assert press(tab, "s")[0] == 1
+def test_a_call_that_never_started_has_a_card():
+    trace = Trace().run("Go", [step("slow")]).until("tool_execution_start")[:-1]
+    assert cards(trace, "tool") == [("tool", "slow()", "not started", "")]
 
 
-@pytest.mark.slow
-def test_markup_stays_text(show):
-    trace = [event | {"session_id": MARKUP[0]} for event in record(markup)]
-    tab = show(trace, title=MARKUP[0])
-    assert tab.text_content("#title") == MARKUP[0]
-    assert MARKUP[0] in tab.text_content("#rows")
-    for _ in trace:
-        press(tab, "j")
-        assert tab.locator("img, b").count() == 0
+def test_pis_usage_is_shown():
+    facts = [dict(card[6]) for card in data_of(PI["pi-two-tools"])["sessions"][0]["cards"]]
+    assert any("tokens in" in each.get("Usage", "") for each in facts)
 
 
-@pytest.mark.slow
-def test_fifty_thousand_events_need_few_elements(show):
-    events = itertools.islice(itertools.cycle(our_trace("tour")), 50_000)
-    tab = show([event | {"time": number / 100} for number, event in enumerate(events)])
-    assert press(tab, "v")[0] == 50_000
-    assert press(tab, "a", "+", "x", "a", "PageUp", "PageDown", "k")[0] == 49_999
-    assert tab.locator("*").count() < 3_000
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_trace_that_lacks_or_repeats_any_one_event_is_still_shown(name):
+    trace = our_trace(name)
+    for index in range(0, len(trace), 1 + len(trace) // 40):
+        for copies in (0, 2):
+            broken = trace[:index] + [trace[index]] * copies + trace[index + 1 :]
+            sessions = data_of(broken)["sessions"]
+            assert sum(len(session["rows"]) for session in sessions) == len(broken)
+            for session in sessions:
+                assert all(0 <= c[2] <= c[3] < len(session["rows"]) for c in session["cards"])

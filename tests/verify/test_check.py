@@ -126,11 +126,22 @@ def test_an_unreadable_line_is_refused_with_its_number(line, message):
         check_trace(io.BytesIO(start + line + b"\n"))
 
 
+def test_only_a_partial_trace_may_end_inside_a_line(caplog):
+    whole = encoded(our_trace("tour")[:10])
+    with pytest.raises(FormatError, match=r"^line 10: .*pass --partial"):
+        check_trace(io.BytesIO(whole[:-30]))
+    assert check_trace(io.BytesIO(whole[:-30]), partial=True).events == 9
+    assert "line 10, the last, is incomplete" in caplog.text
+    for damaged in (whole[:-30] + b"\n" + whole, whole + b"Killed"):
+        with pytest.raises(FormatError, match="not JSON"):
+            check_trace(io.BytesIO(damaged), partial=True)
+
+
 def test_a_file_with_no_event_is_not_a_valid_trace():
     for lines in ([], [{"type": "session"}], [{"type": "log"}]):
         with pytest.raises(FormatError, match="no event"):
             check(lines)
-    with pytest.raises(FormatError, match="session file"):
+    with pytest.raises(FormatError, match="session file lacks its header"):
         check([{"type": "model_change", "id": "a", "parentId": None, "modelId": "m"}])
 
 

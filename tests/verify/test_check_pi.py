@@ -107,6 +107,17 @@ def test_retries_are_counted_across_runs():
     assert broken(attempts(1, last=2)) == ["retries-bounded"]
 
 
+def test_one_fault_among_retried_runs_gives_one_violation():
+    ending = {"type": "auto_retry_end", "success": True, "attempt": 2}
+    trace = [*FAILED, retry(1), *FAILED, retry(2), *RUN[:-2], ending, *RUN[-2:]]
+    trace += [*FAILED, retry(1), *RUN, ending | {"attempt": 1}]
+    assert not broken(trace)
+    for index, event in enumerate(trace[:-1]):
+        if event.get("assistantMessageEvent", {}).get("type") != "toolcall_delta":
+            assert len(broken(trace[:index] + trace[index + 1 :])) == 1, (index, event)
+            assert len(broken(trace[: index + 1] + trace[index:])) == 1, (index, event)
+
+
 def test_thinking_must_add_up_save_where_pi_rewrites_it():
     def thought(api, delta, **block):
         updates = [update(f"thinking_{edge}", delta=delta) for edge in ("start", "delta", "end")]

@@ -12,9 +12,11 @@ from pathlib import Path
 from rho_fsm import Agent, Policy, RunError, ToolContext, to_json, tool
 from rho_fsm.messages import Thinking
 from rho_fsm.model import ProviderError
+from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, call
 
 PI = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.jsonl"))}
+SESSION = Path(__file__).parents[2] / "stored" / "session-3.jsonl"
 LONG = "x" * 400
 SCENARIOS = {}
 MARKUP = (
@@ -54,15 +56,14 @@ async def hang() -> str:
     await asyncio.Event().wait()
 
 
-def record(scenario, watch=lambda agent, event: None):
+def record(scenario, watch=lambda agent, event: None, new_store=MemoryStore):
     trace = []
 
     def make(script, on=None, **policy):
         """`on` maps an event's type to what is done, once, when it comes."""
         policy = Policy(**{"retry_base": 0.002, "stop_grace": 0} | policy)
-        agent = Agent(
-            "first", provider=ScriptedProvider(script), tools=[add, send, hang], policy=policy
-        )
+        provider, tools = ScriptedProvider(script), [add, send, hang]
+        agent = Agent("first", provider=provider, tools=tools, policy=policy, session=new_store())
         on = dict(on or {})
 
         def see(session_id, event):

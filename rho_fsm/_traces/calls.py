@@ -1,0 +1,175 @@
+"""What became of each tool call, gathered from the records that tell of it."""
+
+from typing import Any, Literal, TypeAlias
+
+from attrs import define, frozen
+
+from rho_fsm import events
+from rho_fsm._traces.record import Record, is_recovery
+from rho_fsm._traces.session_events import APPROVAL, APPROVAL_REQUEST
+from rho_fsm.entries import MessageEntry
+from rho_fsm.messages import AssistantMessage, ToolResultMessage
+
+Status: TypeAlias = Literal[
+    "not started",
+    "waiting",
+    "unfinished",
+    "done",
+    "failed",
+    "interrupted",  # It may have taken effect.
+    "not run",
+    "refused",
+    "denied",
+]
+# For these outcomes, the start of the core's text is all that every trace and session holds.
+_DENIED = "The user denied this call"
+_INTERRUPTED = "This call was interrupted"
+_NOT_RUN = "This call was not run"
+
+
+@frozen
+class Decision:
+    """A person's answer. Only a session records who gave it."""
+
+    approved: bool
+    by: str | None = None
+    reason: str | None = None
+
+
+@define(eq=False)
+class Call:
+    """It is `not started`, `waiting` for a person or a result, or started and so `unfinished`,
+    until its end gives it one of the other statuses.
+    """
+
+    id: str
+    name: str
+    proposed: dict[str, Any]  # The model's arguments.
+    arguments: dict[str, Any]  # Those that the tool got, which a person may have edited.
+    status: Status = "not started"
+    needs: str | None = None  # "approval" or "result", if it ever waited.
+    rule: str | None = None  # The rule that refused it, or that asked for approval.
+    decision: Decision | None = None
+    started_at: float | None = None
+    end: events.ToolExecutionEnd | None = None
+    duration_ms: float | None = None
+
+    @property
+    def edited(self) -> bool:
+        return self.decision is not None and self.arguments != self.proposed
+
+    @property
+    def verdict(self) -> str | None:
+        """The person's decision in a phrase."""
+        if (decision := self.decision) is None:
+            return None
+        said = "approved" if decision.approved else "denied"
+        said += f" by {decision.by}" if decision.by else ""
+        said += ", with edited arguments" if self.edited else ""
+        return f"{said}: {decision.reason}" if decision.reason else said
+
+
+class Batch:
+    """The calls of one session's latest reply. A reply that a later run announces again, to go on
+    with its calls, keeps the same `Call` objects.
+    """
+
+    def __init__(self) -> None:
+        self.calls: dict[str, Call] = {}
+        self.recovering = False  # Whether the latest reply is such an announcement.
+
+    def see(self, record: Record) -> Call | None:
+        """Take in a record, and return the call that it is about, if there is one."""
+        event: Any = record.event
+        if (data := record.custom(APPROVAL_REQUEST)) is not None:
+            call = self._find(str(data.get("toolCallId")))
+            call.rule = _text(data, "rule")
+            return self._wait(call, _text(data, "needs") or "approval")
+        if (data := record.custom(APPROVAL)) is not None:
+            return self._decide(self._find(str(data.get("toolCallId"))), data)
+        match event:
+            case None | events.MessageUpdate():
+                return None
+            case events.MessageStart(MessageEntry(message=AssistantMessage() as reply)):
+                self.recovering = is_recovery(reply)
+            case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
+                known, self.calls = self.calls if self.recovering else {}, {}
+                for new in () if reply.failed else reply.calls:
+                    fresh = Call(new.id, new.name, new.arguments, new.arguments)
+                    self.calls[new.id] = known.get(new.id, fresh)
+            case events.MessageStart(MessageEntry(message=ToolResultMessage() as result)):
+                return self.calls.get(result.call_id)
+            case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)):
+                return self.calls.get(result.call_id)
+            case events.ToolExecutionStart():
+                return self._start(self._find(event.id, event.name, event.arguments), record)
+            case events.ToolExecutionUpdate():
+                return self._find(event.id, event.name)
+            case events.ToolExecutionEnd():
+                return self._end(self._find(event.id, event.name), event, record)
+            case _ if event.type in ("tool_approval_request", "tool_result_request"):
+                call = self._find(event.id, event.name, event.arguments)
+                return self._wait(call, event.type.split("_")[1])
+        return None
+
+    def _find(self, call_id: str, name: str = "", arguments: dict[str, Any] | None = None) -> Call:
+        """A trace that is wrong, or lacks its start, can tell of a call that no reply made."""
+        if call_id not in self.calls:
+            self.calls[call_id] = Call(call_id, name, arguments or {}, arguments or {})
+        return self.calls[call_id]
+
+    def _wait(self, call: Call, needs: str) -> Call:
+        if call.end is None:
+            call.status, call.needs = "waiting", needs
+        return call
+
+    def _decide(self, call: Call, data: dict[str, Any]) -> Call:
+        approved = bool(data.get("approved"))
+        call.decision = Decision(approved, _text(data, "by"), _text(data, "reason"))
+        if isinstance(data.get("arguments"), dict):
+            call.arguments = data["arguments"]
+        if call.status == "waiting":
+            call.status = "not started"
+        return call
+
+    def _start(self, call: Call, record: Record) -> Call:
+        assert isinstance(record.event, events.ToolExecutionStart)
+        if call.end is None:
+            call.status, call.started_at = "unfinished", record.time
+            call.arguments = record.event.arguments
+        return call
+
+    def _end(self, call: Call, end: events.ToolExecutionEnd, record: Record) -> Call:
+        if call.end is not None:
+            return call  # A recovery tells again of the calls that were already done.
+        call.end, call.duration_ms = end, end.duration_ms
+        if record.pi and end.duration_ms is None and record.time and call.started_at:
+            call.duration_ms = max(record.time - call.started_at, 0) * 1000
+        call.status = _outcome(call, end, record)
+        if call.status == "refused":
+            call.rule = end.details["rule"]
+        if call.decision is None and call.status == "denied":
+            call.decision = Decision(False)
+        elif call.decision is None and call.needs == "approval" and end.duration_ms is not None:
+            call.decision = Decision(True)
+        return call
+
+
+def _outcome(call: Call, end: events.ToolExecutionEnd, record: Record) -> Status:
+    if not end.is_error:
+        return "done"
+    if end.text.startswith(_INTERRUPTED):
+        return "interrupted"
+    if record.pi or end.duration_ms is not None:
+        return "failed"
+    if not call.decision.approved if call.decision else end.text.startswith(_DENIED):
+        return "denied"
+    # In our traces a call that ran has a duration, and in our sessions an entry for its start.
+    has_start_entry = record.stored and call.started_at is not None
+    if not has_start_entry and isinstance(end.details, dict) and _text(end.details, "rule"):
+        return "refused"
+    return "failed" if record.stored and not end.text.startswith(_NOT_RUN) else "not run"
+
+
+def _text(data: dict[str, Any], key: str) -> str | None:
+    return value if isinstance(value := data.get(key), str) else None

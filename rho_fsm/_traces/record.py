@@ -1,0 +1,66 @@
+"""One step of what was recorded, in the same form whatever the source."""
+
+from typing import Any
+
+import msgspec
+
+from rho_fsm._pi import read_message
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.errors import FormatError
+from rho_fsm.events import Compaction, Event, MessageEnd
+from rho_fsm.messages import NO_USAGE, AssistantMessage, Usage
+
+# The `type`s of the two records that are neither an event nor an entry.
+SESSION_HEADER = "session"
+TORN_LINE = "torn_line"
+
+
+class Record(msgspec.Struct, gc=False):
+    line: int
+    session_id: str | None
+    data: dict[str, Any]  # As JSON. It always has a `type`.
+    # None for an event of pi's that has no counterpart, for an entry that stands for no event,
+    # for a session's header and for a torn last line.
+    event: Event | None
+    pi: bool = False
+    raw: bytes = b""  # The line that `data` was read from, unless `data` was derived.
+    stored: bool = False  # Whether the source is a session, whose events are derived from entries.
+    entry: Entry | None = None  # The session's entry that this record tells of, if there is one.
+    caller: tuple[str | None, str] | None = None  # For a sub-agent: the parent's session and call.
+
+    @property
+    def time(self) -> float | None:
+        """Unix seconds, if the record has a time that a clock could have read."""
+        time = self.data.get("time")
+        return time if type(time) in (int, float) and abs(time) < 1e11 else None  # type: ignore[arg-type]
+
+    @property
+    def usage(self) -> Usage:
+        """What the reply or the compaction that ends here used."""
+        match self.event:
+            case MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
+                return _pi_usage(self.data) if self.pi else reply.usage
+            case Compaction(entry):
+                return entry.usage
+        return NO_USAGE
+
+    def custom(self, custom_type: str) -> dict[str, Any] | None:
+        """The data of the session's entry, if it is a custom entry of that type."""
+        entry = self.entry
+        if isinstance(entry, CustomEntry) and entry.custom_type == custom_type:
+            return entry.data if isinstance(entry.data, dict) else None
+        return None
+
+
+def _pi_usage(data: dict[str, Any]) -> Usage:
+    """pi's events are translated without their usage, which is slow to read."""
+    try:
+        message = read_message(data["message"])
+    except FormatError:
+        return NO_USAGE
+    return message.usage if isinstance(message, AssistantMessage) else NO_USAGE
+
+
+def is_recovery(start: AssistantMessage) -> bool:
+    """A reply that is announced again already has its stop reason at its start."""
+    return start.stop_reason in ("toolUse", "length")

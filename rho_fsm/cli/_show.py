@@ -1,0 +1,38 @@
+"""`rho-fsm show`."""
+
+import click
+
+from rho_fsm._traces.reader import read_trace
+from rho_fsm.cli._source import opened, postgres_option
+from rho_fsm.cli._terminal import say
+from rho_fsm.cli._transcript import transcripts
+from rho_fsm.errors import ConfigError
+
+
+@click.command("show")
+@click.argument("name", metavar="FILE")
+@click.option("--full", is_flag=True, help="Do not shorten results, arguments or thinking.")
+@click.option("--session-id", metavar="ID", help="Print only this session of a trace.")
+@postgres_option
+def command(name: str, full: bool, session_id: str | None, postgres: str | None) -> None:
+    """Print a session or a trace as a conversation.
+
+    It has each call with its arguments and result, who approved or denied it, compactions, what
+    still waits, and the cost. FILE is a session file, a trace from `rho-fsm run --json`, or either
+    of pi's; - is standard input.
+
+    \b
+    Examples:
+      rho-fsm show chat.jsonl
+      rho-fsm show SESSION_ID --postgres postgresql://localhost/agents
+    """
+    with opened(name, postgres) as source:
+        records = read_trace(source, partial=True)
+        found = transcripts((r for r in records if session_id in (None, r.session_id)), full)
+    if not found:
+        raise ConfigError(f"{name} has no session {session_id!r}")
+    for number, transcript in enumerate(found):
+        if number:
+            say()
+        for text, style in transcript.lines():
+            say(text, **style)

@@ -1,0 +1,257 @@
+"""A recorded session as a conversation to read.
+
+Whatever a user, a model or a tool wrote is behind a margin, or squeezed into part of one line, so
+that it cannot pass for a line of ours.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+from rho_fsm import events
+from rho_fsm._traces.calls import Batch, Call
+from rho_fsm._traces.nested import with_nested
+from rho_fsm._traces.reader import Record
+from rho_fsm._traces.session_events import session_limits
+from rho_fsm._traces.summary import attachments, counted, duration, excerpt, usage_summary
+from rho_fsm.core import message_of
+from rho_fsm.entries import EffortChangeEntry, MessageEntry, NoticeEntry, OtherEntry
+from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage
+
+Style: TypeAlias = dict[str, Any]
+Line: TypeAlias = tuple[str, Style]
+
+_PLAIN: Style = {}
+_BOLD: Style = {"bold": True}
+_DIM: Style = {"dim": True}
+_NOTE: Style = {"fg": "yellow"}
+_BAD: Style = {"fg": "red"}
+_STATUS_STYLES: dict[str, Style] = {"done": {"fg": "green"}, "failed": _BAD, "interrupted": _BAD}
+_GAP: Line = ("", _PLAIN)
+_MOST_LINES, _MOST_CHARS, _NAME = 12, 2_000, 200
+
+
+def transcripts(records: Iterable[Record], full: bool) -> list["Transcript"]:
+    """One for each session, in the order of their first events. Sub-agents' are inside those."""
+    outermost: dict[str | None, Transcript] = {}
+    latest: dict[str | None, Transcript] = {}
+    for record in with_nested(records):
+        name = record.session_id
+        if record.caller is None:
+            siblings = outermost
+        else:
+            siblings = latest[record.caller[0]].children_of(record.caller[1])
+        if name not in siblings:
+            siblings[name] = Transcript(name, full, nested=record.caller is not None)
+        latest[name] = siblings[name]
+        latest[name].see(record)
+    return list(outermost.values())
+
+
+class Transcript:
+    """It collects lines as records come. A call keeps its place under its reply, and is put into
+    words only at the end, when all that became of it is known.
+    """
+
+    def __init__(self, session_id: str | None, full: bool, nested: bool) -> None:
+        self._title = f"{'Sub-agent' if nested else 'Session'} {excerpt(session_id or '', _NAME)}"
+        self._full = full
+        self._parts: list[Line | Call] = []
+        self._batch = Batch()
+        self._calls: dict[Call, dict[str | None, Transcript]] = {}  # With their sub-agents.
+        self._images: dict[Call, list[str]] = {}
+        self._streamed: list[str] = []  # The text of a reply that has not ended.
+        self._queues: dict[str, list[str]] = {}
+        self._usage = NO_USAGE
+        self._replies = 0
+        self._in_run = False
+        self._limits: str | None = None
+
+    def children_of(self, call_id: str) -> dict[str | None, "Transcript"]:
+        return self._calls[self._batch.calls[call_id]]
+
+    def see(self, record: Record) -> None:
+        self._limits = self._limits or session_limits(record)
+        if (call := self._batch.see(record)) is None:
+            self._parts += self._told(record)
+        match record.event:
+            case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)) if call:
+                self._images[call] = attachments(result.content)
+            case events.MessageEnd(MessageEntry(message=AssistantMessage())):
+                self._add_calls(self._batch.calls.values())
+        self._add_calls([call] if call else [])
+
+    def lines(self) -> Iterator[Line]:
+        yield self._title.strip(), _BOLD
+        for part in self._parts:
+            yield from self._call(part) if isinstance(part, Call) else [part]
+        if self._streamed:
+            yield from [_GAP, ("assistant (unfinished)", _BOLD), *_quoted("".join(self._streamed))]
+        yield _GAP
+        yield from self._ending()
+
+    def _add_calls(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            if call not in self._calls:
+                self._calls[call] = {}
+                self._parts.append(call)
+
+    def _told(self, record: Record) -> Iterator[Line]:
+        match record.event:
+            case events.MessageUpdate("text", delta):
+                self._streamed.append(delta)
+            case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
+                if not self._batch.recovering:
+                    yield from self._reply(reply, record)
+            case events.MessageEnd(NoticeEntry() as notice):
+                yield from [_GAP, (_heading("notice", record), _NOTE), *_quoted(notice.text)]
+            case events.MessageEnd(MessageEntry(message=message)):
+                speaker = "user" if message.role == "user" else "result of no known call"
+                yield from [_GAP, (_heading(speaker, record), _BOLD), *_quoted(message.text)]
+                yield from [(f"  {each}", _DIM) for each in attachments(message.content)]
+            case events.Retry(attempt, most, delay, error):
+                self._streamed.clear()
+                yield from _note(f"retry {attempt} of {most} after {duration(delay)}: {error}")
+            case events.CompactionStart():
+                self._streamed.clear()
+            case events.Compaction(entry):
+                self._usage += record.usage
+                title = f"compaction of {entry.tokens_before:,} tokens"
+                yield from [_GAP, (_heading(title, record, record.usage), _NOTE)]
+                yield from _quoted(self._shortened(entry.summary), _DIM)
+            case events.CompactionSkipped(_, why):
+                yield from _note(f"compaction skipped: {why}")
+            case events.ModelChange(model):
+                yield from _note(f"model: {model}")
+            case events.Error(message):
+                yield from _note(f"error: {message}", _BAD)
+            case events.Queue(steering, follow_up):
+                self._queues = {"steering": steering, "follow_up": follow_up}
+            case events.AgentStart():
+                if self._in_run:
+                    self._streamed.clear()
+                    yield from _note("the run has no end: its process may have died", _BAD)
+                self._in_run = not record.stored  # A session does not record the ends of runs.
+            case events.AgentEnd(reason, unsent):
+                self._in_run = False
+                if reason != "done" and not record.stored:
+                    yield from _note(f"the run ended: {reason}")
+                yield from [(f"unsent: {excerpt(text, _NAME)}", _NOTE) for text in unsent]
+            case None:
+                yield from self._stored(record)
+
+    def _stored(self, record: Record) -> Iterator[Line]:
+        """An entry that stands for no event."""
+        entry = record.entry
+        if data := record.custom("rho.queued"):
+            self._queues.setdefault(str(data.get("queue")), []).append(str(data.get("text")))
+        elif (data := record.custom("rho.dequeued")) and isinstance(data.get("count"), int):
+            del self._queues.get(str(data.get("queue")), [])[: data["count"]]
+        elif isinstance(entry, EffortChangeEntry):
+            yield from _note(f"effort: {entry.effort or 'off'}")
+        elif isinstance(entry, OtherEntry) and (message := message_of(entry)):
+            yield from [_GAP, (_heading("notice", record), _NOTE)]
+            yield from _quoted(self._shortened(message.text))
+
+    def _reply(self, reply: AssistantMessage, record: Record) -> Iterator[Line]:
+        self._streamed.clear()
+        self._usage += (usage := record.usage)
+        self._replies += 1
+        model = f" ({excerpt(reply.model, _NAME)})" if reply.model else ""
+        yield from [_GAP, (_heading(f"assistant{model}", record, usage), _BOLD)]
+        if reply.thinking:
+            yield "  thinking", _DIM
+            yield from _quoted(self._shortened(reply.thinking), _DIM, "    ")
+        yield from _quoted(reply.text)
+        if reply.stop_reason not in ("stop", "toolUse"):
+            ending = ": ".join(filter(None, (reply.stop_reason, reply.error)))
+            yield f"  the reply ended with {excerpt(ending, _MOST_CHARS)}", _BAD
+
+    def _call(self, call: Call) -> Iterator[Line]:
+        yield f"  call {self._signature(call, call.proposed)}  [{_id(call)}]", {"fg": "cyan"}
+        if call.rule is not None and call.status != "refused":
+            yield f"    approval asked by the rule: {excerpt(call.rule, _NAME)}", _NOTE
+        if call.verdict and (call.status != "denied" or call.verdict != "denied"):
+            yield f"    {excerpt(call.verdict, _MOST_CHARS)}", _NOTE
+        if call.edited:
+            yield f"    edited to {self._signature(call, call.arguments)}", _NOTE
+        for child in self._calls[call].values():
+            yield from [(f"      {text}".rstrip(), style) for text, style in child.lines()]
+        if call.status != "denied" or call.verdict == "denied":
+            yield f"    {_outcome(call)}", _STATUS_STYLES.get(call.status, _NOTE)
+        if call.end:
+            yield from _quoted(self._shortened(call.end.text), _PLAIN, "    ")
+        yield from [(f"    {each}", _DIM) for each in self._images.get(call, ())]
+
+    def _ending(self) -> Iterator[Line]:
+        for call in self._batch.calls.values():
+            if call.end is None:
+                named = f"{self._signature(call, call.arguments)}  [{_id(call)}]"
+                yield f"{_outcome(call).capitalize()}: {named}", _NOTE
+        for queue, texts in self._queues.items():
+            for text in texts:
+                yield excerpt(f"Queued {queue.replace('_', '-')}: {text}", _NAME), _NOTE
+        if self._in_run:
+            yield "The trace ends inside a run.", _NOTE
+        statuses = Counter(call.status for call in self._calls if call.status != "done")
+        troubles = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+        calls = counted(len(self._calls), "call") + (f" ({troubles})" if troubles else "")
+        replies = counted(self._replies, "reply", "replies")
+        whole = self._whole_usage()
+        shared = ", sub-agents included" if whole != self._usage else ""
+        yield f"Total: {replies}, {calls}, {usage_summary(whole)}{shared}", _BOLD
+        if self._limits:
+            yield self._limits, _DIM
+
+    def _whole_usage(self) -> Usage:
+        children = (child for each in self._calls.values() for child in each.values())
+        return sum((child._whole_usage() for child in children), self._usage)
+
+    def _signature(self, call: Call, arguments: dict[str, Any]) -> str:
+        written = json.dumps(arguments, ensure_ascii=False)  # One line, with its spaces kept.
+        if not self._full and len(written) > _MOST_CHARS:
+            written = f"{written[:_MOST_CHARS]}… (--full shows all {len(written):,} characters)"
+        return f"{excerpt(call.name, _NAME)} {written}".lstrip()
+
+    def _shortened(self, text: str) -> str:
+        start = "\n".join(text[:_MOST_CHARS].split("\n")[:_MOST_LINES])
+        if self._full or start == text or start == text.rstrip():
+            return text
+        lines = counted(text.rstrip().count("\n") + 1, "line")
+        return f"{start}\n… (--full shows all {len(text):,} characters in {lines})"
+
+
+def _id(call: Call) -> str:
+    return excerpt(call.id, _NAME)
+
+
+def _outcome(call: Call) -> str:
+    match call.status:
+        case "waiting":
+            return f"waiting for {'a result' if call.needs == 'result' else 'approval'}"
+        case "unfinished":
+            return "started, with no result recorded"
+        case "refused":
+            return f"refused by the rule: {excerpt(call.rule or '', _NAME)}"
+    return call.status + ("" if call.duration_ms is None else f" in {duration(call.duration_ms)}")
+
+
+def _heading(speaker: str, record: Record, usage: Usage = NO_USAGE) -> str:
+    parts = [speaker]
+    if (time := record.time) is not None and time > 0:
+        parts.append(f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC")
+    if usage.total or usage.cost:
+        parts.append(usage_summary(usage))
+    return "  ".join(parts)
+
+
+def _note(text: str, style: Style = _NOTE) -> list[Line]:
+    return [_GAP, (excerpt(text, _MOST_CHARS), style)]
+
+
+def _quoted(text: str, style: Style = _PLAIN, indent: str = "  ") -> list[Line]:
+    lines = re.split("\r?\n", text.rstrip("\r\n")) if text else []
+    return [(f"{indent}| {line}" if line else f"{indent}|", style) for line in lines]

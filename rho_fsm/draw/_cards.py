@@ -1,0 +1,92 @@
+"""What the page's detail pane says about a call, a reply, a message, a turn or a run."""
+
+from typing import Literal, NamedTuple
+
+from attrs import define, field
+
+from rho_fsm._text import clip
+from rho_fsm._traces.calls import Call
+from rho_fsm._traces.exact_json import exact, member
+from rho_fsm._traces.reader import Record
+from rho_fsm._traces.summary import attachments, duration, usage_summary
+from rho_fsm.messages import AssistantMessage, ToolResultMessage, Usage
+
+DETAIL_CHARS = 100_000
+
+
+class Section(NamedTuple):
+    title: str
+    text: str
+    style: Literal["text", "json", "thinking", "error"] = "text"
+
+
+@define(eq=False)
+class Card:
+    """It is `unfinished` from its first event until it is closed. If it is abandoned instead,
+    `end` is where that showed, and it stays `unfinished`. The timeline draws most cards as bars.
+    """
+
+    kind: str
+    label: str
+    start: int  # Indexes of the session's rows.
+    end: int | None = None
+    status: str = "unfinished"
+    took: str = ""  # Its duration, if that is known.
+    facts: dict[str, str] = field(factory=dict)
+    sections: dict[str, Section] = field(factory=dict)
+    children: dict[str, None] = field(factory=dict)  # The sessions of a call's sub-agents.
+
+    def show(
+        self, title: str, text: str, style: Literal["text", "json", "thinking", "error"] = "text"
+    ) -> None:
+        if text:
+            self.sections[title] = Section(title, clip(text, DETAIL_CHARS), style)
+
+    def add_usage(self, title: str, usage: Usage) -> None:
+        if usage.total or usage.cost:
+            self.facts[title] = usage_summary(usage)
+
+    def close(self, row: int, status: str, seconds: float | None) -> None:
+        self.end, self.status = row, status
+        self.took = "" if seconds is None else duration(seconds * 1000)
+
+
+def describe_reply(card: Card, reply: AssistantMessage, usage: Usage) -> None:
+    card.facts["Stop reason"] = reply.stop_reason
+    card.add_usage("Usage", usage)
+    card.show("Error", reply.error or "", "error")
+    card.show("Thinking", reply.thinking, "thinking")
+    card.show("Reply", reply.text)
+    for number, call in enumerate(reply.calls, 1):
+        card.show(f"Call {number}: {call.name}", exact(b"", call.arguments), "json")
+
+
+def describe_arguments(card: Card, call: Call, record: Record) -> None:
+    """From an event that gives the arguments: a request, or the start of the call."""
+    written = member(record.raw, "args" if record.pi else "arguments")
+    card.show("Arguments", exact(written, call.arguments), "json")
+
+
+def describe_result(card: Card, call: Call, record: Record) -> None:
+    assert call.end is not None
+    card.show("Result", call.end.text or "(empty)", "error" if call.end.is_error else "text")
+    if call.end.details is not None:
+        card.show("Details", exact(member(record.raw, "details"), call.end.details), "json")
+
+
+def describe_attachments(card: Card, result: ToolResultMessage) -> None:
+    card.show("Images", "\n".join(attachments(result.content)))
+
+
+def describe_outcome(card: Card, call: Call) -> None:
+    """What may become known only after the card's last event, so it is added last of all."""
+    facts = {"Call": call.id, "Decision": call.verdict}
+    if call.rule is not None:
+        facts["Refused by the rule" if call.status == "refused" else "Asked by the rule"] = (
+            call.rule
+        )
+    if call.status == "waiting":
+        facts["Waits for"] = call.needs
+    card.facts = {name: text for name, text in facts.items() if text} | card.facts
+    if call.edited:
+        card.show("The model's arguments", exact(b"", call.proposed), "json")
