@@ -155,6 +155,8 @@ class Transcript:
         elif isinstance(entry, OtherEntry) and (message := message_of(entry)):
             yield from [_GAP, (_heading("notice", record), _NOTE)]
             yield from _quoted(self._shortened(message.text))
+        elif isinstance(entry, OtherEntry):
+            yield from _note(f"line {record.line}: a {entry.type!r} entry that is not shown", _DIM)
 
     def _reply(self, reply: AssistantMessage, record: Record) -> Iterator[Line]:
         self._streamed.clear()

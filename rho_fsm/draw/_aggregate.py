@@ -12,7 +12,7 @@ from rho_fsm._traces.reader import Record, Source, read_trace
 from rho_fsm._traces.summary import counted, duration
 from rho_fsm.draw._graph import Arrow, Node, Panel, write
 from rho_fsm.draw._graphviz import BAD, FAINT, INK, MUTED, Language
-from rho_fsm.draw._lifecycle import COLORS, edges, phases
+from rho_fsm.draw._lifecycle import COLORS, edges, phases, spine_first
 from rho_fsm.draw._phases import PhaseFollower
 from rho_fsm.errors import ConfigError
 
@@ -95,7 +95,7 @@ class _Totals:
 def _lifecycle(totals: _Totals) -> Panel:
     most = max(totals.moves.values(), default=1)
     arrows = []
-    for source, target, guard in edges():
+    for source, target, guard in spine_first():
         count = totals.moves[source, target]
         lines = [guard, f"{count:,}"]
         arrows.append(Arrow(source, target, lines, INK if count else FAINT, _width(count, most)))

@@ -40,6 +40,11 @@ def edges() -> list[Edge]:
     ]
 
 
+def spine_first() -> list[Edge]:
+    """Mermaid lays the phases out in the order in which the edges reach them."""
+    return sorted(edges(), key=_on_spine, reverse=True)
+
+
 def lifecycle(language: Language = "mermaid") -> str:
     """The phases, their events and the guarded transitions, as Mermaid or DOT text."""
     return choose(language, _mermaid, _dot)()
@@ -58,9 +63,7 @@ def _mermaid() -> str:
     for phase in phases():
         lines += [f"{phase} : {text}" for text in (phase, *EVENTS[phase])]
     lines.append(f"[*] --> {_initial()}")
-    # Mermaid lays the phases out in the order in which the edges reach them.
-    ordered = sorted(edges(), key=_on_spine, reverse=True)
-    lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in ordered]
+    lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in spine_first()]
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)
 
 

@@ -2,9 +2,17 @@
 
 import re
 
-_SPECIAL = re.compile(r"[^\w .,!?'()\[\]=+/…-]")
+_SPECIAL = re.compile(
+    r"""[^\w .,!?'()\[\]=+/…-]
+    | (?<![^\W_])_ | _(?![^\W_]) | (?<=\])\( | ^[-+] | (?<=\d)[.)](?=[ ])  # Markdown.
+    | (?<=direction)[ ]  # This keyword is recognised anywhere in a line.
+    """,
+    re.VERBOSE,
+)
 
 
 def escaped(text: str) -> str:
     """`text` with every character that Mermaid might read as syntax written as an entity."""
-    return _SPECIAL.sub(lambda found: f"#{ord(found[0])};", text)
+    # A formula and an icon are recognised even in entities, so an invisible joiner parts them.
+    parted = re.sub(r"(?<=\$)(?=\$)|(?<=:)(?=fa-)", "\u2060", text)
+    return _SPECIAL.sub(lambda found: f"#{ord(found[0])};", parted)

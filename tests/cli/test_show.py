@@ -68,6 +68,13 @@ def test_a_session_has_its_compactions_attachments_and_limits():
     assert "A session keeps no durations" in text
 
 
+def test_an_entry_of_an_unknown_type_and_other_branches_are_not_left_out_in_silence():
+    lines = stored_with()
+    lines.append({"type": "bookmark", "id": "b", "parentId": lines[6]["id"]})
+    assert "line 20: a 'bookmark' entry that is not shown" in shown(lines)
+    assert "last branch, without 12 entries on others" in shown(lines)
+
+
 def test_decisions_name_who_made_them():
     request = ("rho.approval_request", WAITING_CALL | {"needs": "approval", "rule": "ask first"})
     edit = WAITING_CALL | {"approved": True, "by": "lead", "arguments": {"path": "y"}}

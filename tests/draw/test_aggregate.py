@@ -76,6 +76,12 @@ def test_rare_tools_share_a_box():
     assert nodes["15 other tools"][0] == "15 calls"
 
 
+def test_a_name_is_not_read_as_markdown_a_formula_or_a_keyword():
+    names = ("__init__", "$$x$$", "direction TB", "[a](b)", "- c", "1. d", "fa:fa-user")
+    drawn = draw.aggregate(as_file(Trace().run("Go", [step(name) for name in names])))
+    assert not any(name in drawn for name in (*names, "#36;#36;", "#58;fa-"))
+
+
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_names_of_tools_stay_text():
     trace = Trace().run("Go", [step(name) for name in (*MARKUP, "start", "others")])
