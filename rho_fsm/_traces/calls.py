@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 from attrs import define, frozen
 
 from rho_fsm import events
-from rho_fsm._traces.record import Record, is_recovery
+from rho_fsm._traces.record import LATEST, Record, is_recovery
 from rho_fsm._traces.session_events import APPROVAL, APPROVAL_REQUEST
 from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
@@ -142,7 +142,9 @@ class Batch:
     def _end(self, call: Call, end: events.ToolExecutionEnd, record: Record) -> Call:
         if call.end is not None:
             return call  # A recovery tells again of the calls that were already done.
-        call.end, call.duration_ms = end, end.duration_ms
+        call.end = end
+        if end.duration_ms is not None and 0 <= end.duration_ms < LATEST * 1000:
+            call.duration_ms = end.duration_ms
         if record.pi and end.duration_ms is None and record.time and call.started_at:
             call.duration_ms = max(record.time - call.started_at, 0) * 1000
         call.status = _outcome(call, end, record)

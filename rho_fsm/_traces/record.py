@@ -14,6 +14,8 @@ from rho_fsm.messages import NO_USAGE, AssistantMessage, Usage
 SESSION_HEADER = "session"
 TORN_LINE = "torn_line"
 
+LATEST = 1e11  # Unix seconds. No clock reads more, and NaN is not less.
+
 
 class Record(msgspec.Struct, gc=False):
     line: int
@@ -31,8 +33,8 @@ class Record(msgspec.Struct, gc=False):
     @property
     def time(self) -> float | None:
         """Unix seconds, if the record has a time that a clock could have read."""
-        time = self.data.get("time")
-        return time if type(time) in (int, float) and abs(time) < 1e11 else None  # type: ignore[arg-type]
+        time: Any = self.data.get("time")
+        return time if type(time) in (int, float) and abs(time) < LATEST else None
 
     @property
     def usage(self) -> Usage:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rho_fsm import events
 from rho_fsm._traces.nested import carried_by
-from rho_fsm._traces.record import SESSION_HEADER, TORN_LINE, Record
+from rho_fsm._traces.record import LATEST, SESSION_HEADER, TORN_LINE, Record
 from rho_fsm.entries import CustomEntry, MessageEntry, NoticeEntry
 from rho_fsm.messages import AssistantMessage, File, Image, ToolResultMessage, Usage
 
@@ -26,6 +26,8 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def duration(milliseconds: float) -> str:
+    if not 0 <= milliseconds < LATEST * 1000:
+        return "an impossible time"
     return f"{milliseconds:.0f} ms" if milliseconds < 999.5 else f"{milliseconds / 1000:,.2f} s"
 
 

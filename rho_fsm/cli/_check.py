@@ -12,13 +12,13 @@ from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_
 
 
 @click.command("check")
-@click.argument("name", metavar="FILE")
+@click.argument("trace", metavar="FILE")
 @click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
 @postgres_option
 @click.pass_context
 def command(
-    context: click.Context, name: str, partial: bool, as_json: bool, postgres: str | None
+    context: click.Context, trace: str, partial: bool, as_json: bool, postgres: str | None
 ) -> None:
     """Hold a trace or a session against the invariants.
 
@@ -29,7 +29,7 @@ def command(
     Example:
       rho-fsm check trace.jsonl
     """
-    with opened(name, postgres) as source:
+    with opened(trace, postgres) as source:
         report = check_trace(source, partial=partial)
     if as_json:
         say(json.dumps({"ok": report.ok} | attrs.asdict(report)))

@@ -10,11 +10,11 @@ from rho_fsm.errors import ConfigError
 
 
 @click.command("show")
-@click.argument("name", metavar="FILE")
+@click.argument("trace", metavar="FILE")
 @click.option("--full", is_flag=True, help="Do not shorten results, arguments or thinking.")
 @click.option("--session-id", metavar="ID", help="Print only this session of a trace.")
 @postgres_option
-def command(name: str, full: bool, session_id: str | None, postgres: str | None) -> None:
+def command(trace: str, full: bool, session_id: str | None, postgres: str | None) -> None:
     """Print a session or a trace as a conversation.
 
     It has each call with its arguments and result, who approved or denied it, compactions, what
@@ -26,11 +26,11 @@ def command(name: str, full: bool, session_id: str | None, postgres: str | None)
       rho-fsm show chat.jsonl
       rho-fsm show SESSION_ID --postgres postgresql://localhost/agents
     """
-    with opened(name, postgres) as source:
+    with opened(trace, postgres) as source:
         records = read_trace(source, partial=True)
         found = transcripts((r for r in records if session_id in (None, r.session_id)), full)
     if not found:
-        raise ConfigError(f"{name} has no session {session_id!r}")
+        raise ConfigError(f"{trace} has no session {session_id!r}")
     for number, transcript in enumerate(found):
         if number:
             say()

@@ -11,11 +11,11 @@ from rho_fsm.cli._terminal import complain
 
 
 @click.command("view")
-@click.argument("name", metavar="FILE")
+@click.argument("trace", metavar="FILE")
 @click.option("-o", "--output", metavar="PAGE", type=OUTPUT, required=True, help="Where to write.")
 @click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
 @postgres_option
-def command(name: str, output: Path, partial: bool, postgres: str | None) -> None:
+def command(trace: str, output: Path, partial: bool, postgres: str | None) -> None:
     """Write a trace or a session as one HTML page, to search and step through.
 
     FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
@@ -25,9 +25,9 @@ def command(name: str, output: Path, partial: bool, postgres: str | None) -> Non
     Example:
       rho-fsm view trace.jsonl -o trace.html
     """
-    with opened(name, postgres) as source:
+    with opened(trace, postgres) as source:
         refuse_to_overwrite(source, output)
-        title = "standard input" if name == "-" else Path(name).name
+        title = "standard input" if trace == "-" else Path(trace).name
         write_whole(draw.page(source, title=title, partial=partial).encode(), output)
     if output != STDOUT:
         complain(f"wrote {output}")

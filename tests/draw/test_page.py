@@ -50,6 +50,11 @@ def test_a_call_that_never_started_has_a_card():
     assert cards(trace, "tool") == [("tool", "slow()", "not started", "")]
 
 
+@pytest.mark.parametrize("took", [-1, 10**400], ids=["negative", "huge"])
+def test_an_impossible_duration_is_left_out(took):
+    assert cards(Trace().run("Go", [step("f", took=took)]), "tool") == [("tool", "f()", "done", "")]
+
+
 def test_pis_usage_is_shown():
     facts = [dict(card[6]) for card in data_of(PI["pi-two-tools"])["sessions"][0]["cards"]]
     assert any("tokens in" in each.get("Usage", "") for each in facts)

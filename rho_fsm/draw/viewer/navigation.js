@@ -139,8 +139,8 @@ function actionOf({ key, target }) {
   if (key === "Enter" && (target === byId("events") || target === document.body)) {
     return () => byId("detail").focus();
   }
-  // In the pane, the keys that have names scroll it, as on any page.
-  return target === byId("session") || (inPane && key.length > 1) ? undefined : KEYS.get(key);
+  // In the pane and the picker, the keys that have names do what they do on any page.
+  return (inPane || target === byId("session")) && key.length > 1 ? undefined : KEYS.get(key);
 }
 
 document.onkeydown = (press) => {
