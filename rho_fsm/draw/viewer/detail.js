@@ -63,21 +63,9 @@ function cardParts(card) {
   return card.kind in TITLES ? [element("h2", "", title), factList(facts)] : [];
 }
 
-function ruleParts() {
-  const states = new Map();
-  for (const [index, name, state] of session.rules) {
-    if (index > chosen.index) break;
-    states.set(name, index === chosen.index && index ? element("mark", "", state) : state);
-  }
-  if (!states.size) return [];
-  const made = Object.assign(element("section", ""), { id: "rules" });
-  made.append(element("h3", "", "Rules after this event"), factList(states));
-  return [made];
-}
-
 function showDetail() {
   const { card, line, type, time } = chosen, parts = card ? cardParts(card) : [];
-  parts.push(...(chosen.delta ? replySoFar() : card?.sections ?? []).map(section), ...ruleParts());
+  parts.push(...(chosen.delta ? replySoFar() : card?.sections ?? []).map(section));
   if (!chosen.delta) {
     const raw = Object.assign(section(["Event", indented(chosen.detail), "text"]), { id: "raw" });
     parts.push(raw);

@@ -19,8 +19,8 @@ const TONES = new Map([
   ["waiting", "open"], ["unfinished", "open"], ["not started", "open"],
 ]);
 
-function readSession({ id, prompt, caller, rows, cards, violations, rules = [] }, number) {
-  const session = { id, prompt, caller, number, rules };
+function readSession({ id, prompt, caller, rows, cards, violations }, number) {
+  const session = { id, prompt, caller, number };
   session.cards = cards.map(([kind, label, start, end, status, took, facts, sections, children]) => (
     { kind, label, start, end, status, took, facts, sections, children, tone: TONES.get(status) }
   ));
