@@ -28,3 +28,9 @@ AMOUNT = _must_be("a finite number, 0 or more", lambda n: _is_finite(n) and n >=
 POSITIVE_AMOUNT = _must_be("a finite number above 0", lambda n: _is_finite(n) and n > 0)
 MODEL = _must_be("a model's name", lambda name: isinstance(name, str) and bool(name))
 END_OR_SKIP = _must_be("'end' or 'skip'", lambda choice: choice in ("end", "skip"))
+
+
+def true_or_false(owner: object, attribute: "Attribute[Any]", value: Any) -> None:
+    if not isinstance(value, bool):
+        name = f"{type(owner).__name__}.{attribute.name}"
+        raise ConfigError(f"{name} must be True or False, not {value!r}")

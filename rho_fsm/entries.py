@@ -1,9 +1,10 @@
 """The entries of a session: an append-only log, in which each names its parent."""
 
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Final, Literal, TypeAlias
 
 from attrs import field, frozen
 
+from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.messages import NO_USAGE, Image, Message, Text, Usage
 
 __all__ = [
@@ -17,18 +18,26 @@ __all__ = [
     "OtherEntry",
 ]
 
-# The `custom_type`s of the records from which a tool batch is recovered.
-TOOL_START = "rho.tool_start"
-TOOL_RESULT = "rho.tool_result"
+# The `custom_type`s of the records from which another process picks a session up.
+TOOL_START: Final = "rho.tool_start"
+TOOL_RESULT: Final = "rho.tool_result"
+OUTCOME: Final = "rho.outcome"
+APPROVAL_REQUEST: Final = "rho.approval_request"
+APPROVAL: Final = "rho.approval"
+CHILD_LOG: Final = "rho.child_log"
+QUEUED: Final = "rho.queued"
+DEQUEUED: Final = "rho.dequeued"
 
 
 @frozen
 class _Entry:
-    id: str
-    parent_id: str | None
-    timestamp: int  # Unix milliseconds.
+    id: str = field(metadata=NOT_IN_KEY)
+    parent_id: str | None = field(metadata=NOT_IN_KEY)
+    timestamp: int = field(metadata=NOT_IN_KEY)  # Unix milliseconds.
     # The JSON that this was read from, so that fields we do not know are written back.
-    source: dict[str, Any] | None = field(default=None, init=False, eq=False, repr=False)
+    source: dict[str, Any] | None = field(
+        default=None, init=False, eq=False, repr=False, metadata=NOT_IN_KEY
+    )
 
 
 @frozen

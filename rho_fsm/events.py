@@ -6,7 +6,9 @@ from attrs import frozen
 
 from rho_fsm.entries import CompactionEntry, MessageEntry, NoticeEntry
 
-EndReason: TypeAlias = Literal["done", "stopped", "error", "max_iterations", "cost_cap", "paused"]
+EndReason: TypeAlias = Literal[
+    "done", "stopped", "error", "max_iterations", "cost_cap", "paused", "token_cap"
+]
 CompactionReason: TypeAlias = Literal["threshold", "overflow", "manual"]
 SkipCause: TypeAlias = Literal["failed", "stopped", "nothing_to_cut"]
 
@@ -38,6 +40,16 @@ class MessageUpdate:
 
 
 @frozen
+class ToolCallUpdate:
+    """The next piece of a call's JSON arguments. Only with `Policy(stream_tool_calls=True)`."""
+
+    type: ClassVar[Literal["tool_call_update"]] = "tool_call_update"
+    index: int  # The call's place among the reply's calls, from 0.
+    name: str
+    delta: str
+
+
+@frozen
 class MessageEnd:
     type: ClassVar[Literal["message_end"]] = "message_end"
     entry: MessageEntry | NoticeEntry
@@ -46,6 +58,16 @@ class MessageEnd:
 @frozen
 class ToolApprovalRequest:
     type: ClassVar[Literal["tool_approval_request"]] = "tool_approval_request"
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@frozen
+class ToolResultRequest:
+    """A call to an external tool now waits for its result."""
+
+    type: ClassVar[Literal["tool_result_request"]] = "tool_result_request"
     id: str
     name: str
     arguments: dict[str, Any]
@@ -155,8 +177,10 @@ Event: TypeAlias = (
     | TurnStart
     | MessageStart
     | MessageUpdate
+    | ToolCallUpdate
     | MessageEnd
     | ToolApprovalRequest
+    | ToolResultRequest
     | ToolExecutionStart
     | ToolExecutionUpdate
     | ToolExecutionEnd

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from attrs import field, frozen
 
+from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.errors import ConfigError
 
 __all__ = [
@@ -207,12 +208,13 @@ class AssistantMessage:
     role: ClassVar[Literal["assistant"]] = "assistant"
     content: tuple[AssistantBlock, ...] = ()
     stop_reason: str = "stop"  # Or "length", "toolUse", "error", "aborted".
-    usage: Usage = NO_USAGE
-    api: str = ""
-    provider: str = ""
-    model: str = ""
-    error: str | None = None
-    prompt_hash: str = ""  # Of the system prompt and tools, which signed thinking is tied to.
+    usage: Usage = field(default=NO_USAGE, metadata=NOT_IN_KEY)
+    api: str = field(default="", metadata=NOT_IN_KEY)
+    provider: str = field(default="", metadata=NOT_IN_KEY)
+    model: str = field(default="", metadata=NOT_IN_KEY)
+    error: str | None = field(default=None, metadata=NOT_IN_KEY)
+    # Of the system prompt and tools, which signed thinking is tied to.
+    prompt_hash: str = field(default="", metadata=NOT_IN_KEY)
 
     @property
     def text(self) -> str:
@@ -236,7 +238,7 @@ class ToolResultMessage:
     role: ClassVar[Literal["toolResult"]] = "toolResult"
     call_id: str
     name: str
-    content: tuple[Text | Image, ...]
+    content: tuple[Text | Image, ...] = field(metadata=NOT_IN_KEY)
     is_error: bool = False
     details: Any = None  # What `keep_details` kept. Never sent to the model.
 

@@ -6,7 +6,15 @@ from attrs import field, frozen
 from attrs.validators import optional
 
 from rho_fsm._price import Price
-from rho_fsm._validators import AMOUNT, COUNT, END_OR_SKIP, MODEL, POSITIVE_AMOUNT, POSITIVE_COUNT
+from rho_fsm._validators import (
+    AMOUNT,
+    COUNT,
+    END_OR_SKIP,
+    MODEL,
+    POSITIVE_AMOUNT,
+    POSITIVE_COUNT,
+    true_or_false,
+)
 
 __all__ = ["Policy", "Price"]
 
@@ -18,6 +26,7 @@ class Policy:
     # Enough for long jobs, yet a model that loops is stopped before it is expensive.
     max_iterations: int = field(default=50, validator=POSITIVE_COUNT)
     max_cost: float | None = field(default=None, validator=optional(AMOUNT))
+    max_tokens: int | None = field(default=None, validator=optional(COUNT))  # In a whole run.
     max_output_tokens: int | None = field(default=None, validator=optional(POSITIVE_COUNT))
 
     max_retries: int = field(default=4, validator=COUNT)
@@ -37,3 +46,4 @@ class Policy:
     max_tool_concurrency: int = field(default=4, validator=POSITIVE_COUNT)
     stop_grace: float = field(default=2.0, validator=AMOUNT)
     max_tool_output: int = field(default=50000, validator=POSITIVE_COUNT)  # Characters.
+    stream_tool_calls: bool = field(default=False, validator=true_or_false)

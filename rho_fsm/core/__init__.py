@@ -1,27 +1,45 @@
 """The pure core. `step(state, input)` makes every decision; a driver only carries them out."""
 
 from rho_fsm.core import effects, inputs
-from rho_fsm.core._apply import refusal
+from rho_fsm.core._call_life import CALL_LIFE, CallTransition
 from rho_fsm.core._draft import Step
 from rho_fsm.core._lifecycle import Lifecycle
 from rho_fsm.core._log import branch, context_of, message_of
-from rho_fsm.core._outline import OpenCalls, outline_of
+from rho_fsm.core._open_calls import OpenCalls, child_log, stored_call
+from rho_fsm.core._outline import Outline, outline_of
+from rho_fsm.core._pending import decisions_in, edited_calls, pending_calls
+from rho_fsm.core._records import CallOutcome, Decision, PendingCall
+from rho_fsm.core._refusal import refusal
 from rho_fsm.core._request import (
     Conversation,
     build_messages,
     build_summary_request,
+    messages_to_summarize,
     without_reasoning,
 )
+from rho_fsm.core._revision import BEHAVIOURS, LATEST_REVISION
+from rho_fsm.core._rule import Rule
+from rho_fsm.core._rule_views import RuleState, rule_states, unresolved_calls
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset, check_cap
 from rho_fsm.core._state import Failure, State
 from rho_fsm.core._step import awaited, blocked_on_approval, may_start, phases_entered, step
 
 __all__ = [
+    "BEHAVIOURS",
+    "CALL_LIFE",
+    "LATEST_REVISION",
+    "CallOutcome",
+    "CallTransition",
     "Conversation",
+    "Decision",
     "Failure",
     "Lifecycle",
     "ModelInfo",
     "OpenCalls",
+    "Outline",
+    "PendingCall",
+    "Rule",
+    "RuleState",
     "Setup",
     "State",
     "Step",
@@ -33,14 +51,22 @@ __all__ = [
     "build_messages",
     "build_summary_request",
     "check_cap",
+    "child_log",
     "context_of",
+    "decisions_in",
+    "edited_calls",
     "effects",
     "inputs",
     "may_start",
     "message_of",
+    "messages_to_summarize",
     "outline_of",
+    "pending_calls",
     "phases_entered",
     "refusal",
+    "rule_states",
     "step",
+    "stored_call",
+    "unresolved_calls",
     "without_reasoning",
 ]

@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from rho_fsm.core import _reply, _retry, _run
+from rho_fsm.core import _reply, _retry, _run, _window
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core._state import Compacting, Failure, Turn
@@ -13,7 +13,6 @@ from rho_fsm.messages import AssistantMessage, Usage
 from rho_fsm.model import Reply
 
 MAX_HALVINGS = 3
-_MAX_SUMMARY_TOKENS = 8192
 
 
 def asked_by_user(draft: Draft) -> bool:
@@ -28,7 +27,7 @@ def over_threshold(draft: Draft) -> bool:
     window, outline = draft.window, draft.outline
     if window is None:
         return False
-    threshold = window - min(draft.setup.policy.reserve_tokens, window // 4)
+    threshold = _window.compaction_threshold(draft, window)
     if draft.context_tokens <= threshold or not (cut := _find_cut(draft, "threshold")):
         return False
     if not outline.summary_tokens:
@@ -65,14 +64,15 @@ def leave(draft: Draft) -> None:
 
 def ask_for_summary(draft: Draft) -> None:
     job, policy, model = _job(draft), draft.setup.policy, _summarizer(draft)
-    if draft.budget == 0:
+    if draft.capped:
         if job.reason == "manual":  # In a run, the turn ends and the cap is the reason.
-            draft.emit(CompactionSkipped("failed", "the cost cap is reached"))
+            cap = "cost" if draft.budget == 0 else "token"
+            draft.emit(CompactionSkipped("failed", f"the {cap} cap is reached"))
         return
     window = (draft.setup.summarizer and model.context_window) or draft.window
     if window is None and job.reason == "overflow":
         window = draft.context_tokens  # All that is known is that this much was too much.
-    longest = window and max(min(window // 5, _MAX_SUMMARY_TOKENS), 64)
+    longest = window and max(min(window // 5, _window.MAX_SUMMARY_TOKENS), 64)
     room = window and longest and max(window * 19 // 20 - longest, 256)
     draft.wait_for(
         Summarize(
@@ -84,6 +84,7 @@ def ask_for_summary(draft: Draft) -> None:
             max_input_tokens=room,
             halvings=job.halvings,
             max_output_tokens=longest or policy.max_output_tokens,
+            shorter=job.shorter,
         )
     )
 
@@ -96,6 +97,14 @@ def accept(draft: Draft, reply: Reply) -> None:
     if not (summary := AssistantMessage(reply.content).text.strip()):
         _give_up(draft, "the model wrote an empty summary")
         return
+    if reply.truncated and draft.behaviour.guards_the_window:
+        if not job.shorter and not draft.capped:
+            draft.turn = evolve(draft.turn, compaction=evolve(job, shorter=True))
+            ask_for_summary(draft)
+            return
+        if job.reason != "overflow":
+            _give_up(draft, "the summary was cut off at the limit on output")
+            return
     if reply.truncated:  # Most of a summary is better than a run that cannot go on.
         summary += "\n[The summary was cut off here.]"
     first_kept_id = outline.items[job.cut].id

@@ -1,13 +1,16 @@
 """The step being written: the chart's model, and the only mutable thing in the core."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from rho_fsm.core._setup import ModelInfo
-from rho_fsm.core._state import State
+from rho_fsm.core._outline import Outline
+from rho_fsm.core._revision import BEHAVIOURS
+from rho_fsm.core._setup import ModelInfo, Setup
+from rho_fsm.core._state import STATE_FIELDS, Queues, Run, State, Streamed, Turn, values_of
 from rho_fsm.core.effects import Effect
-from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry, NoticeEntry
 from rho_fsm.events import Event, MessageEnd, MessageStart
 from rho_fsm.messages import Text, Usage
 
@@ -22,34 +25,29 @@ class Step(NamedTuple):
 
 
 class Draft:
+    """The fields of the next `State`, from `open` to `close`, and what the step has gathered."""
+
     phase: str | None = None  # Written by the chart alone.
+    setup: Setup
+    outline: Outline
+    queues: Queues
+    run: Run
+    turn: Turn
+    streamed: Streamed
+    last_effect: int
+    revision: int
+    session: str
 
     def open(self, state: State, now: int) -> None:
-        self.phase = state.phase
-        self.setup = state.setup
-        self.outline = state.outline
-        self.queues = state.queues
-        self.run = state.run
-        self.turn = state.turn
-        self.streamed = state.streamed
-        self.last_effect = state.last_effect
+        vars(self).update(zip(STATE_FIELDS, values_of(state), strict=True))
+        self.behaviour = BEHAVIOURS[state.revision]
         self.now = now
         self.entries: list[Entry] = []
         self.events: list[Event] = []
         self.effects: list[Effect] = []
 
     def close(self) -> Step:
-        assert self.phase is not None
-        state = State(
-            self.setup,
-            self.outline,
-            self.phase,
-            self.queues,
-            self.run,
-            self.turn,
-            self.streamed,
-            self.last_effect,
-        )
+        state = State(*values_of(self))
         return Step(state, tuple(self.entries), tuple(self.events), tuple(self.effects))
 
     @property
@@ -78,17 +76,26 @@ class Draft:
     def interrupted(self) -> bool:
         return self.run.stop == "now" or self.run.store_failed
 
-    def next_place(self) -> tuple[str, str | None, int]:
-        """The id, parent and time of the next entry."""
-        return f"{self.outline.next_id:08x}", self.outline.leaf, self.now
+    @property
+    def capped(self) -> bool:
+        """Whether the run has used up its cost or its tokens."""
+        return self.budget == 0 or self.run.tokens_left(self.setup.policy) == 0
 
-    def store(self, entry: Entry) -> None:
+    def next_place(self, unstored: Sequence[Entry] = ()) -> tuple[str, str | None, int]:
+        """The id, parent and time of the next entry, after any that are about to be stored."""
+        parent = unstored[-1].id if unstored and not self.run.store_failed else self.outline.leaf
+        return f"{self.outline.next_id + len(unstored):08x}", parent, self.now
+
+    def store(self, *entries: Entry) -> None:
         """Every entry that is made must come here, so that the next gets another id."""
         if self.run.store_failed:
-            self.outline = evolve(self.outline, next_id=self.outline.next_id + 1)
+            self.outline = evolve(self.outline, next_id=self.outline.next_id + len(entries))
         else:
-            self.entries.append(entry)
-            self.outline = self.outline.extended((entry,))
+            self.entries += entries
+            self.outline = self.outline.extended(entries, self.setup.rules)
+
+    def record(self, kind: str, data: dict[str, Any]) -> None:
+        self.store(CustomEntry(*self.next_place(), kind, data))
 
     def emit(self, event: Event) -> None:
         self.events.append(event)
@@ -119,5 +126,5 @@ class Draft:
         """Count `usage` toward the run, at `model`'s price if it has one, and return it so."""
         if model.price:
             usage = model.price.charge(usage)
-        self.run = self.run.plus(usage)
+        self.run = self.run.plus(usage, self.setup.policy)
         return usage

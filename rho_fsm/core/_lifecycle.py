@@ -3,7 +3,7 @@
 This chart is what runs, and what the diagrams are drawn from. `step` applies an input to a draft
 of the next state, which is the chart's model, and sends `advance` whenever the phase has nothing
 left to wait for. The first transition whose guard holds is taken; if none holds, the chart raises.
-`turn_start`, `turn_end` and `ended` wait for nothing, so their transitions need no event.
+`turn_start` and `ended` wait for nothing, so their transitions need no event.
 """
 
 from collections.abc import Callable
@@ -54,9 +54,6 @@ class Lifecycle(StateChart[Draft]):
     turn_start.to(tools_running, cond=_(batch.calls_unanswered))
     turn_start.to(compacting, cond=_(compaction.over_threshold))
 
-    turn_end.to(turn_start, cond=_(run.more_to_do))
-    turn_end.to(ended, cond=_(run.has_end_reason))
-
     ended.to(idle, cond=_(run.nothing_queued))
 
     advance = (
@@ -72,4 +69,6 @@ class Lifecycle(StateChart[Draft]):
         | retrying.to(streaming, cond=_(run.may_call_model))
         | retrying.to(turn_end, cond=_(run.must_halt))
         | tools_running.to(turn_end, cond=_(batch.answered_or_paused))
+        | turn_end.to(turn_start, cond=_(run.more_to_do))
+        | turn_end.to(ended, cond=_(run.has_end_reason))
     )

@@ -1,36 +1,47 @@
-"""All that the core knows of the log: sizes, places to cut, and calls that lack a result.
+"""All that the core knows of the log: sizes, places to cut, what waits, and where rules stand.
 
 A live run and a reloaded session fold the same entries with the same code, so they cannot differ.
 """
 
 import re
-from collections.abc import Sequence
-from typing import Any, Final
+from collections.abc import Callable, Sequence
+from typing import Any, Final, TypeAlias
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
-from rho_fsm import _pi
-from rho_fsm.core._log import message_of, window_of
+from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
+from rho_fsm.core import _records
+from rho_fsm.core._log import branch, message_of, window_of
+from rho_fsm.core._open_calls import Answer, OpenCalls, effective_call, read_result
+from rho_fsm.core._records import CallOutcome, Json
+from rho_fsm.core._rule import Rule
+from rho_fsm.core._rule_memory import RuleMemory
 from rho_fsm.entries import (
+    DEQUEUED,
+    OUTCOME,
+    QUEUED,
     TOOL_RESULT,
-    TOOL_START,
     CompactionEntry,
     CustomEntry,
     Entry,
     MessageEntry,
 )
-from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
     AssistantMessage,
+    File,
     Message,
     Text,
     Thinking,
     ToolCall,
     ToolResultMessage,
+    UserMessage,
 )
 
+# Gives a call's arguments as its tool receives them, for calls that were stored without rules.
+Received: TypeAlias = Callable[[ToolCall], dict[str, Any]]
+
 CHARS_PER_TOKEN: Final = 4
-_IMAGE_CHARS: Final = 4800
+_ATTACHMENT_CHARS: Final = 4800
 _is_hex = re.compile("[0-9a-f]{8,15}").fullmatch
 
 
@@ -38,82 +49,71 @@ _is_hex = re.compile("[0-9a-f]{8,15}").fullmatch
 class Item:
     """One message of the context."""
 
-    id: str
+    id: str = field(metadata=NOT_IN_KEY)
     role: str
     tokens: int
     opens_group: bool  # A cut before it parts no call from its result.
-    call_ids: tuple[str, ...] = ()
+    call_ids: tuple[str, ...] = field(default=(), metadata=NOT_IN_KEY)
 
 
 @frozen
-class Answer:
-    """A call's result, which becomes a message once its siblings have theirs."""
+class Queued:
+    """The messages that are stored as waiting for a turn."""
 
-    message: ToolResultMessage
-    terminate: bool = False
-    entry: MessageEntry | None = None  # Once it is a message in the log.
+    steering: tuple[str, ...] = ()
+    follow_up: tuple[str, ...] = ()
+    notice: tuple[str, ...] = ()
+    prompt: tuple[UserMessage, ...] = ()  # They wait until the pending calls are answered.
 
-
-@frozen
-class OpenCalls:
-    """The last reply, while some of its calls have no result message."""
-
-    entry: MessageEntry
-    calls: tuple[ToolCall, ...]
-    started: tuple[str, ...] = ()
-    answers: tuple[Answer, ...] = ()
+    def with_record(self, kind: str, data: Json) -> "Queued":
+        queue = data.get("queue")
+        if queue not in ("steering", "follow_up", "notice", "prompt"):
+            return self
+        if kind == DEQUEUED:
+            return evolve(self, **{queue: ()})
+        item = _records.read_message(data) if queue == "prompt" else data.get("text")
+        if not isinstance(item, UserMessage if queue == "prompt" else str):
+            return self
+        return evolve(self, **{queue: (*getattr(self, queue), item)})
 
 
 @frozen
 class Outline:
-    leaf: str | None = None
-    next_id: int = 1
-    items: tuple[Item, ...] = ()
-    call_ids: frozenset[str] = frozenset()
-    summary_tokens: int = 0
-    item_tokens: int = 0
+    leaf: str | None = field(default=None, metadata=NOT_IN_KEY)
+    next_id: int = field(default=1, metadata=NOT_IN_KEY)
+    items: tuple[Item, ...] = field(default=(), metadata=SIZE_IN_KEY)
+    call_ids: frozenset[str] = field(default=frozenset(), metadata=NOT_IN_KEY)
+    summary_tokens: int = field(default=0, metadata=SIZE_IN_KEY)
+    item_tokens: int = field(default=0, metadata=SIZE_IN_KEY)
     # The model's own last count of the whole context, plus estimates of what came after it.
-    measured: int | None = None
+    measured: int | None = field(default=None, metadata=SIZE_IN_KEY)
     awaits_reply: bool = False
     open: OpenCalls | None = None
+    # The ids of the calls that were summarised away, or are on another branch.
+    retired_call_ids: frozenset[str] = field(default=frozenset(), metadata=PRESENCE_IN_KEY)
+    queued: Queued = Queued()
+    memory: RuleMemory = RuleMemory()
 
-    def extended(self, entries: Sequence[Entry]) -> "Outline":
-        leaf, measured, awaits_reply, open = self.leaf, self.measured, self.awaits_reply, self.open
-        added: list[Item] = []
+    def extended(
+        self, entries: Sequence[Entry], rules: Sequence[Rule] = (), received: Received | None = None
+    ) -> "Outline":
+        fold = _Fold(self, rules, received)
         for entry in entries:
-            leaf = entry.id
-            message = message_of(entry)
-            if isinstance(entry, CustomEntry) and open:
-                open = _with_record(open, entry)
-            if message is None or (message.role == "assistant" and message.failed):
-                continue
-            tokens = estimate(message)
-            measured = measured and measured + tokens
-            calls: tuple[ToolCall, ...] = ()
-            if not isinstance(entry, MessageEntry):  # A notice: it may land among open calls.
-                opens_group = open is None
-            elif isinstance(message, ToolResultMessage):
-                opens_group, awaits_reply = False, True
-                open = open and _with_answer(open, Answer(message, entry=entry))
-            else:
-                opens_group, awaits_reply = True, message.role == "user"
-                if isinstance(message, AssistantMessage):
-                    calls, measured = message.calls, message.usage.total or measured
-                open = OpenCalls(entry, calls) if calls else None
-            ids = tuple([call.id for call in calls])
-            added.append(Item(entry.id, message.role, tokens, opens_group, ids))
-
+            fold.add(entry)
+        added = fold.items
         new_ids = [call_id for item in added for call_id in item.call_ids]
-        return Outline(
-            leaf,
-            self.next_id + len(entries),
-            self.items + tuple(added),
-            self.call_ids.union(new_ids) if new_ids else self.call_ids,
-            self.summary_tokens,
-            self.item_tokens + sum([item.tokens for item in added]),
-            measured,
-            awaits_reply,
-            open,
+        return evolve(
+            self,
+            leaf=entries[-1].id if entries else self.leaf,
+            next_id=self.next_id + len(entries),
+            items=self.items + tuple(added),
+            call_ids=self.call_ids.union(new_ids) if new_ids else self.call_ids,
+            item_tokens=self.item_tokens + sum([item.tokens for item in added]),
+            measured=fold.measured,
+            awaits_reply=fold.awaits_reply,
+            open=fold.open,
+            queued=fold.queued,
+            memory=fold.memory,
         )
 
     def compacted(self, entry: CompactionEntry, cut: int) -> "Outline":
@@ -121,27 +121,136 @@ class Outline:
         kept = self.items[cut:]
         summary = message_of(entry)
         assert summary is not None
+        call_ids = frozenset(call_id for item in kept for call_id in item.call_ids)
         return evolve(
             self,
             leaf=entry.id,
             next_id=self.next_id + 1,
             items=kept,
-            call_ids=frozenset(call_id for item in kept for call_id in item.call_ids),
+            call_ids=call_ids,
+            retired_call_ids=self.retired_call_ids | (self.call_ids - call_ids),
             summary_tokens=estimate(summary),
             item_tokens=sum(item.tokens for item in kept),
             measured=None,  # It counted what is now gone.
         )
 
 
-def outline_of(entries: Sequence[Entry]) -> Outline:
-    """The outline of a stored session."""
+class _Fold:
+    """The parts of an outline that change from entry to entry."""
+
+    def __init__(self, outline: Outline, rules: Sequence[Rule], received: Received | None) -> None:
+        self.rules, self.received = rules, received
+        self.measured, self.awaits_reply = outline.measured, outline.awaits_reply
+        self.open, self.queued, self.memory = outline.open, outline.queued, outline.memory
+        self.items: list[Item] = []
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, CustomEntry):
+            if isinstance(entry.data, dict):
+                self._add_record(entry.custom_type, entry.data)
+            return
+        message = message_of(entry)
+        if message is None or (message.role == "assistant" and message.failed):
+            return
+        tokens = estimate(message)
+        self.measured = self.measured and self.measured + tokens
+        calls: tuple[ToolCall, ...] = ()
+        if not isinstance(entry, MessageEntry):  # A notice, which may land among open calls.
+            opens_group = self.open is None
+        elif isinstance(message, ToolResultMessage):
+            opens_group, self.awaits_reply = False, True
+            self._add_answer(Answer(message, entry=entry))
+        else:
+            opens_group, self.awaits_reply = True, message.role == "user"
+            if self.rules and self.open:  # Another program went on without answering them.
+                self.memory = with_unfinished(self.memory, self.rules, self.open, self.received)
+            if isinstance(message, AssistantMessage):
+                calls, self.measured = message.calls, message.usage.total or self.measured
+            elif self.rules:
+                self.memory = self.memory.at_new_prompt(self.rules)
+            self.open = OpenCalls(entry, calls) if calls else None
+        ids = tuple([call.id for call in calls])
+        self.items.append(Item(entry.id, message.role, tokens, opens_group, ids))
+
+    def _add_record(self, kind: str, data: Json) -> None:
+        open, call_id = self.open, str(data.get("toolCallId"))
+        if kind in (QUEUED, DEQUEUED):
+            self.queued = self.queued.with_record(kind, data)
+        elif kind == TOOL_RESULT:
+            if answer := read_result(data):
+                self._add_answer(answer)
+        elif kind == OUTCOME and not (
+            open and open.find(call_id) and not open.is_answered(call_id)
+        ):
+            if data.get("outcome") in ("happened", "not_happened"):  # The host found it out later.
+                happened = data["outcome"] == "happened"
+                self.memory = self.memory.resolved(self.rules, call_id, happened)
+        elif open:
+            self.open = open.with_record(kind, data)
+
+    def _add_answer(self, answer: Answer) -> None:
+        open, result = self.open, answer.message
+        if open is None:
+            return
+        call = open.find(result.call_id) if self.rules else None
+        if call and not open.is_answered(call.id):
+            call = _as_received(open, call, self.received)
+            self.memory = self.memory.after(self.rules, call, open.outcome_of(result))
+        self.open = open.with_answer(answer)
+
+
+def with_unfinished(
+    memory: RuleMemory, rules: Sequence[Rule], open: OpenCalls, received: Received | None = None
+) -> RuleMemory:
+    """The memory if the calls that have started and have no result were never to get one."""
+    for call in open.calls:
+        if call.id in open.started and not open.is_answered(call.id):
+            outcome: CallOutcome = open.outcomes.get(call.id, "unknown")
+            memory = memory.after(rules, _as_received(open, call, received), outcome)
+    return memory
+
+
+def _as_received(open: OpenCalls, call: ToolCall, received: Received | None) -> ToolCall:
+    if call.id in open.received:
+        return ToolCall(call.id, call.name, open.received[call.id])
+    call = effective_call(call, open.decisions.get(call.id))
+    return ToolCall(call.id, call.name, received(call) if received else call.arguments)
+
+
+def outline_of(
+    entries: Sequence[Entry], rules: Sequence[Rule] = (), received: Received | None = None
+) -> Outline:
+    """The outline of a stored session, for a state whose setup has these `rules`."""
     compaction, kept, recent = window_of(entries)
     outline = Outline().extended(kept)
     if compaction:
         outline = outline.compacted(compaction, 0)
+    outline = outline.extended(recent)
+
+    # Rules and queues remember the whole branch, also what the model no longer sees.
+    whole = _Fold(Outline(), rules, received)
+    for entry in branch(entries):
+        if rules or (isinstance(entry, CustomEntry) and entry.custom_type in (QUEUED, DEQUEUED)):
+            whole.add(entry)
+    if rules and received and (open := outline.open):
+        started = [call for call in open.calls if call.id in open.started]
+        arguments = {call.id: _as_received(open, call, received).arguments for call in started}
+        outline = evolve(outline, open=evolve(open, received=arguments))
+
     # New ids count up from the largest, so none collides with an entry on any branch.
     largest = max((int(entry.id, 16) for entry in entries if _is_hex(entry.id)), default=0)
-    return evolve(outline.extended(recent), next_id=largest + 1)
+    return evolve(
+        outline,
+        next_id=largest + 1,
+        retired_call_ids=_call_ids(entries) - outline.call_ids,
+        queued=whole.queued,
+        memory=whole.memory,
+    )
+
+
+def _call_ids(entries: Sequence[Entry]) -> frozenset[str]:
+    messages = (entry.message for entry in entries if isinstance(entry, MessageEntry))
+    return frozenset(call.id for m in messages if m.role == "assistant" for call in m.calls)
 
 
 def estimate(message: Message) -> int:
@@ -153,36 +262,8 @@ def estimate(message: Message) -> int:
             chars += len(block.thinking)
         elif isinstance(block, ToolCall):
             chars += len(block.name) + len(str(block.arguments))
+        elif isinstance(block, File) and block.mime_type == "text/plain":
+            chars += len(block.data) * 3 // 4
         else:
-            chars += _IMAGE_CHARS
+            chars += _ATTACHMENT_CHARS
     return -(-chars // CHARS_PER_TOKEN)
-
-
-def start_record(call_id: str) -> dict[str, Any]:
-    return {"toolCallId": call_id}
-
-
-def result_record(answer: Answer) -> dict[str, Any]:
-    return {"message": _pi.write_message(answer.message), "terminate": answer.terminate}
-
-
-def _with_record(open: OpenCalls, entry: CustomEntry) -> OpenCalls:
-    if entry.custom_type == TOOL_START and isinstance(entry.data, dict):
-        return evolve(open, started=(*open.started, str(entry.data.get("toolCallId"))))
-    if entry.custom_type == TOOL_RESULT and isinstance(entry.data, dict):
-        try:
-            message = _pi.read_message(entry.data.get("message"))
-        except FormatError:
-            return open  # The call then counts as interrupted, which is safe.
-        if isinstance(message, ToolResultMessage):
-            answer = Answer(message, bool(entry.data.get("terminate")))
-            return evolve(open, answers=(*open.answers, answer))
-    return open
-
-
-def _with_answer(open: OpenCalls, answer: Answer) -> OpenCalls | None:
-    answers = (*open.answers, answer)
-    in_log = {answer.message.call_id for answer in answers if answer.entry}
-    if all(call.id in in_log for call in open.calls):
-        return None
-    return evolve(open, answers=answers)

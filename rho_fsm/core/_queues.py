@@ -1,25 +1,70 @@
-"""What waits for a turn: the prompt, steering, follow-ups, notices and changes of setup."""
+"""What waits for a turn: the prompt, steering, follow-ups, notices and changes of setup.
+
+A message that is stored as waiting is in `outline.queued`, and outlives the process. `Queues` holds
+the rest: the run's prompt, and whatever could not be stored. Each queue drains whole.
+"""
 
 from attrs import evolve
 
+from rho_fsm import _pi
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._records import QueueName
 from rho_fsm.core._state import Queues
-from rho_fsm.entries import EffortChangeEntry, MessageEntry, ModelChangeEntry
+from rho_fsm.entries import DEQUEUED, QUEUED, EffortChangeEntry, MessageEntry, ModelChangeEntry
 from rho_fsm.events import ModelChange, Queue
-from rho_fsm.messages import Image, Text, UserMessage
+from rho_fsm.messages import Text, UserMessage
 
 
-def replace(draft: Draft, queues: Queues) -> None:
-    """Set the queues, and report a change to the two that users watch."""
-    old, draft.queues = draft.queues, queues
-    if (old.steering, old.follow_up) != (queues.steering, queues.follow_up):
-        draft.emit(Queue(list(queues.steering), list(queues.follow_up)))
+def has_stored_messages(draft: Draft) -> bool:
+    queued = draft.outline.queued
+    return bool(queued.steering or queued.follow_up or queued.prompt)
+
+
+def add_message(draft: Draft, queue: QueueName, text: str) -> None:
+    """Queue a steering message or a follow-up for the run, or the compaction, under way."""
+    before = _watched(draft)
+    if _can_store(draft):
+        draft.record(QUEUED, {"queue": queue, "text": text})
+        draft.run = evolve(draft.run, has_messages=True)
+    elif queue == "steering":
+        draft.queues = evolve(draft.queues, steering=(*draft.queues.steering, text))
+    else:
+        draft.queues = evolve(draft.queues, follow_up=(*draft.queues.follow_up, text))
+    _report(draft, before)
+
+
+def add_notice(draft: Draft, text: str) -> None:
+    if draft.phase != "idle" and _can_store(draft):
+        draft.record(QUEUED, {"queue": "notice", "text": text})
+    else:
+        draft.defer_notice(text)
+
+
+def hold_prompt(draft: Draft) -> None:
+    """Store the prompt, to go in once the pending calls are answered."""
+    if not draft.run.store_failed:
+        message = _pi.write_message(_prompt(draft.queues))
+        draft.record(QUEUED, {"queue": "prompt", "message": message})
+        draft.queues = evolve(draft.queues, prompt=None, images=(), files=())
+
+
+def take_up_left_overs(draft: Draft) -> None:
+    """Tell a new run's subscribers of the messages that an earlier run left in the log."""
+    if draft.queues.notices and _can_store(draft):  # A failed store left them in memory.
+        notices, draft.queues = draft.queues.notices, evolve(draft.queues, notices=())
+        for text in notices:
+            draft.record(QUEUED, {"queue": "notice", "text": text})
+    if not draft.run.has_messages and not draft.queues.steering and not draft.queues.follow_up:
+        _report(draft, Queue([], []))
+    stored = draft.outline.queued
+    if draft.queues.prompt is not None and (stored.steering or stored.follow_up):
+        draft.queues = evolve(draft.queues, left_over=True)
 
 
 def deliver_deferred(draft: Draft) -> None:
     """Apply a change of setup and add the notices. Both keep waiting if the store has failed."""
-    queues = draft.queues
-    if draft.run.store_failed or not (queues.setup or queues.notices):
+    queues, stored = draft.queues, draft.outline.queued.notice
+    if draft.run.store_failed or not (queues.setup or queues.notices or stored):
         return
     draft.queues = evolve(queues, setup=None, notices=())
     old, new = draft.setup, queues.setup or draft.setup
@@ -31,34 +76,79 @@ def deliver_deferred(draft: Draft) -> None:
             draft.run = evolve(draft.run, fallback="spent")
     if new.effort != old.effort:
         draft.store(EffortChangeEntry(*draft.next_place(), new.effort))
-    for text in queues.notices:
+    _drain(draft, "notice")
+    for text in (*stored, *queues.notices):
         draft.add_notice(text)
 
 
 def deliver_messages(draft: Draft) -> None:
-    """Add the prompt and steering or, if the model would have nothing to answer, the follow-ups."""
-    queues = draft.queues
-    if queues.prompt is not None or queues.steering:
-        texts = queues.steering
-        replace(draft, evolve(queues, prompt=None, images=(), steering=()))
+    """Add prompts and steering or, if the model would have nothing to answer, the follow-ups."""
+    queues, held, before = draft.queues, draft.outline.queued.prompt, _watched(draft)
+    if queues.prompt is not None or held or before.steering:
+        prompt = [] if queues.prompt is None else [_prompt(queues)]
+        if queues.left_over:
+            messages = [*held, *_as_messages(before.steering + before.follow_up), *prompt]
+            _drain(draft, "follow_up")
+        else:
+            messages = [*held, *prompt, *_as_messages(before.steering)]
+        draft.queues = Queues(
+            follow_up=queues.follow_up, notices=queues.notices, setup=queues.setup
+        )
+        _drain(draft, "prompt", "steering")
     elif not draft.run.needs_reply:
-        texts = queues.follow_up
-        replace(draft, evolve(queues, follow_up=()))
+        messages = _as_messages(before.follow_up)
+        draft.queues = evolve(queues, follow_up=())
+        _drain(draft, "follow_up")
     else:
         return
-    if queues.prompt is not None:
-        _add_user_message(draft, queues.prompt, queues.images)
-    for text in texts:
-        _add_user_message(draft, text)
+    _report(draft, before)
+    for message in messages:
+        draft.store(entry := MessageEntry(*draft.next_place(), message))
+        draft.announce(entry)
     draft.run = evolve(draft.run, needs_reply=True)
 
 
 def take_unsent(draft: Draft) -> list[str]:
-    queues = draft.queues
-    replace(draft, Queues(notices=queues.notices, setup=queues.setup))
-    return queues.messages
+    """Hand back what was not delivered. If the store has failed, what it holds stays there."""
+    queues, queued, before = draft.queues, draft.outline.queued, _watched(draft)
+    draft.queues = Queues(notices=queues.notices, setup=queues.setup)
+    if draft.run.store_failed:
+        unsent = queues.messages
+    else:
+        paused = draft.outline.open is not None  # Then the held prompts go on waiting.
+        held = [] if paused else [message.text for message in queued.prompt]
+        prompt = [] if queues.prompt is None else [queues.prompt]
+        unsent = [*held, *prompt, *before.steering, *before.follow_up]
+        _drain(draft, "steering", "follow_up")
+        if held:
+            _drain(draft, "prompt")
+    _report(draft, before)
+    return unsent
 
 
-def _add_user_message(draft: Draft, text: str, images: tuple[Image, ...] = ()) -> None:
-    draft.store(entry := MessageEntry(*draft.next_place(), UserMessage((Text(text), *images))))
-    draft.announce(entry)
+def _can_store(draft: Draft) -> bool:
+    return draft.behaviour.logs_what_waits and not draft.run.store_failed
+
+
+def _as_messages(texts: list[str]) -> list[UserMessage]:
+    return [UserMessage((Text(text),)) for text in texts]
+
+
+def _prompt(queues: Queues) -> UserMessage:
+    return UserMessage((Text(queues.prompt or ""), *queues.images, *queues.files))
+
+
+def _drain(draft: Draft, *names: QueueName) -> None:
+    for name in names:
+        if getattr(draft.outline.queued, name):
+            draft.record(DEQUEUED, {"queue": name})
+
+
+def _watched(draft: Draft) -> Queue:
+    stored, kept = draft.outline.queued, draft.queues
+    return Queue([*stored.steering, *kept.steering], [*stored.follow_up, *kept.follow_up])
+
+
+def _report(draft: Draft, before: Queue) -> None:
+    if (now := _watched(draft)) != before:
+        draft.emit(now)

@@ -1,10 +1,12 @@
 """The assistant's message: asked for, streamed, and stored however it ends."""
 
+import hashlib
 from collections.abc import Iterator
 
 from attrs import evolve
 
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._judge import hidden_tools
 from rho_fsm.core._state import Failure, Streamed
 from rho_fsm.core.effects import CallModel
 from rho_fsm.entries import MessageEntry
@@ -44,9 +46,10 @@ def ask_model(draft: Draft) -> None:
             draft.model,
             setup.effort,
             setup.toolset.version,
-            setup.toolset.prompt_hash,
+            _prompt_hash(draft),
             setup.policy.max_output_tokens,
             room=None if window is None else max(window - draft.context_tokens, 0),
+            hidden=hidden_tools(draft),
         )
     )
 
@@ -79,7 +82,8 @@ def give_up(draft: Draft) -> str | None:
     if told_to_stay_away:
         error += f" (the server asks for a wait of {failure.retry_after:.0f} s)"
     if failure.kind == "overflow":
-        why = "max_cost allows no compaction" if draft.budget == 0 else "compaction cannot mend it"
+        cap = "max_cost" if draft.budget == 0 else "max_tokens"
+        why = f"{cap} allows no compaction" if draft.capped else "compaction cannot mend it"
         error = f"context overflow, and {why}: {error}"
     draft.emit(Error(error))
     _finish(draft, _message(draft, _partial(draft), "error", error=error))
@@ -108,10 +112,20 @@ def _message(
     usage: Usage = NO_USAGE,
     error: str | None = None,
 ) -> AssistantMessage:
-    model, prompt_hash = draft.model, draft.setup.toolset.prompt_hash
+    model, prompt_hash = draft.model, _prompt_hash(draft)
     return AssistantMessage(
         content, stop_reason, usage, model.api, model.provider, model.id, error, prompt_hash
     )
+
+
+def _prompt_hash(draft: Draft) -> str:
+    """Hiding a tool changes the prompt, and so voids the thinking that was signed under it."""
+    hidden = hidden_tools(draft) if draft.setup.rules else ()
+    return draft.setup.toolset.prompt_hash + (f"-{_digest(','.join(hidden))}" if hidden else "")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _partial(draft: Draft) -> tuple[AssistantBlock, ...]:
@@ -152,12 +166,17 @@ def _agreeing_with_deltas(
 
 def _with_unique_ids(draft: Draft, content: tuple[AssistantBlock, ...]) -> Iterator[AssistantBlock]:
     """Some servers give every call the same id, or none."""
+    outline, unique = draft.outline, draft.behaviour.unique_call_ids
     taken: set[str] = set()
+    used = (taken, outline.call_ids, outline.retired_call_ids if unique else ())
     for block in content:
         if isinstance(block, ToolCall):
             call_id, serial = block.id, len(taken)
-            while not call_id or call_id in taken or call_id in draft.outline.call_ids:
-                call_id, serial = f"call_{draft.next_place()[0]}_{serial}", serial + 1
+            while not call_id or any(call_id in ids for ids in used):
+                place = draft.next_place()[0]
+                if unique and draft.session:  # People use call ids as idempotency keys.
+                    place = _digest(f"{draft.session}/{place}")
+                call_id, serial = f"call_{place}_{serial}", serial + 1
             taken.add(call_id)
             block = block if call_id == block.id else evolve(block, id=call_id)
         yield block

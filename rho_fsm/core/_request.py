@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from attrs import evolve
 
@@ -14,6 +15,7 @@ from rho_fsm.entries import CompactionEntry, Entry, MessageEntry
 from rho_fsm.messages import (
     AssistantBlock,
     AssistantMessage,
+    File,
     Image,
     Message,
     Text,
@@ -127,17 +129,23 @@ def without_reasoning(reply: AssistantMessage, keep_call_signatures: bool) -> As
     return reply if content == reply.content else evolve(reply, content=content)
 
 
+def messages_to_summarize(entries: Sequence[Entry], effect: Summarize) -> list[Message]:
+    """The older part of the context, with any earlier summary first."""
+    messages = map(message_of, _older_part(entries, effect))
+    return [m for m in messages if m and not (m.role == "assistant" and m.failed)]
+
+
+def _older_part(entries: Sequence[Entry], effect: Summarize) -> Iterator[Entry]:
+    return takewhile(lambda entry: entry.id != effect.first_kept_id, context_of(entries))
+
+
 def build_summary_request(entries: Sequence[Entry], effect: Summarize) -> Request:
     """The older part as one text, within a budget of its own: no thinking, and results clipped."""
-    lines: list[str] = []
-    for entry in context_of(entries):
-        if entry.id == effect.first_kept_id:
-            break
-        lines += _as_lines(entry)
-    text = "\n\n".join(lines)
+    text = "\n\n".join(line for entry in _older_part(entries, effect) for line in _as_lines(entry))
     limit = min(len(text), (effect.max_input_tokens or len(text)) * CHARS_PER_TOKEN)
     prompt = f"<conversation>\n{clip(text, max(limit >> effect.halvings, 1))}\n</conversation>"
-    length = effect.max_output_tokens and f"Use at most {effect.max_output_tokens // 2} words."
+    words = (effect.max_output_tokens or 0) // (5 if effect.shorter else 2)
+    length = f"Use at most {words} words." if words else "Be very brief." * effect.shorter
     prompt = "\n\n".join(
         part for part in (prompt, _WHAT_TO_KEEP, length, effect.instructions) if part
     )
@@ -155,6 +163,7 @@ def _as_lines(entry: Entry) -> Iterator[str]:
         yield f"[{message.name} returned] {clip(message.text, _RESULT_CHARS)}"
     elif isinstance(message, UserMessage):
         images = " [image]" * sum(isinstance(block, Image) for block in message.content)
+        images += "".join(f" [file: {b.name}]" for b in message.content if isinstance(b, File))
         yield f"[{'user' if isinstance(entry, MessageEntry) else 'note'}] {message.text}{images}"
     elif message and not message.failed:
         if message.text:

@@ -2,18 +2,16 @@
 
 from attrs import evolve
 
-from rho_fsm.core import _queues, _reply
+from rho_fsm.core import _ending, _queues, _reply
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._state import Turn
+from rho_fsm.core.effects import NextTurn
 from rho_fsm.entries import ModelChangeEntry
 from rho_fsm.events import AgentEnd, AgentStart, EndReason, Error, TurnEnd, TurnStart
-from rho_fsm.messages import ToolResultMessage
-
-MAX_CORRECTIONS = 3
 
 
 def has_work(draft: Draft) -> bool:
-    return draft.run.resuming or not nothing_queued(draft)
+    return draft.run.resuming or draft.run.has_messages or not nothing_queued(draft)
 
 
 def nothing_queued(draft: Draft) -> bool:
@@ -21,7 +19,7 @@ def nothing_queued(draft: Draft) -> bool:
 
 
 def must_halt(draft: Draft) -> bool:
-    return draft.interrupted or draft.run.error is not None or draft.budget == 0
+    return draft.interrupted or draft.run.error is not None or draft.capped
 
 
 def may_call_model(draft: Draft) -> bool:
@@ -44,17 +42,18 @@ def end_reason(draft: Draft) -> EndReason | None:
         return "stopped"
     if draft.turn.calls and not draft.turn.results:
         return "paused"
-    if not run.needs_reply and nothing_queued(draft):
+    if not run.needs_reply and nothing_queued(draft) and not _queues.has_stored_messages(draft):
         return "done"
     if run.iterations >= draft.setup.policy.max_iterations:
         return "max_iterations"
     if draft.budget == 0:
         return "cost_cap"
-    return None
+    return "token_cap" if draft.capped else None
 
 
 def begin(draft: Draft) -> None:
     draft.emit(AgentStart())
+    _queues.take_up_left_overs(draft)
     if draft.run.stop:  # Asked for during a manual compaction, when there was no turn to finish.
         draft.run = evolve(draft.run, stop="now")
 
@@ -74,10 +73,12 @@ def end_turn(draft: Draft) -> None:
     if draft.run.store_failed and draft.run.error:
         draft.emit(Error(draft.run.error))
     error = _reply.give_up(draft) if draft.turn.reply_open else None
-    if draft.setup.output_tool and not draft.run.stop and not draft.run.error:
-        _insist_on_output(draft, draft.setup.output_tool)
+    if (draft.setup.output_tool or draft.setup.rules) and not (draft.run.stop or draft.run.error):
+        _ending.send_back_if_unfinished(draft, would_be_done=end_reason(draft) == "done")
     turn = draft.turn = evolve(draft.turn, compaction=None)
     draft.emit(TurnEnd(draft.run.turns, turn.reply, list(turn.results), draft.run.error or error))
+    if draft.behaviour.rests_between_turns and more_to_do(draft):
+        draft.wait_for(NextTurn(draft.effect_id()))
 
 
 def end(draft: Draft) -> None:
@@ -88,27 +89,4 @@ def end(draft: Draft) -> None:
         model = draft.setup.model
         draft.store(ModelChangeEntry(*draft.next_place(), model.provider, model.id))
     draft.emit(AgentEnd(reason, _queues.take_unsent(draft)))
-    draft.run = evolve(draft.run, resuming=False)
-
-
-def _insist_on_output(draft: Draft, tool: str) -> None:
-    """Send back an invalid typed result, or an answer in plain text, a few times at most."""
-    tries = [
-        result
-        for result in (entry.message for entry in draft.turn.results)
-        if isinstance(result, ToolResultMessage) and result.name == tool
-    ]
-    invalid = bool(tries) and all(result.is_error for result in tries)
-    plain_text = _reply.no_calls(draft) and end_reason(draft) == "done"
-    if not (invalid or plain_text):
-        return
-    run = draft.run
-    if run.corrections == MAX_CORRECTIONS:
-        last = tries[-1].text if invalid else "it answered in plain text"
-        error = f"the model gave no valid result after {MAX_CORRECTIONS} corrections: {last}"
-        draft.run = evolve(run, error=error)
-        draft.emit(Error(error))
-        return
-    draft.run = evolve(run, corrections=run.corrections + 1, needs_reply=True)
-    if plain_text:
-        draft.defer_notice(f"Give your answer by calling the tool `{tool}`, not in plain text.")
+    draft.run = evolve(draft.run, resuming=False, has_messages=False)

@@ -1,7 +1,9 @@
 """What the core is told about the agent: descriptions only, never a function or a key."""
 
-from attrs import frozen
+from attrs import field, frozen
 
+from rho_fsm._key_marks import NOT_IN_KEY
+from rho_fsm.core._rule import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price
 
@@ -9,11 +11,12 @@ from rho_fsm.policy import Policy, Price
 @frozen
 class ModelInfo:
     name: str  # As the user gave it.
-    id: str  # As its provider knows it.
-    provider: str = ""
-    api: str = ""
-    price: Price | None = None
-    context_window: int | None = None
+    # The rest follows from the name.
+    id: str = field(metadata=NOT_IN_KEY)  # As its provider knows it.
+    provider: str = field(default="", metadata=NOT_IN_KEY)
+    api: str = field(default="", metadata=NOT_IN_KEY)
+    price: Price | None = field(default=None, metadata=NOT_IN_KEY)
+    context_window: int | None = field(default=None, metadata=NOT_IN_KEY)
 
 
 @frozen
@@ -22,11 +25,16 @@ class ToolInfo:
     needs_approval: bool = False
     exclusive: bool = False
     idempotent: bool = False
+    asks_by_call: bool = False  # The check of each call says whether that one needs approval.
+    external: bool = False  # Its calls wait for a result from outside.
+    nested: bool = False  # It runs an agent whose pending calls become ours.
 
 
 @frozen
 class Toolset:
-    tools: tuple[ToolInfo, ...] = ()
+    """The tools and the system prompt of a turn."""
+
+    tools: tuple[ToolInfo, ...] = field(default=(), metadata=NOT_IN_KEY)  # See `version`.
     version: int = 0  # Lets a driver tell the tools of this turn from those set since.
     prompt_tokens: int = 0  # An estimate of the system prompt and the tools' schemas.
     prompt_hash: str = ""  # Of the same.
@@ -38,12 +46,15 @@ class Toolset:
 @frozen
 class Setup:
     model: ModelInfo
-    policy: Policy = Policy()
+    policy: Policy = field(default=Policy(), metadata=NOT_IN_KEY)
     toolset: Toolset = Toolset()
     effort: str | None = None
     fallback: ModelInfo | None = None
     summarizer: ModelInfo | None = None
     output_tool: str | None = None  # The tool that a run has to end with.
+    takes_prose: bool = False  # An answer in plain text will do in place of `output_tool`.
+    rules: tuple[Rule, ...] = field(default=(), metadata=NOT_IN_KEY)
+    checks_input: bool = False  # The driver has a `check_input` for each message from the user.
 
     def __attrs_post_init__(self) -> None:
         check_cap(self.policy, self.unpriced_model)

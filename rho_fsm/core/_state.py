@@ -1,18 +1,21 @@
 """The state between two steps: an immutable value that does not hold the conversation."""
 
-from typing import Literal, TypeAlias
+import operator
+from typing import Any, Literal
 
-from attrs import evolve, field, frozen
+from attrs import evolve, field, fields, frozen
 
-from rho_fsm.core._outline import Answer, Outline
+from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
+from rho_fsm.core._call_life import CallStatus
+from rho_fsm.core._open_calls import Answer
+from rho_fsm.core._outline import Outline
+from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._setup import Setup
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import CompactionReason
-from rho_fsm.messages import NO_USAGE, Image, ToolCall, Usage
+from rho_fsm.messages import NO_USAGE, File, Image, ToolCall, Usage
 from rho_fsm.model import FailureKind
 from rho_fsm.policy import Policy
-
-CallStatus: TypeAlias = Literal["new", "checking", "asking", "ready", "running", "done"]
 
 
 @frozen
@@ -25,7 +28,7 @@ class Failure:
 
 @frozen
 class Queues:
-    """What waits for a turn to start."""
+    """What waits for a turn to start and is only in memory. `Outline.queued` has the rest."""
 
     prompt: str | None = None
     images: tuple[Image, ...] = ()
@@ -33,6 +36,8 @@ class Queues:
     follow_up: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     setup: Setup | None = None
+    files: tuple[File, ...] = ()
+    left_over: bool = False  # An earlier run left messages in the log. They go before a prompt.
 
     @property
     def messages(self) -> list[str]:
@@ -41,12 +46,19 @@ class Queues:
 
 @frozen
 class Run:
-    """A manual compaction has one too, which a run of the messages queued meanwhile inherits."""
+    """What lasts from `agent_start` to `agent_end`.
+
+    A run goes on while `needs_reply` is set or messages are queued. `stop`, `error` and the caps
+    end it at the end of the turn, and `pausing` as soon as only pending calls remain. After
+    `store_failed` nothing more is stored or started.
+
+    A manual compaction has one too. A run of the messages queued meanwhile inherits it.
+    """
 
     turns: int = 0
     iterations: int = 0  # Turns, less a recovery turn.
     needs_reply: bool = False  # The model has something to answer.
-    usage: Usage = NO_USAGE  # Still there once the run has ended.
+    usage: Usage = field(default=NO_USAGE, metadata=NOT_IN_KEY)  # Kept once the run has ended.
     spent: float = 0.0
     failed_turns: int = 0  # In a row.
     corrections: int = 0
@@ -57,9 +69,18 @@ class Run:
     approvals: dict[str, bool] = field(factory=dict)  # Given with `Resume`.
     error: str | None = None
     store_failed: bool = False
+    decisions: tuple[Decision, ...] = ()  # Given with `Resume` too.
+    has_messages: bool = False  # A message was stored as queued since the agent was idle.
+    reminders: int = 0  # Of what the rules are owed.
+    tokens: int = 0  # Counted only under a token cap.
 
-    def plus(self, usage: Usage) -> "Run":
-        return evolve(self, usage=self.usage + usage, spent=self.spent + (usage.cost or 0.0))
+    def plus(self, usage: Usage, policy: Policy) -> "Run":
+        tokens = 0 if policy.max_tokens is None else self.tokens + usage.total
+        spent = self.spent + (usage.cost or 0.0)
+        return evolve(self, usage=self.usage + usage, spent=spent, tokens=tokens)
+
+    def tokens_left(self, policy: Policy) -> int | None:
+        return None if policy.max_tokens is None else max(policy.max_tokens - self.tokens, 0)
 
     def budget(self, policy: Policy) -> float | None:
         """USD left under the cap, if there is one."""
@@ -68,13 +89,38 @@ class Run:
 
 @frozen
 class Call:
-    call: ToolCall
+    """One call of the turn's reply. `CALL_LIFE` says how its status may change."""
+
+    call: ToolCall  # With a person's edited arguments, if there are any.
     status: CallStatus = "new"
-    effect: int | None = None
-    started_at: int = 0
-    started_before: bool = False  # In a run that did not see it end.
+    effect: int | None = field(default=None, metadata=PRESENCE_IN_KEY)  # Its check, or its run.
+    started_at: int = field(default=0, metadata=NOT_IN_KEY)
+    started_before: bool = False  # It was interrupted or suspended after it had started.
     answer: Answer | None = None
     recorded: bool = False  # The answer is in the log.
+    needs_approval: bool = False
+    decision: Decision | None = None
+    requests: tuple[PendingCall, ...] = ()  # Its own request, or those of its nested agent.
+    given: tuple[Decision, ...] = ()  # The answers with which a suspended call goes on.
+    start_told: bool = False
+    outcome: CallOutcome | None = None
+    received: dict[str, Any] | None = None  # The arguments as the tool gets them.
+    machines: tuple[tuple[int, int, str], ...] = ()  # See `machines_of`.
+
+    @property
+    def as_received(self) -> ToolCall:
+        arguments = self.call.arguments if self.received is None else self.received
+        return ToolCall(self.call.id, self.call.name, arguments)
+
+    @property
+    def unanswered(self) -> list[PendingCall]:
+        """The requests that wait for an answer now."""
+        if self.status == "asking" and not self.requests:  # In a state stored at revision 1.
+            return [PendingCall(self.call.id, self.call.name, self.call.arguments)]
+        if self.status in ("checking", "checked"):  # A recovery turn has yet to ask again.
+            return []
+        answered = {decision.call_id for decision in self.given}
+        return [request for request in self.requests if request.id not in answered]
 
 
 @frozen
@@ -84,11 +130,20 @@ class Compacting:
     cut: int = 0  # Index of the first item kept.
     retries: int = 0
     halvings: int = 0
+    shorter: bool = False  # The first summary was cut off.
 
 
 @frozen
 class Turn:
-    awaiting: int | None = None  # The model call, summary or timer.
+    """What lasts from `turn_start` to the next one.
+
+    While the reply streams, `reply_open` is set. An attempt ends in `reply` or in `failure`, which
+    a retry or a compaction clears. Then `calls` move until all have their `results`. A `recovery`
+    turn takes its reply from the log and calls no model.
+    """
+
+    # The id of the effect that the phase waits for: a model call, a summary or a timer.
+    awaiting: int | None = field(default=None, metadata=PRESENCE_IN_KEY)
     reply_open: bool = False
     reply: MessageEntry | None = None
     failure: Failure | None = None
@@ -127,4 +182,11 @@ class State:
     run: Run = Run()
     turn: Turn = Turn()
     streamed: Streamed = Streamed()
-    last_effect: int = 0
+    last_effect: int = field(default=0, metadata=NOT_IN_KEY)
+    revision: int = 1  # Of the core's behaviour. New programs should pass `LATEST_REVISION`.
+    session: str = field(default="", metadata=NOT_IN_KEY)  # Its id, for the call ids that we make.
+
+
+STATE_FIELDS = tuple(each.name for each in fields(State))
+# Copying through these is faster than `evolve`, and cannot leave out a field that is added later.
+values_of = operator.attrgetter(*STATE_FIELDS)

@@ -7,11 +7,13 @@ from attrs import evolve
 from rho_fsm.core import _apply, _batch, _queues, _run, inputs
 from rho_fsm.core._draft import Draft, Step
 from rho_fsm.core._lifecycle import Lifecycle
-from rho_fsm.core._state import Run, State, Streamed, Turn
+from rho_fsm.core._refusal import refusal
+from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values_of
 from rho_fsm.core.effects import Effect, RunTool
-from rho_fsm.events import MessageUpdate, ToolExecutionUpdate
+from rho_fsm.events import MessageUpdate, ToolCallUpdate, ToolExecutionUpdate
 
 _TAIL_CHARS = 2048
+_STREAMED = STATE_FIELDS.index("streamed")
 _NEW_RUN = Run()
 _NO_TURN = Turn()
 # A chart is slow to build and holds one draft, so each step borrows one that nobody is using.
@@ -52,8 +54,8 @@ def may_start(state: State, effect: Effect) -> bool:
 
 
 def blocked_on_approval(state: State) -> bool:
-    """Whether the run can go no further until a call is approved or denied."""
-    return _batch.only_approvals_remain(state.turn)
+    """Whether the run can go no further until a pending call is answered."""
+    return _batch.only_pending_remain(state.turn)
 
 
 def phases_entered(state: State, input: inputs.Input) -> list[str]:
@@ -74,8 +76,9 @@ def _new_chart(*listeners: object) -> Lifecycle:
 
 
 def _step_on(chart: Lifecycle, state: State, given: inputs.Input) -> Step:
-    input = given.input if isinstance(given, inputs.StoreFailed) else given
-    assert not isinstance(input, inputs.Progress)
+    failure = given if isinstance(given, inputs.StoreFailed) else None
+    input = failure.input if failure else given
+    assert isinstance(input, inputs.Command | inputs.Outcome)
     if _changes_nothing(state, input):
         return Step(state)
 
@@ -83,22 +86,50 @@ def _step_on(chart: Lifecycle, state: State, given: inputs.Input) -> Step:
     draft.open(state, input.at)
     if state.phase == "idle":
         draft.run = _NEW_RUN
-    if isinstance(given, inputs.StoreFailed):
-        error = f"the session could not be stored: {given.error}"
-        draft.run = evolve(draft.run, store_failed=True, error=error)
+    if failure and not failure.landed:
+        _note_failure(draft, failure)
     if isinstance(input, inputs.Command):
         _apply.command(draft, input)
     else:
         _apply.outcome(draft, input)
 
-    if state.phase == "idle" and draft.run.store_failed and not _wait_is_over(draft):
-        return Step(state)  # No run will carry the failure: the driver raises it to the caller.
-    if draft.run.store_failed or (draft.run.stop == "now" and state.run.stop != "now"):
+    if failure and failure.landed:  # The step stands, and the run fails straight after it.
+        _move_on(chart, state, input)
+        draft.effects.clear()
+        if draft.phase == "idle":
+            return _close(draft, input)
+        _note_failure(draft, failure)
+    if failure:
+        if draft.phase == "idle" and not _wait_is_over(draft):
+            return Step(state)  # No run will carry the failure: the driver raises it to the caller.
+        for command in failure.arrived:
+            _apply.command(draft, command)
+    _move_on(chart, state, input)
+    if failure:
+        draft.effects.clear()
+    return _close(draft, input)
+
+
+def _note_failure(draft: Draft, failure: inputs.StoreFailed) -> None:
+    error = f"the session could not be stored: {failure.error}"
+    draft.run = evolve(draft.run, store_failed=True, error=error)
+
+
+def _move_on(chart: Lifecycle, before: State, input: inputs.Input) -> None:
+    """Take the chart's transitions until a phase has something to wait for."""
+    draft = chart.model
+    if draft.run.store_failed or (draft.run.stop == "now" and before.run.stop != "now"):
         _apply.interrupt(draft)
     if draft.phase == "tools_running":
+        if isinstance(input, inputs.Stop) and input.no_grace and draft.run.stop == "now":
+            draft.effects.clear()
+            _batch.abandon(draft)
         _batch.advance(draft)
     while _wait_is_over(draft):
         chart.send("advance")
+
+
+def _close(draft: Draft, input: inputs.Input) -> Step:
     if draft.phase == "idle":
         if not isinstance(input, inputs.Load):
             _queues.deliver_deferred(draft)
@@ -111,7 +142,7 @@ def _changes_nothing(state: State, input: inputs.Command | inputs.Outcome) -> bo
         return input.effect not in awaited(state)
     if state.phase == "idle" and isinstance(input, inputs.Stop | inputs.Pause):
         return True
-    return _apply.refusal(state, input) is not None
+    return refusal(state, input) is not None
 
 
 def _wait_is_over(draft: Draft) -> bool:
@@ -137,24 +168,21 @@ def _add_delta(state: State, delta: inputs.ModelDelta) -> Step:
         streamed = Streamed(text + piece, thinking, older)
     else:
         streamed = Streamed(text, thinking + piece, older)
-    new = State(
-        state.setup,
-        state.outline,
-        state.phase,
-        state.queues,
-        state.run,
-        turn,
-        streamed,
-        state.last_effect,
-    )
-    return Step(new, (), updates, ())
+    values = list(values_of(state))
+    values[_STREAMED] = streamed
+    return Step(State(*values), (), updates, ())
 
 
 def _report_progress(state: State, progress: inputs.Progress) -> Step:
-    running = (call for call in state.turn.calls if call.status == "running")
+    turn = state.turn
+    if isinstance(progress, inputs.ArgumentsDelta):
+        if progress.effect == turn.awaiting and turn.reply_open:
+            return Step(state, (), (ToolCallUpdate(progress.index, progress.name, progress.text),))
+        return Step(state)
+    running = (call for call in turn.calls if call.status == "running")
     if call := next((call.call for call in running if call.effect == progress.effect), None):
         if isinstance(progress, inputs.ToolSpent):
-            return Step(evolve(state, run=state.run.plus(progress.usage)))
+            return Step(evolve(state, run=state.run.plus(progress.usage, state.setup.policy)))
         if isinstance(progress, inputs.ToolProgress):
             return Step(state, (), (ToolExecutionUpdate(call.id, call.name, progress.partial),))
     return Step(state)

@@ -8,6 +8,7 @@ from cattrs.strategies import configure_tagged_union
 
 from rho_fsm.codec import explain, make_converter
 from rho_fsm.core import inputs
+from rho_fsm.core._rule_memory import Standing, Standings
 from rho_fsm.core.effects import Effect
 from rho_fsm.errors import FormatError
 from rho_fsm.messages import Image, ToolOutput
@@ -40,5 +41,11 @@ _converter.register_structure_hook(
         images=override(struct_hook=lambda data, _: _converter.structure(data, list[Image])),
     ),
 )
-for _union in (inputs.Command | inputs.Outcome, inputs.Input, Effect):
+_converter.register_unstructure_hook(
+    Standings, lambda machines: _converter.unstructure(dict(machines), dict[str, Standing])
+)
+_converter.register_structure_hook(
+    Standings, lambda data, _: Standings(_converter.structure(data, dict[str, Standing]))
+)
+for _union in (inputs.Deferred, inputs.Command | inputs.Outcome, inputs.Input, Effect):
     configure_tagged_union(_union, _converter, tag_name="type")

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
+from rho_fsm.core._records import Decision
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.messages import ToolCall
 
@@ -23,6 +24,7 @@ class CallModel:
     prompt_hash: str
     max_output_tokens: int | None
     room: int | None
+    hidden: tuple[str, ...] = ()  # Tools of the toolset that are not to be offered.
 
 
 @frozen
@@ -37,6 +39,7 @@ class Summarize:
     max_input_tokens: int | None
     halvings: int  # Of the input, after it was refused as too long.
     max_output_tokens: int | None
+    shorter: bool = False  # The last summary was cut off.
 
 
 @frozen
@@ -58,12 +61,18 @@ class CheckCall:
 
 @frozen
 class RunTool:
-    """Answer with any number of `ToolProgress` and `ToolSpent`, then `ToolFinished`."""
+    """Answer with any number of `ToolProgress` and `ToolSpent`, then `ToolFinished`.
+
+    A nested agent that has paused answers with `ToolSuspended` instead.
+    """
 
     id: int
     call: ToolCall
     toolset: int
     budget: float | None  # USD left under the run's cap.
+    tokens_left: int | None = None
+    # For a call that was suspended: its result from outside, or the answers for its nested agent.
+    given: tuple[Decision, ...] = ()
 
 
 @frozen
@@ -74,4 +83,11 @@ class StopTools:
     seconds: float
 
 
-Effect: TypeAlias = CallModel | Summarize | Wait | CheckCall | RunTool | StopTools
+@frozen
+class NextTurn:
+    """Answer with `TimerFired`, once the commands that subscribers gave have been stepped."""
+
+    id: int
+
+
+Effect: TypeAlias = CallModel | Summarize | Wait | CheckCall | RunTool | StopTools | NextTurn

@@ -5,10 +5,13 @@ from typing import Any, Literal, TypeAlias
 from attrs import field, frozen
 
 from rho_fsm.core._outline import Outline
-from rho_fsm.core._setup import ModelInfo, Toolset
+from rho_fsm.core._records import CallOutcome, Decision, PendingCall
+from rho_fsm.core._setup import ModelInfo, Setup, Toolset
 from rho_fsm.core._state import Failure
-from rho_fsm.messages import NO_USAGE, Image, ToolOutput, Usage
+from rho_fsm.messages import NO_USAGE, File, Image, ToolOutput, Usage
 from rho_fsm.model import Reply
+
+OnPending: TypeAlias = Literal["cancel", "refuse", "queue"]
 
 
 @frozen
@@ -20,11 +23,14 @@ class _Timed:
 class Prompt(_Timed):
     text: str
     images: tuple[Image, ...] = ()
+    files: tuple[File, ...] = ()
+    on_pending: OnPending = "cancel"  # What to do if calls wait for an answer.
 
 
 @frozen
 class Resume(_Timed):
     approvals: dict[str, bool] = field(factory=dict)
+    decisions: tuple[Decision, ...] = ()  # Answers that say more than yes or no.
 
 
 @frozen
@@ -45,6 +51,7 @@ class Notify(_Timed):
 @frozen
 class Stop(_Timed):
     after_turn: bool = False
+    no_grace: bool = False  # Running tools are abandoned at once.
 
 
 @frozen
@@ -55,12 +62,32 @@ class Pause(_Timed):
 @frozen
 class Approve(_Timed):
     call_id: str
+    arguments: dict[str, Any] | None = None  # Edited ones, which the driver has validated.
+    by: str | None = None
 
 
 @frozen
 class Deny(_Timed):
     call_id: str
     reason: str = ""
+    by: str | None = None
+    nobody_to_ask: bool = False
+
+
+@frozen
+class GiveResult(_Timed):
+    """The result of a call to an external tool."""
+
+    call_id: str
+    output: ToolOutput
+
+
+@frozen
+class Resolve(_Timed):
+    """What the host has found out about a call of unknown outcome."""
+
+    call_id: str
+    happened: bool
 
 
 @frozen
@@ -85,9 +112,12 @@ class SetTools(_Timed):
 
 @frozen
 class Load(_Timed):
-    """The log is not as the idle core last saw it."""
+    """The log is not as the idle core last saw it. The other fields change only if given."""
 
     outline: Outline
+    session: str = ""
+    setup: Setup | None = None
+    revision: int = 1  # A state moves up, and never down.
 
 
 @frozen
@@ -96,6 +126,16 @@ class ModelDelta:
     kind: Literal["text", "thinking"]
     text: str
     more: tuple[str, ...] = ()  # Deltas that came right behind it, which spares a step for each.
+
+
+@frozen
+class ArgumentsDelta:
+    """A piece of a tool call's arguments. A driver sends it only if the policy asks for them."""
+
+    effect: int
+    index: int
+    name: str
+    text: str
 
 
 @frozen
@@ -117,7 +157,7 @@ class ModelFailed(_Timed):
 
 @frozen
 class TimerFired(_Timed):
-    """Answers `Wait` or `StopTools`."""
+    """Answers `Wait`, `StopTools` or `NextTurn`."""
 
     effect: int
 
@@ -126,6 +166,8 @@ class TimerFired(_Timed):
 class CallChecked(_Timed):
     effect: int
     refusal: str | None = None  # Why the call must not run, in words for the model.
+    needs_approval: bool | None = None  # For a tool that decides this for each call.
+    received: dict[str, Any] | None = None  # The arguments as the tool gets them, for rules.
 
 
 @frozen
@@ -148,6 +190,16 @@ class ToolFinished(_Timed):
     output: ToolOutput
     duration_ms: int = 0
     kept_details: Any = None  # JSON, for the session.
+    outcome: CallOutcome | None = None  # By default, it happened unless the output is an error.
+
+
+@frozen
+class ToolSuspended(_Timed):
+    """The nested agent that a tool runs has paused."""
+
+    effect: int
+    entries: tuple[dict[str, Any], ...]  # The lines that its session has gained.
+    pending: tuple[PendingCall, ...]
 
 
 @frozen
@@ -167,6 +219,8 @@ Command: TypeAlias = (
     | Pause
     | Approve
     | Deny
+    | GiveResult
+    | Resolve
     | Compact
     | SetModel
     | SetEffort
@@ -176,10 +230,18 @@ Command: TypeAlias = (
 # The commands with which an idle core becomes busy.
 Opening: TypeAlias = Prompt | Resume | Compact | Steer | FollowUp
 Outcome: TypeAlias = (
-    ModelReplied | ModelFailed | TimerFired | CallChecked | ToolFinished | NotStarted
+    ModelReplied
+    | ModelFailed
+    | TimerFired
+    | CallChecked
+    | ToolFinished
+    | ToolSuspended
+    | NotStarted
 )
 # These neither store anything nor change the phase.
-Progress: TypeAlias = ModelDelta | ToolProgress | ToolSpent
+Progress: TypeAlias = ModelDelta | ArgumentsDelta | ToolProgress | ToolSpent
+# The commands that wait for a turn, and that a run which fails must therefore keep or hand back.
+Deferred: TypeAlias = Steer | FollowUp | Notify | SetModel | SetEffort | SetTools
 
 
 @frozen
@@ -188,6 +250,8 @@ class StoreFailed:
 
     input: Command | Outcome
     error: str = "the store refused a write"
+    landed: bool = False  # The entries are in the log all the same: only the answer was lost.
+    arrived: tuple[Deferred, ...] = ()  # Commands that were given during the write.
 
 
 Input: TypeAlias = Command | Outcome | Progress | StoreFailed

@@ -1,0 +1,69 @@
+"""The life of one tool call, as a table. The code follows it, and the picture is drawn from it.
+
+A call is `checking` while its arguments are validated and `before_tool_call` runs. It stays
+`checked` until the rules can judge it, and `ready` until there is a slot for it. It is `suspended`
+while it waits for a result from outside, or while its nested agent waits for an answer.
+"""
+
+from typing import Final, Literal, NamedTuple, TypeAlias
+
+CallStatus: TypeAlias = Literal[
+    "new", "checking", "checked", "asking", "ready", "running", "suspended", "done"
+]
+Trigger: TypeAlias = Literal[
+    "check",
+    "pass",
+    "ask",
+    "allow",
+    "approve",
+    "edit",
+    "run",
+    "suspend",
+    "answer",
+    "finish",
+    "refuse",
+    "recall",
+]
+
+
+class CallTransition(NamedTuple):
+    source: CallStatus
+    trigger: Trigger
+    target: CallStatus
+
+
+CALL_LIFE: Final = (
+    CallTransition("new", "check", "checking"),
+    CallTransition("checking", "pass", "checked"),
+    CallTransition("checked", "allow", "ready"),
+    CallTransition("checked", "ask", "asking"),
+    CallTransition("asking", "approve", "ready"),
+    CallTransition("asking", "edit", "checking"),
+    CallTransition("ready", "run", "running"),
+    CallTransition("running", "finish", "done"),
+    # An edit to an earlier call can change the rules' verdict on one that was ready.
+    CallTransition("ready", "ask", "asking"),
+    # Outside calls and nested agents.
+    CallTransition("ready", "suspend", "suspended"),
+    CallTransition("running", "suspend", "suspended"),
+    CallTransition("suspended", "answer", "ready"),
+    # A recovery turn picks each call up where the log left it.
+    CallTransition("new", "recall", "done"),
+    CallTransition("new", "ask", "asking"),
+    CallTransition("new", "suspend", "suspended"),
+    # A call that is invalid, blocked, denied, against a rule or overtaken by a stop.
+    CallTransition("new", "refuse", "done"),
+    CallTransition("checking", "refuse", "done"),
+    CallTransition("checked", "refuse", "done"),
+    CallTransition("asking", "refuse", "done"),
+    CallTransition("ready", "refuse", "done"),
+    CallTransition("suspended", "refuse", "done"),
+)
+_TARGETS: Final = {(each.source, each.trigger): each.target for each in CALL_LIFE}
+
+
+def next_status(status: CallStatus, trigger: Trigger) -> CallStatus:
+    try:
+        return _TARGETS[status, trigger]
+    except KeyError:
+        raise ValueError(f"a call that is {status} has no transition {trigger!r}") from None

@@ -1,0 +1,122 @@
+"""The rules' verdict on a call in a batch.
+
+The verdicts are those of running the batch one call at a time, in call order. A call is judged
+before the earlier ones have ended only if it commutes with each of them: in whichever order the
+two run, and whatever their outcomes, both get the same verdicts and the machine ends in the same
+state. Otherwise it waits.
+"""
+
+from collections import Counter, defaultdict
+from typing import Literal, NamedTuple
+
+from rho_fsm.core import _rule_texts
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._rule import Rule
+from rho_fsm.core._rule_memory import RuleMemory
+from rho_fsm.core._state import Call
+
+
+class Verdict(NamedTuple):
+    kind: Literal["allow", "wait", "ask", "refuse"]
+    rule: str | None = None
+    text: str = ""  # For the model, if it is refused.
+
+
+_ALLOW, _WAIT = Verdict("allow"), Verdict("wait")
+
+
+class Judge:
+    """Lasts for one pass over a batch, in call order. It is told of each call left unfinished."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._rules = draft.setup.rules
+        self._memory = memory_in_batch(draft, draft.turn.calls)
+        # For each machine, how many unfinished calls there are in each column of its table.
+        self._unfinished: dict[tuple[int, str], Counter[int]] = defaultdict(Counter)
+        self._unchecked: set[str] = set()  # Tools of earlier calls whose arguments are not known.
+        self._counted: set[str] = set()
+        for call in draft.turn.calls:
+            if call.status == "running" or (
+                call.started_before and call.status not in ("new", "done")
+            ):
+                self.note_unfinished(call)
+
+    def note_unfinished(self, call: Call) -> None:
+        if call.call.id in self._counted:
+            return
+        self._counted.add(call.call.id)
+        if call.status in ("new", "checking") and not call.started_before:
+            self._unchecked.add(call.call.name)
+            return
+        for index, column, key in call.machines:
+            self._unfinished[index, key][column] += 1
+
+    def verdict(self, call: Call) -> Verdict:
+        if call.started_before:  # It was allowed when it first started, and is still one call.
+            return _ALLOW
+        verdict = _ALLOW
+        for index, column, key in call.machines:
+            rule, standing = self._rules[index], self._memory.standing(index, key)
+            if any(rule.column(tool) is not None for tool in self._unchecked):
+                return _WAIT
+            others = self._unfinished.get((index, key))
+            if others and not _commutes(rule, standing.states, column, others):
+                return _WAIT
+            if standing.allows(rule, column):
+                continue
+            if rule.otherwise == "refuse":
+                text = _rule_texts.refusal(rule, key, standing, call.call.name)
+                return Verdict("refuse", rule.name, text)
+            verdict = Verdict("ask", verdict.rule or rule.name)
+        return verdict
+
+
+def memory_in_batch(draft: Draft, calls: tuple[Call, ...] | list[Call]) -> RuleMemory:
+    """The log's memory, plus the calls that have ended in this step or cannot go on."""
+    memory = draft.outline.memory
+    for call in calls:
+        interrupted = call.status == "new" and call.started_before
+        if not call.recorded and (call.status == "done" or interrupted):
+            memory = memory.after(draft.setup.rules, call.as_received, call.outcome or "unknown")
+    return memory
+
+
+def hidden_tools(draft: Draft) -> tuple[str, ...]:
+    """The tools that are not offered in this turn, because a hiding rule would refuse them."""
+    hiding = [
+        (rule, draft.outline.memory.standing(index, ""))
+        for index, rule in enumerate(draft.setup.rules)
+        if rule.hide
+    ]
+    return tuple(
+        tool.name
+        for tool in (draft.setup.toolset.tools if hiding else ())
+        if any(
+            (column := rule.column(tool.name)) is not None and not standing.allows(rule, column)
+            for rule, standing in hiding
+        )
+    )
+
+
+def _commutes(rule: Rule, states: tuple[int, ...], column: int, others: Counter[int]) -> bool:
+    """Check each other call against this one, in every state that the rest could lead to."""
+    for other in others:
+        rest = [each for each in others if others[each] > (each == other)]
+        seen, frontier = set(states), set(states)
+        for _ in range(others.total()):
+            if not all(_swap_changes_nothing(rule, state, column, other) for state in frontier):
+                return False
+            frontier = {rule.after(state, each) for state in frontier for each in rest} - seen
+            if not frontier:
+                break
+            seen |= frontier
+    return True
+
+
+def _swap_changes_nothing(rule: Rule, state: int, one: int, other: int) -> bool:
+    after_one, after_other = rule.after(state, one), rule.after(state, other)
+    return (
+        rule.allows(state, one) == rule.allows(after_other, one)
+        and rule.allows(state, other) == rule.allows(after_one, other)
+        and rule.after(after_one, other) == rule.after(after_other, one)
+    )

@@ -1,0 +1,146 @@
+"""What the log says about the calls of the last reply, while some of them lack a result."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from attrs import evolve, field, frozen
+
+from rho_fsm import _pi, entries
+from rho_fsm.core import _records
+from rho_fsm.core._records import CallOutcome, Decision, Json, PendingCall
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.messages import ToolCall, ToolResultMessage
+
+NOT_RUN = "This call was not run: the run ended first."
+
+
+@frozen
+class Answer:
+    """A call's result, which becomes a message once its siblings have theirs."""
+
+    message: ToolResultMessage
+    terminate: bool = False
+    entry: MessageEntry | None = None  # Once it is a message in the log.
+
+
+@frozen
+class OpenCalls:
+    """The last reply, while some of its calls have no result message."""
+
+    entry: MessageEntry
+    calls: tuple[ToolCall, ...]
+    started: tuple[str, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    requests: tuple[PendingCall, ...] = ()
+    decisions: dict[str, Decision] = field(factory=dict)
+    # Calls that have started and can safely go on later: outside calls, and paused nested agents.
+    suspended: tuple[str, ...] = ()
+    received: dict[str, dict[str, Any]] = field(factory=dict)  # Where it differs from the call.
+    outcomes: dict[str, CallOutcome] = field(factory=dict)  # Where the result does not imply it.
+
+    def find(self, call_id: str) -> ToolCall | None:
+        return next((call for call in self.calls if call.id == call_id), None)
+
+    def is_answered(self, call_id: str) -> bool:
+        return any(answer.message.call_id == call_id for answer in self.answers)
+
+    def outcome_of(self, result: ToolResultMessage) -> CallOutcome:
+        call_id = result.call_id
+        return self.outcomes.get(call_id) or implied_outcome(result, call_id in self.started)
+
+    def with_answer(self, answer: Answer) -> "OpenCalls | None":
+        """None once every call has its result message."""
+        answers = (*self.answers, answer)
+        if answer.entry and len(answers) >= len(self.calls):
+            in_log = {answer.message.call_id for answer in answers if answer.entry}
+            if all(call.id in in_log for call in self.calls):
+                return None
+        return evolve(self, answers=answers)
+
+    def with_record(self, kind: str, data: Json) -> "OpenCalls":
+        call_id = str(data.get("toolCallId"))
+        match kind:
+            case entries.TOOL_START:
+                arguments = _records.read_arguments(data)
+                received = (
+                    self.received if arguments is None else self.received | {call_id: arguments}
+                )
+                suspended = tuple([each for each in self.suspended if each != call_id])
+                started = (*self.started, call_id)
+                return evolve(self, started=started, suspended=suspended, received=received)
+            case entries.APPROVAL_REQUEST:
+                request = _records.read_request(data, self.find(call_id))
+                others = [each for each in self.requests if each.id != call_id]
+                handed_over = request.needs == "result" and request.parent is None
+                suspended = (*self.suspended, call_id) if handed_over else self.suspended
+                return evolve(self, requests=(*others, request), suspended=suspended)
+            case entries.APPROVAL:
+                decisions = self.decisions | {call_id: _records.read_decision(data)}
+                return evolve(self, decisions=decisions)
+            case entries.CHILD_LOG:
+                requests = tuple([each for each in self.requests if each.parent != call_id])
+                return evolve(self, requests=requests, suspended=(*self.suspended, call_id))
+            case entries.OUTCOME if data.get("outcome") in get_args(CallOutcome):
+                return evolve(self, outcomes=self.outcomes | {call_id: data["outcome"]})
+        return self
+
+
+def implied_outcome(result: ToolResultMessage, started: bool) -> CallOutcome:
+    """The outcome of a call that has no record of it. An error alone proves nothing."""
+    if not result.is_error:
+        return "happened"
+    return "unknown" if started and result.text != NOT_RUN else "not_happened"
+
+
+def effective_call(call: ToolCall, decision: Decision | None) -> ToolCall:
+    """The call as it runs: with a person's edited arguments, if there are any."""
+    if decision is None or decision.arguments is None:
+        return call
+    return evolve(call, arguments=decision.arguments)
+
+
+def stored_call(log: Sequence[Entry], call_id: str) -> ToolCall:
+    """The effective call with this id, in the latest reply of `log` that has one."""
+    decision = None
+    for entry in reversed(log):
+        if (data := _record_of(entry, entries.APPROVAL, call_id)) and decision is None:
+            decision = _records.read_decision(data)
+        elif call := _call_in(entry, call_id):
+            return effective_call(call, decision)
+    raise LookupError(f"the session has no call with the id {call_id!r}")
+
+
+def child_log(log: Sequence[Entry], call_id: str) -> list[Entry]:
+    """The log of the nested agent that this call runs, as far as its last pause."""
+    lines: list[Json] = []
+    for entry in reversed(log):
+        if data := _record_of(entry, entries.CHILD_LOG, call_id):
+            lines[:0] = data["entries"]
+        elif _call_in(entry, call_id):
+            break
+    return [_pi.read_entry(line) for line in lines]
+
+
+def result_record(answer: Answer) -> Json:
+    return {"message": _pi.write_message(answer.message), "terminate": answer.terminate}
+
+
+def read_result(data: Json) -> Answer | None:
+    """None for a record that cannot be read. Its call then counts as interrupted, which is safe."""
+    message = _records.read_message(data)
+    if not isinstance(message, ToolResultMessage):
+        return None
+    return Answer(message, bool(data.get("terminate")))
+
+
+def _record_of(entry: Entry, kind: str, call_id: str) -> Json | None:
+    if isinstance(entry, CustomEntry) and entry.custom_type == kind:
+        data = entry.data
+        return data if isinstance(data, dict) and data.get("toolCallId") == call_id else None
+    return None
+
+
+def _call_in(entry: Entry, call_id: str) -> ToolCall | None:
+    if isinstance(entry, MessageEntry) and entry.message.role == "assistant":
+        return next((call for call in entry.message.calls if call.id == call_id), None)
+    return None

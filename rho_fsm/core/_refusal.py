@@ -1,0 +1,46 @@
+"""Which commands a state cannot take, and why."""
+
+from rho_fsm import limits
+from rho_fsm.core import _pending, inputs
+from rho_fsm.core._rule_views import unresolved_calls
+from rho_fsm.core._state import State
+
+
+def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:
+    """Why `command` cannot be taken in `state`, if it cannot. `step` would ignore it.
+
+    `ahead` counts the commands of its kind that a driver has yet to step before it.
+    """
+    queues, outline, queued = state.queues, state.outline, state.outline.queued
+    match command:
+        case inputs.Prompt() | inputs.Resume() | inputs.Compact() | inputs.Load() if (
+            state.phase != "idle"
+        ):
+            return f"the agent is busy ({state.phase}): wait for it, or use steer or follow_up"
+        case inputs.Prompt(on_pending="refuse") if pending := _pending.pending_calls(state):
+            calls = ", ".join(f"{call.id!r} ({call.name})" for call in pending)
+            return f"the session has pending calls: answer {calls} with resume first"
+        case inputs.Prompt(on_pending="queue"):
+            return _full("prompt", len(queued.prompt))
+        case inputs.Resume():
+            has_messages = queued.steering or queued.follow_up or queued.prompt
+            if outline.open is None and not outline.awaits_reply and not has_messages:
+                return "there is nothing to resume: the session has no unanswered message or call"
+            return _pending.why_not_on_resume(state, _pending.decisions_in(command))
+        case inputs.Steer() if state.phase != "idle" or ahead:
+            return _full("steering", len(queued.steering) + len(queues.steering) + ahead)
+        case inputs.FollowUp() if state.phase != "idle" or ahead:
+            return _full("follow-up", len(queued.follow_up) + len(queues.follow_up) + ahead)
+        case inputs.Notify():
+            return _full("notice", len(queued.notice) + len(queues.notices) + ahead)
+        case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
+            return _pending.why_not_live(state, *_pending.decisions_in(command))
+        case inputs.Resolve(call_id) if all(c.id != call_id for c in unresolved_calls(state)):
+            return f"no call {call_id!r} has an unknown outcome that matters to a rule"
+    return None
+
+
+def _full(name: str, length: int) -> str | None:
+    if length < limits.QUEUED_MESSAGES:
+        return None
+    return f"the {name} queue is full: it holds {limits.QUEUED_MESSAGES} messages at most"

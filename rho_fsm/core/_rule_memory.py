@@ -1,0 +1,148 @@
+"""Where the rules' machines stand. It is a fold of the calls in the log, and of their outcomes."""
+
+from collections.abc import Iterator, Sequence
+
+from attrs import frozen
+
+from rho_fsm.core._hash_trie import HashTrie
+from rho_fsm.core._records import CallOutcome
+from rho_fsm.core._rule import Rule
+from rho_fsm.messages import ToolCall
+
+
+@frozen
+class PastCall:
+    column: int
+    unresolved: ToolCall | None = None  # The call, for as long as its outcome is unknown.
+
+
+@frozen
+class Standing:
+    """The states that one machine may be in.
+
+    There are several only after a call of unknown outcome. The calls since then are kept, with
+    the state before them, so that the states can be worked out again once the outcome is known.
+    """
+
+    states: tuple[int, ...] = (0,)
+    origin: int = 0
+    since: tuple[PastCall, ...] = ()
+
+    def after(self, rule: Rule, call: PastCall) -> "Standing":
+        moved = [rule.after(state, call.column) for state in self.states]
+        if tuple(moved) == self.states:
+            return self
+        states = tuple(sorted({*moved, *(self.states if call.unresolved else ())}))
+        if len(states) == 1:
+            return Standing(states)
+        return Standing(states, self.origin if self.since else self.states[0], (*self.since, call))
+
+    def resolved(self, rule: Rule, call_id: str, happened: bool) -> "Standing":
+        standing = Standing((self.origin,)) if self.since else self
+        for past in self.since:
+            if past.unresolved is None or past.unresolved.id != call_id:
+                standing = standing.after(rule, past)
+            elif happened:
+                standing = standing.after(rule, PastCall(past.column))
+        return standing
+
+    def allows(self, rule: Rule, column: int) -> bool:
+        return all(rule.allows(state, column) for state in self.states)
+
+    def may_end(self, rule: Rule) -> bool:
+        return rule.may_end_in.issuperset(self.states)
+
+
+class Standings(HashTrie[Standing]):
+    """One rule's machines, by key."""
+
+    __slots__ = ()
+
+
+_AT_START = Standing()
+
+
+@frozen
+class Machines:
+    """One rule's machines. Those that no call has moved are left out."""
+
+    moved: Standings = Standings()
+    # The few that owe a call or rest on an unknown outcome, so that no turn has to read them all.
+    unsettled: Standings = Standings()
+
+    def changed(self, rule: Rule, key: str, standing: Standing) -> "Machines":
+        settled = not standing.since and standing.may_end(rule)
+        unsettled = self.unsettled.changed(key, None if settled else standing)
+        return Machines(self.moved.changed(key, standing), unsettled)
+
+
+_UNUSED = Machines()
+
+
+@frozen
+class RuleMemory:
+    """Every method takes the rules that the memory was folded with."""
+
+    machines: tuple[Machines, ...] = ()  # One for each rule, or none before the first call.
+
+    def of(self, index: int) -> Machines:
+        return self.machines[index] if self.machines else _UNUSED
+
+    def standing(self, index: int, key: str) -> Standing:
+        return self.of(index).moved.get(key, _AT_START)
+
+    def after(self, rules: Sequence[Rule], call: ToolCall, outcome: CallOutcome) -> "RuleMemory":
+        """`call` has the arguments that its tool received."""
+        if outcome == "not_happened":
+            return self
+        machines = list(self.machines or [_UNUSED] * len(rules))
+        for index, column, key in machines_of(rules, call):
+            old = self.standing(index, key)
+            new = old.after(rules[index], PastCall(column, call if outcome == "unknown" else None))
+            if new is not old or (rules[index].same and not old.may_end(rules[index])):
+                machines[index] = machines[index].changed(rules[index], key, new)
+        return RuleMemory(tuple(machines))
+
+    def resolved(self, rules: Sequence[Rule], call_id: str, happened: bool) -> "RuleMemory":
+        machines = list(self.machines)
+        for index, each in enumerate(self.machines):
+            for key, old in each.unsettled.items():
+                if (new := old.resolved(rules[index], call_id, happened)) != old:
+                    machines[index] = machines[index].changed(rules[index], key, new)
+        return RuleMemory(tuple(machines))
+
+    def at_new_prompt(self, rules: Sequence[Rule]) -> "RuleMemory":
+        pairs = zip(rules, self.machines, strict=False)
+        return RuleMemory(tuple([_UNUSED if rule.scope == "prompt" else m for rule, m in pairs]))
+
+    def unresolved(self) -> list[ToolCall]:
+        """The calls whose outcomes, if they were known, could change where a machine stands."""
+        calls = {
+            past.unresolved.id: past.unresolved
+            for machines in self.machines
+            for _, standing in sorted(machines.unsettled.items())
+            for past in standing.since
+            if past.unresolved
+        }
+        return list(calls.values())
+
+    def debts(self, rules: Sequence[Rule]) -> Iterator[tuple[Rule, str, Standing]]:
+        """The machines that do not allow the run to be done, each with its rule and key."""
+        for index, rule in enumerate(rules):
+            if len(rule.may_end_in) < len(rule.states):
+                only = {"": self.standing(index, "")}
+                for key, standing in sorted(
+                    (self.of(index).unsettled if rule.same else only).items()
+                ):
+                    if not standing.may_end(rule):
+                        yield rule, key, standing
+
+
+def machines_of(rules: Sequence[Rule], call: ToolCall) -> tuple[tuple[int, int, str], ...]:
+    """The machines that judge a call: the rule's index, the tool's column and the key of each."""
+    found = []
+    for index, rule in enumerate(rules):
+        column = rule.column(call.name)
+        if column is not None and (key := rule.key(call.name, call.arguments)) is not None:
+            found.append((index, column, key))
+    return tuple(found)
