@@ -2,84 +2,105 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, TypeAlias
-
-from attrs import evolve
+from collections.abc import Awaitable, Sequence
+from typing import Any, Literal, Protocol
 
 from rho_fsm import limits
-from rho_fsm._driving.adapters import Adapters, resolved
-from rho_fsm._text import describe, mend, plain
+from rho_fsm._driving.adapters import Adapters
+from rho_fsm._driving.copies import copy_message
+from rho_fsm._driving.outside_values import valid_failure, valid_reply, valid_usage
+from rho_fsm._driving.tool_context import CallContext
+from rho_fsm._text import describe, mend
 from rho_fsm.core import (
     Conversation,
     Failure,
     build_summary_request,
     effects,
     inputs,
+    messages_to_summarize,
     without_reasoning,
 )
 from rho_fsm.messages import (
-    AssistantBlock,
     AssistantMessage,
     Message,
     Text,
-    Thinking,
-    ToolCall,
-    Usage,
 )
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
 
-# It may return something to wait for, when a reader has fallen behind.
-OnDelta: TypeAlias = Callable[[Literal["text", "thinking"], str], Awaitable[object] | None]
+
+class Listener(Protocol):
+    """Hears a model call's progress."""
+
+    wants_arguments: bool
+
+    def delta(self, kind: Literal["text", "thinking"], text: str) -> Awaitable[object] | None:
+        """It may return something to wait for, when a reader has fallen behind."""
+
+    def arguments(self, index: int, name: str, text: str) -> Awaitable[object] | None: ...
+
+    def failed(self, error: BaseException) -> None:
+        """The call ends with this exception, from the provider or from a hook."""
 
 
 async def call_model(
     adapters: Adapters,
     conversation: Conversation,
     effect: effects.CallModel | effects.Summarize,
-    on_delta: OnDelta,
+    listener: Listener,
     session_id: str,
     cache: dict[Any, Any],
 ) -> inputs.ModelReplied | inputs.ModelFailed:
-    patience = adapters.policy.stream_idle_timeout
+    patience, context = (
+        adapters.policy.stream_idle_timeout,
+        adapters.context(session_id, conversation.entries),
+    )
     try:
-        if isinstance(effect, effects.Summarize):
-            request, on_delta = build_summary_request(conversation.entries, effect), _ignore
+        if isinstance(effect, effects.CallModel):
+            request = await _request(adapters, conversation, effect, context, cache)
+        elif adapters.summarize:
+            older = list(map(copy_message, messages_to_summarize(conversation.entries, effect)))
+            return _as_summary(effect, await adapters.summarize(older, context=context))
         else:
-            request = await _request(adapters, conversation, effect, session_id, cache)
+            request = build_summary_request(conversation.entries, effect)
         provider = adapters.models.provider(effect.model.name)
-        return inputs.ModelReplied(effect.id, await _read(provider, request, on_delta, patience))
+        hearer = listener if isinstance(effect, effects.CallModel) else None
+        return inputs.ModelReplied(effect.id, await _read(provider, request, hearer, patience))
     except ProviderError as error:
-        failure = Failure(error.kind, mend(str(error)), error.retry_after, random.random())
-        return inputs.ModelFailed(effect.id, failure, error.usage)
+        listener.failed(error)
+        failure = valid_failure(error, random.random())
+        return inputs.ModelFailed(effect.id, failure, valid_usage(error.usage))
     except (Exception, SystemExit) as error:  # In the user's code: a retry would only repeat it.
+        listener.failed(error)
         return inputs.ModelFailed(effect.id, Failure("fatal", describe(error)))
 
 
-def _ignore(kind: str, text: str) -> None:
-    return None
+def _as_summary(effect: effects.Summarize, text: object) -> inputs.ModelReplied:
+    if not isinstance(text, str):
+        raise TypeError(f"summarize must return a text, not {type(text).__name__}")
+    return inputs.ModelReplied(effect.id, valid_reply(Reply((Text(text),))))
 
 
 async def _request(
     adapters: Adapters,
     conversation: Conversation,
     effect: effects.CallModel,
-    session_id: str,
+    context: CallContext,
     cache: dict[Any, Any],
 ) -> Request:
     messages = conversation.messages(effect.model, effect.prompt_hash)
     if adapters.transform_context:
-        changed = await resolved(adapters.transform_context(list(messages)))
-        messages = _resigned(messages, changed)
+        copies = list(map(copy_message, messages))
+        messages = _resigned(messages, await adapters.transform_context(copies, context=context))
+    system, tools = adapters.offers[effect.toolset]
     return Request(
         effect.model.id,
         messages,
-        adapters.system,
-        tuple([tool.spec for tool in adapters.toolsets[effect.toolset].values()]),
+        system,
+        tuple([tool.spec for name, tool in tools.items() if name not in effect.hidden]),
         effect.effort,
         effect.max_output_tokens,
         effect.room,
-        session_id,
+        context.session_id,
         cache,
     )
 
@@ -91,7 +112,7 @@ def _resigned(original: Sequence[Message], changed: Sequence[Message]) -> tuple[
     pairs = enumerate(zip(original, changed, strict=False))
     same = next((at for at, (old, new) in pairs if old != new), len(original))
     return (
-        *changed[:same],
+        *original[: min(same, len(changed))],  # The provider has these objects encoded already.
         *[
             without_reasoning(m, True) if isinstance(m, AssistantMessage) else m
             for m in changed[same:]
@@ -99,7 +120,9 @@ def _resigned(original: Sequence[Message], changed: Sequence[Message]) -> tuple[
     )
 
 
-async def _read(provider: Provider, request: Request, on_delta: OnDelta, patience: float) -> Reply:
+async def _read(
+    provider: Provider, request: Request, listener: Listener | None, patience: float
+) -> Reply:
     clock = asyncio.get_running_loop().time
     halves = _Halves()
     size = 0
@@ -110,18 +133,25 @@ async def _read(provider: Provider, request: Request, on_delta: OnDelta, patienc
             try:
                 async for item in stream:
                     if not isinstance(item, Delta):
-                        return _mended(item)
+                        return valid_reply(item)
                     kind, text = item.kind, item.text
                     if not text:
                         continue
                     watchdog.heard_at = clock()
                     if (size := size + len(text)) > limits.REPLY_CHARS:
                         raise ProviderError(f"the reply passed {limits.REPLY_CHARS} characters")
-                    if kind == "other":
+                    if listener is None:
                         continue
-                    if halves or not text.isascii():
-                        text = halves.join(kind, text)
-                    if reader := on_delta(kind, text):
+                    if kind == "text" or kind == "thinking":
+                        if halves or not text.isascii() or type(text) is not str:
+                            text = halves.join(kind, text)
+                        reader = listener.delta(kind, text)
+                    elif listener.wants_arguments and type(item.call) is int:
+                        text = halves.join(f"call {item.call}", text)
+                        reader = listener.arguments(item.call, mend(str(item.name)), text)
+                    else:
+                        continue
+                    if reader:
                         watchdog.heard_at = float("inf")  # The reader is slow, not the model.
                         await reader
                         watchdog.heard_at = clock()
@@ -169,25 +199,3 @@ class _Halves(dict[str, str]):
         if "\ud800" <= text[-1] <= "\udbff":
             text, self[kind] = text[:-1], text[-1]
         return mend(text)
-
-
-def _mended(reply: Reply) -> Reply:
-    if not isinstance(reply, Reply):
-        raise TypeError(f"a provider yields Delta and Reply, not {type(reply).__name__}")
-    if not isinstance(reply.usage, Usage):
-        raise TypeError(f"a reply's usage is a Usage, not {type(reply.usage).__name__}")
-    if sum([isinstance(block, ToolCall) for block in reply.content]) > limits.TOOL_CALLS:
-        raise ProviderError(f"the reply has more than {limits.TOOL_CALLS} tool calls")
-    return evolve(reply, content=tuple([_mended_block(block) for block in reply.content]))
-
-
-def _mended_block(block: AssistantBlock) -> AssistantBlock:
-    signature = block.signature and mend(block.signature)
-    if isinstance(block, Text):
-        return Text(mend(block.text), signature)
-    if isinstance(block, Thinking):
-        return Thinking(mend(block.thinking), signature, block.redacted)
-    arguments, malformed = plain(block.arguments), block.malformed and mend(block.malformed)
-    if not isinstance(arguments, dict):
-        arguments, malformed = {}, "they are not a JSON object"
-    return ToolCall(mend(block.id), mend(block.name), arguments, signature, malformed)

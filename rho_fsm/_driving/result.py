@@ -7,9 +7,12 @@ from attrs import frozen
 from typing_extensions import TypeVar
 
 from rho_fsm import events
+from rho_fsm._driving.copies import copy_call, copy_entry
+from rho_fsm.core import PendingCall
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RhoError
-from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, Usage
+from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResultMessage, Usage
+from rho_fsm.tools import Tool, output_tool, takes_prose
 
 Output = TypeVar("Output", default=None, covariant=True)
 
@@ -24,7 +27,7 @@ class Result(Generic[Output]):
     entries: list[Entry]  # What the run stored.
     usage: Usage  # Of every call in the run: failed attempts, summaries and sub-agents too.
     unsent: list[str]
-    pending: list[ToolCall]  # The calls that wait for approval.
+    pending: list[PendingCall]  # The calls that wait for an approval or for a result.
 
 
 class RunError(RhoError):
@@ -38,27 +41,52 @@ class RunError(RhoError):
         return self.result.error or "the run failed"
 
 
-class ResultBuilder:
-    """Give it one run's events, and what the run stored."""
+@frozen
+class OutputType:
+    """The type that was given as `output=`, and the tool through which the model gives a value."""
 
-    def __init__(self, output_tool: str | None = None) -> None:
+    tool: Tool
+    read: Callable[[dict[str, Any]], Any]  # Turns the tool's valid arguments into the value.
+    takes_prose: bool
+
+    @classmethod
+    def of(cls, hint: object) -> "OutputType | None":
+        return None if hint is None else cls(*output_tool(hint), takes_prose(hint))
+
+    @property
+    def boxed(self) -> bool:
+        """Whether the value is no object, and so is the tool's one argument, `value`."""
+        parameters = self.tool.spec.parameters
+        return list(parameters["properties"]) == ["value"] and "title" not in parameters
+
+
+class ResultBuilder:
+    """Gathers one run's events and entries, until it has seen the run's `end`."""
+
+    def __init__(self) -> None:
+        self.output_tool: str | None = None
         self.entries: list[Entry] = []
+        self.usage = NO_USAGE
+        self.pending: list[PendingCall] | None = None  # If the driver knows more than events say.
+        self.cause: BaseException | None = None  # What a hook, a provider or the store raised.
         self.end: events.AgentEnd | None = None
-        self._output_tool = output_tool
         self._output_call: ToolCall | None = None
         self._reply = AssistantMessage()
         self._error: str | None = None
-        self._pending: dict[str, ToolCall] = {}
+        self._asked: dict[str, PendingCall] = {}
 
     def see(self, event: events.Event) -> None:
-        if isinstance(event, events.ToolExecutionStart):
-            self._pending.pop(event.id, None)
-        elif isinstance(event, events.TurnEnd):
-            self._end_turn(event)
-        elif isinstance(event, events.ToolApprovalRequest):
-            self._pending[event.id] = ToolCall(event.id, event.name, event.arguments)
-        elif isinstance(event, events.AgentEnd):
-            self.end = event
+        match event.type:
+            case "tool_execution_start":
+                self._asked.pop(event.id, None)
+            case "turn_end":
+                self._end_turn(event)
+            case "tool_approval_request":
+                self._asked[event.id] = PendingCall(event.id, event.name, event.arguments)
+            case "error":
+                self._error = event.message
+            case "agent_end":
+                self.end = event
 
     def _end_turn(self, event: events.TurnEnd) -> None:
         self._error = event.error
@@ -68,26 +96,34 @@ class ResultBuilder:
                 accepted = (
                     isinstance(entry.message, ToolResultMessage) and not entry.message.is_error
                 )
-                if accepted and call.name == self._output_tool:
+                if accepted and call.name == self.output_tool:
                     self._output_call = call
 
-    def result(
-        self, usage: Usage, read_output: Callable[[dict[str, Any]], Any] | None
-    ) -> Result[Any]:
+    def result(self, output: OutputType | None) -> Result[Any]:
         """Raises `RunError` for a run that failed."""
         assert self.end is not None
-        call = self._output_call
+        reason = self.end.reason
+        pending = list(self._asked.values()) if self.pending is None else self.pending
         result = Result(
             text=self._reply.text,
             truncated=self._reply.stop_reason == "length",
-            output=read_output(call.arguments) if call and read_output else None,
-            reason=self.end.reason,
-            error=self._error if self.end.reason == "error" else None,
-            entries=self.entries,
-            usage=usage,
+            output=self._output(output),
+            reason=reason,
+            error=self._error if reason == "error" else None,
+            entries=list(map(copy_entry, self.entries)),
+            usage=self.usage,
             unsent=list(self.end.unsent),
-            pending=list(self._pending.values()),
+            pending=list(map(copy_call, pending)),
         )
-        if result.reason == "error":
-            raise RunError(result)
+        if reason == "error":
+            raise RunError(result) from self.cause
         return result
+
+    def _output(self, output: OutputType | None) -> Any:
+        in_prose = self.end is not None and self.end.reason == "done" and not self._reply.calls
+        if output and output.takes_prose and in_prose:
+            return self._reply.text
+        if self._output_call is None:
+            return None
+        arguments = copy_call(self._output_call).arguments
+        return output.read(arguments) if output else arguments

@@ -9,11 +9,10 @@ from rho_fsm import core, events
 from rho_fsm.core import ModelInfo, State, Step, effects, inputs
 from rho_fsm.errors import MissingExtraError
 from rho_fsm.messages import AssistantMessage, Message, Text, Thinking, ToolCall, Usage
-from rho_fsm.runtime import Agent
-from rho_fsm.runtime._driver import Driver
+from rho_fsm.runtime import Agent, Instrument, SessionView
 
 try:
-    from opentelemetry import context, trace
+    from opentelemetry import trace
 except ImportError:
     raise MissingExtraError("otel") from None
 
@@ -34,47 +33,49 @@ def instrument(
     """
     tracer = trace.get_tracer("rho_fsm", tracer_provider=tracer_provider)
 
-    def attach(driver: Driver) -> Callable[[], None]:
-        spans = _Spans(driver, tracer, capture_content)
-        driver.observers += (spans.observe,)
-        driver.tasks.scopes.append(spans.around)
+    spans = _Spans(tracer, capture_content)
+    remove = agent.instrument(spans)
 
-        def detach() -> None:
-            driver.observers = tuple(each for each in driver.observers if each != spans.observe)
-            driver.tasks.scopes = [each for each in driver.tasks.scopes if each != spans.around]
-            spans.end_all()
+    def detach() -> None:
+        remove()
+        spans.end_all()
 
-        return detach
-
-    return agent._plug_in(attach)
+    return detach
 
 
-class _Spans:
-    def __init__(self, driver: Driver, tracer: trace.Tracer, capture_content: bool) -> None:
-        self._driver, self._tracer, self._capture = driver, tracer, capture_content
+class _Spans(Instrument):
+    """The open spans of one agent: its run's, and those of the model calls and tools under way."""
+
+    def __init__(self, tracer: trace.Tracer, capture_content: bool) -> None:
+        self._tracer, self._capture = tracer, capture_content
         self._run: trace.Span | None = None
         self._chats: dict[int, tuple[trace.Span, ModelInfo]] = {}
         self._tools: dict[str, trace.Span] = {}
 
+    def for_child(self) -> Instrument:
+        return _Spans(self._tracer, self._capture)
+
     @contextlib.contextmanager
-    def around(self, effect: effects.Effect) -> Iterator[None]:
+    def around(self, session: SessionView, effect: effects.Effect) -> Iterator[None]:
         """Make the effect's span current, so that what a tool or a transport traces nests in it."""
         span = self._run
         if isinstance(effect, effects.CallModel | effects.Summarize):
-            span = self._start_chat(effect)
+            span = self._start_chat(session, effect)
         elif isinstance(effect, effects.RunTool):
             span = self._tools.get(effect.call.id)
         with trace.use_span(span or trace.get_current_span(), False, False, False):
             yield
 
-    def observe(self, before: State, input: inputs.Input, step: Step, now: float) -> None:
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
         if isinstance(input, inputs.Progress):
             return
         answer = input.input if isinstance(input, inputs.StoreFailed) else input
         for effect_id in self._chats.keys() - core.awaited(step.state):
             self._end_chat(*self._chats.pop(effect_id), answer)
         for event in step.events:
-            self._hear(event, step.state)
+            self._hear(session, event, step.state)
 
     def end_all(self) -> None:
         chats = [span for span, _ in self._chats.values()]
@@ -82,10 +83,10 @@ class _Spans:
             span.end()
         self._run, self._chats, self._tools = None, {}, {}
 
-    def _hear(self, event: events.Event, state: State) -> None:
+    def _hear(self, session: SessionView, event: events.Event, state: State) -> None:
         match event:
             case events.AgentStart():
-                self._run = self._start("invoke_agent", "", self._about(state.setup.model))
+                self._run = self._start("invoke_agent", "", _about(session, state.setup.model))
             case events.ToolExecutionStart(call_id, name, arguments):
                 about = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
                 about["gen_ai.tool.type"] = "function"
@@ -109,23 +110,17 @@ class _Spans:
                 self.end_all()
 
     def _start(self, operation: str, subject: str, attributes: dict[str, Any]) -> trace.Span:
-        callers = self._driver.tasks.context.copy().run(context.get_current)
         return self._tracer.start_span(
             f"{operation} {subject}".strip(),
-            trace.set_span_in_context(self._run, callers) if self._run else callers,
+            trace.set_span_in_context(self._run) if self._run else None,
             trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
             {"gen_ai.operation.name": operation, **attributes},
         )
 
-    def _about(self, model: ModelInfo) -> dict[str, Any]:
-        return {
-            "gen_ai.provider.name": _PROVIDER_NAMES.get(model.provider, model.provider),
-            "gen_ai.request.model": model.id,
-            "gen_ai.conversation.id": self._driver.store.session_id,
-        }
-
-    def _start_chat(self, effect: effects.CallModel | effects.Summarize) -> trace.Span:
-        about = self._about(effect.model)
+    def _start_chat(
+        self, session: SessionView, effect: effects.CallModel | effects.Summarize
+    ) -> trace.Span:
+        about = _about(session, effect.model)
         if effect.max_output_tokens:
             about["gen_ai.request.max_tokens"] = effect.max_output_tokens
         span = self._start("chat", effect.model.id, about)
@@ -133,14 +128,13 @@ class _Spans:
         if isinstance(effect, effects.Summarize):
             span.set_attribute("rho_fsm.compaction", True)
             return span
-        conversation, system = self._driver.conversation, self._driver.adapters.system
-        self._content(
-            span,
-            "gen_ai.input.messages",
-            lambda: [_message(m) for m in conversation.messages(effect.model, effect.prompt_hash)],
-        )
-        if system:
-            self._content(span, "gen_ai.system_instructions", lambda: _parts([Text(system)]))
+        if self._capture:
+            request = session.request_for(effect)
+            self._content(
+                span, "gen_ai.input.messages", lambda: list(map(_message, request.messages))
+            )
+            if system := request.system:
+                self._content(span, "gen_ai.system_instructions", lambda: _parts([Text(system)]))
         return span
 
     def _end_chat(self, span: trace.Span, model: ModelInfo, answer: inputs.Input) -> None:
@@ -163,6 +157,14 @@ class _Spans:
         if self._capture:
             value = make()
             span.set_attribute(name, value if isinstance(value, str) else json.dumps(value))
+
+
+def _about(session: SessionView, model: ModelInfo) -> dict[str, Any]:
+    return {
+        "gen_ai.provider.name": _PROVIDER_NAMES.get(model.provider, model.provider),
+        "gen_ai.request.model": model.id,
+        "gen_ai.conversation.id": session.session_id,
+    }
 
 
 def _fail(span: trace.Span, kind: str, description: str | None) -> None:

@@ -48,6 +48,7 @@ class Schedule:
         self._last_turn: events.TurnEnd | None = None
         self._end: events.AgentEnd | None = None  # That is yet to be dealt with.
         self._accepted: set[str] = set()  # The messages given to this run.
+        self._queued = 0
         self._unstored: deque[str] = deque()
         agent.subscribe(self._see)
 
@@ -59,8 +60,10 @@ class Schedule:
 
     def deliver(self, mode: Mode, text: str, chain: Chain) -> None:
         """Raises unless the model is sure to get `text`."""
-        if len(self._unstored) >= _limits.WAITING_REQUESTS:
-            raise RefusedError(f"{len(self._unstored):,} messages are waiting to be stored already")
+        # A run whose store failed leaves its queued messages in the log, for the next run.
+        waiting = len(self._unstored) + (self._queued if self._agent.phase == "idle" else 0)
+        if waiting >= _limits.WAITING_REQUESTS:
+            raise RefusedError(f"{waiting:,} messages are waiting to be stored or read already")
         running = self._agent.phase != "idle" and not (self._stopping or self._compaction)
         if mode == "notify" or self._closed or (mode == "interrupt" and not running):
             self._agent.notify(text)
@@ -187,8 +190,8 @@ class Schedule:
                 asyncio.get_running_loop().call_soon(self.advance)
             case events.ToolExecutionStart(call_id):
                 self.approvals.pop(call_id, None)
-            case events.Queue(follow_up=follow_ups):
-                self._followed = bool(follow_ups)
+            case events.Queue(steering, follow_ups):
+                self._followed, self._queued = bool(follow_ups), len(steering) + len(follow_ups)
             case events.CompactionStart():
                 self._compaction_began = True
             case events.TurnEnd():

@@ -18,7 +18,6 @@ from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
 from rho_fsm.peer._schedule import Compact, Run, Schedule
 from rho_fsm.runtime import Agent, Result
-from rho_fsm.runtime._side_ask import side_ask
 from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
 
 _PLAN_MODE = "plan mode is on, so tools that change things are withheld"
@@ -179,7 +178,7 @@ class Session:
 
         if len(self._side_asks) >= _limits.SIDE_ASKS:
             raise RefusedError(f"{_limits.SIDE_ASKS} side questions are under way already")
-        self._side_asks.add(task := asyncio.create_task(side_ask(self._agent, text)))
+        self._side_asks.add(task := asyncio.create_task(self._agent.side_run(text)))
         task.add_done_callback(reply)
 
     # Plan mode. A turn keeps the tools that it began with, so its calls are stopped wherever they

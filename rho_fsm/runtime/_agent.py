@@ -1,83 +1,52 @@
 """`Agent`: the core, a driver and the adapters behind one object."""
 
-import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, Generic, Self, TypedDict, Unpack, overload
-
-from attrs import evolve
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, Generic, Self, Unpack, cast, overload
 
 from rho_fsm import _loops
-from rho_fsm._driving.adapters import (
-    Adapters,
-    AfterToolCall,
-    BeforeToolCall,
-    KeepDetails,
-    ToolLike,
-    TransformContext,
-)
-from rho_fsm._driving.arguments import (
-    as_optional_text,
-    as_prompt,
-    as_resume,
-    as_text,
-    check_subscriber,
-)
+from rho_fsm._attachments import FileSource
+from rho_fsm._driving import hooks
+from rho_fsm._driving.adapters import Adapters, ToolLike
+from rho_fsm._driving.arguments import Answer, as_optional_text, as_prompt, as_resume, as_text
+from rho_fsm._driving.hooks import Hook
+from rho_fsm._driving.job import EventStream, Job
 from rho_fsm._driving.models import Models
-from rho_fsm._driving.result import Output, Result, ResultBuilder
-from rho_fsm._loops import running_loop
-from rho_fsm.core import inputs
-from rho_fsm.entries import Entry
-from rho_fsm.errors import ConfigError, RefusedError
+from rho_fsm._driving.output_stream import partial_outputs, require_output
+from rho_fsm._driving.result import Output, OutputType, Result
+from rho_fsm._rule_names import as_rules, check_rules
+from rho_fsm.core import Rule, inputs
+from rho_fsm.core.inputs import OnPending
+from rho_fsm.errors import RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
-from rho_fsm.messages import ImageSource, ToolOutput
+from rho_fsm.messages import ImageSource
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
-from rho_fsm.runtime import _runs, _side_ask, _subagent
-from rho_fsm.runtime._driver import Driver, Subscriber
-from rho_fsm.runtime._job import Job
+from rho_fsm.runtime import _side_ask, _subagent
+from rho_fsm.runtime._controls import Controls
+from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._journal import Journal
-from rho_fsm.sessions import FileStore, MemoryStore, SessionStore
-from rho_fsm.tools import Tool, ToolContext, ToolOptions, output_tool, to_tool, tool
-
-FilePath = str | os.PathLike[str]
-_Plugin = Callable[[Driver], Callable[[], None]]  # It returns the way to undo what it did.
-
-
-class _Settings(TypedDict, total=False):
-    provider: Provider | None
-    tools: Iterable[ToolLike]
-    system: str | None
-    session: FilePath | SessionStore | None
-    policy: Policy
-    deps: Any
-    effort: str | None
-    prices: Mapping[str, Price] | None
-    before_tool_call: BeforeToolCall | None
-    after_tool_call: AfterToolCall | None
-    transform_context: TransformContext | None
-    keep_details: KeepDetails | None
-    journal: FilePath | None
+from rho_fsm.runtime._runs import Runs
+from rho_fsm.runtime._settings import FilePath, Settings, store_for
+from rho_fsm.sessions import SessionStore
+from rho_fsm.tools import Tool, ToolOptions
 
 
-class Agent(Generic[Output]):
-    """One conversation with a model. Its plain methods may be called from subscribers, tools and
-    other threads; they raise `RefusedError` for what cannot be done now.
+class Agent(Controls, Generic[Output]):
+    """One conversation with a model. Its plain methods may be called from subscribers, tools,
+    other threads and signal handlers. They raise `RefusedError` for what cannot be done now.
     """
 
-    _plugins: tuple[_Plugin, ...] = ()
-
     @overload
     def __init__(
-        self: "Agent[None]", model: str, *, output: None = None, **settings: Unpack[_Settings]
+        self: "Agent[None]", model: str, *, output: None = None, **settings: Unpack[Settings]
     ) -> None: ...
     @overload
     def __init__(
-        self, model: str, *, output: type[Output], **settings: Unpack[_Settings]
+        self, model: str, *, output: type[Output], **settings: Unpack[Settings]
     ) -> None: ...
     @overload
     def __init__(
-        self: "Agent[Any]", model: str, *, output: object, **settings: Unpack[_Settings]
+        self: "Agent[Any]", model: str, *, output: object, **settings: Unpack[Settings]
     ) -> None: ...
     def __init__(
         self,
@@ -92,146 +61,143 @@ class Agent(Generic[Output]):
         effort: str | None = None,
         output: object = None,
         prices: Mapping[str, Price] | None = None,
-        before_tool_call: BeforeToolCall | None = None,
-        after_tool_call: AfterToolCall | None = None,
-        transform_context: TransformContext | None = None,
-        keep_details: KeepDetails | None = None,
+        before_tool_call: hooks.BeforeToolCall | None = None,
+        after_tool_call: hooks.AfterToolCall | None = None,
+        transform_context: hooks.TransformContext | None = None,
+        keep_details: hooks.KeepDetails | None = None,
         journal: FilePath | None = None,
+        rules: Iterable[Rule] = (),
+        check_input: hooks.CheckInput | None = None,
+        summarize: hooks.Summarize | None = None,
     ) -> None:
-        result_tool, read_output = (None, None) if output is None else output_tool(output)
         adapters = Adapters(
             models=Models(provider, prices),
             policy=policy,
-            system=as_optional_text(system, "system"),
             deps=deps,
-            before_tool_call=before_tool_call,
-            after_tool_call=after_tool_call,
-            transform_context=transform_context,
+            rules=as_rules(rules),
+            before_tool_call=Hook.optional("before_tool_call", before_tool_call, 1),
+            after_tool_call=Hook.optional("after_tool_call", after_tool_call, 2),
+            transform_context=Hook.optional("transform_context", transform_context, 1),
+            summarize=Hook.optional("summarize", summarize, 1),
             keep_details=keep_details,
-            output_tool=result_tool,
-            read_output=read_output,
+            check_input=check_input,
+            output=OutputType.of(output),
         )
-        setup = adapters.setup(model, tools, as_optional_text(effort, "effort"))
-        self._driver = driver = Driver(adapters, setup, _store_for(session))
-        if not (driver.store.remote and running_loop()):
-            driver.adopt(driver.store.load())
+        system, effort = as_optional_text(system, "system"), as_optional_text(effort, "effort")
+        setup = adapters.setup(model, tools, system, effort)
+        offered = adapters.offers[setup.toolset.version].tools.values()
+        check_rules(adapters.rules, [tool.spec for tool in offered], may_lack_tools=False)
+        store = store_for(session)
+        self._driver = Driver(adapters, setup, store)
+        self._runs = Runs(self._driver)
+        if not (store.remote and _loops.running_loop()):
+            self._driver.load_now()
         if journal is not None:
-            driver.observers += (Journal(journal, driver.store),)
+            self.instrument(Journal(journal))
 
     def __repr__(self) -> str:
         return f"<Agent {self.model} {self.phase}>"
 
-    @property
-    def phase(self) -> str:
-        return self._driver.state.phase
-
-    @property
-    def model(self) -> str:
-        return self._driver.state.setup.model.name
-
-    @property
-    def entries(self) -> list[Entry]:
-        return list(self._driver.conversation.entries)
-
-    @property
-    def session_id(self) -> str:
-        return self._driver.store.session_id
-
     async def run(
-        self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = False,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
     ) -> Result[Output]:
         """Run until the agent is idle. Raises `RunError` if the run ends in an error."""
-        return await self._run(as_prompt(text, images), wait_for_approval)
+        return await self._run(as_prompt(text, images, files, on_pending), wait_for_approval)
 
     def run_sync(
-        self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = False,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
     ) -> Result[Output]:
         """`run`, for code that is not async."""
-        return self._block_on(partial(self.run, text, images=images), wait_for_approval)
+        return self._run_blocking(as_prompt(text, images, files, on_pending), wait_for_approval)
 
     async def resume(
-        self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
+        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
     ) -> Result[Output]:
         """Go on with a session that was paused, stopped or cut short, in any process."""
         return await self._run(as_resume(approvals), wait_for_approval)
 
     def resume_sync(
-        self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
+        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
     ) -> Result[Output]:
         """`resume`, for code that is not async."""
-        return self._block_on(partial(self.resume, approvals), wait_for_approval)
+        return self._run_blocking(as_resume(approvals), wait_for_approval)
 
-    def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> _runs.EventStream[Output]:
-        """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        job = Job(ResultBuilder(self._driver.state.setup.output_tool), read=True)
-        return _runs.EventStream(self._driver, as_prompt(text, images), job)
+    def stream(
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = True,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
+    ) -> EventStream[Output]:
+        """A run as its events, failures among them. Leaving the stream stops the run."""
+        return self._stream(as_prompt(text, images, files, on_pending), wait_for_approval)
+
+    def stream_resume(
+        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
+    ) -> EventStream[Output]:
+        """`resume` as its events. Like `resume`, it pauses at an approval that nobody answers."""
+        return self._stream(as_resume(approvals), wait_for_approval)
+
+    def stream_output(
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = False,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
+    ) -> AsyncIterator[Any]:
+        """The typed result's JSON as it grows, and last the validated value."""
+        output = require_output(self._driver.adapters.output)
+        command = as_prompt(text, images, files, on_pending)
+        return partial_outputs(self._stream(command, wait_for_approval, True), output)
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
         """Summarise the older part of the context now. Returns the event that says how it went."""
-        job = Job()
         command = inputs.Compact(as_optional_text(instructions, "instructions"))
-        await _runs.complete(self._driver, command, job)
+        await self._runs.complete(command, job := Job())
         assert job.compaction is not None
         return job.compaction
 
     async def side_ask(self, text: str) -> str:
         """An answer from the context, with no tools. Nothing is recorded, and a run goes on."""
-        return (await _side_ask.side_ask(self, text)).text
+        return (await self.side_run(text)).text
+
+    async def side_run(self, text: str) -> Result[None]:
+        """`side_ask`, with the answer's usage and the rest of a result."""
+        return await _side_ask.side_ask(self._driver, as_text(text))
+
+    async def load(self) -> None:
+        """Read the session again, unless a run is under way."""
+        await self._driver.load(again=True)
 
     async def wait(self) -> None:
         """Wait until the agent is idle. Raises a remote store's failure to write."""
-        await self._driver.settle()
-        self._driver.raise_failure()
+        await self._runs.wait()
 
-    def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
-        """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
-        check_subscriber(subscriber)
-        return self._driver.subscribe(subscriber)
+    def as_tool(  # type: ignore[misc]
+        self, name: str, description: str, *, nested: bool = False, **options: Unpack[ToolOptions]
+    ) -> Tool:
+        """This agent as a tool that takes a `task`, with a fresh conversation for each call.
 
-    def steer(self, text: str) -> None:
-        """Add a message at the next turn's start. If idle, start a run with it."""
-        self._driver.command(inputs.Steer(as_text(text)))
-
-    def follow_up(self, text: str) -> None:
-        """Add a message when the run would otherwise end. If idle, start a run with it."""
-        self._driver.command(inputs.FollowUp(as_text(text)))
-
-    def notify(self, text: str) -> None:
-        """Tell the model something, without causing a turn."""
-        self._driver.command(inputs.Notify(as_text(text)))
-
-    def stop(self, after_turn: bool = False) -> None:
-        self._driver.answer(inputs.Stop(after_turn))
-
-    def pause(self) -> None:
-        """End the run as soon as only approvals stand in its way."""
-        self._driver.answer(inputs.Pause())
-
-    def approve(self, call_id: str) -> None:
-        self._driver.command(inputs.Approve(call_id))
-
-    def deny(self, call_id: str, reason: str = "") -> None:
-        self._driver.command(inputs.Deny(call_id, as_text(reason or "", "reason")))
-
-    def set_model(self, model: str) -> None:
-        info = self._driver.adapters.models.describe(model)
-        evolve(self._driver.state.setup, model=info)  # Refuses an unknown price under a cap.
-        self._driver.command(inputs.SetModel(info))
-
-    def set_effort(self, effort: str | None) -> None:
-        self._driver.command(inputs.SetEffort(as_optional_text(effort, "effort")))
-
-    def set_tools(self, tools: Iterable[ToolLike]) -> None:
-        self._driver.command(inputs.SetTools(self._driver.adapters.add_toolset(tools)))
-
-    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:  # type: ignore[misc]
-        """This agent as a tool that takes a `task`, with a fresh conversation for each call."""
-
-        async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
-            return await _subagent.delegate(self, task, context)
-
-        made = to_tool(tool(delegate, **{**options, "name": name, "description": description}))
-        return evolve(made, unpriced_model=_subagent.unpriced_model(self))
+        With `nested`, its events and its pending calls become part of the parent's run.
+        """
+        named = cast(ToolOptions, {**options, "name": name, "description": description})
+        return _subagent.as_tool(self._driver, nested, named)
 
     async def aclose(self) -> None:
         """Stop, and close the connections that this agent opened. It stays usable."""
@@ -248,59 +214,27 @@ class Agent(Generic[Output]):
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Output]:
-        job = Job(ResultBuilder(self._driver.state.setup.output_tool), pauses=not wait_for_approval)
-        await _runs.complete(self._driver, command, job)
-        return job.tally.result(job.usage, self._driver.adapters.read_output)
+    def _stream(
+        self, command: inputs.Command, wait_for_approval: bool, with_arguments: bool = False
+    ) -> EventStream[Output]:
+        job = Job(pauses=not wait_for_approval, read=True)
+        job.wants_arguments = with_arguments
+        return EventStream(self._runs, command, job, self._driver.adapters.output)
 
-    def _block_on(
-        self, verb: Callable[..., Awaitable[Result[Output]]], wait_for_approval: bool
-    ) -> Result[Output]:
+    async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Output]:
+        await self._runs.complete(command, job := Job(pauses=not wait_for_approval))
+        return job.builder.result(self._driver.adapters.output)
+
+    def _run_blocking(self, command: inputs.Command, wait_for_approval: bool) -> Result[Output]:
         async def run() -> Result[Output]:
             try:
-                return await verb(wait_for_approval=wait_for_approval)
+                return await self._run(command, wait_for_approval)
             finally:
                 if self._driver.on_this_loop:
                     await self._driver.leave_loop()
 
-        if not running_loop():
+        if not _loops.running_loop():
             return _loops.run_blocking(run())
         if self._driver.on_this_loop and not self._driver.settled:
             raise RefusedError("the agent is busy on the loop that run_sync would block: await run")
         return _loops.run_in_thread(run(), interrupt=self.stop)
-
-    def _copy(
-        self, entries: Iterable[Entry] = (), tools: Iterable[ToolLike] | None = None, **changes: Any
-    ) -> "Agent[Any]":
-        """An agent like this one, over a session of its own in memory."""
-        driver = self._driver
-        adapters = evolve(driver.adapters, toolsets={}, **changes)
-        tools = driver.adapters.tools if tools is None else tools
-        setup = adapters.setup(self.model, tools, driver.state.setup.effort)
-        twin: Agent[Any] = Agent.__new__(Agent)
-        twin._driver = Driver(adapters, setup, MemoryStore(list(entries)))
-        twin._plugins = self._plugins
-        for plugin in self._plugins:
-            plugin(twin._driver)
-        return twin
-
-    def _plug_in(self, plugin: _Plugin) -> Callable[[], None]:
-        """Apply `plugin` to this agent's driver, and to those of the copies made from now on."""
-        unplug = plugin(self._driver)
-        self._plugins += (plugin,)
-
-        def remove() -> None:
-            self._plugins = tuple(each for each in self._plugins if each is not plugin)
-            unplug()
-
-        return remove
-
-
-def _store_for(session: FilePath | SessionStore | None) -> SessionStore:
-    if session is None:
-        return MemoryStore()
-    if isinstance(session, str | os.PathLike):
-        return FileStore(session)
-    if not all(hasattr(session, name) for name in ("load", "lock", "append", "unlock", "remote")):
-        raise ConfigError(f"session= takes a path or a SessionStore, not {type(session).__name__}")
-    return session

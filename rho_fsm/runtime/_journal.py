@@ -17,20 +17,22 @@ from rho_fsm._jsonl import read_lines
 from rho_fsm.core import State, Step, inputs, step
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.events import Event
-from rho_fsm.sessions import SessionStore
+from rho_fsm.runtime._instrument import Instrument, SessionView
 
 VERSION = 1
 _HEADER_START = b'{"journal":'
+# A full disk or a kill may have cut the first header short.
+_STARTS_OF_A_HEADER = {_HEADER_START[:length] for length in range(len(_HEADER_START) + 1)}
 _BATCH = 1000
 _HOW_TO_RECORD = "record a journal with run --journal FILE"
 _log = logging.getLogger("rho_fsm")
 
 
-class Journal:
-    """An observer of a driver. Deltas are written in batches, and all else at once."""
+class Journal(Instrument):
+    """Deltas are written in batches, and all else at once."""
 
-    def __init__(self, path: str | os.PathLike[str], store: SessionStore) -> None:
-        self._path, self._store = Path(path).absolute(), store
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).absolute()
         self._state: State | None = None
         self._unwritten: list[bytes] = []
         if not self._path.parent.is_dir() or self._path.is_dir():
@@ -39,17 +41,22 @@ class Journal:
             raise ConfigError(f"cannot write the journal {path}: permission denied")
         if self._path.exists():
             with self._path.open("rb") as file:
-                if file.read(len(_HEADER_START)) not in (b"", _HEADER_START):
+                if file.read(len(_HEADER_START)).partition(b"\n")[0] not in _STARTS_OF_A_HEADER:
                     raise ConfigError(f"{path} is not a journal: choose another file to record in")
 
-    def __call__(self, before: State, input: inputs.Input, step: Step, now: float) -> None:
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
         codec = _codec()
         if before is not self._state:
-            session_id = self._store.session_id
+            session_id = session.session_id
             self._add({"journal": VERSION, "session_id": session_id, "state": codec.dump(before)})
         self._add({"time": now, "input": codec.dump(input)})
         self._state = step.state
-        if not isinstance(input, inputs.ModelDelta) or len(self._unwritten) >= _BATCH:
+        if (
+            not isinstance(input, inputs.ModelDelta | inputs.ArgumentsDelta)
+            or len(self._unwritten) >= _BATCH
+        ):
             try:
                 self._write()
             except OSError as error:
@@ -61,12 +68,17 @@ class Journal:
     def _write(self) -> None:
         lines, self._unwritten = self._unwritten, []
         state, self._state = self._state, None  # If this fails, the next step gets a header.
-        with open(self._path, "a+b", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-            if (size := file.seek(0, os.SEEK_END)) and os.pread(
-                file.fileno(), 1, size - 1
-            ) != b"\n":
-                file.write(b"\n")  # After a line torn by a kill.
-            file.writelines(lines)
+        with open(self._path, "a+b", 0, opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")  # By a kill.
+            data = memoryview(b"\n" * torn + b"".join(lines))
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(size)  # A part of a line would spoil the replay of later runs.
+                raise
         self._state = state
 
 

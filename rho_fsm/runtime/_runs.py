@@ -1,111 +1,113 @@
-"""Beginning a job and seeing it to its end, as one result or as a stream of events."""
+"""Beginning a job on the asyncio driver, and seeing it to its end."""
 
 import asyncio
-from typing import Generic, Self
+import inspect
+import logging
+from collections.abc import Awaitable
 
-from rho_fsm._driving.result import Output, Result
+from rho_fsm._driving.hooks import resolved
+from rho_fsm._driving.job import Job
+from rho_fsm._driving.screening import with_checked_text
+from rho_fsm._loops import run_blocking, running_loop
 from rho_fsm.core import inputs
-from rho_fsm.errors import RefusedError
-from rho_fsm.events import Event
 from rho_fsm.runtime._driver import Driver
-from rho_fsm.runtime._job import Job
+
+_log = logging.getLogger("rho_fsm")
 
 
-async def begin(driver: Driver, command: inputs.Command, job: Job) -> None:
-    driver.kick()  # A message may have been left for a loop that has closed since.
-    leftover = driver.job is not None and driver.job.abandoned
-    if leftover or not driver.running:
-        await driver.settle()
-        driver.raise_failure()
-        models, model = driver.adapters.models, driver.state.setup.model
-        if models.is_outdated(model):
-            driver.command(inputs.SetModel(models.describe(model.name)))
-    driver.command(command, job)
+async def _awaited(text: Awaitable[str]) -> str:
+    return await text
 
 
-async def complete(driver: Driver, command: inputs.Command, job: Job) -> None:
-    await begin(driver, command, job)
-    try:
-        await driver.settle()
-    except asyncio.CancelledError:
-        if job.over and driver.job is None and driver.state.phase != "idle" and driver.on_this_loop:
-            job = driver.job = Job()  # A run that followed on, which nobody else is there to stop.
-        await abandon(driver, job)
-        raise
-    driver.raise_failure()
-    if job.error:
-        raise job.error
+class Runs:
+    """The driver's `JobRunner`. It is also where `check_input` sees each message."""
 
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._checking: asyncio.Task[None] | None = None  # The last message's async check.
 
-async def abandon(driver: Driver, job: Job) -> None:
-    """Stop, and wait for the clean-up even if cancelled again. The stop's grace bounds the wait."""
-    job.stop_reading()
-    if not job.over:
-        driver.answer(inputs.Stop())
-    cancelled = None
-    while True:
-        try:  # Not for a run that a subscriber may begin next, which nothing bounds.
-            await driver.until(lambda: (driver.settled or driver.running) and job.over)
-            await driver.tasks.wind_up()
-            break
-        except asyncio.CancelledError as again:
-            cancelled = again
-    if cancelled:
-        raise cancelled
+    async def begin(self, command: inputs.Command, job: Job) -> None:
+        driver = self._driver
+        if isinstance(command, inputs.Prompt) and (check := driver.adapters.check_input):
+            command = with_checked_text(command, await resolved(check(command.text)))
+        driver.kick()  # A message may have been left for a loop that has closed since.
+        leftover = driver.job is not None and driver.job.abandoned
+        if leftover or not driver.stepper.running:
+            await driver.settle()
+            driver.raise_failure()
+            models, model = driver.adapters.models, driver.state.setup.model
+            if models.is_outdated(model):
+                driver.command(inputs.SetModel(models.describe(model.name)))
+        driver.command(command, job)
 
+    async def finish(self, job: Job) -> None:
+        await self.wait()
+        if job.error:
+            raise job.error
 
-class EventStream(Generic[Output]):
-    """One run's events. The run begins at the first read, and stops if the stream is dropped.
+    async def wait(self) -> None:
+        """Wait until the agent is idle. Raises an error from background work."""
+        await self._driver.settle()
+        while (checking := self._checking) and checking.get_loop() is running_loop():
+            await asyncio.wait([checking])
+            self._checking = None if self._checking is checking else self._checking
+            await self._driver.settle()
+        self._driver.raise_failure()
 
-    It is no async generator because one of those learns of a `break` too late for the next run.
-    """
-
-    def __init__(self, driver: Driver, command: inputs.Command, job: Job) -> None:
-        self._driver, self._job, self._unread = driver, job, job.unread
-        self._command: inputs.Command | None = command
-        self._begun = False
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        if self._unread:
-            return self._unread.popleft()
-        job = self._job
-        if command := self._command:
-            self._command = None
-            await begin(self._driver, command, job)
-            self._begun = True
+    async def complete(self, command: inputs.Command, job: Job) -> None:
+        driver = self._driver
+        await self.begin(command, job)
         try:
-            while self._begun and not self._unread:
-                if job.over:
-                    self._begun = False
-                    await self._driver.settle()
-                    self._driver.raise_failure()
-                    if job.error:
-                        raise job.error
-                else:
-                    await job.more()
+            await self.finish(job)
         except asyncio.CancelledError:
-            await self.aclose()
+            busy = driver.state.phase != "idle"
+            if job.over and driver.job is None and busy and driver.on_this_loop:
+                job = driver.job = Job()  # A run that followed on, which nobody else would stop.
+            await self.abandon(job)
             raise
-        if not self._unread:
-            raise StopAsyncIteration
-        return self._unread.popleft()
 
-    def result(self) -> Result[Output]:
-        """What `run` would have returned or raised, once the run has ended."""
-        if self._job.tally.end is None:
-            raise RefusedError("the run has not ended: read the stream to its end first")
-        return self._job.tally.result(self._job.usage, self._driver.adapters.read_output)
+    async def abandon(self, job: Job) -> None:
+        """It waits for the clean-up even if cancelled again. The stop's grace bounds the wait."""
+        driver, cancelled = self._driver, None
+        job.stop_reading()
+        if not job.over:
+            driver.interrupt(inputs.Stop())
+        while True:
+            try:  # Not for a run that a subscriber may begin next, which nothing bounds.
+                await driver.until(lambda: (driver.settled or driver.stepper.running) and job.over)
+                await driver.tasks.wind_up()
+                break
+            except asyncio.CancelledError as again:
+                cancelled = again
+        if cancelled:
+            raise cancelled
 
-    async def aclose(self) -> None:
-        """Stop the run, if it is still going, and wait for its end."""
-        begun, self._begun, self._command = self._begun, False, None
-        if begun:
-            await abandon(self._driver, self._job)
+    def drop(self, job: Job) -> None:
+        job.stop_reading()
+        self._driver.stop_soon()
 
-    def __del__(self) -> None:
-        if self._begun and not self._job.over:
-            self._job.stop_reading()
-            self._driver.answer(inputs.Stop(), later=True)  # This may run amid any other code.
+    def send(self, message: inputs.Steer | inputs.FollowUp) -> None:
+        """Post a message once `check_input` has passed it."""
+        if (check := self._driver.adapters.check_input) is None:
+            return self._driver.command(message)
+        text = check(message.text)
+        if inspect.isawaitable(text):
+            if loop := running_loop():
+                self._checking = loop.create_task(self._send_later(message, text, self._checking))
+                return None
+            text = run_blocking(_awaited(text))
+        self._driver.command(with_checked_text(message, text))
+
+    async def _send_later(
+        self,
+        message: inputs.Steer | inputs.FollowUp,
+        text: Awaitable[str],
+        earlier: "asyncio.Task[None] | None",
+    ) -> None:
+        """A plain method cannot wait for an async check, so a refusal can only be logged."""
+        try:
+            if earlier and earlier.get_loop() is running_loop():
+                await asyncio.wait([earlier])  # Messages keep their order.
+            self._driver.command(with_checked_text(message, await text))
+        except Exception:
+            _log.exception("a message was refused, and was not sent")

@@ -1,38 +1,54 @@
 """A question about a conversation, put to a copy of its agent."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from attrs import evolve
 
+from rho_fsm._driving.job import Job
 from rho_fsm._driving.result import Result, RunError
-from rho_fsm.core import OpenCalls
-from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.core import OpenCalls, inputs
+from rho_fsm.entries import DEQUEUED, CustomEntry, Entry, MessageEntry
+from rho_fsm.errors import RefusedError
 from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage
-
-if TYPE_CHECKING:
-    from rho_fsm.runtime._agent import Agent
+from rho_fsm.runtime._copy import copy_of
+from rho_fsm.runtime._driver import Driver
+from rho_fsm.runtime._runs import Runs
 
 _NO_RESULT_YET = (Text("This call has no result yet."),)
 
 
-async def side_ask(agent: "Agent[Any]", text: str) -> Result[Any]:
+async def side_ask(driver: Driver, text: str) -> Result[Any]:
     """Raises `RunError` if the model gives no answer."""
-    driver = agent._driver
+    adapters = driver.adapters
+    for hook in (adapters.transform_context, adapters.summarize):
+        if hook and hook.is_active:
+            raise RefusedError(
+                f"side_ask cannot be used inside this agent's {hook.name}, because its own model "
+                "call would run that hook again: ask another Agent"
+            )
     await driver.load(again=True)
     # The second turn is for a model that calls a tool all the same. A summary would be thrown
     # away, so none is made while the context still fits.
-    policy = evolve(
-        driver.adapters.policy, max_iterations=2, max_consecutive_errors=1, reserve_tokens=0
-    )
-    entries = agent.entries
+    policy = evolve(adapters.policy, max_iterations=2, max_consecutive_errors=1, reserve_tokens=0)
+    entries = list(driver.log)
     if open := driver.state.outline.open:
         _close_calls(entries, open)
-    aside = agent._copy(entries, (), policy=policy, output_tool=None, read_output=None)
-    result = await aside.run(text)
+    _drop_queued(entries)
+    aside = copy_of(driver, entries, (), policy=policy, output=None, rules=(), check_input=None)
+    await Runs(aside).complete(inputs.Prompt(text), job := Job(pauses=True))
+    result = job.builder.result(None)
     if result.reason != "done":
         error = f"the model gave no answer: {_why_unanswered(result)}"
         raise RunError(evolve(result, error=error))
     return result
+
+
+def _drop_queued(entries: list[Entry]) -> None:
+    """Messages that wait for the agent's next turn are not for the copy to deliver."""
+    for queue in ("steering", "follow_up", "notice", "prompt") if entries else ():
+        last = entries[-1]
+        place = f"aside-{len(entries)}", last.id, last.timestamp
+        entries.append(CustomEntry(*place, DEQUEUED, {"queue": queue}))
 
 
 def _close_calls(entries: list[Entry], open: OpenCalls) -> None:

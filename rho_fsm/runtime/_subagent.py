@@ -2,81 +2,154 @@
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Any
+import time
+import uuid
+from typing import Any, TypeVar
 
+import attrs
 from attrs import evolve
 
+from rho_fsm import core
+from rho_fsm._driving.adapters import NestedTool
+from rho_fsm._driving.job import EventStream, Job
 from rho_fsm._driving.result import Result, RunError
+from rho_fsm._driving.tool_context import CallContext, ChildFailedError, ChildPausedError
 from rho_fsm._text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
-from rho_fsm.tools import ToolContext
+from rho_fsm.runtime._copy import copy_of
+from rho_fsm.runtime._driver import Driver
+from rho_fsm.runtime._instrument import Instrument, SessionView
+from rho_fsm.runtime._runs import Runs
+from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
 
-if TYPE_CHECKING:
-    from rho_fsm.runtime._agent import Agent
-
-_POLL_SECONDS = 0.02
-
-
-def unpriced_model(agent: "Agent[Any]") -> str | None:
-    nested = (tool.unpriced_model for tool in agent._driver.adapters.tools)
-    return agent._driver.state.setup.unpriced_model or next(filter(None, nested), None)
+N = TypeVar("N", int, float)
 
 
-async def delegate(agent: "Agent[Any]", task: str, context: ToolContext[Any]) -> ToolOutput:
-    policy = agent._driver.adapters.policy
-    caps = [cap for cap in (policy.max_cost, context.budget) if cap is not None]
-    child = agent._copy(policy=evolve(policy, max_cost=min(caps, default=None)))
-    reported = NO_USAGE
-    timer: asyncio.TimerHandle
+def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
+    async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
+        return await _delegate(agent, task, context, nested)
 
-    def report_cost(before: State, input: inputs.Input, step: Step, now: float) -> None:
-        nonlocal reported
-        if (usage := step.state.run.usage) != reported:
-            context.spend(_since(reported, usage))
-            reported = usage
+    def tools() -> dict[str, Tool]:
+        return agent.adapters.offers[agent.stepper.toolset.version].tools
 
-    def supervise(session_id: str, event: Event) -> None:
-        if event.type == "tool_approval_request":
-            child.deny(event.id, "a sub-agent has nobody to ask for approval")
-        # Siblings spend from the same budget. A reply under way is paid for, so it may finish.
-        if context.stopping or (context.budget == 0 and event.type != "message_update"):
-            child.stop()
+    unpriced = [agent.state.setup.unpriced_model, *(t.unpriced_model for t in tools().values())]
+    made = evolve(
+        to_tool(tool(delegate, **options)), unpriced_model=next(filter(None, unpriced), None)
+    )
+    return NestedTool(**attrs.asdict(made, recurse=False), child_tools=tools) if nested else made
 
-    def watch_for_stop() -> None:
-        nonlocal timer
-        timer = loop.call_later(_POLL_SECONDS, watch_for_stop)
-        if context.stopping:
-            child.stop()
-            if caller and caller.cancelling() and (grace := driver.state.turn.awaiting):
-                driver.answer(inputs.TimerFired(grace))  # The parent's is over, so this one is too.
 
-    driver, loop, caller = child._driver, asyncio.get_running_loop(), asyncio.current_task()
-    driver.observers += (report_cost,)
-    child.subscribe(supervise)
-    timer = loop.call_later(_POLL_SECONDS, watch_for_stop)
+async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: bool) -> ToolOutput:
+    # A program may call the tool's `invoke` itself, with a context of its own making.
+    context = (
+        given
+        if isinstance(given, CallContext)
+        else CallContext(**attrs.asdict(given, recurse=False))
+    )
+    child = _child(agent, context, nested)
+    known, supervisor = len(child.log), _Supervisor(child, context, nested)
+    child.instruments += (supervisor,)
+    context.on_stop.append(supervisor.stop)
+    command = _resume(context) if known else inputs.Prompt(task)
+    stream: EventStream[Any] = EventStream(
+        _ChildRuns(child), command, Job(read=True, pauses=nested), child.adapters.output
+    )
     try:
         # Read as a stream, so that the parent's slow reader holds the child back too.
-        async with contextlib.aclosing(child.stream(task)) as run:
-            async for event in run:
-                if isinstance(event, MessageUpdate) and event.kind == "text":
-                    context.update(event.delta)
-                elif isinstance(event, ToolExecutionStart):
-                    context.update(f"\n[{event.name}]\n")
+        async with contextlib.aclosing(stream):
+            async for event in stream:
+                if (progress := _progress(event, child.session_id, nested)) is not None:
+                    context.update(progress)
                 await context.caught_up()
-        return _as_output(run.result(), typed=driver.adapters.output_tool is not None)
+        result = stream.result()
     except RunError as error:
-        return ToolOutput(f"The sub-agent failed: {error}", is_error=True)
-    finally:
-        timer.cancel()
+        raise ChildFailedError(f"The sub-agent failed: {error}") from error
+    if nested and result.reason == "paused":
+        raise ChildPausedError(child.log[known:], result.pending)
+    return _as_output(result, typed=child.adapters.output is not None)
+
+
+def _child(agent: Driver, context: CallContext, nested: bool) -> Driver:
+    policy = agent.adapters.policy
+    policy = evolve(
+        policy,
+        max_cost=_lower(policy.max_cost, context.budget),
+        max_tokens=_lower(policy.max_tokens, context.tokens_left),
+    )
+    if not nested:
+        return copy_of(agent, policy=policy)
+    # The same call has the same session, in whichever process it goes on.
+    session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{context.session_id}/{context.call_id}"))
+    log = core.child_log(context.log, context.call_id) if context.given else []
+    deps = context.deps if agent.adapters.deps is None else agent.adapters.deps
+    return copy_of(agent, log, session_id=session_id, policy=policy, deps=deps)
+
+
+def _resume(context: CallContext) -> inputs.Resume:
+    prefix = f"{context.call_id}/"
+    decisions = [evolve(each, call_id=each.call_id.removeprefix(prefix)) for each in context.given]
+    return inputs.Resume(decisions=tuple(decisions))
+
+
+def _progress(event: Event, session_id: str, nested: bool) -> object:
+    if nested:
+        from rho_fsm.codec import to_json  # Imported here, so that other programs start sooner.
+
+        return {**to_json(event), "session_id": session_id, "time": round(time.time(), 3)}
+    if isinstance(event, MessageUpdate) and event.kind == "text":
+        return event.delta
+    return f"\n[{event.name}]\n" if isinstance(event, ToolExecutionStart) else None
+
+
+class _ChildRuns(Runs):
+    async def abandon(self, job: Job) -> None:
+        """The parent's grace period has ended, so end the child's as well."""
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            self._driver.interrupt(inputs.Stop(no_grace=True))
+        await super().abandon(job)
+
+
+class _Supervisor(Instrument):
+    """Passes the child's spending up to the parent, and the parent's stop and caps down."""
+
+    def __init__(self, child: Driver, context: CallContext, nested: bool) -> None:
+        self._child, self._context, self._nested = child, context, nested
+        self._reported = NO_USAGE
+
+    def stop(self) -> None:
+        self._child.interrupt(inputs.Stop())
+
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
+        context = self._context
+        if (usage := step.state.run.usage) != self._reported:
+            context.spend(_since(self._reported, usage))
+            self._reported = usage
+        for event in step.events:
+            if event.type == "tool_approval_request" and not self._nested:
+                self._child.post(inputs.Deny(event.id, nobody_to_ask=True))
+        # Siblings spend from the same budget. A reply under way is paid for, so it may finish.
+        capped = 0 in (context.budget, context.tokens_left) and not isinstance(
+            input, inputs.Progress
+        )
+        if step.events and step.state.run.stop != "now" and (context.stopping or capped):
+            self.stop()
 
 
 def _as_output(result: Result[Any], typed: bool) -> ToolOutput:
-    if result.reason == "done":
-        return ToolOutput(text_of(result.output) if typed else result.text)
-    text = f"The sub-agent did not finish ({result.reason}). Its last words: {result.text}"
-    return ToolOutput(text, is_error=True)
+    if result.reason != "done":
+        raise ChildFailedError(
+            f"The sub-agent did not finish ({result.reason}). Its last words: {result.text}"
+        )
+    return ToolOutput(text_of(result.output) if typed else result.text)
+
+
+def _lower(own: N | None, parents: N | None) -> N | None:
+    return min((cap for cap in (own, parents) if cap is not None), default=None)
 
 
 def _since(old: Usage, new: Usage) -> Usage:

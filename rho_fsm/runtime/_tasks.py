@@ -6,52 +6,49 @@ import contextvars
 import copy
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rho_fsm import core, limits
 from rho_fsm._driving import tool_call
 from rho_fsm._driving.model_call import call_model
+from rho_fsm._driving.tool_context import CallContext
 from rho_fsm._loops import running_loop
-from rho_fsm.core import Failure, State, effects, inputs
-from rho_fsm.messages import ToolOutput
-from rho_fsm.runtime._bursts import Bursts
-from rho_fsm.tools import ToolContext
+from rho_fsm.core import State, effects, inputs
+from rho_fsm.runtime._delta_batcher import DeltaBatcher
+from rho_fsm.runtime._host import Host
 
-if TYPE_CHECKING:
-    from rho_fsm.runtime._driver import Driver
-
-CLEANUP_SECONDS = 0.5  # For a cancelled task to let go of what it holds.
 _winding_up: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
 
 
 class Tasks:
-    def __init__(self, driver: "Driver") -> None:
-        self._driver = driver
+    """A task is live until it posts its answer or the state stops awaiting it. In that case it is
+    cancelled, and is given a moment to wind up before the agent counts as settled.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._live: dict[int, tuple[asyncio.Task[None], effects.Effect]] = {}
-        self._tools: dict[int, ToolContext[Any]] = {}
+        self._tools: dict[int, CallContext] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
         self._request_cache: dict[Any, Any] = {}
         self.context = contextvars.Context()  # That of whoever began the run.
-        self.watchers: list[Callable[[effects.Effect], object]] = []  # Told of each start.
-        # Entered around each effect, inside its task. Tracing makes its span current this way.
-        self.scopes: list[Callable[[effects.Effect], contextlib.AbstractContextManager[Any]]] = []
 
     def start(self, effect: effects.Effect) -> None:
-        for watcher in self.watchers:
-            watcher(effect)
-        adapters = self._driver.adapters
-        if isinstance(effect, effects.CheckCall) and adapters.before_tool_call is None:
-            self._driver.answer(tool_call.validate(adapters, effect))
+        adapters = self._host.adapters
+        if isinstance(effect, effects.CheckCall) and not tool_call.needs_hooks(adapters, effect):
+            self._host.post(tool_call.validate(adapters, effect))
             return
         if isinstance(effect, effects.RunTool):
             self._tools[effect.id] = self._tool_context(effect)
         elif isinstance(effect, effects.StopTools):
-            for tool in self._tools.values():
-                tool.stopping = True
+            self.tell_tools_to_stop()
         task = asyncio.create_task(self._carry_out(effect), context=self.context.copy())
         task.add_done_callback(self._ended_unanswered)
         self._live[effect.id] = (task, effect)
+
+    def tell_tools_to_stop(self) -> None:
+        for tool in list(self._tools.values()):
+            tool.stop()
 
     def follow(self, state: State) -> None:
         """Cancel what `state` no longer waits for, and tell the tools what is left to spend."""
@@ -59,14 +56,15 @@ class Tasks:
             return
         for effect_id in self._live.keys() - core.awaited(state):
             if tool := self._tools.pop(effect_id, None):
-                tool.stopping = True
+                tool.stop()
             task, _ = self._live.pop(effect_id)
             if not task.get_loop().is_closed() and task.cancel():
                 for group in (self._cancelled, _winding_up):
                     group.add(task)
                     task.add_done_callback(group.discard)
+        run, policy = state.run, state.setup.policy
         for tool in self._tools.values():
-            tool.budget = state.run.budget(state.setup.policy)
+            tool.limit_to(run.budget(policy), run.tokens_left(policy))
 
     @property
     def winding_up(self) -> bool:
@@ -76,65 +74,66 @@ class Tasks:
         """Wait a little for the cancelled tasks, then abandon those that will not end."""
         loop, cancelled = asyncio.get_running_loop(), list(self._cancelled)
         if here := [task for task in cancelled if task.get_loop() is loop]:
-            await asyncio.wait(here, timeout=CLEANUP_SECONDS)
+            await asyncio.wait(here, timeout=tool_call.CLEANUP_SECONDS)
         self._cancelled.difference_update(cancelled)
 
     async def _carry_out(self, effect: effects.Effect) -> None:
         with contextlib.ExitStack() as stack:
-            for scope in self.scopes:
-                stack.enter_context(scope(effect))
+            for instrument in self._host.instruments:
+                stack.enter_context(instrument.around(self._host, effect))
             outcome = await self._outcome_of(effect)
         if live := self._live.pop(effect.id, None):
             live[0].remove_done_callback(self._ended_unanswered)
             self._tools.pop(effect.id, None)
-            self._driver.answer(outcome)
+            self._host.post(outcome)
 
     async def _outcome_of(self, effect: effects.Effect) -> inputs.Outcome:
-        driver = self._driver
+        host = self._host
         if isinstance(effect, effects.CallModel | effects.Summarize):
-            if reader := driver.reader_behind():
+            if reader := host.reader_behind():
                 await reader
-            session_id, cache = driver.store.session_id, self._request_cache
-            bursts = Bursts(driver, effect.id)
+            deltas, cache = DeltaBatcher(host, effect.id), self._request_cache
             outcome = await call_model(
-                driver.adapters, driver.conversation, effect, bursts.add, session_id, cache
+                host.adapters, host.conversation, effect, deltas, host.session_id, cache
             )
-            bursts.flush()
+            deltas.flush()
             return outcome
         if isinstance(effect, effects.RunTool):
-            return await tool_call.run_tool(driver.adapters, effect, self._tools[effect.id])
+            return await tool_call.run_tool(host.adapters, effect, self._tools[effect.id])
         if isinstance(effect, effects.CheckCall):
-            return await tool_call.check_call(driver.adapters, effect)
+            context = host.adapters.context(host.session_id, host.log, effect.call.id)
+            return await tool_call.check_call(host.adapters, effect, context)
+        assert not isinstance(effect, effects.NextTurn)  # The stepper answers that itself.
         await asyncio.sleep(effect.seconds)
         return inputs.TimerFired(effect.id)
 
     def _ended_unanswered(self, task: "asyncio.Task[None]") -> None:
         """The loop is shutting down, or the user's code raised what is not an `Exception`."""
         error = None if task.cancelled() else task.exception()
-        effect = next((effect for each, effect in self._live.values() if each is task), None)
+        effect = next((e for each, e in list(self._live.values()) if each is task), None)
         if effect is None:
             return
-        del self._live[effect.id]
+        self._live.pop(effect.id, None)
         self._tools.pop(effect.id, None)
         if task.cancelling() or isinstance(error, KeyboardInterrupt):
-            self._driver.answer(inputs.Stop())
+            self._host.loop_is_closing()
         why = "it was cancelled" if error is None else f"it raised {error!r}"
-        self._driver.answer(failed_outcome(effect, why))
+        self._host.post(tool_call.failed_outcome(effect, why))
 
-    def _tool_context(self, effect: effects.RunTool) -> ToolContext[Any]:
-        driver, loop = self._driver, asyncio.get_running_loop()
-
+    def _tool_context(self, effect: effects.RunTool) -> CallContext:
+        host, loop = self._host, asyncio.get_running_loop()
+        context = host.adapters.context(host.session_id, host.log, effect.call.id)
         on_the_way: deque[inputs.ToolProgress] = deque()
 
         def behind() -> bool:
-            return driver.backlogged or len(on_the_way) >= limits.STREAM_BACKLOG
+            return host.backlogged or len(on_the_way) >= limits.STREAM_BACKLOG
 
         def update(partial: Any) -> None:
             # A tool may go on changing one dict, which a reader gets to only later.
             now = copy.copy(partial) if isinstance(partial, dict | list) else partial
             progress = inputs.ToolProgress(effect.id, now)
             if running_loop() is loop:
-                return driver.answer(progress)
+                return host.post(progress)
             # A thread can be held back for a slow reader; the loop must not be.
             while behind() and not context.stopping and not loop.is_closed():
                 time.sleep(0.002)
@@ -142,30 +141,12 @@ class Tasks:
             if effect.id in self._tools:
                 on_the_way.append(progress)
                 with contextlib.suppress(RuntimeError):  # The loop is closed.
-                    loop.call_soon_threadsafe(lambda: driver.answer(on_the_way.popleft()))
+                    loop.call_soon_threadsafe(lambda: host.post(on_the_way.popleft()))
 
         async def caught_up() -> None:
-            if not context.stopping and (reader := driver.reader_behind()):
+            if not context.stopping and (reader := host.reader_behind()):
                 await reader
 
-        context = ToolContext(
-            deps=driver.adapters.deps,
-            call_id=effect.call.id,
-            budget=effect.budget,
-            spend=lambda usage: driver.answer(inputs.ToolSpent(effect.id, usage)),
-            update=update,
-            caught_up=caught_up,
-        )
+        context.update, context.caught_up = update, caught_up
+        context.report_spending_to(lambda usage: host.post(inputs.ToolSpent(effect.id, usage)))
         return context
-
-
-def failed_outcome(effect: effects.Effect, why: str) -> inputs.Outcome:
-    """The answer to an effect that ended without giving one."""
-    if isinstance(effect, effects.RunTool):
-        text = f"This call was interrupted, and its outcome is unknown: {why}."
-        return inputs.ToolFinished(effect.id, ToolOutput(text, is_error=True))
-    if isinstance(effect, effects.CheckCall):
-        return inputs.CallChecked(effect.id, f"This call was blocked. Its check failed: {why}.")
-    if isinstance(effect, effects.CallModel | effects.Summarize):
-        return inputs.ModelFailed(effect.id, Failure("fatal", f"the model call failed: {why}"))
-    return inputs.TimerFired(effect.id)

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rho_fsm._driving.copies import copy_event
 from rho_fsm.codec import from_json
-from rho_fsm.core import State, Step, effects, inputs
-from rho_fsm.entries import Entry
+from rho_fsm.core import LATEST_REVISION, State, Step, effects, inputs
 from rho_fsm.events import Event
-from rho_fsm.runtime import Agent
+from rho_fsm.runtime import Agent, Instrument, SessionView
 from rho_fsm.verify import EventMonitor, Monitor, Violation
 
 
@@ -33,43 +33,44 @@ def assert_valid(events: Iterable[Event | dict[str, Any]], *, partial: bool = Fa
 
 @contextlib.contextmanager
 def monitored(agent: Agent[Any]) -> Iterator[list[Event]]:
-    """Hold an idle agent against all sixteen invariants for the block, and collect its events.
+    """Hold an idle agent against all the invariants for the block, and collect its events.
 
     The first violation is raised at the block's end, when the agent must be idle again.
     """
-    driver = agent._driver
-    monitor = Monitor.of(driver.state.setup, agent.entries)
-    events: list[Event] = []
-    violations: list[Exception] = []
-
-    def observe(before: State, input: inputs.Input, step: Step, now: float) -> None:
-        events.extend(step.events)
-        if isinstance(input, inputs.Load):
-            log: list[Entry] = agent.entries
-            monitor.log = tuple(log)
-        with _collecting(violations):
-            monitor.see(input, step)
-
-    def starts(effect: effects.Effect) -> None:
-        with _collecting(violations):
-            monitor.starts(effect)
-
-    driver.observers += (observe,)
-    driver.tasks.watchers.append(starts)
+    watch = _Watch(Monitor.of(agent.setup, agent.entries, LATEST_REVISION))
+    remove = agent.instrument(watch)
     try:
-        yield events
+        yield watch.events
     finally:
-        driver.observers = tuple(each for each in driver.observers if each is not observe)
-        driver.tasks.watchers.remove(starts)
-        if violations:
-            raise violations[0]
-    monitor.finish()
+        remove()
+        if watch.violations:
+            raise watch.violations[0]
+    watch.monitor.finish()
 
 
-@contextlib.contextmanager
-def _collecting(errors: list[Exception]) -> Iterator[None]:
-    """The driver would log what an observer raises, and go on."""
-    try:
-        yield
-    except Exception as error:
-        errors.append(error)
+class _Watch(Instrument):
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.events: list[Event] = []
+        self.violations: list[Exception] = []
+
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
+        self.events += map(copy_event, step.events)
+        with self._collecting():
+            if isinstance(input, inputs.Load):
+                self.monitor.adopt(list(session.log))
+            self.monitor.see(input, step)
+
+    def starting(self, effect: effects.Effect) -> None:
+        with self._collecting():
+            self.monitor.starts(effect)
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """The driver would log what an instrument raises, and go on."""
+        try:
+            yield
+        except Exception as error:
+            self.violations.append(error)

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import msgspec
+
+from rho_fsm._text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
 from rho_fsm.model import Delta, ProviderError, Reply, Request
@@ -15,6 +18,7 @@ Part: TypeAlias = str | AssistantBlock | Usage | float | BaseException
 Answer: TypeAlias = Part | Reply | Sequence[Part]
 Line: TypeAlias = Answer | Callable[[Request], Answer]
 
+_ARGUMENT_CHARS = 16  # In one delta.
 _pieces = re.compile(r"\s*\S+|\s+").findall
 
 
@@ -58,7 +62,7 @@ class ScriptedProvider:
                 raise ProviderError(f"a script holds texts and call(...), not {part!r}")
             else:
                 blocks.append(block := Text(part) if isinstance(part, str) else part)
-                for delta in _deltas(block):
+                for delta in _deltas(block, sum(isinstance(b, ToolCall) for b in blocks) - 1):
                     yield delta
                     await asyncio.sleep(0)
         yield answer if isinstance(answer, Reply) else Reply(tuple(blocks), usage)
@@ -70,9 +74,13 @@ def _parts(answer: Answer) -> Sequence[Part]:
     return [answer] if isinstance(answer, str) or not isinstance(answer, Sequence) else answer
 
 
-def _deltas(block: AssistantBlock) -> list[Delta]:
+def _deltas(block: AssistantBlock, call_index: int) -> list[Delta]:
     if isinstance(block, Text):
         return [Delta("text", piece) for piece in _pieces(block.text)]
     if isinstance(block, Thinking):
         return [Delta("thinking", piece) for piece in _pieces(block.thinking)]
-    return [Delta("other", block.name)]
+    text = msgspec.json.encode(plain(block.arguments)).decode()
+    starts = range(0, len(text), _ARGUMENT_CHARS)
+    return [
+        Delta("other", text[at : at + _ARGUMENT_CHARS], call_index, block.name) for at in starts
+    ]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from attrs import evolve
 from temporalio import activity
@@ -12,18 +12,29 @@ from temporalio.exceptions import ApplicationError
 
 from rho_fsm._driving import model_call, tool_call
 from rho_fsm._driving.adapters import Adapters
+from rho_fsm._driving.hooks import resolved
+from rho_fsm._driving.screening import check_edits, with_checked_text
+from rho_fsm._driving.tool_call import CLEANUP_SECONDS, failed_outcome
+from rho_fsm._driving.tool_context import CallContext
 from rho_fsm._text import clip, describe
 from rho_fsm.codec import from_json
-from rho_fsm.core import Setup, State, codec, effects, inputs, outline_of
-from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.errors import RhoError, SessionError
+from rho_fsm.core import (
+    LATEST_REVISION,
+    PendingCall,
+    Setup,
+    State,
+    codec,
+    effects,
+    inputs,
+    stored_call,
+)
+from rho_fsm.entries import Entry
+from rho_fsm.errors import RefusedError, RhoError, SessionError
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._relay import Relay
 from rho_fsm.integrations.temporal._sessions import OvertakenError
 from rho_fsm.integrations.temporal._wire import Json
-from rho_fsm.messages import AssistantMessage, ToolOutput, Usage
-from rho_fsm.runtime._tasks import CLEANUP_SECONDS, failed_outcome
-from rho_fsm.tools import ToolContext
+from rho_fsm.messages import ToolOutput
 
 if TYPE_CHECKING:
     from rho_fsm.integrations.temporal._database import Database
@@ -35,21 +46,52 @@ CallEffect = TypeVar("CallEffect", effects.CheckCall, effects.RunTool)
 class Activities:
     def __init__(self, adapters: Adapters, setup: Setup, database: "Database") -> None:
         self._adapters, self._setup, self._database = adapters, setup, database
+        self._toolset = setup.toolset.version
 
     @property
     def all(self) -> list[Callable[..., Any]]:
-        return [self.open, self.append, self.call_model, self.check_call, self.run_tool]
+        return [
+            self.open,
+            self.screen,
+            self.append,
+            self.call_model,
+            self.check_call,
+            self.run_tool,
+        ]
 
     @activity.defn(name=_wire.OPEN)
     async def open(self, request: Json) -> RawValue:
         def read() -> Json:
-            log = session.load_as_writer()
-            changed = request["known"] != [log[-1].id if log else None]
-            state = State(self._setup, outline_of(log if changed else ()))
+            log, rules = session.load_as_writer(), _wire.digest_of_rules(self._setup)
+            current, supported = request.get("revisions", (1, 1))
+            revision = min(supported, LATEST_REVISION)
+            changed = (
+                request["known"] != [log[-1].id if log else None]
+                or request.get("rules", rules) != rules
+                or revision > current
+            )
+            outline = self._adapters.outline_of(log if changed else (), self._toolset)
+            state = State(self._setup, outline, revision=revision, session=request["session"])
             return {"state": codec.dump(state), "changed": changed}
 
         session = self._database.session(request["session"])
         return _wire.payload(await _attend(self._database.call(read)))
+
+    @activity.defn(name=_wire.SCREEN)
+    async def screen(self, request: Json) -> RawValue:
+        async def screened() -> inputs.Command:
+            command: inputs.Command = codec.load(request["input"], inputs.Input)
+            edited = codec.load(request["edited"], list[PendingCall])
+            check_edits(self._adapters.offers[self._toolset].tools, edited)
+            check = self._adapters.check_input
+            if check and isinstance(command, inputs.Prompt | inputs.Steer | inputs.FollowUp):
+                try:
+                    return with_checked_text(command, await resolved(check(command.text)))
+                except Exception as error:  # The client may not have the exception's class.
+                    raise RefusedError(f"the message was refused: {describe(error)}") from None
+            return command
+
+        return _wire.payload(codec.dump(await _attend(screened())))
 
     @activity.defn(name=_wire.APPEND)
     async def append(self, request: Json) -> None:
@@ -61,18 +103,16 @@ class Activities:
     async def call_model(self, request: Json) -> RawValue:
         effect = codec.load(request["effect"], effects.Effect)
         if isinstance(effect, effects.CallModel):
-            effect = evolve(effect, toolset=self._setup.toolset.version)
+            effect = evolve(effect, toolset=self._toolset)
         relay, session_id = Relay(effect.id), request["session"]
+        relay.wants_arguments = self._adapters.policy.stream_tool_calls
         session = self._database.session(session_id)
-
-        def add_delta(kind: Literal["text", "thinking"], text: str) -> None:
-            relay.add(inputs.ModelDelta(effect.id, kind, text))
 
         async def call() -> inputs.Outcome:
             log = await self._database.call(session.load)
             conversation = session.conversation(log, request["entry"])
             return await model_call.call_model(
-                self._adapters, conversation, effect, add_delta, session_id, session.request_cache
+                self._adapters, conversation, effect, relay, session_id, session.request_cache
             )
 
         return await _answer(effect, call(), relay)
@@ -82,32 +122,19 @@ class Activities:
         effect: effects.CheckCall = codec.load(request["effect"], effects.Effect)
 
         async def check() -> inputs.Outcome:
-            return await tool_call.check_call(self._adapters, await self._whole(effect, request))
+            return await tool_call.check_call(self._adapters, *await self._whole(effect, request))
 
         return await _answer(effect, check(), Relay(effect.id))
 
     @activity.defn(name=_wire.RUN_TOOL)
     async def run_tool(self, request: Json) -> RawValue:
         effect: effects.RunTool = codec.load(request["effect"], effects.Effect)
-        relay = Relay(effect.id)
-
-        def spend(usage: Usage) -> None:
-            relay.add(inputs.ToolSpent(effect.id, usage))
-            if context.budget is not None:
-                context.budget = max(context.budget - (usage.cost or 0.0), 0.0)
-
-        context: ToolContext[Any] = ToolContext(
-            deps=self._adapters.deps,
-            call_id=effect.call.id,
-            budget=effect.budget,
-            spend=spend,
-            update=lambda partial: relay.add(inputs.ToolProgress(effect.id, partial)),
-            caught_up=relay.caught_up,
-        )
+        relay, context = Relay(effect.id), None
 
         async def run() -> inputs.Outcome:
+            nonlocal context
             try:
-                whole = await self._whole(effect, request)
+                whole, context = await self._whole(effect, request)
                 if not await self._may_run(effect.call.name):
                     return failed_outcome(effect, _wire.WORKER_LOST)
             except SessionError as error:
@@ -115,10 +142,15 @@ class Activities:
                     raise
                 output = ToolOutput(f"This call was not run: {error}", is_error=True)
                 return inputs.ToolFinished(effect.id, output)
+            context.update = lambda partial: relay.add(inputs.ToolProgress(effect.id, partial))
+            context.caught_up = relay.caught_up
+            context.report_spending_to(lambda usage: relay.add(inputs.ToolSpent(effect.id, usage)))
             return await tool_call.run_tool(self._adapters, whole, context)
 
         def wind_up() -> float:
-            context.stopping = True
+            if context is None:  # The tool has not begun, so it needs no grace.
+                return 0
+            context.stop()
             return self._adapters.policy.stop_grace
 
         return await _answer(effect, run(), relay, wind_up)
@@ -130,14 +162,13 @@ class Activities:
             return True
         return await self._database.claim(f"{info.workflow_run_id}/{info.activity_id}")
 
-    async def _whole(self, effect: CallEffect, request: Json) -> CallEffect:
-        """The effect with its call's arguments, and for this worker's tools."""
+    async def _whole(self, effect: CallEffect, request: Json) -> tuple[CallEffect, CallContext]:
+        """The effect with its call's arguments and for this worker's tools, and its context."""
         session = self._database.session(request["session"])
         log = await self._database.call(session.load)
-        reply = log[session.index_of(log, request["entry"])]
-        assert isinstance(reply, MessageEntry) and isinstance(reply.message, AssistantMessage)
-        call = next(call for call in reply.message.calls if call.id == effect.call.id)
-        return evolve(effect, call=call, toolset=self._setup.toolset.version)
+        call = stored_call(log[session.index_of(log, request["entry"]) :], effect.call.id)
+        context = self._adapters.context(request["session"], log, call.id)
+        return evolve(effect, call=call, toolset=self._toolset), context
 
 
 def _no_grace() -> float:
@@ -187,7 +218,7 @@ async def _attend(work: Coroutine[Any, Any, T], wind_up: Callable[[], float] = _
         raise ApplicationError(
             clip(str(error) if isinstance(error, RhoError) else describe(error), 2000),
             type=type(error).__name__,
-            non_retryable=isinstance(error, OvertakenError),
+            non_retryable=isinstance(error, OvertakenError | RefusedError),
         )
     return task.result()
 

@@ -2,31 +2,30 @@
 
 import asyncio
 import contextlib
-import functools
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from temporalio.client import Client
 
+from rho_fsm._attachments import FileSource
+from rho_fsm._driving import arguments as given
 from rho_fsm._driving.arguments import (
-    as_optional_text,
-    as_prompt,
-    as_resume,
-    as_text,
-    check_subscriber,
+    Answer,
 )
+from rho_fsm._driving.job import EventStream, Job
+from rho_fsm._driving.result import OutputType
+from rho_fsm._driving.subscribers import Subscriber
 from rho_fsm.core import inputs
+from rho_fsm.core.inputs import OnPending
 from rho_fsm.errors import ConfigError, RefusedError
-from rho_fsm.events import Compaction, CompactionSkipped, Event
+from rho_fsm.events import Compaction, CompactionSkipped
 from rho_fsm.integrations.temporal import _wire
-from rho_fsm.integrations.temporal._follower import Follower, Job
+from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
-from rho_fsm.messages import ImageSource
+from rho_fsm.messages import ImageSource, ToolOutput
 from rho_fsm.runtime import Result
-from rho_fsm.runtime._driver import Subscriber
-from rho_fsm.tools import output_tool
 
 
 @contextlib.asynccontextmanager
@@ -48,14 +47,14 @@ async def connect(
         session = str(uuid.uuid4() if session_id is None else uuid.UUID(str(session_id)))
     except ValueError:
         raise ConfigError(f"a session on Temporal is named by a UUID, not {session_id!r}") from None
-    read_output = dict if output is None else output_tool(output)[1]
+    output_type = OutputType.of(output)
     link = Link(await client_for(temporal), session, task_queue, timeout)
     status = await link.open()
     if after is not None and not 0 <= after <= status["end"]:
         raise ConfigError(f"after={after} is no position of this workflow, now at {status['end']}")
     follower = Follower(link, session, status, after)
     try:
-        yield RemoteAgent(follower, read_output)
+        yield RemoteAgent(follower, output_type)
     finally:
         await follower.close()
 
@@ -67,8 +66,8 @@ class RemoteAgent:
     Awaiting it waits until it is carried out, and raises `RefusedError` if it cannot be.
     """
 
-    def __init__(self, follower: Follower, read_output: Callable[[dict[str, Any]], Any]) -> None:
-        self._follower, self._read_output = follower, read_output
+    def __init__(self, follower: Follower, read_output: OutputType | None) -> None:
+        self._follower, self._output = follower, read_output
 
     def __repr__(self) -> str:
         return f"<RemoteAgent {self.session_id}>"
@@ -83,24 +82,44 @@ class RemoteAgent:
         return self._follower.told
 
     async def run(
-        self, text: str, *, images: Iterable[ImageSource] = (), wait_for_approval: bool = False
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = False,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
     ) -> Result[Any]:
         """Run until the session is idle. Raises `RunError` if the run ends in an error."""
-        return await self._run(as_prompt(text, images), wait_for_approval)
+        return await self._run(given.as_prompt(text, images, files, on_pending), wait_for_approval)
 
     async def resume(
-        self, approvals: Mapping[str, bool] | None = None, *, wait_for_approval: bool = False
+        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
     ) -> Result[Any]:
         """Go on with a session that was paused, stopped or cut short."""
-        return await self._run(as_resume(approvals), wait_for_approval)
+        return await self._run(given.as_resume(approvals), wait_for_approval)
 
-    def stream(self, text: str, *, images: Iterable[ImageSource] = ()) -> "EventStream":
-        """A run as its events, failures among them. It waits at approvals; leaving it stops it."""
-        return EventStream(self._follower, as_prompt(text, images))
+    def stream(
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = True,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
+    ) -> EventStream[Any]:
+        """A run as its events, failures among them. Leaving the stream stops the run."""
+        return self._stream(given.as_prompt(text, images, files, on_pending), wait_for_approval)
+
+    def stream_resume(
+        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
+    ) -> EventStream[Any]:
+        """`resume` as its events."""
+        return self._stream(given.as_resume(approvals), wait_for_approval)
 
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
-        job = Job()
-        await self._complete(inputs.Compact(as_optional_text(instructions, "instructions")), job)
+        command = inputs.Compact(given.as_optional_text(instructions, "instructions"))
+        await self._complete(command, job := Job())
         assert job.compaction is not None
         return job.compaction
 
@@ -112,30 +131,24 @@ class RemoteAgent:
         """Wait until the session is idle, and give the result of its last run, whoever began it."""
         await self.wait()
         job = self._follower.latest
-        if job is None or job.tally.end is None:
+        if job is None or job.builder.end is None:
             raise RefusedError("there is no run to join: this client has seen none")
-        return job.tally.result(job.usage, self._read_output)
+        return job.builder.result(self._output)
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
-        check_subscriber(subscriber)
-        follower, own = self._follower, functools.partial(subscriber)
-
-        def unsubscribe() -> None:
-            follower.subscribers = tuple(each for each in follower.subscribers if each is not own)
-
-        follower.subscribers += (own,)
-        follower.start()
+        unsubscribe = self._follower.subscribers.add(subscriber)
+        self._follower.start()
         return unsubscribe
 
     def steer(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Steer(as_text(text)))
+        return self._follower.command(inputs.Steer(given.as_text(text)))
 
     def follow_up(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.FollowUp(as_text(text)))
+        return self._follower.command(inputs.FollowUp(given.as_text(text)))
 
     def notify(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Notify(as_text(text)))
+        return self._follower.command(inputs.Notify(given.as_text(text)))
 
     def stop(self, after_turn: bool = False) -> Awaitable[None]:
         return self._follower.command(inputs.Stop(bool(after_turn)))
@@ -143,68 +156,32 @@ class RemoteAgent:
     def pause(self) -> Awaitable[None]:
         return self._follower.command(inputs.Pause())
 
-    def approve(self, call_id: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Approve(call_id))
+    def approve(
+        self, call_id: str, arguments: Mapping[str, Any] | None = None, by: str | None = None
+    ) -> Awaitable[None]:
+        return self._follower.command(given.as_approve(call_id, arguments, by))
 
-    def deny(self, call_id: str, reason: str = "") -> Awaitable[None]:
-        return self._follower.command(inputs.Deny(call_id, as_text(reason or "", "reason")))
+    def deny(self, call_id: str, reason: str = "", by: str | None = None) -> Awaitable[None]:
+        return self._follower.command(given.as_deny(call_id, reason, by))
+
+    def give_result(self, call_id: str, output: ToolOutput) -> Awaitable[None]:
+        return self._follower.command(given.as_result(call_id, output))
+
+    def resolve(self, call_id: str, happened: bool = True) -> Awaitable[None]:
+        return self._follower.command(given.as_resolve(call_id, happened))
+
+    def _stream(self, command: inputs.Command, wait_for_approval: bool) -> EventStream[Any]:
+        job = Job(pauses=not wait_for_approval, read=True)
+        return EventStream(self._follower, command, job, self._output)
 
     async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Any]:
-        job = Job(pauses=not wait_for_approval)
-        await self._complete(command, job)
-        return job.tally.result(job.usage, self._read_output)
+        await self._complete(command, job := Job(pauses=not wait_for_approval))
+        return job.builder.result(self._output)
 
     async def _complete(self, command: inputs.Command, job: Job) -> None:
-        await _begin(self._follower, command, job)
+        await self._follower.begin(command, job)
         try:
-            await self._follower.until(lambda: job.over)
+            await self._follower.finish(job)
         except asyncio.CancelledError:
-            await _abandon(self._follower, job)
+            await self._follower.abandon(job)
             raise
-        if job.error:
-            raise job.error
-
-
-class EventStream:
-    """One run's events. The run begins at the first read, and stops if the stream is dropped."""
-
-    def __init__(self, follower: Follower, command: inputs.Command) -> None:
-        self._follower, self._job = follower, Job(read=True)
-        self._command: inputs.Command | None = command
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        job, command, self._command = self._job, self._command, None
-        if command:
-            await _begin(self._follower, command, job)
-        try:
-            await self._follower.until(lambda: job.unread or job.over or job.abandoned)
-        except asyncio.CancelledError:
-            await self.aclose()
-            raise
-        if job.unread:
-            return job.unread.popleft()
-        error, job.error = job.error, None
-        raise error or StopAsyncIteration
-
-    async def aclose(self) -> None:
-        """Stop the run, if it is still going, and wait for its end."""
-        self._command = None
-        await _abandon(self._follower, self._job)
-
-    def __del__(self) -> None:
-        self._follower.abandon(self._job)
-
-
-async def _begin(follower: Follower, command: inputs.Command, job: Job) -> None:
-    await follower.until(lambda: not any(each.abandoned for each in follower.jobs.values()))
-    follower.begin(command, job)
-
-
-async def _abandon(follower: Follower, job: Job) -> None:
-    follower.abandon(job)
-    with contextlib.suppress(TimeoutError):  # With no worker, the stop waits in the history.
-        ending = follower.until(lambda: job.over or job.id is None)
-        await asyncio.wait_for(ending, follower.link.patience)

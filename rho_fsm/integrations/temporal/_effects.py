@@ -11,10 +11,10 @@ from temporalio import exceptions, workflow
 from temporalio.common import RetryPolicy
 
 from rho_fsm import core
+from rho_fsm._driving.tool_call import failed_outcome
 from rho_fsm.core import Failure, State, codec, effects, inputs
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Json
-from rho_fsm.runtime._tasks import failed_outcome
 
 SILENCE = timedelta(seconds=15)  # After which a worker counts as lost.
 _NO_LIMIT = timedelta(days=365)  # Temporal wants one. Tools and the policy have their own.
@@ -55,7 +55,8 @@ class Effects:
             live = _Live(effect, asyncio.create_task(workflow.sleep(grace)))
         elif isinstance(effect, effects.CallModel | effects.Summarize):
             live = self._activity(_wire.CALL_MODEL, effect, effect.leaf)
-        else:  # The activity finds the arguments in the stored reply.
+        else:  # The activity finds the arguments in the log.
+            assert not isinstance(effect, effects.NextTurn)  # The stepper answers that itself.
             assert state.turn.reply is not None
             bare = evolve(effect, call=evolve(effect.call, arguments={}, signature=None))
             name = _wire.CHECK_CALL if isinstance(effect, effects.CheckCall) else _wire.RUN_TOOL

@@ -3,52 +3,29 @@
 import asyncio
 import contextlib
 import itertools
-import logging
-from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
 from rho_fsm import errors
-from rho_fsm._driving.result import ResultBuilder
+from rho_fsm._driving.job import Job
+from rho_fsm._driving.subscribers import Subscribers
 from rho_fsm.codec import from_json
-from rho_fsm.core import codec, inputs
+from rho_fsm.core import PendingCall, codec, inputs
 from rho_fsm.entries import Entry
-from rho_fsm.events import Compaction, CompactionSkipped, Event
+from rho_fsm.events import Event
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._wire import Json
-from rho_fsm.messages import NO_USAGE, Usage
-from rho_fsm.runtime._driver import Subscriber
-
-_log = logging.getLogger("rho_fsm")
-
-
-class Job:
-    """A run or a compaction, whoever began it."""
-
-    def __init__(self, *, pauses: bool = False, read: bool = False) -> None:
-        self.id: str | None = None  # Of the command that began it.
-        self.pauses = pauses  # At an approval that no subscriber answered on the spot.
-        self.unread: deque[Event] | None = deque() if read else None
-        self.tally, self.usage = ResultBuilder(), NO_USAGE
-        self.compaction: Compaction | CompactionSkipped | None = None
-        self.error: BaseException | None = None
-        self.sent = self.over = self.abandoned = False
-
-    def see(self, event: Event) -> None:
-        self.tally.see(event)
-        if self.compaction is None and isinstance(event, Compaction | CompactionSkipped):
-            self.compaction = event
-        if self.unread is not None:
-            self.unread.append(event)
-
-    def end(self, error: BaseException | None) -> None:
-        self.over, self.error = True, error
+from rho_fsm.messages import Usage
 
 
 class Follower:
+    """It has read the feed up to `read`, and told subscribers up to `told`. `latest` is the job
+    that the feed last began, whoever asked for it. After `_failure` it takes no more commands.
+    """
+
     def __init__(self, link: Link, session_id: str, status: Json, after: int | None) -> None:
         self.link, self.session_id = link, session_id
-        self.subscribers: tuple[Subscriber, ...] = ()
+        self.subscribers = Subscribers()
         self.latest: Job | None = None
         self.jobs: dict[str, Job] = {}  # Our own, until they are over.
         start: int = status["end" if status["idle"] and after is None else "job"]
@@ -56,6 +33,8 @@ class Follower:
         # A result needs all of a run's records, even those that subscribers have had.
         self.read = min(self.told, start)
 
+        self._latest_id = ""
+        self._sent_jobs: set[str] = set()
         self._serials = itertools.count(1)
         self._outbox: asyncio.Queue[tuple[int, Json, Job | None]] = asyncio.Queue()
         self._answers: dict[str, asyncio.Future[None]] = {}
@@ -85,17 +64,29 @@ class Follower:
         self._answers[self._post(command, {})] = answer
         return answer
 
-    def begin(self, command: inputs.Command, job: Job) -> None:
-        job.id = self._post(command, {}, job)
-        self.jobs[job.id] = job
+    # As a `JobRunner`
 
-    def abandon(self, job: Job) -> None:
-        job.abandoned, job.unread = True, None
-        if job.id and not job.over:
-            if job.sent:
-                self._post(inputs.Stop(), {"job": job.id})
+    async def begin(self, command: inputs.Command, job: Job) -> None:
+        await self.until(lambda: not any(each.abandoned for each in self.jobs.values()))
+        self.jobs[self._post(command, {}, job)] = job
+
+    async def finish(self, job: Job) -> None:
+        await self.until(lambda: job.over)
+        if job.error:
+            raise job.error
+
+    async def abandon(self, job: Job) -> None:
+        self.drop(job)
+        with contextlib.suppress(TimeoutError):  # With no worker, the stop waits in the history.
+            await asyncio.wait_for(self.until(lambda: job.over), self.link.patience)
+
+    def drop(self, job: Job) -> None:
+        job.stop_reading()
+        for job_id in [key for key, each in self.jobs.items() if each is job]:
+            if job_id in self._sent_jobs:
+                self._post(inputs.Stop(), {"job": job_id})
             else:
-                self._settle(job.id, errors.RefusedError("it was cancelled"))
+                self._settle(job_id, errors.RefusedError("it was cancelled"))
 
     async def until(self, condition: Callable[[], object]) -> None:
         self.start()
@@ -126,15 +117,16 @@ class Follower:
 
     async def _send(self) -> None:
         while True:
-            serial, letter, job = await self._outbox.get()
+            serial, message, job = await self._outbox.get()
+            command_id = f"{self.link.name}:{serial}"
             try:
                 if job and not job.over:
                     await self.link.ask_for_worker()  # Once it is sent, there is no giving up.
-                    job.sent = not job.over
-                if job is None or job.sent:
-                    await self.link.send(serial, letter)
+                    self._sent_jobs |= set() if job.over else {command_id}
+                if job is None or command_id in self._sent_jobs:
+                    await self.link.send(serial, message)
             except errors.RhoError as error:
-                self._settle(f"{self.link.name}:{serial}", error)
+                self._settle(command_id, error)
             finally:
                 self._outbox.task_done()
 
@@ -151,12 +143,9 @@ class Follower:
 
     def _see(self, event: Event, is_news: bool) -> None:
         if self.latest and not self.latest.over:
-            self.latest.see(event)
-        for subscriber in self.subscribers if is_news else ():
-            try:
-                subscriber(self.session_id, event)
-            except Exception:
-                _log.exception("a subscriber failed; the run goes on")
+            self.latest.see([event])
+        if is_news:
+            self.subscribers.tell(self.session_id, [event], self._fail)
 
     def _note(self, kind: str, value: Any) -> None:
         job = self.latest if self.latest and not self.latest.over else None
@@ -164,20 +153,24 @@ class Follower:
             self._settle(value["id"], _error(value["error"]))
         elif kind == "begin":
             self.latest = self.jobs.get(value["id"]) or Job()
-            self.latest.id, self.latest.tally = value["id"], ResultBuilder(value["output_tool"])
+            self._latest_id, self.latest.builder.output_tool = value["id"], value["output_tool"]
         elif job and kind == "entry":
-            job.tally.entries.append(cast(Entry, from_json(value)))
+            job.builder.entries.append(cast(Entry, from_json(value)))
         elif job and kind == "blocked" and job.pauses:
             # It follows any answer that a subscriber has just given, which makes it void.
             self._post(inputs.Pause(), {"blocked_at": value})
         elif job and kind == "end":
             *counts, cost_parts = value["usage"]
-            job.usage = Usage(*counts, tuple(cost_parts))  # type: ignore[call-arg]
+            job.builder.usage = Usage(*counts, tuple(cost_parts))  # type: ignore[call-arg]
+            if "pending" in value:
+                job.builder.pending = codec.load(value["pending"], list[PendingCall])
             job.end(_error(value["error"]))
-            self.jobs.pop(job.id or "", None)
+            self.jobs.pop(self._latest_id, None)
+            self._sent_jobs.discard(self._latest_id)
 
     def _settle(self, command_id: str, error: BaseException | None) -> None:
         if error and (job := self.jobs.pop(command_id, None)):
+            self._sent_jobs.discard(command_id)
             job.end(error)
         if (answer := self._answers.pop(command_id, None)) and not answer.done():
             answer.set_exception(error) if error else answer.set_result(None)

@@ -76,10 +76,10 @@ class Link:
     async def status(self) -> Json:
         return (await self._read(None, 0, None))[0]
 
-    async def send(self, serial: int, letter: Json) -> None:
-        text = _wire.encode(letter)
+    async def send(self, serial: int, message: Json) -> None:
+        text = _wire.encode(message)
         if len(text) > PIECE_BYTES:
-            used = (await self._insist(self._handle.describe)).raw_info.history_size_bytes
+            used = (await self._retry(self._handle.describe)).raw_info.history_size_bytes
             if len(text) * 1.01 > (room := _HISTORY_ROOM - used):
                 raise RefusedError(
                     f"the message takes {len(text):,} bytes, and the session's workflow has room "
@@ -89,7 +89,7 @@ class Link:
             end = start + PIECE_BYTES
             place = {"client": self.name, "serial": serial, "index": index}
             piece = place | {"text": text[start:end], "more": end < len(text)}
-            await self._insist(self._handle.signal, _wire.COMMAND, piece)
+            await self._retry(self._handle.signal, _wire.COMMAND, piece)
 
     async def records(self, position: int) -> AsyncGenerator[tuple[str, Any], None]:
         """The feed from `position` on, for as long as the workflow lasts."""
@@ -135,7 +135,7 @@ class Link:
         self, position: int | None, skip: int, run_id: str | None
     ) -> tuple[Json, bytes]:
         handle = self._client.get_workflow_handle(self._handle.id, run_id=run_id)
-        page: bytes = await self._insist(lambda: handle.query(_wire.READ, args=[position, skip]))
+        page: bytes = await self._retry(lambda: handle.query(_wire.READ, args=[position, skip]))
         line, _, text = page.partition(b"\n")
         head = json.loads(line)
         self._chain = self._chain or head["chain"]
@@ -143,7 +143,7 @@ class Link:
             raise self._gone()
         return head, text
 
-    async def _insist(self, call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    async def _retry(self, call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         while True:
             try:
                 # A query fails while a worker cannot replay, as when its database is away.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from typing import Literal
 
 from temporalio import activity
 from temporalio.service import RPCError
@@ -22,6 +23,18 @@ class Relay:
         self._effect_id, self._info = effect_id, activity.info()
         self._unsent: list[Json] = []
         self._sent = 0
+        self.wants_arguments = False
+
+    # As the listener of a model call
+
+    def delta(self, kind: Literal["text", "thinking"], text: str) -> None:
+        self.add(inputs.ModelDelta(self._effect_id, kind, text))
+
+    def arguments(self, index: int, name: str, text: str) -> None:
+        self.add(inputs.ArgumentsDelta(self._effect_id, index, name, text))
+
+    def failed(self, error: BaseException) -> None:
+        """An exception cannot reach a client, which gets its text in the run's error."""
 
     def add(self, progress: inputs.Progress) -> None:
         """From any thread."""

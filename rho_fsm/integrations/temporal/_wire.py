@@ -1,10 +1,13 @@
 """What clients, workflows and activities agree on. Stored histories hold these names."""
 
+import hashlib
 import json
 from typing import Any, Final, TypeAlias
 
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
+
+from rho_fsm.core import Setup, codec
 
 Json: TypeAlias = dict[str, Any]
 
@@ -16,6 +19,7 @@ PROGRESS: Final = "progress"  # A signal from an activity.
 READ: Final = "read"  # A query.
 
 OPEN: Final = "rho-fsm.open"
+SCREEN: Final = "rho-fsm.screen"
 APPEND: Final = "rho-fsm.append"
 CALL_MODEL: Final = "rho-fsm.call_model"
 CHECK_CALL: Final = "rho-fsm.check_call"
@@ -39,6 +43,11 @@ def workflow_id(session_id: str) -> str:
 def fullness(events: int, size: int) -> float:
     """A history's measure, on which 1 is the point to continue as new."""
     return max(events / HISTORY_EVENTS, size / HISTORY_BYTES)
+
+
+def digest_of_rules(setup: Setup) -> str:
+    """If the workers' rules are not the workflow's, the log has to be folded again."""
+    return hashlib.sha256(encode(list(map(codec.dump, setup.rules))).encode()).hexdigest()[:16]
 
 
 def encode(data: Any) -> str:

@@ -54,7 +54,7 @@ async def serve(
     converter = config["data_converter"]
     codec = LargePayloads(database, converter.payload_codec)
     config["data_converter"] = dataclasses.replace(converter, payload_codec=codec)
-    activities = Activities(agent._driver.adapters, agent._driver.state.setup, database)
+    activities = Activities(agent.adapters, agent.setup, database)
     async with (
         database.opened(),
         Worker(

@@ -1,62 +1,80 @@
-"""The Temporal driver: one workflow a session. It steps inputs one at a time, and carries out each
-step in order: store the entries, tell the events, start the effects.
+"""The Temporal driver: one workflow a session. It carries out the stepper's actions as activities
+and timers, and publishes each step in a feed that clients read.
 
-Stored histories are replayed through this code and the core. A change to which activities or
-timers start, or in what order, needs `workflow.patched`.
+Stored histories are replayed through this code and the core. A change here to which activities or
+timers start, or in what order, needs `workflow.patched`. A change in the core needs a revision.
 """
 
 import asyncio
 import json
-from collections import deque
 from datetime import timedelta
 from typing import Any
 
-from attrs import astuple, evolve
+from attrs import astuple
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from rho_fsm import core
+from rho_fsm import core, stepper
 from rho_fsm.codec import to_json
-from rho_fsm.core import State, Step, codec, effects, inputs
-from rho_fsm.errors import FormatError, RefusedError, RhoError, SessionError, SessionLockedError
+from rho_fsm.core import LATEST_REVISION, ModelInfo, Setup, State, codec, effects, inputs
+from rho_fsm.errors import FormatError, RefusedError, SessionError, SessionLockedError
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._effects import SILENCE, Effects, explain
 from rho_fsm.integrations.temporal._feed import Feed
 from rho_fsm.integrations.temporal._mailbox import Mailbox
 from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.stepper import Posted, Stepper
 
-_WRITE = inputs.Opening | inputs.Notify
-_FROM_CLIENTS = _WRITE | inputs.Stop | inputs.Pause | inputs.Approve | inputs.Deny
+_FROM_CLIENTS = (
+    inputs.Opening
+    | inputs.Notify
+    | inputs.Stop
+    | inputs.Pause
+    | inputs.Approve
+    | inputs.Deny
+    | inputs.GiveResult
+    | inputs.Resolve
+)
+_PLACEHOLDER = State(Setup(ModelInfo("", "")))  # Until a worker has said which agent it serves.
 
 _FEED_BYTES = 8 * 2**20  # Payloads kept in the database fill the feed, but not the history.
 _OVERFULL = 10  # A history this full starts no more activities, so that those under way can end.
 # Temporal fails a workflow task that computes for 2 s, so work is counted: a delta is 1.
 _WORK_AT_ONCE = 5_000
 _STEP_WORK = 25
-_STORE_ATTEMPTS = {_wire.OPEN: 4, _wire.APPEND: 10}  # Ten outlast a lost worker's lock.
+# Ten attempts take longer than PostgreSQL needs to free a dead worker's lock.
+_ATTEMPTS = {_wire.OPEN: 4, _wire.SCREEN: 4, _wire.APPEND: 10}
+_ERRORS = {each.__name__: each for each in (SessionLockedError, RefusedError)}
 
 
 # The sandbox would import the core afresh for each session, to guard what is pure already.
 @workflow.defn(name=_wire.WORKFLOW, sandboxed=False)
 class SessionWorkflow:
-    """Public so that it can be given to Temporal's `Replayer`."""
+    """Public so that it can be given to Temporal's `Replayer`.
+
+    Each input is posted with the JSON message that it came in. A client's message has an `id`,
+    and gets an answer in the feed. `_job` is the latest run or compaction, and `_blocked_at` the
+    place in the feed at which it came to wait for an approval, for as long as it does.
+    """
 
     @workflow.init
     def __init__(self, start: Json) -> None:
         self._session_id: str = start["session"]
-        # There is none until a worker has said which agent it serves.
-        self._state: State | None = start.get("state") and codec.load(start["state"], State)
+        state = codec.load(start["state"], State) if start.get("state") else _PLACEHOLDER
+        self._stepper = Stepper(state, lambda: workflow.time_ns() // 1_000_000)
+        self._stepper.needs_setup = state is _PLACEHOLDER
+        self._stepper.unstarted += [
+            codec.load(e, effects.Effect) for e in start.get("unstarted", ())
+        ]
+        for message in start.get("inbox", ()):
+            self._post(message)
         self._stale: bool = start.get("stale", True)  # The log may not be as the state has it.
-        self._inbox: deque[Json] = deque(start.get("inbox", ()))
-        self._unstarted: deque[effects.Effect] = deque(
-            codec.load(each, effects.Effect) for each in start.get("unstarted", ())
-        )
-        self._job: Json = start.get("job", {"id": None, "position": 0})  # The latest.
+        self._job: Json = start.get("job", {"id": None, "position": 0})
         self._blocked_at: int | None = start.get("blocked_at")
         self._feed = Feed(start.get("feed", {}))
         self._mailbox = Mailbox(start.get("mailbox", []))
-        self._effects = Effects(self._session_id, lambda data: self._inbox.append({"input": data}))
+        self._effects = Effects(self._session_id, lambda data: self._post({"input": data}))
         self._cancelled = False
         self._work = (0, 0)  # A workflow task, by the history's length, and the work done in it.
 
@@ -67,7 +85,7 @@ class SessionWorkflow:
             await asyncio.shield(driving)
         except asyncio.CancelledError:
             self._cancelled = True
-            self._inbox.append({"input": codec.dump(inputs.Stop())})
+            self._stepper.post(inputs.Stop())
             await driving
             raise
         workflow.continue_as_new(_wire.payload(self._carry()))
@@ -76,9 +94,7 @@ class SessionWorkflow:
     def command(self, piece: Json) -> None:
         try:
             if (text := self._mailbox.receive(piece)) is not None:
-                self._inbox.append(
-                    {**json.loads(text), "id": f"{piece['client']}:{piece['serial']}"}
-                )
+                self._post({**json.loads(text), "id": f"{piece['client']}:{piece['serial']}"})
         except (KeyError, TypeError, ValueError):  # Raising would fail every later task too.
             workflow.logger.warning("a signal that is not a command was ignored")
 
@@ -94,34 +110,42 @@ class SessionWorkflow:
             "end": self._feed.end,
             "job": self._job["position"],
             "idle": self._idle,
-            "settled": self._idle and not any("id" in letter for letter in self._inbox),
+            "settled": self._idle and not any(_id(each.sender) for each in self._stepper.inbox),
             "chain": workflow.info().first_execution_run_id,
         }
         return f"{_wire.encode(head)}\n{text}".encode()
 
     @property
     def _idle(self) -> bool:
-        return self._state is None or self._state.phase == "idle"
+        return self._stepper.state.phase == "idle"
+
+    def _post(self, message: Json) -> None:
+        try:
+            input = codec.load(message.get("input"), inputs.Input)
+            if "id" in message and not isinstance(input, _FROM_CLIENTS):
+                raise FormatError(f"{type(input).__name__} is not a command that a client may give")
+        except FormatError as error:
+            input, message = None, {**message, "fault": str(error)}
+        self._stepper.inbox.append(Posted(input, message, text_checked=False))
 
     async def _drive(self) -> None:
         """Returns when it is time to continue as new or, if cancelled, to end."""
+        inbox = self._stepper.inbox
         while not self._may_leave():
-            if self._inbox:
-                work = await self._take(self._inbox[0])
-                self._inbox.popleft()
-                await self._pace(work)
-            elif self._may_start_next():
-                self._start(self._unstarted.popleft())
+            if inbox:
+                is_progress = isinstance(inbox[0].input, inputs.Progress)
+                await self._take_one()
+                await self._pace(1 if is_progress else _STEP_WORK)
+            elif self._may_start_more() and (action := self._stepper.next()):
+                if isinstance(action, stepper.Start):
+                    self._effects.start(action.effect, self._stepper.state)
                 await self._pace(_STEP_WORK)
             else:
-                if self._blocked_at is None and self._blocked:
+                # Subscribers are in the clients, so a client says whether to pause.
+                if self._blocked_at is None and core.blocked_on_approval(self._stepper.state):
                     self._blocked_at = self._feed.end
                     self._feed.add("blocked", self._blocked_at)
-                await workflow.wait_condition(lambda: bool(self._inbox))
-
-    @property
-    def _blocked(self) -> bool:
-        return self._state is not None and core.blocked_on_approval(self._state)
+                await workflow.wait_condition(lambda: bool(inbox))
 
     def _fullness(self) -> float:
         info = workflow.info()
@@ -135,18 +159,9 @@ class SessionWorkflow:
             return False
         return self._fullness() >= 1 or self._feed.size >= _FEED_BYTES
 
-    def _may_start_next(self) -> bool:
-        if not self._unstarted:
-            return False
-        assert self._state is not None
-        return self._cancelled or self._state.run.stop == "now" or self._fullness() < _OVERFULL
-
-    def _start(self, effect: effects.Effect) -> None:
-        assert self._state is not None
-        if core.may_start(self._state, effect):
-            self._effects.start(effect, self._state)
-        else:
-            self._inbox.append({"input": codec.dump(inputs.NotStarted(effect.id))})
+    def _may_start_more(self) -> bool:
+        stopping = self._cancelled or self._stepper.state.run.stop == "now"
+        return stopping or self._fullness() < _OVERFULL
 
     async def _pace(self, work: int) -> None:
         task = workflow.info().get_current_history_length()
@@ -154,87 +169,97 @@ class SessionWorkflow:
         if self._work[1] >= _WORK_AT_ONCE:
             await workflow.sleep(0.001)
 
-    async def _take(self, letter: Json) -> int:
-        """Step one input, and answer the client that sent it, if any. Returns the work done."""
-        if "id" in letter:
-            error = None
-            try:
-                await self._obey(letter)
-            except RhoError as refusal:
-                error = _as_json(refusal)
-            self._feed.add("answer", {"id": letter["id"], "error": error})
-        elif self._state is not None:
-            input = codec.load(letter["input"], inputs.Input)
-            if isinstance(input, inputs.Progress):
-                self._commit(core.step(self._state, input))
-                return 1
-            await self._step(input)
-        return _STEP_WORK
-
-    async def _obey(self, letter: Json) -> None:
-        command = codec.load(letter.get("input"), inputs.Input)
-        if not isinstance(command, _FROM_CLIENTS):
-            raise FormatError(f"{type(command).__name__} is not a command that a client may give")
+    async def _take_one(self) -> None:
+        """Carry out the stepper's actions until the input at the head has left the inbox."""
+        message = self._stepper.inbox[0].sender or {}
         # A client's stop or pause may be meant for one job, or one wait, that is over by now.
-        meant_for = letter.get("job", self._job["id"]), letter.get("blocked_at", self._blocked_at)
-        if meant_for != (self._job["id"], self._blocked_at):
-            return
-        if self._state is None or (self._idle and isinstance(command, _WRITE)):
-            await self._open()
-        assert self._state is not None
-        if why := core.refusal(self._state, command):
-            raise RefusedError(why)
-        begins = self._idle and isinstance(command, inputs.Opening)
-        await self._step(command, job=letter["id"] if begins else None)
+        now = {"job": self._job["id"], "blocked_at": self._blocked_at}
+        if "fault" in message:
+            self._stepper.reject(FormatError(message["fault"]))
+        elif any(message.get(key, value) != value for key, value in now.items()):
+            self._stepper.reject(None)
+        while True:
+            match self._stepper.next():
+                case stepper.Open():
+                    await self._open()
+                case stepper.Screen(command, edited):
+                    await self._screen(command, edited)
+                case stepper.Write(entries):
+                    await self._append(list(map(to_json, entries)))
+                case stepper.Reply(sender, _, error):
+                    return self._answer(sender, error)
+                case stepper.Tell() as told:
+                    self._publish(told)
+                    if told.senders:
+                        return
 
     async def _open(self) -> None:
         """Take up the agent that the workers serve now, and the log as it is now."""
-        state = None if self._stale else self._state
-        opened = await self._store(_wire.OPEN, {"known": state and [state.outline.leaf]})
+        state = self._stepper.state
+        request = {
+            "known": None if self._stale else [state.outline.leaf],
+            "rules": _wire.digest_of_rules(state.setup),
+            # The answer is in the history, so a replay moves up at the same moment.
+            "revisions": [state.revision, LATEST_REVISION],
+        }
+        try:
+            opened = await self._call(_wire.OPEN, request)
+        except SessionError as error:
+            return self._stepper.reject(error)
         fresh: State = codec.load(opened["state"], State)
-        self._state = evolve(self._state or fresh, setup=fresh.setup)
-        if opened["changed"]:
-            self._commit(core.step(self._state, inputs.Load(fresh.outline)))
+        outline = fresh.outline if opened["changed"] else state.outline
+        self._stepper.opened(inputs.Load(outline, fresh.session, fresh.setup, fresh.revision))
         self._stale = False
 
-    async def _step(self, given: inputs.Command | inputs.Outcome, job: str | None = None) -> None:
-        state, failure = self._state, None
-        assert state is not None
-        input = evolve(given, at=workflow.time_ns() // 1_000_000)
-        step = core.step(state, input)
-        if step.entries:
-            try:
-                await self._store(_wire.APPEND, {"entries": list(map(to_json, step.entries))})
-            except SessionError as error:
-                self._stale = True
-                step = core.step(state, inputs.StoreFailed(input, str(error)))
-                if not any(event.type == "agent_end" for event in step.events):
-                    failure = error  # No run's result will say so.
-        if job:
-            self._job = {"id": job, "position": self._feed.end}
-            self._feed.add("begin", {"id": job, "output_tool": state.setup.output_tool})
-        self._commit(step)
-        self._effects.follow(step.state)
-        if self._idle and (job or state.phase != "idle"):
-            usage = astuple(step.state.run.usage)
-            self._feed.add("end", {"usage": usage, "error": failure and _as_json(failure)})
-        elif failure and isinstance(input, inputs.Notify):
-            raise failure
+    async def _screen(self, command: inputs.Command, edited: list[core.PendingCall]) -> None:
+        request = {"input": codec.dump(command), "edited": list(map(codec.dump, edited))}
+        try:
+            self._stepper.screened(
+                codec.load(await self._call(_wire.SCREEN, request), inputs.Input)
+            )
+        except (RefusedError, SessionError) as error:
+            self._stepper.reject(error)
 
-    def _commit(self, step: Step) -> None:
-        self._state = step.state
-        self._unstarted += step.effects
+    async def _append(self, lines: list[Json]) -> None:
+        """An attempt that finds the entries there already counts as a success."""
+        try:
+            await self._call(_wire.APPEND, {"entries": lines})
+        except SessionError as error:
+            self._stale = True
+            return self._stepper.store_failed(error, str(error))
+        self._stepper.stored()
+
+    def _publish(self, told: stepper.Tell) -> None:
+        step, error = told.step, told.error
+        if told.begins_job:
+            self._job = {"id": _id(told.senders[0]), "position": self._feed.end}
+            output_tool = told.before.setup.output_tool
+            self._feed.add("begin", {"id": self._job["id"], "output_tool": output_tool})
         for entry in step.entries:
             self._feed.add("entry", to_json(entry))
         for event in step.events:
             self._feed.add("event", to_json(event))
             self._blocked_at = None
+        if not isinstance(told.input, inputs.Progress):
+            self._effects.follow(step.state)
+        if self._idle and (told.begins_job or told.before.phase != "idle"):
+            end: Json = {"usage": astuple(step.state.run.usage), "error": _as_json(error)}
+            if step.state.revision > 1:  # The feed's size is part of what a replay must match.
+                end["pending"] = list(map(codec.dump, core.pending_calls(step.state)))
+            self._feed.add("end", end)
+            error = None
+        for sender in told.senders:
+            self._answer(sender, error)
 
-    async def _store(self, activity: str, request: Json) -> Any:
+    def _answer(self, message: Json | None, error: Exception | None) -> None:
+        if _id(message):
+            self._feed.add("answer", {"id": _id(message), "error": _as_json(error)})
+
+    async def _call(self, activity: str, request: Json) -> Any:
         retries = RetryPolicy(
             initial_interval=timedelta(seconds=0.25),
             maximum_interval=timedelta(seconds=5),
-            maximum_attempts=_STORE_ATTEMPTS[activity],
+            maximum_attempts=_ATTEMPTS[activity],
         )
         try:
             return await workflow.execute_activity(
@@ -246,17 +271,17 @@ class SessionWorkflow:
             )
         except ActivityError as error:
             kind = error.cause.type if isinstance(error.cause, ApplicationError) else None
-            locked = kind == SessionLockedError.__name__
-            raise (SessionLockedError if locked else SessionError)(explain(error)) from None
+            raise _ERRORS.get(kind or "", SessionError)(explain(error)) from None
 
     def _carry(self) -> Json:
         """All that the next workflow run needs. Temporal lets no signal slip between the two."""
+        current = self._stepper
         return {
             "session": self._session_id,
-            "state": self._state and codec.dump(self._state),
+            "state": None if current.needs_setup else codec.dump(current.state),
             "stale": self._stale,
-            "inbox": list(self._inbox),
-            "unstarted": [codec.dump(effect) for effect in self._unstarted],
+            "inbox": [each.sender or {"input": codec.dump(each.input)} for each in current.inbox],
+            "unstarted": [codec.dump(effect) for effect in current.unstarted],
             "job": self._job,
             "blocked_at": self._blocked_at,
             "feed": self._feed.close(workflow.info().run_id),
@@ -264,5 +289,9 @@ class SessionWorkflow:
         }
 
 
-def _as_json(error: RhoError) -> Json:
-    return {"type": type(error).__name__, "message": str(error)}
+def _id(message: Json | None) -> str | None:
+    return message.get("id") if message else None
+
+
+def _as_json(error: Exception | None) -> Json | None:
+    return None if error is None else {"type": type(error).__name__, "message": str(error)}

@@ -1,0 +1,11 @@
+"""Rules: small state machines over an agent's tool calls, stated once.
+
+Pass them to `Agent(rules=...)` to enforce them, to `verify(agent, claims=...)` to prove them, and
+to `audit` to find where a recorded conversation broke them.
+"""
+
+from rho_fsm.core import Rule
+from rho_fsm.rules._forms import at_most, must, never, requires
+from rho_fsm.rules._machine import machine
+
+__all__ = ["Rule", "at_most", "machine", "must", "never", "requires"]

@@ -1,0 +1,248 @@
+"""Carrying out the stepper's actions in this process: the store, the listeners and the tasks."""
+
+import abc
+import contextvars
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from rho_fsm import core, limits, stepper
+from rho_fsm._driving.adapters import Adapters
+from rho_fsm._driving.job import Job
+from rho_fsm._driving.screening import check_edits
+from rho_fsm._driving.subscribers import Subscribers, call_listener
+from rho_fsm._text import describe
+from rho_fsm.core import LATEST_REVISION, Conversation, Setup, State, effects, inputs
+from rho_fsm.entries import Entry
+from rho_fsm.errors import RefusedError, RhoError
+from rho_fsm.model import Request
+from rho_fsm.runtime._instrument import Instrument
+from rho_fsm.runtime._store_handle import StoreHandle
+from rho_fsm.runtime._tasks import Tasks
+from rho_fsm.sessions import SessionStore
+from rho_fsm.stepper import Stepper
+
+T = TypeVar("T")
+
+
+class Receipt:
+    """Goes with a command to the stepper, and comes back when the command has been taken."""
+
+    def __init__(self, job: Job | None) -> None:
+        self.job = job
+        self.context = contextvars.copy_context()  # A run's tasks get that of whoever began it.
+        self.taken = threading.Event()
+        self.error: BaseException | None = None
+        self.caller_waits = True  # Once this is false, an error is for `wait` or the next run.
+
+
+class Actions(abc.ABC):
+    """The half of the driver that does what the stepper says. `Driver` adds when, and on which
+    thread. `job` is the run under way, if somebody waits for it.
+    """
+
+    def __init__(self, adapters: Adapters, setup: Setup, store: SessionStore) -> None:
+        self.adapters = adapters
+        self.stepper = Stepper(State(setup, revision=LATEST_REVISION), milliseconds)
+        self.handle = StoreHandle(store)
+        self.conversation = Conversation()
+        self.subscribers = Subscribers()
+        self.instruments: tuple[Instrument, ...] = ()
+        self.tasks = Tasks(self)
+        self.job: Job | None = None
+        self.loaded = False
+        # An error from background work. The next wait() or run() raises it.
+        self.failure: BaseException | None = None
+
+    # What `Driver` adds
+
+    @abc.abstractmethod
+    def kick(self) -> object:
+        """See to it that the stepper's actions are carried out, here or on the right thread."""
+
+    @abc.abstractmethod
+    def wake_waiters(self) -> None: ...
+
+    # What tasks and instruments use
+
+    @property
+    def state(self) -> State:
+        return self.stepper.state
+
+    @property
+    def session_id(self) -> str:
+        return self.handle.store.session_id
+
+    @property
+    def log(self) -> Sequence[Entry]:
+        return self.conversation.entries
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self.subscribers.all or self.instruments)
+
+    @property
+    def backlogged(self) -> bool:
+        job = self.job  # Tools' threads ask too.
+        return len(self.stepper.inbox) >= limits.STREAM_BACKLOG or bool(job and job.backlogged)
+
+    def reader_behind(self) -> Awaitable[None] | None:
+        return self.job.caught_up() if self.job and self.job.backlogged else None
+
+    def request_for(self, effect: effects.CallModel) -> Request:
+        messages = self.conversation.messages(effect.model, effect.prompt_hash)
+        return Request(effect.model.id, messages, self.adapters.offers[effect.toolset].system)
+
+    def post(self, input: inputs.Input) -> None:
+        """Give an input whose sender does not care what becomes of it."""
+        if self.stepper.state.phase != "idle" or self.stepper.running:
+            self.stepper.post(input)
+            self.kick()
+
+    def loop_is_closing(self) -> None:
+        self.handle.loop_is_closing = True
+        self.post(inputs.Stop())
+
+    # The actions
+
+    def perform(self, action: stepper.Action) -> None:
+        if type(action) is stepper.Tell:
+            self._tell(action)
+        elif isinstance(action, stepper.Start):
+            for instrument in self.instruments:
+                call_listener(self._exit_later, instrument.starting, action.effect)
+            self.tasks.start(action.effect)
+        elif isinstance(action, stepper.Write):
+            self.handle.call(
+                lambda: self.handle.append(action.entries), self._report(self._written)
+            )
+        elif isinstance(action, stepper.Open):
+            if self.handle.locked and not self.handle.in_doubt:
+                self.stepper.opened(None)
+            else:
+                self.handle.call(
+                    lambda: self.handle.read(action.to_write), self._report(self._read)
+                )
+        elif isinstance(action, stepper.Screen):
+            self._screen(action)
+        elif isinstance(action, stepper.Reply):
+            # An answer that a stop has overtaken is no failure of the agent's.
+            is_answer = isinstance(action.input, inputs.Approve | inputs.Deny | inputs.GiveResult)
+            self._settle(action.sender, action.error, ends_job=True, keep_error=not is_answer)
+
+    def load_now(self) -> None:
+        """Read the log on this thread. It must be done before the driver is in use."""
+        if load := self.load_from(self.handle.store.load()):
+            self.stepper = Stepper(core.step(self.state, load).state, milliseconds)
+
+    def load_from(self, entries: Sequence[Entry]) -> inputs.Load | None:
+        """Take over the store's log. Returns what the core must be told, if anything."""
+        known, state, self.loaded = self.conversation.entries, self.state, True
+        same = len(entries) == len(known) and (not known or entries[-1] == known[-1])
+        if same and state.session == self.session_id:
+            return None
+        self.conversation = Conversation(entries)
+        outline = self.adapters.outline_of(entries, state.setup.toolset.version)
+        return inputs.Load(outline, self.session_id)
+
+    def _report(self, report: Callable[["Future[T]"], None]) -> Callable[["Future[T]"], None]:
+        asked = self.stepper
+
+        def done(outcome: "Future[T]") -> None:
+            if asked is self.stepper:  # Otherwise the driver has started over meanwhile.
+                report(outcome)
+            self.kick()
+
+        return done
+
+    def _read(self, outcome: "Future[Sequence[Entry]]") -> None:
+        try:
+            self.stepper.opened(self.load_from(outcome.result()))
+        except Exception as error:
+            self.stepper.reject(error)
+        self.wake_waiters()
+
+    def _written(self, outcome: "Future[tuple[Exception | None, bool]]") -> None:
+        error, landed = outcome.result()
+        if error is None:
+            return self.stepper.stored()
+        receipt = self.stepper.inbox[0].sender
+        if job := self.job or (receipt and receipt.job):
+            job.builder.cause = error
+        why = str(error) if isinstance(error, RhoError) else describe(error)
+        self.stepper.store_failed(error, why, landed)
+
+    def _screen(self, action: stepper.Screen) -> None:
+        """Messages were checked when they were given, so only edits come here."""
+        try:
+            check_edits(self.adapters.offers[self.state.setup.toolset.version].tools, action.edited)
+        except RefusedError as error:
+            return self.stepper.reject(error)
+        self.stepper.screened(action.command)
+
+    def _tell(self, told: stepper.Tell) -> None:
+        step = told.step
+        if type(told.input) is inputs.ModelDelta:  # These come by the thousand, and end nothing.
+            if self.job:
+                self.job.see(step.events)
+        else:
+            self._follow(told)
+        if self.instruments:
+            now, run_in_context = time.time(), self.tasks.context.copy().run
+            for instrument in self.instruments:
+                arguments = (self, told.before, told.input, step, now)
+                run_in_context(call_listener, self._exit_later, instrument.stepped, *arguments)
+        if self.subscribers.all and step.events:
+            self.subscribers.tell(self.session_id, step.events, self._exit_later)
+
+    def _follow(self, told: stepper.Tell) -> None:
+        state, error = told.step.state, told.error
+        if told.begins_job and (receipt := told.senders[0]):
+            self.job, self.tasks.context = receipt.job, receipt.context
+        self.conversation.entries += told.step.entries
+        self.tasks.follow(state)
+        if job := self.job:
+            builder = job.builder
+            builder.output_tool, builder.usage = state.setup.output_tool, state.run.usage
+            builder.entries += told.step.entries
+            if isinstance(told.input, inputs.ModelReplied):
+                builder.cause = None  # An earlier attempt's failure no longer explains anything.
+            job.see(told.step.events)
+            if state.run.stop == "now":
+                job.release_writers()
+            if state.phase == "idle":
+                builder.pending, self.job = core.pending_calls(state), None
+                job.end(error)
+                error = None
+                self.wake_waiters()
+        for receipt in told.senders:
+            self._settle(receipt, error)
+            error = None
+
+    def _settle(
+        self,
+        receipt: Receipt | None,
+        error: BaseException | None,
+        ends_job: bool = False,
+        keep_error: bool = True,
+    ) -> None:
+        if receipt and receipt.job and ends_job:
+            receipt.job.end(error)
+            self.wake_waiters()
+        elif receipt and receipt.caller_waits:
+            receipt.error = error
+        elif keep_error:
+            self.failure = self.failure or error
+        if receipt:
+            receipt.taken.set()
+
+    def _exit_later(self, error: BaseException) -> None:
+        """A listener has asked the program to end. That is honoured once the run has."""
+        self.failure = error
+        self.post(inputs.Stop())
+
+
+def milliseconds() -> int:
+    return time.time_ns() // 1_000_000

@@ -1,0 +1,156 @@
+"""The plain methods of `Agent`: what it shows, and the commands that need no waiting."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from attrs import evolve
+
+from rho_fsm import core
+from rho_fsm._driving import arguments as given
+from rho_fsm._driving.adapters import Adapters, ToolLike
+from rho_fsm._driving.copies import copy_call, copy_entry
+from rho_fsm._driving.subscribers import Subscriber
+from rho_fsm.core import PendingCall, RuleState, Setup, inputs
+from rho_fsm.entries import Entry
+from rho_fsm.errors import ConfigError, RefusedError
+from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.runtime._driver import Driver
+from rho_fsm.runtime._instrument import Instrument
+from rho_fsm.runtime._runs import Runs
+from rho_fsm.tools import Tool
+
+
+class Controls:
+    """These may be used from subscribers, tools, other threads and signal handlers. They raise
+    `RefusedError` for what cannot be done now.
+    """
+
+    _driver: Driver
+    _runs: Runs
+
+    @property
+    def phase(self) -> str:
+        return self._driver.state.phase
+
+    @property
+    def model(self) -> str:
+        return self._driver.state.setup.model.name
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(map(copy_entry, list(self._driver.log)))
+
+    @property
+    def session_id(self) -> str:
+        return self._driver.session_id
+
+    @property
+    def setup(self) -> Setup:
+        """What the core knows of the agent: its models, policy, tools' options and rules."""
+        return self._driver.state.setup
+
+    @property
+    def tools(self) -> list[Tool]:
+        """The tools as last set, without the one for the typed result."""
+        return self._driver.adapters.own_tools(self._driver.stepper.toolset.version)
+
+    @property
+    def adapters(self) -> Adapters:
+        """The providers, tools and hooks, for a driver that runs this agent elsewhere."""
+        return self._driver.adapters
+
+    @property
+    def pending(self) -> list[PendingCall]:
+        """The calls that wait for an approval or for a result."""
+        return list(map(copy_call, core.pending_calls(self._loaded_state("pending"))))
+
+    @property
+    def unresolved(self) -> list[ToolCall]:
+        """The calls of unknown outcome that matter to a rule."""
+        return list(map(copy_call, core.unresolved_calls(self._loaded_state("unresolved"))))
+
+    @property
+    def rule_states(self) -> dict[str, list[RuleState]]:
+        """For each rule's name, where its machines stand."""
+        return core.rule_states(self._loaded_state("rule_states"))
+
+    def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
+        """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
+        return self._driver.subscribers.add(subscriber)
+
+    def instrument(self, instrument: Instrument) -> Callable[[], None]:
+        """Have `instrument` see each step and each effect. Returns the way to stop."""
+        if not isinstance(instrument, Instrument):
+            raise ConfigError(f"expected an Instrument, not {type(instrument).__name__}")
+        driver = self._driver
+
+        def remove() -> None:
+            driver.instruments = tuple(
+                each for each in driver.instruments if each is not instrument
+            )
+
+        driver.instruments += (instrument,)
+        return remove
+
+    def steer(self, text: str) -> None:
+        """Add a message at the next turn's start. If idle, start a run with it."""
+        self._runs.send(inputs.Steer(given.as_text(text)))
+
+    def follow_up(self, text: str) -> None:
+        """Add a message when the run would otherwise end. If idle, start a run with it."""
+        self._runs.send(inputs.FollowUp(given.as_text(text)))
+
+    def notify(self, text: str) -> None:
+        """Tell the model something, without causing a turn."""
+        self._driver.command(inputs.Notify(given.as_text(text)))
+
+    def stop(self, after_turn: bool = False) -> None:
+        self._driver.interrupt(inputs.Stop(bool(after_turn)))
+
+    def pause(self) -> None:
+        """End the run as soon as only pending calls stand in its way."""
+        self._driver.interrupt(inputs.Pause())
+
+    def approve(
+        self, call_id: str, arguments: Mapping[str, Any] | None = None, by: str | None = None
+    ) -> None:
+        """Let a waiting call run, with edited `arguments` if they are given."""
+        self._driver.command(given.as_approve(call_id, arguments, by))
+
+    def deny(self, call_id: str, reason: str = "", by: str | None = None) -> None:
+        self._driver.command(given.as_deny(call_id, reason, by))
+
+    def give_result(self, call_id: str, output: ToolOutput) -> None:
+        """Answer a call to an external tool before the run pauses. After that, use `resume`."""
+        self._driver.command(given.as_result(call_id, output))
+
+    def resolve(self, call_id: str, happened: bool = True) -> None:
+        """Store whether a call in `unresolved` took effect."""
+        self._driver.command(given.as_resolve(call_id, happened))
+
+    def set_model(self, model: str) -> None:
+        info = self._driver.adapters.models.describe(model)
+        evolve(self._driver.state.setup, model=info)  # Refuses an unknown price under a cap.
+        self._driver.command(inputs.SetModel(info))
+
+    def set_effort(self, effort: str | None) -> None:
+        self._driver.command(inputs.SetEffort(given.as_optional_text(effort, "effort")))
+
+    def set_tools(self, tools: Iterable[ToolLike]) -> None:
+        """Change the tools, from the next turn. The rules go on holding."""
+        adapters = self._driver.adapters
+        system = adapters.offers[self._driver.stepper.toolset.version].system
+        self._driver.command(inputs.SetTools(adapters.add_toolset(tools, system)))
+
+    def set_system(self, text: str | None) -> None:
+        """Change the system prompt, from the next turn."""
+        system = given.as_optional_text(text, "system")
+        self._driver.command(inputs.SetTools(self._driver.adapters.add_toolset(self.tools, system)))
+
+    def _loaded_state(self, what: str) -> core.State:
+        if not self._driver.loaded:
+            raise RefusedError(
+                f"the session has not been read yet, so `{what}` is not known: "
+                "use `async with agent:`, or `await agent.load()` first"
+            )
+        return self._driver.state

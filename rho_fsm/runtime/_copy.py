@@ -1,0 +1,31 @@
+"""Copies of an agent, for sub-agents and side questions."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from attrs import evolve
+
+from rho_fsm._driving.adapters import ToolLike
+from rho_fsm.entries import Entry
+from rho_fsm.runtime._driver import Driver
+from rho_fsm.sessions import MemoryStore
+
+
+def copy_of(
+    driver: Driver,
+    entries: Sequence[Entry] = (),
+    tools: Iterable[ToolLike] | None = None,
+    session_id: str | None = None,
+    **changes: Any,
+) -> Driver:
+    """A driver like this one, with `changes` to its adapters and a session in memory."""
+    version, old = driver.stepper.toolset.version, driver.state.setup
+    adapters = evolve(driver.adapters, offers={}, **changes)
+    tools = driver.adapters.own_tools(version) if tools is None else tools
+    system = driver.adapters.offers[version].system
+    store = MemoryStore(entries)
+    store.session_id = session_id or store.session_id
+    twin = Driver(adapters, adapters.setup(old.model.name, tools, system, old.effort), store)
+    twin.load_now()
+    twin.instruments = tuple(filter(None, [each.for_child() for each in driver.instruments]))
+    return twin

@@ -1,0 +1,28 @@
+"""What the tasks that carry out effects need of their driver."""
+
+from collections.abc import Awaitable
+from typing import Protocol
+
+from rho_fsm._driving.adapters import Adapters
+from rho_fsm._driving.job import Job
+from rho_fsm.core import Conversation, inputs
+from rho_fsm.runtime._instrument import Instrument, SessionView
+
+
+class Host(SessionView, Protocol):
+    adapters: Adapters
+    conversation: Conversation
+    instruments: tuple[Instrument, ...]
+    job: Job | None
+
+    @property
+    def has_listeners(self) -> bool: ...
+
+    @property
+    def backlogged(self) -> bool: ...
+
+    def reader_behind(self) -> Awaitable[None] | None: ...
+
+    def post(self, input: inputs.Input) -> None: ...
+
+    def loop_is_closing(self) -> None: ...

@@ -1,0 +1,46 @@
+"""The types of an `Agent`'s settings."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from rho_fsm._driving import hooks
+from rho_fsm._driving.adapters import ToolLike
+from rho_fsm.core import Rule
+from rho_fsm.errors import ConfigError
+from rho_fsm.model import Provider
+from rho_fsm.policy import Policy, Price
+from rho_fsm.sessions import FileStore, MemoryStore, SessionStore
+
+FilePath = str | os.PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """`Agent`'s keyword arguments apart from `output`, for its overloads."""
+
+    provider: Provider | None
+    tools: Iterable[ToolLike]
+    system: str | None
+    session: FilePath | SessionStore | None
+    policy: Policy
+    deps: Any
+    effort: str | None
+    prices: Mapping[str, Price] | None
+    before_tool_call: hooks.BeforeToolCall | None
+    after_tool_call: hooks.AfterToolCall | None
+    transform_context: hooks.TransformContext | None
+    keep_details: hooks.KeepDetails | None
+    journal: FilePath | None
+    rules: Iterable[Rule]
+    check_input: hooks.CheckInput | None
+    summarize: hooks.Summarize | None
+
+
+def store_for(session: FilePath | SessionStore | None) -> SessionStore:
+    if session is None:
+        return MemoryStore()
+    if isinstance(session, str | os.PathLike):
+        return FileStore(session)
+    if not all(hasattr(session, name) for name in ("load", "lock", "append", "unlock", "remote")):
+        raise ConfigError(f"session= takes a path or a SessionStore, not {type(session).__name__}")
+    return session
