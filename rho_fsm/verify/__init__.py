@@ -2,9 +2,10 @@
 
 from rho_fsm.verify._check import Checker, TraceLine, TraceReport, TraceViolation, check_trace
 from rho_fsm.verify._event_monitor import EventMonitor
-from rho_fsm.verify._explore import Counterexample, Invariant, Report, verify
+from rho_fsm.verify._explore import Counterexample, Invariant, Report
 from rho_fsm.verify._monitor import Monitor, check_context
-from rho_fsm.verify._scenario import Scenario
+from rho_fsm.verify._scenario import ExploredTool, Scenario
+from rho_fsm.verify._verify import verify
 from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation, expect
 from rho_fsm.verify._world import Crash
 
@@ -15,6 +16,7 @@ __all__ = [
     "Counterexample",
     "Crash",
     "EventMonitor",
+    "ExploredTool",
     "Invariant",
     "Monitor",
     "Report",

@@ -4,14 +4,24 @@ import codecs
 import zlib
 from typing import Literal
 
-from attrs import define
+from attrs import define, evolve, field
 
 from rho_fsm import events
+from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.verify._violation import expect
 
-Stage = Literal["announced", "asked", "started", "ended"]
+# A call is "sent" once it waits for a result from outside, and "suspended" once its nested agent
+# has asked for something.
+Stage = Literal["announced", "asked", "sent", "started", "suspended", "ended"]
+CallEvent = (
+    events.ToolApprovalRequest
+    | events.ToolResultRequest
+    | events.ToolExecutionStart
+    | events.ToolExecutionUpdate
+    | events.ToolExecutionEnd
+)
 _NO_TEXT = (0, 0)
 
 
@@ -40,7 +50,7 @@ class EventMonitor:
     paused: bool = False
 
     open_role: str | None = None
-    open_id: str | None = None
+    open_id: str | None = field(default=None, metadata=NOT_IN_KEY)
     text: tuple[int, int] = _NO_TEXT
     thinking: tuple[int, int] = _NO_TEXT
     could_be_recovery: bool = False
@@ -63,13 +73,17 @@ class EventMonitor:
             case "message_end":
                 self._end_message(event.entry)
             case "tool_approval_request":
-                self._move_call(event, ("announced",), "asked")
+                self._request(event, ("announced",), "asked")
+            case "tool_result_request":
+                self._request(event, ("announced", "asked"), "sent")
+            case "tool_call_update":
+                self._inside_reply()
             case "tool_execution_start":
-                self._move_call(event, ("announced", "asked"), "started")
+                self._move_call(event, ("announced", "asked", "sent"), "started")
             case "tool_execution_update":
-                self._move_call(event, ("started",), "started")
+                self._move_call(event, ("started", "suspended"), None)
             case "tool_execution_end":
-                self._move_call(event, ("started",), "ended")
+                self._move_call(event, ("started", "suspended"), "ended")
             case "turn_start":
                 self._start_turn(event.turn)
             case "turn_end":
@@ -164,10 +178,13 @@ class EventMonitor:
         wanted = "no more results" if due is None else f"the result of call {due!r} next"
         expect(call_id == due, "results-in-call-order", wanted)
 
-    def _update(self, event: events.MessageUpdate) -> None:
+    def _inside_reply(self) -> None:
         inside = self.open_role == "assistant"
         expect(inside, "message-brackets", "updates only inside an assistant message")
         self.could_be_recovery = False
+
+    def _update(self, event: events.MessageUpdate) -> None:
+        self._inside_reply()
         if event.kind == "text":
             self.text = _fold(self.text, event.delta)
         else:
@@ -197,22 +214,30 @@ class EventMonitor:
                 self.thinking == whole[1], "deltas-add-up", "the deltas to join into the thinking"
             )
 
-    def _move_call(
+    def _request(
         self,
-        event: events.ToolApprovalRequest
-        | events.ToolExecutionStart
-        | events.ToolExecutionUpdate
-        | events.ToolExecutionEnd,
+        event: events.ToolApprovalRequest | events.ToolResultRequest,
         allowed: tuple[Stage, ...],
         stage: Stage,
     ) -> None:
+        """A nested agent's call has its parent's id, a slash, and its own."""
+        ids = [call_id for call_id, _ in self.calls]
+        parent = next((each for each in ids if event.id.startswith(f"{each}/")), None)
+        if parent is None or event.id in ids:
+            self._move_call(event, allowed, stage)
+        else:
+            self._move_call(evolve(event, id=parent), ("started", "suspended"), "suspended")
+
+    def _move_call(self, event: CallEvent, allowed: tuple[Stage, ...], stage: Stage | None) -> None:
+        """With no `stage`, the call stays where it is."""
         self._inside_turn(event.type)
         stages = dict(self.calls)
         was = stages.get(event.id)
         expect(was, "tool-brackets", f"a call {event.id!r} in this turn's reply")
-        wanted = f"call {event.id!r} to be {' or '.join(allowed)} at {event.type}, not {was}"
+        usual = " or ".join(each for each in allowed if each not in ("sent", "suspended"))
+        wanted = f"call {event.id!r} to be {usual} at {event.type}, not {was}"
         expect(was in allowed, "tool-brackets", wanted)
-        if was != stage:
+        if stage and was != stage:
             self.calls = tuple((stages | {event.id: stage}).items())
 
     def _retry(self, event: events.Retry) -> None:

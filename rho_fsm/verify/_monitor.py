@@ -1,20 +1,39 @@
-"""All sixteen invariants: those of the events, and the eight that need inputs and effects too.
+"""All the invariants: those of the events, and those that need inputs and effects too.
 
-It keeps its own account of queues, approvals and cost, and never reads the core's state.
+It keeps its own account of queues, approvals, rules and cost, and never reads the core's state.
 """
 
 import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
-from attrs import define, field
+from attrs import define, evolve, field
 
-from rho_fsm import events, limits
-from rho_fsm.core import Setup, Step, Toolset, build_messages, effects, inputs
-from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
-from rho_fsm.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
+from rho_fsm import events
+from rho_fsm._key_marks import NOT_IN_KEY
+from rho_fsm.core import (
+    CallOutcome,
+    Setup,
+    Step,
+    ToolInfo,
+    Toolset,
+    build_messages,
+    effects,
+    inputs,
+)
+from rho_fsm.entries import (
+    APPROVAL,
+    APPROVAL_REQUEST,
+    CustomEntry,
+    Entry,
+    MessageEntry,
+    NoticeEntry,
+)
+from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
 from rho_fsm.policy import Policy
 from rho_fsm.verify._event_monitor import EventMonitor
+from rho_fsm.verify._queue_monitor import QueueMonitor
+from rho_fsm.verify._rule_monitor import RuleMonitor
 from rho_fsm.verify._violation import expect
 
 _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
@@ -22,31 +41,62 @@ _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
 
 @define
 class Monitor:
-    """Give it each input with its step, and each effect as it starts. It raises `Violation`."""
+    """Give it each input with its step, and each effect as it starts. It raises `Violation`.
 
-    policy: Policy
+    The fields down to `edits` are what must outlive a crash. The rest belong to one process.
+    """
+
+    policy: Policy = field(metadata=NOT_IN_KEY)
     toolsets: tuple[Toolset, ...]
-    log: tuple[Entry, ...] = ()
-    ran: tuple[tuple[str, str], ...] = ()  # Reply and call ids. Like the log, it outlives a crash.
+    # The explorer's key has its own summary of these two, and of `outstanding`.
+    log: tuple[Entry, ...] = field(default=(), metadata=NOT_IN_KEY)
+    ran: tuple[tuple[str, str], ...] = field(default=(), metadata=NOT_IN_KEY)  # Reply and call ids.
+    # From revision 2, what waits is in the log, and subscribers are heard between turns.
+    durable: bool = False
+    rules: RuleMonitor = field(factory=lambda: RuleMonitor(()))
+    queues: QueueMonitor = field(factory=QueueMonitor)
+    asked: frozenset[str] = (
+        frozenset()
+    )  # These calls run only if approved, whatever their tools say.
+    approved: frozenset[str] = frozenset()
+    edits: dict[str, dict[str, Any]] = field(factory=dict)
 
     order: EventMonitor = field(factory=EventMonitor)
-    outstanding: tuple[effects.Effect, ...] = ()
-    approved: tuple[str, ...] = ()
-    prompt: tuple[str, ...] = ()
-    steering: tuple[str, ...] = ()
-    follow_up: tuple[str, ...] = ()
-    notices: tuple[str, ...] = ()
-    reported: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # By the last `queue` event.
+    outstanding: tuple[effects.Effect, ...] = field(default=(), metadata=NOT_IN_KEY)
+    waived: frozenset[str] = frozenset()  # Their tools' own checks found no approval needed.
+    received: dict[str, dict[str, Any]] = field(factory=dict)
     stop: str | None = None
     pausing: bool = False
+    calls_wait: bool = False  # The last turn left its calls without results.
     store_failed: bool = False
     asked_model: bool = False
     free_turns: int = 0
     spent: float = 0.0
+    tokens: int = 0
 
     @classmethod
-    def of(cls, setup: Setup, log: Sequence[Entry] = ()) -> Self:
-        return cls(setup.policy, (setup.toolset,), tuple(log))
+    def of(cls, setup: Setup, log: Sequence[Entry] = (), revision: int = 1) -> Self:
+        rules = RuleMonitor(setup.rules)
+        monitor = cls(setup.policy, (setup.toolset,), durable=revision > 1, rules=rules)
+        monitor.adopt(log)
+        return monitor
+
+    def adopt(self, log: Sequence[Entry]) -> None:
+        """Take over a log that this monitor may not have seen being written."""
+        if len(log) == len(self.log):
+            return
+        unstored = self.queues.notices[len(self.queues.notices) - self.queues.unstored_notices :]
+        self.log, self.queues = tuple(log), QueueMonitor.of(log)
+        self.queues.notices += unstored
+        self.rules.adopt(log)
+        for entry in log:
+            if isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL_REQUEST:
+                self.asked |= (
+                    {entry.data["toolCallId"]} if entry.data["needs"] == "approval" else set()
+                )
+            elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
+                data = entry.data
+                self._decide(data["toolCallId"], data["approved"], data.get("arguments"))
 
     @property
     def busy(self) -> bool:
@@ -54,29 +104,45 @@ class Monitor:
 
     @property
     def asking(self) -> list[str]:
-        """The calls that wait for approval."""
+        """The calls of the turn's reply that wait for approval."""
         asked = (call_id for call_id, stage in self.order.calls if stage == "asked")
         return [call_id for call_id in asked if call_id not in self.approved]
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.order = copy.copy(self.order)
+        order, queues, rules = map(copy.copy, (self.order, self.queues, self.rules))
+        return evolve(self, order=order, queues=queues, rules=rules)  # type: ignore[arg-type]
+
+    def after_crash(self, toolset: Toolset | None = None) -> Self:
+        """A monitor for the next process, which has only the log, and perhaps other tools."""
+        toolsets = self.toolsets if toolset is None else (toolset,)
+        rules = copy.copy(self.rules)
+        rules.interrupts()
+        twin = type(self)(self.policy, toolsets, self.log, self.ran, self.durable, rules)
+        if self.durable:
+            twin.queues = self.queues.after_crash()
+            twin.asked, twin.approved, twin.edits = self.asked, self.approved, self.edits
         return twin
 
-    def after_crash(self) -> Self:
-        """A monitor for the next process, which has only the log."""
-        return type(self)(self.policy, self.toolsets, self.log, self.ran)
-
     def see(self, input: inputs.Input, step: Step) -> None:
-        if isinstance(input, inputs.StoreFailed):
-            self.store_failed, input = True, input.input
-            quiet = not (step.entries or step.effects)
+        failure = input if isinstance(input, inputs.StoreFailed) else None
+        if failure:
+            quiet = not step.effects and (failure.landed or not step.entries)
             expect(quiet, "stored-before-told", "nothing stored or started after a failed store")
-        self._take(input)
+            self.store_failed, input = not failure.landed, failure.input
+        stored = not self.store_failed
+        self._take(input, step)
+        if failure:
+            self.store_failed = True
+            for command in failure.arrived:
+                self._take(command, step)
         self.log += step.entries
+        turn_ended = False
         for event in step.events:
             self.order.see(event)
-            self._hear(event)
+            self._hear(event, stored)
+            if self.durable and event.type == "turn_start" and event.turn > 1:
+                expect(not turn_ended, "quiet-after-stop", "subscribers to be heard between turns")
+            turn_ended = turn_ended or event.type == "turn_end"
         for effect in step.effects:
             self.starts(effect)
             self._count(effect)
@@ -91,45 +157,75 @@ class Monitor:
         expect(not self.busy, "always-ends", "the run to reach idle")
         self.order.finish()
 
-    def _take(self, input: inputs.Input) -> None:
+    def _take(self, input: inputs.Input, step: Step) -> None:
+        self.queues.take(input, step, self.busy, self.store_failed)
         match input:
-            case inputs.Prompt(text) | inputs.Steer(text) | inputs.FollowUp(text) if not self.busy:
-                self.prompt = (text,)
-            case inputs.Steer(text):
-                self.steering = (*self.steering, text)[: limits.QUEUED_MESSAGES]
-            case inputs.FollowUp(text):
-                self.follow_up = (*self.follow_up, text)[: limits.QUEUED_MESSAGES]
-            case inputs.Notify(text) if self.busy or not self.store_failed:
-                self.notices = (*self.notices, text)[: limits.QUEUED_MESSAGES]
             case inputs.Stop(after_turn) if self.busy and self.stop != "now":
                 self.stop = "after_turn" if after_turn else "now"
                 if not after_turn:
                     self.outstanding = tuple(self._running())
             case inputs.Pause() if self.busy:
                 self.pausing = True
-            case inputs.Approve(call_id) if call_id in self.asking:
-                self.approved += (call_id,)
-            case inputs.Resume(approvals) if not self.busy:
-                self.approved = tuple(call_id for call_id, yes in approvals.items() if yes)
+            case inputs.Approve(call_id, arguments) if call_id in self.asking:
+                self._decide(call_id, True, arguments)
+            case inputs.Resume(approvals, decisions) if not self.busy and step.events:
+                for call_id, approved in approvals.items():
+                    self._decide(call_id, approved, None)
+                for each in (each for each in decisions if each.result is None):
+                    self._decide(each.call_id, each.approved, each.arguments)
+            case inputs.Resolve(call_id, happened) if step.entries:
+                self.rules.ends(
+                    call_id, "happened" if happened else "not_happened", conclusive=True
+                )
             case inputs.ToolSpent(effect, usage) if any(e.id == effect for e in self._running()):
-                self.spent += usage.cost or 0.0
+                self._spend(usage.cost, usage.total)
             case inputs.SetTools(toolset):
                 self.toolsets += (toolset,)
             case _ if isinstance(input, inputs.Outcome):
                 self._answer(input)
 
+    def _decide(self, call_id: str, approved: bool, arguments: dict[str, Any] | None) -> None:
+        if self.store_failed:
+            return
+        if approved:
+            self.approved |= {call_id}
+        else:
+            self.asked |= {call_id}
+        if arguments is not None:
+            self.edits = self.edits | {call_id: arguments}
+
     def _answer(self, outcome: inputs.Outcome) -> None:
         effect = next((each for each in self.outstanding if each.id == outcome.effect), None)
         self.outstanding = tuple(each for each in self.outstanding if each is not effect)
-        if isinstance(effect, effects.CallModel | effects.Summarize):
-            assert isinstance(outcome, inputs.ModelReplied | inputs.ModelFailed)
-            usage = (
-                outcome.usage if isinstance(outcome, inputs.ModelFailed) else outcome.reply.usage
-            )
-            price = effect.model.price
-            self.spent += (price.charge(usage) if price else usage).cost or 0.0
+        match effect, outcome:
+            case (effects.CallModel() | effects.Summarize(), _):
+                assert isinstance(outcome, inputs.ModelReplied | inputs.ModelFailed)
+                usage = (
+                    outcome.usage
+                    if isinstance(outcome, inputs.ModelFailed)
+                    else outcome.reply.usage
+                )
+                price = effect.model.price
+                self._spend((price.charge(usage) if price else usage).cost, usage.total)
+            case effects.CheckCall(_, call), inputs.CallChecked(_, _, needs_approval, received):
+                self.waived |= {call.id} if needs_approval is False else set()
+                arguments = call.arguments if received is None else received
+                self.received = self.received | ({call.id: arguments} if self.rules.rules else {})
+            case effects.RunTool(_, call), inputs.ToolSuspended() if not self.store_failed:
+                self.ran = tuple(each for each in self.ran if each[1] != call.id)  # It goes on.
+                self.rules.interrupts([call.id])
+            case effects.RunTool(_, call), inputs.ToolFinished(_, output) if not self.store_failed:
+                plainly: CallOutcome = "not_happened" if output.is_error else "happened"
+                from_outside = self._tool(call.name, effect.toolset).external
+                self.rules.ends(call.id, outcome.outcome or plainly, from_outside)
+            case effects.RunTool(_, call), inputs.NotStarted() if not self.store_failed:
+                self.rules.ends(call.id, "not_happened")
 
-    def _hear(self, event: events.Event) -> None:
+    def _spend(self, cost: float | None, tokens: int) -> None:
+        self.spent += cost or 0.0
+        self.tokens += 0 if self.policy.max_tokens is None else tokens
+
+    def _hear(self, event: events.Event, stored: bool) -> None:
         match event:
             case events.MessageStart(MessageEntry(message=AssistantMessage())):
                 pass
@@ -137,10 +233,15 @@ class Monitor:
                 self._expect_stored(entry)
             case events.MessageEnd(entry):
                 self._expect_stored(entry)
-                self._deliver(entry)
+                self._deliver(entry, stored)
             case events.Compaction():
                 self._expect_stored(event.entry)
+            case events.ToolApprovalRequest(call_id) if stored and self.durable:
+                self.asked |= {call_id}
+            case events.ToolResultRequest(call_id) if stored and call_id in self.received:
+                self._start_call(ToolCall(call_id, event.name, event.arguments))
             case events.ToolExecutionEnd(call_id):
+                self.rules.interrupts([call_id])
                 self.outstanding = tuple(
                     each
                     for each in self.outstanding
@@ -148,98 +249,110 @@ class Monitor:
                     or each.call.id != call_id
                 )
             case events.Queue(steering, follow_up):
-                self.reported = (tuple(steering), tuple(follow_up))
-            case events.AgentStart() if self.stop:  # Stopped in the manual compaction before it.
-                self.stop = "now"
+                self.queues.reported = (tuple(steering), tuple(follow_up))
+            case events.AgentStart():
+                self.queues.run_starts(not stored)
+                self.stop = self.stop and "now"  # It was stopped in the compaction before it.
             case events.TurnStart(turn):
                 expect(turn == 1 or not self.stop, "quiet-after-stop", "no new turn after a stop")
                 most = self.policy.max_iterations + self.free_turns
                 expect(turn <= most, "caps-hold", f"at most {most} turns")
             case events.TurnEnd():
-                may_pause = self.pausing and self.stop != "now" and not self.store_failed
-                whole = may_pause or not self.order.paused
-                expect(whole, "tool-brackets", "every call to start and end, unless paused")
-                self.outstanding, self.approved = (), ()
-            case events.AgentEnd(_, unsent):
-                due = [*self.prompt, *self.steering, *self.follow_up]
-                expect(unsent == due, "nothing-lost", f"unsent to be {due}, not {unsent}")
-                self.prompt = self.steering = self.follow_up = ()
+                self._end_turn(event)
+            case events.AgentEnd(reason):
+                self.queues.run_ends(event, self.calls_wait, self.durable and self.store_failed)
+                if reason == "done":
+                    self.rules.run_is_done()
+
+    def _end_turn(self, event: events.TurnEnd) -> None:
+        may_pause = self.pausing and self.stop != "now" and not self.store_failed
+        whole = may_pause or not self.order.paused
+        expect(whole, "tool-brackets", "every call to start and end, unless paused")
+        self.calls_wait = self.order.paused
+        self.outstanding, self.waived, self.received = (), frozenset(), {}
+        if not self.durable or (event.tool_results and event.tool_results[-1] in self.log[::-1]):
+            self.asked, self.approved, self.edits = frozenset(), frozenset(), {}
 
     def _expect_stored(self, entry: Entry) -> None:
         stored = self.store_failed or any(each == entry for each in reversed(self.log))
         expect(stored, "stored-before-told", f"entry {entry.id} in the log before it is told")
 
-    def _deliver(self, entry: MessageEntry | NoticeEntry) -> None:
-        if isinstance(entry, NoticeEntry):  # The core has notices of its own too.
-            if self.notices[:1] == (entry.text,):
-                self.notices = self.notices[1:]
+    def _deliver(self, entry: MessageEntry | NoticeEntry, stored: bool) -> None:
+        if isinstance(entry, NoticeEntry):
+            self.queues.deliver_notice(entry.text)
         elif isinstance(entry.message, AssistantMessage):
             self.free_turns += not self.asked_model  # A recovery turn.
+            if self.durable and self.asked_model and entry.message.calls:
+                self._expect_new_ids(entry.id, entry.message)
         elif isinstance(entry.message, UserMessage):
-            expect(
-                not self.store_failed, "nothing-lost", "a message not stored to come back unsent"
-            )
-            head = (entry.message.text,)
-            if self.prompt == head:
-                self.prompt = ()
-            elif self.steering[:1] == head:
-                self.steering = self.steering[1:]
-            else:
-                due = self.follow_up[:1] == head
-                expect(
-                    due, "nothing-lost", "each message to be delivered once, in its queue's order"
-                )
-                self.follow_up = self.follow_up[1:]
+            expect(stored, "nothing-lost", "a message not stored to come back unsent")
+            self.queues.deliver(entry.message.text)
+            self.rules.new_prompt()
+
+    def _expect_new_ids(self, entry_id: str, reply: AssistantMessage) -> None:
+        """Otherwise an approval for an earlier call could be spent on a later one."""
+        earlier = [e.message for e in self.log if isinstance(e, MessageEntry) and e.id != entry_id]
+        used = {call.id for each in earlier if each.role == "assistant" for call in each.calls}
+        fresh = used.isdisjoint(call.id for call in reply.calls)
+        expect(fresh, "approval-first", "a call's id never to be used twice in a session")
 
     def _count(self, effect: effects.Effect) -> None:
         self.outstanding += (effect,)
         if isinstance(effect, effects.RunTool):
             self._run_tool(effect)
         elif isinstance(effect, effects.CallModel | effects.Summarize):
-            cap = self.policy.max_cost
+            cap, most = self.policy.max_cost, self.policy.max_tokens
             expect(cap is None or self.spent < cap, "caps-hold", "no call once max_cost is reached")
+            expect(most is None or self.tokens < most, "caps-hold", "no call past max_tokens")
         if isinstance(effect, effects.CallModel):
             self.asked_model = True
             check_context(build_messages(self.log, effect.model, effect.prompt_hash))
 
     def _run_tool(self, effect: effects.RunTool) -> None:
-        toolset = next(each for each in reversed(self.toolsets) if each.version == effect.toolset)
-        tools, call, reply = (
-            {tool.name: tool for tool in toolset.tools},
-            effect.call,
-            self.order.reply,
-        )
-        started = (call.id, "started") in self.order.calls
-        expect(started and call.name in tools, "tool-brackets", "a known, started call to run")
+        call, reply = effect.call, self.order.reply
+        tool = self._tool(call.name, effect.toolset)
+        started = dict(self.order.calls).get(call.id) in ("started", "suspended")
+        expect(started and tool.name, "tool-brackets", "a known, started call to run")
         assert reply is not None and isinstance(reply.message, AssistantMessage)
-        tool = tools[call.name]
 
-        allowed = not tool.needs_approval or call.id in self.approved
+        waived = (tool.asks_by_call and call.id in self.waived) or effect.given
+        needs_approval = call.id in self.asked or (tool.needs_approval and not waived)
+        allowed = not needs_approval or call.id in self.approved
         expect(allowed, "approval-first", f"call {call.id!r} to be approved before it runs")
-        if not tool.idempotent:
+        as_approved = self.edits.get(call.id, call.arguments) == call.arguments
+        expect(as_approved, "approval-first", f"call {call.id!r} to run with the edited arguments")
+        if not (tool.idempotent or tool.external):
             first = (reply.id, call.id) not in self.ran
             expect(first, "at-most-once", f"call {call.id!r} not to run again")
             self.ran += ((reply.id, call.id),)
-        alone = any(tools[c.name].exclusive for c in reply.message.calls if c.name in tools)
+        alone = any(self._tool(c.name, effect.toolset).exclusive for c in reply.message.calls)
         most = 1 if alone else self.policy.max_tool_concurrency
         expect(len(self._running()) <= most, "caps-hold", f"at most {most} tools to run at once")
+        self._start_call(call)
+
+    def _start_call(self, call: ToolCall) -> None:
+        received = ToolCall(call.id, call.name, self.received.get(call.id, call.arguments))
+        self.rules.starts(received, approved=call.id in self.approved)
+
+    def _tool(self, name: str, version: int) -> ToolInfo:
+        """One with no name, if the toolset has none of this name."""
+        toolset = next(each for each in reversed(self.toolsets) if each.version == version)
+        return next((tool for tool in toolset.tools if tool.name == name), ToolInfo(""))
 
     def _running(self) -> list[effects.Effect]:
         return [effect for effect in self.outstanding if isinstance(effect, effects.RunTool)]
 
     def _settle(self, input: inputs.Input, step: Step) -> None:
-        queued = (self.steering, self.follow_up)
-        expect(self.reported == queued, "nothing-lost", "a queue event for every change")
+        wrote = not self.store_failed and bool(step.events or isinstance(input, inputs.Notify))
+        self.queues.settle(self.busy, self.durable and self.store_failed, notices_due=wrote)
         if self.busy:
-            waiting = self.outstanding or self.asking
+            outside = any(stage in ("sent", "suspended") for _, stage in self.order.calls)
+            waiting = self.outstanding or self.asking or outside
             expect(waiting, "always-ends", "a busy agent to wait for an effect or an approval")
             return
-        expect(not (self.prompt or any(queued)), "nothing-lost", "a queued message to start a run")
-        if not self.store_failed and (step.events or isinstance(input, inputs.Notify)):
-            expect(not self.notices, "nothing-lost", "every notice to be added before going idle")
-        self.outstanding, self.approved = (), ()
-        self.pausing = self.store_failed = self.asked_model = False
-        self.stop, self.free_turns, self.spent = None, 0, 0.0
+        self.outstanding = ()
+        self.pausing = self.calls_wait = self.store_failed = self.asked_model = False
+        self.stop, self.free_turns, self.spent, self.tokens = None, 0, 0.0, 0
 
 
 def check_context(messages: Sequence[Message]) -> None:

@@ -1,36 +1,57 @@
 """The bounds of an exploration. A scenario is small, so that every order within it can be tried."""
 
-from attrs import evolve, frozen
+from functools import cached_property
+from typing import Any
 
-from rho_fsm.core import ModelInfo, Setup, ToolInfo, Toolset
+from attrs import evolve, fields, frozen
+
+from rho_fsm.core import BEHAVIOURS, LATEST_REVISION, ModelInfo, Rule, Setup, ToolInfo, Toolset
+from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price
 
-TOOLS = Toolset(
-    (
-        ToolInfo("plain"),
-        ToolInfo("approval", needs_approval=True),
-        ToolInfo("exclusive", exclusive=True),
-        ToolInfo("idempotent", idempotent=True),
-        ToolInfo("idempotent_approval", idempotent=True, needs_approval=True),
-        ToolInfo("terminating"),
-        ToolInfo("blocked"),
+FAILURES = ("transient", "long_wait", "quota", "fatal", "overflow")
+
+
+@frozen
+class ExploredTool:
+    """A tool, and what the explorer has it and the model do."""
+
+    info: ToolInfo
+    arguments: tuple[dict[str, Any], ...] = ({},)  # The model calls it with each of these.
+    terminates: bool = False  # Its result ends the run. With `typed_result`, it gives the result.
+    blocked: bool = False  # Its check refuses it.
+    missing: bool = False  # The model calls it, and the agent has no such tool.
+
+
+_STOCK = {
+    tool.info.name: tool
+    for tool in (
+        ExploredTool(ToolInfo("plain")),
+        ExploredTool(ToolInfo("approval", needs_approval=True)),
+        ExploredTool(ToolInfo("exclusive", exclusive=True)),
+        ExploredTool(ToolInfo("idempotent", idempotent=True)),
+        ExploredTool(ToolInfo("idempotent_approval", idempotent=True, needs_approval=True)),
+        ExploredTool(ToolInfo("terminating"), terminates=True),
+        ExploredTool(ToolInfo("blocked"), blocked=True),
+        ExploredTool(ToolInfo("unknown"), missing=True),
     )
-)
-FAILURES = ("transient", "long_wait", "quota", "fatal")
+}
 
 
 @frozen(kw_only=True)
 class Scenario:
-    """In every scenario a stop may come at any moment, and a pause while an approval waits."""
+    """In every scenario a command may come from a subscriber at any event, a pause while a call
+    waits, and a message during a write that then fails.
+    """
 
     name: str
     policy: Policy  # Its `max_iterations` and `max_retries` are bounds too.
     runs: int = 2  # Prompts, resumes and manual compactions, in all.
     crashes: int = 1
-    store_failures: int = 1
+    store_failures: int = 1  # Writes that are refused, or that land and lose their answer.
     calls: int = 0  # In one reply.
-    tools: tuple[str, ...] = ()  # Names from `TOOLS`, or "unknown".
-    failures: tuple[str, ...] = ()  # From `FAILURES`, or "overflow".
+    tools: tuple[str | ToolInfo | ExploredTool, ...] = ()  # A text names a stock tool.
+    failures: tuple[str, ...] = ()  # Of a model call, from `FAILURES`.
     messages: int = 0  # Steering and follow-ups, in all.
     notices: int = 0
     model_changes: int = 0
@@ -40,6 +61,17 @@ class Scenario:
     deltas: bool = False
     truncation: bool = False
     typed_result: bool = False
+    stops: bool = True  # A stop may come at any moment.
+    rules: tuple[Rule, ...] = ()
+    claims: tuple[Rule, ...] = ()  # The monitor holds these too, and the core does not know them.
+    tool_failures: bool = False  # A tool may fail, with no effect or with an unknown outcome.
+    resolutions: int = 0  # Of unknown outcomes, by the host.
+    edits: bool = False  # An approval may change a call to another of its tool's `arguments`.
+    automatic_pause: bool = False  # Runs begin as `Agent.run` begins them.
+    queued_prompts: bool = False  # A prompt may be given with `on_pending="queue"`.
+    repeated_call_ids: bool = False  # The server numbers the calls of each reply from 0.
+    reopened_without_approvals: bool = False  # The next process's tools lack `needs_approval`.
+    revision: int = LATEST_REVISION
 
     @property
     def compacts(self) -> bool:
@@ -47,19 +79,34 @@ class Scenario:
             self.manual_compaction or "overflow" in self.failures or self.policy.context_window
         )
 
+    @cached_property
+    def explored_tools(self) -> tuple[ExploredTool, ...]:
+        return tuple(map(self._explored, self.tools))
+
+    def tool(self, name: str) -> ExploredTool:
+        return next(tool for tool in self.explored_tools if tool.info.name == name)
+
     def model(self, name: str) -> ModelInfo:
         cap = self.policy.max_cost  # A token of output costs half of it.
         return ModelInfo(name, name, price=None if cap is None else Price(0, cap * 1e6 / 2))
 
+    def toolset(self, reopened: bool = False) -> Toolset:
+        infos = tuple(tool.info for tool in self.explored_tools if not tool.missing)
+        if reopened and self.reopened_without_approvals:
+            return Toolset(tuple(evolve(info, needs_approval=False) for info in infos), version=1)
+        return Toolset(infos)
+
     def setup(self) -> Setup:
         fallback, summarizer = self.policy.fallback_model, self.policy.compaction_model
+        ending = (tool.info.name for tool in self.explored_tools if tool.terminates)
         return Setup(
             self.model("first"),
             self.policy,
-            TOOLS,
+            self.toolset(),
             fallback=self.model(fallback) if fallback else None,
             summarizer=self.model(summarizer) if summarizer else None,
-            output_tool="terminating" if self.typed_result else None,
+            output_tool=next(ending, "terminating") if self.typed_result else None,
+            rules=self.rules,
         )
 
     def under(self, policy: Policy) -> "Scenario":
@@ -71,106 +118,44 @@ class Scenario:
             # Elsewhere these would only multiply the states of what is explored here anyway.
             context_window=policy.context_window if self.compacts else None,
             max_cost=policy.max_cost if self.failures else None,
+            max_tokens=policy.max_tokens and 2 if self.failures or self.policy.max_tokens else None,
         )
         return evolve(self, policy=bounded)
 
+    def check(self) -> None:
+        """Raise `ConfigError` if exploring this would prove nothing, or not what it says."""
+        if problem := self._problem():
+            raise ConfigError(f"in the scenario {self.name!r}, {problem}")
 
-_TOOL_USE = Scenario(
-    name="tools",
-    policy=Policy(max_iterations=1, max_tool_concurrency=2),
-    calls=2,
-    tools=("exclusive", "idempotent_approval"),
-)
-_FAILURES = Scenario(
-    name="failures",
-    policy=Policy(
-        max_iterations=3,
-        max_retries=2,
-        fallback_model="spare",
-        max_cost=1,
-        max_consecutive_errors=2,
-    ),
-    runs=1,
-    calls=1,
-    tools=("plain",),
-    failures=FAILURES,
-    stop_after_turn=True,
-    deltas=True,
-    truncation=True,
-)
-_COMPACTION = Scenario(
-    name="compaction",
-    policy=Policy(max_iterations=2, max_retries=1, context_window=400),
-    runs=1,
-    calls=1,
-    tools=("plain",),
-    failures=("transient", "overflow"),
-    messages=1,
-)
-_MANUAL = Scenario(
-    name="manual compaction",
-    policy=Policy(max_iterations=1, max_retries=0, keep_recent_tokens=100),
-    crashes=0,
-    failures=("fatal",),
-    messages=1,
-    notices=1,
-    stop_after_turn=True,
-    manual_compaction=True,
-)
-_QUEUES = Scenario(
-    name="queues",
-    policy=Policy(max_iterations=3),
-    runs=1,
-    calls=1,
-    tools=("approval", "terminating"),
-    messages=2,
-    notices=1,
-)
-_SLOTS = Scenario(
-    name="three calls",
-    policy=Policy(max_iterations=1, max_tool_concurrency=2),
-    store_failures=0,
-    calls=3,
-    tools=("plain",),
-)
-_TYPED = Scenario(
-    name="typed result",
-    policy=Policy(max_iterations=5),
-    runs=1,
-    calls=1,
-    tools=("terminating", "blocked", "unknown"),
-    typed_result=True,
-)
-_MIXED = Scenario(
-    name="mixed",
-    policy=Policy(
-        max_iterations=2,
-        max_retries=0,
-        fallback_model="spare",
-        max_cost=1,
-        context_window=400,
-        on_compaction_failure="skip",
-    ),
-    runs=1,
-    calls=1,
-    tools=("approval",),
-    failures=("quota", "overflow"),
-    model_changes=1,
-    stop_after_turn=True,
-    early_pause=True,
-)
+    def _problem(self) -> str | None:
+        if not isinstance(self.policy, Policy):
+            return f"policy must be a Policy, not {type(self.policy).__name__}"
+        for each in fields(Scenario):
+            value = getattr(self, each.name)
+            if each.type is int and (type(value) is not int or value < 0):
+                return f"{each.name} must be a whole number, 0 or more, not {value!r}"
+            if each.default == () and not isinstance(value, tuple | list):
+                return f"{each.name} must be a tuple, not {value!r}"
+        names = [tool.info.name for tool in self.explored_tools]
+        ruled = {name for rule in (*self.rules, *self.claims) for name in rule.tools}
+        if wrong := [name for name in self.failures if name not in FAILURES]:
+            return f"there is no failure {wrong[0]!r}: use {', '.join(FAILURES)}"
+        if len(set(names)) < len(names):
+            return "two tools have one name"
+        if bool(self.calls) != bool(names):
+            return "the model can call no tool: give both tools and calls, the most in one reply"
+        if ruled and "*" not in ruled and ruled.isdisjoint(names):
+            return "the rules name none of the tools"
+        if self.revision not in BEHAVIOURS:
+            return f"there is no revision {self.revision}"
+        return None if self.runs else "nothing can happen: runs must be 1 or more"
 
-STANDARD = (_TOOL_USE, _SLOTS, _FAILURES, _COMPACTION, _MANUAL, _QUEUES, _TYPED, _MIXED)
-DEEP = (
-    evolve(_TOOL_USE, tools=("plain", "exclusive", "idempotent_approval", "unknown")),
-    evolve(
-        _TOOL_USE, name="crash after crash", runs=3, crashes=2, tools=("idempotent", "approval")
-    ),
-    evolve(_SLOTS, store_failures=1),
-    evolve(_FAILURES, runs=2),
-    evolve(_COMPACTION, runs=2, messages=0),
-    evolve(_MANUAL, crashes=1, calls=1, tools=("approval",), notices=0),
-    evolve(_QUEUES, stop_after_turn=True),
-    evolve(_TYPED, messages=1),
-    _MIXED,
-)
+    def _explored(self, tool: str | ToolInfo | ExploredTool) -> ExploredTool:
+        if isinstance(tool, ExploredTool | ToolInfo):
+            return tool if isinstance(tool, ExploredTool) else ExploredTool(tool)
+        if not isinstance(tool, str) or tool not in _STOCK:
+            raise ConfigError(
+                f"in the scenario {self.name!r}, there is no stock tool {tool!r}: describe your "
+                f"own with rho_fsm.core.ToolInfo(name, ...), or use one of {', '.join(_STOCK)}"
+            )
+        return _STOCK[tool]

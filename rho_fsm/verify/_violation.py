@@ -20,6 +20,7 @@ INVARIANTS = (
     "stored-before-told",
     "valid-context",
     "always-ends",
+    "rules-hold",
 )
 
 

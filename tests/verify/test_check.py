@@ -34,7 +34,9 @@ def rest_can_tell(trace, index, dropped):
         return next(k for k in next_kinds if k not in (kind, *UNBRACKETED)) == "message_end"
     if kind == "compaction_start" and next_kinds[0] == "turn_end":
         return not dropped or trace[index]["reason"] == "overflow"
-    return kind not in UNBRACKETED and not (dropped and kind == "tool_approval_request")
+    return kind not in {*UNBRACKETED, "tool_call_update"} and not (
+        dropped and kind.endswith("_request")
+    )
 
 
 def test_the_traces_hold_every_event_and_every_kind_of_compaction():

@@ -1,9 +1,10 @@
 import pytest
-from attrs import evolve
+from attrs import evolve, frozen
 
 from rho_fsm import Policy, core
-from rho_fsm.verify import Scenario, _explore, _key, verify
-from rho_fsm.verify._world import World
+from rho_fsm.errors import ConfigError
+from rho_fsm.verify import Scenario, _explore, _key, _moves, verify
+from rho_fsm.verify._world import Choice, World
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, calls=1, tools=("plain",))
 
@@ -48,12 +49,18 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     """So nothing that the key drops has a say in what happens next."""
 
     def futures(world):
-        moves = [*world.answers(), *world.commands()]
-        steps = [(move, world.step(move)) for move in moves]
-        return {
-            (tuple(event.type for event in step.events), _key.key_of(world.after(move, step)))
-            for move, step in steps
-        }
+        if _key.key_of(world) == "over":
+            return None
+        started = world.with_effects_started()
+        own = [posted.input for posted in started.stepper.inbox]
+        tries = [(started, move) for move in own or _moves.answers(started)]
+        tries += [(world, move) for move in _moves.commands(world) if not world.stepper.inbox]
+        found = set()
+        for source, move in tries:
+            after = source.after(Choice(move), told := [])
+            events = tuple(event.type for each in told for event in each.step.events)
+            found.add((events, _key.key_of(after)))
+        return found
 
     seen, merged = {}, []
 
@@ -66,3 +73,46 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     monkeypatch.setattr(_explore, "key_of", checking_key)
     assert verify(scenarios=[scenario]).ok
     assert sum(merged) > 100
+
+
+def refund_never_runs(state, input, step):
+    return not any(
+        isinstance(effect, core.effects.RunTool) and effect.call.name == "refund"
+        for effect in step.effects
+    )
+
+
+def test_a_scenario_takes_any_tools():
+    own = evolve(SMALL, tools=(core.ToolInfo("lookup"), core.ToolInfo("refund")))
+    (found,) = verify(invariants=[refund_never_runs], scenarios=[own]).violations
+    assert found.calls == [("refund", {})]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tools": ("lookup", "refund")}, "no stock tool 'lookup'"),
+        ({"tools": "plain"}, "tools must be a tuple"),
+        ({"tools": ("plain", "plain")}, "two tools have one name"),
+        ({"calls": 0}, "can call no tool"),
+        ({"tools": ()}, "can call no tool"),
+        ({"failures": ("timeout",)}, "no failure 'timeout'"),
+        ({"runs": 0}, "nothing can happen"),
+        ({"messages": -1}, "messages must be a whole number"),
+        ({"policy": None}, "must be a Policy"),
+    ],
+)
+def test_a_wrong_scenario_is_refused_and_never_passes(changes, cause):
+    with pytest.raises(ConfigError, match=cause):
+        verify(invariants=[refund_never_runs], scenarios=[evolve(SMALL, **changes)])
+
+
+def test_a_field_counts_in_the_key_whatever_its_name_or_type():
+    @frozen
+    class Added:
+        items: frozenset
+        effect: int
+
+    shape = _key._shaper(False)
+    values = [Added(frozenset("a"), 1), Added(frozenset("b"), 1), Added(frozenset("a"), 2)]
+    assert len(set(map(shape, values))) == 3

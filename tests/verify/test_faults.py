@@ -6,19 +6,25 @@ import textwrap
 import pytest
 from attrs import evolve
 
-from rho_fsm import Policy
+from rho_fsm import Policy, rules
 from rho_fsm.core import (
+    ToolInfo,
     _apply,
     _batch,
+    _calls,
     _compaction,
     _draft,
+    _judge,
     _queues,
     _reply,
     _request,
     _retry,
+    _revision,
+    _rule_memory,
     _run,
     _step,
 )
+from rho_fsm.stepper import Stepper
 from rho_fsm.verify import INVARIANTS, Scenario, verify
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, crashes=0, store_failures=0)
@@ -41,13 +47,13 @@ FAULTS = [
     ("turn-brackets", TOOLS, _run.start_turn, "TurnStart(draft.run.turns)", "TurnStart(1)"),
     ("message-brackets", SMALL, _run.end_turn, "if draft.turn.reply_open", "if False"),
     ("deltas-add-up", FAILING, _reply.discard, "draft.streamed = _NOTHING_STREAMED", "pass"),
-    ("tool-brackets", TOOLS, _batch._refuse, "_emit_start(draft, call)", "pass"),
+    ("tool-brackets", TOOLS, _calls.refuse, "_tell_start(draft, call)", "pass"),
     (
         "results-in-call-order",
         TOOLS,
         _batch._add_results,
-        "answer in answers:",
-        "answer in answers[::-1]:",
+        "entry in results:",
+        "entry in results[::-1]:",
     ),
     (
         "compaction-brackets",
@@ -60,18 +66,24 @@ FAULTS = [
     (
         "approval-first",
         evolve(TOOLS, tools=("approval",)),
-        _batch.checked,
-        "if not _tool",
-        "if _tool",
+        _calls.admit,
+        "if call.needs_approval and",
+        "if False and",
     ),
-    ("at-most-once", CRASHING, _batch._recover, "call.id in open.started", "False"),
-    ("nothing-lost", QUEUES, _queues.take_unsent, "return queues.messages", "return []"),
-    ("nothing-lost", QUEUES, _queues.deliver_messages, "text in texts", "text in texts[::-1]"),
-    ("nothing-lost", QUEUES, _queues.deliver_deferred, "text in queues.notices", "text in ()"),
+    (
+        "at-most-once",
+        CRASHING,
+        _batch.recovered_calls,
+        "started_before=call.id in started",
+        "started_before=False",
+    ),
+    ("nothing-lost", QUEUES, _queues.take_unsent, "return unsent", "return []"),
+    ("nothing-lost", QUEUES, _queues.deliver_messages, "in messages:", "in messages[::-1]:"),
+    ("nothing-lost", QUEUES, _queues.deliver_deferred, "in (*stored, *queues.notices)", "in ()"),
     ("quiet-after-stop", FAILING, _run.must_halt, "draft.interrupted or ", ""),
     ("quiet-after-stop", TOOLS, _step.may_start, '== "now"', '== "never"'),
     ("caps-hold", TOOLS, _run.end_reason, "run.iterations >=", "run.iterations >"),
-    ("caps-hold", COSTLY, _draft.Draft.spend, "self.run = self.run.plus(usage)", "pass"),
+    ("caps-hold", COSTLY, _draft.Draft.spend, "self.run = self.run.plus(", "("),
     (
         "caps-hold",
         evolve(TOOLS, tools=("exclusive",)),
@@ -97,6 +109,40 @@ FAULTS = [
         _request._Pairing.add,
         "not message.failed and ",
         "",
+    ),
+]
+
+
+RULED = evolve(
+    SMALL,
+    policy=Policy(max_iterations=1),
+    calls=2,
+    tools=(ToolInfo("refund"),),
+    rules=(rules.at_most(1, "refund"),),
+    tool_failures=True,
+)
+READ_THEN_SEND = evolve(
+    RULED, tools=(ToolInfo("send"), ToolInfo("read")), rules=(rules.never("send", after="read"),)
+)
+OWING = evolve(RULED, calls=1, rules=(rules.must("refund"),))
+FAULTS += [
+    ("rules-hold", RULED, _judge.Judge.verdict, "if others and not", "if False and not"),
+    ("rules-hold", RULED, _rule_memory.RuleMemory.after, '== "not_happened"', '!= "happened"'),
+    ("rules-hold", RULED, _rule_memory.Standing.allows, "all(", "any("),
+    ("rules-hold", RULED, _judge.memory_in_batch, "if not call.recorded and", "if False and"),
+    (
+        "rules-hold",
+        READ_THEN_SEND,
+        _judge._swap_changes_nothing,
+        "and rule.allows(state, other) == rule.allows(after_one, other)",
+        "",
+    ),
+    (
+        "rules-hold",
+        OWING,
+        _rule_memory.RuleMemory.debts,
+        "yield rule, key, standing",
+        "yield from ()",
     ),
 ]
 
@@ -131,7 +177,63 @@ def test_every_invariant_has_a_fault():
 
 
 def test_a_counterexample_is_a_shortest_one_and_shows_its_events(monkeypatch):
-    put_fault(monkeypatch, _queues.take_unsent, "return queues.messages", "return []")
+    put_fault(monkeypatch, _queues.take_unsent, "return unsent", "return []")
     (found,) = verify(scenarios=[QUEUES]).violations
     assert [type(move).__name__ for move, _ in found.moves] == ["Prompt", "Steer", "Stop"]
     assert str(found).endswith("turn_end queue agent_end")
+
+
+def without(feature):
+    """Plants a fault as data: the latest revision behaves, in one respect, as the first did."""
+
+    def plant(monkeypatch):
+        latest = _revision.BEHAVIOURS[_revision.LATEST_REVISION]
+        changed = latest._replace(**{feature: False})
+        monkeypatch.setitem(_revision.BEHAVIOURS, _revision.LATEST_REVISION, changed)
+
+    return plant
+
+
+def overlooks_a_write_that_landed(monkeypatch):
+    report = Stepper.store_failed
+    monkeypatch.setattr(Stepper, "store_failed", lambda self, *args, landed: report(self, *args))
+
+
+def leaves_messages_in_the_inbox(monkeypatch):
+    monkeypatch.setattr(Stepper, "_arrived_during_write", lambda self, input: [])
+
+
+REOPENED = evolve(ASKING, runs=2, crashes=1, reopened_without_approvals=True)
+SAME_IDS = evolve(
+    SMALL,
+    policy=Policy(max_iterations=1, keep_recent_tokens=1),
+    runs=4,
+    stops=False,
+    calls=1,
+    tools=("terminating",),
+    manual_compaction=True,
+    repeated_call_ids=True,
+)
+KILLED = evolve(SMALL, runs=2, crashes=1, messages=1)
+UNSTORED = evolve(SMALL, store_failures=1, messages=1, notices=1)
+AROUND_THE_CORE = {
+    "a reopened call runs unapproved": ("approval-first", REOPENED, without("logs_what_waits")),
+    "a call id comes back": ("approval-first", SAME_IDS, without("unique_call_ids")),
+    "a turn outruns a subscriber": (
+        "quiet-after-stop",
+        ONE_MORE_TURN,
+        without("rests_between_turns"),
+    ),
+    "a kill loses a message": ("nothing-lost", KILLED, without("logs_what_waits")),
+    "a failed write strands a message": ("nothing-lost", UNSTORED, leaves_messages_in_the_inbox),
+    "a write that landed is sent again": ("nothing-lost", UNSTORED, overlooks_a_write_that_landed),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "scenario", "plant"), AROUND_THE_CORE.values(), ids=AROUND_THE_CORE
+)
+def test_a_fault_in_the_steppers_territory_is_caught(monkeypatch, name, scenario, plant):
+    assert verify(scenarios=[scenario]).ok
+    plant(monkeypatch)
+    assert [violation.invariant for violation in verify(scenarios=[scenario]).violations] == [name]

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rho_fsm import Agent, Policy, RunError, ToolContext, to_json, tool
+from rho_fsm import Agent, Policy, RunError, ToolContext, ToolOutput, external_tool, to_json, tool
 from rho_fsm.messages import Thinking
 from rho_fsm.model import ProviderError
 from rho_fsm.sessions import MemoryStore
@@ -56,13 +56,16 @@ async def hang() -> str:
     await asyncio.Event().wait()
 
 
+ask = external_tool("ask", "Ask a person.", {"type": "object", "properties": {}})
+
+
 def record(scenario, watch=lambda agent, event: None, new_store=MemoryStore):
     trace = []
 
     def make(script, on=None, **policy):
         """`on` maps an event's type to what is done, once, when it comes."""
         policy = Policy(**{"retry_base": 0.002, "stop_grace": 0} | policy)
-        provider, tools = ScriptedProvider(script), [add, send, hang]
+        provider, tools = ScriptedProvider(script), [add, send, hang, ask]
         agent = Agent("first", provider=provider, tools=tools, policy=policy, session=new_store())
         on = dict(on or {})
 
@@ -153,6 +156,13 @@ async def pause_and_recovery(make):
     agent = make([["Both.", call("add", a=1, b=1), call("send", to="ops")], "Sent it."])
     paused = await agent.run("Go")
     await agent.resume({paused.pending[0].id: True})
+
+
+@scenario
+async def outside_result(make):
+    agent = make([call("ask"), "Thanks."], stream_tool_calls=True)
+    paused = await agent.run("Go")
+    await agent.resume({paused.pending[0].id: ToolOutput("Yes.")})
 
 
 @scenario

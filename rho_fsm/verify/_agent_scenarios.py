@@ -1,0 +1,50 @@
+"""Scenarios made from one agent's tools, in which the real core meets batches and crashes."""
+
+from collections.abc import Iterator, Sequence
+
+from attrs import evolve
+
+from rho_fsm.core import Rule, Setup
+from rho_fsm.model import ToolSpec
+from rho_fsm.policy import Policy
+from rho_fsm.verify._call_space import Known, actions_of
+from rho_fsm.verify._scenario import ExploredTool, Scenario
+
+_TOOLS = 3  # In one scenario.
+
+
+def scenarios_for(
+    setup: Setup, specs: Sequence[ToolSpec], claims: Sequence[Rule], deep: bool
+) -> Iterator[Scenario]:
+    """One for each rule alone, one for each claim under all the rules, and one for the options."""
+    tools = [Known(info, spec) for spec in specs if (info := setup.toolset.find(spec.name))]
+    base = Scenario(
+        name="the tools' options",
+        policy=Policy(max_iterations=1),
+        calls=2,
+        store_failures=int(deep),
+        stops=deep,
+        tool_failures=True,
+    )
+    kinds = {evolve(tool.info, name=""): tool.info for tool in reversed(tools)}
+    if kinds:
+        yield evolve(base, calls=1, store_failures=1, stops=True, tools=tuple(kinds.values()))
+    for rule in setup.rules:
+        for chosen in _tools_for(rule, [rule], tools):
+            yield evolve(base, name=f"rule: {rule.name}", tools=chosen, rules=(rule,))
+    for claim in claims:
+        for chosen in _tools_for(claim, [claim, *setup.rules], tools):
+            name = f"claim: {claim.name}"
+            yield evolve(base, name=name, tools=chosen, rules=setup.rules, claims=(claim,))
+
+
+def _tools_for(
+    rule: Rule, compared_by: list[Rule], tools: list[Known]
+) -> Iterator[tuple[ExploredTool, ...]]:
+    """One tool of each kind that the rule tells apart, a few at a time, with colliding values."""
+    explored = []
+    for action in actions_of([rule], tools):
+        (own,) = actions_of(compared_by, [action.tool])
+        explored.append(ExploredTool(action.tool.info, (dict.fromkeys(own.names, "1"),)))
+    for start in range(0, max(len(explored) - 1, bool(explored)), _TOOLS - 1):
+        yield tuple(explored[start : start + _TOOLS])

@@ -1,0 +1,85 @@
+"""`verify`: of the loop under a policy, or of one agent with its rules and claims."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol, runtime_checkable
+
+from rho_fsm._rule_names import as_rules, check_rules
+from rho_fsm.core import Rule, Setup
+from rho_fsm.errors import ConfigError
+from rho_fsm.model import ToolSpec
+from rho_fsm.policy import Policy
+from rho_fsm.verify._agent_scenarios import scenarios_for
+from rho_fsm.verify._explore import Invariant, Progress, Report, explore
+from rho_fsm.verify._proof import prove
+from rho_fsm.verify._scenario import Scenario
+from rho_fsm.verify._standard import DEEP, STANDARD
+
+_STEPS = 1_000_000  # For each question. Far more than real rules need, and under a minute.
+
+
+class _Tool(Protocol):
+    @property
+    def spec(self) -> ToolSpec: ...
+
+
+@runtime_checkable
+class Described(Protocol):
+    """What `verify` reads of an `Agent`."""
+
+    @property
+    def setup(self) -> Setup: ...
+
+    @property
+    def tools(self) -> Sequence[_Tool]: ...
+
+
+def verify(
+    policy: Policy | Described | None = None,
+    *,
+    invariants: Sequence[Invariant] = (),
+    deep: bool = False,
+    scenarios: Sequence[Scenario] | None = None,
+    progress: Progress = lambda scenario, report: None,
+    claims: Iterable[Rule] = (),
+) -> Report:
+    """Try every order of commands, answers and faults within the bounds. Stop at a violation.
+
+    Given an agent, prove its `claims` for any model, and look for dead tools and traps. No tool,
+    hook or model is run.
+    """
+    claimed = as_rules(claims, "claims")
+    for scenario in scenarios or ():
+        if not isinstance(scenario, Scenario):
+            raise ConfigError(
+                f"scenarios= takes a list of Scenario, not of {type(scenario).__name__}"
+            )
+        scenario.check()
+    if isinstance(policy, Described) and isinstance(policy.setup, Setup):
+        return _verify_agent(policy, claimed, invariants, deep, scenarios or (), progress)
+    if not isinstance(policy, Policy | None):
+        raise ConfigError(f"verify takes an Agent or a Policy, not {type(policy).__name__}")
+    if claimed:
+        raise ConfigError("claims are about an agent: write verify(agent, claims=[...])")
+    chosen = scenarios or (DEEP if deep else STANDARD)
+    report = Report(tuple(each.under(policy) if policy else each for each in chosen))
+    report.complete = explore(report, invariants, progress)
+    return report
+
+
+def _verify_agent(
+    agent: Described,
+    claims: tuple[Rule, ...],
+    invariants: Sequence[Invariant],
+    deep: bool,
+    scenarios: Sequence[Scenario],
+    progress: Progress,
+) -> Report:
+    setup, specs = agent.setup, [tool.spec for tool in agent.tools]
+    check_rules(claims, specs, may_lack_tools=False)
+    report = Report(())
+    prove(setup, specs, claims, report, _STEPS * (10 if deep else 1))
+    proved = [claim for claim in claims if claim.name in report.proved]
+    chosen = [*scenarios_for(setup, specs, proved, deep), *scenarios]
+    report.bounds = tuple(each.under(setup.policy) for each in chosen)
+    report.complete = explore(report, invariants, progress) and not report.undecided
+    return report
