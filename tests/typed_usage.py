@@ -10,19 +10,25 @@ from hypothesis.strategies import SearchStrategy
 
 from rho_fsm import (
     Agent,
+    Approve,
+    Deny,
     Policy,
     Price,
     Result,
     RunError,
     ToolContext,
+    ToolError,
     ToolOutput,
     core,
     draw,
     events,
+    external_tool,
     from_json,
     peer,
     providers,
     replay,
+    rules,
+    runtime,
     sessions,
     testing,
     to_json,
@@ -78,6 +84,9 @@ async def agents() -> None:
         providers.OpenAIChat(base_url="url", api_key="key", client=httpx.AsyncClient()),
         providers.OpenAIResponses(headers={"a": "b"}),
         providers.Anthropic(extra_body={"temperature": 0}),
+        providers.Azure(base_url="url", api_key=lambda: "token", api="anthropic"),
+        providers.Bedrock(region="eu-west-1", endpoint="runtime"),
+        providers.Vertex(project="project", location="global"),
     ]
     workspace: list[tools.Tool] = tools.workspace_tools(".", ["read"])
     agent = Agent(
@@ -86,7 +95,7 @@ async def agents() -> None:
         tools=[count, look, *workspace],
         session=Path("session.jsonl"),
         policy=Policy(max_cost=1),
-        prices={"model": Price(input=1, output=2)},
+        prices={"model": Price(input=1, output=2, tiers=[(200_000, Price(2, 4))])},
         before_tool_call=guard,
         after_tool_call=lambda call, output: output,
         transform_context=recent,
@@ -125,6 +134,7 @@ async def agents() -> None:
 def stores() -> None:
     kept: list[sessions.SessionStore] = [sessions.MemoryStore(), sessions.FileStore("path")]
     Agent("model", session=sessions.fork(kept[1], PostgresStore("url"), at="id"))
+    sessions.from_messages([{"role": "user", "content": "hi"}], PostgresStore("url", timeout=30))
 
 
 def pure(log: list[Entry]) -> None:
@@ -158,6 +168,7 @@ def checks() -> None:
     except verify.Violation as violation:
         print(violation.invariant in verify.EVENT_INVARIANTS)
     print(draw.render(draw.lifecycle("dot"), "svg"), draw.sequence("trace"), draw.page("trace"))
+    print(draw.aggregate("trace", "dot", session_id="one"), trace.unchecked)
 
 
 class TestMyStore(testing.StoreContract):
@@ -184,6 +195,8 @@ def own_tests() -> None:
 async def integrations() -> None:
     async with mcp.mcp_tools(["server"], needs_approval=True) as served:
         agent = Agent("model", tools=served)
+        assert_type(served, mcp.McpTools)
+        served.subscribe(agent.set_tools)()
         otel.instrument(agent, capture_content=True)()
     async with peer.Hub("model") as hub, peer.Client.attach(hub) as client:
         try:
@@ -209,6 +222,8 @@ def building_blocks(entries: list[Entry], model: core.ModelInfo, state: core.Sta
     options: tools.ToolOptions = {"exclusive": True}
     assert_type(tools.to_tool(tool(count, **options)), tools.Tool)
     assert_type(tools.output_tool(City)[0], tools.Tool)
+    assert_type(tools.takes_prose(City | str), bool)
+    assert_type(tools.external_tool("ask", "Asks.", {"type": "object"}), tools.Tool)
     assert_type(tools.preview_change(".", tools.WORKSPACE_TOOLS[0], {}), str)
     tools.workspace_tools(".", tools.READ_ONLY_TOOLS)
     assert_type(providers.resolve("openai:gpt-5")[0], providers.Provider)
@@ -219,3 +234,36 @@ def building_blocks(entries: list[Entry], model: core.ModelInfo, state: core.Sta
     verify.Monitor.of(state.setup).finish()
     verify.check_context([])
     verify.expect(entries, "my-invariant", "some entries")
+
+
+class Steps(runtime.Instrument):
+    def starting(self, effect: core.effects.Effect) -> None:
+        print(effect)
+
+
+async def rules_and_people(session: runtime.SessionView, state: core.State) -> None:
+    stated: list[rules.Rule] = [
+        rules.requires("refund", after=count, same="order_id"),
+        rules.never("send", after=["read"], otherwise="ask"),
+        rules.at_most(2, "*", same="*", scope="prompt"),
+        rules.must("test", after="edit", name="tested"),
+        rules.machine(core.Lifecycle, may_end_in=["idle"], hide=True),
+    ]
+    outside = external_tool("ask", "Ask a person.", {"type": "object"})
+    agent = Agent("model", tools=[outside], rules=stated, check_input=str.strip)
+    agent.instrument(Steps())()
+    assert_type(agent.pending, list[core.PendingCall])
+    assert_type(agent.rule_states, dict[str, list[core.RuleState]])
+    await agent.resume({"a": Approve({"n": 1}, by="me"), "b": Deny("no"), "c": ToolOutput("x")})
+    assert_type(verify.verify(agent, claims=stated).dead_tools, list[str])
+    verify.Scenario(name="s", policy=Policy(), tools=(verify.ExploredTool(core.ToolInfo("t")),))
+    assert_type(draw.calls(), str)
+    assert_type(core.CALL_LIFE[0], core.CallTransition)
+    assert_type(core.outline_of(session.log, stated), core.Outline)
+    assert_type(core.stored_call(core.child_log(session.log, "a"), "b"), ToolCall)
+    assert_type(core.decisions_in(core.inputs.Approve("a")), list[core.Decision])
+    assert_type(core.edited_calls(state, core.inputs.Stop()), list[core.PendingCall])
+    outcome: core.CallOutcome = "unknown"
+    print(core.pending_calls(state), core.rule_states(state), core.unresolved_calls(state))
+    print(core.BEHAVIOURS[core.LATEST_REVISION], core.messages_to_summarize, core.Rule)
+    raise ToolError(outcome)

@@ -93,5 +93,5 @@ def create_app(make_agent: Callable[[UUID], Agent]) -> FastAPI:
 
 
 def from_environment() -> FastAPI:
-    model, folder = os.environ.get("RHO_MODEL", "anthropic:claude-sonnet-4-5"), Path("chats")
+    model, folder = os.environ.get("RHO_MODEL", "anthropic:claude-sonnet-5-5"), Path("chats")
     return create_app(lambda chat: Agent(model, tools=[refund], session=folder / f"{chat}.jsonl"))

@@ -1,10 +1,13 @@
 """Asking the person at the terminal whether a tool call may run."""
 
 import asyncio
+import io
 import json
 import sys
 from pathlib import Path
+from typing import cast
 
+from rho_fsm._threads import in_thread
 from rho_fsm.cli._terminal import complain
 from rho_fsm.events import ToolApprovalRequest
 from rho_fsm.tools import preview_change
@@ -14,7 +17,7 @@ _COLOURS = {"+": "green", "-": "red"}
 
 
 def can_ask() -> bool:
-    return sys.platform != "win32" and all(f and f.isatty() for f in (sys.stdin, sys.stderr))
+    return all(f and f.isatty() for f in (sys.stdin, sys.stderr))
 
 
 async def ask(request: ToolApprovalRequest, workspace: Path | None) -> bool | str | None:
@@ -37,6 +40,10 @@ async def ask(request: ToolApprovalRequest, workspace: Path | None) -> bool | st
 
 async def _read_line() -> str:
     """Without a thread, so that Ctrl-C can end the wait."""
+    if sys.platform == "win32":
+        # Its loop cannot watch a console. The raw stream has no lock for a left thread to hold.
+        console = cast(io.BufferedReader, sys.stdin.buffer).raw
+        return (await in_thread(console.readline)).decode(sys.stdin.encoding, "replace")
     loop, typed = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin, typed.set)
     try:

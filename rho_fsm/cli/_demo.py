@@ -1,68 +1,91 @@
 """`rho-fsm demo`: a scripted model drives the real engine through all eight phases."""
 
 import asyncio
-import statistics
 import sys
+import time
+from typing import cast
 
 import click
 
-from rho_fsm import events
-from rho_fsm.cli._output import glimpse
+from rho_fsm import events, rules
+from rho_fsm.cli._output import glimpse, print_json
 from rho_fsm.cli._terminal import Exit, say
 from rho_fsm.core import Lifecycle, State, Step, inputs, phases_entered
 from rho_fsm.entries import MessageEntry
 from rho_fsm.model import ProviderError
 from rho_fsm.policy import Policy
-from rho_fsm.runtime import Agent
-from rho_fsm.testing import ScriptedProvider, call, monitored
+from rho_fsm.runtime import Agent, Instrument, SessionView
+from rho_fsm.testing import Line, ScriptedProvider, call, monitored
 from rho_fsm.verify import INVARIANTS, Violation
 
-_PROMPT = "Find the mean of 12, 15 and 21, and count the primes below 1000."
+_PROMPT = "Order 7 arrived broken. Refund it, and tell me where order 8 is."
 _COLOURS = {"agent": "magenta", "turn": "blue", "message": "reset", "tool": "cyan"}
 
 
-async def mean(numbers: list[float]) -> float:
-    """The arithmetic mean."""
-    await asyncio.sleep(0.25)  # So that it is called first and ends last.
-    return statistics.mean(numbers)
+async def look_up(order_id: str) -> str:
+    """What was paid for an order, and where it is."""
+    await asyncio.sleep(0.25 if order_id == "7" else 0)  # So that it is called first and ends last.
+    return {"7": "paid 40, delivered", "8": "paid 15, in transit"}[order_id]
 
 
-def count_primes(below: int) -> int:
-    """How many primes there are below a number."""
-    return sum(all(n % d for d in range(2, n)) for n in range(2, below))
+def refund(order_id: str, amount: int) -> str:
+    """Give the money back."""
+    return f"refunded {amount} for order {order_id}"
 
 
-def _script() -> ScriptedProvider:
-    calls = [call("mean", numbers=[12, 15, 21]), call("count_primes", below=1000)]
-    return ScriptedProvider(
-        [
-            ["Let me", ProviderError("the connection dropped", "transient")],
-            ["Two tools.", *calls],
-            ProviderError("the prompt is too long", "overflow"),
-            "The user asked for a mean and a count of primes. The tools gave 16 and 168.",
-            "Mean 16; 168 primes.",
-        ]
+def _agent() -> Agent:
+    refund_it = call("refund", order_id="7", amount=40)
+    script = [
+        ["Let me", ProviderError("the connection dropped", "transient")],
+        refund_it,
+        ["Two look-ups.", call("look_up", order_id="7"), call("look_up", order_id="8")],
+        ProviderError("the prompt is too long", "overflow"),
+        "The user wants order 7 refunded and asks about order 8. Both were looked up.",
+        refund_it,
+        "Refunded 40; order 8 is in transit.",
+    ]
+    return Agent(
+        "scripted",
+        provider=ScriptedProvider(cast(list[Line], script)),
+        tools=[look_up, refund],
+        rules=[rules.requires("refund", after="look_up", same="order_id")],
+        policy=Policy(retry_base=0.25),
     )
 
 
-@click.command()
-def command() -> None:
-    """Watch a run go through all eight phases, with no key or network."""
-    say("The model is scripted. The engine, the tools and the checks are real.", bold=True)
-    say("It will drop its connection, call two tools, be steered, and overflow its context.\n")
-    policy = Policy(retry_base=0.25)
-    agent = Agent("scripted", provider=_script(), tools=[mean, count_primes], policy=policy)
-    visited: dict[str, None] = {}
+class _Phases(Instrument):
+    def __init__(self) -> None:
+        self.visited: dict[str, None] = {}
 
-    def note_phases(before: State, input: inputs.Input, step: Step, now: float) -> None:
-        visited.update(dict.fromkeys(phases_entered(before, input)))
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
+        self.visited.update(dict.fromkeys(phases_entered(before, input)))
+
+
+@click.command()
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the run's trace, as `run --json` does."
+)
+def command(as_json: bool) -> None:
+    """Watch a run go through all eight phases, with no key or network.
+
+    \b
+    Example:
+      rho-fsm demo --json | rho-fsm view - -o demo.html
+    """
+    agent, phases = _agent(), _Phases()
+    if not as_json:
+        say("The model is scripted. The engine, the tools and the checks are real.", bold=True)
+        say("It will drop its connection, meet a rule, be steered, and overflow its context.")
+        say(f"The rule: {agent.setup.rules[0].name}.\n")
 
     def show_and_steer(session_id: str, event: events.Event) -> None:
-        _show(event)
-        if event.type == "tool_execution_start" and event.name == "count_primes":
+        print_json(session_id, time.time(), event) if as_json else _show(event)
+        if event.type == "tool_execution_start" and event.arguments.get("order_id") == "8":
             agent.steer("Keep it short.")
 
-    agent._driver.observers += (note_phases,)
+    agent.instrument(phases)
     agent.subscribe(show_and_steer)
     try:
         with monitored(agent) as seen:
@@ -70,6 +93,9 @@ def command() -> None:
     except Violation as violation:
         say(f"\n{violation}", fg="red")
         sys.exit(Exit.FAILED)
+    if as_json:
+        return
+    visited = phases.visited
     say(f"\nPhases, {len(visited)} of {len(Lifecycle.states)}: {', '.join(visited)}")
     say(
         f"The monitor checked {len(seen)} events: all {len(INVARIANTS)} invariants hold.",
@@ -77,7 +103,7 @@ def command() -> None:
     )
     say("\nNow with a real model (set ANTHROPIC_API_KEY first):")
     say(
-        f'  {_own_name()} run "What is in README.md?" --model anthropic:claude-sonnet-4-5',
+        f'  {_own_name()} run "What is in README.md?" --model anthropic:claude-sonnet-5-5',
         bold=True,
     )
 

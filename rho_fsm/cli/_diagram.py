@@ -31,6 +31,7 @@ _SUFFIXES: dict[str, Format] = {
     help="By default, what the suffix of -o says, or mermaid. svg and png need Graphviz.",
 )
 @click.option("-o", "--output", type=OUTPUT, default="-", help="By default, standard output.")
+@click.option("--calls", is_flag=True, help="Draw the life of a tool call.")
 @click.option("--trace", metavar="FILE", help="Draw one run of this trace or session.")
 @click.option("--run", type=click.IntRange(1), metavar="N", help="Which run; the first by default.")
 @click.option("--aggregate", is_flag=True, help="Draw all its runs together, with counts.")
@@ -39,13 +40,14 @@ _SUFFIXES: dict[str, Format] = {
 def command(
     format: Format | None,
     output: Path,
+    calls: bool,
     trace: str | None,
     run: int | None,
     aggregate: bool,
     session_id: str | None,
     postgres: str | None,
 ) -> None:
-    """Draw the lifecycle, or what happened in a trace or a session.
+    """Draw the lifecycle, a tool call's life, or what happened in a trace or a session.
 
     \b
     Examples:
@@ -60,10 +62,14 @@ def command(
         raise click.UsageError("a terminal cannot show a PNG: give a file with -o")
     if trace is None and (run or aggregate or session_id or postgres):
         raise click.UsageError("--run, --aggregate, --session-id and --postgres need --trace")
+    if calls and trace is not None:
+        raise click.UsageError("--calls and --trace are different pictures: give one")
     if run and aggregate:
         raise click.UsageError("--aggregate draws all the runs, so it takes no --run")
     language: Literal["mermaid", "dot"] = "mermaid" if format == "mermaid" else "dot"
-    if trace is None:
+    if calls:
+        text = draw.calls(language)
+    elif trace is None:
         text = draw.lifecycle(language)
     else:
         with opened(trace, postgres) as source:

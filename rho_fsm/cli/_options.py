@@ -30,7 +30,7 @@ _OPTIONS = [
         "--model",
         envvar="RHO_MODEL",
         show_envvar=True,
-        help="PREFIX:NAME, such as anthropic:claude-sonnet-4-5; with --base-url, any name.",
+        help="PREFIX:NAME, such as anthropic:claude-sonnet-5-5; with --base-url, any name.",
     ),
     click.option(
         "--base-url",
@@ -138,7 +138,7 @@ class AgentOptions:
     def model_name(self) -> str:
         if not self.model and not self.base_url:
             raise ConfigError(
-                "no model is given: pass --model, such as --model anthropic:claude-sonnet-4-5, "
+                "no model is given: pass --model, such as --model anthropic:claude-sonnet-5-5, "
                 "or --base-url for a server of your own. `rho-fsm demo` needs neither."
             )
         return self.model or "default"

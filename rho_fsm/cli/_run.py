@@ -23,7 +23,7 @@ from rho_fsm.cli._session import check_resumable
 from rho_fsm.cli._terminal import Exit, complain, discard_output
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import RefusedError
-from rho_fsm.runtime import Agent, Result, RunError
+from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
 from rho_fsm.sessions import FileStore, file_in_folder
 from rho_fsm.tools import keep_todos
 
@@ -124,7 +124,7 @@ async def _open_local(
 ) -> AsyncIterator[Agent]:
     model, provider = settings.model_name, settings.provider()
     async with (
-        settings.open_tools() as tools,
+        settings.open_tools(lambda changed: agent.set_tools(changed)) as tools,
         Agent(
             model,
             provider=provider,
@@ -179,12 +179,8 @@ class _Host:
         return result
 
     def _listen(self) -> None:
-        def observe(before: State, input: inputs.Input, step: Step, now: float) -> None:
-            for event in step.events:
-                self._see(now, event)
-
         if isinstance(self.agent, Agent):  # The journal's own times, so that a replay matches.
-            self.agent._driver.observers += (observe,)
+            self.agent.instrument(_TimedEvents(self._see))
         else:
             self.agent.subscribe(lambda _, event: self._see(time.time(), event))
 
@@ -240,3 +236,14 @@ def _explain(result: Result[Any], session: str | None) -> None:
         )
     elif result.pending:
         complain("nobody approved, and nothing is kept: pass --yes, or --session FILE to resume")
+
+
+class _TimedEvents(Instrument):
+    def __init__(self, see: Callable[[float, events.Event], None]) -> None:
+        self._see = see
+
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
+        for event in step.events:
+            self._see(now, event)

@@ -10,9 +10,11 @@ import click
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from rho_fsm.cli._loading import load_agent, load_rules
 from rho_fsm.cli._terminal import Exit, complain, say
 from rho_fsm.codec import to_json
 from rho_fsm.core import codec
+from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy
 from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, verify
 
@@ -20,8 +22,21 @@ from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, 
 @click.command()
 @click.option("--deep", is_flag=True, help="Wider bounds. It takes several minutes.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def command(deep: bool, as_json: bool) -> None:
-    """Check the invariants over every run of the core, within bounds."""
+@click.option("--agent", metavar="MODULE:NAME", help="Verify this agent and its rules.")
+@click.option("--claims", metavar="MODULE:NAME", help="A list of claims to prove of the agent.")
+def command(deep: bool, as_json: bool, agent: str | None, claims: str | None) -> None:
+    """Check the invariants over every run of the core, within bounds, or prove an agent's claims.
+
+    NAME is the agent or the list, or a function without parameters that returns it.
+
+    \b
+    Example:
+      rho-fsm verify --agent app:make --claims app:CLAIMS
+    """
+    if claims and not agent:
+        raise ConfigError("--claims needs --agent, to say which agent they are about")
+    subject = load_agent(agent) if agent else None
+    claimed = load_rules(claims) if claims else ()
     console, began = Console(stderr=True), time.process_time()
     columns = (SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
     with Progress(
@@ -37,7 +52,7 @@ def command(deep: bool, as_json: bool) -> None:
                 complain(line)
             current = scenario
 
-        report = verify(deep=deep, progress=progress)
+        report = verify(subject, deep=deep, progress=progress, claims=claimed)
     seconds = round(time.process_time() - began, 1)
     if as_json:
         say(json.dumps(_as_json(report) | {"cpu_seconds": seconds}))
@@ -50,8 +65,12 @@ def _bounds(scenario: Scenario) -> dict[str, Any]:
     """A scenario's bounds, and those of its policy that are not the default."""
     default = attrs.asdict(Policy())
     policy = {k: v for k, v in attrs.asdict(scenario.policy).items() if v != default[k]}
-    own = attrs.asdict(scenario, filter=lambda field, value: field.name != "policy" and bool(value))
-    return own | policy
+    own = attrs.asdict(scenario, recurse=False) | {
+        "tools": [tool.info.name for tool in scenario.explored_tools],
+        "rules": [rule.name for rule in scenario.rules],
+        "claims": [claim.name for claim in scenario.claims],
+    }
+    return {key: value for key, value in own.items() if value and key != "policy"} | policy
 
 
 def _as_json(report: Report) -> dict[str, Any]:
@@ -60,6 +79,11 @@ def _as_json(report: Report) -> dict[str, Any]:
         "states": report.states,
         "steps": report.steps,
         "violations": [_violation_as_json(violation) for violation in report.violations],
+        "proved": report.proved,
+        "dead_tools": report.dead_tools,
+        "traps": [_violation_as_json(trap) for trap in report.traps],
+        "undecided": report.undecided,
+        "ok": report.ok,
         "transitions_taken": len(report.transitions_taken),
         "transitions_declared": len(report.transitions_declared),
         "bounds": [_bounds(scenario) for scenario in report.bounds],
@@ -85,9 +109,15 @@ def _print(report: Report, seconds: float) -> None:
             f"{key}={'|'.join(value) if isinstance(value, list | tuple) else value}"
             for key, value in bounds.items()
         )
-        say(click.wrap_text(text, 100, f"  {name:<14}", " " * 16))
-    for violation in report.violations:
+        say(click.wrap_text(text, 100, f"  {name:<13} ", " " * 16))
+    for name in report.proved:
+        say(f"\nProved: {name}", fg="green")
+    for violation in (*report.violations, *report.traps):
         say(f"\n{violation}", fg="red")
+    if report.dead_tools:
+        say(f"\nThese tools can never run: {', '.join(report.dead_tools)}", fg="red")
+    for question in report.undecided:
+        say(f"\nThe search was too large to decide {question}. Try --deep.", fg="red")
     taken, declared = len(report.transitions_taken), len(report.transitions_declared)
     say(f"\n{report.states:,} states, {report.steps:,} steps, {taken} of {declared} transitions")
     if report.ok:

@@ -2,19 +2,12 @@
 
 import asyncio
 import contextlib
-import importlib
-import inspect
-import os
 import signal
-import sys
-from typing import Any
 
 import click
 
-from rho_fsm._text import describe
+from rho_fsm.cli._loading import make_agent
 from rho_fsm.cli._terminal import complain
-from rho_fsm.errors import ConfigError, RhoError
-from rho_fsm.runtime import Agent
 
 
 @click.command("worker")
@@ -41,7 +34,7 @@ def command(factory: str, temporal: str, postgres: str, task_queue: str) -> None
 async def _work(factory: str, temporal: str, postgres: str, task_queue: str) -> None:
     from rho_fsm.integrations.temporal import serve
 
-    agent, leave = await _make_agent(factory), asyncio.Event()
+    agent, leave = await make_agent(factory), asyncio.Event()
     async with contextlib.aclosing(agent), serve(agent, temporal, postgres, task_queue=task_queue):
         loop = asyncio.get_running_loop()
 
@@ -54,28 +47,3 @@ async def _work(factory: str, temporal: str, postgres: str, task_queue: str) -> 
         complain(f"serving {factory} on the task queue {task_queue!r} at {temporal}")
         await leave.wait()
         complain("finishing the calls under way; interrupt again to leave at once")
-
-
-async def _make_agent(target: str) -> Agent[Any]:
-    module_name, _, name = target.partition(":")
-    if not module_name or not name:
-        raise ConfigError(f"give the agent as MODULE:FACTORY, such as app:make, not {target!r}")
-    sys.path.insert(0, os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        hint = " (leave out the .py)" if module_name.endswith(".py") else ""
-        raise ConfigError(f"cannot import {module_name!r}{hint}: {describe(error)}") from None
-    factory = getattr(module, name, None)
-    if not callable(factory):
-        raise ConfigError(f"{module_name} has no function {name!r} to make the agent with")
-    try:
-        made = factory()
-        agent = await made if inspect.isawaitable(made) else made
-    except RhoError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"{target}() failed: {describe(error)}") from None
-    if not isinstance(agent, Agent):
-        raise ConfigError(f"{target}() must return an Agent, not {type(agent).__name__}")
-    return agent

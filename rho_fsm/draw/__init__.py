@@ -1,9 +1,10 @@
-"""Pictures: the lifecycle, one run or all the runs of a trace, and a trace as a page."""
+"""Pictures: the lifecycle, a tool call's life, the runs of a trace, and a trace as a page."""
 
 from rho_fsm.draw._aggregate import aggregate
+from rho_fsm.draw._call_life import calls
 from rho_fsm.draw._graphviz import render
 from rho_fsm.draw._lifecycle import lifecycle
 from rho_fsm.draw._page import page
 from rho_fsm.draw._sequence import sequence
 
-__all__ = ["aggregate", "lifecycle", "page", "render", "sequence"]
+__all__ = ["aggregate", "calls", "lifecycle", "page", "render", "sequence"]

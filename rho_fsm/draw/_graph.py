@@ -1,6 +1,6 @@
 """Boxes and arrows in titled panels, written as Mermaid or DOT. Every text in them stays text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from rho_fsm._traces.summary import excerpt
@@ -31,6 +31,20 @@ class Panel(NamedTuple):
     title: str
     nodes: Sequence[Node]
     arrows: Sequence[Arrow] = ()
+
+
+def machine(
+    title: str, moves: Iterable[tuple[str, str, str]], initial: str, final: Collection[str]
+) -> Panel:
+    """A state machine. Each move is a source, a trigger and a target, and those that join the
+    same two states share an arrow.
+    """
+    triggers: dict[tuple[str, str], list[str]] = {}
+    for source, trigger, target in moves:
+        triggers.setdefault((source, target), []).append(trigger)
+    states = dict.fromkeys([initial, *(state for pair in triggers for state in pair)])
+    nodes = [Node(state, [state], INK, state == initial, state in final) for state in states]
+    return Panel(title, nodes, [Arrow(*pair, lines) for pair, lines in triggers.items()])
 
 
 def write(name: str, panels: Sequence[Panel], language: Language) -> str:

@@ -12,11 +12,12 @@ from rho_fsm.messages import AssistantMessage
 _EMITTED = {
     "idle": ("agent_start",),
     "turn_start": ("turn_start", "message_start user", "message_end user"),
-    "streaming": ("message_start reply", "message_update", "message_end reply"),
+    "streaming": ("message_start reply", "message_update", "tool_call_update", "message_end reply"),
     "compacting": ("compaction_start", "compaction", "compaction_skipped"),
     "retrying": ("retry",),
     "tools_running": (
         "tool_approval_request",
+        "tool_result_request",
         "tool_execution_start",
         "tool_execution_update",
         "tool_execution_end",

@@ -21,6 +21,7 @@ def test_the_format_is_the_one_given_or_the_suffixs_or_mermaid(tmp_path):
     assert refused.exit_code == 2 and "--format" in refused.stderr
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_a_trace_is_drawn_in_every_format():
     starts = {"mermaid": b"sequenceDiagram", "dot": b"digraph", "svg": b"<?xml", "png": b"\x89PNG"}
@@ -51,7 +52,7 @@ def test_a_run_needs_a_trace():
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
-@pytest.mark.parametrize("subject", [("--trace", PI["pi-two-tools"], "--aggregate")])
+@pytest.mark.parametrize("subject", [("--trace", PI["pi-two-tools"], "--aggregate"), ("--calls",)])
 def test_the_other_pictures_are_drawn_in_every_format(subject):
     starts = {"mermaid": b"flowchart", "dot": b"digraph", "svg": b"<?xml", "png": b"\x89PNG"}
     for name, start in starts.items():

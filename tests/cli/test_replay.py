@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from rho_fsm import Agent, ToolContext, ToolOutput, replay, to_json
 from rho_fsm.cli import main
 from rho_fsm.testing import ScriptedProvider, call
+from tests.sessions.samples import is_private
 
 
 def look(context: ToolContext) -> ToolOutput:
@@ -29,7 +30,7 @@ def replayed(folder):
 
 def test_a_journal_that_several_agents_added_to_replays_whole(tmp_path):
     assert record(tmp_path) + record(tmp_path) == replayed(tmp_path)
-    assert (tmp_path / "journal").stat().st_mode & 0o077 == 0
+    assert is_private(tmp_path / "journal")
 
 
 def test_a_line_torn_by_a_kill_costs_only_that_step(tmp_path):

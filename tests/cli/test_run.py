@@ -1,6 +1,6 @@
 import json
 import os
-import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -82,7 +82,8 @@ def test_a_resume_that_forgets_the_tools_or_the_folder_is_refused(tmp_path):
     resume = ["--session", "s.jsonl", "--resume", "--yes"]
     with Server(WRITE, "Written.") as server:
         assert run(server, "write it", "--session", "s.jsonl", *tools, *folder).exit_code == 3
-        for given, missing in [(folder, "--tools"), (tools, f"--cwd {tmp_path / 'sub'}")]:
+        quoted = shlex.quote(str(tmp_path / "sub"))
+        for given, missing in [(folder, "--tools"), (tools, f"--cwd {quoted}")]:
             done = run(server, *resume, *given)
             assert (done.exit_code, missing in done.stderr) == (2, True)
         assert run(server, *resume, *tools, *folder).exit_code == 0
@@ -104,7 +105,7 @@ def test_a_failure_and_a_cap_have_their_exit_statuses():
 
 def test_model_and_tool_text_cannot_control_the_terminal(tmp_path):
     hostile = "\x1b]0;title\x07\x9b2J\rgone\u202e"
-    (tmp_path / "a.txt").write_text(hostile)
+    (tmp_path / "a.txt").write_text(hostile, "utf-8")
     calls = [Call("read", {"path": "a.txt"}), Call(hostile, {})]
     with Server(Say(hostile, thinking=hostile, calls=calls), Fail(400, hostile)) as server:
         output = run(server, "hi").output
@@ -138,6 +139,7 @@ def test_a_mistake_is_refused_at_once_and_changes_no_file(tmp_path, arguments, a
     }
 
 
+@pytest.mark.posix
 def test_ctrl_c_is_a_clean_stop(tmp_path):
     with Server(Say(["partial", "never"], stall=2)) as server:
         command = [*RHO, "run", "hi", "--base-url", server.base_url(), "--session", "s.jsonl"]
@@ -149,12 +151,13 @@ def test_ctrl_c_is_a_clean_stop(tmp_path):
     assert (process.returncode, last["stopReason"]) == (130, "aborted")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("typed", "status", "written"),
     [(b"y\n", 0, True), (b"not now\n", 0, False), (b"\x04", 3, False)],
 )
 def test_at_a_terminal_each_approval_is_asked_with_its_diff(tmp_path, typed, status, written):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with Server(WRITE, "ok") as server:
         command = [*RHO, "run", "hi", "--base-url", server.base_url(), "--tools", "write"]
         with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
@@ -175,7 +178,9 @@ def test_the_demo_goes_through_every_phase_and_says_that_its_model_is_scripted()
     for part in (
         "model is scripted",
         "8 of 8",
-        "16 invariants hold",
+        "17 invariants hold",
+        "because of the rule",
+        "refunded 40",
         "retry",
         "overflow",
         "--model",
@@ -190,6 +195,7 @@ def test_a_prompt_on_standard_input_is_utf_8():
     assert [request.body["messages"][0]["content"] for request in server.requests] == ["café"]
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_output_that_cannot_be_written_is_not_taken_for_a_stop():
     with Server("ok") as server, open("/dev/full", "w") as full:

@@ -22,6 +22,7 @@ def test_it_writes_one_page_and_needs_no_graphviz(tmp_path, monkeypatch):
     assert page.read_text() == draw.page(TRACE, title=TRACE.name)
 
 
+@pytest.mark.posix
 def test_it_reads_standard_input_and_replaces_a_page_with_its_mode(tmp_path):
     (page := tmp_path / "page.html").write_text("old")
     page.chmod(0o600)
@@ -30,7 +31,7 @@ def test_it_reads_standard_input_and_replaces_a_page_with_its_mode(tmp_path):
     assert page.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("link", [os.link, pytest.param(os.symlink, marks=pytest.mark.posix)])
 def test_the_trace_is_never_overwritten_under_any_name(link, tmp_path):
     trace = shutil.copy(TRACE, tmp_path / "trace.jsonl")
     link(trace, alias := tmp_path / "page.html")

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -10,15 +11,18 @@ import pytest
 
 pytest.importorskip("mcp")
 
+from click.testing import CliRunner
 from mcp import Client
 
 from rho_fsm import Agent, Policy
 from rho_fsm._tool_schema import plain_object
+from rho_fsm.cli import main as command_line
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.integrations.mcp import mcp_tools
 from rho_fsm.integrations.mcp._server import CallLostError
 from rho_fsm.messages import Image
 from rho_fsm.tools import ToolContext
+from tests.support.server import Call, Say, Server
 from tests.tools.calling import CallsOnce, acall, posix_only, until
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
@@ -181,6 +185,16 @@ def test_a_changed_list_holds_from_the_next_turn_and_no_name_moves(server, mode,
         assert len(asyncio.all_tasks()) == 2  # This one and wait_for's.
 
     asyncio.run(asyncio.wait_for(main(), 60))
+
+
+@pytest.mark.slow
+def test_the_command_line_follows_a_changed_list():
+    with Server(Say(calls=[Call("grow", {"name": "later"})]), "Done.") as model:
+        words = ["run", "hi", "--base-url", model.base_url(), "--yes"]
+        done = CliRunner().invoke(command_line, [*words, "--mcp", shlex.join(map(str, COMMAND))])
+    assert done.exit_code == 0
+    before, after = ({t["function"]["name"] for t in each.body["tools"]} for each in model.requests)
+    assert after == before | {"later"} != before
 
 
 def connect(server, **options):

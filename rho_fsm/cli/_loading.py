@@ -1,0 +1,70 @@
+"""`MODULE:NAME` on the command line: a user's own agent, or their list of rules."""
+
+import asyncio
+import difflib
+import importlib
+import inspect
+import os
+import sys
+from typing import Any
+
+from rho_fsm._rule_names import as_rules
+from rho_fsm._text import describe
+from rho_fsm.core import Rule
+from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.runtime import Agent
+
+
+async def make_agent(target: str) -> Agent[Any]:
+    """`target` names an agent, or a function without parameters that returns one."""
+    agent = await _value_of(target, "app:make")
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"{target} must be an Agent or must return an Agent, not {type(agent).__name__}"
+        )
+    return agent
+
+
+def load_agent(target: str) -> Agent[Any]:
+    """`make_agent`, for a command that runs no event loop."""
+    return asyncio.run(make_agent(target))
+
+
+def load_rules(target: str) -> tuple[Rule, ...]:
+    """`target` names a list of rules, an agent that has some, or a function that returns either."""
+    value = asyncio.run(_value_of(target, "app:RULES"))
+    value = value.setup.rules if isinstance(value, Agent) else value
+    value = [value] if isinstance(value, Rule) else value
+    if not isinstance(value, list | tuple):
+        raise ConfigError(f"{target} must be or return a list of rules, not {type(value).__name__}")
+    if not value:
+        raise ConfigError(f"{target} has no rules, so there is nothing to check")
+    return as_rules(value)
+
+
+async def _value_of(target: str, example: str) -> object:
+    module_name, _, name = target.partition(":")
+    if not module_name or not name:
+        raise ConfigError(
+            f"expected MODULE:NAME or MODULE:FACTORY, such as {example}, not {target!r}"
+        )
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        hint = " (leave out the .py)" if module_name.endswith(".py") else ""
+        raise ConfigError(f"cannot import {module_name!r}{hint}: {describe(error)}") from None
+    if not hasattr(module, name):
+        nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
+        hint = f": the nearest is {nearest[0]!r}" if nearest else ""
+        raise ConfigError(f"{module_name} has no function {name!r}, and no such value{hint}")
+    value = getattr(module, name)
+    if not callable(value):
+        return value
+    try:
+        made = value()
+        return await made if inspect.isawaitable(made) else made
+    except RhoError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{target}() failed: {describe(error)}") from None
