@@ -5,7 +5,6 @@ to the order: a step's entries are stored, then its events are told, then the co
 subscribers gave are stepped, and only then do its effects start.
 """
 
-import copy
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -30,7 +29,7 @@ __all__ = [
     "Write",
 ]
 
-_WRITES = inputs.Opening | inputs.Deferred | inputs.Resolve
+_WRITES = inputs.Opening | inputs.Deferred | inputs.Resolve | inputs.Flush
 _ANSWERS = inputs.Approve | inputs.Deny | inputs.GiveResult
 _MESSAGES = inputs.Prompt | inputs.Steer | inputs.FollowUp
 
@@ -116,7 +115,12 @@ class Stepper:
     must be called by one thread at a time.
     """
 
-    def __init__(self, state: State, clock: Callable[[], int] | None = None) -> None:
+    def __init__(
+        self,
+        state: State,
+        clock: Callable[[], int] | None = None,
+        step: Callable[[State, inputs.Input], Step] = core.step,
+    ) -> None:
         """`clock` gives Unix milliseconds. Without one, inputs keep the times that they have."""
         self.state = state
         self.inbox: deque[Posted] = deque()
@@ -124,14 +128,15 @@ class Stepper:
         self.waiting: Open | Screen | Write | None = None
         self.pauses = False
         self.needs_setup = False  # The state is a placeholder, so any command opens the log first.
-        self._clock = clock
+        self._clock, self._step = clock, step
         self._opened = self._screened = False  # For the input at the head.
         self._unstored: tuple[inputs.Command | inputs.Outcome, Step] | None = None
         self._due: Tell | Reply | None = None
 
     def fork(self) -> Self:
         """An independent copy, for trying several futures."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin.inbox, twin.unstarted = self.inbox.copy(), self.unstarted.copy()
         return twin
 
@@ -189,7 +194,7 @@ class Stepper:
         """`load` is None if the log is as the state has it."""
         self.waiting, self._opened, self.needs_setup = None, True, False
         if load:
-            self._due = self._commit(load, core.step(self.state, load))
+            self._due = self._commit(load, self._step(self.state, load))
 
     def screened(self, command: inputs.Command) -> None:
         """`command` is the one to step: the same, or with the text that `check_input` gave."""
@@ -216,19 +221,23 @@ class Stepper:
         arrived = self._arrived_during_write(input)
         commands = tuple(each.input for each in arrived if isinstance(each.input, inputs.Deferred))
         failed = inputs.StoreFailed(input, why, landed, commands)
-        step = core.step(self.state, failed)
+        step = self._step(self.state, failed)
         for each in arrived:
             self.inbox.remove(each)
         senders = (self.inbox[0].sender, *(each.sender for each in arrived))
         reported = any(event.type == "agent_end" for event in step.events)
-        self._due = self._commit(failed, step, senders, None if reported else error)
+        # What a failed flush could not store stays in memory, and the run has said so already.
+        quiet = reported or isinstance(input, inputs.Flush)
+        self._due = self._commit(failed, step, senders, None if quiet else error)
+        if landed and step.state.queues.notices:  # The store works, and this process may soon end.
+            self.post(inputs.Flush())
 
     # The work
 
     def _take(self, posted: Posted) -> Action:
         input, state = posted.input, self.state
         if isinstance(input, inputs.Progress):
-            return self._commit(input, core.step(state, input), (self.inbox[0].sender,))
+            return self._commit(input, self._step(state, input), (self.inbox[0].sender,))
         assert not isinstance(input, inputs.StoreFailed)
         if input is None or isinstance(input, inputs.Command):
             if not self._opened and self._must_open(input):
@@ -245,7 +254,7 @@ class Stepper:
                 self.pauses = posted.pauses
         if self._clock:
             input = evolve(input, at=self._clock())
-        step = core.step(state, input)
+        step = self._step(state, input)
         if not step.entries:
             return self._commit(input, step, (self.inbox[0].sender,))
         self._unstored, self.waiting = (input, step), Write(step.entries)
@@ -311,5 +320,6 @@ class Stepper:
 
     def _reply(self, error: Exception | None) -> Reply:
         posted = self.inbox.popleft()
+        error = None if isinstance(posted.input, inputs.Flush) else error
         self._opened = self._screened = False
         return Reply(posted.sender, posted.input, error)

@@ -1,8 +1,8 @@
 """`rho-fsm verify`."""
 
 import json
+import os
 import sys
-import time
 from typing import Any
 
 import attrs
@@ -24,7 +24,10 @@ from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, 
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--agent", metavar="MODULE:NAME", help="Verify this agent and its rules.")
 @click.option("--claims", metavar="MODULE:NAME", help="A list of claims to prove of the agent.")
-def command(deep: bool, as_json: bool, agent: str | None, claims: str | None) -> None:
+@click.option("--processes", type=click.IntRange(1), help="For the search. By default, one a core.")
+def command(
+    deep: bool, as_json: bool, agent: str | None, claims: str | None, processes: int | None
+) -> None:
     """Check the invariants over every run of the core, within bounds, or prove an agent's claims.
 
     NAME is the agent or the list, or a function without parameters that returns it.
@@ -35,9 +38,10 @@ def command(deep: bool, as_json: bool, agent: str | None, claims: str | None) ->
     """
     if claims and not agent:
         raise ConfigError("--claims needs --agent, to say which agent they are about")
+    processes = processes or (1 if agent else os.cpu_count() or 1)  # An agent takes seconds.
     subject = load_agent(agent) if agent else None
     claimed = load_rules(claims) if claims else ()
-    console, began = Console(stderr=True), time.process_time()
+    console, began = Console(stderr=True), _cpu_seconds()
     columns = (SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
@@ -52,13 +56,18 @@ def command(deep: bool, as_json: bool, agent: str | None, claims: str | None) ->
                 complain(line)
             current = scenario
 
-        report = verify(subject, deep=deep, progress=progress, claims=claimed)
-    seconds = round(time.process_time() - began, 1)
+        report = verify(subject, deep=deep, progress=progress, claims=claimed, processes=processes)
+    seconds = round(_cpu_seconds() - began, 1)
     if as_json:
         say(json.dumps(_as_json(report) | {"cpu_seconds": seconds}))
     else:
         _print(report, seconds)
     sys.exit(Exit.OK if report.ok else Exit.FAILED)
+
+
+def _cpu_seconds() -> float:
+    """Of this process, and of those that it has started and that have ended."""
+    return sum(os.times()[:4])
 
 
 def _bounds(scenario: Scenario) -> dict[str, Any]:

@@ -22,7 +22,14 @@ from rho_fsm.core._rule import Rule
 from rho_fsm.core._rule_views import RuleState, rule_states, unresolved_calls
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset, check_cap
 from rho_fsm.core._state import Failure, State
-from rho_fsm.core._step import awaited, blocked_on_approval, may_start, phases_entered, step
+from rho_fsm.core._step import (
+    awaited,
+    blocked_on_approval,
+    may_start,
+    phases_entered,
+    step,
+    step_by_table,
+)
 
 __all__ = [
     "BEHAVIOURS",
@@ -66,6 +73,7 @@ __all__ = [
     "refusal",
     "rule_states",
     "step",
+    "step_by_table",
     "stored_call",
     "unresolved_calls",
     "without_reasoning",

@@ -2,10 +2,9 @@
 
 from typing import assert_never
 
-from attrs import evolve
-
 from rho_fsm.core import _batch, _calls, _compaction, _pending, _queues, _records, _reply, inputs
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._state import Compacting, Turn
 from rho_fsm.entries import OUTCOME
 from rho_fsm.events import Error
@@ -49,6 +48,8 @@ def command(draft: Draft, input: inputs.Command) -> None:
         case inputs.SetTools(toolset):
             setup = evolve(queues.setup or draft.setup, toolset=toolset)
             draft.queues = evolve(queues, setup=setup)
+        case inputs.Flush():
+            pass  # Every step that ends idle stores them.
         case inputs.Load():
             draft.outline = input.outline
             draft.session = input.session or draft.session

@@ -1,9 +1,8 @@
 """The tool calls of one reply: which of them may move now, and their results."""
 
-from attrs import evolve
-
 from rho_fsm.core import _calls, _ending, _window
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import Judge
 from rho_fsm.core._open_calls import NOT_RUN, OpenCalls, effective_call, result_record
 from rho_fsm.core._records import Decision

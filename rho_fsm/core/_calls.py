@@ -6,13 +6,12 @@ Every call gets one start and one end, whether or not it runs.
 import json
 from typing import Any
 
-from attrs import evolve
-
 from rho_fsm import entries
 from rho_fsm._text import clip, plain
 from rho_fsm.core import _records
 from rho_fsm.core._call_life import Trigger, next_status
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import NOT_RUN, Answer, effective_call, implied_outcome
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._rule_memory import machines_of

@@ -1,9 +1,8 @@
 """Replacing the older part of the context with a summary: when, where, and what if it fails."""
 
-from attrs import evolve
-
 from rho_fsm.core import _reply, _retry, _run, _window
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core._state import Compacting, Failure, Turn
 from rho_fsm.core.effects import Summarize, Wait

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attrs import evolve
-
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._outline import Outline
 from rho_fsm.core._revision import BEHAVIOURS
 from rho_fsm.core._setup import ModelInfo, Setup

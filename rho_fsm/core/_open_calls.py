@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, get_args
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from rho_fsm import _pi, entries
 from rho_fsm.core import _records
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._records import CallOutcome, Decision, Json, PendingCall
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import ToolCall, ToolResultMessage

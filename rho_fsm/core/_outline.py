@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeAlias
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
 from rho_fsm.core import _records
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._log import branch, message_of, window_of
 from rho_fsm.core._open_calls import Answer, OpenCalls, effective_call, read_result
 from rho_fsm.core._records import CallOutcome, Json

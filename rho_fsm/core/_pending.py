@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from attrs import evolve
-
 from rho_fsm.core import _batch, _calls, _records, inputs
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import OpenCalls
 from rho_fsm.core._records import Decision, PendingCall
 from rho_fsm.core._revision import BEHAVIOURS

@@ -4,10 +4,9 @@ A message that is stored as waiting is in `outline.queued`, and outlives the pro
 the rest: the run's prompt, and whatever could not be stored. Each queue drains whole.
 """
 
-from attrs import evolve
-
 from rho_fsm import _pi
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._records import QueueName
 from rho_fsm.core._state import Queues
 from rho_fsm.entries import DEQUEUED, QUEUED, EffortChangeEntry, MessageEntry, ModelChangeEntry

@@ -3,9 +3,8 @@
 import hashlib
 from collections.abc import Iterator
 
-from attrs import evolve
-
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import hidden_tools
 from rho_fsm.core._state import Failure, Streamed
 from rho_fsm.core.effects import CallModel

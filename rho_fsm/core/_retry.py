@@ -1,9 +1,8 @@
 """Whether a failed model call is tried again: when, and on which model."""
 
-from attrs import evolve
-
 from rho_fsm.core import _reply, _run
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._state import Failure
 from rho_fsm.core.effects import Wait
 from rho_fsm.events import ModelChange, Retry

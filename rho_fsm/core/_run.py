@@ -1,9 +1,8 @@
 """How runs and turns begin and end, and why."""
 
-from attrs import evolve
-
 from rho_fsm.core import _ending, _queues, _reply
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._state import Turn
 from rho_fsm.core.effects import NextTurn
 from rho_fsm.entries import ModelChangeEntry

@@ -3,10 +3,11 @@
 import operator
 from typing import Any, Literal
 
-from attrs import evolve, field, fields, frozen
+from attrs import field, fields, frozen
 
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
 from rho_fsm.core._call_life import CallStatus
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import Answer
 from rho_fsm.core._outline import Outline
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from attrs import evolve
-
 from rho_fsm.core import _apply, _batch, _queues, _run, inputs
+from rho_fsm.core._chart_table import TableChart
 from rho_fsm.core._draft import Draft, Step
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._lifecycle import Lifecycle
 from rho_fsm.core._refusal import refusal
 from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values_of
@@ -18,6 +18,7 @@ _NEW_RUN = Run()
 _NO_TURN = Turn()
 # A chart is slow to build and holds one draft, so each step borrows one that nobody is using.
 _spare_charts: list[Lifecycle] = []
+_spare_tables: list[TableChart] = []
 
 
 def step(state: State, input: inputs.Input) -> Step:
@@ -36,6 +37,19 @@ def step(state: State, input: inputs.Input) -> Step:
         chart = _new_chart()
     result = _step_on(chart, state, input)
     _spare_charts.append(chart)
+    return result
+
+
+def step_by_table(state: State, input: inputs.Input) -> Step:
+    """`step`, walking a table read from the chart in place of its engine. It is for explorers."""
+    if isinstance(input, inputs.Progress):
+        return step(state, input)
+    try:
+        chart = _spare_tables.pop()
+    except IndexError:
+        chart = TableChart()
+    result = _step_on(chart, state, input)
+    _spare_tables.append(chart)
     return result
 
 
@@ -75,7 +89,7 @@ def _new_chart(*listeners: object) -> Lifecycle:
     return Lifecycle(Draft(), state_field="phase", listeners=list(listeners))
 
 
-def _step_on(chart: Lifecycle, state: State, given: inputs.Input) -> Step:
+def _step_on(chart: Lifecycle | TableChart, state: State, given: inputs.Input) -> Step:
     failure = given if isinstance(given, inputs.StoreFailed) else None
     input = failure.input if failure else given
     assert isinstance(input, inputs.Command | inputs.Outcome)
@@ -115,7 +129,7 @@ def _note_failure(draft: Draft, failure: inputs.StoreFailed) -> None:
     draft.run = evolve(draft.run, store_failed=True, error=error)
 
 
-def _move_on(chart: Lifecycle, before: State, input: inputs.Input) -> None:
+def _move_on(chart: Lifecycle | TableChart, before: State, input: inputs.Input) -> None:
     """Take the chart's transitions until a phase has something to wait for."""
     draft = chart.model
     if draft.run.store_failed or (draft.run.stop == "now" and before.run.stop != "now"):

@@ -1,9 +1,8 @@
 """Clipping a batch's results so that the next request fits the model's context window."""
 
-from attrs import evolve
-
 from rho_fsm._text import clip
 from rho_fsm.core._draft import Draft
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import Answer
 from rho_fsm.messages import Text
 

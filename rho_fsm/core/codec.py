@@ -3,11 +3,12 @@
 from typing import Any, get_args
 
 import cattrs
-from cattrs.gen import make_dict_structure_fn, override
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 from cattrs.strategies import configure_tagged_union
 
 from rho_fsm.codec import explain, make_converter
 from rho_fsm.core import inputs
+from rho_fsm.core._records import PendingCall
 from rho_fsm.core._rule_memory import Standing, Standings
 from rho_fsm.core.effects import Effect
 from rho_fsm.errors import FormatError
@@ -33,6 +34,9 @@ def load(data: Any, kind: Any) -> Any:
 
 
 _converter = make_converter()
+# It is a `ToolCall`, whose hooks would drop the fields that it adds.
+_converter.register_unstructure_hook(PendingCall, make_dict_unstructure_fn(PendingCall, _converter))
+_converter.register_structure_hook(PendingCall, make_dict_structure_fn(PendingCall, _converter))
 _converter.register_structure_hook(
     ToolOutput,
     make_dict_structure_fn(

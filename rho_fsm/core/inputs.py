@@ -111,6 +111,11 @@ class SetTools(_Timed):
 
 
 @frozen
+class Flush(_Timed):
+    """Store the notices and changes of setup that a failed store left in memory."""
+
+
+@frozen
 class Load(_Timed):
     """The log is not as the idle core last saw it. The other fields change only if given."""
 
@@ -225,6 +230,7 @@ Command: TypeAlias = (
     | SetModel
     | SetEffort
     | SetTools
+    | Flush
     | Load
 )
 # The commands with which an idle core becomes busy.

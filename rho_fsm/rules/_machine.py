@@ -94,7 +94,7 @@ def _problems(chart: type[StateChart[Any]]) -> Iterator[str]:
                 _has_callbacks(chart, each) for each in (transition.cond, transition.validators)
             ):
                 yield f"{where} has a guard"
-            actions = (transition.before, transition.on, transition.after, transition.prepare)
+            actions = (transition.before, transition.on, transition.after)
             if any(_has_callbacks(chart, each) for each in actions):
                 yield f"{where} has an action"
 

@@ -1,7 +1,9 @@
 """Breadth-first exploration of the real stepper and core, to a fixed point."""
 
 import contextlib
+import functools
 import itertools
+import multiprocessing
 import textwrap
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,7 +15,7 @@ from rho_fsm.core import Lifecycle, State, Step, effects, inputs, phases_entered
 from rho_fsm.events import Event
 from rho_fsm.stepper import Tell
 from rho_fsm.verify import _moves
-from rho_fsm.verify._key import key_of
+from rho_fsm.verify._key import Keys
 from rho_fsm.verify._scenario import Scenario
 from rho_fsm.verify._violation import Violation, expect
 from rho_fsm.verify._world import Choice, Move, World
@@ -76,15 +78,35 @@ class Report:
 Progress: TypeAlias = Callable[[Scenario, Report], None]
 
 
-def explore(report: Report, invariants: Sequence[Invariant], progress: Progress) -> bool:
-    """Explore each of the report's bounds. Returns False at the first violation."""
+def explore(
+    report: Report, invariants: Sequence[Invariant], progress: Progress, processes: int = 1
+) -> bool:
+    """Explore each of the report's bounds, in order. Returns False at the first violation."""
     known = len(report.violations)
+    if processes > 1:
+        # Each scenario is searched whole by one process, so their number changes no result.
+        with multiprocessing.get_context("spawn").Pool(processes) as pool:
+            parts = pool.imap(functools.partial(_explored, invariants=invariants), report.bounds)
+            for scenario, part in zip(report.bounds, parts, strict=True):
+                report.states += part.states
+                report.steps += part.steps
+                report.violations += part.violations
+                report.transitions_taken |= part.transitions_taken
+                progress(scenario, report)
+                if part.violations:
+                    return False
+        return True
     for scenario in report.bounds:
         for _ in _Search(scenario, invariants, report).run():
             progress(scenario, report)
         if len(report.violations) > known:
             return False
     return True
+
+
+def _explored(scenario: Scenario, invariants: Sequence[Invariant]) -> Report:
+    explore(report := Report((scenario,)), invariants, lambda scenario, report: None)
+    return report
 
 
 class _Search:
@@ -99,6 +121,7 @@ class _Search:
         self.answered: list[set[int]] = []  # Where each world's answers lead.
         self.frontier: deque[tuple[int, World]] = deque()
         self.kinds_of_step: set[Hashable] = set()
+        self.key_of = Keys(scenario.compacts).of
         self.failed = False
 
     def run(self) -> Iterator[None]:
@@ -178,7 +201,7 @@ class _Search:
         return reached
 
     def _add(self, world: World, reached_by: tuple[int, Choice] | None) -> int:
-        number = self.numbers.setdefault(key_of(world), len(self.reached_by))
+        number = self.numbers.setdefault(self.key_of(world), len(self.reached_by))
         if number == len(self.reached_by):
             self.reached_by.append(reached_by)
             self.answered.append(set())

@@ -3,9 +3,8 @@
 Every field counts unless its own metadata says otherwise, so a new field is explored by default.
 """
 
-import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -15,78 +14,120 @@ from rho_fsm.core import effects
 from rho_fsm.entries import CustomEntry, MessageEntry
 from rho_fsm.verify._world import CALL_ID, World
 
+_REMEMBERED = 50_000
 _ATOMS = frozenset({int, bool, float, type(None)})
 
 
-def key_of(world: World) -> Hashable:
-    left = world.left
-    if not (
-        world.stepper.running or left.runs or left.notices or left.model_changes or left.resolutions
-    ):
-        return "over"  # Nothing more can happen, and the step that led here has been checked.
-    monitor, shape = world.monitor, _shaper(world.scenario.compacts)
-    reply_id, disk, failed_reply = None, [], False
-    for entry in reversed(monitor.log):  # Recovery reads no further back than the last reply.
-        if isinstance(entry, MessageEntry):
-            disk.append(str(entry.message.role))
-            if entry.message.role == "assistant":
-                reply_id = entry.id
-                failed_reply = entry.message.failed and bool(entry.message.content)
-                break
-        elif not isinstance(entry, CustomEntry):  # What the records say is in the outline.
-            disk.append(entry.type)
-    unanswered = world.state.outline.open is not None
-    ran = [call_id for reply, call_id in monitor.ran if reply == reply_id]
-    # A stop supersedes any other effect, whether or not it has started.
-    unstarted = {each.id for each in world.stepper.unstarted if isinstance(each, effects.RunTool)}
-    outstanding = [
-        (type(effect).__name__, shape(getattr(effect, "call", None)), effect.id in unstarted)
-        for effect in monitor.outstanding
-    ]
-    return (
-        shape(world.state),
-        shape(monitor),
-        frozenset(outstanding),
-        (tuple(sorted(disk)), frozenset(map(shape, ran))) if unanswered else None,
-        failed_reply,  # The outline leaves it out, and so must the next request.
-        left if left.runs else left._replace(crashes=0),  # With no run left, a crash ends it all.
-        world.stepper.pauses,
-        tuple([type(posted.input).__name__ for posted in world.stepper.inbox]),
-    )
+class Keys:
+    """Makes the keys of one search.
 
+    Each distinct part of a world gets a number, so that keys are short. Most of a world is the
+    very objects of the world before it, so the numbers of frozen objects are remembered.
+    """
 
-@functools.cache
-def _shaper(with_sizes: bool) -> Callable[[Any], Hashable]:
-    counted = (None, "size") if with_sizes else (None,)
+    def __init__(self, with_sizes: bool) -> None:
+        self._counted = (None, "size") if with_sizes else (None,)
+        self._shapers: dict[type, Callable[[Any], Hashable]] = {str: _shape_text}
+        self._numbers: dict[Hashable, int] = {}
+        self._recent: dict[int, tuple[object, Hashable]] = {}  # It keeps the objects alive.
 
-    def shape(value: Any) -> Hashable:
-        kind: type = type(value)
-        if kind in _ATOMS:
-            return value  # type: ignore[no-any-return]
-        return (shapers.get(kind) or shapers.setdefault(kind, shaper_for(kind)))(value)
-
-    def shape_all(values: Any) -> Hashable:
-        return tuple([each if type(each) in _ATOMS else shape(each) for each in values])
-
-    def shape_text(text: str) -> str:
-        """A call's id becomes its place in the reply."""
-        return text.partition("#")[2] if text.startswith(CALL_ID) else text
-
-    def shaper_for(kind: type) -> Callable[[Any], Hashable]:
-        if issubclass(kind, Mapping):
-            return lambda value: frozenset(map(shape_all, value.items()))
-        if issubclass(kind, frozenset | set):
-            return lambda value: frozenset(map(shape, value))
-        if issubclass(kind, tuple | list):
-            return shape_all
-        if not attrs.has(kind):
-            return lambda value: value
-        marks = {each.name: each.metadata.get(MARK) for each in attrs.fields(kind)}
-        whole = [operator.attrgetter(name) for name, mark in marks.items() if mark in counted]
-        present = [operator.attrgetter(name) for name, mark in marks.items() if mark == "presence"]
-        return lambda value: shape_all(
-            [read(value) for read in whole] + [bool(read(value)) for read in present]
+    def of(self, world: World) -> Hashable:
+        left = world.left
+        if not (
+            world.stepper.running
+            or left.runs
+            or left.notices
+            or left.model_changes
+            or left.resolutions
+        ):
+            return "over"  # Nothing more can happen, and the step that led here has been checked.
+        monitor, shape = world.monitor, self.shape
+        reply_id, disk, failed_reply = None, [], False
+        for entry in reversed(monitor.log):  # Recovery reads no further back than the last reply.
+            if isinstance(entry, MessageEntry):
+                disk.append(str(entry.message.role))
+                if entry.message.role == "assistant":
+                    reply_id = entry.id
+                    failed_reply = entry.message.failed and bool(entry.message.content)
+                    break
+            elif not isinstance(entry, CustomEntry):  # What the records say is in the outline.
+                disk.append(entry.type)
+        unanswered = world.state.outline.open is not None
+        ran = [call_id for reply, call_id in monitor.ran if reply == reply_id]
+        # A stop supersedes any other effect, whether or not it has started.
+        unstarted = {
+            each.id for each in world.stepper.unstarted if isinstance(each, effects.RunTool)
+        }
+        outstanding = [
+            (type(effect).__name__, shape(getattr(effect, "call", None)), effect.id in unstarted)
+            for effect in monitor.outstanding
+        ]
+        return (
+            shape(world.state),
+            shape(monitor),
+            frozenset(outstanding),
+            (tuple(sorted(disk)), frozenset(map(shape, ran))) if unanswered else None,
+            failed_reply,  # The outline leaves it out, and so must the next request.
+            left
+            if left.runs
+            else left._replace(crashes=0),  # With no run left, a crash ends it all.
+            world.stepper.pauses,
+            tuple([type(posted.input).__name__ for posted in world.stepper.inbox]),
         )
 
-    shapers: dict[type, Callable[[Any], Hashable]] = {str: shape_text}
-    return shape
+    def shape(self, value: Any) -> Hashable:
+        return self._shape_all((value,))
+
+    def _shape_all(self, values: Iterable[Any]) -> Hashable:
+        shapers, shapes = self._shapers, []
+        for value in values:
+            if (kind := type(value)) not in _ATOMS:
+                value = (shapers.get(kind) or self._new_shaper(kind))(value)
+            shapes.append(value)
+        return tuple(shapes)
+
+    def _new_shaper(self, kind: type) -> Callable[[Any], Hashable]:
+        shape_all, shaper = self._shape_all, _itself
+        if issubclass(kind, Mapping):
+            shaper = lambda value: frozenset(map(shape_all, value.items())) if value else ()  # noqa: E731
+        elif issubclass(kind, frozenset | set):
+            shaper = lambda value: frozenset(map(self.shape, value)) if value else ()  # noqa: E731
+        elif issubclass(kind, tuple | list):
+            shaper = lambda value: shape_all(value) if value else ()  # noqa: E731
+        elif attrs.has(kind):
+            shaper = self._shaper_of_fields(kind)
+        return self._shapers.setdefault(kind, shaper)
+
+    def _shaper_of_fields(self, kind: type) -> Callable[[Any], Hashable]:
+        marks = {each.name: each.metadata.get(MARK) for each in attrs.fields(kind)}
+        whole = [name for name, mark in marks.items() if mark in self._counted]
+        present = [name for name, mark in marks.items() if mark == "presence"]
+        read = operator.attrgetter(*whole, "__class__", "__class__")  # So that it gives a tuple.
+        numbers, recent = self._numbers, self._recent
+        is_frozen = attrs.inspect(kind).is_frozen
+
+        def shape(value: Any) -> Hashable:
+            if known := recent.get(id(value)):
+                return known[1]
+            flags = [bool(getattr(value, name)) for name in present]
+            # The pair cannot be taken for a field that holds a number.
+            number = (
+                numbers.setdefault((kind, self._shape_all(read(value)[:-2]), *flags), len(numbers)),
+                None,
+            )
+            if is_frozen:
+                if len(recent) >= _REMEMBERED:
+                    recent.clear()
+                recent[id(value)] = (value, number)
+            return number
+
+        return shape
+
+
+def _shape_text(text: str) -> str:
+    """A call's id becomes its place in the reply."""
+    return text.partition("#")[2] if text.startswith(CALL_ID) else text
+
+
+def _itself(value: Any) -> Hashable:
+    return value  # type: ignore[no-any-return]

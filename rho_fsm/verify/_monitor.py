@@ -3,11 +3,12 @@
 It keeps its own account of queues, approvals, rules and cost, and never reads the core's state.
 """
 
-import copy
-from collections.abc import Sequence
-from typing import Any, Self
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self, TypeVar, cast
 
-from attrs import define, evolve, field
+from attrs import define, field, fields
 
 from rho_fsm import events
 from rho_fsm._key_marks import NOT_IN_KEY
@@ -35,6 +36,8 @@ from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._queue_monitor import QueueMonitor
 from rho_fsm.verify._rule_monitor import RuleMonitor
 from rho_fsm.verify._violation import expect
+
+T = TypeVar("T")
 
 _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
 
@@ -109,13 +112,18 @@ class Monitor:
         return [call_id for call_id in asked if call_id not in self.approved]
 
     def fork(self) -> Self:
-        order, queues, rules = map(copy.copy, (self.order, self.queues, self.rules))
-        return evolve(self, order=order, queues=queues, rules=rules)  # type: ignore[arg-type]
+        twin = _copy(self)
+        twin.order, twin.queues, twin.rules = (
+            _copy(self.order),
+            _copy(self.queues),
+            _copy(self.rules),
+        )
+        return twin
 
     def after_crash(self, toolset: Toolset | None = None) -> Self:
         """A monitor for the next process, which has only the log, and perhaps other tools."""
         toolsets = self.toolsets if toolset is None else (toolset,)
-        rules = copy.copy(self.rules)
+        rules = _copy(self.rules)
         rules.interrupts()
         twin = type(self)(self.policy, toolsets, self.log, self.ran, self.durable, rules)
         if self.durable:
@@ -353,6 +361,16 @@ class Monitor:
         self.outstanding = ()
         self.pausing = self.calls_wait = self.store_failed = self.asked_model = False
         self.stop, self.free_turns, self.spent, self.tokens = None, 0, 0.0, 0
+
+
+def _copy(monitor: T) -> T:
+    """`copy.copy`, but several times as fast."""
+    return type(monitor)(*_reader(cast(Hashable, type(monitor)))(monitor))
+
+
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    return operator.attrgetter(*[each.name for each in fields(kind)])
 
 
 def check_context(messages: Sequence[Message]) -> None:

@@ -41,11 +41,13 @@ def verify(
     scenarios: Sequence[Scenario] | None = None,
     progress: Progress = lambda scenario, report: None,
     claims: Iterable[Rule] = (),
+    processes: int = 1,
 ) -> Report:
     """Try every order of commands, answers and faults within the bounds. Stop at a violation.
 
     Given an agent, prove its `claims` for any model, and look for dead tools and traps. No tool,
-    hook or model is run.
+    hook or model is run. With several `processes`, the scenarios are shared out among them, and
+    your `invariants` must be functions that those can import.
     """
     claimed = as_rules(claims, "claims")
     for scenario in scenarios or ():
@@ -55,14 +57,16 @@ def verify(
             )
         scenario.check()
     if isinstance(policy, Described) and isinstance(policy.setup, Setup):
-        return _verify_agent(policy, claimed, invariants, deep, scenarios or (), progress)
+        return _verify_agent(
+            policy, claimed, invariants, deep, scenarios or (), progress, processes
+        )
     if not isinstance(policy, Policy | None):
         raise ConfigError(f"verify takes an Agent or a Policy, not {type(policy).__name__}")
     if claimed:
         raise ConfigError("claims are about an agent: write verify(agent, claims=[...])")
     chosen = scenarios or (DEEP if deep else STANDARD)
     report = Report(tuple(each.under(policy) if policy else each for each in chosen))
-    report.complete = explore(report, invariants, progress)
+    report.complete = explore(report, invariants, progress, processes)
     return report
 
 
@@ -73,6 +77,7 @@ def _verify_agent(
     deep: bool,
     scenarios: Sequence[Scenario],
     progress: Progress,
+    processes: int,
 ) -> Report:
     setup, specs = agent.setup, [tool.spec for tool in agent.tools]
     check_rules(claims, specs, may_lack_tools=False)
@@ -81,5 +86,5 @@ def _verify_agent(
     proved = [claim for claim in claims if claim.name in report.proved]
     chosen = [*scenarios_for(setup, specs, proved, deep), *scenarios]
     report.bounds = tuple(each.under(setup.policy) for each in chosen)
-    report.complete = explore(report, invariants, progress) and not report.undecided
+    report.complete = explore(report, invariants, progress, processes) and not report.undecided
     return report

@@ -61,6 +61,10 @@ class Allowance(NamedTuple):
         return self
 
 
+def _stepper_at(state: State) -> Stepper:
+    return Stepper(state, step=core.step_by_table)
+
+
 class World(NamedTuple):
     """The moment after a step has been told, and before its effects have started."""
 
@@ -76,7 +80,7 @@ class World(NamedTuple):
         left = Allowance(*(getattr(scenario, name) for name in Allowance._fields))
         watched = evolve(setup, rules=(*scenario.rules, *scenario.claims))
         monitor = Monitor.of(watched, revision=scenario.revision)
-        return World(scenario, Stepper(State(setup, revision=scenario.revision)), monitor, left)
+        return World(scenario, _stepper_at(State(setup, revision=scenario.revision)), monitor, left)
 
     @property
     def state(self) -> State:
@@ -135,7 +139,9 @@ class World(NamedTuple):
                         step.entries == written, "nothing-lost", "the step to be what was stored"
                     )
                     run_failed = isinstance(input, inputs.StoreFailed) and action.error is None
-                    stranded = run_failed and driven.inbox
+                    stranded = run_failed and any(
+                        isinstance(each.input, inputs.Deferred) for each in driven.inbox
+                    )
                     expect(
                         not stranded, "nothing-lost", "a failed run to account for every message"
                     )
@@ -147,7 +153,9 @@ class World(NamedTuple):
         setup = evolve(self.state.setup, toolset=self.scenario.toolset(reopened=True))
         outline = core.outline_of(self.monitor.log, setup.rules)
         state = State(setup, outline, revision=self.state.revision)
-        return World(self.scenario, Stepper(state), self.monitor.after_crash(setup.toolset), left)
+        return World(
+            self.scenario, _stepper_at(state), self.monitor.after_crash(setup.toolset), left
+        )
 
     def _is_too_late(self, input: inputs.Input) -> bool:
         return isinstance(input, inputs.Outcome) and input.effect not in core.awaited(self.state)

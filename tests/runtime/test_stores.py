@@ -1,12 +1,14 @@
 import asyncio
+import errno
+import io
 import subprocess
 import sys
 
 import pytest
 
-from rho_fsm import RunError
+from rho_fsm import RunError, external_tool, replay
 from rho_fsm.errors import SessionError, SessionLockedError
-from rho_fsm.sessions import FileStore
+from rho_fsm.sessions import FileStore, MemoryStore
 from rho_fsm.testing import call, monitored
 from tests.runtime.rig import (
     FOREVER,
@@ -200,3 +202,28 @@ def test_a_run_begun_from_sync_code_has_stored_its_message_or_raises(tmp_path):
     agent.steer("Kept")
     assert said(FileStore(path).load(), "user") == ["Kept"]
     asyncio.run(agent.aclose())
+
+
+def test_a_journal_keeps_what_a_call_waits_for(tmp_path):
+    outside = external_tool("ask", "Ask.", {"type": "object", "properties": {}})
+    scripted(call("ask"), tools=[outside], session=(store := MemoryStore()))[0].run_sync("Go")
+    agent, _ = scripted(tools=[outside], session=store, journal=tmp_path / "journal")
+    with monitored(agent) as events:
+        assert [each.needs for each in agent.resume_sync().pending] == ["result"]
+    assert [event for _, _, event in replay(tmp_path / "journal")] == events
+
+
+def test_a_journal_whose_first_write_fills_the_disk_takes_later_runs(tmp_path, monkeypatch):
+    class Filling(io.FileIO):
+        def write(self, data):
+            super().write(data[:5])
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    agent, _ = scripted(default="Ok.", journal=tmp_path / "journal")
+    with monkeypatch.context() as patch:
+        opened = lambda path, *args, opener: Filling(path, "a+")  # noqa: E731
+        patch.setattr("rho_fsm.runtime._journal.open", opened, raising=False)
+        agent.run_sync("One")
+    with monitored(agent) as events:
+        agent.run_sync("Two")
+    assert [event for _, _, event in replay(tmp_path / "journal")] == events

@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 from attrs import evolve, frozen
 
-from rho_fsm import Policy, core
+from rho_fsm import Policy, core, rules
 from rho_fsm.errors import ConfigError
 from rho_fsm.verify import Scenario, _explore, _key, _moves, verify
 from rho_fsm.verify._world import Choice, World
@@ -29,7 +31,7 @@ def test_a_users_policy_is_explored_within_the_bounds():
 
 
 def test_a_core_that_raises_is_a_violation(monkeypatch):
-    monkeypatch.setattr(core, "step", lambda state, input: 1 / 0)
+    monkeypatch.setattr(core, "step_by_table", lambda state, input: 1 / 0)
     (found,) = verify(scenarios=[SMALL]).violations
     assert "ZeroDivisionError" in found.expected
 
@@ -48,8 +50,10 @@ def test_a_core_that_raises_is_a_violation(monkeypatch):
 def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     """So nothing that the key drops has a say in what happens next."""
 
+    key_of = _key.Keys(scenario.compacts).of
+
     def futures(world):
-        if _key.key_of(world) == "over":
+        if key_of(world) == "over":
             return None
         started = world.with_effects_started()
         own = [posted.input for posted in started.stepper.inbox]
@@ -59,18 +63,18 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
         for source, move in tries:
             after = source.after(Choice(move), told := [])
             events = tuple(event.type for each in told for event in each.step.events)
-            found.add((events, _key.key_of(after)))
+            found.add((events, key_of(after)))
         return found
 
     seen, merged = {}, []
 
     def checking_key(world: World):
-        key = _key.key_of(world)
+        key = key_of(world)
         merged.append(key in seen)
         assert seen.setdefault(key, future := futures(world)) == future
         return key
 
-    monkeypatch.setattr(_explore, "key_of", checking_key)
+    monkeypatch.setattr(_explore, "Keys", lambda with_sizes: SimpleNamespace(of=checking_key))
     assert verify(scenarios=[scenario]).ok
     assert sum(merged) > 100
 
@@ -113,6 +117,30 @@ def test_a_field_counts_in_the_key_whatever_its_name_or_type():
         items: frozenset
         effect: int
 
-    shape = _key._shaper(False)
+    shape = _key.Keys(False).shape
     values = [Added(frozenset("a"), 1), Added(frozenset("b"), 1), Added(frozenset("a"), 2)]
     assert len(set(map(shape, values))) == 3
+
+
+def test_the_table_and_the_engine_agree_on_every_transition():
+    def agree(state, input, step):
+        return core.step(state, input) == step
+
+    policy = Policy(max_iterations=2, max_retries=1, context_window=400)
+    quiet = evolve(SMALL, crashes=0, store_failures=0)
+    scenarios = [
+        evolve(quiet, policy=policy, failures=("transient", "overflow")),
+        evolve(quiet, runs=2, tools=("approval",), manual_compaction=True),
+        evolve(quiet, store_failures=1),
+    ]
+    report = verify(invariants=[agree], scenarios=scenarios)
+    assert report.ok, report.violations[0]
+    assert report.transitions_taken == report.transitions_declared
+
+
+@pytest.mark.slow
+def test_several_processes_give_the_same_report_as_one():
+    claim = rules.at_most(1, "plain")
+    scenarios = [SMALL, evolve(SMALL, messages=1), evolve(SMALL, claims=(claim,)), SMALL]
+    alone, together = (verify(scenarios=scenarios, processes=count) for count in (1, 3))
+    assert alone == together and [each.invariant for each in alone.violations] == ["rules-hold"]

@@ -1,0 +1,62 @@
+"""The lifecycle chart read into a table, which the explorer walks because that is much faster.
+
+Real runs always use the library's engine. A test holds the two to the same steps.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._lifecycle import Lifecycle
+
+Callback = Callable[[Draft], Any]
+
+
+class _Row(NamedTuple):
+    guards: list[Callback]
+    actions: list[Callback]
+    target: str
+    entry_actions: list[Callback]
+
+
+def _functions(specs: Any) -> list[Callback]:
+    """The callbacks that the chart declares, without the names that the library looks up."""
+    return [spec.func for spec in specs if not spec.is_convention]
+
+
+def _rows(on_event: bool) -> dict[str, list[_Row]]:
+    return {
+        state.id: [
+            _Row(_functions(each.cond), _functions(each.on), target.id, _functions(target.enter))
+            for each in state.transitions
+            for target in each.targets
+            if bool(list(each.events)) == on_event
+        ]
+        for state in Lifecycle.states
+    }
+
+
+class TableChart:
+    """It stands in for `Lifecycle`, whose only event is `advance`."""
+
+    def __init__(self) -> None:
+        self.model = Draft()
+        self._on_event, self._eventless = _rows(on_event=True), _rows(on_event=False)
+
+    def send(self, event: str) -> None:
+        if not self._take(self._on_event):
+            raise ValueError(f"no transition on {event} is enabled in {self.model.phase}")
+        while self._take(self._eventless):
+            pass
+
+    def _take(self, table: dict[str, list[_Row]]) -> bool:
+        draft = self.model
+        for row in table[draft.phase or ""]:
+            if all(guard(draft) for guard in row.guards):
+                for action in row.actions:
+                    action(draft)
+                draft.phase = row.target
+                for action in row.entry_actions:
+                    action(draft)
+                return True
+        return False
