@@ -266,5 +266,6 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     outcome: core.CallOutcome = "unknown"
     print(core.pending_calls(state), core.rule_states(state), core.unresolved_calls(state))
     print(core.BEHAVIOURS[core.LATEST_REVISION], core.messages_to_summarize, core.Rule)
+    assert_type(core.is_awaited(state, 1), bool)
     assert_type(core.step_by_table(state, core.inputs.Stop()), core.Step)
     raise ToolError(outcome)

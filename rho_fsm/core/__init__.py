@@ -25,6 +25,7 @@ from rho_fsm.core._state import Failure, State
 from rho_fsm.core._step import (
     awaited,
     blocked_on_approval,
+    is_awaited,
     may_start,
     phases_entered,
     step,
@@ -64,6 +65,7 @@ __all__ = [
     "edited_calls",
     "effects",
     "inputs",
+    "is_awaited",
     "may_start",
     "message_of",
     "messages_to_summarize",

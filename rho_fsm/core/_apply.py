@@ -74,16 +74,17 @@ def _resume(draft: Draft, input: inputs.Resume) -> None:
 
 def outcome(draft: Draft, input: inputs.Outcome) -> None:
     """Apply the answer to an effect that is still awaited."""
-    if call := next((call for call in draft.turn.calls if call.effect == input.effect), None):
+    if (index := draft.turn.calls.by_effect.get(input.effect)) is not None:
+        call = draft.turn.calls[index]
         match input:
             case inputs.CallChecked():
-                _batch.replace(draft, call, _calls.checked(draft, call, input))
+                _batch.replace(draft, index, _calls.checked(draft, call, input))
             case inputs.ToolFinished():
-                _batch.replace(draft, call, _calls.finished(draft, call, input))
+                _batch.replace(draft, index, _calls.finished(draft, call, input))
             case inputs.ToolSuspended():
-                _batch.replace(draft, call, _calls.suspended(draft, call, input))
+                _batch.replace(draft, index, _calls.suspended(draft, call, input))
             case inputs.NotStarted():
-                _batch.replace(draft, call, _calls.never_started(draft, call))
+                _batch.replace(draft, index, _calls.never_started(draft, call))
         return
 
     draft.turn = evolve(draft.turn, awaiting=None)

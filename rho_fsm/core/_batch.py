@@ -1,12 +1,15 @@
 """The tool calls of one reply: which of them may move now, and their results."""
 
+from collections.abc import Iterable, Sequence
+
 from rho_fsm.core import _calls, _ending, _window
+from rho_fsm.core._call_state import Call, Calls
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import Judge
 from rho_fsm.core._open_calls import NOT_RUN, OpenCalls, effective_call, result_record
 from rho_fsm.core._records import Decision
-from rho_fsm.core._state import Call, Turn
+from rho_fsm.core._state import Turn
 from rho_fsm.core.effects import StopTools
 from rho_fsm.entries import TOOL_RESULT, MessageEntry
 from rho_fsm.events import MessageEnd, MessageStart
@@ -28,8 +31,8 @@ def answered_or_paused(draft: Draft) -> bool:
 
 def only_pending_remain(turn: Turn) -> bool:
     """Whether nothing more can happen until a person, or something outside, answers."""
-    statuses = {call.status for call in turn.calls}
-    return bool(statuses & {"asking", "suspended"}) and not statuses & {"checking", "running"}
+    calls = turn.calls
+    return not calls.by_effect and bool(calls.number("asking") or calls.number("suspended"))
 
 
 def begin(draft: Draft) -> None:
@@ -41,10 +44,14 @@ def begin(draft: Draft) -> None:
 
 def advance(draft: Draft) -> None:
     """Take each call as far as it can go now, then store what has finished."""
-    calls, interrupted = list(draft.turn.calls), draft.interrupted
-    slots = draft.setup.policy.max_tool_concurrency - [c.status for c in calls].count("running")
+    calls, interrupted = draft.turn.calls, draft.interrupted
+    slots = draft.setup.policy.max_tool_concurrency - calls.number("running")
+    last_without_slot = len(calls) if interrupted else max(calls.last("new"), calls.last("checked"))
     judge = Judge(draft) if draft.setup.rules and not interrupted else None
-    for index in _unfinished(draft, calls):
+    moved: dict[int, Call] = {}
+    for index in _unfinished(draft):
+        if not draft.setup.output_tool and not slots and index > last_without_slot:
+            break
         call = calls[index]
         if call.status == "new":
             call = _open(draft, call)
@@ -55,24 +62,27 @@ def advance(draft: Draft) -> None:
         else:
             may_run = call.status == "ready"
         if may_run and slots:
-            call = _start(draft, call, calls)
+            call = _start(
+                draft, call, calls.replaced(moved) if _ending.goes_last(draft, call) else ()
+            )
             slots -= call.status == "running"
-        calls[index] = call
+        if call is not calls[index]:
+            moved[index] = call
         if call.status != "done":
             if draft.turn.exclusive and not interrupted:
                 break
             if judge:
                 judge.note_unfinished(call)
-    if all(call.status == "done" for call in calls):
+    calls = calls.replaced(moved)
+    if calls.number("done") == len(calls):
         _add_results(draft, calls)
     else:
-        calls = [_record(draft, c) if c.answer and not c.recorded else c for c in calls]
-        draft.turn = evolve(draft.turn, calls=tuple(calls))
+        recorded = {index: _record(draft, calls[index]) for index in sorted(calls.unrecorded)}
+        draft.turn = evolve(draft.turn, calls=calls.replaced(recorded))
 
 
-def replace(draft: Draft, old: Call, new: Call) -> None:
-    calls = tuple([new if call is old else call for call in draft.turn.calls])
-    draft.turn = evolve(draft.turn, calls=calls)
+def replace(draft: Draft, index: int, call: Call) -> None:
+    draft.turn = evolve(draft.turn, calls=draft.turn.calls.replaced({index: call}))
 
 
 def interrupt(draft: Draft) -> None:
@@ -88,12 +98,18 @@ def abandon(draft: Draft) -> None:
     draft.turn = evolve(draft.turn, calls=tuple(calls))
 
 
-def _unfinished(draft: Draft, calls: list[Call]) -> list[int]:
-    """The places of the calls that have not ended, in the order in which they may run."""
-    places = [index for index, call in enumerate(calls) if call.status != "done"]
+def _unfinished(draft: Draft) -> Iterable[int]:
+    """The places of the calls that may be able to move, in the order in which they may run."""
+    calls = draft.turn.calls
+    if (
+        draft.setup.rules
+        and calls.number("checking")
+        and not (draft.interrupted or calls.number("new"))
+    ):
+        return ()  # Rules cannot judge a batch until they know the arguments of all its calls.
     if draft.setup.output_tool:
-        places.sort(key=lambda index: _ending.goes_last(draft, calls[index]))
-    return places
+        return sorted(calls.unfinished(), key=lambda index: _ending.goes_last(draft, calls[index]))
+    return calls.unfinished()
 
 
 def _judged(draft: Draft, call: Call, judge: Judge) -> tuple[Call, bool]:
@@ -110,7 +126,7 @@ def _judged(draft: Draft, call: Call, judge: Judge) -> tuple[Call, bool]:
     return call, call.status == "ready"
 
 
-def _start(draft: Draft, call: Call, calls: list[Call]) -> Call:
+def _start(draft: Draft, call: Call, calls: Sequence[Call]) -> Call:
     if _ending.goes_last(draft, call):
         others = [each for each in calls if not _ending.goes_last(draft, each)]
         if any(each.status != "done" for each in others):
@@ -197,7 +213,7 @@ def _record(draft: Draft, call: Call) -> Call:
     return evolve(call, recorded=True)
 
 
-def _add_results(draft: Draft, calls: list[Call]) -> None:
+def _add_results(draft: Draft, calls: Calls) -> None:
     answers = _window.fitted(draft, [call.answer for call in calls if call.answer])
     results: list[MessageEntry] = []
     new: list[MessageEntry] = []
@@ -208,7 +224,7 @@ def _add_results(draft: Draft, calls: list[Call]) -> None:
     draft.store(*new)
     for entry in results:
         draft.announce(entry)
-    draft.turn = evolve(draft.turn, calls=tuple(calls), results=tuple(results), awaiting=None)
+    draft.turn = evolve(draft.turn, calls=calls, results=tuple(results), awaiting=None)
     draft.run = evolve(draft.run, needs_reply=not any(answer.terminate for answer in answers))
 
 

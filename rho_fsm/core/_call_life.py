@@ -1,8 +1,9 @@
 """The life of one tool call, as a table. The code follows it, and the picture is drawn from it.
 
-A call is `checking` while its arguments are validated and `before_tool_call` runs. It stays
-`checked` until the rules can judge it, and `ready` until there is a slot for it. It is `suspended`
-while it waits for a result from outside, or while its nested agent waits for an answer.
+A call is `checking` while its arguments are validated and `before_tool_call` runs. If it needs
+approval, it stays `checked` until the rules can judge it. It is `ready` until there is a slot and
+the rules let it run. It is `suspended` while it waits for a result from outside, or while its
+nested agent waits for an answer.
 """
 
 from typing import Final, Literal, NamedTuple, TypeAlias
@@ -41,7 +42,7 @@ CALL_LIFE: Final = (
     CallTransition("asking", "edit", "checking"),
     CallTransition("ready", "run", "running"),
     CallTransition("running", "finish", "done"),
-    # An edit to an earlier call can change the rules' verdict on one that was ready.
+    # A rule with otherwise="ask" does not allow the call.
     CallTransition("ready", "ask", "asking"),
     # Outside calls and nested agents.
     CallTransition("ready", "suspend", "suspended"),

@@ -10,13 +10,13 @@ from rho_fsm import entries
 from rho_fsm._text import clip, plain
 from rho_fsm.core import _records
 from rho_fsm.core._call_life import Trigger, next_status
+from rho_fsm.core._call_state import Call
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import NOT_RUN, Answer, effective_call, implied_outcome
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._rule_memory import machines_of
 from rho_fsm.core._setup import ToolInfo
-from rho_fsm.core._state import Call
 from rho_fsm.core.effects import CheckCall, RunTool
 from rho_fsm.core.inputs import CallChecked, ToolFinished, ToolSuspended
 from rho_fsm.events import (
@@ -59,7 +59,8 @@ def checked(draft: Draft, call: Call, answer: CallChecked) -> Call:
     call = moved(call, "pass", needs_approval=call.needs_approval or asks)
     if not call.started_before:
         call = with_received(draft, call, answer.received)
-    return call if call.machines else admit(draft, call)
+    must_be_judged_first = call.machines and call.needs_approval and not call.decision
+    return call if must_be_judged_first else admit(draft, call)
 
 
 def with_received(draft: Draft, call: Call, received: dict[str, Any] | None) -> Call:
@@ -71,7 +72,7 @@ def with_received(draft: Draft, call: Call, received: dict[str, Any] | None) -> 
 
 
 def admit(draft: Draft, call: Call) -> Call:
-    """Go on with a call to which no rule objects."""
+    """Ask for approval if it is needed. The rules judge the call again just before it runs."""
     return ask(draft, call) if call.needs_approval and not call.decision else moved(call, "allow")
 
 

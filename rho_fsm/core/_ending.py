@@ -1,10 +1,10 @@
 """Sending the model back to work: for a missing or invalid typed result, or for what rules owe."""
 
 from rho_fsm.core import _reply, _rule_texts
+from rho_fsm.core._call_state import Call
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import memory_in_batch
-from rho_fsm.core._state import Call
 from rho_fsm.events import Error
 from rho_fsm.messages import ToolResultMessage
 

@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from typing import Literal, NamedTuple
 
 from rho_fsm.core import _rule_texts
+from rho_fsm.core._call_state import Call
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._rule import Rule
 from rho_fsm.core._rule_memory import RuleMemory
-from rho_fsm.core._state import Call
 
 
 class Verdict(NamedTuple):
@@ -30,26 +30,23 @@ class Judge:
 
     def __init__(self, draft: Draft) -> None:
         self._rules = draft.setup.rules
-        self._memory = memory_in_batch(draft, draft.turn.calls)
+        calls = draft.turn.calls
+        begun = [calls[index] for index in sorted(calls.begun)]
+        self._memory = memory_in_batch(
+            draft, [*begun, *(calls[at] for at in sorted(calls.unrecorded))]
+        )
         # For each machine, how many unfinished calls there are in each column of its table.
         self._unfinished: dict[tuple[int, str], Counter[int]] = defaultdict(Counter)
-        self._unchecked: set[str] = set()  # Tools of earlier calls whose arguments are not known.
         self._counted: set[str] = set()
-        for call in draft.turn.calls:
-            if call.status == "running" or (
-                call.started_before and call.status not in ("new", "done")
-            ):
+        for call in begun:
+            if call.status != "new":
                 self.note_unfinished(call)
 
     def note_unfinished(self, call: Call) -> None:
-        if call.call.id in self._counted:
-            return
-        self._counted.add(call.call.id)
-        if call.status in ("new", "checking") and not call.started_before:
-            self._unchecked.add(call.call.name)
-            return
-        for index, column, key in call.machines:
-            self._unfinished[index, key][column] += 1
+        if call.call.id not in self._counted:
+            self._counted.add(call.call.id)
+            for index, column, key in call.machines:
+                self._unfinished[index, key][column] += 1
 
     def verdict(self, call: Call) -> Verdict:
         if call.started_before:  # It was allowed when it first started, and is still one call.
@@ -57,8 +54,6 @@ class Judge:
         verdict = _ALLOW
         for index, column, key in call.machines:
             rule, standing = self._rules[index], self._memory.standing(index, key)
-            if any(rule.column(tool) is not None for tool in self._unchecked):
-                return _WAIT
             others = self._unfinished.get((index, key))
             if others and not _commutes(rule, standing.states, column, others):
                 return _WAIT
@@ -71,7 +66,7 @@ class Judge:
         return verdict
 
 
-def memory_in_batch(draft: Draft, calls: tuple[Call, ...] | list[Call]) -> RuleMemory:
+def memory_in_batch(draft: Draft, calls: list[Call]) -> RuleMemory:
     """The log's memory, plus the calls that have ended in this step or cannot go on."""
     memory = draft.outline.memory
     for call in calls:

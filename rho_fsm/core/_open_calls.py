@@ -1,6 +1,7 @@
 """What the log says about the calls of the last reply, while some of them lack a result."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, get_args
 
 from attrs import field, frozen
@@ -13,6 +14,7 @@ from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import ToolCall, ToolResultMessage
 
 NOT_RUN = "This call was not run: the run ended first."
+_ID_OF_CALL, _ID_OF_ANSWER = attrgetter("id"), attrgetter("message.call_id")
 
 
 @frozen
@@ -40,23 +42,15 @@ class OpenCalls:
     outcomes: dict[str, CallOutcome] = field(factory=dict)  # Where the result does not imply it.
 
     def find(self, call_id: str) -> ToolCall | None:
-        return next((call for call in self.calls if call.id == call_id), None)
+        ids = list(map(_ID_OF_CALL, self.calls))
+        return self.calls[ids.index(call_id)] if call_id in ids else None
 
     def is_answered(self, call_id: str) -> bool:
-        return any(answer.message.call_id == call_id for answer in self.answers)
+        return call_id in map(_ID_OF_ANSWER, self.answers)
 
     def outcome_of(self, result: ToolResultMessage) -> CallOutcome:
         call_id = result.call_id
         return self.outcomes.get(call_id) or implied_outcome(result, call_id in self.started)
-
-    def with_answer(self, answer: Answer) -> "OpenCalls | None":
-        """None once every call has its result message."""
-        answers = (*self.answers, answer)
-        if answer.entry and len(answers) >= len(self.calls):
-            in_log = {answer.message.call_id for answer in answers if answer.entry}
-            if all(call.id in in_log for call in self.calls):
-                return None
-        return evolve(self, answers=answers)
 
     def with_record(self, kind: str, data: Json) -> "OpenCalls":
         call_id = str(data.get("toolCallId"))

@@ -144,6 +144,7 @@ class _Fold:
         self.measured, self.awaits_reply = outline.measured, outline.awaits_reply
         self.open, self.queued, self.memory = outline.open, outline.queued, outline.memory
         self.items: list[Item] = []
+        self._results: _Results | None = None
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, CustomEntry):
@@ -169,7 +170,7 @@ class _Fold:
                 calls, self.measured = message.calls, message.usage.total or self.measured
             elif self.rules:
                 self.memory = self.memory.at_new_prompt(self.rules)
-            self.open = OpenCalls(entry, calls) if calls else None
+            self.open, self._results = OpenCalls(entry, calls) if calls else None, None
         ids = tuple([call.id for call in calls])
         self.items.append(Item(entry.id, message.role, tokens, opens_group, ids))
 
@@ -190,14 +191,37 @@ class _Fold:
             self.open = open.with_record(kind, data)
 
     def _add_answer(self, answer: Answer) -> None:
-        open, result = self.open, answer.message
+        open, call_id = self.open, answer.message.call_id
         if open is None:
             return
-        call = open.find(result.call_id) if self.rules else None
-        if call and not open.is_answered(call.id):
+        if answer.entry and self._results is None:
+            self._results = _Results(open)
+        results = self._results
+        is_first = self.rules and not (
+            call_id in results.answered if results else open.is_answered(call_id)
+        )
+        if is_first and (call := open.find(call_id)):
             call = _as_received(open, call, self.received)
-            self.memory = self.memory.after(self.rules, call, open.outcome_of(result))
-        self.open = open.with_answer(answer)
+            self.memory = self.memory.after(self.rules, call, open.outcome_of(answer.message))
+        self.open = evolve(open, answers=(*open.answers, answer))
+        if results and results.add(answer):
+            self.open = self._results = None
+
+
+class _Results:
+    """Which of the open calls have answers, kept while a whole batch of results is folded."""
+
+    def __init__(self, open: OpenCalls) -> None:
+        self.answered = {answer.message.call_id for answer in open.answers}
+        in_log = {answer.message.call_id for answer in open.answers if answer.entry}
+        self._missing = {call.id for call in open.calls} - in_log
+
+    def add(self, answer: Answer) -> bool:
+        """Returns whether every call now has its result message."""
+        self.answered.add(answer.message.call_id)
+        if answer.entry:
+            self._missing.discard(answer.message.call_id)
+        return not self._missing
 
 
 def with_unfinished(

@@ -84,9 +84,13 @@ def why_not_on_resume(state: State, decisions: Sequence[Decision]) -> str | None
 
 
 def answer_live(draft: Draft, decision: Decision) -> None:
-    call = next(c for c in draft.turn.calls if any(r.id == decision.call_id for r in c.unanswered))
+    index, call = next(
+        (at, c)
+        for at, c in enumerate(draft.turn.calls)
+        if any(r.id == decision.call_id for r in c.unanswered)
+    )
     store(draft, decision)
-    _batch.replace(draft, call, _calls.decided(draft, call, decision))
+    _batch.replace(draft, index, _calls.decided(draft, call, decision))
 
 
 def store(draft: Draft, decision: Decision) -> None:

@@ -1,20 +1,19 @@
 """The state between two steps: an immutable value that does not hold the conversation."""
 
 import operator
-from typing import Any, Literal
+from typing import Literal
 
 from attrs import field, fields, frozen
 
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
-from rho_fsm.core._call_life import CallStatus
+from rho_fsm.core._call_state import Calls, as_calls
 from rho_fsm.core._evolve import evolve
-from rho_fsm.core._open_calls import Answer
 from rho_fsm.core._outline import Outline
-from rho_fsm.core._records import CallOutcome, Decision, PendingCall
+from rho_fsm.core._records import Decision
 from rho_fsm.core._setup import Setup
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import CompactionReason
-from rho_fsm.messages import NO_USAGE, File, Image, ToolCall, Usage
+from rho_fsm.messages import NO_USAGE, File, Image, Usage
 from rho_fsm.model import FailureKind
 from rho_fsm.policy import Policy
 
@@ -89,42 +88,6 @@ class Run:
 
 
 @frozen
-class Call:
-    """One call of the turn's reply. `CALL_LIFE` says how its status may change."""
-
-    call: ToolCall  # With a person's edited arguments, if there are any.
-    status: CallStatus = "new"
-    effect: int | None = field(default=None, metadata=PRESENCE_IN_KEY)  # Its check, or its run.
-    started_at: int = field(default=0, metadata=NOT_IN_KEY)
-    started_before: bool = False  # It was interrupted or suspended after it had started.
-    answer: Answer | None = None
-    recorded: bool = False  # The answer is in the log.
-    needs_approval: bool = False
-    decision: Decision | None = None
-    requests: tuple[PendingCall, ...] = ()  # Its own request, or those of its nested agent.
-    given: tuple[Decision, ...] = ()  # The answers with which a suspended call goes on.
-    start_told: bool = False
-    outcome: CallOutcome | None = None
-    received: dict[str, Any] | None = None  # The arguments as the tool gets them.
-    machines: tuple[tuple[int, int, str], ...] = ()  # See `machines_of`.
-
-    @property
-    def as_received(self) -> ToolCall:
-        arguments = self.call.arguments if self.received is None else self.received
-        return ToolCall(self.call.id, self.call.name, arguments)
-
-    @property
-    def unanswered(self) -> list[PendingCall]:
-        """The requests that wait for an answer now."""
-        if self.status == "asking" and not self.requests:  # In a state stored at revision 1.
-            return [PendingCall(self.call.id, self.call.name, self.call.arguments)]
-        if self.status in ("checking", "checked"):  # A recovery turn has yet to ask again.
-            return []
-        answered = {decision.call_id for decision in self.given}
-        return [request for request in self.requests if request.id not in answered]
-
-
-@frozen
 class Compacting:
     reason: CompactionReason
     instructions: str | None = None
@@ -152,7 +115,7 @@ class Turn:
     overflowed: bool = False
     compaction: Compacting | None = None
     recovery: bool = False
-    calls: tuple[Call, ...] = ()
+    calls: Calls = field(default=Calls(), converter=as_calls)
     exclusive: bool = False  # The calls go one at a time.
     results: tuple[MessageEntry, ...] = ()
 

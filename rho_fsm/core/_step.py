@@ -55,16 +55,19 @@ def step_by_table(state: State, input: inputs.Input) -> Step:
 
 def awaited(state: State) -> set[int]:
     """The ids of the effects whose answers still matter. The rest are superseded."""
-    ids = (state.turn.awaiting, *[call.effect for call in state.turn.calls])
-    return {effect_id for effect_id in ids if effect_id is not None}
+    turn = state.turn
+    return set(turn.calls.by_effect) | (set() if turn.awaiting is None else {turn.awaiting})
+
+
+def is_awaited(state: State, effect_id: int) -> bool:
+    return effect_id == state.turn.awaiting or effect_id in state.turn.calls.by_effect
 
 
 def may_start(state: State, effect: Effect) -> bool:
     """False if a command since the effect's step has overtaken it: answer `NotStarted` then."""
     if state.run.stop == "now" and isinstance(effect, RunTool):
         return False
-    turn = state.turn
-    return turn.awaiting == effect.id or any(call.effect == effect.id for call in turn.calls)
+    return is_awaited(state, effect.id)
 
 
 def blocked_on_approval(state: State) -> bool:
@@ -153,7 +156,7 @@ def _close(draft: Draft, input: inputs.Input) -> Step:
 
 def _changes_nothing(state: State, input: inputs.Command | inputs.Outcome) -> bool:
     if not isinstance(input, inputs.Command):
-        return input.effect not in awaited(state)
+        return not is_awaited(state, input.effect)
     if state.phase == "idle" and isinstance(input, inputs.Stop | inputs.Pause):
         return True
     return refusal(state, input) is not None
@@ -193,8 +196,9 @@ def _report_progress(state: State, progress: inputs.Progress) -> Step:
         if progress.effect == turn.awaiting and turn.reply_open:
             return Step(state, (), (ToolCallUpdate(progress.index, progress.name, progress.text),))
         return Step(state)
-    running = (call for call in turn.calls if call.status == "running")
-    if call := next((call.call for call in running if call.effect == progress.effect), None):
+    index = turn.calls.by_effect.get(progress.effect)
+    if index is not None and turn.calls[index].status == "running":
+        call = turn.calls[index].call
         if isinstance(progress, inputs.ToolSpent):
             return Step(evolve(state, run=state.run.plus(progress.usage, state.setup.policy)))
         if isinstance(progress, inputs.ToolProgress):

@@ -8,6 +8,7 @@ from cattrs.strategies import configure_tagged_union
 
 from rho_fsm.codec import explain, make_converter
 from rho_fsm.core import inputs
+from rho_fsm.core._call_state import Call, Calls
 from rho_fsm.core._records import PendingCall
 from rho_fsm.core._rule_memory import Standing, Standings
 from rho_fsm.core.effects import Effect
@@ -51,5 +52,7 @@ _converter.register_unstructure_hook(
 _converter.register_structure_hook(
     Standings, lambda data, _: Standings(_converter.structure(data, dict[str, Standing]))
 )
+_converter.register_unstructure_hook(Calls, lambda calls: _converter.unstructure(calls, list[Call]))
+_converter.register_structure_hook(Calls, lambda data, _: _converter.structure(data, list[Call]))
 for _union in (inputs.Deferred, inputs.Command | inputs.Outcome, inputs.Input, Effect):
     configure_tagged_union(_union, _converter, tag_name="type")

@@ -54,7 +54,7 @@ class Tasks:
         """Cancel what `state` no longer waits for, and tell the tools what is left to spend."""
         if not self._live:
             return
-        for effect_id in self._live.keys() - core.awaited(state):
+        for effect_id in [each for each in list(self._live) if not core.is_awaited(state, each)]:
             if tool := self._tools.pop(effect_id, None):
                 tool.stop()
             task, _ = self._live.pop(effect_id)

@@ -29,13 +29,15 @@ def scenarios_for(
     kinds = {evolve(tool.info, name=""): tool.info for tool in reversed(tools)}
     if kinds:
         yield evolve(base, calls=1, store_failures=1, stops=True, tools=tuple(kinds.values()))
-    for rule in setup.rules:
-        for chosen in _tools_for(rule, [rule], tools):
-            yield evolve(base, name=f"rule: {rule.name}", tools=chosen, rules=(rule,))
-    for claim in claims:
-        for chosen in _tools_for(claim, [claim, *setup.rules], tools):
-            name = f"claim: {claim.name}"
-            yield evolve(base, name=name, tools=chosen, rules=setup.rules, claims=(claim,))
+    subjects = [(f"rule: {rule.name}", rule, (rule,), ()) for rule in setup.rules]
+    claimed = [(f"claim: {claim.name}", claim, setup.rules, (claim,)) for claim in claims]
+    for name, subject, enforced, watched in (*subjects, *claimed):
+        for chosen in _tools_for(subject, [*enforced, *watched], tools):
+            scenario = evolve(base, name=name, tools=chosen, rules=enforced, claims=watched)
+            # Two calls in one reply, and then in two runs. Deep has two in each of two runs.
+            yield from (
+                [scenario] if deep else [evolve(scenario, batches=1), evolve(scenario, calls=1)]
+            )
 
 
 def _tools_for(

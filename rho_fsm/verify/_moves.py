@@ -170,7 +170,7 @@ def _replies(world: World, effect: effects.CallModel) -> Iterator[Reply]:
 
     for usage in _usages(scenario):
         yield Reply((Text("ok"),), usage)
-        for count in range(1, scenario.calls + 1):
+        for count in () if world.left.batches == 0 else range(1, scenario.calls + 1):
             for chosen in itertools.product(options, repeat=count):
                 yield Reply(tuple(calls(chosen)), usage)
     if scenario.truncation:

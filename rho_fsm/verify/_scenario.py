@@ -71,6 +71,9 @@ class Scenario:
     queued_prompts: bool = False  # A prompt may be given with `on_pending="queue"`.
     repeated_call_ids: bool = False  # The server numbers the calls of each reply from 0.
     reopened_without_approvals: bool = False  # The next process's tools lack `needs_approval`.
+    batches: int | None = (
+        None  # Replies that have calls, in all. None leaves it to the other bounds.
+    )
     revision: int = LATEST_REVISION
 
     @property

@@ -7,6 +7,7 @@ from attrs import evolve, frozen
 from rho_fsm import core, stepper
 from rho_fsm.core import State, effects, inputs
 from rho_fsm.errors import SessionError
+from rho_fsm.messages import ToolCall
 from rho_fsm.stepper import Posted, Stepper, Tell
 from rho_fsm.verify._monitor import Monitor
 from rho_fsm.verify._scenario import Scenario
@@ -43,6 +44,7 @@ class Allowance(NamedTuple):
     notices: int
     model_changes: int
     resolutions: int
+    batches: int | None
 
     def less(self, move: Move, idle: bool) -> "Allowance":
         match move:
@@ -58,6 +60,10 @@ class Allowance(NamedTuple):
                 return self._replace(model_changes=self.model_changes - 1)
             case inputs.Resolve():
                 return self._replace(resolutions=self.resolutions - 1)
+            case inputs.ModelReplied(_, reply) if self.batches and isinstance(
+                reply.content[-1], ToolCall
+            ):
+                return self._replace(batches=self.batches - 1)
         return self
 
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rho_fsm import Agent, RunError, external_tool, rules
+from rho_fsm import Agent, RunError, rules, tool
 from rho_fsm.cli import main
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import ScriptedProvider, call
@@ -175,10 +175,11 @@ CLAIMS = [rules.at_most(1, ["modify_items", "exchange_items"], same="order_id")]
 
 def retail(others=3):
     names = [*WRITES, *FINDS, "get_user", "get_order", "modify_user"]
-    schema = {"type": "object", "properties": {"order_id": {"type": "string"}}}
-    tools = [
-        external_tool(name, name, schema) for name in [*names, *map("t{}".format, range(others))]
-    ]
+
+    def act(order_id: str) -> str:
+        raise AssertionError("verify runs no tool")
+
+    tools = [tool(act, name=name) for name in [*names, *map("t{}".format, range(others))]]
     return Agent("m", provider=ScriptedProvider(), tools=tools, rules=RETAIL)
 
 

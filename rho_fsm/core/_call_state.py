@@ -1,0 +1,112 @@
+"""The state of the tool calls of one reply."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
+
+from attrs import field, frozen
+
+from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
+from rho_fsm.core._call_life import CallStatus
+from rho_fsm.core._open_calls import Answer
+from rho_fsm.core._records import CallOutcome, Decision, PendingCall
+from rho_fsm.messages import ToolCall
+
+
+@frozen
+class Call:
+    """One call of the turn's reply. `CALL_LIFE` says how its status may change."""
+
+    call: ToolCall  # With a person's edited arguments, if there are any.
+    status: CallStatus = "new"
+    effect: int | None = field(default=None, metadata=PRESENCE_IN_KEY)  # Its check, or its run.
+    started_at: int = field(default=0, metadata=NOT_IN_KEY)
+    started_before: bool = False  # It was interrupted or suspended after it had started.
+    answer: Answer | None = None
+    recorded: bool = False  # The answer is in the log.
+    needs_approval: bool = False
+    decision: Decision | None = None
+    requests: tuple[PendingCall, ...] = ()  # Its own request, or those of its nested agent.
+    given: tuple[Decision, ...] = ()  # The answers with which a suspended call goes on.
+    start_told: bool = False
+    outcome: CallOutcome | None = None
+    received: dict[str, Any] | None = None  # The arguments as the tool gets them.
+    machines: tuple[tuple[int, int, str], ...] = ()  # See `machines_of`.
+
+    @property
+    def as_received(self) -> ToolCall:
+        arguments = self.call.arguments if self.received is None else self.received
+        return ToolCall(self.call.id, self.call.name, arguments)
+
+    @property
+    def unanswered(self) -> list[PendingCall]:
+        """The requests that wait for an answer now."""
+        if self.status == "asking" and not self.requests:  # In a state stored at revision 1.
+            return [PendingCall(self.call.id, self.call.name, self.call.arguments)]
+        if self.status in ("checking", "checked"):  # A recovery turn has yet to ask again.
+            return []
+        answered = {decision.call_id for decision in self.given}
+        return [request for request in self.requests if request.id not in answered]
+
+
+class Calls(tuple[Call, ...]):
+    """A turn's calls, with indexes that spare a step from reading all of a large batch."""
+
+    _statuses: bytes  # For each call, the place of its status in `CallStatus`.
+    by_effect: dict[int, int]  # The place of the call that awaits each effect.
+    begun: frozenset[int]  # The places of the calls that have started and not ended.
+    unrecorded: frozenset[int]  # The places of the calls whose answers are not yet in the log.
+
+    def __new__(cls, calls: Iterable[Call] = ()) -> "Calls":
+        made = super().__new__(cls, calls)
+        made._statuses, made.by_effect = bytes(len(made)), {}
+        made.begun = made.unrecorded = frozenset()
+        made._index(dict(enumerate(made)))
+        return made
+
+    def replaced(self, changes: Mapping[int, Call]) -> "Calls":
+        if not changes:
+            return self
+        calls, by_effect = list(self), self.by_effect.copy()
+        for place, call in changes.items():
+            by_effect.pop(calls[place].effect or 0, None)
+            calls[place] = call
+        made = tuple.__new__(Calls, calls)
+        vars(made).update(vars(self), by_effect=by_effect)
+        made._index(changes)
+        return made
+
+    def number(self, status: CallStatus) -> int:
+        return self._statuses.count(_CODES[status])
+
+    def last(self, status: CallStatus) -> int:
+        """The place of the last call with this status, or -1."""
+        return self._statuses.rfind(_CODES[status])
+
+    def unfinished(self) -> Iterator[int]:
+        return (found.start() for found in _UNFINISHED.finditer(self._statuses))
+
+    def _index(self, changes: Mapping[int, Call]) -> None:
+        statuses = bytearray(self._statuses)
+        begun, unrecorded = set(self.begun - changes.keys()), set(self.unrecorded - changes.keys())
+        for place, call in changes.items():
+            statuses[place] = _CODES[call.status]
+            if call.effect is not None:
+                self.by_effect[call.effect] = place
+            if call.status == "running" or (call.started_before and call.status != "done"):
+                begun.add(place)
+            if call.answer and not call.recorded:
+                unrecorded.add(place)
+        self._statuses, self.begun, self.unrecorded = (
+            bytes(statuses),
+            frozenset(begun),
+            frozenset(unrecorded),
+        )
+
+
+_CODES = {status: code for code, status in enumerate(get_args(CallStatus))}
+_UNFINISHED = re.compile(b"[^%c]" % _CODES["done"])
+
+
+def as_calls(calls: Iterable[Call]) -> Calls:
+    return calls if isinstance(calls, Calls) else Calls(calls)
