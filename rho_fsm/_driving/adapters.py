@@ -80,6 +80,7 @@ class Adapters:
             takes_prose=bool(self.output and self.output.takes_prose),
             rules=self.rules,
             checks_input=self.check_input is not None,
+            changes_results=self.after_tool_call is not None,
         )
 
     def add_toolset(self, given: Iterable[ToolLike], system: str | None) -> Toolset:

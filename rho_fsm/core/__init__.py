@@ -19,6 +19,7 @@ from rho_fsm.core._request import (
 )
 from rho_fsm.core._revision import BEHAVIOURS, LATEST_REVISION
 from rho_fsm.core._rule import Rule
+from rho_fsm.core._rule_memory import RuleMemory
 from rho_fsm.core._rule_views import RuleState, rule_states, unresolved_calls
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset, check_cap
 from rho_fsm.core._state import Failure, State
@@ -47,6 +48,7 @@ __all__ = [
     "Outline",
     "PendingCall",
     "Rule",
+    "RuleMemory",
     "RuleState",
     "Setup",
     "State",

@@ -28,6 +28,7 @@ from rho_fsm.events import (
 from rho_fsm.messages import Image, Text, ToolCall, ToolOutput, ToolResultMessage
 
 INTERRUPTED = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
+_WITHHELD = "This call's result came, but was withheld: the run ended before it could be checked."
 _RESOLVED = {
     "happened": "This call was interrupted, but it is known to have taken effect.",
     "not_happened": "This call was interrupted, and it is known not to have taken effect.",
@@ -168,17 +169,23 @@ def finished(draft: Draft, call: Call, answer: ToolFinished) -> Call:
 
 
 def abandoned(draft: Draft, call: Call) -> Call:
+    if given := _given_result(draft, call):
+        return _end(draft, call, "finish", *given)
     ran_for = max(draft.now - call.started_at, 0)
     return _end(draft, call, "finish", ToolOutput(INTERRUPTED, is_error=True), "unknown", ran_for)
 
 
 def never_started(draft: Draft, call: Call) -> Call:
+    if given := _given_result(draft, call):
+        return _end(draft, call, "finish", *given)
     text, outcome = _not_run(call, NOT_RUN)
     return _end(draft, call, "finish", ToolOutput(text, is_error=True), outcome)
 
 
 def refuse(draft: Draft, call: Call, why: str, rule: str | None = None) -> Call:
     _tell_start(draft, call)
+    if given := _given_result(draft, call):
+        return _end(draft, call, "refuse", *given)
     text, outcome = _not_run(call, why)
     details = None if rule is None else {"rule": rule}
     output = ToolOutput(text, is_error=True, details=details)
@@ -193,6 +200,16 @@ def recalled(draft: Draft, call: Call) -> Call:
     details = plain(known.details)
     draft.emit(ToolExecutionEnd(call.call.id, known.name, known.text, known.is_error, details))
     return moved(call, "recall")
+
+
+def _given_result(draft: Draft, call: Call) -> tuple[ToolOutput, CallOutcome] | None:
+    """A result from outside that the run ended too soon to pass through `after_tool_call`."""
+    result = next((each.result for each in call.given if each.call_id == call.call.id), None)
+    if result is None:
+        return None
+    outcome: CallOutcome = "not_happened" if result.is_error else "happened"
+    withheld = ToolOutput(_WITHHELD, is_error=True)
+    return withheld if draft.setup.changes_results else result, outcome
 
 
 def _not_run(call: Call, why: str) -> tuple[str, CallOutcome]:

@@ -64,7 +64,9 @@ class OpenCalls:
                 started = (*self.started, call_id)
                 return evolve(self, started=started, suspended=suspended, received=received)
             case entries.APPROVAL_REQUEST:
-                request = _records.read_request(data, self.find(call_id))
+                call = self.find(call_id)
+                edited = call and effective_call(call, self.decisions.get(call_id))
+                request = _records.read_request(data, edited)
                 others = [each for each in self.requests if each.id != call_id]
                 handed_over = request.needs == "result" and request.parent is None
                 suspended = (*self.suspended, call_id) if handed_over else self.suspended

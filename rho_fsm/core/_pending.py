@@ -123,6 +123,8 @@ def _answered_before(open: OpenCalls, decision: Decision, others_wait: bool) -> 
     call_id = decision.call_id
     earlier = open.decisions.get(call_id)
     if earlier is None and not open.is_answered(call_id):
+        if call_id in open.suspended:
+            return f"the call {call_id!r} has started: answer its nested agent's calls instead"
         edits_too_late = decision.arguments is not None and call_id in open.started
         return (
             f"the call {call_id!r} has started, so it cannot be edited" if edits_too_late else None

@@ -55,6 +55,7 @@ class Setup:
     takes_prose: bool = False  # An answer in plain text will do in place of `output_tool`.
     rules: tuple[Rule, ...] = field(default=(), metadata=NOT_IN_KEY)
     checks_input: bool = False  # The driver has a `check_input` for each message from the user.
+    changes_results: bool = False  # The driver has an `after_tool_call`, which may redact.
 
     def __attrs_post_init__(self) -> None:
         check_cap(self.policy, self.unpriced_model)

@@ -90,6 +90,18 @@ class Agent(Controls, Generic[Output]):
         store = store_for(session)
         self._driver = Driver(adapters, setup, store)
         self._runs = Runs(self._driver)
+        self._given = Settings(
+            provider=provider,
+            prices=prices,
+            before_tool_call=before_tool_call,
+            after_tool_call=after_tool_call,
+            transform_context=transform_context,
+            keep_details=keep_details,
+            check_input=check_input,
+            summarize=summarize,
+            journal=journal,
+        )
+        self._output = output
         if not (store.remote and _loops.running_loop()):
             self._driver.load_now()
         if journal is not None:
@@ -97,6 +109,36 @@ class Agent(Controls, Generic[Output]):
 
     def __repr__(self) -> str:
         return f"<Agent {self.model} {self.phase}>"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keyword arguments that would make this agent as it is now, with its session."""
+        driver, adapters = self._driver, self._driver.adapters
+        return {
+            **self._given,
+            "tools": self.tools,
+            "system": adapters.offers[driver.stepper.toolset.version].system,
+            "session": driver.handle.store,
+            "policy": adapters.policy,
+            "deps": adapters.deps,
+            "effort": self.setup.effort,
+            "output": self._output,
+            "rules": adapters.rules,
+        }
+
+    def configure(self, model: str | None = None, **changes: Unpack[Settings]) -> None:
+        """Change any of the constructor's settings, such as the session, while the agent is idle.
+
+        It stays the same object, with its subscribers and instruments. Bad settings change nothing.
+        """
+        old = self._driver
+        if not old.settled:
+            raise RefusedError("the agent is busy: configure it while it is idle")
+        new = Agent(self.model if model is None else model, **{**self.settings, **changes})
+        self._output = new._output
+        new._driver.subscribers = old.subscribers
+        new._driver.instruments += tuple(i for i in old.instruments if not isinstance(i, Journal))
+        self._driver, self._runs, self._given = new._driver, new._runs, new._given
 
     async def run(
         self,

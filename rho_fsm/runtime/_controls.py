@@ -17,6 +17,7 @@ from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument
 from rho_fsm.runtime._runs import Runs
+from rho_fsm.sessions import SessionStore
 from rho_fsm.tools import Tool
 
 
@@ -43,6 +44,17 @@ class Controls:
     @property
     def session_id(self) -> str:
         return self._driver.session_id
+
+    @property
+    def store(self) -> SessionStore:
+        """Where the session is kept. An idle agent can be given another, such as a wrapper."""
+        return self._driver.handle.store
+
+    @store.setter
+    def store(self, store: SessionStore) -> None:
+        if not self._driver.settled:
+            raise RefusedError("the agent is busy: wait for it before you change its store")
+        self._driver.handle.store = store
 
     @property
     def setup(self) -> Setup:
@@ -82,14 +94,14 @@ class Controls:
         """Have `instrument` see each step and each effect. Returns the way to stop."""
         if not isinstance(instrument, Instrument):
             raise ConfigError(f"expected an Instrument, not {type(instrument).__name__}")
-        driver = self._driver
 
         def remove() -> None:
+            driver = self._driver
             driver.instruments = tuple(
                 each for each in driver.instruments if each is not instrument
             )
 
-        driver.instruments += (instrument,)
+        self._driver.instruments += (instrument,)
         return remove
 
     def steer(self, text: str) -> None:

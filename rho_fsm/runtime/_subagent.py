@@ -26,6 +26,11 @@ from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
 
 N = TypeVar("N", int, float)
 
+_NOBODY_TO_ASK = ToolOutput(
+    "This call was not run: its result must come from outside, and nobody could be asked.",
+    is_error=True,
+)
+
 
 def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
     async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
@@ -132,6 +137,8 @@ class _Supervisor(Instrument):
         for event in step.events:
             if event.type == "tool_approval_request" and not self._nested:
                 self._child.post(inputs.Deny(event.id, nobody_to_ask=True))
+            elif event.type == "tool_result_request" and not self._nested:
+                self._child.post(inputs.GiveResult(event.id, _NOBODY_TO_ASK))
         # Siblings spend from the same budget. A reply under way is paid for, so it may finish.
         capped = 0 in (context.budget, context.tokens_left) and not isinstance(
             input, inputs.Progress

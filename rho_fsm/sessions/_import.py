@@ -9,7 +9,7 @@ from typing import Any
 from attrs import evolve
 
 from rho_fsm._foreign_messages import read_messages
-from rho_fsm.entries import MessageEntry
+from rho_fsm.entries import OUTCOME, CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, Message, Text, ToolCall, ToolResultMessage
 from rho_fsm.sessions._file import FileStore
 from rho_fsm.sessions._fork import Place, fill
@@ -25,10 +25,17 @@ def from_messages(messages: Iterable[Any], target: Place | None = None) -> Sessi
     `target` is a new path, an empty store, or None for memory. Returns its store.
     """
     now = time.time_ns() // 1_000_000
-    entries = [
-        MessageEntry(f"{index + 1:08x}", f"{index:08x}" if index else None, now, message)
-        for index, message in enumerate(_with_calls_closed(read_messages(messages)))
-    ]
+    entries: list[Entry] = []
+
+    def place() -> tuple[str, str | None, int]:
+        return f"{len(entries) + 1:08x}", entries[-1].id if entries else None, now
+
+    for message in _with_calls_closed(read_messages(messages)):
+        if isinstance(message, ToolResultMessage) and message.content == (_NO_RESULT,):
+            # Rules would take the error alone to mean that the call never ran.
+            record = {"toolCallId": message.call_id, "outcome": "unknown"}
+            entries.append(CustomEntry(*place(), OUTCOME, record))
+        entries.append(MessageEntry(*place(), message))
     if target is None:
         target = MemoryStore()
     elif isinstance(target, str | os.PathLike):

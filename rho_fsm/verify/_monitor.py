@@ -68,6 +68,7 @@ class Monitor:
     outstanding: tuple[effects.Effect, ...] = field(default=(), metadata=NOT_IN_KEY)
     waived: frozenset[str] = frozenset()  # Their tools' own checks found no approval needed.
     received: dict[str, dict[str, Any]] = field(factory=dict)
+    given: dict[str, CallOutcome] = field(factory=dict)  # Results from outside, in this turn.
     stop: str | None = None
     pausing: bool = False
     calls_wait: bool = False  # The last turn left its calls without results.
@@ -179,8 +180,13 @@ class Monitor:
             case inputs.Resume(approvals, decisions) if not self.busy and step.events:
                 for call_id, approved in approvals.items():
                     self._decide(call_id, approved, None)
-                for each in (each for each in decisions if each.result is None):
-                    self._decide(each.call_id, each.approved, each.arguments)
+                for each in decisions:
+                    if each.result is None:
+                        self._decide(each.call_id, each.approved, each.arguments)
+                    else:
+                        self._give(each.call_id, each.result.is_error)
+            case inputs.GiveResult(call_id, output) if self.busy:
+                self._give(call_id, output.is_error)
             case inputs.Resolve(call_id, happened) if step.entries:
                 self.rules.ends(
                     call_id, "happened" if happened else "not_happened", conclusive=True
@@ -201,6 +207,9 @@ class Monitor:
             self.asked |= {call_id}
         if arguments is not None:
             self.edits = self.edits | {call_id: arguments}
+
+    def _give(self, call_id: str, is_error: bool) -> None:
+        self.given = self.given | {call_id: "not_happened" if is_error else "happened"}
 
     def _answer(self, outcome: inputs.Outcome) -> None:
         effect = next((each for each in self.outstanding if each.id == outcome.effect), None)
@@ -249,6 +258,8 @@ class Monitor:
             case events.ToolResultRequest(call_id) if stored and call_id in self.received:
                 self._start_call(ToolCall(call_id, event.name, event.arguments))
             case events.ToolExecutionEnd(call_id):
+                if stored and call_id in self.given:
+                    self.rules.ends(call_id, self.given[call_id], conclusive=True)
                 self.rules.interrupts([call_id])
                 self.outstanding = tuple(
                     each
@@ -277,7 +288,7 @@ class Monitor:
         whole = may_pause or not self.order.paused
         expect(whole, "tool-brackets", "every call to start and end, unless paused")
         self.calls_wait = self.order.paused
-        self.outstanding, self.waived, self.received = (), frozenset(), {}
+        self.outstanding, self.waived, self.received, self.given = (), frozenset(), {}, {}
         if not self.durable or (event.tool_results and event.tool_results[-1] in self.log[::-1]):
             self.asked, self.approved, self.edits = frozenset(), frozenset(), {}
 

@@ -6,11 +6,12 @@ import json
 
 import pytest
 
-from rho_fsm import Agent
+from rho_fsm import Agent, rules
 from rho_fsm._foreign_messages import read_messages
 from rho_fsm.errors import ConfigError, FormatError, SessionError
 from rho_fsm.messages import File, Image, Text, Thinking
 from rho_fsm.sessions import FileStore, MemoryStore, from_messages
+from rho_fsm.testing import ScriptedProvider
 from tests.field.rig import counted, scene
 from tests.sessions.samples import ROOT
 from tests.support.server import APIS
@@ -44,7 +45,7 @@ def result(call_id, **fields):
 
 
 def messages_of(store):
-    return [entry.message for entry in store.load()]
+    return [entry.message for entry in store.load() if entry.type == "message"]
 
 
 def assert_each_goes_on(conversations, api):
@@ -165,3 +166,13 @@ def test_a_bad_list_is_refused_with_the_place_and_the_cause(listed, cause, path)
 def test_a_memory_store_given_plain_messages_says_what_to_call():
     with pytest.raises(ConfigError, match="from_messages"):
         MemoryStore([HELLO])
+
+
+def test_a_call_without_a_result_may_have_taken_effect_as_far_as_rules_know():
+    def act() -> str:
+        """Act."""
+        return "ok"
+
+    session, once = from_messages([HELLO, asks("a")]), [rules.at_most(1, "act")]
+    agent = Agent("m", provider=ScriptedProvider(), tools=[act], rules=once, session=session)
+    assert [call.id for call in agent.unresolved] == ["a"]
