@@ -21,9 +21,13 @@ def test_importing_it_loads_no_extra_and_no_command_line():
     def loaded_by(code):
         return set(output(sys.executable, "-c", f"import sys; {code}; print(*sys.modules)").split())
 
-    assert not loaded_by("from rho_fsm import *") & {*EXTRAS, "hypothesis", "click", "rich"}
-    # httpx loads Click and Rich for its own command line.
-    assert not loaded_by("import rho_fsm.providers") & {*EXTRAS, "hypothesis", "rho_fsm.cli"}
+    loaded = loaded_by("from rho_fsm import *; from rho_fsm.providers import OpenAIChat")
+    assert not loaded & {*EXTRAS, "hypothesis", "click", "rich"}
+
+
+def test_httpx_keeps_its_own_command_line():
+    code = "import rho_fsm.providers, httpx; print(type(httpx.main).__name__)"
+    assert output(sys.executable, "-c", code) == "Command\n"
 
 
 @pytest.mark.slow

@@ -162,7 +162,10 @@ def recovered_calls(open: OpenCalls, decisions: list[Decision]) -> list[Call]:
     for call in open.calls:
         own = [each for each in open.requests if (each.parent or each.id) == call.id]
         is_suspended = call.id in open.suspended
-        requests = tuple([each for each in own if is_suspended or call.id not in started])
+        if is_suspended:  # Its own approval, if it needed one, was used when it started.
+            requests = [each for each in own if each.parent or each.needs == "result"]
+        else:
+            requests = [] if call.id in started else own
         decision = decided.get((call.id, "approval"))
         given = [decided.get((request.id, request.needs)) for request in requests]
         calls.append(

@@ -61,8 +61,15 @@ class OpenCalls:
                     self.received if arguments is None else self.received | {call_id: arguments}
                 )
                 suspended = tuple([each for each in self.suspended if each != call_id])
-                started = (*self.started, call_id)
-                return evolve(self, started=started, suspended=suspended, received=received)
+                # A nested agent takes its answers along. They must not answer it a second time.
+                used = {each.id for each in self.requests if each.parent == call_id}
+                return evolve(
+                    self,
+                    started=(*self.started, call_id),
+                    suspended=suspended,
+                    received=received,
+                    decisions={k: v for k, v in self.decisions.items() if k not in used},
+                )
             case entries.APPROVAL_REQUEST:
                 call = self.find(call_id)
                 edited = call and effective_call(call, self.decisions.get(call_id))
@@ -113,6 +120,8 @@ def child_log(log: Sequence[Entry], call_id: str) -> list[Entry]:
     for entry in reversed(log):
         if data := _record_of(entry, entries.CHILD_LOG, call_id):
             lines[:0] = data["entries"]
+            if lines and lines[0].get("parentId") is None:
+                break  # Anything earlier is of an attempt that an idempotent call has replaced.
         elif _call_in(entry, call_id):
             break
     return [_pi.read_entry(line) for line in lines]

@@ -133,5 +133,6 @@ def _answered_before(open: OpenCalls, decision: Decision, others_wait: bool) -> 
         decision.approved,
         decision.arguments,
     )
-    cut_short = not others_wait or (call_id in open.started and not open.is_answered(call_id))
+    was_running = call_id in open.started and call_id not in open.suspended
+    cut_short = not others_wait or (was_running and not open.is_answered(call_id))
     return None if same and cut_short else f"the call {call_id!r} has already been answered"

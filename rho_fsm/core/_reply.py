@@ -168,9 +168,11 @@ def _with_unique_ids(draft: Draft, content: tuple[AssistantBlock, ...]) -> Itera
     outline, unique = draft.outline, draft.behaviour.unique_call_ids
     taken: set[str] = set()
     used = (taken, outline.call_ids, outline.retired_call_ids if unique else ())
+    nests = any(tool.nested for tool in draft.setup.toolset.tools)
     for block in content:
         if isinstance(block, ToolCall):
-            call_id, serial = block.id, len(taken)
+            # An id with a slash could be taken for that of a nested agent's call.
+            call_id, serial = "" if nests and "/" in block.id else block.id, len(taken)
             while not call_id or any(call_id in ids for ids in used):
                 place = draft.next_place()[0]
                 if unique and draft.session:  # People use call ids as idempotency keys.

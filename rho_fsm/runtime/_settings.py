@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+from rho_fsm import sessions
 from rho_fsm._driving import hooks
 from rho_fsm._driving.adapters import ToolLike
 from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
-from rho_fsm.sessions import FileStore, MemoryStore, SessionStore
+from rho_fsm.sessions import MemoryStore, SessionStore
 
 FilePath = str | os.PathLike[str]
 
@@ -40,7 +41,7 @@ def store_for(session: FilePath | SessionStore | None) -> SessionStore:
     if session is None:
         return MemoryStore()
     if isinstance(session, str | os.PathLike):
-        return FileStore(session)
+        return sessions.FileStore(session)
     if not all(hasattr(session, name) for name in ("load", "lock", "append", "unlock", "remote")):
         raise ConfigError(f"session= takes a path or a SessionStore, not {type(session).__name__}")
     return session

@@ -1,17 +1,29 @@
 """Tools: what a model may call, made from plain functions, and a set for work in a folder."""
 
+from typing import TYPE_CHECKING
+
+from rho_fsm._lazy import lazy_names
 from rho_fsm.messages import ToolOutput
-from rho_fsm.tools._external import external_tool
 from rho_fsm.tools._function import ToolOptions, to_tool, tool
 from rho_fsm.tools._output import output_tool, takes_prose
-from rho_fsm.tools._todo import keep_todos, todos_of
 from rho_fsm.tools._tool import Tool, ToolContext
-from rho_fsm.tools._workspace import (
-    READ_ONLY_TOOLS,
-    WORKSPACE_TOOLS,
-    preview_change,
-    workspace_tools,
-)
+
+if TYPE_CHECKING:
+    from rho_fsm.tools._external import external_tool
+    from rho_fsm.tools._todo import keep_todos, todos_of
+    from rho_fsm.tools._workspace import (
+        READ_ONLY_TOOLS,
+        WORKSPACE_TOOLS,
+        preview_change,
+        workspace_tools,
+    )
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        _external=("external_tool",),
+        _todo=("keep_todos", "todos_of"),
+        _workspace=("READ_ONLY_TOOLS", "WORKSPACE_TOOLS", "preview_change", "workspace_tools"),
+    )
 
 __all__ = [
     "READ_ONLY_TOOLS",

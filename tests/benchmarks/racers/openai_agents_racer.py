@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from _harness import API_KEY, MAX_TURNS, PROMPT, SYSTEM, ResultBuilder, Run, race
+from _harness import API_KEY, MAX_TURNS, PROMPT, SYSTEM, Run, Tally, race
 
 # isort: split
 from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
 from openai import AsyncOpenAI
 
 
-def build(base_url: str, model: str, tally: ResultBuilder) -> Run:
+def build(base_url: str, model: str, tally: Tally) -> Run:
     set_tracing_disabled(True)
 
     @function_tool

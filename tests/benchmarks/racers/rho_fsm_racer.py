@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from _harness import API_KEY, MAX_TURNS, PROMPT, SYSTEM, ResultBuilder, Run, race
+from _harness import API_KEY, MAX_TURNS, PROMPT, SYSTEM, Run, Tally, race
 
 # isort: split
 from rho_fsm import Agent, Policy
@@ -14,7 +14,7 @@ VARIANT = os.environ.get("RACE_VARIANT")
 CLIENTS = []  # Kept until the process ends, as a server would keep its own.
 
 
-def build(base_url: str, model: str, tally: ResultBuilder) -> Run:
+def build(base_url: str, model: str, tally: Tally) -> Run:
     async def add(a: int, b: int) -> int:
         """Add two integers."""
         tally.tool_calls += 1

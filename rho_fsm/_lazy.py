@@ -1,0 +1,17 @@
+"""Names that a package loads on first use, so that programs which do without them start sooner."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_names(package: str, **homes: tuple[str, ...]) -> Callable[[str], Any]:
+    """A module's `__getattr__`. `homes` gives the names that each of its modules defines."""
+
+    def load(name: str) -> Any:
+        for home, names in homes.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{package}.{home}"), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return load
