@@ -1,12 +1,20 @@
-"""Driving the pure core yourself: no asyncio, no Agent, and functions for a model and a tool."""
-
-from collections import deque
+"""Driving the stepper yourself: no asyncio, no Agent, and functions for a model and a tool."""
 
 from rho_fsm import ToolOutput, core
-from rho_fsm.core import ModelInfo, Setup, State, ToolInfo, Toolset, effects, inputs
+from rho_fsm.core import (
+    LATEST_REVISION,
+    ModelInfo,
+    Setup,
+    State,
+    ToolInfo,
+    Toolset,
+    effects,
+    inputs,
+)
 from rho_fsm.entries import Entry
 from rho_fsm.messages import Message, Text, ToolCall
 from rho_fsm.model import Reply
+from rho_fsm.stepper import Open, Start, Stepper, Tell, Write
 
 
 def model(messages: tuple[Message, ...]) -> Reply:
@@ -27,22 +35,27 @@ def carry_out(effect: effects.Effect, log: list[Entry]) -> inputs.Input:
             return inputs.CallChecked(effect.id, refusal=None)
         case effects.RunTool(call=call):
             return inputs.ToolFinished(effect.id, ToolOutput(str(sum(call.arguments.values()))))
-        case effects.Wait() | effects.StopTools():  # A real driver sleeps `effect.seconds` first.
+        case _:  # A timer. A real driver sleeps for `effect.seconds` first.
             return inputs.TimerFired(effect.id)
 
 
 def run(prompt: str) -> list[Entry]:
-    state = State(Setup(ModelInfo("toy", "toy"), toolset=Toolset((ToolInfo("add"),))))
+    setup = Setup(ModelInfo("toy", "toy"), toolset=Toolset((ToolInfo("add"),)))
+    stepper = Stepper(State(setup, revision=LATEST_REVISION))
     log: list[Entry] = []
-    inbox: deque[inputs.Input] = deque([inputs.Prompt(prompt)])
-    while inbox:
-        state, entries, events, wanted = core.step(state, inbox.popleft())
-        log += entries  # First store,
-        for event in events:  # then tell,
-            print(event.type)
-        for effect in wanted:  # then act.
-            allowed = core.may_start(state, effect)
-            inbox.append(carry_out(effect, log) if allowed else inputs.NotStarted(effect.id))
+    stepper.post(inputs.Prompt(prompt))
+    while (action := stepper.next()) is not None:
+        match action:
+            case Open():
+                stepper.opened(None)  # Nobody else writes to this log, so it has not changed.
+            case Write(entries):
+                log += entries
+                stepper.stored()
+            case Tell(step=step):
+                for event in step.events:
+                    print(event.type)
+            case Start(effect):
+                stepper.post(carry_out(effect, log))
     return log
 
 
