@@ -190,6 +190,9 @@ def own_tests() -> None:
     assert_type(testing.event_streams(), SearchStrategy[list[events.Event]])
     ordeal: testing.Ordeal = testing.ordeals().example()
     ordeal.run(lambda provider: Agent("model", provider=provider), ["hi"])
+    ordeal.run(lambda provider, session: Agent("model", provider=provider, session=session))
+    for session_id, timed in testing.sample_streams(1, seed=2, tools=["search"]):
+        assert_type((session_id, timed[0]), tuple[str, tuple[float, events.Event]])
 
 
 async def integrations() -> None:

@@ -18,6 +18,7 @@ _COMMANDS = (
     "verify",
     "view",
     "replay",
+    "sample",
     "serve",
     "worker",
 )
