@@ -86,6 +86,8 @@ class Timeline:
                 card.status = _answer(call)
             elif call.status == "waiting" and card is self._latest[call]:
                 card.status = "waiting"
+            elif call.waits_inside and card is not self._latest[call]:
+                card.status = "paused"  # A later run went on with it, in a card of its own.
         for call, reply in self._made_by.items():
             if call not in self._latest:
                 self._add_unstarted(call, reply)

@@ -37,7 +37,7 @@ def test_a_finished_session_has_nothing_left_waiting(source, live, tmp_path):
     assert 'edited to credit {"points": 5}' in text
     assert ("approved by boss" in text) == (source == "session")
     assert "7 replies, 6 calls (1 refused)," in text and "waiting" not in text.lower()
-    assert not {status for _, status in statuses(path)} & {"waiting", "not started"}
+    assert not {status for _, status in statuses(path)} & {"waiting", "not started", "unfinished"}
     assert ("approve credit?", "approved" if source == "session" else "answered") in statuses(path)
     assert "credit" not in draw.aggregate(path)
 

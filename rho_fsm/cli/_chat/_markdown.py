@@ -1,6 +1,7 @@
 """A reply as Markdown for a terminal, while it is still arriving."""
 
 import io
+import re
 
 from rich.console import Console
 from rich.markdown import Markdown
@@ -8,7 +9,9 @@ from rich.segment import Segment, Segments
 
 from rho_fsm.cli._terminal import safe
 
-_PREVIEW_CHARS = 4000  # More than a screen shows. A longer block is previewed as plain text.
+_AFTER_BLANK_LINE = re.compile(r"\n[ \r]*\n *\S")
+_TAIL_CHARS = 8
+_PREVIEW_CHARS = 2000  # Rendering more for each frame is slow. A longer block is previewed as plain text.
 
 
 class Blocks:
@@ -19,15 +22,16 @@ class Blocks:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._length = self._parsed_length = 0
+        self._tail = ""  # Enough of the end to see a block begin.
 
     def add(self, delta: str) -> str:
         """Returns the blocks that are now complete."""
-        follows_line_end = bool(self._pieces) and self._pieces[-1].endswith("\n")
+        self._tail = self._tail[-_TAIL_CHARS:] + delta
         self._pieces.append(delta)
         self._length += len(delta)
         # A long block is parsed again only when it has grown by a quarter, to keep this linear.
         due = self._length < _PREVIEW_CHARS or self._length > 1.25 * self._parsed_length
-        if not due or not (follows_line_end or "\n" in delta):
+        if not due or not _AFTER_BLANK_LINE.search(self._tail):
             return ""
         text = self.take()
         starts = [token.map[0] for token in _parsed(text).parsed if token.level == 0 and token.map]
@@ -38,6 +42,7 @@ class Blocks:
             cut = 0  # It may become the next item of a numbered list.
         self._pieces = ["\n".join(lines[cut:])]
         self._length = self._parsed_length = len(self._pieces[0])
+        self._tail = "" if cut else self._tail
         return "\n".join(lines[:cut])
 
     def take(self) -> str:

@@ -1,9 +1,10 @@
 """The terminal: finished lines scroll away, above a live part that ends with the input line."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from prompt_toolkit import PromptSession
+from prompt_toolkit import Application, PromptSession
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_focus
@@ -24,7 +25,7 @@ from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import safe
 
 DIM = "brightblack"
-_FRAME_SECONDS = 0.03
+_FRAME_SECONDS = 0.05
 
 
 class Controls(NamedTuple):
@@ -44,13 +45,15 @@ class Screen:
 
     def __init__(self, controls: Controls, history: Iterable[str]) -> None:
         self._controls, self._reply = controls, Blocks()
+        # The layout asks for the prompt about ten times in each frame.
+        of_frame = functools.lru_cache(maxsize=1)(lambda frame: self._live_part())
         self._session: PromptSession[None] = PromptSession(
-            self._live_part,
+            lambda: of_frame(self._app.render_counter),
             history=InMemoryHistory(list(map(safe, history))),
             key_bindings=self._keys(),
             erase_when_done=True,
         )
-        self._app = self._session.app
+        self._app: Application[None] = self._session.app
         self._app.min_redraw_interval = _FRAME_SECONDS
         self._app.renderer.cpr_not_supported_callback = None  # We do without the cursor's place.
 
