@@ -12,6 +12,10 @@ def command(file: str) -> None:
     """Step a journal again, and print its events as `run --json` did.
 
     No model, tool or network is used. Record a journal with `run --journal FILE`.
+
+    \b
+    Example:
+      rho-fsm replay journal.jsonl > trace.jsonl
     """
     for session_id, time, event in replay(file):
         print_json(session_id, time, event)

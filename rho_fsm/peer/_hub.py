@@ -69,6 +69,12 @@ class Hub:
                 "an agent brings its own provider, tools, system, policy, effort and prices: "
                 "change them with agent.configure"
             )
+        elif sessions is None and model.settings["session"].remote:
+            # `Schedule` relies on a command taking effect before the next request is read.
+            raise ConfigError(
+                "an agent whose session is in a remote store, such as PostgreSQL, cannot be "
+                "served: keep it in a folder, with sessions= (to the command, --sessions DIR)"
+            )
         else:
             root, settings, model = model, model.settings, model.model
         if events not in _TRANSLATORS:
@@ -115,11 +121,6 @@ class Hub:
         await asyncio.gather(*self._connections.values(), return_exceptions=True)
 
     async def __aenter__(self) -> Self:
-        try:
-            await self._sessions[_frames.ROOT].load()
-        except BaseException:
-            await self.aclose()
-            raise
         return self
 
     async def __aexit__(self, *error: object) -> None:

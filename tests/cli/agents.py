@@ -6,6 +6,7 @@ from docs.examples import refunds
 from rho_fsm import Agent, Policy, external_tool, rules, tool
 from rho_fsm.messages import Usage
 from rho_fsm.model import ProviderError
+from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, call
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\u202e"
@@ -60,6 +61,14 @@ def typed():
 
 def stored():
     return make(session="own.jsonl")
+
+
+class Remote(MemoryStore):
+    remote = True
+
+
+def remote():
+    return make(session=Remote())
 
 
 def asking():

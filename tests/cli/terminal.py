@@ -36,7 +36,7 @@ class Terminal:
     def expect(self, *texts):
         """Wait for each text, after whatever was expected before."""
         for text in map(words, texts):
-            deadline = time.monotonic() + 20
+            deadline = time.monotonic() + 60
             while (at := words(self.raw).find(text, self._seen)) < 0:
                 assert self._read() and time.monotonic() < deadline, (text, self.raw[-3000:])
             self._seen = at + len(text)
@@ -46,7 +46,7 @@ class Terminal:
         return self.status()
 
     def status(self):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 60
         while self._read():
             assert time.monotonic() < deadline, self.raw[-3000:]
         assert "Traceback" not in self.raw

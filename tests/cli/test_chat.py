@@ -74,8 +74,9 @@ def test_an_approval_is_edited_and_the_chat_goes_on_after_a_restart():
 
 
 @at_a_terminal
-def test_a_live_call_is_denied_edited_nested_or_answered_from_outside():
-    with chat("make") as terminal:
+@pytest.mark.parametrize("agent", ["make", "remote"])
+def test_a_live_call_is_denied_edited_nested_or_answered_from_outside(agent):
+    with chat(agent) as terminal:
         terminal.expect(READY)
         terminal.type('call write {"amount": 1}\rhalf a thought')
         terminal.expect("write wants to run", "Allow?")
@@ -124,6 +125,29 @@ def test_escape_sequences_stay_text_and_failures_leave_the_chat_usable():
         terminal.expect("stopped:")
         assert terminal.status() == 0
     assert not set(terminal.raw) & set("\x07\x9b\u202e") and "\x1b]" not in terminal.raw
+
+
+@at_a_terminal
+def test_a_rule_that_asks_is_named_and_commands_work(tmp_path):
+    (tmp_path / "a.txt").write_text("alpha")
+    with chat("asking") as terminal:
+        terminal.expect(READY)
+        terminal.enter("/attach a.txt\rcall noisy")
+        terminal.expect("a.txt", "you> call noisy", "a.txt", 'against the rule "Keep quiet"')
+        terminal.enter("y")
+        terminal.expect("done: 2")
+        terminal.enter("call sign")
+        terminal.expect("result>")
+        terminal.type(CTRL_C)
+        terminal.expect("/resume asks again")
+        terminal.enter("/resume")
+        terminal.expect("result>")
+        terminal.enter("/fail no pen")
+        terminal.expect("sign failed: no pen", "done: 2")
+        terminal.enter("/compact")
+        terminal.expect("compaction skipped")
+        terminal.enter("/exit")
+        assert terminal.status() == 0
 
 
 def test_each_piped_line_is_a_prompt_and_the_output_is_plain():

@@ -56,6 +56,10 @@ def test_its_own_session_is_used_unless_another_is_given(tmp_path):
     assert (tmp_path / "own.jsonl").read_bytes() == before
 
 
+def test_its_session_may_be_in_a_remote_store():
+    assert "wrote 3" in run("remote", NESTED, "--yes", "--max-retries", "0").stdout
+
+
 def test_what_a_tool_prints_stays_out_of_the_json_which_a_replay_repeats():
     done = run("make", "call noisy", "--json", "--journal", "j")
     assert_valid(list(map(json.loads, done.stdout.splitlines())))

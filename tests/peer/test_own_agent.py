@@ -136,6 +136,8 @@ def test_what_cannot_be_served_is_refused():
 
     with pytest.raises(ConfigError, match="cannot be async"):
         Hub(agents.make(check_input=check))
+    with pytest.raises(ConfigError, match="remote store"):
+        Hub(agents.remote())
     with pytest.raises(ConfigError, match="brings its own"):
         Hub(agents.make(), system="Another.")
 

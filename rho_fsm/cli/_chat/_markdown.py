@@ -11,7 +11,9 @@ from rho_fsm.cli._terminal import safe
 
 _AFTER_BLANK_LINE = re.compile(r"\n[ \r]*\n *\S")
 _TAIL_CHARS = 8
-_PREVIEW_CHARS = 2000  # Rendering more for each frame is slow. A longer block is previewed as plain text.
+_PREVIEW_CHARS = (
+    2000  # Rendering more for each frame is slow. A longer block is previewed as plain text.
+)
 
 
 class Blocks:
