@@ -27,6 +27,10 @@ def command(factory: str, temporal: str, postgres: str, task_queue: str) -> None
 
     FACTORY is a function with no arguments that returns the Agent. MODULE is also looked for in
     the current folder.
+
+    \b
+    Example:
+      rho-fsm worker app:make --temporal localhost:7233 --postgres postgresql://localhost/agents
     """
     asyncio.run(_work(factory, temporal, postgres, task_queue))
 

@@ -87,7 +87,8 @@ class Keys:
         return tuple(shapes)
 
     def _new_shaper(self, kind: type) -> Callable[[Any], Hashable]:
-        shape_all, shaper = self._shape_all, _itself
+        shape_all = self._shape_all
+        shaper: Callable[[Any], Hashable] = _itself
         if issubclass(kind, Mapping):
             shaper = lambda value: frozenset(map(shape_all, value.items())) if value else ()  # noqa: E731
         elif issubclass(kind, frozenset | set):

@@ -109,4 +109,4 @@ def test_the_tables_are_complete():
     for field in attrs.fields(Policy):
         assert f"| `{field.name}` | `{field.default!r}` |" in text("reference.md")
     for option in main.get_command(None, "run").params[1:]:
-        assert f"`{option.opts[0]}" in text("reference.md")
+        assert f"`{option.opts[0]}" in text("terminal.md")
