@@ -211,7 +211,8 @@ def test_a_new_prompt_cancels_what_waits_by_default(desk, paid):
 def test_a_new_prompt_can_be_refused_while_calls_wait(desk):
     agent, _, events = desk(refunding("a"))
     agent.run_sync("Refund.", on_pending="refuse")
-    assert_refused(agent, events, lambda: agent.run_sync("Hello?", on_pending="refuse"), "wait")
+    prompt = functools.partial(agent.run_sync, "Hello?", on_pending="refuse")
+    assert_refused(agent, events, prompt, "pending calls: answer 'a'")
 
 
 def test_queued_prompts_go_in_with_their_files_once_the_calls_are_answered(desk, paid):

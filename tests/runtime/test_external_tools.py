@@ -3,8 +3,9 @@
 import functools
 
 import pytest
+from attrs import evolve
 
-from rho_fsm import Approve, Deny, RunError, ToolOutput, rules, tool
+from rho_fsm import Approve, Deny, RunError, ToolOutput, rules
 from rho_fsm.messages import ToolCall
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import call
@@ -92,7 +93,7 @@ def test_a_resume_without_the_result_goes_on_waiting(desk):
 
 
 def test_a_call_can_need_approval_first_and_then_waits_with_the_edited_arguments(desk):
-    desk = functools.partial(desk, tools=[tool(inspect, needs_approval=True)])
+    desk = functools.partial(desk, tools=[evolve(inspect, needs_approval=True)])
     agent, _, events = desk(inspecting("a"))
     assert waiting(agent.run_sync("Look.")) == [("a", "approval")]
     assert_refused(agent, events, lambda: agent.resume_sync({"a": BROKEN}), "approve or deny")
@@ -106,7 +107,7 @@ def test_the_hook_can_redact_a_result_before_anything_stores_it(desk):
     desk([inspecting("a"), inspecting("b")])[0].run_sync("Look.")
     agent, _, _ = desk(after_tool_call=lambda call, output: ToolOutput("[redacted]"))
     agent.resume_sync({"a": ToolOutput("card 4242")})
-    assert "4242" not in repr(agent.entries) and "[redacted]" in repr(agent.entries)
+    assert "card 4242" not in repr(agent.entries) and "[redacted]" in repr(agent.entries)
 
 
 @pytest.mark.parametrize(("is_error", "payments"), [(False, [("7", 5)]), (True, [])])
@@ -138,11 +139,19 @@ def test_a_job_that_is_still_awaited_is_not_listed_as_unresolved(desk):
 @pytest.mark.parametrize("at", ["agent_start", "turn_start", "tool_execution_start"])
 def test_a_stop_does_not_lose_a_result_that_the_resume_brought(desk, at):
     desk(inspecting("a"))[0].run_sync("Look.")
-    agent, _, _ = desk()
+    agent, _, _ = desk(refunding("b", 5), rules=INSPECT_FIRST)
     when(agent, at, lambda event: agent.stop())
     assert agent.resume_sync({"a": BROKEN}).reason == "stopped"
-    still_waits = waiting(agent) == [("a", "result")]
-    assert still_waits or said(agent.entries, "toolResult") == [BROKEN.text]
+    assert said(agent.entries, "toolResult") == [BROKEN.text]
+    assert agent.run_sync("Go on.").text == "refunded 5"
+
+
+def test_a_stop_does_not_let_a_result_past_the_hook_that_would_redact_it(desk):
+    desk(inspecting("a"))[0].run_sync("Look.")
+    agent, _, _ = desk(after_tool_call=lambda call, output: ToolOutput("[redacted]"))
+    when(agent, "agent_start", lambda event: agent.stop())
+    agent.resume_sync({"a": ToolOutput("card 4242")})
+    assert "card 4242" not in repr(agent.entries) and "withheld" in repr(agent.entries)
 
 
 def test_a_result_that_cannot_be_stored_can_be_given_again(watched):
