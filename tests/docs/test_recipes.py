@@ -1,6 +1,12 @@
+import asyncio
+import doctest
 import json
+import re
 import runpy
+import shlex
 import socket
+import subprocess
+import sys
 import threading
 import uuid
 from pathlib import Path
@@ -9,9 +15,76 @@ import httpx
 import pytest
 
 from rho_fsm import Agent
+from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, assert_valid, call
 
-EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+DOCS = Path(__file__).parents[2] / "docs"
+EXAMPLES = DOCS / "examples"
+
+
+def blocks_of(page):
+    """Each block's language and text, in order."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_as_it_says_when_it_is_followed_step_by_step(tmp_path):
+    shop, source = tmp_path / "shop.py", ""
+
+    def run(command):
+        program, *arguments = shlex.split(command)
+        command = [sys.executable, "-m", program.replace("-", "_"), *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+
+    for language, text in blocks_of("tutorial.md"):
+        if language == "python":
+            is_rules = text.startswith("RULES")
+            source = source.replace("RULES = []\n", text) if is_rules else f"{source}\n{text}"
+            shop.write_text(source)
+            names = runpy.run_path(str(shop))
+        elif language == "pycon":
+            example = doctest.DocTestParser().get_doctest(text, names, "tutorial", None, 0)
+            assert doctest.DocTestRunner().run(example, clear_globs=False).failed == 0
+            names = example.globs
+        elif not text.startswith("$ pip"):
+            done = run(text.removeprefix("$ "))
+            assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def recipes(tmp_path, monkeypatch):
+    """The names that recipes.md defines, once its blocks have run."""
+    monkeypatch.chdir(tmp_path)
+    exec("".join(text for _, text in blocks_of("recipes.md")), names := {"__name__": __name__})
+    return names
+
+
+def test_each_specialist_of_the_handoff_has_only_its_own_tools(recipes):
+    model = recipes["model"]
+    model.requests.clear()
+    model.script += [call("hand_over", to="billing"), call("hand_over", to="triage")]
+    recipes["open_desk"]("other.jsonl").run_sync("Hello.")
+    recipes["open_desk"]("other.jsonl").run_sync("Hello again.")
+    assert [len(request.tools) for request in model.requests] == [1, 2, 1, 1]
+
+
+def test_the_webhook_waits_for_a_busy_session_and_outlasts_a_new_message(recipes):
+    chat, reviews = uuid.uuid4(), recipes["reviews"]
+    reviews.clear()
+    recipes["model"].script.append(call("refund", order=8))
+    for text in ("Refund order 8.", "Any news?"):
+        asyncio.run(recipes["on_message"](chat, text))
+    ((_, call_id),) = reviews
+
+    def deliver(call_id):
+        return asyncio.run(recipes["on_webhook"](chat, call_id, True, "lead"))
+
+    (other_writer := FileStore(f"{chat}.jsonl")).lock()
+    assert deliver(call_id) == 503
+    other_writer.unlock()
+    assert [deliver(each) for each in ("unknown", call_id, call_id)] == [409, 200, 409]
+    told = [message.text for message in recipes["model"].requests[-1].messages]
+    assert told[-2:] == ["Order 8 is refunded.", "Any news?"]
 
 
 def test_a_provider_of_ones_own(capsys):
