@@ -54,8 +54,13 @@ def event_streams(
 
 
 def picker(draw: st.DrawFn) -> Pick:
+    """Where a strategy is drawn from twice, Hypothesis spends most of its examples on near copies
+    of a few, and a rare order is often missed. One `Random` avoids that, and still shrinks.
+    """
+    chance = draw(st.randoms(use_true_random=False))
+
     def pick(options: Sequence[T], /) -> T:
-        return options[draw(st.integers(0, len(options) - 1))]
+        return options[chance.randint(0, len(options) - 1)]
 
     return pick
 

@@ -39,7 +39,8 @@ GivenTools: TypeAlias = Iterable[ToolLike | str]
 
 _PRICE = Price(0, 1e6)  # A token of output costs one dollar.
 _WORDS = ("a", "b ", "\n", "é", "😀", "<i>")
-_FAILURES: list[FailureKind] = ["transient", "transient", "transient", "overflow", "quota", "fatal"]
+_FAILURES: list[FailureKind] = ["transient", "transient", "transient", "overflow"]
+_FAILURES += ["overflow", "transient", "quota", "fatal"]
 _BEGINS_AT = 1_800_000_000_000  # Unix milliseconds.
 _MILLISECONDS_PER_EVENT = 50
 
@@ -164,7 +165,7 @@ class World:
 
     def _model_answers(self, effect: effects.CallModel | effects.Summarize) -> list[inputs.Input]:
         pick = self._pick
-        ending = pick(["text", "failure", "calls", "calls"])
+        ending = pick(["text", "failure", "calls", "calls", "failure"])
         thinking, text = self._words([0, 0, 1]), self._words([0, 1, 1, 2, 3])
         deltas: list[inputs.Input] = [inputs.ModelDelta(effect.id, "thinking", w) for w in thinking]
         deltas += [inputs.ModelDelta(effect.id, "text", word) for word in text]
@@ -219,13 +220,19 @@ class Stream:
     def _run(self, opening: inputs.Command) -> None:
         self._give(opening)
         while self._stepper.state.phase != "idle":
-            self._give(self._world.command() if self._user_interferes() else self._answer())
+            self._give(self._command() if self._user_interferes() else self._answer())
+
+    def _command(self) -> inputs.Command:
+        """A person who leaves a question unanswered most often just walks away."""
+        leaves = core.pending_calls(self._stepper.state) and self._pick([True, False])
+        return inputs.Pause() if leaves else self._world.command()
 
     def _user_interferes(self) -> bool:
         """A wait is one step, where a reply is many, so each of its steps needs better odds."""
         state = self._stepper.state
-        waits = state.phase == "retrying" or core.blocked_on_approval(state)
-        odds = 2 if waits else 6 if state.phase == "compacting" else 16
+        odds = {"retrying": 2, "compacting": 4}.get(state.phase, 20)
+        if core.pending_calls(state):
+            odds = 2 if core.blocked_on_approval(state) else 5
         return self._pick([False] * (odds - 1) + [True])
 
     def _opening(self) -> inputs.Command:
