@@ -45,5 +45,5 @@ def command(count: int, seed: int, agent: str | None, form: str) -> None:
                 print_json(session_id, time, event)
         else:
             web = importlib.import_module("rho_fsm.web")  # Late, since it needs the web extra.
-            for translated in web.to_ag_ui([event for _, event in timed]):
+            for translated in web.to_ag_ui([event for _, event in timed], thread_id=session_id):
                 say(json.dumps(translated))

@@ -5,10 +5,15 @@ differently still meet on the same value.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from rho_fsm._driving.tool_call import problem_with
+from rho_fsm.messages import ToolCall
+from rho_fsm.model import ToolSpec
 from rho_fsm.testing._patterns import texts_matching
+from rho_fsm.tools import Tool
 
 Supplied: TypeAlias = Mapping[str, Sequence[Any]]  # The user's values, by argument name.
 
@@ -19,6 +24,8 @@ _FORMATS = {
     "date": "2030-01-0{}",
     "date-time": "2030-01-0{}T12:00:00Z",
     "time": "0{}:00:00",
+    "decimal": "{}",
+    "base64": "AAA{}",
     "duration": "P{}D",
     "uuid": "00000000-0000-4000-8000-00000000000{}",
     "uuid4": "00000000-0000-4000-8000-00000000000{}",
@@ -28,13 +35,35 @@ _FORMATS = {
     "ipv4": "192.0.2.{}",
     "ipv6": "2001:db8::{}",
 }
+_UNSTATED_FORMATS = ("date-time", "time", "decimal", "email", "uri")
 
 
 def arguments_for(
-    schema: dict[str, Any], choices: Sequence[int], supplied: Supplied
+    spec: ToolSpec, choices: Sequence[int], supplied: Supplied, tool: Tool | None
 ) -> dict[str, Any]:
-    """Each argument takes the value that the next of `choices` selects. They repeat as needed."""
-    return _chosen(_Values(schema, supplied).fields(schema, ()) or {}, choices)
+    """Each argument takes the value that the next of `choices` selects. They repeat as needed.
+
+    A schema says only "string" for a `datetime` and the like. So if `tool` is given and complains
+    of an argument, other forms of text are tried for it.
+    """
+    schema = spec.parameters
+
+    def made(text_format: str) -> dict[str, Any]:
+        return _chosen(_Values(schema, supplied, text_format).fields(schema, ()) or {}, choices)
+
+    def problem(arguments: dict[str, Any]) -> str:
+        return (tool and problem_with(tool, ToolCall("", spec.name, arguments))) or ""
+
+    arguments = made("")
+    for text_format in _UNSTATED_FORMATS:
+        if not (complaint := problem(arguments)):
+            break
+        for name, value in made(text_format).items():
+            mention = re.compile(rf"`{re.escape(name)}\b")
+            other = arguments | {name: value}
+            if mention.search(complaint) and not mention.search(problem(other)):
+                arguments = other
+    return arguments
 
 
 def names_in(schema: Any) -> Iterator[str]:
@@ -57,8 +86,9 @@ def _chosen(fields: dict[str, list[Any]], choices: Sequence[int]) -> dict[str, A
 class _Values:
     """`inside` holds the references being followed. One that recurs has no values."""
 
-    def __init__(self, root: dict[str, Any], supplied: Supplied) -> None:
+    def __init__(self, root: dict[str, Any], supplied: Supplied, text_format: str) -> None:
         self._root, self._supplied = root, supplied
+        self._any_text = {"format": text_format} if text_format else {}
 
     def fields(self, schema: dict[str, Any], inside: tuple[str, ...]) -> dict[str, Any] | None:
         """The values of each field of an object, or None if a required field has none."""
@@ -82,7 +112,7 @@ class _Values:
     def of(self, schema: Any, inside: tuple[str, ...]) -> list[Any]:
         """A few values that fit, the plainest first."""
         if not isinstance(schema, dict):
-            return _texts({}) if schema else []
+            return _texts(self._any_text) if schema else []
         if (reference := schema.get("$ref")) is not None:
             if reference in inside:
                 return []
@@ -114,7 +144,7 @@ class _Values:
                 return self._arrays(schema, inside)
             case "object":
                 return self._objects(schema, inside)
-        return _texts(schema)
+        return _texts(schema if "pattern" in schema else self._any_text | schema)
 
     def _objects(self, schema: dict[str, Any], inside: tuple[str, ...]) -> list[Any]:
         if not schema.get("properties") and (form := schema.get("additionalProperties")):
@@ -156,7 +186,7 @@ class _Values:
 
 
 def _texts(schema: dict[str, Any]) -> list[Any]:
-    if template := _FORMATS.get(schema.get("format", "")):
+    if template := _FORMATS.get(schema.get("format") or schema.get("contentEncoding", "")):
         return [template.format(at + 1) for at in _FEW]
     least, most = schema.get("minLength", 0), schema.get("maxLength")
     if "pattern" in schema and (texts := texts_matching(schema["pattern"], least)):
@@ -169,7 +199,8 @@ def _numbers(schema: dict[str, Any], whole: bool) -> list[Any]:
     low = schema.get("minimum", -math.inf if above is None else above)
     high = schema.get("maximum", math.inf if below is None else below)
     step = schema.get("multipleOf", 1 if whole else None)
-    near = [*_NUMBERS, low, high, low + (step or 1), high - (step or 1), (low + high) / 2]
+    near = [*_NUMBERS, low, high, low + (step or 1), (low + high) / 2]
+    near += [high - (step or 1), high - 2 * (step or 1)]
     near = [number for number in near if math.isfinite(number)]
     near = [math.ceil(number / step) * step for number in near] if step else near
     fitting = [n for n in near if low <= n <= high and n not in (above, below)]

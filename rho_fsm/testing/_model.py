@@ -81,8 +81,7 @@ class Improviser:
 
     def check(self) -> None:
         """Refuse what would let a test pass only because a tool is never really called."""
-        output = self.agent.adapters.output
-        tools = list(_with_nested([*self.agent.tools, *([output.tool] if output else [])]))
+        tools = self._tools()
         names = {name for tool in tools for name in names_in(tool.spec.parameters)}
         for name in sorted(self.values.keys() - names):
             nearest = difflib.get_close_matches(name, names, n=1)
@@ -109,7 +108,12 @@ class Improviser:
         return own + ruled * (len(own) // max(len(ruled), 1)) + result
 
     def _call(self, spec: ToolSpec, choices: Sequence[int]) -> ToolCall:
-        return ToolCall("", spec.name, arguments_for(spec.parameters, choices, self.values))
+        tool = next((each for each in self._tools() if each.spec == spec), None)
+        return ToolCall("", spec.name, arguments_for(spec, choices, self.values, tool))
+
+    def _tools(self) -> list[Tool]:
+        output = self.agent.adapters.output
+        return list(_with_nested([*self.agent.tools, *([output.tool] if output else [])]))
 
 
 def _with_nested(tools: list[Tool]) -> Iterator[Tool]:

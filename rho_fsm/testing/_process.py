@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 from rho_fsm import _pi
 from rho_fsm._loops import run_blocking
-from rho_fsm.core import effects
+from rho_fsm.core import State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import SessionError
 from rho_fsm.runtime import Instrument, SessionView
@@ -22,7 +22,8 @@ from rho_fsm.testing._virtual_time import VirtualLoop
 AtTool: TypeAlias = Literal["after_tool", "during_tool", "before_tool"]
 AtWrite: TypeAlias = Literal["before_write", "after_write", "refused_write", "lost_answer"]
 # What goes wrong, and at which run of a tool or which write, counted from 0 across processes.
-Crash: TypeAlias = tuple[AtTool | AtWrite, int]
+# "deep_in_tool" counts the timers and updates that come while tools run, as a sub-agent's do.
+Crash: TypeAlias = tuple[AtTool | AtWrite | Literal["deep_in_tool"], int]
 
 _SESSION_ID = "00000000-0000-4000-8000-000000000000"
 _THREAD_SECONDS = 2.0  # Real ones, for a sync tool that was running at the crash.
@@ -38,13 +39,13 @@ class Crashed(BaseException):
 
 
 class Schedule:
-    """The crashes of a whole ordeal, and how many writes and runs of tools it has had."""
+    """The crashes of a whole ordeal, and how many chances of each sort there have been."""
 
     def __init__(self, crashes: Sequence[Crash]) -> None:
         self._crashes = crashes
         self._counts = Counter[str]()
 
-    def due_at_next(self, what: Literal["tool", "write"]) -> set[str]:
+    def due_at_next(self, what: Literal["tool", "moment", "write"]) -> set[str]:
         index = self._counts[what]
         self._counts[what] += 1
         return {kind for kind, at in self._crashes if at == index}
@@ -58,7 +59,8 @@ class Process(Instrument):
     def __init__(self, stored: Sequence[Entry], schedule: Schedule, story: Story) -> None:
         self.schedule, self.story = schedule, story
         self.store = _Store(self, stored)
-        self._loop = _HaltingLoop()
+        self._loop = _HaltingLoop(before_timer=self._moment_passes)
+        self._running: list[str] = []  # The signatures of the calls that run.
 
     @property
     def crashed(self) -> bool:
@@ -96,8 +98,11 @@ class Process(Instrument):
         self.halt(f"The process crashes {when}.")
         raise Crashed
 
-    def for_child(self) -> Instrument:
-        return self
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
+        if isinstance(input, inputs.ToolProgress):
+            self._loop.call_soon(self._moment_passes)
 
     @contextlib.contextmanager
     def around(self, session: SessionView, effect: effects.Effect) -> Iterator[None]:
@@ -109,9 +114,17 @@ class Process(Instrument):
             self.crash(f"just before {call} runs")
         if "during_tool" in due:  # By then the tool has run as far as its first real wait.
             self._loop.call_later(1e-6, self.halt, f"The process crashes while {call} runs.")
-        yield
+        self._running.append(call)
+        try:
+            yield
+        finally:
+            self._running.remove(call)
         if due & {"during_tool", "after_tool"}:
             self.crash(f"after {call} has run, before its result is stored")
+
+    def _moment_passes(self) -> None:
+        if self._running and "deep_in_tool" in self.schedule.due_at_next("moment"):
+            self.halt(f"The process crashes in the middle of {' and '.join(self._running)}.")
 
 
 class _Store(MemoryStore):
@@ -141,7 +154,9 @@ class _Store(MemoryStore):
 class _HaltingLoop(VirtualLoop):
     """`stop` alone would let the callbacks that are ready run first."""
 
-    halted = False
+    def __init__(self, before_timer: Callable[[], None]) -> None:
+        self.halted, self._before_timer = False, before_timer
+        super().__init__()
 
     def halt(self) -> None:
         self.halted = True
@@ -155,7 +170,11 @@ class _HaltingLoop(VirtualLoop):
         return super().call_soon_threadsafe(self._unless_halted, callback, args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        return super().call_at(when, self._unless_halted, callback, args, context=context)
+        return super().call_at(when, self._on_time, callback, args, context=context)
+
+    def _on_time(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._unless_halted(self._before_timer, ())
+        self._unless_halted(callback, args)
 
     def _unless_halted(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
         if not self.halted:

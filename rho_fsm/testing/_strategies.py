@@ -27,6 +27,7 @@ _ANSWER = st.tuples(
 _CRASH = st.one_of(
     st.tuples(st.sampled_from(get_args(AtTool)), st.sampled_from([0, 0, 1, 1, 2, 3, 4, 6])),
     st.tuples(st.sampled_from(get_args(AtWrite)), st.integers(0, 15)),
+    st.tuples(st.just("deep_in_tool"), st.integers(0, 3) | st.integers(0, 30)),
 )
 # Most calls take the first or second value for all their arguments, and so collide.
 _CHOICES = st.one_of(

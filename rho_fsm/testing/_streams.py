@@ -33,6 +33,7 @@ from rho_fsm.policy import Policy, Price
 from rho_fsm.runtime import Agent
 from rho_fsm.testing._arguments import arguments_for
 from rho_fsm.testing._scripted import ScriptedProvider
+from rho_fsm.tools import Tool
 
 T = TypeVar("T")
 GivenTools: TypeAlias = Iterable[ToolLike | str]
@@ -57,6 +58,7 @@ class StreamTools:
     # Of the tools whose options are known. For the others, each stream picks its own.
     infos: tuple[ToolInfo, ...]
     missing: frozenset[str] = frozenset()  # The model calls these, and the agent lacks them.
+    real: tuple[Tool, ...] = ()  # Those that can validate their arguments.
 
     @classmethod
     def of(cls, given: GivenTools | None) -> "StreamTools":
@@ -69,7 +71,8 @@ class StreamTools:
         agent = Agent("any", provider=ScriptedProvider(), tools=real)
         names = dict.fromkeys(each for each in listed if isinstance(each, str))
         named = [ToolSpec(name, "", {}) for name in names if not agent.setup.toolset.find(name)]
-        return cls((*(tool.spec for tool in agent.tools), *named), agent.setup.toolset.tools)
+        specs = (*(tool.spec for tool in agent.tools), *named)
+        return cls(specs, agent.setup.toolset.tools, real=tuple(agent.tools))
 
 
 _STOCK = StreamTools(
@@ -185,7 +188,8 @@ class World:
         for _ in range(pick([1, 2, 2, 3, 3])):
             spec = pick(specs)
             choices = [pick(range(12)) for _ in spec.parameters.get("properties", ())]
-            yield ToolCall("", spec.name, arguments_for(spec.parameters, choices or [0], {}))
+            tool = next((each for each in self._tools.real if each.name == spec.name), None)
+            yield ToolCall("", spec.name, arguments_for(spec, choices or [0], {}, tool))
 
     def _info(self, call: ToolCall) -> ToolInfo:
         return Toolset(self._tools.infos).find(call.name) or ToolInfo(call.name)

@@ -122,7 +122,7 @@ class User:
             tools = parent.child_tools() if isinstance(parent, NestedTool) else {}
         if (tool := tools.get(call.name)) is None:
             return None
-        arguments = arguments_for(tool.spec.parameters, [choice], self._values)
+        arguments = arguments_for(tool.spec, [choice], self._values, tool)
         return None if problem_with(tool, ToolCall("", call.name, arguments)) else arguments
 
 

@@ -1,11 +1,16 @@
 from typing import get_args
 
-from hypothesis import find, given, settings
+import pytest
+from hypothesis import Phase, find, given, seed, settings
 
 from rho_fsm import from_json, to_json
 from rho_fsm.codec import EVENT_TYPES
+from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason
-from rho_fsm.testing import assert_valid, event_streams
+from rho_fsm.testing import assert_valid, event_streams, sample_streams
+from rho_fsm.tools import to_tool
+from tests.testing import chat_window
+from tests.testing.shop import SHIP, Shop
 
 SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
@@ -34,3 +39,75 @@ def test_a_stream_shrinks_to_little_more_than_what_is_looked_for():
         return any(event.type == "retry" for event in events)
 
     assert len(find(event_streams(), has_retry, settings=SEEDED)) <= 12
+
+
+def sampled_events(tools, count=60):
+    streams = [[event for _, event in timed] for _, timed in sample_streams(count, 0, tools)]
+    for events in streams:
+        assert_valid(events)
+    return [event for events in streams for event in events]
+
+
+def test_streams_use_the_given_tools_with_their_options_and_arguments_that_fit():
+    tools = [to_tool(each) for each in Shop().tools(needs_approval=True)]
+    events = sampled_events([*tools, "ping"])
+    starts = [event for event in events if event.type == "tool_execution_start"]
+    assert {start.name for start in starts} == {"lookup", "refund", "close", "ping"}
+    for tool in tools:
+        assert not any(tool.validate(each.arguments) for each in starts if each.name == tool.name)
+    asked = {event.name for event in events if event.type == "tool_approval_request"}
+    assert asked == {"refund", "ping"}
+    assert all(event.type != "tool_result_request" for event in events)
+
+
+def test_an_external_tool_brings_requests_for_results_and_gets_them():
+    events = sampled_events([SHIP])
+    assert any(event.type == "tool_result_request" for event in events)
+    assert any(event.type == "tool_execution_end" and not event.is_error for event in events)
+
+
+@pytest.mark.slow
+def test_the_strategy_takes_tools_too():
+    def refunds(events):
+        return [each for each in events if each.type == "tool_execution_start"]
+
+    found = find(event_streams(tools=Shop().tools()[1:2]), refunds, settings=SEEDED)
+    assert [(each.name, each.arguments) for each in refunds(found)] == [
+        ("refund", {"order_id": "a"})
+    ]
+
+
+def test_with_no_tools_the_model_calls_none():
+    assert not any(event.type.startswith("tool_") for event in sampled_events([]))
+
+
+@pytest.mark.parametrize("tools", ["search", len, [3]])
+def test_tools_that_are_no_list_of_tools_are_refused(tools):
+    with pytest.raises(ConfigError, match="tool"):
+        event_streams(tools=tools)
+
+
+def window_test(bug, seed_number):
+    """It has Hypothesis's default number of examples, and stops at the first failure."""
+
+    @seed(seed_number)
+    @settings(database=None, deadline=None, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(event_streams())
+    def test(events):
+        chat_window.check(chat_window.Window(bug), events)
+
+    return test
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", chat_window.BUGS)
+def test_each_bug_planted_in_a_reducer_is_found_with_every_seed(bug):
+    for seed_number in range(10):
+        with pytest.raises(AssertionError):
+            window_test(bug, seed_number)()
+
+
+@pytest.mark.slow
+def test_the_reducer_without_a_bug_passes_with_the_same_seeds():
+    for seed_number in range(10):
+        window_test(None, seed_number)()
