@@ -1,5 +1,6 @@
 """`rho-fsm diagram`."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
@@ -7,6 +8,7 @@ from typing import Literal, TypeAlias, get_args
 import click
 
 from rho_fsm import draw
+from rho_fsm.cli._loading import load_agent
 from rho_fsm.cli._picture_file import OUTPUT, STDOUT, refuse_to_overwrite, write_whole
 from rho_fsm.cli._source import opened, postgres_option
 
@@ -31,6 +33,7 @@ _SUFFIXES: dict[str, Format] = {
     help="By default, what the suffix of -o says, or mermaid. svg and png need Graphviz.",
 )
 @click.option("-o", "--output", type=OUTPUT, default="-", help="By default, standard output.")
+@click.option("--agent", metavar="MODULE:NAME", help="Draw this agent's rules, tools and policy.")
 @click.option("--calls", is_flag=True, help="Draw the life of a tool call.")
 @click.option("--trace", metavar="FILE", help="Draw one run of this trace or session.")
 @click.option("--run", type=click.IntRange(1), metavar="N", help="Which run; the first by default.")
@@ -40,6 +43,7 @@ _SUFFIXES: dict[str, Format] = {
 def command(
     format: Format | None,
     output: Path,
+    agent: str | None,
     calls: bool,
     trace: str | None,
     run: int | None,
@@ -47,11 +51,12 @@ def command(
     session_id: str | None,
     postgres: str | None,
 ) -> None:
-    """Draw the lifecycle, a tool call's life, or what happened in a trace or a session.
+    """Draw the lifecycle, your agent, a tool call's life, or what happened in a trace or a session.
 
     \b
     Examples:
       rho-fsm diagram -o lifecycle.svg
+      rho-fsm diagram --agent app:make -o agent.svg
       rho-fsm diagram --trace trace.jsonl --run 2
       rho-fsm diagram --trace trace.jsonl --aggregate -o runs.svg
     """
@@ -62,13 +67,16 @@ def command(
         raise click.UsageError("a terminal cannot show a PNG: give a file with -o")
     if trace is None and (run or aggregate or session_id or postgres):
         raise click.UsageError("--run, --aggregate, --session-id and --postgres need --trace")
-    if calls and trace is not None:
-        raise click.UsageError("--calls and --trace are different pictures: give one")
+    if calls + (trace is not None) + (agent is not None) > 1:
+        raise click.UsageError("--agent, --calls and --trace are different pictures: give one")
     if run and aggregate:
         raise click.UsageError("--aggregate draws all the runs, so it takes no --run")
     language: Literal["mermaid", "dot"] = "mermaid" if format == "mermaid" else "dot"
     if calls:
         text = draw.calls(language)
+    elif agent is not None:
+        with contextlib.redirect_stdout(sys.stderr):  # What the module prints is not the picture.
+            text = draw.agent(load_agent(agent), language)
     elif trace is None:
         text = draw.lifecycle(language)
     else:

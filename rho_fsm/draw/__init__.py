@@ -1,5 +1,6 @@
-"""Pictures: the lifecycle, a tool call's life, the runs of a trace, and a trace as a page."""
+"""Pictures: an agent, the lifecycle, a tool call's life, the runs of a trace, and a page."""
 
+from rho_fsm.draw._agent import agent
 from rho_fsm.draw._aggregate import aggregate
 from rho_fsm.draw._call_life import calls
 from rho_fsm.draw._graphviz import render
@@ -7,4 +8,4 @@ from rho_fsm.draw._lifecycle import lifecycle
 from rho_fsm.draw._page import page
 from rho_fsm.draw._sequence import sequence
 
-__all__ = ["aggregate", "calls", "lifecycle", "page", "render", "sequence"]
+__all__ = ["agent", "aggregate", "calls", "lifecycle", "page", "render", "sequence"]

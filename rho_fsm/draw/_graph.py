@@ -31,6 +31,7 @@ class Panel(NamedTuple):
     title: str
     nodes: Sequence[Node]
     arrows: Sequence[Arrow] = ()
+    notes: Sequence[str] = ()  # Lines under the title.
 
 
 def machine(
@@ -64,6 +65,9 @@ def _mermaid(name: str, panels: Sequence[Panel]) -> str:
     for number, panel in enumerate(panels):
         ids = _ids(number, panel)
         out += [f"subgraph p{number} [{label([panel.title])}]", "    direction LR"]
+        if panel.notes:  # Mermaid leaves room for one line of title only.
+            out.append(f"    p{number}t[{label(panel.notes)}]")
+            out.append(f"    style p{number}t fill:none,stroke:none")
         for node in panel.nodes:
             own = ids[node.key]
             out.append(f"    {own}({label(node.lines)})")
@@ -90,10 +94,10 @@ def _dot(name: str, panels: Sequence[Panel]) -> str:
         f'edge [fontname="{FONT}" fontsize=12 arrowsize=0.8]',
     ]
     for number, panel in reversed(list(enumerate(panels))):  # Graphviz stacks them upwards.
-        ids = _ids(number, panel)
+        ids, title = _ids(number, panel), label([panel.title, *panel.notes])
         out += [
             f"subgraph cluster_{number} {{",
-            f'    graph [label={label([panel.title])} labeljust=l fontsize=16 fontcolor="{INK}"',
+            f'    graph [label={title} labeljust=l fontsize=16 fontcolor="{INK}"',
             '           color="#cbd5e1" style=rounded margin=14]',
         ]
         for node in panel.nodes:
