@@ -12,6 +12,7 @@ from rho_fsm.errors import RhoError
 _COMMANDS = (
     "demo",
     "run",
+    "chat",
     "show",
     "diagram",
     "check",

@@ -4,12 +4,14 @@ import asyncio
 import io
 import json
 import sys
-from pathlib import Path
-from typing import cast
+from collections.abc import Iterator
+from typing import Literal, cast
 
 from rho_fsm._threads import in_thread
+from rho_fsm.cli._options import AgentOptions
+from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import complain
-from rho_fsm.events import ToolApprovalRequest
+from rho_fsm.core import PendingCall
 from rho_fsm.tools import preview_change
 
 _PREVIEWED = ("write", "edit", "bash")
@@ -20,22 +22,37 @@ def can_ask() -> bool:
     return all(f and f.isatty() for f in (sys.stdin, sys.stderr))
 
 
-async def ask(request: ToolApprovalRequest, workspace: Path | None) -> bool | str | None:
-    """True to approve, a reason to deny, or None if the input has ended."""
-    complain(f"{request.name} wants to run:", bold=True)
-    if workspace and request.name in _PREVIEWED:
-        shown = preview_change(workspace, request.name, request.arguments)
+def question(call: PendingCall, options: AgentOptions | None) -> Iterator[Note]:
+    """What a person needs to see before answering. `options` is None if the tools are remote."""
+    name = " > ".join([*call.via, call.name])
+    wants = "wants to run" if call.needs == "approval" else "waits for its result"
+    against = f', against the rule "{call.rule}"' if call.rule else ""
+    yield Note(f"{name} {wants}{against}:", "yellow")
+    # Only our own tools are previewed: another of the same name may do anything.
+    if options and call.name in _PREVIEWED and call.name in options.tool_names and not call.via:
+        shown = preview_change(options.cwd, call.name, call.arguments)
     else:
-        shown = json.dumps(request.arguments, indent=2, ensure_ascii=False)
+        shown = json.dumps(call.arguments, indent=2, ensure_ascii=False)
     for line in shown.rstrip("\n").split("\n"):  # Indented, so that no line can pass for ours.
-        complain(f"  | {line}", fg=_COLOURS.get(line[:1], "reset"))
+        yield Note(f"  | {line}", _COLOURS.get(line[:1]))
+
+
+def verdict(answer: str) -> Literal[True] | str:
+    """True to approve, or else the reason to deny."""
+    answer = answer.strip()
+    return answer.lower() in ("y", "yes") or ("" if answer.lower() in ("n", "no") else answer)
+
+
+async def ask(call: PendingCall, options: AgentOptions | None) -> bool | str | None:
+    """The `verdict`, or None if the input has ended."""
+    for note in question(call, options):
+        complain(note.text, fg=note.colour or "reset")
     complain("Allow? [y, n, or why not] ", end="", bold=True)
     line = await _read_line()
     if not line:
         complain()
         return None
-    answer = line.strip()
-    return answer.lower() in ("y", "yes") or ("" if answer.lower() in ("n", "no") else answer)
+    return verdict(line)
 
 
 async def _read_line() -> str:

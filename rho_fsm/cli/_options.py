@@ -1,4 +1,4 @@
-"""The options that `run` and `serve` share, and the agent settings that they amount to."""
+"""The options that `run`, `chat` and `serve` share, and the agent settings that they amount to."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
@@ -22,10 +22,23 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 KEY_VARIABLE = "RHO_API_KEY"
+POLICY_OPTIONS = (
+    "max_iterations",
+    "max_cost",
+    "max_output_tokens",
+    "max_retries",
+    "context_window",
+)
 _APIS = {"chat": "OpenAIChat", "responses": "OpenAIResponses", "anthropic": "Anthropic"}
 _SIGN_IN_SECONDS = 300
 _COUNT = click.IntRange(min=1)
 _OPTIONS = [
+    click.option(
+        "--agent",
+        metavar="MODULE:NAME",
+        help="Your own agent, or a function that returns it. Other options change it only if "
+        "you give them, and --tools and --mcp add to its tools.",
+    ),
     click.option(
         "--model",
         envvar="RHO_MODEL",
@@ -106,6 +119,23 @@ _OPTIONS = [
     ),
 ]
 
+# For `run` and `chat`.
+file_option = click.option(
+    "--file",
+    "files",
+    multiple=True,
+    metavar="PATH",
+    help="Attach a PDF, an image or a text to the prompt. May be repeated.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print each event as a line of JSON."
+)
+journal_option = click.option(
+    "--journal",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Record the core's inputs, for `rho-fsm replay`.",
+)
+
 
 def agent_options(command: F) -> F:
     """Add the options to a command, which passes them on as `AgentOptions(**options)`."""
@@ -114,8 +144,15 @@ def agent_options(command: F) -> F:
     return command
 
 
+def typed_options() -> frozenset[str]:
+    """The names of the running command's options that are on its command line."""
+    context, typed = click.get_current_context(), click.core.ParameterSource.COMMANDLINE
+    return frozenset(name for name in context.params if context.get_parameter_source(name) is typed)
+
+
 @frozen(kw_only=True)
 class AgentOptions:
+    agent: str | None
     model: str | None
     base_url: str | None
     api: str | None
@@ -133,13 +170,19 @@ class AgentOptions:
     max_output_tokens: int | None
     max_retries: int
     price: tuple[float, float] | None
+    # The options that were typed. No default and no variable changes a user's own agent.
+    typed: frozenset[str] = field(factory=typed_options)
+
+    def __attrs_post_init__(self) -> None:
+        if self.agent is not None and "cwd" in self.typed and not self.tool_names:
+            raise ConfigError("with --agent, --cwd goes with --tools: it is their workspace")
 
     @property
     def model_name(self) -> str:
         if not self.model and not self.base_url:
             raise ConfigError(
                 "no model is given: pass --model, such as --model anthropic:claude-sonnet-5-5, "
-                "or --base-url for a server of your own. `rho-fsm demo` needs neither."
+                "--base-url for a server of your own, or --agent. `rho-fsm demo` needs none."
             )
         return self.model or "default"
 
@@ -162,20 +205,19 @@ class AgentOptions:
         )
         return provider
 
-    def policy(self) -> Policy:
-        return Policy(
-            max_iterations=self.max_iterations,
-            max_cost=self.max_cost,
-            max_output_tokens=self.max_output_tokens,
-            max_retries=self.max_retries,
-            context_window=self.context_window,
-        )
-
-    def prices(self) -> dict[str, Price]:
-        return {self.model_name: Price(*self.price)} if self.price else {}
+    def settings(self) -> dict[str, Any]:
+        """For an agent that the options alone describe: all but its provider and its tools."""
+        return {
+            "system": self.system,
+            "effort": self.effort,
+            "policy": Policy(**{name: getattr(self, name) for name in POLICY_OPTIONS}),
+            "prices": {self.model_name: Price(*self.price)} if self.price else {},
+        }
 
     @property
     def tool_names(self) -> list[str]:
+        if self.agent is not None and "tools" not in self.typed:
+            return []
         return [name for name in map(str.strip, self.tools.split(",")) if name not in ("", "none")]
 
     @contextlib.asynccontextmanager

@@ -2,21 +2,27 @@
 
 import json
 import sys
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 from rho_fsm import events
+from rho_fsm._text import text_of
+from rho_fsm._traces.nested import carried_by
+from rho_fsm._traces.record import Record
+from rho_fsm._traces.summary import counted
 from rho_fsm.cli._terminal import complain, say
 from rho_fsm.codec import to_json
+from rho_fsm.messages import Usage
 from rho_fsm.runtime import Result
 
 _GLIMPSE = 100
 
 
-def print_json(session_id: str, time: float, event: events.Event) -> None:
+def print_json(
+    session_id: str, time: float, event: events.Event, file: TextIO | None = None
+) -> None:
     # ASCII, so that no text in it means anything to a terminal or to a reader of lines.
     line = json.dumps({**to_json(event), "session_id": session_id, "time": round(time, 3)})
-    sys.stdout.write(line + "\n")
-    sys.stdout.flush()
+    print(line + "\n", end="", file=file or sys.stdout, flush=True)
 
 
 def glimpse(value: object) -> str:
@@ -24,6 +30,65 @@ def glimpse(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     line = " ".join(text[: 4 * _GLIMPSE].split())
     return line if len(line) <= _GLIMPSE else line[:_GLIMPSE] + "..."
+
+
+class Note(NamedTuple):
+    """A line about the run, as opposed to the model's own words."""
+
+    text: str
+    colour: str | None = "yellow"
+
+
+def inner_event(event: events.Event) -> events.Event | None:
+    """The nested agent's event that this one carries, if it carries one."""
+    record = carried_by(Record(0, None, {}, event))
+    return record.event if record else None
+
+
+def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
+    """`showed_text` says that some of the reply under way is on the screen."""
+    void = "; the text above is discarded" if showed_text else ""
+    match event:
+        case events.ToolExecutionStart(_, name, arguments):
+            return Note(f"> {name} {glimpse(arguments)}", "cyan")
+        case events.ToolExecutionUpdate() if inner := inner_event(event):
+            note = note_of(inner)
+            return note and Note(f"  {note.text}", note.colour)
+        case events.ToolExecutionEnd(_, name, _, True, {"rule": str(rule)}, None):
+            return Note(f'< {name} refused by the rule "{rule}"', "red")
+        case events.ToolExecutionEnd(_, name, text, False, _, None):
+            return Note(f"< {name} has its result: {glimpse(text)}", "green")
+        case events.ToolExecutionEnd(_, name, text, is_error):
+            outcome = f"{'failed' if is_error else 'done'}: {glimpse(text)}"
+            return Note(f"< {name} {outcome}", "red" if is_error else "green")
+        case events.Retry(attempt, most, delay_ms, error):
+            return Note(f"retry {attempt}/{most} in {delay_ms / 1000:.1f} s: {error}{void}")
+        case events.ModelChange(model):
+            return Note(f"model: {model}")
+        case events.CompactionStart(reason, tokens):
+            return Note(f"compacting about {tokens:,} tokens ({reason}){void}")
+        case events.Compaction(_, summarized, kept):
+            return Note(f"summarised {summarized} messages, kept {kept}")
+        case events.CompactionSkipped(_, why):
+            return Note(f"compaction skipped: {why}")
+    return None
+
+
+def typed_result(result: Result[Any]) -> str | None:
+    """The run's typed result as text, unless it has none or the reply has shown it."""
+    if result.output is None or (isinstance(result.output, str) and result.output == result.text):
+        return None
+    return text_of(result.output)
+
+
+def spending(usage: Usage) -> str:
+    cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
+    return f"{usage.total - usage.output:,} tokens in, {usage.output:,} out, {cost}"
+
+
+def ending_of(result: Result[Any], turns: int) -> str:
+    ending = "failed" if result.reason == "error" else result.reason
+    return f"{ending}: {counted(turns, 'turn')}, {spending(result.usage)}"
 
 
 class Narrator:
@@ -43,35 +108,17 @@ class Narrator:
                 self._showed_text = False
             case events.TurnStart(turn):
                 self.turns = turn
-            case events.ToolExecutionStart(_, name, arguments):
-                self._note(f"> {name} {glimpse(arguments)}", fg="cyan")
-            case events.ToolExecutionUpdate(_, _, partial):
+            case events.ToolExecutionUpdate(_, _, partial) if not inner_event(event):
                 self._stream("progress", partial if isinstance(partial, str) else f"{partial}\n")
-            case events.ToolExecutionEnd(_, name, text, False, _, None):
-                self._note(f"< {name} was done in an earlier run: {glimpse(text)}", fg="green")
-            case events.ToolExecutionEnd(_, name, text, is_error):
-                outcome = f"{'failed' if is_error else 'done'}: {glimpse(text)}"
-                self._note(f"< {name} {outcome}", fg="red" if is_error else "green")
-            case events.Retry(attempt, most, delay_ms, error):
-                void = "; the text above is discarded" if self._showed_text else ""
-                self._note(f"retry {attempt}/{most} in {delay_ms / 1000:.1f} s: {error}{void}")
-            case events.ModelChange(model):
-                self._note(f"model: {model}")
-            case events.CompactionStart(reason, tokens):
-                self._note(f"compacting about {tokens:,} tokens ({reason})")
-            case events.Compaction(_, summarized, kept):
-                self._note(f"summarised {summarized} messages, kept {kept}")
-            case events.CompactionSkipped(_, why):
-                self._note(f"compaction skipped: {why}")
+            case _ if note := note_of(event, self._showed_text):
+                self._end_line()
+                complain(note.text, fg=note.colour or "reset")
 
     def close(self, result: Result[Any]) -> None:
-        usage = result.usage
-        cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
-        tokens = f"{usage.total - usage.output:,} tokens in, {usage.output:,} out"
-        turns = f"{self.turns} turn{'' if self.turns == 1 else 's'}"
         self._end_line()
-        ending = "failed" if result.reason == "error" else result.reason
-        complain(f"{ending}: {turns}, {tokens}, {cost}", dim=True)
+        if (output := typed_result(result)) is not None:
+            say(output)
+        complain(ending_of(result, self.turns), dim=True)
 
     def _stream(self, kind: str, text: str) -> None:
         if self._open_line != kind:
@@ -82,10 +129,6 @@ class Narrator:
         else:
             complain(text, end="", dim=True)
         self._open_line = None if text.endswith("\n") else kind
-
-    def _note(self, text: str, fg: str = "yellow") -> None:
-        self._end_line()
-        complain(text, fg=fg)
 
     def _end_line(self) -> None:
         if self._open_line:

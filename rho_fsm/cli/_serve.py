@@ -10,9 +10,11 @@ from typing import Any
 
 import click
 
+from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._terminal import Exit, complain
 from rho_fsm.peer import MAX_WORKERS, Hub, Stdio, provider_at
+from rho_fsm.runtime import Agent
 from rho_fsm.tools import READ_ONLY_TOOLS
 
 
@@ -46,7 +48,13 @@ from rho_fsm.tools import READ_ONLY_TOOLS
 def command(
     socket: Path | None, sessions: Path | None, events: str, max_workers: int, **options: Any
 ) -> None:
-    """Speak the peer protocol, in JSON lines, on stdio or a socket."""
+    """Speak the peer protocol, in JSON lines, on stdio or a socket.
+
+    \b
+    Examples:
+      rho-fsm serve --model anthropic:claude-sonnet-5-5
+      rho-fsm serve --agent app:make --socket agent.sock --sessions sessions
+    """
     settings = {"sessions": sessions, "events": events, "max_workers": max_workers}
     raise SystemExit(asyncio.run(_serve(socket or Stdio(), AgentOptions(**options), settings)))
 
@@ -61,17 +69,20 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
         stop.set()
 
     async with contextlib.AsyncExitStack() as stack:
-        model, provider = options.model_name, options.provider()
-        if close := getattr(provider, "aclose", None):
-            stack.push_async_callback(close)
+        subject: str | Agent[Any]
+        if options.agent is None:
+            subject, provider = options.model_name, options.provider()
+            if close := getattr(provider, "aclose", None):
+                stack.push_async_callback(close)
+            tools = await stack.enter_async_context(options.open_tools())
+            settings |= {"provider": provider, "tools": tools, **options.settings()}
+        else:
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+            opening = open_agent(options, follow_mcp=False)
+            subject = await stack.enter_async_context(opening)
         hub = Hub(
-            model,
-            provider=provider,
-            tools=await stack.enter_async_context(options.open_tools()),
-            system=options.system,
-            policy=options.policy(),
-            effort=options.effort,
-            prices=options.prices(),
+            subject,
+            approve_all=options.yes,
             # An MCP server's tool may have one of these names, and do anything.
             read_only_tools={*READ_ONLY_TOOLS} & {*options.tool_names},
             worker_provider=lambda url, key: provider_at(

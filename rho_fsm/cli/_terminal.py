@@ -41,6 +41,6 @@ def complain(text: str = "", *, end: str = "\n", **style: str | bool) -> None:
     write(text, sys.stderr, end=end, **style)
 
 
-def discard_output() -> None:
+def discard_output(file: TextIO | None = None) -> None:
     """For when standard output has failed, which Python would report again as it exits."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())

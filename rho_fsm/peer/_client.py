@@ -119,13 +119,25 @@ class Client:
     def cancel(self, *, session: str = ROOT) -> Future[wire.Ack]:
         return self._ask(_requests.Cancel(), session)
 
-    def approve(self, call_id: str, *, session: str = ROOT) -> Future[wire.Ack]:
-        return self._ask(_requests.Approve(call_id), session)
+    def approve(
+        self,
+        call_id: str,
+        arguments: dict[str, Any] | None = None,
+        *,
+        by: str | None = None,
+        session: str = ROOT,
+    ) -> Future[wire.Ack]:
+        return self._ask(_requests.Approve(call_id, arguments, by), session)
 
     def deny(
-        self, call_id: str, reason: str | None = None, *, session: str = ROOT
+        self, call_id: str, reason: str | None = None, *, by: str | None = None, session: str = ROOT
     ) -> Future[wire.Ack]:
-        return self._ask(_requests.Deny(call_id, reason), session)
+        return self._ask(_requests.Deny(call_id, reason, by), session)
+
+    def give_result(
+        self, call_id: str, content: str, *, is_error: bool = False, session: str = ROOT
+    ) -> Future[wire.Stopped]:
+        return self._ask(_requests.GiveResult(call_id, content, is_error), session)
 
     def set_model(self, model: str, *, session: str = ROOT) -> Future[wire.Ack]:
         return self._ask(_requests.SetModel(model), session)

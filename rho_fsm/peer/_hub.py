@@ -19,6 +19,7 @@ from rho_fsm.peer._roster import Roster, WorkerProvider, provider_at
 from rho_fsm.peer._session import Host
 from rho_fsm.peer._translate import NativeTranslator, Translator
 from rho_fsm.policy import Policy, Price
+from rho_fsm.runtime import Agent
 from rho_fsm.tools import READ_ONLY_TOOLS, Tool, to_tool
 
 _log = logging.getLogger("rho_fsm")
@@ -35,7 +36,7 @@ class Hub:
 
     def __init__(
         self,
-        model: str,
+        model: str | Agent[Any],
         *,
         provider: Provider | None = None,
         tools: Iterable[Tool | Callable[..., Any]] = (),
@@ -48,7 +49,28 @@ class Hub:
         read_only_tools: Collection[str] = READ_ONLY_TOOLS,
         worker_provider: WorkerProvider = provider_at,
         max_workers: int = _limits.MAX_WORKERS,
+        approve_all: bool = False,
     ) -> None:
+        """In place of a model, give an agent of your own. It becomes the root, which the hub then
+        owns, and each worker gets its settings.
+        """
+        if not isinstance(model, Agent):
+            root, policy = (
+                None,
+                evolve(policy, on_compaction_failure="skip", max_consecutive_errors=3),
+            )
+            settings: dict[str, Any] = {
+                "provider": provider,
+                "tools": [to_tool(tool) for tool in tools],
+            }
+            settings |= {"system": system, "policy": policy, "effort": effort, "prices": prices}
+        elif provider or tools or system or effort or prices or policy != Policy():
+            raise ConfigError(
+                "an agent brings its own provider, tools, system, policy, effort and prices: "
+                "change them with agent.configure"
+            )
+        else:
+            root, settings, model = model, model.settings, model.model
         if events not in _TRANSLATORS:
             raise ConfigError(f"events= takes 'peer' or 'native', not {events!r}")
         if isinstance(read_only_tools, str):
@@ -58,18 +80,13 @@ class Hub:
         self._folder = None if sessions is None else Folder(sessions)
         try:
             self._roster = Roster(
-                host=Host(model, self._folder, _TRANSLATORS[events], self._broadcast),
-                provider=provider,
+                host=Host(model, self._folder, _TRANSLATORS[events], self._broadcast, approve_all),
+                settings=settings,
                 worker_provider=worker_provider,
-                tools=[to_tool(tool) for tool in tools],
                 read_only_tools=read_only_tools,
-                system=system,
-                policy=evolve(policy, on_compaction_failure="skip", max_consecutive_errors=3),
-                effort=effort,
-                prices=prices,
                 max_workers=max_workers,
             )
-            self._roster.restore()
+            self._roster.restore(root)
         except BaseException:
             if self._folder:
                 self._folder.close()
@@ -98,6 +115,11 @@ class Hub:
         await asyncio.gather(*self._connections.values(), return_exceptions=True)
 
     async def __aenter__(self) -> Self:
+        try:
+            await self._sessions[_frames.ROOT].load()
+        except BaseException:
+            await self.aclose()
+            raise
         return self
 
     async def __aexit__(self, *error: object) -> None:

@@ -57,11 +57,20 @@ class GetHistory(_Tagged, frozen=True):
 
 class Approve(_Tagged, frozen=True):
     call_id: str
+    arguments: dict[str, Any] | None = None
+    by: str | None = None
 
 
 class Deny(_Tagged, frozen=True):
     call_id: str
     reason: str | None = None
+    by: str | None = None
+
+
+class GiveResult(_Tagged, frozen=True):
+    call_id: str
+    content: str
+    is_error: bool | None = None
 
 
 class ListSessions(_Tagged, frozen=True):
@@ -96,6 +105,7 @@ SessionRequest: TypeAlias = (
     | GetHistory
     | Approve
     | Deny
+    | GiveResult
 )
 Request: TypeAlias = SessionRequest | ListSessions | Define
 

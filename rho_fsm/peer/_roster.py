@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import define, evolve, field
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from rho_fsm.peer._folder import Profile, address_of
 from rho_fsm.peer._frames import ROOT
 from rho_fsm.peer._requests import Define
 from rho_fsm.peer._session import Host, Session
-from rho_fsm.policy import Policy, Price
+from rho_fsm.runtime import Agent
 from rho_fsm.tools import Tool
 
 # From a worker's `base_url`, if it has one, and its key, which is "" if it has none.
@@ -29,22 +29,29 @@ _MAY_HOLD_SECRET = re.compile("[@?#]")
 @define(kw_only=True, repr=False)
 class Roster:
     host: Host
-    provider: Provider | None
+    settings: Mapping[str, Any]  # Of `Agent`, for the root. A worker changes some.
     worker_provider: WorkerProvider
-    tools: Sequence[Tool]
     read_only_tools: Collection[str]
-    system: str | None
-    policy: Policy
-    effort: str | None
-    prices: Mapping[str, Price] | None
     max_workers: int
     sessions: dict[str, Session] = field(factory=dict)
     own_providers: list[Provider] = field(factory=list)
 
-    def restore(self) -> None:
+    @property
+    def provider(self) -> Provider | None:
+        provider: Provider | None = self.settings["provider"]
+        return provider
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        tools: Sequence[Tool] = self.settings["tools"]
+        return tools
+
+    def restore(self, own_root: Agent[Any] | None) -> None:
         profiles = self.host.folder.profiles() if self.host.folder else {}
-        root = Profile(effort=self.effort, plan_mode=profiles.pop(ROOT, Profile()).plan_mode)
-        self.sessions[ROOT] = self._session(ROOT, root, self.provider)
+        root = Profile(
+            effort=self.settings["effort"], plan_mode=profiles.pop(ROOT, Profile()).plan_mode
+        )
+        self.sessions[ROOT] = self._session(ROOT, root, self.provider, agent=own_root)
         for address, profile in profiles.items():
             try:
                 if profile.had_secret:
@@ -67,7 +74,7 @@ class Roster:
         profile = Profile(
             order=1 + max(session.profile.order for session in self.sessions.values()),
             model=worker.model,
-            effort=worker.effort or self.effort,
+            effort=worker.effort or self.settings["effort"],
             role=worker.role,
             tools=worker.tools,
             read_only=bool(worker.read_only),
@@ -105,7 +112,12 @@ class Roster:
         return self.worker_provider(base_url, api_key or "")
 
     def _session(
-        self, address: str, profile: Profile, provider: Provider | None, unusable: str | None = None
+        self,
+        address: str,
+        profile: Profile,
+        provider: Provider | None,
+        unusable: str | None = None,
+        agent: Agent[Any] | None = None,
     ) -> Session:
         tools = [
             tool
@@ -113,17 +125,24 @@ class Roster:
             if (profile.tools is None or tool.name in profile.tools)
             and (tool.name in self.read_only_tools or not profile.read_only)
         ]
+        policy = self.settings["policy"]
+        settings = {
+            **self.settings,
+            "provider": provider,
+            "system": "\n\n".join(filter(None, [self.settings["system"], profile.role])) or None,
+            "policy": evolve(policy, max_cost=None) if unusable else policy,
+        }
+        if agent is None:
+            settings |= {"session": None, "journal": None}
         session = Session(
             self.host,
             address,
             profile,
             [*tools, _message_tool.message_tool(address, self.sessions)],
             {*self.read_only_tools, _message_tool.NAME},
+            settings,
             unusable=unusable,
-            provider=provider,
-            system="\n\n".join(filter(None, [self.system, profile.role])) or None,
-            policy=evolve(self.policy, max_cost=None) if unusable else self.policy,
-            prices=self.prices,
+            agent=agent,
         )
         if provider and provider is not self.provider:
             self.own_providers.append(provider)

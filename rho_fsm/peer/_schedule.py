@@ -9,17 +9,21 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from rho_fsm import events
+from rho_fsm.core import PendingCall
 from rho_fsm.errors import RefusedError, RhoError
+from rho_fsm.messages import ToolOutput
 from rho_fsm.peer import _limits, _translate, wire
 from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Asker, Connection
 from rho_fsm.peer._requests import Mode
 from rho_fsm.runtime import Agent
+
+_RESULT_WITHDRAWN = "the request was cancelled, and the call still waits for its result"
 
 
 @frozen
@@ -36,15 +40,33 @@ class Compact:
     asker: Asker
 
 
+@frozen
+class Resume:
+    """Goes on with a run that paused for the results of external tools."""
+
+    chain: Chain
+    results: dict[str, ToolOutput]
+    asker: Asker
+
+
+Job: TypeAlias = Run | Compact | Resume
+
+
 class Schedule:
-    def __init__(self, agent: Agent[Any], send: Callable[[wire.Event], None]) -> None:
+    """It is free, or has one job under way: a run, a compaction or a resume. The last two have a
+    task, and so a moment in which they are under way although the agent is still idle.
+    """
+
+    def __init__(
+        self, agent: Agent[Any], send: Callable[[wire.Event], None], approve_all: bool
+    ) -> None:
         self.chain: Chain | None = None  # Of the latest run.
-        self.approvals: dict[str, events.ToolApprovalRequest] = {}
-        self._agent, self._send = agent, send
-        self._waiting: deque[Run | Compact] = deque()
+        self._agent, self._send, self._approve_all = agent, send, approve_all
+        self._waiting: deque[Job] = deque()
         self._submitter: Asker | None = None
         self._compaction: asyncio.Task[Any] | None = None
-        self._compaction_began = self._stopping = self._followed = self._closed = False
+        self._resumption: asyncio.Task[Any] | None = None
+        self._task_began = self._stopping = self._followed = self._closed = False
         self._last_turn: events.TurnEnd | None = None
         self._end: events.AgentEnd | None = None  # That is yet to be dealt with.
         self._accepted: set[str] = set()  # The messages given to this run.
@@ -52,10 +74,26 @@ class Schedule:
         self._unstored: deque[str] = deque()
         agent.subscribe(self._see)
 
-    def add(self, job: Run | Compact) -> None:
+    @property
+    def pending(self) -> list[PendingCall]:
+        """The calls that a client can answer. An approval needs a run that waits for it."""
+        live = self._agent.phase != "idle"
+        return [call for call in self._agent.pending if live or call.needs == "result"]
+
+    @property
+    def approvals(self) -> list[PendingCall]:
+        return [call for call in self.pending if call.needs == "approval"]
+
+    def add(self, job: Job) -> None:
         if len(self._waiting) >= _limits.WAITING_REQUESTS:
             raise RefusedError(f"{_limits.WAITING_REQUESTS:,} requests are waiting already")
-        self._waiting.append(job)
+        # Results go first, in their own order, since a new run would cancel their calls.
+        ahead = (
+            sum(isinstance(each, Resume) for each in self._waiting)
+            if isinstance(job, Resume)
+            else len(self._waiting)
+        )
+        self._waiting.insert(ahead, job)
         self.advance()
 
     def deliver(self, mode: Mode, text: str, chain: Chain) -> None:
@@ -85,12 +123,14 @@ class Schedule:
                 self._waiting.append(job)
             elif isinstance(job, Compact):
                 job.asker.refuse("the compaction was cancelled")
+            elif isinstance(job, Resume):
+                job.asker.refuse(_RESULT_WITHDRAWN)
             elif job.asker:
                 job.asker.answer(wire.Stopped("aborted"))
             else:
                 self._unstored.append(job.text)
-        if self._compaction and not self._compaction_began:
-            self._compaction.cancel()
+        if (task := self._compaction or self._resumption) and not self._task_began:
+            task.cancel()
         self._stopping = self._agent.phase != "idle" and not self._compaction
         self._agent.stop()
         self.advance()
@@ -101,8 +141,8 @@ class Schedule:
         self.cancel(None)
 
     async def wait_closed(self) -> None:
-        if self._compaction:
-            await asyncio.wait([self._compaction])
+        if task := self._compaction or self._resumption:
+            await asyncio.wait([task])
         try:
             await self._agent.aclose()
         finally:
@@ -127,12 +167,16 @@ class Schedule:
 
     @property
     def _free(self) -> bool:
-        return self._agent.phase == "idle" and not self._compaction
+        return self._agent.phase == "idle" and not (self._compaction or self._resumption)
 
-    def _start(self, job: Run | Compact) -> None:
-        self.chain = job.chain
+    def _start(self, job: Job) -> None:
+        self.chain, self._task_began = job.chain, False
+        if isinstance(job, Resume):
+            resuming = self._agent.resume(job.results, wait_for_approval=True)
+            self._resumption = asyncio.create_task(resuming)
+            self._resumption.add_done_callback(lambda task: self._resumed(task, job.asker))
+            return
         if isinstance(job, Compact):
-            self._compaction_began = False
             self._compaction = asyncio.create_task(self._agent.compact(job.instructions))
             self._compaction.add_done_callback(lambda task: self._compacted(task, job.asker))
             return
@@ -171,29 +215,41 @@ class Schedule:
                 asker.refuse("the compaction was cancelled")
         self.advance()
 
+    def _resumed(self, task: asyncio.Task[Any], asker: Asker) -> None:
+        self._resumption = None
+        error = _RESULT_WITHDRAWN if task.cancelled() else task.exception()
+        if self._end:
+            self._submitter = asker
+        else:
+            asker.refuse(error or "there was nothing to resume")
+        self.advance()
+
     def _deny_orphans(self) -> None:
         """An approval outlives its client, who may come back, until it is in someone's way."""
         if self.chain and not self.chain.client.speaking and (self._waiting or self._followed):
-            self.deny(list(self.approvals), "the client that could approve it has gone")
+            self.deny(self.approvals, "the client that could approve it has gone")
 
-    def deny(self, call_ids: list[str], reason: str) -> None:
-        for call_id in call_ids:
+    def deny(self, calls: list[PendingCall], reason: str) -> None:
+        for call in calls:
             with contextlib.suppress(RefusedError):  # It has its answer already.
-                self._agent.deny(call_id, reason)
+                self._agent.deny(call.id, reason)
+
+    def _approve(self, call_id: str) -> None:
+        with contextlib.suppress(RefusedError):  # It has its answer already.
+            self._agent.approve(call_id)
 
     def _see(self, _: str, event: events.Event) -> None:
         match event:
             case events.MessageUpdate():
                 pass
-            case events.ToolApprovalRequest(call_id):
-                self.approvals[call_id] = event
+            case events.ToolApprovalRequest(call_id) if self._approve_all:
+                asyncio.get_running_loop().call_soon(self._approve, call_id)
+            case events.ToolApprovalRequest():
                 asyncio.get_running_loop().call_soon(self.advance)
-            case events.ToolExecutionStart(call_id):
-                self.approvals.pop(call_id, None)
             case events.Queue(steering, follow_ups):
                 self._followed, self._queued = bool(follow_ups), len(steering) + len(follow_ups)
-            case events.CompactionStart():
-                self._compaction_began = True
+            case events.CompactionStart() | events.AgentStart():
+                self._task_began = True
             case events.TurnEnd():
                 self._last_turn = event
             case events.AgentEnd():

@@ -1,25 +1,33 @@
 """One served agent: its requests, its stream of events, and plan mode."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, assert_never
 
 from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from rho_fsm import events
-from rho_fsm.core import branch
-from rho_fsm.errors import RefusedError, SessionError
+from rho_fsm._driving.hooks import Hook
+from rho_fsm._driving.screening import with_checked_text
+from rho_fsm._text import describe
+from rho_fsm.core import branch, inputs
+from rho_fsm.errors import ConfigError, RefusedError, SessionError
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.peer import _limits, _requests, _translate, wire
 from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Asker
 from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
-from rho_fsm.peer._schedule import Compact, Run, Schedule
+from rho_fsm.peer._schedule import Compact, Resume, Run, Schedule
 from rho_fsm.runtime import Agent, Result
 from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
 
+_REQUEST_EVENTS: dict[str, type[_translate.RequestEvent]] = {
+    "approval": events.ToolApprovalRequest,
+    "result": events.ToolResultRequest,
+}
 _PLAN_MODE = "plan mode is on, so tools that change things are withheld"
 
 
@@ -31,6 +39,7 @@ class Host:
     folder: Folder | None
     translator: type[_translate.Translator]
     broadcast: Callable[[str, wire.Event], None]
+    approve_all: bool
 
 
 class Session:
@@ -41,38 +50,61 @@ class Session:
         profile: Profile,
         tools: Sequence[Tool],
         harmless: Collection[str],
+        settings: Mapping[str, Any],
         *,
         unusable: str | None = None,
-        **settings: Any,
+        agent: Agent[Any] | None = None,
     ) -> None:
+        """`agent` is a user's own, to serve in place of a new one."""
         self.address, self.profile = address, profile
         self.unusable = unusable  # Why it cannot call its model, if it cannot.
         self._host, self._harmless = host, harmless
         self._tools = [self._guarded(tool) for tool in tools]
-        self._agent: Agent[None] = Agent(
-            self.model,
-            tools=self._offered(profile.plan_mode),
-            effort=profile.effort,
-            session=host.folder.log_of(address) if host.folder else None,
-            before_tool_call=self._check,
-            keep_details=keep_todos,
-            **settings,
-        )
+        self._own_hook = Hook.optional("before_tool_call", settings.get("before_tool_call"), 1)
+        self._check_input = settings.get("check_input")
+        if inspect.iscoroutinefunction(self._check_input):
+            raise ConfigError(
+                "a served agent's check_input cannot be async, because requests take effect at "
+                "once and in order"
+            )
+        self._agent = self._prepare(agent, settings)
         self._translator = host.translator(self._send)
         self._arrival: wire.MessageReceived | None = None
         self._side_asks: set[asyncio.Task[Result[Any]]] = set()
-        self.schedule = Schedule(self._agent, self._send)
+        self.schedule = Schedule(self._agent, self._send, host.approve_all)
         self._agent.subscribe(self._see)
 
     @property
     def model(self) -> str:
         return self.profile.model or self._host.model
 
+    def _prepare(self, agent: Agent[Any] | None, given: Mapping[str, Any]) -> Agent[Any]:
+        folder, offered = self._host.folder, self._offered(self.profile.plan_mode)
+        settings = {
+            **given,
+            # Rules are checked against the tools at construction, so those need all of them.
+            "tools": given["tools"] if given.get("rules") else offered,
+            "effort": self.profile.effort,
+            "session": folder.log_of(self.address) if folder else given["session"],
+            "before_tool_call": self._check_with_own_hook if self._own_hook else self._check,
+            "keep_details": given.get("keep_details") or keep_todos,
+            "check_input": None,  # See `_checked`.
+        }
+        if agent is None:
+            agent = Agent(self.model, **settings)
+        else:
+            agent.configure(self.model, **settings)
+        if given.get("rules"):
+            agent.set_tools(offered)
+        return agent
+
     def standing(self) -> Iterator[wire.Event]:
         """What a client that connects now has missed, and cannot get from the history."""
         if todos := todos_of(branch(self._agent.entries)):
             yield from _translate.todo(todos)
-        yield from map(self._translator.repeat, self.schedule.approvals.values())
+        for call in self.schedule.pending:
+            kind = _REQUEST_EVENTS[call.needs]
+            yield self._translator.repeat(kind(call.id, call.name, call.arguments))
 
     def handle(self, request: _requests.SessionRequest, asker: Asker) -> wire.Event | None:
         """Returns the reply, unless that is sent apart."""
@@ -81,7 +113,12 @@ class Session:
         match request:
             case _requests.Submit(text):
                 self._need_model()
-                schedule.add(Run(chain, _signed(asker.sender, text), asker))
+                schedule.add(Run(chain, _signed(asker.sender, self._checked(text)), asker))
+                return None
+            case _requests.GiveResult(call_id, content, is_error):
+                self._need_model()
+                output = ToolOutput(content, is_error=bool(is_error))
+                schedule.add(Resume(chain, {self._awaited(call_id, "result"): output}, asker))
                 return None
             case _requests.Compact(instructions):
                 self._need_model()
@@ -89,7 +126,7 @@ class Session:
                 return None
             case _requests.SideAsk(text):
                 self._need_model()
-                self._side_ask(text, asker)
+                self._side_ask(self._checked(text), asker)
                 return None
             case _requests.GetHistory():
                 return _translate.history(agent.entries)
@@ -99,11 +136,10 @@ class Session:
                 asker.answer(wire.Ack())  # Before the replies that it brings about.
                 schedule.cancel(asker.connection)
                 return None
-            case _requests.Approve(call_id):
-                agent.approve(self._awaited(call_id))
-                schedule.approvals.pop(call_id, None)
-            case _requests.Deny(call_id, reason):
-                agent.deny(self._awaited(call_id), reason or "")
+            case _requests.Approve(call_id, arguments, by):
+                agent.approve(self._awaited(call_id, "approval"), arguments, by)
+            case _requests.Deny(call_id, reason, by):
+                agent.deny(self._awaited(call_id, "approval"), reason or "", by)
             case _requests.SetModel(model):
                 agent.set_model(model)
                 self._remember(model=model)
@@ -119,6 +155,7 @@ class Session:
     def deliver(self, mode: _requests.Mode, sender: str, content: str, chain: Chain) -> None:
         if mode == "wake":
             self._need_model()
+        content = self._checked(content)
         self.schedule.advance()
         # It is told before the events that it causes, but not if the message is refused.
         self._arrival = wire.MessageReceived(sender, content)
@@ -128,6 +165,10 @@ class Session:
         finally:
             self._arrival = None
         self.schedule.advance()
+
+    async def load(self) -> None:
+        """A user's agent may keep its session in a remote store, which is not read until now."""
+        await self._agent.__aenter__()
 
     async def aclose(self) -> None:
         self.schedule.close()
@@ -152,9 +193,20 @@ class Session:
         if self.unusable:
             raise RefusedError(f"{self.address} must be defined again: {self.unusable}")
 
-    def _awaited(self, call_id: str) -> str:
-        if call_id not in self.schedule.approvals:
-            raise RefusedError(f"no call {call_id[:100]!r} is waiting for approval")
+    def _checked(self, text: str) -> str:
+        """`check_input` sees a message as it arrives, so that a refusal is the request's reply."""
+        if self._check_input is None:
+            return text
+        try:
+            checked = self._check_input(text)
+        except Exception as error:
+            raise RefusedError(f"the message was refused: {describe(error)}") from None
+        return with_checked_text(inputs.Steer(text), checked).text
+
+    def _awaited(self, call_id: str, needs: str) -> str:
+        if not any((call.id, call.needs) == (call_id, needs) for call in self.schedule.pending):
+            what = "approval" if needs == "approval" else "a result"
+            raise RefusedError(f"no call {call_id[:100]!r} is waiting for {what}")
         return call_id
 
     def _remember(self, **changes: Any) -> None:
@@ -189,18 +241,23 @@ class Session:
         try:
             self._remember(plan_mode=on)
         finally:
-            asking = self.schedule.approvals.values()
-            self.schedule.deny([call.id for call in asking if self._bars(call.name)], _PLAN_MODE)
+            barred = [c for c in self.schedule.approvals if self._bars((*c.via, c.name)[0])]
+            self.schedule.deny(barred, _PLAN_MODE)
 
     def _offered(self, plan_mode: bool) -> list[Tool]:
         return [tool for tool in self._tools if tool.name in self._harmless or not plan_mode]
 
     def _bars(self, name: str) -> str | None:
-        barred = self.profile.plan_mode and name not in self._harmless
+        harmless = name in self._harmless or name == self._agent.setup.output_tool
+        barred = self.profile.plan_mode and not harmless
         return f"This call was not run: {_PLAN_MODE}." if barred else None
 
     def _check(self, call: ToolCall) -> str | None:
         return self._bars(call.name)
+
+    async def _check_with_own_hook(self, call: ToolCall, context: ToolContext[Any]) -> str | None:
+        assert self._own_hook is not None
+        return self._check(call) or await self._own_hook(call, context=context)
 
     def _guarded(self, tool: Tool) -> Tool:
         async def invoke(arguments: dict[str, Any], context: ToolContext[Any]) -> ToolOutput:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import msgspec
 
@@ -13,6 +14,8 @@ from rho_fsm.entries import Entry
 from rho_fsm.peer import wire
 from rho_fsm.peer._updates import Updates
 
+RequestEvent: TypeAlias = events.ToolApprovalRequest | events.ToolResultRequest
+
 _REPLY_STOPS: dict[str, wire.StopReason] = {
     "toolUse": "tool_use",
     "length": "length",
@@ -21,10 +24,11 @@ _REPLY_STOPS: dict[str, wire.StopReason] = {
 }
 _RUN_STOPS: dict[events.EndReason, wire.StopReason] = {
     "stopped": "aborted",
-    "paused": "aborted",
+    "paused": "tool_use",
     "error": "error",
     "max_iterations": "length",
     "cost_cap": "length",
+    "token_cap": "length",
 }
 
 
@@ -43,7 +47,9 @@ class Translator:
         elif self._updates:
             self._updates.add(event)
 
-    def repeat(self, request: events.ToolApprovalRequest) -> wire.Event:
+    def repeat(self, request: RequestEvent) -> wire.Event:
+        if isinstance(request, events.ToolResultRequest):
+            return wire.ToolResultRequest(request.id, request.name, request.arguments)
         return wire.ToolApprovalRequest(request.id, request.name, request.arguments)
 
     def _translate(self, event: events.Event) -> Iterator[wire.Event]:
@@ -59,7 +65,7 @@ class Translator:
             case events.MessageEnd(entry):
                 self._end_updates()
                 yield wire.MessageEnd(message(entry))
-            case events.ToolApprovalRequest():
+            case events.ToolApprovalRequest() | events.ToolResultRequest():
                 yield self.repeat(event)
             case events.ToolExecutionStart(call_id, name):
                 yield wire.ToolExecutionStart(call_id, name)
@@ -101,7 +107,7 @@ class NativeTranslator(Translator):
     def see(self, event: events.Event) -> None:
         self._send(wire.Native(to_json(event)))
 
-    def repeat(self, request: events.ToolApprovalRequest) -> wire.Event:
+    def repeat(self, request: RequestEvent) -> wire.Event:
         return wire.Native(to_json(request))
 
 

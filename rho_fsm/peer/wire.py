@@ -101,6 +101,12 @@ class ToolApprovalRequest(_Tagged, frozen=True):
     arguments: dict[str, Any]
 
 
+class ToolResultRequest(_Tagged, frozen=True):
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+
+
 class ToolExecutionStart(_Tagged, frozen=True):
     call_id: str
     name: str
@@ -213,6 +219,7 @@ Event: TypeAlias = (
     | MessageUpdate
     | MessageEnd
     | ToolApprovalRequest
+    | ToolResultRequest
     | ToolExecutionStart
     | ToolExecutionUpdate
     | ToolExecutionEnd

@@ -1,0 +1,311 @@
+"""What a typed line or a key means, which depends on what the agent is doing."""
+
+import asyncio
+import contextlib
+import getpass
+import json
+import re
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from rho_fsm import events
+from rho_fsm._attachments import FileSource, load_file
+from rho_fsm.answers import Approve, Deny
+from rho_fsm.cli import _approval
+from rho_fsm.cli._chat._display import Display, messages_of
+from rho_fsm.cli._chat._screen import DIM, Controls, Screen
+from rho_fsm.cli._opening import keeps_session, refusing_input
+from rho_fsm.cli._options import AgentOptions
+from rho_fsm.cli._output import Note
+from rho_fsm.cli._terminal import safe
+from rho_fsm.core import PendingCall, outline_of
+from rho_fsm.errors import ConfigError, RefusedError, RhoError
+from rho_fsm.messages import ToolOutput, UserMessage
+from rho_fsm.runtime import Agent, Result, RunError
+
+_HELP = """\
+Enter sends a message, and during a run steers it. Alt-Enter starts a new line.
+Ctrl-C stops the run. Ctrl-D leaves. Up, Down and Ctrl-R find earlier messages.
+/attach PATH       attach a file to the next prompt
+/compact [FOCUS]   summarise the older messages
+/fail TEXT         answer a call that waits for its result with an error
+/resume            go on with a run that was stopped, paused or cut short
+/rules             show where each rule stands
+/exit              leave"""
+
+
+async def converse(
+    opening: contextlib.AbstractAsyncContextManager[Agent[Any]],
+    options: AgentOptions,
+    files: Sequence[FileSource],
+) -> None:
+    async with opening as agent:
+        await Conversation(agent, options, files).hold()
+
+
+class Conversation:
+    """With no `_job`, a line starts a run. With one, it steers the run, or is `_held` until it can.
+
+    Either way, a `_question` comes first: while a call waits, a line is the answer to it, and
+    while `_editing`, the call's new arguments. The draft that a question interrupted returns after.
+    """
+
+    def __init__(
+        self, agent: Agent[Any], options: AgentOptions, files: Sequence[FileSource]
+    ) -> None:
+        self._agent, self._options, self._files = agent, options, list(files)
+        self._job: asyncio.Task[None] | None = None
+        self._steerable = self._stopping = self._editing = self._leaving = False
+        self._held: list[str] = []
+        self._question: PendingCall | None = None
+        self._asks = True  # False once the user has put a paused session's questions aside.
+        self._interrupted_draft = ""
+        controls = Controls(
+            lambda: self._display.status(), self._prompt, self._enter, self._interrupt, self._leave
+        )
+        prompts = [m.text for m in messages_of(agent) if isinstance(m, UserMessage)]
+        self._screen = Screen(controls, prompts)
+        self._display: Display = Display(agent, self._screen)
+
+    async def hold(self) -> None:
+        agent, loop = self._agent, asyncio.get_running_loop()
+        agent.instrument(self._display)
+        agent.subscribe(self._see)
+        if sys.platform != "win32":
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                loop.add_signal_handler(number, self._leave)
+        unkept = "" if keeps_session(agent) else " Nothing is kept without --session FILE."
+        self._screen.note(Note(f"Ctrl-D leaves, and /help lists the rest.{unkept}", DIM))
+        self._display.recap(messages_of(agent))
+        if outline_of(agent.entries).open and not agent.pending:
+            self._screen.note(Note("The last run was cut short: /resume goes on with it."))
+        loop.call_soon(self._ask)
+        try:
+            with contextlib.suppress(EOFError):  # The terminal has gone.
+                await self._screen.run()
+        finally:
+            self._leaving = True
+            if self._job:
+                if self._question and keeps_session(agent):
+                    agent.pause()  # So that the next chat can answer it.
+                else:
+                    self._stop()
+                await self._job
+
+    # Keys
+
+    def _prompt(self) -> str:
+        if self._question is None:
+            return "steer> " if self._job else "you> "
+        if self._question.needs == "result":
+            return "result> "
+        return "arguments> " if self._editing else "Allow? [y, n, e to edit, or why not] "
+
+    def _enter(self, text: str) -> None:
+        command = re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", text.strip(), re.DOTALL)
+        with self._reporting(text):
+            if command:
+                self._command(command[1], command[2] or "")
+            elif text.strip() and self._question:
+                self._answer(self._question, text)
+            elif text.strip():
+                self._screen.remember(text)
+                self._send(text)
+
+    def _interrupt(self) -> None:
+        if self._editing:
+            self._editing, self._screen.draft = False, ""
+        elif self._job:
+            self._stop()
+        elif self._question:
+            self._asks = False
+            self._screen.note(Note("A new message cancels the waiting calls. /resume asks again."))
+            self._ask()
+        elif self._screen.draft:
+            self._screen.draft = ""
+        else:
+            self._screen.note(Note("Nothing is running. Ctrl-D leaves.", DIM))
+
+    def _leave(self) -> None:
+        self._screen.close()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        if self._job and not self._steerable and self._agent.phase == "idle":
+            self._job.cancel()  # Its run has not begun, as while `check_input` looks at it.
+        self._agent.stop()
+
+    def _command(self, name: str, rest: str) -> None:
+        agent, question = self._agent, self._question
+        if name in ("compact", "resume") and self._job:
+            raise RefusedError(f"/{name} has to wait for the run to end")
+        match name:
+            case "help":
+                self._screen.note(Note(_HELP, None))
+            case "exit" | "quit":
+                self._leave()
+            case "rules":
+                self._screen.note(*self._display.rules())
+            case "attach" if rest:
+                self._files.append(load_file(rest))
+                self._screen.note(Note(f"{rest} goes with the next prompt.", DIM))
+            case "compact":
+                self._start(lambda: agent.compact(rest or None))
+            case "resume" if agent.pending:
+                self._asks = True
+                self._ask()
+            case "resume":
+                self._start(lambda: agent.resume(wait_for_approval=True))
+            case "fail" if question and question.needs == "result":
+                self._decide(question, ToolOutput(rest or "It failed.", is_error=True))
+            case _:
+                raise ConfigError(f"/{name} is no command that can be used like this: see /help")
+
+    # Messages and runs
+
+    def _send(self, text: str) -> None:
+        async def run() -> Result[Any]:
+            with refusing_input(self._agent):
+                return await self._agent.run(text, files=self._files, wait_for_approval=True)
+
+        if self._job is None:
+            self._start(run, text)
+        elif self._steerable and not self._stopping and self._agent.phase != "idle":
+            with refusing_input(self._agent):
+                self._agent.steer(text)
+        else:
+            self._held.append(text)
+
+    def _start(self, work: Callable[[], Awaitable[object]], prompt: str = "") -> None:
+        async def job() -> None:
+            try:
+                with self._reporting(prompt):
+                    try:
+                        result = await work()
+                    except RunError as error:
+                        result = error.result
+                    if isinstance(result, Result):
+                        self._files = [] if prompt else self._files
+                        self._display.finish(result)
+                        self._give_back(result.unsent)
+            except asyncio.CancelledError:
+                self._give_back([prompt])
+
+        self._asks, self._stopping = True, False
+        self._job = asyncio.create_task(job())
+        self._job.add_done_callback(self._ended)
+
+    def _ended(self, job: "asyncio.Task[None]") -> None:
+        self._job, self._steerable = None, False
+        if self._leaving:
+            return
+        if not job.cancelled() and (error := job.exception()):
+            self._screen.note(Note(f"error: {error!r}", "red"))
+        self._ask()
+        if self._question:  # A new run would cancel the call that waits.
+            held, self._held = self._held, []
+            self._give_back(held)
+        self._send_held()
+        self._screen.refresh()
+
+    def _send_held(self) -> None:
+        held, self._held = self._held, []
+        for text in held:
+            with self._reporting(text):
+                self._send(text)
+
+    def _see(self, _: str, event: events.Event) -> None:
+        loop = asyncio.get_running_loop()
+        if isinstance(event, events.AgentStart):
+            self._steerable = True
+            loop.call_soon(self._send_held)
+        elif self._question or isinstance(event, events.ToolApprovalRequest):
+            loop.call_soon(self._ask)
+
+    def _give_back(self, texts: Sequence[str]) -> None:
+        """Put what the agent did not take back into the input line."""
+        if not any(texts):
+            return
+        if self._question:
+            self._interrupted_draft = "\n".join(filter(None, [*texts, self._interrupted_draft]))
+        else:
+            self._screen.draft = "\n".join(filter(None, [*texts, self._screen.draft]))
+
+    @contextlib.contextmanager
+    def _reporting(self, text: str) -> Iterator[None]:
+        """A mistake is shown, and its `text` comes back to be corrected."""
+        try:
+            yield
+        except (RhoError, OSError) as error:
+            self._screen.note(Note(f"error: {error}", "red"))
+            if self._editing:
+                self._screen.draft = text
+            elif not text.startswith("/"):
+                self._give_back([text])
+
+    # Calls that wait
+
+    def _ask(self) -> None:
+        """Put the first question that can be answered now, or take away one that no longer can."""
+        call = self._next_question()
+        if self._leaving or (call and call.id) == (self._question and self._question.id):
+            return
+        if self._question is None:
+            self._interrupted_draft = self._screen.draft
+        self._question, self._editing = call, False
+        self._screen.draft = "" if call else self._interrupted_draft
+        if call and call.needs == "approval" and self._options.yes and self._agent.phase != "idle":
+            with self._reporting(""):
+                self._decide(call, Approve())
+        elif call:
+            self._screen.note(*_approval.question(call, self._options))
+        self._screen.refresh()
+
+    def _next_question(self) -> PendingCall | None:
+        if self._agent.phase == "idle":
+            return next(iter(self._agent.pending), None) if self._asks and not self._job else None
+        # A result is asked for once the run has paused for it.
+        return next((call for call in self._agent.pending if call.needs == "approval"), None)
+
+    def _answer(self, call: PendingCall, text: str) -> None:
+        if call.needs == "result":
+            self._decide(call, ToolOutput(text))
+        elif self._editing:
+            self._decide(call, Approve(_arguments_in(text), by=_user()))
+        elif text.strip().lower() in ("e", "edit"):
+            shown = json.dumps(call.arguments, ensure_ascii=False)
+            self._editing = True
+            self._screen.draft = shown if safe(shown) == shown else json.dumps(call.arguments)
+        elif (verdict := _approval.verdict(text)) is True:
+            self._decide(call, Approve(by=_user()))
+        else:
+            self._decide(call, Deny(verdict, by=_user()))
+
+    def _decide(self, call: PendingCall, answer: Approve | Deny | ToolOutput) -> None:
+        if self._agent.phase == "idle":
+            self._start(lambda: self._agent.resume({call.id: answer}, wait_for_approval=True))
+        elif isinstance(answer, Approve):
+            self._agent.approve(call.id, answer.arguments, answer.by)
+        elif isinstance(answer, Deny):
+            self._agent.deny(call.id, answer.reason, answer.by)
+        self._ask()
+
+
+def _arguments_in(text: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"the arguments are not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise ConfigError("the arguments must be a JSON object")
+    return arguments
+
+
+def _user() -> str | None:
+    """Who is recorded as having decided."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError, ImportError):  # As in a container whose user has no name.
+        return None

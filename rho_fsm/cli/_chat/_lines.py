@@ -1,0 +1,25 @@
+"""Prompts from standard input, one on each line."""
+
+import io
+import sys
+
+import click
+
+from rho_fsm._threads import in_thread
+
+
+async def next_prompt() -> str | None:
+    """The next line that is not blank, or None at the end of the input."""
+    if sys.stdin is None:
+        return None
+    # The raw stream has no lock for a thread to hold when Ctrl-C leaves it behind.
+    buffer = sys.stdin.buffer
+    source = buffer.raw if isinstance(buffer, io.BufferedReader) else buffer
+    while line := await in_thread(source.readline):
+        try:
+            text: str = line.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise click.UsageError("a line of standard input is not UTF-8 text") from None
+        if text.strip():
+            return text.rstrip("\r\n")
+    return None

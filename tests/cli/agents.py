@@ -1,0 +1,80 @@
+"""Users' own agents, for `--agent`. Their model does what the prompt says."""
+
+import json
+
+from docs.examples import refunds
+from rho_fsm import Agent, Policy, external_tool, rules, tool
+from rho_fsm.messages import Usage
+from rho_fsm.model import ProviderError
+from rho_fsm.testing import ScriptedProvider, call
+
+HOSTILE = "\x1b]0;title\x07\x9b2J\u202e"
+SIGN = external_tool("sign", "Have it signed.", {"type": "object"})
+
+
+def obedient(request):
+    """`call NAME JSON` calls a tool. Anything else is repeated back."""
+    last = request.messages[-1]
+    word, _, rest = last.text.partition(" ")
+    if last.role != "user":
+        return f"Result: {last.text}"
+    if word == "call":
+        name, _, arguments = rest.partition(" ")
+        return [call(name, **json.loads(arguments or "{}")), Usage(100, 10, cost=0.25)]
+    if word == "slowly":
+        return ["Thinking it over.", float(rest), " Finished."]
+    if word == "hostile":
+        return [f"{HOSTILE} &#x202e; [a](http://b/{HOSTILE})", call("noisy")]
+    if word == "overload":
+        return ["Half a", ProviderError("overloaded", kind="transient")]
+    return f"You said **{last.text}** in message {len(request.messages)}."
+
+
+@tool(needs_approval=True)
+def write(amount: int) -> str:
+    """It has the name of one of ours."""
+    return f"wrote {amount}"
+
+
+def noisy() -> str:
+    """Prints."""
+    print("a tool's print")
+    return HOSTILE
+
+
+def make(tools=None, **settings):
+    clerk = Agent("m", provider=ScriptedProvider(default=obedient), tools=[write])
+    ours = [write, noisy, SIGN, clerk.as_tool("clerk", "Ask the clerk.", nested=True)]
+    settings.setdefault("policy", Policy(max_retries=1, retry_base=0))
+    provider = ScriptedProvider(default=obedient)
+    return Agent("m", provider=provider, tools=tools or ours, system="Be mine.", **settings)
+
+
+def capped():
+    return make(policy=Policy(max_tokens=50))
+
+
+def typed():
+    return make(output=list[int])
+
+
+def stored():
+    return make(session="own.jsonl")
+
+
+def asking():
+    return make(rules=[rules.at_most(0, "noisy", otherwise="ask", name="Keep quiet")])
+
+
+def no_secrets(text):
+    if "secret" in text:
+        raise ValueError("it holds a secret")
+    return text
+
+
+def guarded():
+    return make(check_input=no_secrets)
+
+
+shop = refunds.make
+NESTED = "call clerk " + json.dumps({"task": 'call write {"amount": 3}'})
