@@ -1,10 +1,11 @@
 """What became of each tool call, gathered from the records that tell of it."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from attrs import define, frozen
 
 from rho_fsm import events
+from rho_fsm._traces.nested import carried_by
 from rho_fsm._traces.record import LATEST, Record, is_recovery
 from rho_fsm._traces.session_events import APPROVAL, APPROVAL_REQUEST
 from rho_fsm.entries import MessageEntry
@@ -20,6 +21,7 @@ Status: TypeAlias = Literal[
     "not run",
     "refused",
     "denied",
+    "answered",  # A nested agent's call, whose outcome only that agent's events tell.
 ]
 # For these outcomes, the start of the core's text is all that every trace and session holds.
 _DENIED = "The user denied this call"
@@ -39,7 +41,8 @@ class Decision:
 @define(eq=False)
 class Call:
     """It is `not started`, `waiting` for a person or a result, or started and so `unfinished`,
-    until its end gives it one of the other statuses.
+    until its end gives it one of the other statuses. A call that runs a nested agent is also
+    `waiting` while a call of that agent waits.
     """
 
     id: str
@@ -53,10 +56,19 @@ class Call:
     started_at: float | None = None
     end: events.ToolExecutionEnd | None = None
     duration_ms: float | None = None
+    waits_inside: bool = False  # Whether a call of its nested agent has waited.
+    parent: "Call | None" = None  # For a nested agent's call that waited: the call that it is in.
 
     @property
     def edited(self) -> bool:
         return self.decision is not None and self.arguments != self.proposed
+
+    @property
+    def waits_for(self) -> str:
+        """In words, for a call that is `waiting`."""
+        if self.waits_inside:
+            return "its sub-agent"
+        return "a result" if self.needs == "result" else "approval"
 
     @property
     def verdict(self) -> str | None:
@@ -76,13 +88,15 @@ class Batch:
 
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}
+        self.nested: dict[str, Call] = {}  # The calls of nested agents that have waited.
         self.recovering = False  # Whether the latest reply is such an announcement.
 
     def see(self, record: Record) -> Call | None:
         """Take in a record, and return the call that it is about, if there is one."""
         event: Any = record.event
         if (data := record.custom(APPROVAL_REQUEST)) is not None:
-            call = self._find(str(data.get("toolCallId")))
+            arguments = data["arguments"] if isinstance(data.get("arguments"), dict) else None
+            call = self._find(str(data.get("toolCallId")), _text(data, "name") or "", arguments)
             call.rule = _text(data, "rule")
             return self._wait(call, _text(data, "needs") or "approval")
         if (data := record.custom(APPROVAL)) is not None:
@@ -94,6 +108,7 @@ class Batch:
                 self.recovering = is_recovery(reply)
             case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
                 known, self.calls = self.calls if self.recovering else {}, {}
+                self.nested = self.nested if self.recovering else {}
                 for new in () if reply.failed else reply.calls:
                     fresh = Call(new.id, new.name, new.arguments, new.arguments)
                     self.calls[new.id] = known.get(new.id, fresh)
@@ -104,6 +119,7 @@ class Batch:
             case events.ToolExecutionStart():
                 return self._start(self._find(event.id, event.name, event.arguments), record)
             case events.ToolExecutionUpdate():
+                self._see_inside(record)
                 return self._find(event.id, event.name)
             case events.ToolExecutionEnd():
                 return self._end(self._find(event.id, event.name), event, record)
@@ -114,13 +130,34 @@ class Batch:
 
     def _find(self, call_id: str, name: str = "", arguments: dict[str, Any] | None = None) -> Call:
         """A trace that is wrong, or lacks its start, can tell of a call that no reply made."""
-        if call_id not in self.calls:
-            self.calls[call_id] = Call(call_id, name, arguments or {}, arguments or {})
-        return self.calls[call_id]
+        if known := self.calls.get(call_id) or self.nested.get(call_id):
+            return known
+        around = self.calls.values() if "/" in call_id else ()
+        parent = next((each for each in around if call_id.startswith(f"{each.id}/")), None)
+        call = Call(call_id, name, arguments or {}, arguments or {}, parent=parent)
+        (self.nested if parent else self.calls)[call_id] = call
+        return call
+
+    def _see_inside(self, record: Record) -> None:
+        """A nested agent's call has had its answer once it starts."""
+        if not self.nested:
+            return
+        path, inner = [], cast(Record | None, record)
+        while inner and isinstance(inner.event, events.ToolExecutionUpdate):
+            path.append(inner.event.id)
+            inner = carried_by(inner)
+        if inner and isinstance(inner.event, events.ToolExecutionStart):
+            call = self.nested.get("/".join([*path, inner.event.id]))
+            if call and call.parent:
+                call.status, call.parent.status = "answered", "unfinished"
 
     def _wait(self, call: Call, needs: str) -> Call:
         if call.end is None:
+            if (call.needs, needs) == ("approval", "result"):
+                call.decision = call.decision or Decision(True)
             call.status, call.needs = "waiting", needs
+        if call.parent and call.parent.end is None:
+            call.parent.status, call.parent.waits_inside = "waiting", True
         return call
 
     def _decide(self, call: Call, data: dict[str, Any]) -> Call:
@@ -129,8 +166,13 @@ class Batch:
         if isinstance(data.get("arguments"), dict):
             call.arguments = data["arguments"]
         if call.status == "waiting":
-            call.status = "not started"
+            call.status = "answered" if call.parent else "not started"
+        if call.parent and call.parent.end is None and not self._waiting_in(call.parent):
+            call.parent.status = "unfinished"
         return call
+
+    def _waiting_in(self, parent: Call) -> list[Call]:
+        return [c for c in self.nested.values() if c.parent is parent and c.status == "waiting"]
 
     def _start(self, call: Call, record: Record) -> Call:
         assert isinstance(record.event, events.ToolExecutionStart)
@@ -143,7 +185,10 @@ class Batch:
         if call.end is not None:
             return call  # A recovery tells again of the calls that were already done.
         call.end = end
-        if end.duration_ms is not None and 0 <= end.duration_ms < LATEST * 1000:
+        for inner in self._waiting_in(call):  # A result from outside leaves no record of its own.
+            inner.status = "not run" if end.is_error else "answered"
+        ran_here = call.needs != "result"
+        if ran_here and end.duration_ms is not None and 0 <= end.duration_ms < LATEST * 1000:
             call.duration_ms = end.duration_ms
         if record.pi and end.duration_ms is None and record.time and call.started_at:
             call.duration_ms = max(record.time - call.started_at, 0) * 1000

@@ -62,6 +62,7 @@ class Transcript:
         self._parts: list[Line | Call] = []
         self._batch = Batch()
         self._calls: dict[Call, dict[str | None, Transcript]] = {}  # With their sub-agents.
+        self._nested: dict[Call, dict[Call, None]] = {}  # Their sub-agents' calls that waited.
         self._images: dict[Call, list[str]] = {}
         self._streamed: list[str] = []  # The text of a reply that has not ended.
         self._queues: dict[str, list[str]] = {}
@@ -71,7 +72,9 @@ class Transcript:
         self._limits: str | None = None
 
     def children_of(self, call_id: str) -> dict[str | None, "Transcript"]:
-        return self._calls[self._batch.calls[call_id]]
+        return self._calls.setdefault(
+            self._batch.calls.get(call_id) or self._batch.nested[call_id], {}
+        )
 
     def see(self, record: Record) -> None:
         self._limits = self._limits or session_limits(record)
@@ -95,7 +98,9 @@ class Transcript:
 
     def _add_calls(self, calls: Iterable[Call]) -> None:
         for call in calls:
-            if call not in self._calls:
+            if call.parent:
+                self._nested.setdefault(call.parent, {})[call] = None
+            elif call not in self._calls:
                 self._calls[call] = {}
                 self._parts.append(call)
 
@@ -180,16 +185,22 @@ class Transcript:
             yield f"    {excerpt(call.verdict, _MOST_CHARS)}", _NOTE
         if call.edited:
             yield f"    edited to {self._signature(call, call.arguments)}", _NOTE
-        for child in self._calls[call].values():
+        for child in self._calls.get(call, {}).values():
             yield from [(f"      {text}".rstrip(), style) for text, style in child.lines()]
-        if call.status != "denied" or call.verdict == "denied":
+        if not self._calls.get(call):  # A session tells of these only.
+            for inner in self._nested.get(call, ()):
+                yield from [(f"    {text}", style) for text, style in self._call(inner)]
+        if (call.status != "denied" or call.verdict == "denied") and not (
+            call.parent and call.verdict
+        ):
             yield f"    {_outcome(call)}", _STATUS_STYLES.get(call.status, _NOTE)
         if call.end:
             yield from _quoted(self._shortened(call.end.text), _PLAIN, "    ")
         yield from [(f"    {each}", _DIM) for each in self._images.get(call, ())]
 
     def _ending(self) -> Iterator[Line]:
-        for call in self._batch.calls.values():
+        inside = [call for call in self._batch.nested.values() if call.status == "waiting"]
+        for call in [*self._batch.calls.values(), *inside]:
             if call.end is None:
                 named = f"{self._signature(call, call.arguments)}  [{_id(call)}]"
                 yield f"{_outcome(call).capitalize()}: {named}", _NOTE
@@ -233,7 +244,7 @@ def _id(call: Call) -> str:
 def _outcome(call: Call) -> str:
     match call.status:
         case "waiting":
-            return f"waiting for {'a result' if call.needs == 'result' else 'approval'}"
+            return f"waiting for {call.waits_for}"
         case "unfinished":
             return "started, with no result recorded"
         case "refused":

@@ -86,7 +86,7 @@ def describe_outcome(card: Card, call: Call) -> None:
             call.rule
         )
     if call.status == "waiting":
-        facts["Waits for"] = call.needs
+        facts["Waits for"] = call.waits_for if call.waits_inside else call.needs
     card.facts = {name: text for name, text in facts.items() if text} | card.facts
     if call.edited:
         card.show("The model's arguments", exact(b"", call.proposed), "json")

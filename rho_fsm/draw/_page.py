@@ -5,33 +5,48 @@ import hashlib
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from importlib import resources
 from string import Template
 from typing import Any
 
+from rho_fsm._rule_names import as_rules
 from rho_fsm._traces.nested import with_nested
 from rho_fsm._traces.reader import Source, read_trace
 from rho_fsm._traces.record import TORN_LINE
 from rho_fsm._traces.session_events import session_limits
+from rho_fsm.core import Rule
 from rho_fsm.draw._cards import Card
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
+from rho_fsm.draw._rule_states import TRACE_LIMITS, RuleFollower
 from rho_fsm.draw._timeline import Timeline
 from rho_fsm.verify import Checker
 
-_SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "detail", "navigation")
+_SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "rules", "detail", "navigation")
 
 
-def page(source: Source, *, title: str = "trace", partial: bool = False) -> str:
-    """The page's HTML. With `partial`, a trace that ends inside a run or a line is not wrong."""
+def page(
+    source: Source, *, title: str = "trace", partial: bool = False, rules: Iterable[Rule] = ()
+) -> str:
+    """The page's HTML. With `partial`, a trace that ends inside a run or a line is not wrong.
+
+    With `rules`, the page shows where each of them stands at the selected event.
+    """
+    rules = as_rules(rules)
+    followers: defaultdict[str | None, RuleFollower] = defaultdict(lambda: RuleFollower(rules))
     checker = Checker(listed=math.inf)
     timelines: defaultdict[str | None, Timeline] = defaultdict(Timeline)
     callers: dict[str | None, tuple[str | None, int]] = {}  # The parent's session and row.
-    notes = []
+    notes: list[str] = []
     for record in with_nested(read_trace(source, partial=partial)):
         name = record.session_id
         timelines[name].see(record)
         if record.caller is None:  # A parent that stops may not pass on its child's last events.
             checker.see(record)
+            if rules:  # They do not govern a sub-agent's calls.
+                followers[name].see(record)
+            if rules and not record.stored and TRACE_LIMITS not in notes:
+                notes.append(TRACE_LIMITS)
         elif (call := timelines[record.caller[0]].card_of(record.caller[1])) and name:
             callers.setdefault(name, (record.caller[0], call.start))
             call.children.setdefault(name)
@@ -47,8 +62,10 @@ def page(source: Source, *, title: str = "trace", partial: bool = False) -> str:
         "notes": notes,
         "phases": {phase: COLORS[phase] for phase in phases()},
         "edges": edges(),
+        "rules": [(r.name, bool(r.same), r.states[0], 0 in r.may_end_in) for r in rules],
         "sessions": [
             {"id": name, "caller": callers.get(name), "violations": violations[name]}
+            | {"mentions": followers[name].mentions if name in followers else None}
             | _session(timeline)
             for name, timeline in timelines.items()
         ],

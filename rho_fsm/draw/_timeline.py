@@ -58,6 +58,9 @@ class Timeline:
         self._now = None if record.stored else record.time
         phase, _ = self._phases.see(event)
         call = self._batch.see(record)
+        for inner in self._batch.nested.values():  # It has no start here to end its request.
+            if inner.status != "waiting":
+                self._close(inner)
         card = self._follow_call(call, record) if call else self._follow(record)
         if isinstance(event, events.MessageUpdate):  # The page joins these into the reply so far.
             detail, delta = event.delta, str(event.kind)
@@ -147,7 +150,7 @@ class Timeline:
 
     def _follow_call(self, call: Call, record: Record) -> Card | None:
         event, running = record.event, self._open.get(call)
-        if call.status == "waiting" and running is None:
+        if call.status == "waiting" and running is None and not call.waits_inside:
             asks = "approve" if call.needs == "approval" else "result of"
             card = self._start_call("approval", f"{asks} {call.name}?", call, record)
         elif isinstance(event, events.ToolExecutionStart) and call.end is None:

@@ -22,7 +22,7 @@ async def serving(agent, **settings):
 
 
 def results(client, session="root"):
-    return [end.result for end in client.of(wire.ToolExecutionEnd, session)]
+    return [end.output for end in client.of(wire.ToolExecutionEnd, session)]
 
 
 @on_loop
@@ -146,7 +146,7 @@ def test_the_command_serves_an_agent_and_yes_reaches_nested_calls():
         line = Line(child.stdout, child.stdin)
         for text in ("call noisy", agents.NESTED):
             assert line.ask("submit", text=text)["stop_reason"] == "stop"
-        assert "wrote 3" in line.wait(type="tool_execution_end", name="clerk")["result"]
+        assert "wrote 3" in line.wait(type="tool_execution_end", name="clerk")["output"]
         child.stdin.close()
         assert child.wait() == 0
         line.reader.join()

@@ -65,7 +65,7 @@ function cardParts(card) {
 
 function showDetail() {
   const { card, line, type, time } = chosen, parts = card ? cardParts(card) : [];
-  parts.push(...(chosen.delta ? replySoFar() : card?.sections ?? []).map(section));
+  parts.push(...(chosen.delta ? replySoFar() : card?.sections ?? []).map(section), ...ruleParts());
   if (!chosen.delta) {
     const raw = Object.assign(section(["Event", indented(chosen.detail), "text"]), { id: "raw" });
     parts.push(raw);

@@ -19,8 +19,8 @@ const TONES = new Map([
   ["waiting", "open"], ["unfinished", "open"], ["not started", "open"],
 ]);
 
-function readSession({ id, prompt, caller, rows, cards, violations }, number) {
-  const session = { id, prompt, caller, number };
+function readSession({ id, prompt, caller, rows, cards, violations, mentions }, number) {
+  const session = { id, prompt, caller, number, mentions };
   session.cards = cards.map(([kind, label, start, end, status, took, facts, sections, children]) => (
     { kind, label, start, end, status, took, facts, sections, children, tone: TONES.get(status) }
   ));
