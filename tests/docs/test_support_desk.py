@@ -12,10 +12,11 @@ import uuid
 from contextlib import closing
 
 import pytest
+from hypothesis import Phase, given, settings
 
 from docs.examples.support_desk import Resolution, Shop, agent, make_agent, test_desk
 from rho_fsm import Deny, ToolOutput
-from rho_fsm.testing import monitored
+from rho_fsm.testing import monitored, ordeals
 from tests.docs.desk_process import ANSWERS, RECEIPT
 from tests.support.postgres import postgres_url  # noqa: F401
 from tests.support.temporal import ROOT, temporal_address, worker_processes  # noqa: F401
@@ -86,6 +87,19 @@ def test_its_own_proof_passes():
 @pytest.mark.slow
 def test_its_own_ordeal_passes():
     test_desk.test_no_order_is_made_good_twice()
+
+
+@pytest.mark.slow
+def test_without_the_rule_against_paying_twice_its_ordeal_fails(monkeypatch):
+    monkeypatch.setattr(agent, "RULES", [rule for rule in agent.RULES if "once" not in rule.name])
+
+    @settings(deadline=None, max_examples=2000, database=None, phases=[Phase.generate])
+    @given(ordeals(arguments=test_desk.ARGUMENTS, crashes=True))
+    def search(ordeal):
+        test_desk.test_no_order_is_made_good_twice.hypothesis.inner_test(ordeal)
+
+    with pytest.raises(AssertionError, match="made good twice"):
+        search()
 
 
 @pytest.mark.slow

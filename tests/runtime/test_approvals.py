@@ -160,6 +160,15 @@ def test_only_the_calls_that_the_function_picks_wait(desk, paid):
     assert (paid, waiting(result)) == ([("7", 50)], [("b", "approval")])
 
 
+@pytest.mark.parametrize("amount", ["NaN", float("nan"), "1e999", True])
+def test_what_is_no_number_cannot_slip_under_the_limit(watched, amount):
+    @tool(needs_approval=lambda call, context: call.arguments["amount"] > 50)
+    async def pay(amount: float) -> None: ...
+
+    agent, _, _ = watched(call("pay", amount=amount), echo, tools=[pay])
+    assert agent.run_sync("Pay.").text.startswith("Invalid arguments")
+
+
 def _broken(call, context):
     raise KeyError("limit")
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from rho_fsm import Approve, Deny, Policy, ToolContext, ToolOutput, rules
 from rho_fsm.errors import RefusedError
@@ -140,6 +141,48 @@ def test_an_approval_does_not_carry_over_to_a_later_call_with_the_same_id(desk, 
     with pytest.raises(RefusedError):
         desk(child)[0].resume_sync({first.id: True})
     assert paid == [("7", 100)]
+
+
+def test_a_call_of_the_parent_cannot_take_the_id_of_its_childs(watched, paid):
+    tools = [specialist(refunding("c")), refund]
+    agent, _, _ = watched([asking("p"), refunding("p/c", 9000)], tools=tools, deps=paid)
+    assert len({call.id for call in agent.run_sync("Go.").pending}) == 2
+    agent.resume_sync({"p/c": True})
+    assert paid == [("7", 100)]
+
+
+def test_the_call_to_the_child_can_itself_need_approval_which_is_taken_once(desk, paid):
+    child = evolve(specialist(refunding("c")), needs_approval=True)
+    desk(child, asking("p"))[0].run_sync("Go.")
+    assert waiting(desk(child)[0].resume_sync({"p": True})) == [("p/c", "approval")]
+    agent, _, events = desk(child)
+    assert_refused(agent, events, lambda: agent.resume_sync({"p": True}), "already been answered")
+    assert (agent.resume_sync({"p/c": True}).reason, paid) == ("done", [("7", 100)])
+
+
+def test_an_idempotent_child_that_starts_again_after_a_crash_asks_again(watched, paid):
+    settings = {"tools": [evolve(specialist(refunding("c")), idempotent=True)], "default": echo}
+    whole, _, _ = watched(asking("p"), deps=[], **settings)
+    whole.run_sync("Go.")
+    went_on_at = len(whole.entries) + 2  # The decision and the call's second start are stored.
+    whole.resume_sync({"p/c": True})
+    agent, _, _ = watched(session=MemoryStore(whole.entries[:went_on_at]), deps=paid, **settings)
+    for _ in range(2):
+        assert (waiting(agent.resume_sync()), paid) == ([("p/c", "approval")], [])
+    assert agent.resume_sync({"p/c": Approve(LOWER)}).text.endswith("refunded 40")
+
+
+@on_loop
+async def test_a_stream_waits_for_a_childs_approval_and_refuses_wrong_answers(watched, paid):
+    agent, _, _ = watched(asking("p"), "ok", tools=[specialist(refunding("c"))], deps=paid)
+    async for event in agent.stream("Go."):
+        if event.type == "tool_approval_request":
+            with pytest.raises(RefusedError, match="amount"):
+                agent.approve(event.id, {"order": "7", "amount": "lots"})
+            agent.approve(event.id, LOWER)
+            with pytest.raises(RefusedError, match="'p/c'"):
+                agent.approve(event.id)
+    assert paid == [("7", 40)]
 
 
 def test_two_children_wait_side_by_side_and_are_answered_apart(desk, paid):

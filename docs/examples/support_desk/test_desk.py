@@ -26,4 +26,4 @@ def test_no_order_is_made_good_twice(ordeal):
     with closing(Shop()) as shop:
         ordeal.run(lambda provider, session: make_agent(provider, session, shop=shop))
         orders = [order for action, order, _ in shop.ledger() if action in ("refund", "replace")]
-    assert len(orders) == len(set(orders))
+    assert len(orders) == len(set(orders)), "an order was made good twice"
