@@ -10,13 +10,13 @@ from rho_fsm import entries
 from rho_fsm._text import clip, plain
 from rho_fsm.core import _records
 from rho_fsm.core._call_life import Trigger, next_status
+from rho_fsm.core._call_state import Call
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import NOT_RUN, Answer, effective_call, implied_outcome
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._rule_memory import machines_of
 from rho_fsm.core._setup import ToolInfo
-from rho_fsm.core._state import Call
 from rho_fsm.core.effects import CheckCall, RunTool
 from rho_fsm.core.inputs import CallChecked, ToolFinished, ToolSuspended
 from rho_fsm.events import (
@@ -28,6 +28,7 @@ from rho_fsm.events import (
 from rho_fsm.messages import Image, Text, ToolCall, ToolOutput, ToolResultMessage
 
 INTERRUPTED = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
+_WITHHELD = "This call's result came, but was withheld: the run ended before it could be checked."
 _RESOLVED = {
     "happened": "This call was interrupted, but it is known to have taken effect.",
     "not_happened": "This call was interrupted, and it is known not to have taken effect.",
@@ -59,7 +60,8 @@ def checked(draft: Draft, call: Call, answer: CallChecked) -> Call:
     call = moved(call, "pass", needs_approval=call.needs_approval or asks)
     if not call.started_before:
         call = with_received(draft, call, answer.received)
-    return call if call.machines else admit(draft, call)
+    must_be_judged_first = call.machines and call.needs_approval and not call.decision
+    return call if must_be_judged_first else admit(draft, call)
 
 
 def with_received(draft: Draft, call: Call, received: dict[str, Any] | None) -> Call:
@@ -71,7 +73,7 @@ def with_received(draft: Draft, call: Call, received: dict[str, Any] | None) -> 
 
 
 def admit(draft: Draft, call: Call) -> Call:
-    """Go on with a call to which no rule objects."""
+    """Ask for approval if it is needed. The rules judge the call again just before it runs."""
     return ask(draft, call) if call.needs_approval and not call.decision else moved(call, "allow")
 
 
@@ -167,17 +169,23 @@ def finished(draft: Draft, call: Call, answer: ToolFinished) -> Call:
 
 
 def abandoned(draft: Draft, call: Call) -> Call:
+    if given := _given_result(draft, call):
+        return _end(draft, call, "finish", *given)
     ran_for = max(draft.now - call.started_at, 0)
     return _end(draft, call, "finish", ToolOutput(INTERRUPTED, is_error=True), "unknown", ran_for)
 
 
 def never_started(draft: Draft, call: Call) -> Call:
+    if given := _given_result(draft, call):
+        return _end(draft, call, "finish", *given)
     text, outcome = _not_run(call, NOT_RUN)
     return _end(draft, call, "finish", ToolOutput(text, is_error=True), outcome)
 
 
 def refuse(draft: Draft, call: Call, why: str, rule: str | None = None) -> Call:
     _tell_start(draft, call)
+    if given := _given_result(draft, call):
+        return _end(draft, call, "refuse", *given)
     text, outcome = _not_run(call, why)
     details = None if rule is None else {"rule": rule}
     output = ToolOutput(text, is_error=True, details=details)
@@ -192,6 +200,16 @@ def recalled(draft: Draft, call: Call) -> Call:
     details = plain(known.details)
     draft.emit(ToolExecutionEnd(call.call.id, known.name, known.text, known.is_error, details))
     return moved(call, "recall")
+
+
+def _given_result(draft: Draft, call: Call) -> tuple[ToolOutput, CallOutcome] | None:
+    """A result from outside that the run ended too soon to pass through `after_tool_call`."""
+    result = next((each.result for each in call.given if each.call_id == call.call.id), None)
+    if result is None:
+        return None
+    outcome: CallOutcome = "not_happened" if result.is_error else "happened"
+    withheld = ToolOutput(_WITHHELD, is_error=True)
+    return withheld if draft.setup.changes_results else result, outcome
 
 
 def _not_run(call: Call, why: str) -> tuple[str, CallOutcome]:

@@ -84,9 +84,13 @@ def why_not_on_resume(state: State, decisions: Sequence[Decision]) -> str | None
 
 
 def answer_live(draft: Draft, decision: Decision) -> None:
-    call = next(c for c in draft.turn.calls if any(r.id == decision.call_id for r in c.unanswered))
+    index, call = next(
+        (at, c)
+        for at, c in enumerate(draft.turn.calls)
+        if any(r.id == decision.call_id for r in c.unanswered)
+    )
     store(draft, decision)
-    _batch.replace(draft, call, _calls.decided(draft, call, decision))
+    _batch.replace(draft, index, _calls.decided(draft, call, decision))
 
 
 def store(draft: Draft, decision: Decision) -> None:
@@ -119,6 +123,8 @@ def _answered_before(open: OpenCalls, decision: Decision, others_wait: bool) -> 
     call_id = decision.call_id
     earlier = open.decisions.get(call_id)
     if earlier is None and not open.is_answered(call_id):
+        if call_id in open.suspended:
+            return f"the call {call_id!r} has started: answer its nested agent's calls instead"
         edits_too_late = decision.arguments is not None and call_id in open.started
         return (
             f"the call {call_id!r} has started, so it cannot be edited" if edits_too_late else None
