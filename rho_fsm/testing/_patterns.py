@@ -49,7 +49,7 @@ def _admits(kind: Any, value: Any, character: str) -> bool:
     match str(kind):
         case "IN":
             negated = str(value[0][0]) == "NEGATE"
-            return negated != any(_admits(*member, character) for member in value[negated:])
+            return negated != any(_admits(k, v, character) for k, v in value[negated:])
         case "LITERAL":
             return character == chr(value)
         case "NOT_LITERAL":

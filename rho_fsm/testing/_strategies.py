@@ -11,7 +11,7 @@ from rho_fsm.testing._model import Fault
 from rho_fsm.testing._ordeal import Ordeal
 from rho_fsm.testing._process import AtTool, AtWrite
 from rho_fsm.testing._streams import GivenTools, Pick, Stream, StreamTools
-from rho_fsm.testing._user import Action
+from rho_fsm.testing._user import Action, PlannedAnswer
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _FAULT = st.tuples(st.sampled_from(get_args(Fault)), st.integers(0, 3))
 _ACTION = st.tuples(
     st.integers(0, 30), st.sampled_from(get_args(Action)), st.sampled_from([None, 0, 0.5])
 )
-_ANSWER = st.tuples(
+_ANSWER: st.SearchStrategy[PlannedAnswer] = st.tuples(
     st.sampled_from(["approve", "approve", "approve", "deny", "edit", "edit", "ignore"]),
     st.sampled_from(["now", "later"]),
     st.integers(0, 2),

@@ -228,7 +228,7 @@ class Stream:
 
     def _command(self) -> inputs.Command:
         """A person who leaves a question unanswered most often just walks away."""
-        leaves = core.pending_calls(self._stepper.state) and self._pick([True, False])
+        leaves = bool(core.pending_calls(self._stepper.state)) and self._pick([True, False])
         return inputs.Pause() if leaves else self._world.command()
 
     def _user_interferes(self) -> bool:

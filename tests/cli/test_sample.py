@@ -56,3 +56,11 @@ def test_the_same_seed_gives_the_same_bytes_in_a_process_without_hypothesis():
 def test_a_wrong_option_is_named(arguments, complaint):
     result = CliRunner().invoke(main, ["sample", *arguments])
     assert result.exit_code == 2 and complaint in result.output
+
+
+def test_ag_ui_streams_have_a_thread_each_and_every_run_ends():
+    pytest.importorskip("rho_fsm.web", exc_type=ImportError)
+    lines = lines_of(sample("--count", "20", "--format", "ag-ui"))
+    starts = [line for line in lines if line["type"] == "RUN_STARTED"]
+    assert len({line["threadId"] for line in starts}) == 20
+    assert len(starts) == sum(line["type"] in ("RUN_FINISHED", "RUN_ERROR") for line in lines)

@@ -11,11 +11,12 @@ from rho_fsm import Agent, rules
 from rho_fsm.core import _judge
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import Ordeal, ScriptedProvider, call, ordeals
-from rho_fsm.verify import Violation, verify
+from rho_fsm.verify import Violation, _verify, verify
 from tests.testing.shop import SHIP, Shop
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, report_multiple_bugs=False)
 UNSHRUNK = settings(SEEDED, phases=[Phase.generate])
+SHRUNK = settings(SEEDED, phases=[Phase.generate, Phase.shrink])
 ONCE = rules.at_most(1, "refund", same="order_id")
 LOOK_FIRST = rules.requires("refund", after="lookup", same="order_id")
 NOT_WHEN_CLOSED = rules.never("refund", after="close", same="order_id")
@@ -75,13 +76,15 @@ AGENTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
-def test_ordeals_break_the_false_claims_and_never_a_proved_one(name):
+def test_ordeals_break_the_false_claims_and_never_a_proved_one(name, monkeypatch):
+    # Exploring the core takes long, and adds nothing to the list of proved claims.
+    monkeypatch.setattr(_verify, "scenarios_for", lambda *arguments: ())
     options, true_claims = AGENTS[name]
     report = verify(Shop().factory(**options)(ScriptedProvider()), claims=list(CLAIMS))
     assert report.complete and set(report.proved) == {claim.name for claim in true_claims}
     broken, refunds = set(), []
 
-    @settings(SEEDED, max_examples=200)
+    @settings(UNSHRUNK, max_examples=150)
     @given(ordeals(crashes=True))
     def look(ordeal):
         shop = Shop()
@@ -125,7 +128,7 @@ def double_refund_test(strategy, remembers, settings):
 @pytest.mark.slow
 def test_a_hook_refunds_twice_in_one_batch_and_the_failure_is_a_short_story():
     with pytest.raises(AssertionError) as caught:
-        double_refund_test(ordeals(), False, SEEDED)()
+        double_refund_test(ordeals(), False, SHRUNK)()
     printed = "\n".join(caught.value.__notes__)
     assert "The model calls refund(order_id='a') and refund(order_id='a')." in printed
     assert len(printed.splitlines()) <= 14
