@@ -12,11 +12,10 @@ import uuid
 from contextlib import closing
 
 import pytest
-from hypothesis import Phase, given, settings
 
 from docs.examples.support_desk import Resolution, Shop, agent, make_agent, test_desk
 from rho_fsm import Deny, ToolOutput
-from rho_fsm.testing import monitored, ordeals
+from rho_fsm.testing import Ordeal, monitored
 from tests.docs.desk_process import ANSWERS, RECEIPT
 from tests.support.postgres import postgres_url  # noqa: F401
 from tests.support.temporal import ROOT, temporal_address, worker_processes  # noqa: F401
@@ -85,21 +84,15 @@ def test_its_own_proof_passes():
 
 
 @pytest.mark.slow
-def test_its_own_ordeal_passes():
-    test_desk.test_no_order_is_made_good_twice()
+def test_its_own_ordeals_pass():
+    test_desk.test_a_model_that_makes_up_its_calls()
+    test_desk.test_a_model_that_keeps_trying_to_pay()
 
 
-@pytest.mark.slow
 def test_without_the_rule_against_paying_twice_its_ordeal_fails(monkeypatch):
     monkeypatch.setattr(agent, "RULES", [rule for rule in agent.RULES if "once" not in rule.name])
-
-    @settings(deadline=None, max_examples=2000, database=None, phases=[Phase.generate])
-    @given(ordeals(arguments=test_desk.ARGUMENTS, crashes=True))
-    def search(ordeal):
-        test_desk.test_no_order_is_made_good_twice.hypothesis.inner_test(ordeal)
-
     with pytest.raises(AssertionError, match="made good twice"):
-        search()
+        test_desk.assert_no_order_is_made_good_twice(Ordeal(crashes=[]), test_desk.GREEDY)
 
 
 @pytest.mark.slow
