@@ -1,0 +1,66 @@
+"""Agents behind a web page: AG-UI and the AI SDK's `useChat`. The applications need the `web`
+extra, and the translations do not.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from rho_fsm.errors import MissingExtraError
+from rho_fsm.web._ag_ui_screen import to_ag_ui
+from rho_fsm.web._vercel_screen import SdkVersion, checked_version, to_vercel
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+    from starlette.types import ASGIApp
+
+    from rho_fsm.core import PendingCall
+    from rho_fsm.runtime import Agent
+
+    _MakeAgent = Callable[[Request, str], Agent[Any] | Awaitable[Agent[Any]]]
+
+__all__ = ["ag_ui", "to_ag_ui", "to_vercel", "vercel"]
+
+
+class _Options(TypedDict, total=False):
+    may_answer: "Callable[[Request, PendingCall], bool | str | Awaitable[bool | str]] | None"
+    client_tools: bool
+    max_body_bytes: int
+    keep_alive: float
+
+
+_DEFAULTS: _Options = {
+    "may_answer": None,
+    "client_tools": True,
+    "max_body_bytes": 16 * 2**20,  # Clients post the whole conversation, with its attachments.
+    "keep_alive": 15.0,  # Seconds. Proxies commonly drop a response that is silent for 60.
+}
+
+
+def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
+    """An ASGI application for CopilotKit and `@ag-ui/client`, which answers a POST at its root.
+
+    `make_agent(request, thread_id)` returns the agent on that thread's session. The id is the
+    client's own text, so never use it as a path.
+    """
+    try:
+        from rho_fsm.web._ag_ui_request import AgUiRequest
+        from rho_fsm.web._app import Endpoint
+    except ImportError as error:
+        raise MissingExtraError("web") from error
+    settings = _DEFAULTS | options
+    return Endpoint(read_request=AgUiRequest, make_agent=make_agent, **settings).as_app()
+
+
+def vercel(
+    make_agent: "_MakeAgent", *, sdk_version: SdkVersion = 7, **options: Unpack[_Options]
+) -> "ASGIApp":
+    """`ag_ui`, for the AI SDK's `useChat`. `sdk_version` is the major version of `ai`."""
+    try:
+        from rho_fsm.web._app import Endpoint
+        from rho_fsm.web._vercel_request import VercelRequest
+    except ImportError as error:
+        raise MissingExtraError("web") from error
+    read_request = partial(VercelRequest, sdk_version=checked_version(sdk_version))
+    settings = _DEFAULTS | options
+    return Endpoint(read_request=read_request, make_agent=make_agent, **settings).as_app()

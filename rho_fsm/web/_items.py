@@ -1,0 +1,91 @@
+"""What a web page shows of a conversation, and the changes that a protocol has to put into words."""
+
+from typing import Any, Literal, TypeAlias
+
+from attrs import define, field
+
+from rho_fsm.events import EndReason
+
+Json: TypeAlias = dict[str, Any]
+TextKind: TypeAlias = Literal["text", "thinking"]
+
+
+@define(eq=False)
+class Prompt:
+    id: str
+    text: str
+
+
+@define(eq=False)
+class Reply:
+    id: str
+    caller: "Call | None"  # The call whose sub-agent wrote it.
+    pieces: dict[TextKind, list[str]] = field(factory=lambda: {"thinking": [], "text": []})
+    calls: "list[Call]" = field(factory=list)
+
+    def joined(self, kind: TextKind) -> str:
+        return "".join(self.pieces[kind])
+
+
+@define(frozen=True)
+class Outcome:
+    text: str  # Fit for the user: see `_errors.for_the_user`.
+    is_error: bool
+    denied: bool = False
+    rule: str | None = None
+    duration_ms: int | None = None
+
+
+@define(eq=False)
+class Call:
+    """Its arguments may stream in `pieces` before they are known. After that it may wait, which
+    `needs` says, and last it gets its `outcome`.
+    """
+
+    # The page's name for it. That is the session's `call_id`, unless its arguments were streamed:
+    # a call has no id until its reply is whole, so the page then knows it by its place.
+    id: str
+    name: str
+    reply: Reply
+    call_id: str = ""
+    arguments: Json = field(factory=dict)
+    pieces: list[str] = field(factory=list)
+    needs: str | None = None  # "approval" or "result".
+    outcome: Outcome | None = None
+
+
+class Screen:
+    """A protocol overrides these methods, and adds its events to `out`. This one shows nothing."""
+
+    def __init__(self) -> None:
+        self.out: list[Json] = []
+
+    def take(self) -> list[Json]:
+        taken, self.out = self.out, []
+        return taken
+
+    def run_started(self) -> None: ...
+
+    def prompted(self, prompt: Prompt, opens_run: bool) -> None: ...
+
+    def text_added(self, reply: Reply, kind: TextKind, delta: str) -> None: ...
+
+    def arguments_added(self, call: Call, delta: str) -> None: ...
+
+    def reply_ended(self, reply: Reply) -> None: ...
+
+    def reply_discarded(self, reply: Reply) -> None: ...
+
+    def call_waits(self, call: Call) -> None: ...
+
+    def call_edited(self, call: Call) -> None: ...
+
+    def call_progressed(self, call: Call, progress: Any) -> None: ...
+
+    def call_ended(self, call: Call) -> None: ...
+
+    def subagent_started(self, call: Call) -> None: ...
+
+    def subagent_ended(self, call: Call, reason: EndReason) -> None: ...
+
+    def run_ended(self, reason: EndReason) -> None: ...

@@ -1,0 +1,64 @@
+"""The entry that a session keeps of a request, by which any process knows a repeat of it.
+
+It is written together with the run's first entries, so a request that is refused leaves none. Its
+parent is where the conversation goes on from, so it is also what starts a new branch.
+"""
+
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeGuard
+
+from rho_fsm.entries import QUEUED, CustomEntry, Entry, MessageEntry
+
+_RECEIPT = "rho.web_request"
+
+
+def new_receipt(
+    parent_id: str | None, message_id: str, request_id: str | None, brings_message: bool
+) -> CustomEntry:
+    data = {"messageId": message_id, "requestId": request_id, "bringsMessage": brings_message}
+    now = time.time_ns() // 1_000_000
+    return CustomEntry(f"web-{uuid.uuid4().hex[:16]}", parent_id, now, _RECEIPT, data)
+
+
+def is_receipt(entry: Entry) -> TypeGuard[CustomEntry]:
+    is_ours = isinstance(entry, CustomEntry) and entry.custom_type == _RECEIPT
+    return is_ours and isinstance(getattr(entry, "data", None), dict)
+
+
+def was_received(log: Iterable[Entry], message_id: str, request_id: str | None) -> bool:
+    records: Iterable[dict[str, Any]] = (entry.data for entry in log if is_receipt(entry))
+    return request_id is not None and any(
+        (data.get("messageId"), data.get("requestId")) == (message_id, request_id)
+        for data in records
+    )
+
+
+def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
+    """For the entry of each user's message, the id that the page knows it by.
+
+    A message that is queued behind pending calls is listed under its queue record as well. A
+    receipt whose run was stopped before it stored the message stands for nothing.
+    """
+    ids: dict[str, str] = {}
+    queued: list[str] = []
+    announced = None
+    for entry in entries:
+        if is_receipt(entry):
+            announced = str(entry.data.get("messageId")) if entry.data.get("bringsMessage") else None
+        elif isinstance(entry, MessageEntry) and entry.message.role == "user":
+            if queued:
+                ids[entry.id] = queued.pop(0)
+            else:
+                ids[entry.id], announced = announced or entry.id, None
+        elif announced and _queues_a_prompt(entry):
+            queued.append(announced)
+            ids[entry.id], announced = announced, None
+    return ids
+
+
+def _queues_a_prompt(entry: Entry) -> bool:
+    if not isinstance(entry, CustomEntry) or entry.custom_type != QUEUED:
+        return False
+    return isinstance(entry.data, dict) and entry.data.get("queue") == "prompt"

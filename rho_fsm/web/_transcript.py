@@ -1,0 +1,303 @@
+"""Following an agent's events, and its sub-agents', as the things that a page shows."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from attrs import define, field
+
+from rho_fsm import core, events
+from rho_fsm._traces.nested import carried_by
+from rho_fsm._traces.record import Record, is_recovery
+from rho_fsm._traces.summary import attachments
+from rho_fsm.entries import APPROVAL, TOOL_RESULT, CustomEntry, Entry, MessageEntry
+from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
+from rho_fsm.web._errors import for_the_user
+from rho_fsm.web._items import Call, Json, Outcome, Prompt, Reply, Screen, TextKind
+from rho_fsm.web._receipts import is_receipt, message_ids
+
+_OUTPUT_TOOL = "final_result"
+_DENIED = "The user denied this call"
+_EDIT_NOTE = re.compile(r"\A\[The user changed this call's arguments to .*\.\]\n")
+
+
+@define(eq=False)
+class _Agent:
+    """The agent itself, or the sub-agent of the call `caller`."""
+
+    caller: Call | None = None
+    running: bool = False
+    # The entry that the next reply follows. A reply's own id is not known while it streams, so a
+    # page knows it by this one, which the log gives again when the page is reloaded.
+    latest_entry: str | None = None
+    reply: Reply | None = None  # The one that is streaming.
+    recovering: bool = False
+    calls: dict[str, Call] = field(factory=dict)  # Of the latest reply.
+    children: "dict[str, _Agent]" = field(factory=dict)  # By the id of their call.
+
+
+class Transcript:
+    """The conversation so far. It tells `screen` of each change as it makes it.
+
+    A reply joins `items` at its first delta, and leaves again if it is discarded. A sub-agent's
+    events may stop anywhere, so whatever it has open is closed when its call or the run ends.
+    """
+
+    def __init__(
+        self, *, ids_by_place: bool = False, read_result: Callable[[Json], Any] = lambda x: x
+    ) -> None:
+        self.screen = Screen()
+        self.items: list[Prompt | Reply] = []
+        self.next_prompt_id: str | None = None  # The page's own id for the message that it sent.
+        self._ids_by_place, self._read_result = ids_by_place, read_result
+        self._root = _Agent()
+        self._has_replied = False  # In this run.
+
+    @property
+    def open_calls(self) -> list[Call]:
+        """The calls of the latest reply and of its sub-agents' latest, ended or not."""
+        agents = [self._root]
+        for agent in agents:
+            agents += agent.children.values()
+        return [call for agent in agents for call in agent.calls.values()]
+
+    @property
+    def waiting(self) -> list[Call]:
+        return [call for call in self.open_calls if call.needs]
+
+    @property
+    def result(self) -> Any:
+        """The typed result, if the latest reply gave one that was accepted."""
+        for call in self._root.calls.values():
+            if call.name == _OUTPUT_TOOL and call.outcome and not call.outcome.is_error:
+                return self._read_result(call.arguments)
+        return None
+
+    def translate(self, stream: Iterable[events.Event]) -> list[Json]:
+        for event in stream:
+            self._see(self._root, event)
+        return self.screen.take()
+
+    def restore(self, log: Sequence[Entry]) -> None:
+        """Take in a session's last branch. Do this before `screen` is set."""
+        self._restore(self._root, core.branch(log))
+
+    def wait_for(self, pending: Iterable[core.PendingCall]) -> None:
+        """Note which of the restored calls wait."""
+        needs = {call.id: call.needs for call in pending}
+        for call in self.open_calls:
+            call.needs = needs.get(call.call_id)
+
+    def _restore(self, agent: _Agent, branch: list[Entry]) -> None:
+        ids = message_ids(branch)
+        for entry in branch:
+            if is_receipt(entry):
+                agent.latest_entry = entry.id
+            elif isinstance(entry, MessageEntry):
+                self.next_prompt_id = ids.get(entry.id)
+                self._see(agent, events.MessageEnd(entry))
+                if isinstance(entry.message, ToolResultMessage):
+                    self._restore_result(agent, entry.message)
+            elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
+                self._restore_edit(agent, entry.data if isinstance(entry.data, dict) else {})
+        self.next_prompt_id = None
+        if any(isinstance(e, CustomEntry) and e.custom_type == TOOL_RESULT for e in branch):
+            open = core.outline_of(branch).open
+            for answer in open.answers if open else ():
+                self._restore_result(agent, answer.message)
+        for call_id, call in agent.calls.items():
+            if call.outcome is None and (child_log := core.child_log(branch, call_id)):
+                self._restore(agent.children.setdefault(call_id, _Agent(call)), child_log)
+
+    def _restore_result(self, agent: _Agent, result: ToolResultMessage) -> None:
+        text = _EDIT_NOTE.sub("", result.text)
+        end = events.ToolExecutionEnd(
+            result.call_id, result.name, text, result.is_error, result.details
+        )
+        self._see(agent, end)
+
+    def _restore_edit(self, agent: _Agent, record: Json) -> None:
+        call, edited = agent.calls.get(str(record.get("toolCallId"))), record.get("arguments")
+        if call and isinstance(edited, dict):
+            call.arguments = edited
+
+    def _see(self, agent: _Agent, event: events.Event) -> None:
+        match event:
+            case events.MessageUpdate(kind, delta):
+                self._add_text(self._streaming(agent), kind, delta)
+            case events.ToolCallUpdate():
+                self._add_arguments(self._streaming(agent), event)
+            case events.MessageStart(MessageEntry(message=AssistantMessage() as reply) as entry):
+                agent.recovering = is_recovery(reply)
+                agent.latest_entry = agent.latest_entry or entry.parent_id
+            case events.MessageEnd(MessageEntry() as entry):
+                self._end_message(agent, entry)
+            case events.Retry() | events.CompactionStart():
+                self._discard(agent)
+            case events.ToolApprovalRequest():
+                self._wait(agent, event, "approval")
+            case events.ToolResultRequest():
+                self._wait(agent, event, "result")
+            case events.ToolExecutionStart() if call := agent.calls.get(event.id):
+                call.needs = None
+                self._edit(call, event.arguments)
+            case events.ToolExecutionUpdate() if call := agent.calls.get(event.id):
+                self._progress(agent, call, event)
+            case events.ToolExecutionEnd() if call := agent.calls.get(event.id):
+                self._end_call(agent, call, event)
+            case events.AgentStart() if agent.caller is None:
+                agent.running, self._has_replied = True, False
+                self.screen.run_started()
+            case events.AgentEnd(reason):
+                self._end_run(agent, reason)
+
+    # Messages
+
+    def _streaming(self, agent: _Agent) -> Reply:
+        if agent.reply is None:
+            prefix = f"{agent.caller.id}/" if agent.caller else ""
+            agent.reply = Reply(f"{prefix}reply-{agent.latest_entry or 0}", agent.caller)
+            self.items.append(agent.reply)
+            self._has_replied = True
+        return agent.reply
+
+    def _add_text(self, reply: Reply, kind: TextKind, delta: str) -> None:
+        if delta:
+            reply.pieces[kind].append(delta)
+            self.screen.text_added(reply, kind, delta)
+
+    def _add_arguments(self, reply: Reply, update: events.ToolCallUpdate) -> None:
+        if update.index == len(reply.calls):
+            reply.calls.append(Call(f"{reply.id}-call-{update.index}", update.name, reply))
+        if update.delta and 0 <= update.index < len(reply.calls):
+            reply.calls[update.index].pieces.append(update.delta)
+            self.screen.arguments_added(reply.calls[update.index], update.delta)
+
+    def _discard(self, agent: _Agent) -> None:
+        reply, agent.reply = agent.reply, None
+        if reply:
+            self.items.remove(reply)
+            self.screen.reply_discarded(reply)
+
+    def _end_message(self, agent: _Agent, entry: MessageEntry) -> None:
+        message, recovering, agent.recovering = entry.message, agent.recovering, False
+        if isinstance(message, UserMessage) and agent.caller is None:
+            prompt = Prompt(self.next_prompt_id or entry.id, shown_text(message))
+            self.items.append(prompt)
+            self.next_prompt_id = None
+            self.screen.prompted(prompt, opens_run=not self._has_replied)
+        elif isinstance(message, AssistantMessage):
+            if message.calls and [call.id for call in message.calls] == [*agent.calls]:
+                unfinished = any(call.outcome is None for call in agent.calls.values())
+                if recovering or (unfinished and agent.reply is None):
+                    return  # It is announced again, to go on with its calls.
+            # Of a reply that an earlier run showed, only the calls are told again.
+            self._end_reply(agent, AssistantMessage(message.calls) if recovering else message)
+        agent.latest_entry = entry.id
+
+    def _end_reply(self, agent: _Agent, message: AssistantMessage) -> None:
+        agent.calls, agent.children = {}, {}
+        calls = () if message.failed else message.calls
+        failed = message.stop_reason == "error"
+        if failed or (agent.reply and not _streamed_as(agent.reply, calls)):
+            self._discard(agent)
+        if failed or not (agent.reply or message.text or message.thinking or calls):
+            return
+        reply = self._streaming(agent)
+        self._add_text(reply, "thinking", message.thinking[len(reply.joined("thinking")) :])
+        self._add_text(reply, "text", message.text[len(reply.joined("text")) :])
+        caller = agent.caller
+        for index, made in enumerate(calls):
+            if index == len(reply.calls):
+                own_id = f"{caller.id}/{made.id}" if caller else made.id
+                page_id = f"{reply.id}-call-{index}" if self._ids_by_place else own_id
+                reply.calls.append(Call(page_id, made.name, reply))
+            call = agent.calls[made.id] = reply.calls[index]
+            call.call_id = f"{caller.call_id}/{made.id}" if caller else made.id
+            call.arguments = made.arguments
+        agent.reply = None
+        self.screen.reply_ended(reply)
+
+    # Calls
+
+    def _wait(
+        self,
+        agent: _Agent,
+        request: events.ToolApprovalRequest | events.ToolResultRequest,
+        needs: str,
+    ) -> None:
+        """A sub-agent's call can be answered only once the outermost agent has asked about it."""
+        if agent.caller is not None:
+            return
+        call = agent.calls.get(request.id)
+        if call := call or next((c for c in self.open_calls if c.call_id == request.id), None):
+            self._edit(call, request.arguments)
+            call.needs = needs
+            self.screen.call_waits(call)
+
+    def _edit(self, call: Call, arguments: Json) -> None:
+        if call.outcome is None and arguments != call.arguments:
+            call.arguments = arguments
+            self.screen.call_edited(call)
+
+    def _progress(self, agent: _Agent, call: Call, update: events.ToolExecutionUpdate) -> None:
+        inner = carried_by(Record(0, None, {}, update))
+        if inner is None or inner.event is None:
+            return self.screen.call_progressed(call, update.partial)
+        child = agent.children.setdefault(update.id, _Agent(call))
+        if not child.running:
+            child.running = True
+            self.screen.subagent_started(call)
+        self._see(child, inner.event)
+
+    def _end_call(self, agent: _Agent, call: Call, end: events.ToolExecutionEnd) -> None:
+        if call.outcome is not None:
+            return  # A recovery tells again of the calls that were already done.
+        if child := agent.children.get(end.id):
+            self._end_run(child, "stopped")
+            for inner_id, inner in child.calls.items():
+                cut_short = "The sub-agent ended before this call did."
+                self._end_call(child, inner, events.ToolExecutionEnd(inner_id, "", cut_short, True))
+        call.needs, call.outcome = None, _outcome(end)
+        self.screen.call_ended(call)
+
+    def _end_run(self, agent: _Agent, reason: events.EndReason) -> None:
+        if not agent.running:
+            return
+        for child in agent.children.values():
+            self._end_run(child, "stopped")
+        self._discard(agent)
+        agent.running = False
+        if agent.caller:
+            self.screen.subagent_ended(agent.caller, reason)
+        else:
+            self.screen.run_ended(reason)
+
+
+def shown_text(message: UserMessage) -> str:
+    """Attachments are only named, since a client takes no snapshot larger than 10 MB."""
+    return "\n".join([*attachments(message.content), message.text])
+
+
+def _streamed_as(reply: Reply, calls: Sequence[ToolCall]) -> bool:
+    """Whether the arguments that the page was given add up to these calls."""
+    try:
+        streamed = [(call.name, json.loads("".join(call.pieces) or "{}")) for call in reply.calls]
+    except (ValueError, RecursionError):
+        return False
+    return streamed == [(call.name, call.arguments) for call in calls[: len(streamed)]]
+
+
+def _outcome(end: events.ToolExecutionEnd) -> Outcome:
+    if not end.is_error:
+        return Outcome(end.text, False, duration_ms=end.duration_ms)
+    never_ran = end.duration_ms is None
+    rule = end.details.get("rule") if never_ran and isinstance(end.details, dict) else None
+    return Outcome(
+        for_the_user(end.text),
+        True,
+        denied=never_ran and end.text.startswith(_DENIED),
+        rule=rule if isinstance(rule, str) else None,
+        duration_ms=end.duration_ms,
+    )
