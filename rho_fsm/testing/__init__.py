@@ -8,6 +8,7 @@ from rho_fsm.errors import MissingExtraError
 from rho_fsm.testing._checks import assert_valid, monitored
 from rho_fsm.testing._scripted import Line, ScriptedProvider, call
 from rho_fsm.testing._store_contract import StoreContract
+from rho_fsm.testing._streams import sample_streams
 from rho_fsm.testing._virtual_time import run_on_virtual_time
 
 __all__ = [
@@ -21,11 +22,12 @@ __all__ = [
     "monitored",
     "ordeals",
     "run_on_virtual_time",
+    "sample_streams",
 ]
 
 if TYPE_CHECKING:
-    from rho_fsm.testing._ordeal import Ordeal, ordeals
-    from rho_fsm.testing._strategies import event_streams
+    from rho_fsm.testing._ordeal import Ordeal
+    from rho_fsm.testing._strategies import event_streams, ordeals
 else:
 
     def __getattr__(name: str) -> Any:
@@ -33,5 +35,5 @@ else:
             raise AttributeError(f"module 'rho_fsm.testing' has no attribute {name!r}")
         if importlib.util.find_spec("hypothesis") is None:
             raise MissingExtraError("testing")
-        home = "_strategies" if name == "event_streams" else "_ordeal"
+        home = "_ordeal" if name == "Ordeal" else "_strategies"
         return getattr(importlib.import_module(f"rho_fsm.testing.{home}"), name)

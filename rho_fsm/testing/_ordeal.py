@@ -1,143 +1,249 @@
-"""Putting a user's own agent through provider faults and ill-timed commands."""
+"""Putting a user's own agent through a wayward model, faults, crashes and ill-timed commands."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
-from attrs import frozen
-from hypothesis import strategies as st
+import attrs
+import hypothesis
+from attrs import field, frozen
 
-from rho_fsm.errors import RefusedError
+from rho_fsm import core
+from rho_fsm.core import State, Step, effects, inputs
+from rho_fsm.errors import ConfigError, SessionError
 from rho_fsm.events import Event
-from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
-from rho_fsm.runtime import Agent, Result, RunError
+from rho_fsm.model import Provider
+from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
+from rho_fsm.sessions import SessionStore
+from rho_fsm.testing._arguments import Supplied
 from rho_fsm.testing._checks import monitored
-from rho_fsm.testing._scripted import Line, ScriptedProvider
-from rho_fsm.testing._virtual_time import run_on_virtual_time
+from rho_fsm.testing._model import Fault, Improviser, PlannedCall, UnreliableModel
+from rho_fsm.testing._process import Crash, Crashed, Process, Schedule
+from rho_fsm.testing._scripted import Line
+from rho_fsm.testing._story import Story
+from rho_fsm.testing._user import Action, PlannedAnswer, User
 from rho_fsm.verify import check_context, expect
 
-Fault: TypeAlias = Literal["cut", "stall", "rate_limit", "overflow", "quota", "fatal"]
-Action: TypeAlias = Literal["stop", "stop_after_turn", "steer", "follow_up", "notify", "cancel"]
-
 _A_WEEK = 7 * 24 * 3600
+_MOST_RUNS = 40  # More than a drawn ordeal needs, unless the agent's caps let no run get anywhere.
 
 
 @frozen
 class Outcome:
-    result: Result[Any] | None  # None if the ordeal cancelled the run's task.
-    events: list[Event]
+    result: Result[Any] | None  # Of the last run. None if it was cancelled or could not begin.
+    events: list[Event] = field(repr=False)  # Of all runs. A crash leaves its run without an end.
+    story: str = field(default="", repr=False)
 
 
-@frozen
+@frozen(repr=False)
 class Ordeal:
-    """What goes wrong, and when."""
+    """What goes wrong, and when. It is plain data, so its `repr` can go into an `@example`."""
 
     # For each model request in turn: None, or a fault and how many deltas come before it.
     faults: Sequence[tuple[Fault, int] | None] = ()
     # What the user does at the event of that index: from a subscriber, or that many seconds later.
     actions: Sequence[tuple[int, Action, float | None]] = ()
-    approve: bool = True
+    approve: bool = True  # The answer to every call under a script, and otherwise after `answers`.
+    # These three are used only if there is no script. A reply is a batch of calls, or else words.
+    replies: Sequence[Sequence[PlannedCall]] = field(default=(), kw_only=True)
+    values: Supplied = field(factory=dict, kw_only=True, hash=False)
+    answers: Sequence[PlannedAnswer] = field(default=(), kw_only=True)
+    # Unless it is None, the factory is given a session too.
+    crashes: Sequence[Crash] | None = field(default=None, kw_only=True)
+    # Whether a run that was cut short is resumed. If not, it is followed by a new prompt.
+    resumes: bool = field(default=True, kw_only=True)
 
     def run(
         self,
-        make_agent: Callable[[Provider], Agent[Any]],
-        script: Sequence[Line],
+        make_agent: Callable[[Provider], Agent[Any]]
+        | Callable[[Provider, SessionStore], Agent[Any]],
+        script: Sequence[Line] | None = None,
         prompt: str = "Go",
     ) -> Outcome:
-        """Run `make_agent(provider)` on virtual time. The model follows `script`, bar the faults.
+        """Run the agent on virtual time. The model follows `script`, or else makes up its calls.
 
-        Raises `Violation` if an invariant breaks, the run hangs, or a task is left behind.
+        The factory is called as `make_agent(provider)` or, under `ordeals(crashes=True)`, as
+        `make_agent(provider, session)` for each process. Raises `Violation` if an invariant
+        breaks, a run hangs, or a task is left behind.
         """
-        return run_on_virtual_time(self._run(make_agent, script, prompt))
+        trial = _Trial(self, make_agent, script, prompt)
+        in_test = hypothesis.currently_in_test_context()
+        try:
+            return trial.play()
+        except Exception as error:
+            if not in_test and not isinstance(error, ConfigError):
+                error.add_note(str(trial.story))
+            raise
+        finally:
+            if in_test:  # Hypothesis shows it if the test fails, at whichever assertion.
+                hypothesis.note(str(trial.story))
 
-    async def _run(
-        self, make_agent: Callable[[Provider], Agent[Any]], script: Sequence[Line], prompt: str
-    ) -> Outcome:
-        provider = _Unreliable(script, self.faults)
-        agent, loop = make_agent(provider), asyncio.get_running_loop()
-        timers: list[asyncio.Handle] = []
-        seen = 0
+    def __repr__(self) -> str:
+        plain = attrs.asdict(Ordeal(), recurse=False)
+        shown = [
+            f"{name}={value!r}"
+            for name, value in attrs.asdict(self, recurse=False).items()
+            if value != plain[name] and (value != [] or name == "crashes")
+        ]
+        return f"Ordeal({', '.join(shown)})"
 
-        def interfere(session_id: str, event: Event) -> None:
-            nonlocal seen
-            for _, action, delay in (each for each in self.actions if each[0] == seen):
-                if delay is None:
-                    _act(action, agent, run)
-                else:
-                    timers.append(loop.call_later(delay, _act, action, agent, run))
-            seen += 1
-            if event.type == "tool_approval_request":
-                with contextlib.suppress(RefusedError):  # The agent has its own approver.
-                    (agent.approve if self.approve else agent.deny)(event.id)
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis would otherwise print every field, and each number on a line of its own."""
+        printer.text(repr(self))
 
-        with monitored(agent) as events:
-            agent.subscribe(interfere)
-            run = asyncio.create_task(agent.run(prompt))
-            await asyncio.wait([run], timeout=_A_WEEK)
-            expect(run.done(), "always-ends", "the run to end within a week of virtual time")
-            for timer in timers:
-                timer.cancel()
-            await agent.aclose()
-        for request in provider.requests:  # As `transform_context` left them.
+
+class _Trial(Instrument):
+    """One playing of an ordeal: a process after another, and in each a run after another.
+
+    A process ends by crashing, by being closed after a pause, or when nothing is left to do.
+    `_cut_short` says that the last run did not come to its end, and may be resumed.
+    """
+
+    def __init__(
+        self,
+        ordeal: Ordeal,
+        make_agent: Callable[..., Agent[Any]],
+        script: Sequence[Line] | None,
+        prompt: str,
+    ) -> None:
+        self.story = Story()
+        self._ordeal, self._make_agent, self._prompt = ordeal, make_agent, prompt
+        self._improviser = Improviser(ordeal.values) if script is None else None
+        self._model = UnreliableModel(script or (), ordeal.faults)
+        if self._improviser:
+            self._model.lines += map(self._improviser.line, ordeal.replies)
+            self._model.last_line = self._improviser.last_line
+        answers, values = (
+            (ordeal.answers, self._improviser.values) if self._improviser else ((), {})
+        )
+        self._user = User(ordeal.actions, answers, ordeal.approve, values, self.story)
+        self._events: list[Event] = []
+        self._result: Result[Any] | None = None
+        self._run: asyncio.Task[Result[Any]] | None = None
+        self._ran: set[str] = set()  # The calls that must not run again, in any process.
+        self._ran_again: list[str] = []
+        self._runs = 0
+        self._cut_short = self._over = False
+
+    def play(self) -> Outcome:
+        schedule = Schedule(self._ordeal.crashes or ())
+        process = Process((), schedule, self.story)
+        while True:
+            with contextlib.suppress(Crashed), contextlib.ExitStack() as monitoring:
+                process.run(self._live(process, monitoring))
+            self._cut_short |= process.crashed
+            expect(not self._ran_again, "at-most-once", f"{self._ran_again} not to run again")
+            if self._over and not process.crashed:
+                break
+            self.story.tell("A new process opens the session.")
+            process = Process(process.store.load(), schedule, self.story)
+        for request in self._model.requests:  # As `transform_context` left them.
             check_context(request.messages)
+        return Outcome(self._result, self._events, str(self.story))
+
+    def stepped(
+        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
+    ) -> None:
+        self._toolset = step.state.setup.toolset
+
+    def around(
+        self, session: SessionView, effect: effects.Effect
+    ) -> contextlib.AbstractContextManager[object]:
+        """Each process has a monitor of its own, so this invariant is also held across them."""
+        if isinstance(effect, effects.RunTool) and not effect.given:
+            tool = self._toolset.find(effect.call.name)
+            if effect.call.id in self._ran and tool and not tool.idempotent:
+                self._ran_again.append(effect.call.name)
+            self._ran.add(effect.call.id)
+        return contextlib.nullcontext()
+
+    async def _live(self, process: Process, monitoring: contextlib.ExitStack) -> None:
+        agent = self._new_agent(process)
+        monitoring.enter_context(monitored(agent))
+        agent.instrument(process)
+        agent.instrument(self)
+
+        def hear(session_id: str, event: Event) -> None:
+            self._events.append(event)
+            self.story.hear(event)
+            self._user.hear(event, agent, self._run)
+
+        agent.subscribe(hear)
+        self._over = False
+        while not self._over:
+            if self._runs < _MOST_RUNS and (run := self._next_run(agent)):
+                await self._see_through(run, agent)
+                if agent.pending and self._ordeal.crashes is not None:
+                    break
+            else:
+                self._over = True
+        await agent.aclose()
         await asyncio.sleep(1)
         left = asyncio.all_tasks() - {asyncio.current_task()}
         expect(not left, "always-ends", f"no task to outlive the run, but found {left}")
+
+    def _new_agent(self, process: Process) -> Agent[Any]:
+        with_session = self._ordeal.crashes is not None
+        arguments = (self._model, process.store) if with_session else (self._model,)
         try:
-            return Outcome(None if run.cancelled() else run.result(), events)
+            inspect.signature(self._make_agent).bind(*arguments)
+        except TypeError:
+            raise ConfigError(
+                "the factory is called as make_agent(provider) under ordeals(), and as "
+                "make_agent(provider, session) under ordeals(crashes=True)"
+            ) from None
+        agent = self._make_agent(*arguments)
+        if not isinstance(agent, Agent):
+            raise ConfigError(f"make_agent must return an Agent, not {type(agent).__name__}")
+        if with_session and agent.session_id != process.store.session_id:
+            raise ConfigError("make_agent must pass its session on: Agent(..., session=session)")
+        if self._improviser:
+            self._improviser.agent = agent
+            self._improviser.check()
+        return agent
+
+    def _next_run(self, agent: Agent[Any]) -> Coroutine[Any, Any, Result[Any]] | None:
+        if not self._runs:
+            return agent.run(self._prompt)
+        if not self._improviser and self._ordeal.crashes is None:  # A script is for one run.
+            waits_for_outside = any(call.needs == "result" for call in agent.pending)
+            if not waits_for_outside:
+                return None
+        if agent.pending:
+            answers = self._user.answers_for_resume(agent)
+            return agent.run(self._prompt) if answers is None else agent.resume(answers)
+        if self._cut_short and self._ordeal.resumes and _can_resume(agent):
+            self.story.tell("The run is resumed.")
+            return agent.resume()
+        more_to_say = self._model.lines and (self._improviser or self._cut_short)
+        unheard = self._cut_short and not (self._ordeal.resumes and agent.entries)
+        return agent.run(self._prompt) if more_to_say or unheard else None
+
+    async def _see_through(self, run: Coroutine[Any, Any, Result[Any]], agent: Agent[Any]) -> None:
+        self._runs += 1
+        self._result = None
+        task = self._run = asyncio.create_task(run)
+        await asyncio.wait([task], timeout=_A_WEEK)
+        expect(task.done(), "always-ends", "the run to end within a week of virtual time")
+        self._user.rest()
+        agent.stop()  # A message from the user may have begun a run after the cancelled one.
+        with contextlib.suppress(SessionError):
+            await agent.wait()
+        try:
+            self._result = None if task.cancelled() else task.result()
         except RunError as error:
-            return Outcome(error.result, events)
+            self._result = error.result
+        except SessionError:
+            if self._ordeal.crashes is None:
+                raise
+        reason = self._result.reason if self._result else "stopped"
+        # A run that fails with no help from the ordeal would fail again each time it was resumed.
+        hopeless = reason == "error" and not self._model.lines and self._cut_short
+        self._cut_short = reason in ("stopped", "error") and not hopeless
 
 
-def _act(action: Action, agent: Agent[Any], run: "asyncio.Task[Any]") -> None:
-    if action == "cancel":
-        run.cancel()
-    elif action in ("stop", "stop_after_turn"):
-        agent.stop(after_turn=action == "stop_after_turn")
-    else:
-        getattr(agent, action)(f"A {action} from the ordeal.")
-
-
-class _Unreliable:
-    """A line of the script is used up only by an attempt that succeeds."""
-
-    def __init__(self, script: Sequence[Line], faults: Sequence[tuple[Fault, int] | None]) -> None:
-        self.requests: list[Request] = []
-        self._lines, self._faults = list(script), list(faults)
-
-    async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
-        self.requests.append(request)
-        fault, after = (self._faults.pop(0) if self._faults else None) or (None, 0)
-        scripted = bool(self._lines and request.session_id)  # A summary request has no session.
-        async for item in ScriptedProvider([self._lines[0] if scripted else "Done."]).stream(
-            request
-        ):
-            if fault and (after == 0 or isinstance(item, Reply)):
-                await _strike(fault)
-            if isinstance(item, Reply) and scripted:
-                del self._lines[0]
-            after -= 1
-            yield item
-            await asyncio.sleep(0.01)
-
-
-async def _strike(fault: Fault) -> None:
-    if fault == "stall":
-        await asyncio.Event().wait()
-    if fault == "rate_limit":
-        raise ProviderError("too many requests", "transient", retry_after=7)
-    raise ProviderError(f"injected: {fault}", "transient" if fault in ("cut", "stall") else fault)
-
-
-def ordeals() -> st.SearchStrategy[Ordeal]:
-    """Ordeals, which shrink toward one where nothing goes wrong."""
-    fault = st.tuples(st.sampled_from(get_args(Fault)), st.integers(0, 3))
-    delay = st.sampled_from([None, 0, 0.5])
-    action = st.tuples(st.integers(0, 30), st.sampled_from(get_args(Action)), delay)
-    return st.builds(
-        Ordeal,
-        st.lists(st.none() | fault, max_size=6),
-        st.lists(action, max_size=4),
-        st.sampled_from([True, False]),
-    )
+def _can_resume(agent: Agent[Any]) -> bool:
+    state = State(agent.setup, core.outline_of(agent.entries), revision=core.LATEST_REVISION)
+    return core.refusal(state, inputs.Resume()) is None

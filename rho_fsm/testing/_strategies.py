@@ -1,127 +1,100 @@
-"""Hypothesis strategies whose examples are made by the real core."""
+"""The Hypothesis strategies. In every choice the plainest option comes first, for shrinking."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, get_args
 
 from hypothesis import strategies as st
 
-from rho_fsm import core
-from rho_fsm.core import Failure, ModelInfo, Setup, State, ToolInfo, Toolset, effects, inputs
+from rho_fsm.errors import ConfigError
 from rho_fsm.events import Event
-from rho_fsm.messages import AssistantBlock, Text, Thinking, ToolCall, ToolOutput, Usage
-from rho_fsm.model import FailureKind, Reply
-from rho_fsm.policy import Policy, Price
+from rho_fsm.testing._model import Fault
+from rho_fsm.testing._ordeal import Ordeal
+from rho_fsm.testing._process import AtTool, AtWrite
+from rho_fsm.testing._streams import GivenTools, Pick, Stream, StreamTools
+from rho_fsm.testing._user import Action
 
-TOOLS = Toolset(
-    (
-        ToolInfo("search", idempotent=True),
-        ToolInfo("delete", needs_approval=True),
-        ToolInfo("write", exclusive=True),
-    )
-)
-_KINDS: list[FailureKind] = ["transient", "overflow", "quota", "fatal"]
-_PRICE = Price(0, 1e6)  # A token of output costs one dollar.
-_WORDS = st.sampled_from(["a", "b ", "\n", "é", "😀", "<i>"])
+T = TypeVar("T")
 
-# In every choice the plainest option comes first, because that is what shrinking tends to.
-policies = st.builds(
-    Policy,
-    max_iterations=st.sampled_from([6, 1, 2]),
-    max_cost=st.sampled_from([None, 1, 3]),
-    max_retries=st.sampled_from([2, 0]),
-    max_consecutive_errors=st.sampled_from([1, 2]),
-    fallback_model=st.sampled_from([None, "spare"]),
-    context_window=st.sampled_from([None, 100]),
-    keep_recent_tokens=st.just(1),
-    on_compaction_failure=st.sampled_from(["end", "skip"]),
-    max_tool_concurrency=st.sampled_from([4, 1]),
+_FAULT = st.tuples(st.sampled_from(get_args(Fault)), st.integers(0, 3))
+_ACTION = st.tuples(
+    st.integers(0, 30), st.sampled_from(get_args(Action)), st.sampled_from([None, 0, 0.5])
 )
-commands: st.SearchStrategy[inputs.Command] = st.one_of(
-    st.builds(inputs.Steer, _WORDS),
-    st.builds(inputs.FollowUp, _WORDS),
-    st.builds(inputs.Stop, st.booleans()),
-    st.builds(inputs.Notify, _WORDS),
-    st.just(inputs.Pause()),
-    st.just(inputs.SetModel(ModelInfo("other", "other", price=_PRICE))),
+_ANSWER = st.tuples(
+    st.sampled_from(["approve", "approve", "approve", "deny", "edit", "edit", "ignore"]),
+    st.sampled_from(["now", "later"]),
+    st.integers(0, 2),
+)
+_CRASH = st.one_of(
+    st.tuples(st.sampled_from(get_args(AtTool)), st.sampled_from([0, 0, 1, 1, 2, 3, 4, 6])),
+    st.tuples(st.sampled_from(get_args(AtWrite)), st.integers(0, 15)),
+)
+# Most calls take the first or second value for all their arguments, and so collide.
+_CHOICES = st.one_of(
+    st.just((0,)),
+    st.tuples(st.integers(0, 1)),
+    st.lists(st.integers(0, 2), min_size=2, max_size=4).map(tuple),
+    st.lists(st.integers(0, 1) | st.integers(0, 23), min_size=1, max_size=6).map(tuple),
 )
 
 
-def setup_for(policy: Policy) -> Setup:
-    spare = ModelInfo("spare", "spare", price=_PRICE) if policy.fallback_model else None
-    return Setup(ModelInfo("model", "model", price=_PRICE), policy, TOOLS, fallback=spare)
+def event_streams(
+    max_runs: int = 3, *, tools: GivenTools | None = None
+) -> st.SearchStrategy[list[Event]]:
+    """Legal lists of one session's events, each ending with the agent idle.
+
+    The model calls `tools`, which are functions, tools or names, with arguments that fit them.
+    """
+    known = StreamTools.of(tools)
+
+    @st.composite
+    def event_stream(draw: st.DrawFn) -> list[Event]:
+        return Stream(picker(draw), known).play(max_runs)
+
+    return event_stream()
 
 
-@st.composite
-def answers_to(draw: st.DrawFn, effect: effects.Effect) -> list[inputs.Input]:
-    """What an effect gives back, in order. The last input ends it."""
-    match effect:
-        case effects.CallModel() | effects.Summarize():
-            return _model_answers(draw, effect)
-        case effects.CheckCall():
-            return [inputs.CallChecked(effect.id, draw(st.sampled_from([None, None, "Blocked."])))]
-        case effects.RunTool():
-            updates = [
-                inputs.ToolProgress(effect.id, p) for p in draw(st.lists(_WORDS, max_size=2))
-            ]
-            output = ToolOutput(draw(_WORDS), is_error=draw(st.booleans()))
-            return [*updates, inputs.ToolFinished(effect.id, output, duration_ms=1)]
-        case _:
-            return [inputs.TimerFired(effect.id)]
+def picker(draw: st.DrawFn) -> Pick:
+    def pick(options: Sequence[T], /) -> T:
+        return options[draw(st.integers(0, len(options) - 1))]
+
+    return pick
 
 
-def _model_answers(
-    draw: st.DrawFn, effect: effects.CallModel | effects.Summarize
-) -> list[inputs.Input]:
-    thinking, text = draw(st.lists(_WORDS, max_size=1)), draw(st.lists(_WORDS, max_size=3))
-    deltas: list[inputs.Input] = [inputs.ModelDelta(effect.id, "thinking", w) for w in thinking]
-    deltas += [inputs.ModelDelta(effect.id, "text", word) for word in text]
-    ending = draw(st.sampled_from(["text", "failure", "calls", "calls"]))
-    if ending == "failure":
-        failure = Failure(draw(st.sampled_from(_KINDS[:1] + _KINDS)), "it failed")
-        return [*deltas, inputs.ModelFailed(effect.id, failure)]
-    content: list[AssistantBlock] = [*map(Thinking, thinking), Text("".join(text))]
-    if ending == "calls":
-        names = st.sampled_from([*(tool.name for tool in TOOLS.tools), "unknown"])
-        content += [ToolCall("", name) for name in draw(st.lists(names, min_size=1, max_size=3))]
-    usage = Usage(draw(st.sampled_from([1, 100])), 1)
-    return [*deltas, inputs.ModelReplied(effect.id, Reply(tuple(content), usage))]
+def ordeals(
+    *, arguments: Mapping[str, st.SearchStrategy[Any]] | None = None, crashes: bool = False
+) -> st.SearchStrategy[Ordeal]:
+    """Ordeals, which shrink toward one where nothing goes wrong.
 
+    Args:
+        arguments: For an argument's name, a strategy for its values. An ordeal uses up to three.
+        crashes: Adds crashes, failed writes and reopening. The agent's factory is then called as
+            `make_agent(provider, session)`, once for each process.
+    """
+    supplied = {} if arguments is None else arguments
+    if not isinstance(supplied, Mapping) or not all(
+        isinstance(each, st.SearchStrategy) for each in supplied.values()
+    ):
+        raise ConfigError(
+            'arguments maps names to strategies, as in {"order_id": st.sampled_from(["7", "8"])}'
+        )
 
-@st.composite
-def event_streams(draw: st.DrawFn, max_runs: int = 3) -> list[Event]:
-    """Legal lists of one session's events, each ending with the agent idle."""
-    state = State(setup_for(draw(policies)))
-    events: list[Event] = []
-    due: dict[int, list[inputs.Input]] = {}
+    @st.composite
+    def ordeal(draw: st.DrawFn) -> Ordeal:
+        # Each ordeal keeps to a few tools, so that calls meet however many the agent has.
+        tools = draw(st.lists(st.integers(0, 127), min_size=4, max_size=4))
+        call = st.tuples(st.sampled_from(tools), _CHOICES)
+        return Ordeal(
+            replies=draw(st.lists(st.lists(call, max_size=4), min_size=1, max_size=10)),
+            values={
+                name: draw(st.lists(each, min_size=1, max_size=3))
+                for name, each in supplied.items()
+            },
+            answers=draw(st.lists(_ANSWER, max_size=6)),
+            crashes=draw(st.lists(_CRASH, max_size=5)) if crashes else None,
+            resumes=draw(st.sampled_from([True, True, False])),
+            faults=draw(st.lists(st.none() | _FAULT, max_size=6)),
+            actions=draw(st.lists(_ACTION, max_size=4)),
+            approve=draw(st.sampled_from([True, False])),
+        )
 
-    def give(input: inputs.Input) -> None:
-        nonlocal state
-        state, _, told, started = core.step(state, input)
-        events.extend(told)
-        due.update({effect.id: draw(answers_to(effect)) for effect in started})
-        for superseded in due.keys() - core.awaited(state):
-            del due[superseded]
-
-    give(inputs.Prompt("Hello"))
-    for opening in [None, *draw(st.lists(_OPENINGS, max_size=max_runs - 1))]:
-        if opening:
-            give(opening)
-        while state.phase != "idle":
-            if draw(st.integers(0, 9)) == 9:
-                give(draw(commands))
-            else:
-                give(_next_answer(draw, state, due))
-    return events
-
-
-_OPENINGS: st.SearchStrategy[Any] = st.sampled_from(
-    [inputs.Prompt("Again"), inputs.Resume(), inputs.Compact()]
-)
-
-
-def _next_answer(draw: st.DrawFn, state: State, due: dict[int, list[inputs.Input]]) -> inputs.Input:
-    options: list[int | inputs.Input] = list(due)
-    for call in state.turn.calls:
-        if call.status == "asking":
-            options += [inputs.Approve(call.call.id), inputs.Deny(call.call.id), inputs.Pause()]
-    chosen = options[draw(st.integers(0, len(options) - 1))]
-    return due[chosen].pop(0) if isinstance(chosen, int) else chosen
+    return ordeal()

@@ -36,7 +36,7 @@ class _Selector(selectors.DefaultSelector):
         return ready
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._clock = _Selector()
         super().__init__(self._clock)
@@ -47,4 +47,4 @@ class _Loop(asyncio.SelectorEventLoop):
 
 def run_on_virtual_time(coroutine: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`, with every sleep and timeout over as soon as nothing else can happen."""
-    return run_blocking(coroutine, _Loop)
+    return run_blocking(coroutine, VirtualLoop)

@@ -12,7 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from rho_fsm import core
 from rho_fsm.core import Lifecycle, State, codec, effects, inputs
 from rho_fsm.core._request import Conversation
-from rho_fsm.testing import _strategies
+from rho_fsm.testing._strategies import picker
+from rho_fsm.testing._streams import StreamTools, World
 from rho_fsm.verify._monitor import Monitor
 from tests.core.rig import Rig, model
 
@@ -71,12 +72,16 @@ def test_a_reply_that_contradicts_its_deltas_is_retried():
     assert Rig().prompt().stream("Hello").reply("Goodbye").state.phase == "retrying"
 
 
+@st.composite
+def from_the_world(draw, method, *arguments):
+    return method(World(picker(draw), StreamTools.of(None)), *arguments)
+
+
 class AnyOrder(RuleBasedStateMachine):
     """Commands, answers, failures and stale answers in any order, under the monitor."""
 
-    @initialize(policy=_strategies.policies)
-    def begin(self, policy):
-        setup = _strategies.setup_for(policy)
+    @initialize(setup=from_the_world(World.setup))
+    def begin(self, setup):
         self.state, self.monitor = State(setup), Monitor.of(setup)
         self.conversation = Conversation()
         self.effects = []
@@ -94,7 +99,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.conversation.entries += step.entries
 
     @rule(
-        command=_strategies.commands
+        command=from_the_world(World.command)
         | st.sampled_from([inputs.Prompt("more"), inputs.Resume(), inputs.Compact()]),
         luck=st.integers(0, 9),
     )
@@ -107,7 +112,7 @@ class AnyOrder(RuleBasedStateMachine):
         for _ in range(count):
             if self.monitor.outstanding:
                 effect = data.draw(st.sampled_from(self.monitor.outstanding))
-                for input in data.draw(_strategies.answers_to(effect)):
+                for input in data.draw(from_the_world(World.answers_to, effect)):
                     self.give(input, store_fails=luck == 9)
 
     @precondition(lambda self: self.monitor.asking)
@@ -118,7 +123,8 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(data=st.data())
     def answer_too_late(self, data):
         if stale := [each for each in self.effects if each.id not in core.awaited(self.state)]:
-            for input in data.draw(_strategies.answers_to(data.draw(st.sampled_from(stale)))):
+            effect = data.draw(st.sampled_from(stale))
+            for input in data.draw(from_the_world(World.answers_to, effect)):
                 assert core.step(self.state, input) == core.Step(self.state)
 
     @precondition(lambda self: self.state.phase == "tools_running")

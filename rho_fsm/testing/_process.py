@@ -1,0 +1,172 @@
+"""A process that can crash, played by an event loop and a store that both stop for good."""
+
+import asyncio
+import atexit
+import contextlib
+import json
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, Literal, NoReturn, TypeAlias
+
+from rho_fsm import _pi
+from rho_fsm._loops import run_blocking
+from rho_fsm.core import effects
+from rho_fsm.entries import Entry
+from rho_fsm.errors import SessionError
+from rho_fsm.runtime import Instrument, SessionView
+from rho_fsm.sessions import MemoryStore
+from rho_fsm.testing._story import Story, signature
+from rho_fsm.testing._virtual_time import VirtualLoop
+
+AtTool: TypeAlias = Literal["after_tool", "during_tool", "before_tool"]
+AtWrite: TypeAlias = Literal["before_write", "after_write", "refused_write", "lost_answer"]
+# What goes wrong, and at which run of a tool or which write, counted from 0 across processes.
+Crash: TypeAlias = tuple[AtTool | AtWrite, int]
+
+_SESSION_ID = "00000000-0000-4000-8000-000000000000"
+_THREAD_SECONDS = 2.0  # Real ones, for a sync tool that was running at the crash.
+_KEPT_CRASHES = 100
+
+# Python runs a coroutine's `finally` blocks when it frees it, and a dead process runs nothing. So
+# its tasks are kept until the test that crashed it is long over.
+_dead_tasks: deque[set["asyncio.Task[Any]"]] = deque()
+
+
+class Crashed(BaseException):
+    """Unwinds the code that was running at the crash. No `except Exception` catches it."""
+
+
+class Schedule:
+    """The crashes of a whole ordeal, and how many writes and runs of tools it has had."""
+
+    def __init__(self, crashes: Sequence[Crash]) -> None:
+        self._crashes = crashes
+        self._counts = Counter[str]()
+
+    def due_at_next(self, what: Literal["tool", "write"]) -> set[str]:
+        index = self._counts[what]
+        self._counts[what] += 1
+        return {kind for kind, at in self._crashes if at == index}
+
+
+class Process(Instrument):
+    """It is alive until `run` returns or it crashes. From the moment of a crash, its loop runs no
+    callback and its store takes no write, so nothing is cancelled, cleaned up or reported.
+    """
+
+    def __init__(self, stored: Sequence[Entry], schedule: Schedule, story: Story) -> None:
+        self.schedule, self.story = schedule, story
+        self.store = _Store(self, stored)
+        self._loop = _HaltingLoop()
+
+    @property
+    def crashed(self) -> bool:
+        return self._loop.halted
+
+    def run(self, main: Coroutine[Any, Any, None]) -> None:
+        """Raises `Crashed` if the process does not live to the end of `main`."""
+        loop, older_threads = self._loop, set(threading.enumerate())
+        _free_dead_tasks(keep=_KEPT_CRASHES)
+        task = loop.create_task(main)
+        task.add_done_callback(lambda _: loop.stop())
+        try:
+            loop.run_forever()
+        except BaseException:
+            self.halt("The test is interrupted.")
+            raise
+        finally:
+            if self.crashed:
+                _dead_tasks.append(asyncio.all_tasks(loop))
+                # A thread cannot be killed, so the crash counts as coming just after its end.
+                for thread in set(threading.enumerate()) - older_threads:
+                    if thread.name == "rho-fsm tool":
+                        thread.join(_THREAD_SECONDS)
+                loop.close()
+        if self.crashed:
+            raise Crashed
+        run_blocking(asyncio.wait_for(task, None), lambda: loop)  # It cleans up, and closes it.
+
+    def halt(self, sentence: str) -> None:
+        if not self.crashed:
+            self.story.tell(sentence)
+            self._loop.halt()
+
+    def crash(self, when: str) -> NoReturn:
+        self.halt(f"The process crashes {when}.")
+        raise Crashed
+
+    def for_child(self) -> Instrument:
+        return self
+
+    @contextlib.contextmanager
+    def around(self, session: SessionView, effect: effects.Effect) -> Iterator[None]:
+        if not isinstance(effect, effects.RunTool):
+            yield
+            return
+        due, call = self.schedule.due_at_next("tool"), signature(effect.call)
+        if "before_tool" in due:
+            self.crash(f"just before {call} runs")
+        if "during_tool" in due:  # By then the tool has run as far as its first real wait.
+            self._loop.call_later(1e-6, self.halt, f"The process crashes while {call} runs.")
+        yield
+        if due & {"during_tool", "after_tool"}:
+            self.crash(f"after {call} has run, before its result is stored")
+
+
+class _Store(MemoryStore):
+    def __init__(self, process: Process, stored: Sequence[Entry]) -> None:
+        # Through JSON, so that this process has only what a file would have given it.
+        super().__init__(_pi.read_entry(json.loads(json.dumps(_pi.write_entry(e)))) for e in stored)
+        self.session_id, self._process = _SESSION_ID, process
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        process = self._process
+        if process.crashed:
+            raise Crashed
+        due = process.schedule.due_at_next("write")
+        if "before_write" in due:
+            process.crash("just before a write")
+        if "refused_write" in due:
+            process.story.tell("The store refuses a write.")
+            raise SessionError("injected: the store refused a write")
+        super().append(entries)
+        if "after_write" in due:
+            process.crash("just after a write")
+        if "lost_answer" in due:
+            process.story.tell("A write lands, but the store's answer is lost.")
+            raise SessionError("injected: the store's answer was lost")
+
+
+class _HaltingLoop(VirtualLoop):
+    """`stop` alone would let the callbacks that are ready run first."""
+
+    halted = False
+
+    def halt(self) -> None:
+        self.halted = True
+        self.set_exception_handler(lambda loop, context: None)  # Of tasks that never ended.
+        self.stop()
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return super().call_soon(self._unless_halted, callback, args, context=context)
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return super().call_soon_threadsafe(self._unless_halted, callback, args, context=context)
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return super().call_at(when, self._unless_halted, callback, args, context=context)
+
+    def _unless_halted(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if not self.halted:
+            callback(*args)
+
+
+@atexit.register
+def _free_dead_tasks(keep: int = 0) -> None:
+    """Their clean-up finds its loop closed. Left to the collector, that would print errors."""
+    while len(_dead_tasks) > keep:
+        for task in _dead_tasks.popleft():
+            with contextlib.suppress(Exception, Crashed):
+                if coroutine := task.get_coro():
+                    coroutine.close()

@@ -1,0 +1,137 @@
+"""The user of an ordeal, who interferes with runs and answers the calls that wait."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from rho_fsm._driving.adapters import NestedTool
+from rho_fsm._driving.arguments import Answer
+from rho_fsm._driving.tool_call import problem_with
+from rho_fsm.answers import Approve
+from rho_fsm.core import PendingCall
+from rho_fsm.errors import RefusedError, SessionError
+from rho_fsm.events import Event
+from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.runtime import Agent
+from rho_fsm.testing._arguments import Supplied, arguments_for
+from rho_fsm.testing._story import Story, signature
+
+Action: TypeAlias = Literal["stop", "stop_after_turn", "steer", "follow_up", "notify", "cancel"]
+# What is answered, whether at once or after the run has paused, and which values an edit takes.
+# For an external tool, "deny" is a result that is an error.
+PlannedAnswer: TypeAlias = tuple[
+    Literal["approve", "deny", "edit", "ignore"], Literal["now", "later"], int
+]
+
+
+class User:
+    """It outlives the agent's processes, and counts events across them."""
+
+    def __init__(
+        self,
+        actions: Sequence[tuple[int, Action, float | None]],
+        answers: Sequence[PlannedAnswer],
+        approves: bool,
+        values: Supplied,
+        story: Story,
+    ) -> None:
+        self._actions, self._values, self._story = actions, values, story
+        self._answers = deque(answers)
+        self._last_answer: PlannedAnswer = ("approve" if approves else "deny", "now", 0)
+        self._put_off: dict[str, PlannedAnswer] = {}
+        self._timers: list[asyncio.Handle] = []
+        self._seen = 0
+
+    def hear(self, event: Event, agent: Agent[Any], run: "asyncio.Task[Any] | None") -> None:
+        for _, action, delay in (each for each in self._actions if each[0] == self._seen):
+            if delay is None:
+                self._act(action, agent, run)
+            else:
+                loop = asyncio.get_running_loop()
+                self._timers.append(loop.call_later(delay, self._act, action, agent, run))
+        self._seen += 1
+        if event.type == "tool_approval_request" or event.type == "tool_result_request":
+            for call in (each for each in agent.pending if each.id == event.id):
+                self._answer_live(agent, call)
+
+    def rest(self) -> None:
+        """Drop the actions that were still to come in the run that has ended."""
+        while self._timers:
+            self._timers.pop().cancel()
+
+    def answers_for_resume(self, agent: Agent[Any]) -> dict[str, Answer] | None:
+        """None if the user leaves the calls unanswered, and sends a new prompt."""
+        plans = [(call, self._plan_for(call)) for call in agent.pending]
+        if any(plan[0] == "ignore" for _, plan in plans):
+            return None
+        answers = {call.id: self._answer(agent, call, plan) for call, plan in plans}
+        for call, _ in plans:
+            self._story.tell(_told(call, answers[call.id]))
+        return answers
+
+    def _act(self, action: Action, agent: Agent[Any], run: "asyncio.Task[Any] | None") -> None:
+        if action == "cancel":
+            self._story.tell("The task that awaits the run is cancelled.")
+            if run:
+                run.cancel()
+        elif action in ("stop", "stop_after_turn"):
+            after_turn = action == "stop_after_turn"
+            self._story.tell(f"The user calls stop({'after_turn=True' if after_turn else ''}).")
+            agent.stop(after_turn=after_turn)
+        else:
+            self._story.tell(f"The user calls {action}().")
+            with contextlib.suppress(SessionError):  # The ordeal itself has failed the write.
+                getattr(agent, action)(f"A {action} from the ordeal.")
+
+    def _plan_for(self, call: PendingCall) -> PlannedAnswer:
+        if call.id in self._put_off:
+            return self._put_off.pop(call.id)
+        return self._answers.popleft() if self._answers else self._last_answer
+
+    def _answer_live(self, agent: Agent[Any], call: PendingCall) -> None:
+        plan = self._plan_for(call)
+        if plan[0] == "ignore" or plan[1] == "later":
+            self._put_off[call.id] = plan
+            return
+        answer = self._answer(agent, call, plan)
+        with contextlib.suppress(RefusedError):  # The agent has its own approver.
+            if isinstance(answer, ToolOutput):
+                agent.give_result(call.id, answer)
+            elif isinstance(answer, Approve):
+                agent.approve(call.id, answer.arguments)
+            else:
+                (agent.approve if answer else agent.deny)(call.id)
+            self._story.tell(_told(call, answer))
+
+    def _answer(self, agent: Agent[Any], call: PendingCall, plan: PlannedAnswer) -> Answer:
+        kind, _, choice = plan
+        if call.needs == "result":
+            return (
+                ToolOutput("It failed.", is_error=True) if kind == "deny" else ToolOutput("Done.")
+            )
+        edited = self._edited(agent, call, choice) if kind == "edit" else None
+        return kind != "deny" if edited is None else Approve(edited)
+
+    def _edited(self, agent: Agent[Any], call: PendingCall, choice: int) -> dict[str, Any] | None:
+        """Other arguments for the call, if its tool takes them."""
+        tools = {tool.name: tool for tool in agent.tools}
+        for name in call.via:
+            parent = tools.get(name)
+            tools = parent.child_tools() if isinstance(parent, NestedTool) else {}
+        if (tool := tools.get(call.name)) is None:
+            return None
+        arguments = arguments_for(tool.spec.parameters, [choice], self._values)
+        return None if problem_with(tool, ToolCall("", call.name, arguments)) else arguments
+
+
+def _told(call: PendingCall, answer: Answer) -> str:
+    if isinstance(answer, ToolOutput):
+        return (
+            f"{signature(call)} gets {'an error' if answer.is_error else 'a result'} from outside."
+        )
+    if isinstance(answer, Approve):
+        edited = signature(ToolCall("", call.name, answer.arguments or {}))
+        return f"The user approves {signature(call)}, edited to {edited}."
+    return f"The user {'approves' if answer else 'denies'} {signature(call)}."
