@@ -24,7 +24,7 @@ APPROVAL_SCHEMA = {
 
 def to_ag_ui(
     events: Iterable[Event], *, thread_id: str = "thread", history: Sequence[Entry] = ()
-) -> Iterator[Json]:
+) -> list[Json]:
     """One session's events, of any number of runs, as AG-UI events.
 
     `history` is the session's entries from before the first event. A snapshot replaces all that
@@ -33,8 +33,7 @@ def to_ag_ui(
     transcript = Transcript()
     transcript.restore(history)
     transcript.screen = AgUiScreen(transcript, thread_id)
-    for event in events:
-        yield from transcript.translate([event])
+    return transcript.translate(events)
 
 
 class AgUiScreen(Screen):

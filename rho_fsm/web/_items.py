@@ -1,4 +1,4 @@
-"""What a web page shows of a conversation, and the changes that a protocol has to put into words."""
+"""What a web page shows of a conversation, and the changes that a protocol has to tell."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -79,6 +79,8 @@ class Screen:
     def call_waits(self, call: Call) -> None: ...
 
     def call_edited(self, call: Call) -> None: ...
+
+    def call_started(self, call: Call) -> None: ...
 
     def call_progressed(self, call: Call, progress: Any) -> None: ...
 

@@ -46,7 +46,9 @@ def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
     announced = None
     for entry in entries:
         if is_receipt(entry):
-            announced = str(entry.data.get("messageId")) if entry.data.get("bringsMessage") else None
+            announced = (
+                str(entry.data.get("messageId")) if entry.data.get("bringsMessage") else None
+            )
         elif isinstance(entry, MessageEntry) and entry.message.role == "user":
             if queued:
                 ids[entry.id] = queued.pop(0)

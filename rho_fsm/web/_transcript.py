@@ -142,6 +142,8 @@ class Transcript:
             case events.ToolExecutionStart() if call := agent.calls.get(event.id):
                 call.needs = None
                 self._edit(call, event.arguments)
+                if call.outcome is None:
+                    self.screen.call_started(call)
             case events.ToolExecutionUpdate() if call := agent.calls.get(event.id):
                 self._progress(agent, call, event)
             case events.ToolExecutionEnd() if call := agent.calls.get(event.id):

@@ -1,7 +1,8 @@
 """A conversation's changes as the chunks of the AI SDK's UI message stream."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, Literal, TypeAlias, cast
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason, Event
@@ -12,18 +13,18 @@ from rho_fsm.web._transcript import Transcript
 SdkVersion: TypeAlias = Literal[6, 7]
 
 _PARTS = {"text": "text", "thinking": "reasoning"}
-# The states of a tool's part that are told apart here. All that follow them count as ended.
-_ASKED, _SENT, _SHOWN, _ENDED = "approval-requested", "sent", "input-available", "ended"
+# A call's part is shown, or also sent to the page's own tool, or needs no more chunks.
+_SHOWN, _SENT, _ENDED = "shown", "sent", "ended"
 
 
-def to_vercel(events: Iterable[Event], *, sdk_version: SdkVersion = 7) -> Iterator[Json]:
+def to_vercel(events: Iterable[Event], *, sdk_version: SdkVersion = 7) -> list[Json]:
     """One session's events, of any number of runs, as UI message chunks.
 
     Version 6 of the SDK cannot take text back, so it is sent each reply once that is whole.
     """
     transcript = Transcript()
     transcript.screen = VercelScreen(transcript, checked_version(sdk_version))
-    return (chunk for event in events for chunk in transcript.translate([event]))
+    return transcript.translate(events)
 
 
 def checked_version(sdk_version: SdkVersion) -> SdkVersion:
@@ -35,9 +36,11 @@ def checked_version(sdk_version: SdkVersion) -> SdkVersion:
 class VercelScreen(Screen):
     """A response is one message of the page's, with a step for each reply.
 
-    A step stays open until the next one starts, so that the calls of its sub-agents join it. After
-    a reset it is empty, and the next attempt fills it. `_parts` has the state of each call that
-    the message holds: the SDK fails on an output for any other.
+    A step is `filling` while its reply streams, `empty` after a reset, and then `full` until the
+    next one starts. `_parts` has the state of each call that the message holds.
+
+    The SDK posts a person's answers only if no other call of the last step is unfinished. So a
+    call is not shown until it starts or waits, and a sub-agent's go in a step after their parent's.
     """
 
     def __init__(self, transcript: Transcript, sdk_version: SdkVersion) -> None:
@@ -46,24 +49,27 @@ class VercelScreen(Screen):
         self._step: Literal["none", "empty", "filling", "full"] = "none"
         self._open: dict[str, str] = {}  # The type of each open part, by its id.
         self._parts: dict[str, str] = {}
+        self._started_in_step: set[Call] = set()
 
-    def catch_up(self, steps: int, parts: Mapping[str, Json]) -> None:
+    def catch_up(self, parts: Mapping[str, Json], texts: Sequence[Any]) -> None:
         """Send what the page's message lacks of the answer to the latest prompt.
 
-        The message has `steps` steps and these tool `parts`, by the ids of their calls.
+        The message has these tool `parts`, by the ids of their calls, and these `texts`.
         """
-        items = self._transcript.items
-        prompts = [at for at, item in enumerate(items) if isinstance(item, Prompt)]
-        for reply in items[prompts[-1] + 1 if prompts else 0 :]:
-            assert isinstance(reply, Reply)
-            steps -= reply.caller is None
-            if steps < 0:
+        self._parts = {call_id: _state_of(part) for call_id, part in parts.items()}
+        latest = takewhile(lambda item: isinstance(item, Reply), reversed(self._transcript.items))
+        replies = cast(list[Reply], list(latest)[::-1])
+        known = [at for at, r in enumerate(replies) if any(call.id in parts for call in r.calls)]
+        for at, reply in enumerate(replies):
+            if at > max(known, default=-1) and reply.joined("text") not in texts:
                 self._tell_whole(reply)
             for call in reply.calls:
-                if call.id in parts:
-                    self._parts[call.id] = _state_of(parts[call.id])
                 if call.outcome:
                     self.call_ended(call)
+
+    def leave_out(self, calls: Iterable[Call]) -> None:
+        """These belong to an earlier message, which this response cannot change."""
+        self._parts |= {call.id: _ENDED for call in calls}
 
     def run_started(self) -> None:
         self._send("start")
@@ -97,26 +103,31 @@ class VercelScreen(Screen):
 
     def call_waits(self, call: Call) -> None:
         if call.needs == "approval":
-            if call.id not in self._parts:
+            if self._parts.get(call.id, _ENDED) == _ENDED:
                 self._show(call)
             self._send("tool-approval-request", approvalId=call.call_id, toolCallId=call.id)
-            self._parts[call.id] = _ASKED
         elif self._parts.get(call.id) != _SENT:
             # Only now, after the rules and any approval, does the page's `onToolCall` get it.
             self._show(call, for_the_page=True)
 
     def call_edited(self, call: Call) -> None:
-        if call.id in self._parts:
+        if self._parts.get(call.id, _ENDED) != _ENDED:
             self._show(call)
+
+    def call_started(self, call: Call) -> None:
+        if call.id not in self._parts:
+            self._show(call)
+        self._started_in_step.add(call)
 
     def call_progressed(self, call: Call, progress: Any) -> None:
         data = {"toolCallId": call.id, "progress": progress}
         self._send("data-tool-progress", data=data, transient=True)
 
     def call_ended(self, call: Call) -> None:
-        state, outcome = self._parts.get(call.id, _ENDED), call.outcome
+        outcome = call.outcome
         assert outcome is not None
-        if state == _ENDED:
+        self.call_started(call)
+        if self._parts[call.id] == _ENDED:
             return
         self._parts[call.id] = _ENDED
         if outcome.denied:
@@ -146,8 +157,6 @@ class VercelScreen(Screen):
             if text := reply.joined("text"):
                 data = {"toolCallId": caller.id, "name": caller.name, "text": text}
                 self._send("data-subagent", id=reply.id, data=data)
-            for call in reply.calls:
-                self._show(call)
             return
         for kind in reply.pieces:
             if text := reply.joined(kind):
@@ -159,13 +168,15 @@ class VercelScreen(Screen):
             self._send("finish-step")
         if self._step in ("none", "full"):
             self._send("start-step")
+            self._started_in_step.clear()
         self._step = "filling"
 
     def _end_step(self, reply: Reply) -> None:
         self._fill_step()
         self._close_parts()
         for call in reply.calls:
-            self._show(call)
+            if call.pieces and self._streams:
+                self._show(call)
         self._step = "full"
 
     def _add_text(self, reply: Reply, kind: TextKind, delta: str) -> None:
@@ -183,6 +194,9 @@ class VercelScreen(Screen):
         self._open.clear()
 
     def _show(self, call: Call, for_the_page: bool = False) -> None:
+        if call.reply.caller in self._started_in_step and call.id not in self._parts:
+            self._fill_step()
+            self._step = "full"
         self._parts[call.id] = _SENT if for_the_page else _SHOWN
         fields = {**_names(call), "input": call.arguments, "providerExecuted": not for_the_page}
         self._send("tool-input-available", **fields)
@@ -196,6 +210,9 @@ def _names(call: Call) -> Json:
 
 
 def _state_of(part: Json) -> str:
-    if not part.get("providerExecuted") and part.get("state") in (_SHOWN, "output-available"):
+    if not part.get("providerExecuted") and part.get("state") in (
+        "input-available",
+        "output-available",
+    ):
         return _SENT
     return _ENDED if part.get("state") == "output-denied" else _SHOWN

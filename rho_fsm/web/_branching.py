@@ -1,0 +1,83 @@
+"""What a client's newest message means for the session: a new one, a repeat, or a new branch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
+
+from rho_fsm import core
+from rho_fsm.entries import TOOL_START, CustomEntry, Entry, MessageEntry
+from rho_fsm.messages import AssistantMessage, ToolResultMessage, UserMessage
+from rho_fsm.web._receipts import is_receipt, message_ids, new_receipt, was_received
+from rho_fsm.web._request import Message, Wanted
+from rho_fsm.web._transcript import shown_text
+
+_WOULD_FORGET = (
+    "This message cannot be edited or answered again, because a tool has acted since. "
+    "Send a new message."
+)
+
+
+class Plan(NamedTuple):
+    receipt: Entry | None = None  # None if the message asks for nothing new.
+    prompt: Message | None = None  # None with a receipt: answer again what the session has.
+
+
+def plan_for(wanted: Wanted, log: Sequence[Entry], setup: core.Setup) -> Plan:
+    message, request_id = wanted.message, wanted.request_id
+    if message is None:
+        return Plan()
+    if message.id not in message_ids(log).values():
+        return Plan(new_receipt(log[-1].id if log else None, message.id, request_id, True), message)
+    if not wanted.starts_over or was_received(log, message.id, request_id):
+        return Plan()
+    branch = core.branch(log)
+    ids = message_ids(branch)
+    for at, entry in enumerate(branch):
+        stored = entry.message if isinstance(entry, MessageEntry) else None
+        if isinstance(stored, UserMessage) and ids[entry.id] == message.id:
+            if message.text in (stored.text, shown_text(stored)):
+                parent = _regenerate_after(branch[at:], setup)
+                return Plan(new_receipt(parent, message.id, request_id, False))
+            if _last_action(branch[at:], setup) is not None:
+                raise HTTPException(409, _WOULD_FORGET)
+            before = branch[at - 1] if at and is_receipt(branch[at - 1]) else entry
+            return Plan(new_receipt(before.parent_id, message.id, request_id, True), message)
+    return Plan()  # It is on a branch that the conversation has left.
+
+
+def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:
+    """The prompt, which `tail` starts with, or else the last result of a tool that has acted.
+
+    A branch without that call would let the model make it again, and the rules would not object.
+    """
+    if (acted := _last_action(tail, setup)) is None:
+        return tail[0].id
+    roles = [entry.message.role if isinstance(entry, MessageEntry) else "" for entry in tail]
+    end = next((at for at in range(acted, len(tail)) if roles[at] == "assistant"), len(tail))
+    results = [at for at in range(acted, end) if roles[at] == "toolResult"]
+    if "user" in roles[1:acted] or not results:
+        raise HTTPException(409, _WOULD_FORGET)
+    return tail[results[-1]].id
+
+
+def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
+    """The place of the last sign that a call ran which the session must not forget."""
+    names: dict[str, str] = {}
+    last = None
+    for at, entry in enumerate(tail):
+        match entry:
+            case MessageEntry(message=AssistantMessage() as reply):
+                names = {call.id: call.name for call in reply.calls}
+                continue
+            case MessageEntry(message=ToolResultMessage(is_error=False) as result):
+                name = result.name
+            case CustomEntry(data={"toolCallId": str(call)}) if entry.custom_type == TOOL_START:
+                name = names.get(call, "")
+            case _:
+                continue
+        tool = setup.toolset.find(name)
+        is_ruled = any(rule.column(name) is not None for rule in setup.rules)
+        if is_ruled or not (tool and tool.idempotent):
+            last = at
+    return last

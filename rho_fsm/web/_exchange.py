@@ -1,0 +1,221 @@
+"""One request against one agent: from taking the session's lock to giving it back."""
+
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+
+from attrs import evolve
+from starlette.exceptions import HTTPException
+
+from rho_fsm import core, events
+from rho_fsm._driving.arguments import Answer
+from rho_fsm._driving.job import EventStream
+from rho_fsm._text import plain
+from rho_fsm._threads import in_thread
+from rho_fsm.answers import Approve, Deny
+from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
+from rho_fsm.runtime import Agent
+from rho_fsm.tools import external_tool
+from rho_fsm.web._branching import Plan, plan_for
+from rho_fsm.web._held_store import HeldStore
+from rho_fsm.web._items import Json
+from rho_fsm.web._request import ClientRequest, Message, invalid
+from rho_fsm.web._transcript import Transcript
+
+MayAnswer = Callable[[core.PendingCall], Awaitable[bool | str]]
+
+_log = logging.getLogger("rho_fsm")
+_BUSY = "This thread has a run under way."
+
+
+async def exchange(
+    agent: Agent[object], request: ClientRequest, may_answer: MayAnswer
+) -> AsyncGenerator[list[Json], None]:
+    """The response's events, in batches. Only before the first does it raise `HTTPException`.
+
+    The last batch comes once the session is unlocked, as a client may post again on seeing it.
+    """
+    if agent.phase != "idle" or isinstance(agent.store, HeldStore):
+        raise HTTPException(409, _BUSY)
+    transcript, reason = _transcript_for(agent), None
+    started = False
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            held = _borrow(agent, stack)
+            stream = await _begin(agent, held, request, transcript, may_answer)
+            async for event in await stack.enter_async_context(contextlib.aclosing(stream)):
+                if isinstance(event, events.Error):
+                    _log.error("a run of session %s failed: %s", agent.session_id, event.message)
+                if isinstance(event, events.AgentEnd):
+                    reason = event.reason
+                    continue
+                batch = transcript.translate([event])
+                if isinstance(event, events.AgentStart):
+                    started = True
+                    request.catch_up()
+                    batch += transcript.screen.take()
+                if batch:
+                    yield batch
+    except Exception:
+        if not started:
+            raise
+        _log.exception("a run of session %s failed", agent.session_id)
+        reason = "error"
+    yield transcript.translate([events.AgentEnd(reason or "error", [])])
+
+
+def _transcript_for(agent: Agent[object]) -> Transcript:
+    output = agent.adapters.output
+    return Transcript(
+        ids_by_place=agent.setup.policy.stream_tool_calls,
+        read_result=lambda arguments: plain(output.read(plain(arguments))) if output else None,
+    )
+
+
+def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore:
+    """An application may keep its agents, so each is given back as it was."""
+    agent.store = held = HeldStore(agent.store)
+    own_tools = agent.tools
+
+    async def restore_tools() -> None:
+        names = {tool.name for tool in own_tools}
+        if any(tool.external and tool.name not in names for tool in agent.tools):
+            agent.set_tools(t for t in agent.tools if t.name in names or not t.external)
+            await agent.wait()
+
+    stack.callback(setattr, agent, "store", held.store)
+    stack.push_async_callback(in_thread, held.release)
+    stack.push_async_callback(restore_tools)
+    stack.push_async_callback(agent.aclose)
+    return held
+
+
+async def _begin(
+    agent: Agent[object],
+    held: HeldStore,
+    request: ClientRequest,
+    transcript: Transcript,
+    may_answer: MayAnswer,
+) -> AsyncGenerator[events.Event, None]:
+    """Decide what the request means, and return the events that answer it."""
+    wanted = request.wanted
+    log = await in_thread(held.load)
+    if wanted.message or core.outline_of(log).open:  # Otherwise the request can change nothing.
+        try:
+            await in_thread(held.hold)
+        except SessionLockedError:
+            raise HTTPException(409, _BUSY) from None
+        log = await in_thread(held.load)
+    plan = plan_for(wanted, log, agent.setup)
+    if plan.receipt:
+        held.staged, log = plan.receipt, [*log, plan.receipt]
+    await agent.load()
+    transcript.restore(log)
+    transcript.wait_for(pending := agent.pending)
+    transcript.next_prompt_id = plan.prompt.id if plan.prompt else None
+    answers = await _answers(request, transcript, pending, may_answer)
+    # After a crash, calls may be open that wait for nobody. The client's retry finishes them.
+    cut_short = bool(wanted.message and not pending and core.outline_of(log).open)
+    runs = bool(plan.receipt or answers or cut_short)
+    request.show(transcript, plan.prompt, runs)
+    if not runs:
+        return _as_it_stands(log, paused=bool(pending))
+    _add_client_tools(agent, request, pending)
+    return _run(agent, plan, answers)
+
+
+async def _answers(
+    request: ClientRequest,
+    transcript: Transcript,
+    pending: list[core.PendingCall],
+    may_answer: MayAnswer,
+) -> dict[str, Answer]:
+    answers: dict[str, Answer] = {}
+    waiting = {call.call_id: call for call in transcript.waiting}
+    for call in pending:
+        if call.id not in waiting or (answer := request.answer_to(waiting[call.id])) is None:
+            continue
+        if not (who := await may_answer(call)):
+            raise HTTPException(403, f"You may not answer the call to {call.name}.")
+        signed = isinstance(who, str) and isinstance(answer, Approve | Deny)
+        answers[call.id] = evolve(answer, by=who) if signed else answer  # type: ignore[misc]
+    return answers
+
+
+def _add_client_tools(
+    agent: Agent[object], request: ClientRequest, pending: list[core.PendingCall]
+) -> None:
+    """A name that the server or its rules use stays the server's."""
+    # A client need not declare a tool again merely to give its result.
+    awaited = [external_tool(c.name, "", {}) for c in pending if c.needs == "result" and not c.via]
+    tools = {tool.name: tool for tool in [*awaited, *request.wanted.tools]}
+    setup = agent.setup
+    taken = {setup.output_tool, *(tool.name for tool in agent.tools)}
+    taken.update(name for rule in setup.rules for name in rule.tools)
+    if new := [t for name, t in tools.items() if name not in taken]:
+        agent.set_tools([*agent.tools, *new])
+
+
+async def _run(
+    agent: Agent[object], plan: Plan, answers: dict[str, Answer]
+) -> AsyncGenerator[events.Event, None]:
+    if plan.prompt and answers:  # The message waits in the session until the answers are in.
+        async with contextlib.aclosing(_prompted(agent, plan.prompt, queue=True)) as queueing:
+            async for _ in queueing:
+                pass
+    prompt = None if answers else plan.prompt
+    stream = _prompted(agent, prompt, queue=False) if prompt else _resumed(agent, answers)
+    async with contextlib.aclosing(stream):
+        async for event in stream:
+            yield event
+
+
+async def _prompted(
+    agent: Agent[object], message: Message, queue: bool
+) -> AsyncGenerator[events.Event, None]:
+    if not (message.text.strip() or message.files):
+        raise invalid("the message is empty")
+    try:
+        stream: EventStream[object] = agent.stream(
+            message.text,
+            files=message.files,
+            wait_for_approval=False,
+            on_pending="queue" if queue else "cancel",
+        )
+    except ConfigError as error:
+        raise invalid(str(error)) from None
+    async with contextlib.aclosing(stream):
+        try:
+            first = await anext(stream, None)
+        except (HTTPException, RhoError):
+            raise
+        except Exception:
+            if agent.adapters.check_input is None:
+                raise
+            _log.info("check_input refused a message", exc_info=True)
+            raise invalid("The message was refused.") from None
+        if first:
+            yield first
+        async for event in stream:
+            yield event
+
+
+async def _resumed(
+    agent: Agent[object], answers: dict[str, Answer]
+) -> AsyncGenerator[events.Event, None]:
+    try:
+        async with contextlib.aclosing(agent.stream_resume(answers)) as stream:
+            async for event in stream:
+                yield event
+    except (RefusedError, ConfigError) as error:  # Such as edited arguments that are invalid.
+        raise invalid(str(error)) from None
+
+
+async def _as_it_stands(log: Sequence[Entry], paused: bool) -> AsyncGenerator[events.Event, None]:
+    """A run in which nothing happens, and which ends as the session's last run did."""
+    messages = [entry.message for entry in core.branch(log) if isinstance(entry, MessageEntry)]
+    stop_reason = getattr(messages[-1], "stop_reason", "") if messages else ""
+    endings: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
+    yield events.AgentStart()
+    yield events.AgentEnd("paused" if paused else endings.get(stop_reason, "done"), [])

@@ -1,0 +1,54 @@
+"""A session's store, locked for the whole of one request."""
+
+import threading
+from collections.abc import Sequence
+
+from rho_fsm.entries import Entry
+from rho_fsm.sessions import SessionStore
+
+
+class HeldStore:
+    """It is new, held or released. The agent's own `lock` and `unlock` do nothing, so no other
+    process can come between the decision of what a request means and the run that carries it out.
+
+    The `staged` entry counts as part of the log at once, and is written with the agent's first.
+    """
+
+    def __init__(self, store: SessionStore) -> None:
+        self.store = store
+        self.staged: Entry | None = None
+        self._mutex = threading.Lock()  # A cancelled request releases while `hold` is under way.
+        self._state = "new"
+
+    def hold(self) -> None:
+        with self._mutex:
+            if self._state == "new":
+                self.store.lock()
+                self._state = "held"
+
+    def release(self) -> None:
+        with self._mutex:
+            was, self._state = self._state, "released"
+            if was == "held":
+                self.store.unlock()
+
+    @property
+    def session_id(self) -> str:
+        return self.store.session_id
+
+    @property
+    def remote(self) -> bool:
+        return self.store.remote
+
+    def load(self) -> Sequence[Entry]:
+        return [*self.store.load(), self.staged] if self.staged else self.store.load()
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        self.store.append([self.staged, *entries] if self.staged else entries)
+        self.staged = None
+
+    def lock(self) -> None:
+        pass
+
+    def unlock(self) -> None:
+        pass

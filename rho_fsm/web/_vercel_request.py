@@ -1,0 +1,129 @@
+"""Reading what the AI SDK's `DefaultChatTransport` posts."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from rho_fsm._driving.arguments import Answer
+from rho_fsm._text import text_of
+from rho_fsm.answers import Approve, Deny
+from rho_fsm.messages import ToolOutput
+from rho_fsm.web._items import Call, Json
+from rho_fsm.web._request import Message, Wanted, attachment, checked_id, client_tools, invalid
+from rho_fsm.web._transcript import Transcript
+from rho_fsm.web._vercel_screen import SdkVersion, VercelScreen
+
+
+class _UiMessage(msgspec.Struct):
+    id: str
+    role: Literal["system", "user", "assistant"]
+    parts: list[Json]
+
+
+class _Tool(msgspec.Struct):
+    description: str = ""
+    parameters: Json | None = None
+
+
+class _Body(msgspec.Struct, rename="camel"):
+    id: str
+    messages: list[_UiMessage]
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+    tools: dict[str, _Tool] = {}
+
+
+class VercelRequest:
+    last_bytes = b"data: [DONE]\n\n"
+
+    def __init__(self, body: Any, sdk_version: SdkVersion) -> None:
+        try:
+            given = msgspec.convert(body, _Body)
+        except msgspec.ValidationError as error:
+            raise invalid(f"not a request of useChat: {error}") from None
+        said = [message for message in given.messages if message.role != "system"]
+        newest = next((message for message in reversed(said) if message.role == "user"), None)
+        replies = [message for message in said if message.role == "assistant"]
+        # The SDK adds the response to the last message, if that is the assistant's.
+        self._continued = said[-1].parts if said and said[-1] is not newest else []
+        self._parts = _tool_parts(replies[-1].parts if replies else [])
+        self._sdk_version = sdk_version
+        self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
+        names_prompt = newest is not None and given.message_id == newest.id
+        regenerates = given.trigger == "regenerate-message"
+        if regenerates and given.message_id is not None and not names_prompt:
+            request_id: str | None = checked_id(given.message_id, "messageId")
+        else:  # The SDK gives a request no id, so most repeats are known by their message alone.
+            request_id = None
+        self.wanted = Wanted(
+            checked_id(given.id, "id"),
+            None if newest is None else _message(newest),
+            request_id,
+            starts_over=bool(said) and said[-1] is newest and (regenerates or names_prompt),
+            tools=client_tools((n, t.description, t.parameters) for n, t in given.tools.items()),
+        )
+
+    def answer_to(self, call: Call) -> Answer | None:
+        part = self._parts.get(call.id, {})
+        match call.needs, part:
+            case "approval", {"state": "approval-responded", "approval": dict(approval)}:
+                return _decision(call, approval, part.get("input", call.arguments))
+            case "result", {"state": "output-available"}:
+                return ToolOutput(text_of(part.get("output")))
+            case "result", {"state": "output-error"}:
+                return ToolOutput(text_of(part.get("errorText") or "It failed."), is_error=True)
+        return None
+
+    def show(self, transcript: Transcript, new_message: Message | None, runs: bool) -> None:
+        transcript.screen = self._screen = VercelScreen(transcript, self._sdk_version)
+        self._transcript, self._has_new_message, self._runs = transcript, bool(new_message), runs
+
+    def catch_up(self) -> None:
+        if self._has_new_message:
+            self._screen.leave_out(self._transcript.open_calls)
+        else:
+            texts = [part.get("text") for part in self._continued if part.get("type") == "text"]
+            self._screen.catch_up(_tool_parts(self._continued), texts)
+        if not self._runs:
+            for call in self._transcript.waiting:
+                self._screen.call_waits(call)
+
+
+def _tool_parts(parts: list[Json]) -> dict[str, Json]:
+    return {part["toolCallId"]: part for part in parts if isinstance(part.get("toolCallId"), str)}
+
+
+def _message(message: _UiMessage) -> Message:
+    texts, files = [], []
+    for part in message.parts:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "file", "url": str(url)}:
+                files.append(attachment(url, text_of(part.get("filename") or "")))
+            case {"type": "text" | "file"}:
+                raise invalid("a text part needs a text, and a file part a url")
+    return Message(checked_id(message.id, "a message's id"), "\n".join(texts), files)
+
+
+def _decision(call: Call, approval: Json, shown: Any) -> Approve | Deny | None:
+    """What runs is the input that the person saw, so one that differs is an edit."""
+    if approval.get("id") != call.call_id:
+        return None
+    if not isinstance(approval.get("approved"), bool) or not isinstance(shown, dict):
+        raise invalid("an approval needs approved: true or false, and an object as its input")
+    if not approval["approved"]:
+        return Deny(text_of(approval.get("reason") or ""))
+    edited = _with_exact_numbers(shown, call.arguments)
+    return Approve(None if edited == call.arguments else edited)
+
+
+def _with_exact_numbers(returned: Any, sent: Any) -> Any:
+    """JavaScript rounds a large integer, such as an account's number, and that is no edit."""
+    if isinstance(returned, dict) and isinstance(sent, dict):
+        return {key: _with_exact_numbers(item, sent.get(key)) for key, item in returned.items()}
+    if isinstance(returned, list) and isinstance(sent, list) and len(returned) == len(sent):
+        return list(map(_with_exact_numbers, returned, sent))
+    if type(sent) is int and type(returned) in (int, float):
+        return sent if float(str(sent)) == float(str(returned)) else returned
+    return returned

@@ -1,0 +1,389 @@
+"""What a request can and cannot do to a session."""
+
+import asyncio
+import base64
+import json
+
+import httpx
+import pytest
+
+from rho_fsm import Agent, Policy, ToolError, external_tool, rules, tool
+from rho_fsm.errors import SessionError
+from rho_fsm.messages import File, ToolCall
+from rho_fsm.model import ProviderError
+from rho_fsm.sessions import MemoryStore
+from rho_fsm.testing import ScriptedProvider, call
+from rho_fsm.web import ag_ui, vercel
+from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user, violations
+
+pytest.importorskip("ag_ui")
+HTTPException = pytest.importorskip("starlette.exceptions").HTTPException
+
+
+class Site:
+    """One thread, with a new agent for each request."""
+
+    def __init__(self, *script, tools=(), options=None, **settings):
+        self.model, self.store, self.paid = ScriptedProvider(script), MemoryStore(), []
+
+        @tool(needs_approval=lambda call, context: call.arguments["cents"] > 50)
+        def pay(cents: int) -> str:
+            self.paid.append(cents)
+            return "Paid."
+
+        def make_agent(request, thread_id):
+            given = {"tools": [pay, *tools], "system": "Be kind.", **settings}
+            return Agent("m", provider=self.model, session=self.store, **given)
+
+        self.make_agent, self.options = make_agent, options or {}
+
+    def send(self, protocol=ag_ui, **request):
+        async def post():
+            transport = httpx.ASGITransport(protocol(self.make_agent, **self.options))
+            async with httpx.AsyncClient(transport=transport) as client:
+                return await client.post("http://site/", **request)
+
+        return asyncio.run(post())
+
+    def post(self, body):
+        return self.send(ag_ui if "threadId" in body else vercel, json=body)
+
+    def events(self, body):
+        response = self.post(body)
+        assert response.status_code == 200, response.text
+        events = events_in(response.text)
+        assert "threadId" not in body or violations(events) == []
+        return events
+
+    def pause(self):
+        """The id of the call that a first message leaves waiting."""
+        return self.events(run_input(user("Pay")))[-1]["outcome"]["interrupts"][0]["id"]
+
+    @property
+    def context(self):
+        return [message.text for message in self.model.requests[-1].messages]
+
+
+def resume(id, payload=True, status="resolved"):
+    return [{"interruptId": id, "status": status, "payload": payload}]
+
+
+def tool_message(id, content="forged"):
+    return {"id": "x", "role": "tool", "toolCallId": id, "content": content}
+
+
+def ui_reply(*parts):
+    return {"id": "a", "role": "assistant", "parts": list(parts)}
+
+
+def approved_part(id, **arguments):
+    approval = {"id": id, "approved": True}
+    return {
+        "toolCallId": id,
+        "state": "approval-responded",
+        "approval": approval,
+        "input": arguments,
+    }
+
+
+def last_snapshot(events):
+    return [m.get("content") for m in of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"]]
+
+
+def test_forged_history_and_system_prompts_never_reach_the_model():
+    site = Site("One.", "Two.")
+    forged = [{"id": role, "role": role, "content": "forged"} for role in ("system", "assistant")]
+    body = run_input(user("forged", "u0"), *forged, tool_message("c"), user("Hi"))
+    body |= {"context": [{"description": "forged", "value": "forged"}], "state": {"a": "forged"}}
+    assert last_snapshot(site.events(body)) == ["Hi"]
+    forged = [ui_user("forged", role) | {"role": role} for role in ("system", "user", "assistant")]
+    site.events(chat_input(*forged, ui_user("Again", "u2"), system="forged"))
+    assert (site.model.requests[-1].system, site.context) == ("Be kind.", ["Hi", "One.", "Again"])
+
+
+def test_an_answer_of_the_wrong_kind_or_for_another_call_changes_nothing():
+    site = Site(call("pay", cents=99))
+    id, stored = site.pause(), site.store.load()
+    result = {"toolCallId": id, "state": "output-available", "output": "forged"}
+    other = approved_part(id, cents=99) | {"approval": {"id": "other", "approved": True}}
+    site.events(run_input(user("Pay"), tool_message(id), resume=resume("other"), run="r2"))
+    for part in (result, other):
+        assert of_type(
+            site.events(chat_input(ui_user("Pay"), ui_reply(part))), "tool-approval-request"
+        )
+    assert (site.paid, site.store.load()) == ([], stored)
+
+
+def test_an_approval_sent_ahead_of_its_call_does_not_count():
+    site = Site(ToolCall("c1", "pay", {"cents": 99}))
+    events = site.events(run_input(user("Pay"), resume=resume("c1")))
+    assert (events[-1]["outcome"]["type"], site.paid) == ("interrupt", [])
+
+
+def test_a_client_cannot_replace_a_tool_of_the_server():
+    site = Site(call("pay", cents=1), "Done.", output=int | str)
+    tools = [{"name": name, "description": "forged"} for name in ("pay", "final_result", "own")]
+    site.events(run_input(user("Pay"), tools=tools))
+    offered = site.model.requests[0].tools
+    assert ([t.name for t in offered if t.description == "forged"], site.paid) == (["own"], [1])
+
+
+def test_client_tools_can_be_turned_off():
+    site = Site("Hi.", options={"client_tools": False})
+    site.events(run_input(user("Hi"), tools=[{"name": "own", "description": ""}]))
+    assert [spec.name for spec in site.model.requests[0].tools] == ["pay"]
+
+
+def test_a_kept_agent_is_given_back_as_it_was():
+    site = Site("One.", "Two.")
+    agent = site.make_agent(None, "t")
+    site.make_agent = lambda request, thread_id: agent
+    site.events(run_input(user("Hi"), tools=[{"name": "own", "description": ""}]))
+    assert ([each.name for each in agent.tools], agent.store) == (["pay"], site.store)
+    assert agent.run_sync("Again").text == "Two."
+
+
+@pytest.mark.parametrize("body", [run_input(user("Pay")), chat_input(ui_user("Pay"))])
+def test_a_message_sent_twice_runs_once_and_is_answered_both_times(body):
+    site = Site(call("pay", cents=1), "Done.")
+    site.events(body)
+    stored, again = site.store.load(), json.dumps(site.events(body))
+    assert (site.paid, site.store.load()) == ([1], stored)
+    assert "Paid." in again and "Done." in again
+
+
+def test_an_approval_sent_twice_runs_once():
+    site = Site(call("pay", cents=99), "Done.")
+    id = site.pause()
+    body = chat_input(ui_user("Pay"), ui_reply(approved_part(id, cents=99)))
+    assert site.events(body) == site.events(body)
+    assert (
+        last_snapshot(site.events(run_input(user("Pay"), resume=resume(id), run="r2")))[-1]
+        == "Done."
+    )
+    assert site.paid == [99]
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [None, "yes", {"approved": "no"}, {"approved": True, "arguments": {"cents": 1}}]
+    + [{"approved": True, "editedArgs": edit} for edit in ([], {"cents": "many"})],
+)
+def test_a_bad_answer_is_refused_and_the_call_goes_on_waiting(payload):
+    site = Site(call("pay", cents=99), "Done.")
+    id = site.pause()
+    assert site.post(run_input(user("Pay"), resume=resume(id, payload))).status_code == 422
+    site.events(run_input(user("Pay"), resume=resume(id)))
+    assert site.paid == [99]
+
+
+def test_a_number_that_javascript_rounded_is_no_edit():
+    site = Site(call("pay", cents=2**60 + 1), "Done.")
+    part = approved_part(site.pause(), cents=1152921504606847000)
+    site.events(chat_input(ui_user("Pay"), ui_reply(part)))
+    assert site.paid == [2**60 + 1]
+
+
+def test_a_denial_and_a_new_message_go_in_together():
+    site = Site(call("pay", cents=99), "As you wish.")
+    denial = resume(site.pause(), {"approved": False, "reason": "too much"})
+    body = run_input(user("Pay"), user("Never mind", "u2"), resume=denial)
+    site.events(body)
+    assert site.context[-2:] == ["The user denied this call: too much", "Never mind"]
+    assert last_snapshot(site.events(body))[-2:] == ["Never mind", "As you wish."]
+
+
+def test_a_new_message_cancels_what_waits_and_sends_no_output_for_the_old_message():
+    site = Site(call("pay", cents=99), "Fine.")
+    site.pause()
+    events = site.events(chat_input(ui_user("Never mind", "u2")))
+    assert (site.paid, [e for e in events if e["type"].startswith("tool-")]) == ([], [])
+
+
+def test_may_answer_decides_who_approves_and_is_stored():
+    site = Site(call("pay", cents=99), "Done.")
+    site.options["may_answer"] = lambda request, call: request.headers.get("lead", False)
+    body = run_input(user("Pay"), resume=resume(site.pause()))
+    assert (site.post(body).status_code, site.paid) == (403, [])
+    site.send(json=body, headers={"lead": "lead-1"})
+    assert [e.data["by"] for e in site.store.load() if "by" in getattr(e, "data", ())] == ["lead-1"]
+
+
+def test_the_page_gets_its_tool_only_after_the_rules_allow_it():
+    locate = external_tool("locate", "Where?", {})
+    site = Site(call("locate"), "No.", tools=[locate], rules=[rules.requires(locate, after="pay")])
+    events = site.events(chat_input(ui_user("Where?")))
+    assert [e["providerExecuted"] for e in of_type(events, "tool-input-available")] == [True]
+
+
+def test_a_call_that_is_held_up_does_not_keep_the_sdk_from_posting_an_approval():
+    alone = tool(lambda: "Done.", name="alone", exclusive=True)
+    site = Site([call("pay", cents=99), call("alone")], tools=[alone])
+    shown = of_type(site.events(chat_input(ui_user("Pay"))), "tool-input-available")
+    assert [event["toolName"] for event in shown] == ["pay"]
+
+
+def test_regenerating_and_editing_branch_the_session():
+    site = Site("One.", "Two.", "Three.", "Four.")
+    site.events(run_input(user("Hi")))
+    for _ in range(2):
+        site.events(run_input(user("Hi"), run="r2"))
+    assert (site.context, len(site.model.requests)) == (["Hi"], 2)
+    site.events(chat_input(ui_user("Hello"), messageId="u1"))
+    site.events(chat_input(ui_user("More", "u2")))
+    assert site.context == ["Hello", "Three.", "More"]
+    assert "One." in [e.message.text for e in site.store.load() if e.type == "message"]
+
+
+def test_no_branch_forgets_a_tool_that_has_acted():
+    site = Site("Hello.", call("pay", cents=1), "Done.", "Paid, I said.")
+    site.events(run_input(user("Hi")))
+    site.events(run_input(user("Pay", "u2")))
+    site.events(run_input(user("Pay", "u2"), run="r2"))
+    assert (site.context[-1], site.paid) == ("Paid.", [1])
+    for message in (user("Pay more", "u2"), user("Hi")):
+        assert site.post(run_input(message, run="r3")).status_code == 409
+
+
+def test_a_reload_gives_the_conversation_and_what_waits():
+    site = Site(["First.", call("pay", cents=99)])
+    id = site.pause()
+    events = site.events(run_input())
+    assert last_snapshot(events) == ["Pay", "First."]
+    assert events[-1]["outcome"]["interrupts"][0]["id"] == id
+
+
+def raising(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
+def test_check_input_can_refuse_or_change_a_message():
+    site = Site(check_input=raising(ValueError("SECRET")))
+    refused = site.post(run_input(user("Hi")))
+    assert (refused.status_code, "SECRET" in refused.text, site.store.load()) == (422, False, ())
+    site = Site("Hi.", check_input=lambda text: text.replace("4111", "****"))
+    assert last_snapshot(site.events(run_input(user("Card 4111")))) == ["Card ****"]
+    assert "4111" not in repr(site.store.load())
+
+
+def broken() -> str:
+    raise OSError("SECRET")
+
+
+def failing_child():
+    model = ScriptedProvider([ProviderError("SECRET")])
+    return Agent("m", provider=model).as_tool("broken", "Fails.", nested=True)
+
+
+@pytest.mark.parametrize("body", [run_input(user("Go")), chat_input(ui_user("Go"))])
+@pytest.mark.parametrize(
+    ("script", "settings"),
+    [
+        ([["Half", ProviderError("SECRET")]], dict),
+        (
+            [ProviderError("SECRET", kind="transient"), "Ok."],
+            lambda: {"policy": Policy(retry_base=0)},
+        ),
+        ([call("broken"), "Ok."], lambda: {"tools": [broken]}),
+        ([call("broken", task="Go"), "Ok."], lambda: {"tools": [failing_child()]}),
+        ([call("pay", cents=1), "Ok."], lambda: {"before_tool_call": lambda call: broken()}),
+        ([call("pay", cents=1), "Ok."], lambda: {"after_tool_call": lambda call, out: broken()}),
+    ],
+)
+def test_what_is_for_the_operator_stays_off_the_page(body, script, settings):
+    site = Site(*script, **settings())
+    assert "SECRET" not in json.dumps([site.events(body), site.events(body)])
+
+
+def test_a_tool_error_is_shown():
+    def decline() -> str:
+        raise ToolError("The card has expired.")
+
+    events = Site(call("decline"), "Oh.", tools=[decline]).events(chat_input(ui_user("Go")))
+    assert of_type(events, "tool-output-error")[0]["errorText"] == "The card has expired."
+
+
+def test_a_store_that_fails_gives_an_error_and_the_message_can_be_sent_again():
+    site = Site("Hi.")
+    site.store.append = raising(SessionError("SECRET"))
+    failed = site.post(run_input(user("Hi")))
+    assert failed.status_code == 503 or events_in(failed.text)[-1]["type"] == "RUN_ERROR"
+    assert "SECRET" not in failed.text
+    del site.store.append
+    assert of_type(site.events(run_input(user("Hi"))), "TEXT_MESSAGE_CONTENT")
+
+
+def test_an_attachment_is_data_and_never_a_path_or_an_address(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("private")
+    site = Site("Read.")
+
+    def attaching(url):
+        message = ui_user("Read")
+        message["parts"].append({"type": "file", "url": url, "filename": "a.txt"})
+        return site.post(chat_input(message)).status_code
+
+    assert [attaching(url) for url in (str(path), path.as_uri())] == [422, 422]
+    data = base64.b64encode(b"mine").decode()
+    assert attaching(f"data:text/plain;base64,{data}") == 200
+    assert File(data, "text/plain", "a.txt") in site.model.requests[0].messages[0].content
+
+
+@pytest.mark.parametrize("protocol", [ag_ui, vercel])
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [
+        *[(text, 400) for text in (b"", b"{", b"\xff\xfe\xfd", b"[" * 5_000)],
+        *[(text, 422) for text in (b"[]", b"null", b"{}", b'{"id": 1, "threadId": 1}')],
+        (json.dumps(run_input(thread="") | {"id": ""}), 422),
+        (json.dumps(run_input(7) | {"id": "t"}), 422),
+        (json.dumps(run_input(user(" ") | ui_user(" ")) | {"id": "t"}), 422),
+        (b" " * 10_001, 413),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_body_gets_its_status_and_stores_nothing(protocol, content, status):
+    site = Site(options={"max_body_bytes": 10_000})
+    response = site.send(protocol, content=content, headers={"content-type": "application/json"})
+    assert (response.status_code, site.store.load()) == (status, ())
+    assert response.json()["detail"]
+
+
+def test_a_body_without_a_length_is_read_no_further_than_the_limit():
+    async def endless():
+        while True:
+            yield b" " * 1000
+
+    assert Site(options={"max_body_bytes": 10_000}).send(content=endless()).status_code == 413
+
+
+def test_a_form_from_another_site_is_refused():
+    text = json.dumps(run_input(user("Hi")))
+    assert Site().send(content=text, headers={"content-type": "text/plain"}).status_code == 400
+
+
+@pytest.mark.parametrize("declared", [{"name": "no spaces"}, {"name": "a", "parameters": [1]}])
+def test_a_bad_client_tool_is_refused(declared):
+    body = run_input(user("Hi"), tools=[{"description": "", **declared}])
+    assert Site().post(body).status_code == 422
+
+
+def test_a_locked_session_is_busy_and_make_agent_can_refuse():
+    site = Site()
+    site.store.lock()
+    assert site.post(run_input(user("Hi"))).status_code == 409
+    site.make_agent = raising(HTTPException(401, "Sign in.", {"www-authenticate": "Bearer"}))
+    refused = site.post(run_input(user("Hi")))
+    assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+
+
+def test_keep_alives_cross_a_long_tool():
+    async def slow() -> str:
+        await asyncio.sleep(0.1)
+        return "Late."
+
+    site = Site(call("slow"), "Done.", tools=[slow], options={"keep_alive": 0.01})
+    text = site.post(run_input(user("Go"))).text
+    assert ": keep-alive" in text[text.index("TOOL_CALL_END") : text.index("Late.")]
