@@ -1,17 +1,20 @@
-"""The one way to read a recorded source: a trace of ours or of pi's, a session file, or a store."""
+"""The one way to read a recorded source: a trace (ours, pi's or AG-UI), a session or a store."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, Protocol, TypeAlias, cast, runtime_checkable
 
 from rho_fsm._jsonl import read_lines
+from rho_fsm._traces import ag_ui_wire
+from rho_fsm._traces.ag_ui_events import AgUiReader
 from rho_fsm._traces.event_decoder import EventDecoder
 from rho_fsm._traces.pi_events import is_pi, translate
 from rho_fsm._traces.record import TORN_LINE, Record
 from rho_fsm._traces.session_events import session_records
 from rho_fsm._traces.session_file import SessionFile
+from rho_fsm._traces.sse_lines import SseLines, is_sse
 from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError
@@ -55,11 +58,25 @@ def _read_store(store: Store) -> Iterator[Record]:
 
 
 class _Tap:
-    """Passes on a file's lines, and keeps the latest as it was written."""
+    """Passes on a file's lines, and keeps the latest as it was written. If the first that is not
+    blank is part of a server-sent event, it passes on the events' data instead.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._readline = file.readline
+        self._file, self._blanks = file, 0
+        self._readline: Callable[[int], bytes] = self._read_first
         self.line = b""
+
+    def _read_first(self, size: int) -> bytes:
+        line = self._file.readline(size)
+        if not line.decode("utf-8-sig", "replace").strip():
+            self._blanks += 1
+        elif is_sse(line):
+            self._readline = SseLines(self._file, line, self._blanks + 1).readline
+            return self._readline(size)
+        else:
+            self._readline = self._file.readline
+        return line
 
     def readline(self, size: int) -> bytes:
         self.line = line = self._readline(size)
@@ -72,6 +89,7 @@ def _read_file(file: BinaryIO, partial: bool) -> Iterator[Record]:
     torn: Record | None = None
     # pi starts a trace with a session's header too, so only the lack of events tells a session.
     session = SessionFile()
+    ag_ui: AgUiReader | None = None
     for line, data in read_lines(cast(BinaryIO, tap)):
         if type(data) is not dict or type(kind := data.get("type")) is not str:
             cut_off = isinstance(data, FormatError) and not tap.line.endswith(b"\n")
@@ -81,6 +99,12 @@ def _read_file(file: BinaryIO, partial: bool) -> Iterator[Record]:
                 break
             hint = ". If it is still being written, pass --partial" if in_event else ""
             raise FormatError(f"line {line}: {_fault(data)}{hint}")
+        if last is None and kind in ag_ui_wire.TYPES and not session.has_header:
+            ag_ui = AgUiReader()
+        if ag_ui:
+            for last in ag_ui.read(line, data, tap.line):
+                yield last
+            continue
         is_event = (pi := is_pi(kind, data)) or kind in EVENT_TYPES
         if last is None and session.take(line, data, is_event):
             continue
@@ -97,7 +121,7 @@ def _read_file(file: BinaryIO, partial: bool) -> Iterator[Record]:
             yield last
     if last is None:
         raise FormatError(
-            "not a trace or a session: it holds no event or entry of rho-fsm or pi. "
+            "not a trace or a session: it holds no event or entry of rho-fsm, pi or AG-UI. "
             "`rho-fsm run --json` writes a trace, and `--session` a session"
         )
     if torn:

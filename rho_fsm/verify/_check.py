@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 from attrs import define, field, frozen
 
+from rho_fsm._traces.ag_ui_events import AgUiRecord
 from rho_fsm._traces.reader import Record, Source, read_trace
 from rho_fsm._traces.summary import summary
 from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.events import AgentEnd, AgentStart, Compaction, Event, MessageEnd, MessageUpdate
 from rho_fsm.messages import AssistantMessage
+from rho_fsm.verify._ag_ui_order import AgUiOrder, invariant_of
 from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._pi_order import PiOrder
 from rho_fsm.verify._violation import EVENT_INVARIANTS, Violation
@@ -47,6 +49,7 @@ class TraceReport:
     violation_count: int = 0
     violations: list[TraceViolation] = field(factory=list)  # The first hundred.
     unchecked: list[str] = field(factory=list)  # The invariants that a session cannot show.
+    ag_ui: bool = False  # Whether it is an AG-UI stream, which is held to that protocol's order.
 
     @property
     def ok(self) -> bool:
@@ -54,7 +57,7 @@ class TraceReport:
 
 
 def check_trace(source: Source, *, partial: bool = False) -> TraceReport:
-    """Check a trace or a session, ours or pi's, given as a path, a binary file or a store.
+    """Check a trace or session, ours or pi's, or an AG-UI stream: a path, a binary file or a store.
 
     With `partial` a trace may end inside a run or a line, as a session always may. Raises
     `FormatError` if the source cannot be read.
@@ -65,10 +68,38 @@ def check_trace(source: Source, *, partial: bool = False) -> TraceReport:
     return checker.finish(partial)
 
 
-class _Session:
+class _Watched:
+    """Events that are judged together. After a violation it is `broken` until its next run."""
+
     def __init__(self) -> None:
         self.recent: deque[Record] = deque(maxlen=_BEFORE + 1)
         self.unfinished: list[TraceViolation] = []  # Those that want more context.
+        self.broken = False
+
+
+class _AgUiStream(_Watched):
+    """Only a run's first and last events name a thread, so a stream's runs follow each other."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.order = AgUiOrder()
+
+    def see(self, record: AgUiRecord) -> None:
+        kind = record.data["type"]
+        if self.broken and kind == "RUN_STARTED":
+            self.broken, self.order.state = False, "finished"
+        if record.fault and not self.broken:
+            raise Violation(invariant_of(kind), record.fault)
+        for event in record.wire or ():
+            if self.broken:
+                self.order.pass_over(event)
+            else:
+                self.order.see(event)
+
+
+class _Session(_Watched):
+    def __init__(self) -> None:
+        super().__init__()
         self.monitor = EventMonitor()
         self.pi_order = PiOrder(self.monitor)
         self.restart()
@@ -120,8 +151,11 @@ class Checker:
         self._report = TraceReport()
         self._active: dict[str | None, _Session] = {}
         self._resting: OrderedDict[str | None, _Session] = OrderedDict()
+        self._ag_ui = _AgUiStream()
 
     def see(self, record: Record) -> None:
+        if isinstance(record, AgUiRecord):
+            return self._see_ag_ui(record)
         if record.event is None and not record.pi:
             if record.stored and not self._report.unchecked:
                 self._report.unchecked += [
@@ -157,7 +191,27 @@ class Checker:
             if len(self._resting) > _RESTING:
                 self._resting.popitem(last=False)
 
+    def _see_ag_ui(self, record: AgUiRecord) -> None:
+        if record.wire is None:
+            return
+        stream, report = self._ag_ui, self._report
+        report.ag_ui = True
+        report.events += 1
+        report.runs += record.data["type"] == "RUN_STARTED"
+        stream.recent.append(record)
+        self._add_context(stream, record)
+        try:
+            stream.see(record)
+        except Violation as violation:
+            self._note(stream, violation, at_end=False)
+            stream.broken = True
+
     def finish(self, partial: bool) -> TraceReport:
+        if not partial and not self._ag_ui.broken:
+            try:
+                self._ag_ui.order.finish()
+            except Violation as violation:
+                self._note(self._ag_ui, violation, at_end=True)
         for session in self._active.values():
             if not partial and not session.broken and not session.recent[-1].stored:
                 try:
@@ -170,7 +224,7 @@ class Checker:
     def _wake(self, name: str | None) -> _Session:
         return self._resting.pop(name) if name in self._resting else _Session()
 
-    def _note(self, session: _Session, violation: Violation, at_end: bool) -> None:
+    def _note(self, session: _Watched, violation: Violation, at_end: bool) -> None:
         self._report.violation_count += 1
         if len(self._report.violations) < self._listed:
             last, context = session.recent[-1], [_shown(record) for record in session.recent]
@@ -180,7 +234,7 @@ class Checker:
             self._report.violations.append(found)
             session.unfinished.append(found)
 
-    def _add_context(self, session: _Session, record: Record) -> None:
+    def _add_context(self, session: _Watched, record: Record) -> None:
         for found in session.unfinished:
             found.context.append(_shown(record))
         session.unfinished = [
