@@ -4,6 +4,7 @@ POST /chats/ID/messages {"text"}           streams a run's events as server-sent
 POST /chats/ID/steer {"text"}, /stop       reach the run that is under way
 POST /chats/ID/approvals {CALL_ID: bool}   goes on after a run that ended "paused"
 
+It shows the events as they are. For CopilotKit or useChat, use `rho_fsm.web` instead.
 It has no authentication: put yours in front of it.
 """
 

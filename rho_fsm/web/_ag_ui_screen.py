@@ -67,7 +67,7 @@ class AgUiScreen(Screen):
             self.expected = None
             if not prompt.text.endswith(sent.text):  # `check_input` has changed it.
                 self.snapshot()
-        elif not opens_run:
+        elif not opens_run or self._run_id:  # A bare translation assumes the page has its prompt.
             self._page_has[prompt.id] = None
             self._send("TEXT_MESSAGE_START", messageId=prompt.id, role="user")
             if prompt.text:

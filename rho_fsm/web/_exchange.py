@@ -36,8 +36,6 @@ async def exchange(
 
     The last batch comes once the session is unlocked, as a client may post again on seeing it.
     """
-    if agent.phase != "idle" or isinstance(agent.store, HeldStore):
-        raise HTTPException(409, _BUSY)
     transcript, reason = _transcript_for(agent), None
     started = False
     try:
@@ -75,7 +73,13 @@ def _transcript_for(agent: Agent[object]) -> Transcript:
 
 def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore:
     """An application may keep its agents, so each is given back as it was."""
-    agent.store = held = HeldStore(agent.store)
+    if isinstance(agent.store, HeldStore):
+        raise HTTPException(409, _BUSY)
+    held = HeldStore(agent.store)
+    try:
+        agent.store = held
+    except RefusedError:
+        raise HTTPException(409, _BUSY) from None
     own_tools = agent.tools
 
     async def restore_tools() -> None:
@@ -113,7 +117,7 @@ async def _begin(
     await agent.load()
     transcript.restore(log)
     transcript.wait_for(pending := agent.pending)
-    transcript.next_prompt_id = plan.prompt.id if plan.prompt else None
+    transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
     answers = await _answers(request, transcript, pending, may_answer)
     # After a crash, calls may be open that wait for nobody. The client's retry finishes them.
     cut_short = bool(wanted.message and not pending and core.outline_of(log).open)
@@ -215,7 +219,11 @@ async def _resumed(
 async def _as_it_stands(log: Sequence[Entry], paused: bool) -> AsyncGenerator[events.Event, None]:
     """A run in which nothing happens, and which ends as the session's last run did."""
     messages = [entry.message for entry in core.branch(log) if isinstance(entry, MessageEntry)]
-    stop_reason = getattr(messages[-1], "stop_reason", "") if messages else ""
-    endings: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
+    last = getattr(messages[-1], "stop_reason", messages[-1].role) if messages else ""
+    endings: dict[str, events.EndReason] = {
+        "error": "error",
+        "aborted": "stopped",
+        "user": "stopped",
+    }
     yield events.AgentStart()
-    yield events.AgentEnd("paused" if paused else endings.get(stop_reason, "done"), [])
+    yield events.AgentEnd("paused" if paused else endings.get(last, "done"), [])

@@ -6,6 +6,7 @@ parent is where the conversation goes on from, so it is also what starts a new b
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
@@ -58,6 +59,14 @@ def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
             queued.append(announced)
             ids[entry.id], announced = announced, None
     return ids
+
+
+def queued_ids(entries: Sequence[Entry]) -> list[str]:
+    """The page's ids for the messages that are still queued, the oldest first."""
+    ids = message_ids(entries)
+    listings = Counter(ids.values())  # One that has gone in is listed twice.
+    queued = [ids[entry.id] for entry in entries if entry.id in ids and _queues_a_prompt(entry)]
+    return [page_id for page_id in queued if listings[page_id] == 1]
 
 
 def _queues_a_prompt(entry: Entry) -> bool:

@@ -15,7 +15,7 @@ from rho_fsm.entries import APPROVAL, TOOL_RESULT, CustomEntry, Entry, MessageEn
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
 from rho_fsm.web._errors import for_the_user
 from rho_fsm.web._items import Call, Json, Outcome, Prompt, Reply, Screen, TextKind
-from rho_fsm.web._receipts import is_receipt, message_ids
+from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 _OUTPUT_TOOL = "final_result"
 _DENIED = "The user denied this call"
@@ -49,7 +49,7 @@ class Transcript:
     ) -> None:
         self.screen = Screen()
         self.items: list[Prompt | Reply] = []
-        self.next_prompt_id: str | None = None  # The page's own id for the message that it sent.
+        self.prompt_ids: list[str] = []  # The page's own ids for the messages that are to come.
         self._ids_by_place, self._read_result = ids_by_place, read_result
         self._root = _Agent()
         self._has_replied = False  # In this run.
@@ -81,7 +81,8 @@ class Transcript:
 
     def restore(self, log: Sequence[Entry]) -> None:
         """Take in a session's last branch. Do this before `screen` is set."""
-        self._restore(self._root, core.branch(log))
+        self._restore(self._root, branch := core.branch(log))
+        self.prompt_ids = queued_ids(branch)
 
     def wait_for(self, pending: Iterable[core.PendingCall]) -> None:
         """Note which of the restored calls wait."""
@@ -95,13 +96,12 @@ class Transcript:
             if is_receipt(entry):
                 agent.latest_entry = entry.id
             elif isinstance(entry, MessageEntry):
-                self.next_prompt_id = ids.get(entry.id)
+                self.prompt_ids = [ids[entry.id]] if entry.id in ids else []
                 self._see(agent, events.MessageEnd(entry))
                 if isinstance(entry.message, ToolResultMessage):
                     self._restore_result(agent, entry.message)
             elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
                 self._restore_edit(agent, entry.data if isinstance(entry.data, dict) else {})
-        self.next_prompt_id = None
         if any(isinstance(e, CustomEntry) and e.custom_type == TOOL_RESULT for e in branch):
             open = core.outline_of(branch).open
             for answer in open.answers if open else ():
@@ -185,9 +185,9 @@ class Transcript:
     def _end_message(self, agent: _Agent, entry: MessageEntry) -> None:
         message, recovering, agent.recovering = entry.message, agent.recovering, False
         if isinstance(message, UserMessage) and agent.caller is None:
-            prompt = Prompt(self.next_prompt_id or entry.id, shown_text(message))
+            page_id = self.prompt_ids.pop(0) if self.prompt_ids else entry.id
+            prompt = Prompt(page_id, shown_text(message))
             self.items.append(prompt)
-            self.next_prompt_id = None
             self.screen.prompted(prompt, opens_run=not self._has_replied)
         elif isinstance(message, AssistantMessage):
             if message.calls and [call.id for call in message.calls] == [*agent.calls]:

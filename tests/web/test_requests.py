@@ -387,3 +387,22 @@ def test_keep_alives_cross_a_long_tool():
     site = Site(call("slow"), "Done.", tools=[slow], options={"keep_alive": 0.01})
     text = site.post(run_input(user("Go"))).text
     assert ": keep-alive" in text[text.index("TOOL_CALL_END") : text.index("Late.")]
+
+
+def test_a_message_that_waits_behind_a_call_keeps_its_id_and_goes_in_once():
+    site = Site([call("pay", cents=98), call("pay", cents=99)], "Done.")
+    asked = site.events(run_input(user("Pay")))[-1]["outcome"]["interrupts"]
+    for each in (asked[0], asked[0], asked[1]):
+        events = site.events(run_input(user("Thanks", "u2"), resume=resume(each["id"])))
+    assert of_type(events, "TEXT_MESSAGE_START")[0]["messageId"] == "u2"
+    assert (site.context.count("Thanks"), site.paid) == (1, [98, 99])
+
+
+def test_a_thread_id_is_passed_on_as_text_and_a_kept_agent_that_runs_is_busy():
+    site, seen = Site(["Slowly", 600]), []
+    agent = site.make_agent(None, "t")
+    site.make_agent = lambda request, thread_id: seen.append(thread_id) or agent
+    agent.steer("Start.")
+    assert site.post(run_input(user("Hi"), thread="../x")).status_code == 409
+    assert (seen, agent.phase != "idle") == (["../x"], True)
+    agent.stop()
