@@ -27,6 +27,7 @@ _ANSWER = st.tuples(
 _CRASH = st.one_of(
     st.tuples(st.sampled_from(get_args(AtTool)), st.sampled_from([0, 0, 1, 1, 2, 3, 4, 6])),
     st.tuples(st.sampled_from(get_args(AtWrite)), st.integers(0, 15)),
+    st.tuples(st.just("deep_in_tool"), st.integers(0, 3) | st.integers(0, 30)),
 )
 # Most calls take the first or second value for all their arguments, and so collide.
 _CHOICES = st.one_of(
@@ -54,8 +55,13 @@ def event_streams(
 
 
 def picker(draw: st.DrawFn) -> Pick:
+    """Where a strategy is drawn from twice, Hypothesis spends most of its examples on near copies
+    of a few, and a rare order is often missed. One `Random` avoids that, and still shrinks.
+    """
+    chance = draw(st.randoms(use_true_random=False))
+
     def pick(options: Sequence[T], /) -> T:
-        return options[draw(st.integers(0, len(options) - 1))]
+        return options[chance.randint(0, len(options) - 1)]
 
     return pick
 
