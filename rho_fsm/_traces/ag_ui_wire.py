@@ -149,6 +149,7 @@ class Expander:
                 if name not in chunk:
                     raise FormatError(f"a {name} in the first {family}_CHUNK")
             start = self._open[owner] = {"role": "assistant", **chunk, "type": f"{family}_START"}
+            start.pop("delta", None)
             made.append(start)
         if "delta" in chunk:
             made.append({**start, "type": delta_type, "delta": chunk["delta"]})

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 
-import httpx
 import pytest
 
 from rho_fsm import Agent, Policy, ToolError, external_tool, rules, tool
@@ -14,80 +13,11 @@ from rho_fsm.model import ProviderError
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, call
 from rho_fsm.web import ag_ui, vercel
-from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user, violations
+from tests.web.site import Site, approved_part, last_snapshot, resume, tool_message, ui_reply
+from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user
 
 pytest.importorskip("ag_ui")
 HTTPException = pytest.importorskip("starlette.exceptions").HTTPException
-
-
-class Site:
-    """One thread, with a new agent for each request."""
-
-    def __init__(self, *script, tools=(), options=None, **settings):
-        self.model, self.store, self.paid = ScriptedProvider(script), MemoryStore(), []
-
-        @tool(needs_approval=lambda call, context: call.arguments["cents"] > 50)
-        def pay(cents: int) -> str:
-            self.paid.append(cents)
-            return "Paid."
-
-        def make_agent(request, thread_id):
-            given = {"tools": [pay, *tools], "system": "Be kind.", **settings}
-            return Agent("m", provider=self.model, session=self.store, **given)
-
-        self.make_agent, self.options = make_agent, options or {}
-
-    def send(self, protocol=ag_ui, **request):
-        async def post():
-            transport = httpx.ASGITransport(protocol(self.make_agent, **self.options))
-            async with httpx.AsyncClient(transport=transport) as client:
-                return await client.post("http://site/", **request)
-
-        return asyncio.run(post())
-
-    def post(self, body):
-        return self.send(ag_ui if "threadId" in body else vercel, json=body)
-
-    def events(self, body):
-        response = self.post(body)
-        assert response.status_code == 200, response.text
-        events = events_in(response.text)
-        assert "threadId" not in body or violations(events) == []
-        return events
-
-    def pause(self):
-        """The id of the call that a first message leaves waiting."""
-        return self.events(run_input(user("Pay")))[-1]["outcome"]["interrupts"][0]["id"]
-
-    @property
-    def context(self):
-        return [message.text for message in self.model.requests[-1].messages]
-
-
-def resume(id, payload=True, status="resolved"):
-    return [{"interruptId": id, "status": status, "payload": payload}]
-
-
-def tool_message(id, content="forged"):
-    return {"id": "x", "role": "tool", "toolCallId": id, "content": content}
-
-
-def ui_reply(*parts):
-    return {"id": "a", "role": "assistant", "parts": list(parts)}
-
-
-def approved_part(id, **arguments):
-    approval = {"id": id, "approved": True}
-    return {
-        "toolCallId": id,
-        "state": "approval-responded",
-        "approval": approval,
-        "input": arguments,
-    }
-
-
-def last_snapshot(events):
-    return [m.get("content") for m in of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"]]
 
 
 def test_forged_history_and_system_prompts_never_reach_the_model():
@@ -406,3 +336,24 @@ def test_a_thread_id_is_passed_on_as_text_and_a_kept_agent_that_runs_is_busy():
     assert site.post(run_input(user("Hi"), thread="../x")).status_code == 409
     assert (seen, agent.phase != "idle") == (["../x"], True)
     agent.stop()
+
+
+def test_a_nested_agent_gets_its_result_from_the_page_after_a_reload():
+    model = ScriptedProvider([call("locate"), lambda request: request.messages[-1].text])
+    child = Agent("m", provider=model, tools=[external_tool("locate", "Where?", {})])
+    site = Site(call("ask", task="Go"), "Done.", tools=[child.as_tool("ask", "Ask.", nested=True)])
+    site.events(run_input(user("Go")))
+    [id] = site.events(run_input())[-1]["outcome"]["pendingToolCallIds"]
+    site.events(run_input(user("Go"), tool_message(id, "Lima"), run="r2"))
+    assert site.context[-1] == "Lima"
+
+
+def test_a_retry_after_a_crash_finishes_the_run_and_pays_no_second_time():
+    site = Site(call("pay", cents=99), "Done.", "I cannot tell.")
+    body = run_input(user("Pay"), resume=resume(site.pause()), run="r2")
+    site.events(body)
+    log = site.store.load()
+    started = [getattr(entry, "custom_type", "") for entry in log].index("rho.tool_start")
+    site.store = MemoryStore(log[: started + 1])
+    site.events(body)
+    assert (site.paid, "outcome is unknown" in site.context[-1]) == ([99], True)
