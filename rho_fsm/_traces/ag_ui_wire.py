@@ -1,7 +1,7 @@
 """AG-UI 1.0's events as they are written: their fields, and the short and old forms of them."""
 
 from types import GenericAlias
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -36,6 +36,7 @@ _INTERRUPTS = _list_of("interrupt", {"id": str, "reason": str})
 _INPUT = _shape("input", {"messages": _MESSAGES, "resume?": _RESUME})
 _OUTCOME = _shape("outcome", {"type": str, "interrupts?": _INTERRUPTS})
 _IN_MESSAGE, _IN_CALL, _IN_RUN = {"messageId": str}, {"toolCallId": str}, {"threadId": str}
+_ROLE = Literal["developer", "system", "assistant", "user"]
 _ACTIVITY = {"messageId": str, "activityType": str}
 
 _FIELDS: dict[str, dict[str, Any]] = {
@@ -44,10 +45,10 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "RUN_ERROR": {"message": str, "code?": str},
     "STEP_STARTED": {"stepName": str},
     "STEP_FINISHED": {"stepName": str},
-    "TEXT_MESSAGE_START": {**_IN_MESSAGE, "role?": str, "name?": str},
+    "TEXT_MESSAGE_START": {**_IN_MESSAGE, "role?": _ROLE, "name?": str},
     "TEXT_MESSAGE_CONTENT": {**_IN_MESSAGE, "delta": str},
     "TEXT_MESSAGE_END": _IN_MESSAGE,
-    "TEXT_MESSAGE_CHUNK": {"messageId?": str, "delta?": str, "role?": str, "name?": str},
+    "TEXT_MESSAGE_CHUNK": {"messageId?": str, "delta?": str, "role?": _ROLE, "name?": str},
     "TOOL_CALL_START": {**_IN_CALL, "toolCallName": str, "parentMessageId?": str | None},
     "TOOL_CALL_ARGS": {**_IN_CALL, "delta": str},
     "TOOL_CALL_END": _IN_CALL,
@@ -57,10 +58,15 @@ _FIELDS: dict[str, dict[str, Any]] = {
         "parentMessageId?": str | None,
         "delta?": str,
     },
-    "TOOL_CALL_RESULT": {**_IN_CALL, **_IN_MESSAGE, "content": str | list[Json]},
+    "TOOL_CALL_RESULT": {
+        **_IN_CALL,
+        **_IN_MESSAGE,
+        "content": str | list[Json],
+        "role?": Literal["tool"] | None,
+    },
     "REASONING_START": _IN_MESSAGE,
     "REASONING_END": _IN_MESSAGE,
-    "REASONING_MESSAGE_START": {**_IN_MESSAGE, "role": str},
+    "REASONING_MESSAGE_START": {**_IN_MESSAGE, "role": Literal["reasoning"]},
     "REASONING_MESSAGE_CONTENT": {**_IN_MESSAGE, "delta": str},
     "REASONING_MESSAGE_END": _IN_MESSAGE,
     "REASONING_MESSAGE_CHUNK": {"messageId?": str, "delta?": str},

@@ -252,4 +252,3 @@ def test_check_refuses_every_damaged_stream_that_the_client_refuses(sessions):
     refused = [(s, v["refusal"]) for s, v in zip(streams, verdicts, strict=True) if v["refusal"]]
     assert len(refused) > len(streams) / 3
     assert [why for stream, why in refused if not violations(stream)] == []
-    print(len(streams), len(refused))

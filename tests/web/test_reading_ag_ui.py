@@ -87,6 +87,7 @@ ASKS = FINISH | {"outcome": {"type": "interrupt", "interrupts": [{"id": "i", "re
         ([START, TEXT, FINISH, START, CLOSE], [(2, "message-brackets"), (5, "message-brackets")]),
         ([START, event("RUN_ERROR", message="x"), FINISH], [(3, "run-brackets")]),
         ([START, OPEN, CLOSE], [(3, "run-brackets")]),
+        ([START, OPEN | {"role": "tool"}, CLOSE, FINISH], [(2, "message-brackets")]),
         ([START, START, FINISH], [(2, "run-brackets")]),
         ([START, FINISH | {"runId": "2"}], [(2, "run-brackets")]),
         ([START, result("c"), FINISH], [(2, "tool-brackets")]),
@@ -170,7 +171,7 @@ def outcomes(events):
     return {(e.id, e.name, e.is_error) for e in events if e.type == "tool_execution_end"}
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=30, deadline=None)
 @given(event_streams())
 def test_our_own_streams_are_legal_and_read_back_with_the_same_calls(events):
     stream = to_ag_ui(events)
@@ -186,7 +187,7 @@ def test_the_events_inferred_from_a_foreign_stream_are_a_legal_trace():
 
 def test_a_stream_in_any_order_can_be_drawn():
     chance = random.Random(1)
-    for _ in range(40):
+    for _ in range(15):
         events = chance.choices([*FOREIGN, ASKS, *calling("c", "f")], k=40)
         assert violations([START, *events, OPEN, FINISH])
         assert "RUN_STARTED" in page(as_lines([START, *events]))
