@@ -6,6 +6,7 @@ from attrs import define, evolve, field
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import (
+    AssistantBlock,
     AssistantMessage,
     Text,
     Thinking,
@@ -90,7 +91,7 @@ class InferredAgent:
             return
         calls = [parsed_call(key, name, "".join(text)) for key, (name, text) in reply.calls.items()]
         thinking, text = ("".join(reply.parts[kind]) for kind in ("thinking", "text"))
-        content = (
+        content: tuple[AssistantBlock, ...] = (
             *([Thinking(thinking)] if thinking else []),
             *([Text(text)] if text else []),
             *calls,
