@@ -19,12 +19,14 @@ from rho_fsm.core._request import (
 )
 from rho_fsm.core._revision import BEHAVIOURS, LATEST_REVISION
 from rho_fsm.core._rule import Rule
+from rho_fsm.core._rule_memory import RuleMemory
 from rho_fsm.core._rule_views import RuleState, rule_states, unresolved_calls
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset, check_cap
 from rho_fsm.core._state import Failure, State
 from rho_fsm.core._step import (
     awaited,
     blocked_on_approval,
+    is_awaited,
     may_start,
     phases_entered,
     step,
@@ -46,6 +48,7 @@ __all__ = [
     "Outline",
     "PendingCall",
     "Rule",
+    "RuleMemory",
     "RuleState",
     "Setup",
     "State",
@@ -64,6 +67,7 @@ __all__ = [
     "edited_calls",
     "effects",
     "inputs",
+    "is_awaited",
     "may_start",
     "message_of",
     "messages_to_summarize",
