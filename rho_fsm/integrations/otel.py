@@ -1,9 +1,10 @@
-"""OpenTelemetry spans for an agent, by the GenAI semantic conventions."""
+"""OpenTelemetry spans and metrics for an agent, by the GenAI semantic conventions."""
 
 import contextlib
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rho_fsm import core, events
 from rho_fsm.core import ModelInfo, State, Step, effects, inputs
@@ -12,13 +13,23 @@ from rho_fsm.messages import AssistantMessage, Message, Text, Thinking, ToolCall
 from rho_fsm.runtime import Agent, Instrument, SessionView
 
 try:
-    from opentelemetry import trace
+    from opentelemetry import metrics, trace
 except ImportError:
     raise MissingExtraError("otel") from None
 
 __all__ = ["instrument"]
 
-_PROVIDER_NAMES = {"gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_PROVIDER_NAMES = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+# The conventions' own buckets. The SDK's default ones suit neither seconds nor tokens.
+_TOKEN_BUCKETS = [4**power for power in range(14)]
+_SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
 
 
 def instrument(
@@ -26,14 +37,16 @@ def instrument(
     tracer_provider: trace.TracerProvider | None = None,
     *,
     capture_content: bool = False,
+    meter_provider: metrics.MeterProvider | None = None,
 ) -> Callable[[], None]:
-    """Trace the agent's runs, model calls and tools. Returns the way to stop.
+    """Trace the agent's runs and tools, and trace and measure its model calls.
 
     Messages, arguments and results are left out unless `capture_content` is true.
+    Returns the way to stop.
     """
     tracer = trace.get_tracer("rho_fsm", tracer_provider=tracer_provider)
-
-    spans = _Spans(tracer, capture_content)
+    meter = metrics.get_meter("rho_fsm", meter_provider=meter_provider)
+    spans = _Spans(tracer, _Metrics(meter), capture_content)
     remove = agent.instrument(spans)
 
     def detach() -> None:
@@ -43,17 +56,54 @@ def instrument(
     return detach
 
 
+class _Chat(NamedTuple):
+    span: trace.Span
+    model: ModelInfo
+    began: float  # By `time.perf_counter`.
+
+
+class _Metrics:
+    def __init__(self, meter: metrics.Meter) -> None:
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "Number of input and output tokens used.",
+            explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
+        )
+        self._duration = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            "s",
+            "GenAI operation duration.",
+            explicit_bucket_boundaries_advisory=_SECOND_BUCKETS,
+        )
+
+    def record(self, chat: _Chat, answer: inputs.Input) -> None:
+        """No id is among the attributes, since each new value would start a new time series."""
+        about = {"gen_ai.operation.name": "chat", **_about_model(chat.model)}
+        usage, failure = Usage(), {}
+        if isinstance(answer, inputs.ModelReplied):
+            usage = answer.reply.usage
+            about |= _known({"gen_ai.response.model": answer.reply.model})
+        elif isinstance(answer, inputs.ModelFailed):
+            usage, failure = answer.usage, {"error.type": answer.failure.kind}
+        context = trace.set_span_in_context(chat.span)  # For exemplars.
+        self._duration.record(time.perf_counter() - chat.began, about | failure, context)
+        if usage.total:  # A count that the server did not give is not a count of 0.
+            for kind, count in (("input", _input_tokens(usage)), ("output", usage.output)):
+                self._tokens.record(count, about | {"gen_ai.token.type": kind}, context)
+
+
 class _Spans(Instrument):
     """The open spans of one agent: its run's, and those of the model calls and tools under way."""
 
-    def __init__(self, tracer: trace.Tracer, capture_content: bool) -> None:
-        self._tracer, self._capture = tracer, capture_content
+    def __init__(self, tracer: trace.Tracer, measures: _Metrics, capture_content: bool) -> None:
+        self._tracer, self._metrics, self._capture = tracer, measures, capture_content
         self._run: trace.Span | None = None
-        self._chats: dict[int, tuple[trace.Span, ModelInfo]] = {}
+        self._chats: dict[int, _Chat] = {}
         self._tools: dict[str, trace.Span] = {}
 
     def for_child(self) -> Instrument:
-        return _Spans(self._tracer, self._capture)
+        return _Spans(self._tracer, self._metrics, self._capture)
 
     @contextlib.contextmanager
     def around(self, session: SessionView, effect: effects.Effect) -> Iterator[None]:
@@ -73,12 +123,12 @@ class _Spans(Instrument):
             return
         answer = input.input if isinstance(input, inputs.StoreFailed) else input
         for effect_id in self._chats.keys() - core.awaited(step.state):
-            self._end_chat(*self._chats.pop(effect_id), answer)
+            self._end_chat(self._chats.pop(effect_id), answer)
         for event in step.events:
             self._hear(session, event, step.state)
 
     def end_all(self) -> None:
-        chats = [span for span, _ in self._chats.values()]
+        chats = [chat.span for chat in self._chats.values()]
         for span in filter(None, [*chats, *self._tools.values(), self._run]):
             span.end()
         self._run, self._chats, self._tools = None, {}, {}
@@ -124,7 +174,7 @@ class _Spans(Instrument):
         if effect.max_output_tokens:
             about["gen_ai.request.max_tokens"] = effect.max_output_tokens
         span = self._start("chat", effect.model.id, about)
-        self._chats[effect.id] = (span, effect.model)
+        self._chats[effect.id] = _Chat(span, effect.model, time.perf_counter())
         if isinstance(effect, effects.Summarize):
             span.set_attribute("rho_fsm.compaction", True)
             return span
@@ -137,13 +187,17 @@ class _Spans(Instrument):
                 self._content(span, "gen_ai.system_instructions", lambda: _parts([Text(system)]))
         return span
 
-    def _end_chat(self, span: trace.Span, model: ModelInfo, answer: inputs.Input) -> None:
+    def _end_chat(self, chat: _Chat, answer: inputs.Input) -> None:
+        self._metrics.record(chat, answer)
+        span, model = chat.span, chat.model
         charge = model.price.charge if model.price else lambda usage: usage
         if isinstance(answer, inputs.ModelReplied):
             reply = AssistantMessage(answer.reply.content)
             why = "length" if answer.reply.truncated else "tool_call" if reply.calls else "stop"
             span.set_attributes(_counts(charge(answer.reply.usage)))
             span.set_attribute("gen_ai.response.finish_reasons", [why])
+            span.set_attributes(_known({"gen_ai.response.model": answer.reply.model}))
+            span.set_attributes(_known({"gen_ai.response.id": answer.reply.response_id}))
             output = [_message(reply) | {"finish_reason": why}]
             self._content(span, "gen_ai.output.messages", lambda: output)
         elif isinstance(answer, inputs.ModelFailed):
@@ -160,11 +214,18 @@ class _Spans(Instrument):
 
 
 def _about(session: SessionView, model: ModelInfo) -> dict[str, Any]:
+    return {**_about_model(model), "gen_ai.conversation.id": session.session_id}
+
+
+def _about_model(model: ModelInfo) -> dict[str, str]:
     return {
         "gen_ai.provider.name": _PROVIDER_NAMES.get(model.provider, model.provider),
         "gen_ai.request.model": model.id,
-        "gen_ai.conversation.id": session.session_id,
     }
+
+
+def _known(attributes: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in attributes.items() if value}
 
 
 def _fail(span: trace.Span, kind: str, description: str | None) -> None:
@@ -172,11 +233,17 @@ def _fail(span: trace.Span, kind: str, description: str | None) -> None:
     span.set_status(trace.StatusCode.ERROR, description)
 
 
+def _input_tokens(usage: Usage) -> int:
+    return usage.total - usage.output  # The conventions count the cache's tokens too.
+
+
 def _counts(usage: Usage) -> dict[str, Any]:
     counts = {
-        "gen_ai.usage.input_tokens": usage.total - usage.output,  # With the cache's, here.
+        "gen_ai.usage.input_tokens": _input_tokens(usage),
         "gen_ai.usage.output_tokens": usage.output,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read,
+        # The conventions have renamed this count, and back ends read one name or the other.
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write,
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write,
     }
     return counts if usage.cost is None else {**counts, "rho_fsm.cost_usd": usage.cost}

@@ -1,18 +1,23 @@
+import asyncio
 import json
 
 import pytest
 
 from rho_fsm import Agent, Policy, Price, RunError
-from rho_fsm.messages import Usage
-from rho_fsm.model import ProviderError
+from rho_fsm.messages import Text, Usage
+from rho_fsm.model import ProviderError, Reply
 from rho_fsm.testing import ScriptedProvider, call
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace")
 
+from opentelemetry.sdk.metrics import MeterProvider  # noqa: E402
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader  # noqa: E402
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor  # noqa: E402
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import (  # noqa: E402
     InMemorySpanExporter,
 )
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes  # noqa: E402
+from opentelemetry.semconv._incubating.metrics import gen_ai_metrics  # noqa: E402
 
 from rho_fsm.integrations.otel import instrument  # noqa: E402
 
@@ -24,6 +29,44 @@ def tracing(monkeypatch):
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     provider.spans = exporter.get_finished_spans
     return provider
+
+
+@pytest.fixture
+def measuring(tracing):
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+
+    def collected(name):
+        (resource,) = reader.get_metrics_data().resource_metrics
+        return next((m for m in resource.scope_metrics[0].metrics if m.name == name), None)
+
+    provider.tokens = lambda: collected(gen_ai_metrics.GEN_AI_CLIENT_TOKEN_USAGE)
+    provider.duration = lambda: collected(gen_ai_metrics.GEN_AI_CLIENT_OPERATION_DURATION)
+    return provider
+
+
+def totals(metric, attribute):
+    points = metric.data.data_points
+    return {point.attributes.get(attribute): (point.count, point.sum) for point in points}
+
+
+class Dated:
+    """It resolves an alias to a model with a date, as vendors do."""
+
+    def __init__(self, name="openai"):
+        self.name = name
+
+    async def stream(self, request):
+        await asyncio.sleep(0.03)
+        usage = Usage(10, 2, cache_read=5, cache_write=7)
+        yield Reply([Text("Hi.")], usage, model="m-2026-01-01", response_id="resp_1")
+
+
+def run_dated(tracing, measuring, name="openai"):
+    agent = Agent("m", provider=Dated(name))
+    instrument(agent, tracing, meter_provider=measuring)
+    agent.run_sync("hi")
+    return tracing.spans()[0].attributes
 
 
 def lineage(tracing):
@@ -114,3 +157,78 @@ def test_tracing_can_be_turned_off_again(tracing):
     instrument(agent, tracing)()
     agent.run_sync("hi")
     assert tracing.spans() == ()
+
+
+def test_a_chat_span_names_the_response_and_counts_cache_writes(tracing, measuring):
+    chat = run_dated(tracing, measuring)
+    assert chat[gen_ai_attributes.GEN_AI_RESPONSE_MODEL] == "m-2026-01-01"
+    assert chat[gen_ai_attributes.GEN_AI_RESPONSE_ID] == "resp_1"
+    assert chat[gen_ai_attributes.GEN_AI_USAGE_CACHE_CREATION_INPUT_TOKENS] == 7
+    assert chat["gen_ai.usage.cache_write.input_tokens"] == 7
+
+
+def test_a_response_that_says_nothing_of_itself_gets_no_empty_values(tracing, measuring):
+    agent = Agent("m", provider=ScriptedProvider([["Hi.", Usage()]]))
+    instrument(agent, tracing, meter_provider=measuring)
+    agent.run_sync("hi")
+    assert not {"gen_ai.response.model", "gen_ai.response.id"} & set(tracing.spans()[0].attributes)
+    assert list(totals(measuring.duration(), "gen_ai.response.model")) == [None]
+    assert measuring.tokens() is None
+
+
+def test_a_model_call_is_measured_as_the_conventions_say(tracing, measuring):
+    run_dated(tracing, measuring)
+    tokens, duration = measuring.tokens(), measuring.duration()
+    assert totals(tokens, gen_ai_attributes.GEN_AI_TOKEN_TYPE) == {
+        "input": (1, 22),
+        "output": (1, 2),
+    }
+    (point,) = duration.data.data_points
+    assert point.attributes == {
+        gen_ai_attributes.GEN_AI_OPERATION_NAME: "chat",
+        gen_ai_attributes.GEN_AI_PROVIDER_NAME: "openai",
+        gen_ai_attributes.GEN_AI_REQUEST_MODEL: "m",
+        gen_ai_attributes.GEN_AI_RESPONSE_MODEL: "m-2026-01-01",
+    }
+    chat = tracing.spans()[0]
+    assert 0.01 < point.sum < (chat.end_time - chat.start_time) / 1e9 + 1
+    assert (point.explicit_bounds[0], point.explicit_bounds[-1]) == (0.01, 81.92)
+    assert tokens.data.data_points[0].explicit_bounds[-1] == 67108864
+
+    class Described:
+        def create_histogram(self, name, description, unit):
+            return name, description, unit
+
+    for ours, create in [
+        (tokens, gen_ai_metrics.create_gen_ai_client_token_usage),
+        (duration, gen_ai_metrics.create_gen_ai_client_operation_duration),
+    ]:
+        assert (ours.name, ours.description, ours.unit) == create(Described())
+
+
+def test_each_attempt_is_measured_and_a_failed_ones_tokens_count(tracing, measuring):
+    script = [ProviderError("cut off", "transient", usage=Usage(9, 1)), ["Hi.", Usage(9, 4)]]
+    agent = Agent("m", provider=ScriptedProvider(script), policy=Policy(retry_base=0))
+    instrument(agent, tracing, meter_provider=measuring)
+    agent.run_sync("hi")
+    by_error = totals(measuring.duration(), "error.type")
+    assert {kind: count for kind, (count, _) in by_error.items()} == {"transient": 1, None: 1}
+    assert totals(measuring.tokens(), "gen_ai.token.type") == {"input": (2, 18), "output": (2, 5)}
+
+
+def test_a_sub_agents_tokens_are_counted_once(tracing, measuring):
+    child = Agent("m", provider=ScriptedProvider([["found", Usage(100, 10)]]))
+    script = ScriptedProvider([[call("ask", task="look"), Usage(1, 1)], ["done", Usage(2, 1)]])
+    parent = Agent("m", provider=script, tools=[child.as_tool("ask", "Ask.")])
+    for agent in (parent, child):
+        instrument(agent, tracing, meter_provider=measuring)
+    parent.run_sync("hi")
+    assert totals(measuring.tokens(), "gen_ai.token.type") == {"input": (3, 103), "output": (3, 12)}
+
+
+@pytest.mark.parametrize(
+    "prefix", ["anthropic", "azure", "bedrock", "deepseek", "gemini", "mistral", "vertex", "xai"]
+)
+def test_a_vendor_has_the_name_that_the_conventions_give_it(tracing, measuring, prefix):
+    known = {each.value for each in gen_ai_attributes.GenAiProviderNameValues}
+    assert run_dated(tracing, measuring, prefix)["gen_ai.provider.name"] in known
