@@ -1,48 +1,104 @@
 """`rho-fsm check`."""
 
+import contextlib
 import json
+import sys
 
 import attrs
 import click
 
+from rho_fsm._traces.conversations import holds_conversations, rewindable
+from rho_fsm._traces.reader import Source, Store
 from rho_fsm._traces.summary import counted
 from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import Exit, say
+from rho_fsm.rules import Breach, audit
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
 
 
 @click.command("check")
 @click.argument("trace", metavar="FILE")
+@click.option(
+    "--rules", metavar="MODULE:NAME", help="Also find the breaches of this list of rules."
+)
 @click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
 @postgres_option
 @click.pass_context
 def command(
-    context: click.Context, trace: str, partial: bool, as_json: bool, postgres: str | None
+    context: click.Context,
+    trace: str,
+    rules: str | None,
+    partial: bool,
+    as_json: bool,
+    postgres: str | None,
 ) -> None:
-    """Hold a trace or a session against the invariants.
+    """Hold a trace or a session against the invariants, and against your rules.
 
     FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
-    input.
+    input. With --rules it may also hold any agent's conversations, one on each line, as
+    {"messages": [...]} in OpenAI's or Anthropic's form.
 
     \b
-    Example:
+    Examples:
       rho-fsm check trace.jsonl
+      rho-fsm check conversations.jsonl --rules app:RULES
     """
+    report: TraceReport | None
+    breaches: list[Breach] | None = None
     with opened(trace, postgres) as source:
-        report = check_trace(source, partial=partial)
+        if rules is None:
+            report = check_trace(source, partial=partial)
+        else:
+            report, breaches = _check_and_audit(source, rules, partial)
+    ok = (report is None or report.ok) and not breaches
     if as_json:
-        say(json.dumps({"ok": report.ok} | attrs.asdict(report)))
+        found = {} if breaches is None else {"breaches": [attrs.asdict(each) for each in breaches]}
+        say(json.dumps({"ok": ok} | (attrs.asdict(report) if report else {}) | found))
     else:
-        for violation in report.violations:
-            _show(violation)
-        say(_verdict(report), fg="green" if report.ok else "red")
-        if report.unchecked:
-            say(
-                "A session keeps messages and not events, so its runs and turns are inferred. "
-                f"Only a trace can show {', '.join(report.unchecked)}."
-            )
-    context.exit(Exit.OK if report.ok else Exit.FAILED)
+        if report:
+            _show_report(report)
+        if breaches is not None:
+            _show_breaches(breaches)
+    context.exit(Exit.OK if ok else Exit.FAILED)
+
+
+def _check_and_audit(
+    source: Source, target: str, partial: bool
+) -> tuple[TraceReport | None, list[Breach]]:
+    """Another program's conversations have no events, and so no report on the invariants."""
+    from rho_fsm.cli._loading import load_rules  # It imports the whole runtime.
+
+    with contextlib.redirect_stdout(sys.stderr):  # What the module prints is no part of the report.
+        rules = load_rules(target)
+    with rewindable(source) as again:
+        if isinstance(again, Store):
+            return check_trace(again), audit(rules, again)
+        start = again.tell()
+        report = None if holds_conversations(again) else check_trace(again, partial=partial)
+        again.seek(start)
+        return report, audit(rules, again, partial=partial)
+
+
+def _show_breaches(breaches: list[Breach]) -> None:
+    for breach in breaches:
+        say(str(breach))
+    if not breaches:
+        say("ok: no rule was broken", fg="green")
+        return
+    conversations = counted(len({breach.conversation for breach in breaches}), "conversation")
+    say(f"{counted(len(breaches), 'breach', 'breaches')} in {conversations}", fg="red")
+
+
+def _show_report(report: TraceReport) -> None:
+    for violation in report.violations:
+        _show(violation)
+    say(_verdict(report), fg="green" if report.ok else "red")
+    if report.unchecked:
+        say(
+            "A session keeps messages and not events, so its runs and turns are inferred. "
+            f"Only a trace can show {', '.join(report.unchecked)}."
+        )
 
 
 def _show(violation: TraceViolation) -> None:

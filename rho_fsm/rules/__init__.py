@@ -5,7 +5,9 @@ to `audit` to find where a recorded conversation broke them.
 """
 
 from rho_fsm.core import Rule
+from rho_fsm.rules._audit import audit
+from rho_fsm.rules._audit_breach import Breach
 from rho_fsm.rules._forms import at_most, must, never, requires
 from rho_fsm.rules._machine import machine
 
-__all__ = ["Rule", "at_most", "machine", "must", "never", "requires"]
+__all__ = ["Breach", "Rule", "at_most", "audit", "machine", "must", "never", "requires"]

@@ -1,8 +1,12 @@
 import json
+import sys
 
+import pytest
 from click.testing import CliRunner
 
 from rho_fsm.cli import main
+from rho_fsm.testing import call
+from tests.rules.recordings import DONE, Recorded, conversations, did
 from tests.verify.traces import PI, SESSION, encoded, markup, our_trace, record
 
 
@@ -64,3 +68,73 @@ def test_a_traces_text_cannot_drive_the_terminal():
     trace[3]["entry"]["message"]["content"][0]["text"] = "\x1b[2J\nok: forged"
     result = check("-", input=encoded(trace[:4]))
     assert "\\x1b[2J ok: forged" in result.stdout and "\x1b" not in result.stdout
+
+
+@pytest.fixture
+def _shop(tmp_path, monkeypatch):
+    (tmp_path / "shop_rules.py").write_text(
+        "from tests.rules.recordings import LOOK, NOTIFY\n"
+        "print('starting')\n"
+        "RULES, NOTHING, NUMBER = [LOOK, NOTIFY], [], 3\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("shop_rules", None)
+
+
+def audited(source, *arguments):
+    return check("-", "--rules", "shop_rules:RULES", *arguments, input=source.read())
+
+
+@pytest.mark.usefixtures("_shop")
+class TestWithRules:
+    def test_breaches_are_printed_and_exit_1(self):
+        result = audited(conversations(did("a", "lookup"), [*did("\x1b[2J", "refund"), DONE]))
+        assert result.exit_code == 1
+        assert result.stdout.splitlines() == [
+            "conversation 2, line 2: 'refund' (call '\\x1b[2J') broke the rule \"look\"",
+            "conversation 2, line 2: a run was done after 'refund' (call '\\x1b[2J') "
+            'without satisfying the rule "notify"',
+            "2 breaches in 1 conversation",
+        ]
+
+    def test_a_tool_that_is_never_called_is_a_warning_and_no_failure(self):
+        result = audited(conversations([*did("a", "lookup"), *did("b", "refunds")]))
+        assert (result.exit_code, result.stdout) == (0, "ok: no rule was broken\n")
+        assert "'refund', which is never called: the nearest is 'refunds'" in result.stderr
+
+    def test_json_lists_the_breaches(self):
+        result = audited(conversations(did("a", "refund")), "--json")
+        breach = {"conversation": 1, "call_id": "a", "tool": "refund", "rule": "look"}
+        breach |= {"line": 1, "kind": "forbidden", "certain": True}
+        assert json.loads(result.stdout) == {"ok": False, "breaches": [breach]}
+
+    def test_a_trace_is_held_against_both_the_invariants_and_the_rules(self):
+        report = json.loads(audited(Recorded(call("refund", order=1)).run().trace, "--json").stdout)
+        assert (report["ok"], report["violations"], len(report["breaches"])) == (False, [], 2)
+
+        cut = Recorded(call("lookup", order=1)).run()
+        del cut.events[-1]
+        result = audited(cut.trace, "--json")
+        assert (result.exit_code, json.loads(result.stdout)["breaches"]) == (1, [])
+        assert audited(cut.trace, "--partial").exit_code == 0
+
+    @pytest.mark.parametrize(
+        ("target", "message"),
+        [
+            ("shop_rules", "expected MODULE:NAME"),
+            ("no_such_shop:RULES", "cannot import 'no_such_shop'"),
+            ("shop_rules:RULE", "the nearest is 'RULES'"),
+            ("shop_rules:NOTHING", "has no rules"),
+            ("shop_rules:NUMBER", "a list of rules, not int"),
+        ],
+    )
+    def test_a_wrong_name_exits_2_with_its_cause(self, target, message):
+        result = check(SESSION, "--rules", target)
+        assert result.exit_code == 2 and message in result.stderr
+
+
+def test_conversations_without_rules_get_the_advice_to_give_some():
+    result = check("-", input=conversations(did("a", "refund")).read())
+    assert result.exit_code == 2 and "pass --rules" in result.stderr

@@ -1,0 +1,22 @@
+"""`audit`: the breaches of rules in what has already happened."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rho_fsm.core import Rule
+from rho_fsm.rules._audit_breach import Breach
+
+if TYPE_CHECKING:
+    from rho_fsm._traces.reader import Source
+
+
+def audit(rules: Iterable[Rule], source: "Source", *, partial: bool = False) -> list[Breach]:
+    """The breaches in a trace, a session, or JSON Lines of `{"messages": [...]}`, in their order.
+
+    `source` is a path, a binary file or a session's store. With `partial`, a trace may end inside
+    a line. Raises `FormatError` if the source cannot be read. A tool or an argument that a rule
+    names and no call has is logged as a warning.
+    """
+    from rho_fsm.rules._audit_judge import find_breaches  # An agent does not need the readers.
+
+    return find_breaches(rules, source, partial)

@@ -1,0 +1,31 @@
+"""What an audit finds."""
+
+from typing import Literal
+
+from attrs import frozen
+
+
+@frozen
+class Breach:
+    """A call that took effect against a rule, or a run that was done while it still owed one.
+
+    For a debt, the call is the last that left it unpaid. There is none if it stood from the start.
+    """
+
+    conversation: int  # Its place in the file, from 1.
+    call_id: str | None
+    tool: str | None
+    rule: str  # Its name.
+    line: int
+    kind: Literal["forbidden", "owed"] = "forbidden"
+    certain: bool = True  # False if it depends on an earlier call whose outcome is unknown.
+
+    def __str__(self) -> str:
+        call = f"{self.tool!r} (call {self.call_id!r})"
+        if self.kind == "forbidden":
+            what = f'{call} broke the rule "{self.rule}"'
+        else:
+            cause = "" if self.tool is None else f" after {call}"
+            what = f'a run was done{cause} without satisfying the rule "{self.rule}"'
+        doubt = "" if self.certain else ". This rests on a call whose outcome is unknown"
+        return f"conversation {self.conversation}, line {self.line}: {what}{doubt}"
