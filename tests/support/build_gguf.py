@@ -1,7 +1,8 @@
 """Build the model that the live tests use: SmolLM2 as a Q8_0 GGUF file, without torch.
 
-    python -m tests.support.build_gguf OUT.gguf
+    python -m tests.support.build_gguf OUT.gguf [OWNER/MODEL]
 
+OWNER/MODEL names another size of SmolLM2 on Hugging Face.
 It needs gguf and huggingface_hub, and does nothing if the file is there already.
 """
 
@@ -13,16 +14,17 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATE = Path(__file__).with_name("tools.jinja")  # The model's own ignores tools.
 
 
-def build(out):
+def build(out, repository=REPOSITORY):
     import gguf
     from huggingface_hub import snapshot_download
 
-    folder = Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"]))
+    folder = Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
     config = json.loads((folder / "config.json").read_bytes())
     partial = out.with_name(f"{out.name}.partial")
     out.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(partial, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_name(repository)
     add_shape(writer, config)
     add_tokenizer(writer, config, json.loads((folder / "tokenizer.json").read_bytes()))
 
@@ -42,7 +44,6 @@ def build(out):
 
 
 def add_shape(writer, config):
-    writer.add_name(REPOSITORY)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -93,4 +94,4 @@ def tensors(path, config):
 if __name__ == "__main__":
     target = Path(sys.argv[1])
     if not target.exists():
-        build(target)
+        build(target, *sys.argv[2:])
