@@ -20,7 +20,8 @@ def refusal(rule: Rule, key: str, standing: Standing, tool: str) -> str:
     lead = f'This call was not run, because of the rule "{rule.name}".{_doubt(standing)}'
     way = _way_to(rule, standing, lambda state: rule.allows(state, column))
     if way is None:
-        return f"{lead} Do not call {tool} like this again. Tell the user that it is not allowed."
+        # Small models are sensitive to these words: see tests/benchmarks/rules_with_a_model.py.
+        return f"{lead} Calling it again will fail. Reply to the user in plain text now."
     return f"{lead} First call {_steps(rule, key, way)}. After that, call {tool} again."
 
 
