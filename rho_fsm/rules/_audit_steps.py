@@ -64,6 +64,8 @@ def conversations_in(source: Source, partial: bool) -> Iterator[list[Step]]:
             return
         readers: dict[str | None, _Trace | _Session] = {}
         for record in read_trace(opened, partial=partial):
+            if record.caller:  # Rules do not govern a sub-agent's calls.
+                continue
             if record.session_id not in readers:
                 readers[record.session_id] = _Session() if record.stored else _Trace()
             readers[record.session_id].see(record)
