@@ -11,6 +11,7 @@ from rho_fsm import Agent, Policy, Price, RunError, ToolContext, ToolOutput, to_
 from rho_fsm.errors import RefusedError
 from rho_fsm.messages import Thinking, Usage
 from rho_fsm.model import Delta, ProviderError
+from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import assert_valid, call
 from tests.integrations.temporal.rig import in_loop, of_type, record, scripted, until
 
@@ -30,7 +31,7 @@ def deploy() -> str:
     return "deployed"
 
 
-def eventful():
+def eventful(**settings):
     return scripted(
         ["Half a ", ProviderError("busy", "transient", retry_after=0.01)],
         [Thinking("Let me see."), "Subtracting é\0.", call("subtract", b=2, a=5), Usage(10, 5)],
@@ -43,6 +44,7 @@ def eventful():
         tools=[subtract, deploy],
         prices={"scripted": Price(1, 2)},
         keep_details=lambda name, details: details,
+        **settings,
     )
 
 
@@ -60,9 +62,11 @@ async def run_approving(agent):
 
 @in_loop
 async def test_a_run_gives_the_same_events_and_result_as_under_asyncio(site):
-    expected, expected_events = await run_approving(eventful())
     async with site.remote(eventful()) as agent:
         result, events = await run_approving(agent)
+    store = MemoryStore()
+    store.session_id = agent.session_id  # The ids of calls are made from it.
+    expected, expected_events = await run_approving(eventful(session=store))
 
     kinds = {event.type for event in events}
     assert kinds >= {"retry", "compaction", "tool_execution_update", "tool_approval_request"}
