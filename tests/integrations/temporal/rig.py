@@ -43,6 +43,12 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
+def doers(site, deed):
+    """The processes that have done `deed`, once for each time."""
+    path = site.folder / deed
+    return [int(line) for line in path.read_text().split()] if path.exists() else []
+
+
 @dataclass
 class Site:
     address: str
