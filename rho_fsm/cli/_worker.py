@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+from typing import Any
 
 import click
 
@@ -22,20 +23,43 @@ from rho_fsm.cli._terminal import complain
     help="The database that sessions are kept in.",
 )
 @click.option("--task-queue", default="rho-fsm", show_default=True, metavar="NAME")
-def command(factory: str, temporal: str, postgres: str, task_queue: str) -> None:
+@click.option(
+    "--heartbeat-interval",
+    default=0.5,
+    show_default=True,
+    metavar="SECONDS",
+    help="How often a running call reports to the server, and so how soon it hears of a stop.",
+)
+@click.option(
+    "--progress-interval",
+    default=0.1,
+    show_default=True,
+    metavar="SECONDS",
+    help="How often deltas and tool progress are sent on to clients.",
+)
+@click.option(
+    "--lost-after",
+    type=float,
+    metavar="SECONDS",
+    help="The silence after which a worker counts as lost: 15, or three heartbeats if longer.",
+)
+def command(factory: str, temporal: str, postgres: str, task_queue: str, **intervals: Any) -> None:
     """Serve an agent's sessions on Temporal.
 
     FACTORY is a function with no arguments that returns the Agent. MODULE is also looked for in
     the current folder.
     """
-    asyncio.run(_work(factory, temporal, postgres, task_queue))
+    asyncio.run(_work(factory, temporal, postgres, task_queue, intervals))
 
 
-async def _work(factory: str, temporal: str, postgres: str, task_queue: str) -> None:
+async def _work(
+    factory: str, temporal: str, postgres: str, task_queue: str, intervals: dict[str, Any]
+) -> None:
     from rho_fsm.integrations.temporal import serve
 
     agent, leave = await make_agent(factory), asyncio.Event()
-    async with contextlib.aclosing(agent), serve(agent, temporal, postgres, task_queue=task_queue):
+    serving = serve(agent, temporal, postgres, task_queue=task_queue, **intervals)
+    async with contextlib.aclosing(agent), serving:
         loop = asyncio.get_running_loop()
 
         def wind_up(number: int, frame: object) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # By default the server hands out tasks 20 times a second, which is most of a turn's cost.
 QUICK = ("history.transferProcessorMaxPollRPS=1000",)
+_servers = {}  # Those that this process has started, by address.
 
 
 def free_ports(count):
@@ -45,10 +47,21 @@ def temporal_server(settings=QUICK):
                     log.seek(0)
                     pytest.fail(f"the Temporal server did not start: {log.read()}")
                 time.sleep(0.2)
+            _servers[address] = server
             yield address
         finally:
             server.kill()
             server.wait()
+
+
+@contextlib.contextmanager
+def frozen(address):
+    """The server at `address` answers nothing during the block."""
+    _servers[address].send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        _servers[address].send_signal(signal.SIGCONT)
 
 
 @pytest.fixture(scope="session")
@@ -59,10 +72,10 @@ def temporal_address():
 
 
 @contextlib.contextmanager
-def worker_processes(count, factory, address, url, task_queue, folder, cwd=ROOT):
+def worker_processes(count, factory, address, url, task_queue, folder, cwd=ROOT, flags=()):
     """`rho-fsm worker` processes, by id, once they serve. Each writes a log in `folder`."""
     command = [sys.executable, "-m", "rho_fsm", "worker", factory, "--temporal", address]
-    command += ["--postgres", url, "--task-queue", task_queue]
+    command += ["--postgres", url, "--task-queue", task_queue, *flags]
     logs = [Path(folder, f"{task_queue}-{time.monotonic_ns()}-{n}.log") for n in range(count)]
     workers = []
     try:

@@ -1,68 +1,71 @@
 """What a worker does for workflows: the asyncio driver's own adapters, behind activities."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Coroutine
+import functools
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from attrs import evolve
 from temporalio import activity
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError
 
 from rho_fsm._driving import model_call, tool_call
-from rho_fsm._driving.adapters import Adapters
 from rho_fsm._driving.hooks import resolved
 from rho_fsm._driving.screening import check_edits, with_checked_text
-from rho_fsm._driving.tool_call import CLEANUP_SECONDS, failed_outcome
+from rho_fsm._driving.tool_call import failed_outcome
 from rho_fsm._driving.tool_context import CallContext
 from rho_fsm._text import clip, describe
 from rho_fsm.codec import from_json
-from rho_fsm.core import (
-    LATEST_REVISION,
-    PendingCall,
-    Setup,
-    State,
-    codec,
-    effects,
-    inputs,
-    stored_call,
-)
+from rho_fsm.core import LATEST_REVISION, PendingCall, State, codec, effects, inputs, stored_call
 from rho_fsm.entries import Entry
-from rho_fsm.errors import RefusedError, RhoError, SessionError
-from rho_fsm.integrations.temporal import _wire
+from rho_fsm.errors import ConfigError, RefusedError, SessionError
+from rho_fsm.integrations.temporal import _errands, _wire
+from rho_fsm.integrations.temporal._attending import SelfCancelledError, WindUp, attend, is_disowned
+from rho_fsm.integrations.temporal._claims import Claim
 from rho_fsm.integrations.temporal._relay import Relay
-from rho_fsm.integrations.temporal._sessions import OvertakenError
-from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.integrations.temporal._served import Served
+from rho_fsm.integrations.temporal._wire import Intervals, Json
 from rho_fsm.messages import ToolOutput
 
 if TYPE_CHECKING:
-    from rho_fsm.integrations.temporal._database import Database
+    from rho_fsm.integrations.temporal._database import Database, LargePayloads
 
-T = TypeVar("T")
 CallEffect = TypeVar("CallEffect", effects.CheckCall, effects.RunTool)
+
+_STORING_GRACE = 5  # Seconds, so that a stop does not throw away an outcome that is in hand.
 
 
 class Activities:
-    def __init__(self, adapters: Adapters, setup: Setup, database: "Database") -> None:
-        self._adapters, self._setup, self._database = adapters, setup, database
-        self._toolset = setup.toolset.version
+    def __init__(
+        self, served: Served, intervals: Intervals, database: "Database", payloads: "LargePayloads"
+    ) -> None:
+        self._served, self._adapters, self._toolset = served, served.adapters, served.toolset
+        self._intervals, self._database, self._payloads = intervals, database, payloads
 
     @property
     def all(self) -> list[Callable[..., Any]]:
         return [
             self.open,
             self.screen,
+            self.choose,
             self.append,
             self.call_model,
             self.check_call,
             self.run_tool,
+            self.errand,
         ]
 
     @activity.defn(name=_wire.OPEN)
     async def open(self, request: Json) -> RawValue:
         def read() -> Json:
-            log, rules = session.load_as_writer(), _wire.digest_of_rules(self._setup)
+            log = session.load_as_writer() if request.get("to_write", True) else session.load()
+            try:
+                setup = self._served.setup_for(request.get("choices", {}))
+            except ConfigError:  # The chosen model can no longer be served.
+                if not request["choosing"]:
+                    raise
+                setup = self._served.setup
+            rules = _wire.digest_of_rules(setup)
             current, supported = request.get("revisions", (1, 1))
             revision = min(supported, LATEST_REVISION)
             changed = (
@@ -71,11 +74,11 @@ class Activities:
                 or revision > current
             )
             outline = self._adapters.outline_of(log if changed else (), self._toolset)
-            state = State(self._setup, outline, revision=revision, session=request["session"])
-            return {"state": codec.dump(state), "changed": changed}
+            state = State(setup, outline, revision=revision, session=request["session"])
+            return {"state": codec.dump(state), "changed": changed, "intervals": self._intervals}
 
         session = self._database.session(request["session"])
-        return _wire.payload(await _attend(self._database.call(read)))
+        return _wire.payload(await attend(self._database.call(read), self._intervals))
 
     @activity.defn(name=_wire.SCREEN)
     async def screen(self, request: Json) -> RawValue:
@@ -91,140 +94,139 @@ class Activities:
                     raise RefusedError(f"the message was refused: {describe(error)}") from None
             return command
 
-        return _wire.payload(codec.dump(await _attend(screened())))
+        return _wire.payload(codec.dump(await attend(screened(), self._intervals)))
+
+    @activity.defn(name=_wire.CHOOSE)
+    async def choose(self, request: Json) -> RawValue:
+        async def chosen() -> Json:
+            choices, change = request["choices"], request["set"]
+            command = self._served.command_for(choices, change)
+            return {"input": codec.dump(command), "choices": choices | change}
+
+        return _wire.payload(await attend(chosen(), self._intervals))
 
     @activity.defn(name=_wire.APPEND)
     async def append(self, request: Json) -> None:
         entries = cast(list[Entry], [from_json(entry) for entry in request["entries"]])
         session = self._database.session(request["session"])
-        await _attend(self._database.call(session.append, entries))
+        await attend(self._database.call(session.append, entries), self._intervals)
 
     @activity.defn(name=_wire.CALL_MODEL)
     async def call_model(self, request: Json) -> RawValue:
         effect = codec.load(request["effect"], effects.Effect)
-        if isinstance(effect, effects.CallModel):
-            effect = evolve(effect, toolset=self._toolset)
-        relay, session_id = Relay(effect.id), request["session"]
-        relay.wants_arguments = self._adapters.policy.stream_tool_calls
+        relay, session_id = Relay(effect.id, self._intervals.progress), request["session"]
+        relay.wants_arguments = request.get("arguments") or self._adapters.policy.stream_tool_calls
         session = self._database.session(session_id)
 
         async def call() -> inputs.Outcome:
-            log = await self._database.call(session.load)
-            conversation = session.conversation(log, request["entry"])
+            adapters, toolset = self._served.offering(request.get("choices", {}))
+            is_turn = isinstance(effect, effects.CallModel)
+            ours = evolve(effect, toolset=toolset) if is_turn else effect
+            conversation = session.conversation(await self._log(request), request["entry"])
             return await model_call.call_model(
-                self._adapters, conversation, effect, relay, session_id, session.request_cache
+                adapters, conversation, ours, relay, session_id, session.request_cache
             )
 
-        return await _answer(effect, call(), relay)
+        return await self._answer(effect, call(), relay)
 
     @activity.defn(name=_wire.CHECK_CALL)
     async def check_call(self, request: Json) -> RawValue:
         effect: effects.CheckCall = codec.load(request["effect"], effects.Effect)
 
         async def check() -> inputs.Outcome:
-            return await tool_call.check_call(self._adapters, *await self._whole(effect, request))
+            whole, context, _ = await self._whole(effect, request)
+            return await tool_call.check_call(self._adapters, whole, context)
 
-        return await _answer(effect, check(), Relay(effect.id))
+        return await self._answer(effect, check(), Relay(effect.id, self._intervals.progress))
 
     @activity.defn(name=_wire.RUN_TOOL)
     async def run_tool(self, request: Json) -> RawValue:
         effect: effects.RunTool = codec.load(request["effect"], effects.Effect)
-        relay, context = Relay(effect.id), None
+        relay = Relay(effect.id, self._intervals.progress)
+        tool = self._served.setup.toolset.find(effect.call.name)
+        may_repeat = tool is not None and (tool.idempotent or tool.external)
+        begun: tuple[CallContext, Claim] | None = None
 
         async def run() -> inputs.Outcome:
-            nonlocal context
+            nonlocal begun
             try:
-                whole, context = await self._whole(effect, request)
-                if not await self._may_run(effect.call.name):
-                    return failed_outcome(effect, _wire.WORKER_LOST)
+                whole, context, reply = await self._whole(effect, request)
+                claim = Claim(self._database, request["session"], reply, whole)
+                async with claim.alone():
+                    if not may_repeat and not await claim.is_first():
+                        return failed_outcome(effect, _wire.WORKER_LOST)
+                    begun = context, claim
+                    return await self._invoke(whole, context, relay)
             except SessionError as error:
-                if activity.info().attempt > 1:  # An earlier attempt may have run it.
-                    raise
+                if activity.info().attempt > 1 or request.get("reset"):
+                    raise  # An earlier attempt may have run it.
                 output = ToolOutput(f"This call was not run: {error}", is_error=True)
                 return inputs.ToolFinished(effect.id, output)
-            context.update = lambda partial: relay.add(inputs.ToolProgress(effect.id, partial))
-            context.caught_up = relay.caught_up
-            context.report_spending_to(lambda usage: relay.add(inputs.ToolSpent(effect.id, usage)))
-            return await tool_call.run_tool(self._adapters, whole, context)
 
-        def wind_up() -> float:
-            if context is None:  # The tool has not begun, so it needs no grace.
-                return 0
+        async def wind_up() -> None:
+            if begun is None:  # The tool has not begun, so it needs no grace.
+                return
+            context, claim = begun
             context.stop()
-            return self._adapters.policy.stop_grace
+            await asyncio.sleep(self._adapters.policy.stop_grace)
+            # A thread cannot be cancelled, so the next call would overlap with an abandoned one.
+            if is_disowned():
+                await claim.until_nobody_waits()
 
-        return await _answer(effect, run(), relay, wind_up)
+        return await self._answer(effect, run(), relay, wind_up)
 
-    async def _may_run(self, name: str) -> bool:
-        """Of an activity's attempts, only the first to get here runs a tool, unless idempotent."""
-        tool, info = self._setup.toolset.find(name), activity.info()
-        if tool and tool.idempotent:
-            return True
-        return await self._database.claim(f"{info.workflow_run_id}/{info.activity_id}")
+    @activity.defn(name=_wire.ERRAND)
+    async def errand(self, request: Json) -> bytes:
+        async def answer() -> bytes:
+            log = await self._log(request)
+            if "question" not in request:
+                return _errands.piece_of_log(log, request["index"], request["skip"])
+            agent = self._served.local_copy(request["choices"], log)
+            return await _errands.answer_to(request["question"], agent)
 
-    async def _whole(self, effect: CallEffect, request: Json) -> tuple[CallEffect, CallContext]:
-        """The effect with its call's arguments and for this worker's tools, and its context."""
-        session = self._database.session(request["session"])
-        log = await self._database.call(session.load)
-        call = stored_call(log[session.index_of(log, request["entry"]) :], effect.call.id)
+        return await attend(answer(), self._intervals)
+
+    async def _log(self, request: Json) -> Sequence[Entry]:
+        return await self._database.call(self._database.session(request["session"]).load)
+
+    async def _whole(
+        self, effect: CallEffect, request: Json
+    ) -> tuple[CallEffect, CallContext, Entry]:
+        """The effect with its call's arguments and for this worker's tools, its context, and the
+        reply that made the call.
+        """
+        log = await self._log(request)
+        start = self._database.session(request["session"]).index_of(log, request["entry"])
+        call = stored_call(log[start:], effect.call.id)
         context = self._adapters.context(request["session"], log, call.id)
-        return evolve(effect, call=call, toolset=self._toolset), context
+        return evolve(effect, call=call, toolset=self._toolset), context, log[start]
 
+    async def _invoke(
+        self, effect: effects.RunTool, context: CallContext, relay: Relay
+    ) -> inputs.Outcome:
+        context.update, context.caught_up = relay.update, relay.caught_up
+        context.report_spending_to(lambda usage: relay.add(inputs.ToolSpent(effect.id, usage)))
+        outcome = await tool_call.run_tool(self._adapters, effect, context)
+        if isinstance(outcome, inputs.ToolSuspended):
+            return outcome
+        # The core would clip it in the same way, but only after all of it had been stored.
+        text = clip(outcome.output.text, self._adapters.policy.max_tool_output)
+        return evolve(outcome, output=evolve(outcome.output, text=text))
 
-def _no_grace() -> float:
-    return 0
-
-
-class _SelfCancelledError(ApplicationError):
-    """The user's code raised `CancelledError`, though nothing had cancelled it."""
-
-
-async def _answer(
-    effect: effects.Effect,
-    work: Coroutine[Any, Any, inputs.Outcome],
-    relay: Relay,
-    wind_up: Callable[[], float] = _no_grace,
-) -> RawValue:
-    sending = asyncio.create_task(relay.send_until_cancelled())
-    try:
-        outcome = await _attend(work, wind_up)
-    except _SelfCancelledError as error:
-        outcome = failed_outcome(effect, error.message)
-    finally:
-        sending.cancel()
-    return _wire.payload({"progress": relay.batch(), "outcome": codec.dump(outcome)})
-
-
-async def _attend(work: Coroutine[Any, Any, T], wind_up: Callable[[], float] = _no_grace) -> T:
-    """Do `work` while showing that this worker lives. If cancelled, give it `wind_up()` seconds.
-
-    It fails only with a short message: Temporal would put a traceback in the history.
-    """
-    task, beating = asyncio.create_task(work), asyncio.create_task(_beat())
-    try:
-        await asyncio.wait([task])
-    except asyncio.CancelledError:
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([task], timeout=wind_up())
-        if task.cancel():
-            await asyncio.wait([task], timeout=CLEANUP_SECONDS)
-            why = "its worker was shut down" if activity.is_worker_shutdown() else "it was stopped"
-            raise ApplicationError(why) from None
-    finally:
-        beating.cancel()
-    if task.cancelled():
-        raise _SelfCancelledError("it was cancelled")
-    if error := task.exception():
-        raise ApplicationError(
-            clip(str(error) if isinstance(error, RhoError) else describe(error), 2000),
-            type=type(error).__name__,
-            non_retryable=isinstance(error, OvertakenError | RefusedError),
-        )
-    return task.result()
-
-
-async def _beat() -> None:
-    while True:
-        # Twice as often as the worker sends them, so that it always has one to send.
-        await asyncio.sleep(_wire.HEARTBEAT_SECONDS / 2)
-        activity.heartbeat()
+    async def _answer(
+        self,
+        effect: effects.Effect,
+        work: Coroutine[Any, Any, inputs.Outcome],
+        relay: Relay,
+        wind_up: WindUp | None = None,
+    ) -> RawValue:
+        sending = asyncio.create_task(relay.send_until_cancelled())
+        try:
+            outcome = await attend(work, self._intervals, wind_up)
+        except SelfCancelledError as error:
+            outcome = failed_outcome(effect, error.message)
+        finally:
+            sending.cancel()
+        answer = _wire.payload({"progress": relay.batch(), "outcome": codec.dump(outcome)})
+        grace = functools.partial(asyncio.sleep, _STORING_GRACE)
+        return await attend(self._payloads.put_aside(answer), self._intervals, grace)

@@ -10,21 +10,21 @@ from temporalio.client import Client
 
 from rho_fsm._attachments import FileSource
 from rho_fsm._driving import arguments as given
-from rho_fsm._driving.arguments import (
-    Answer,
-)
+from rho_fsm._driving.arguments import Answer
 from rho_fsm._driving.job import EventStream, Job
+from rho_fsm._driving.output_stream import partial_outputs
 from rho_fsm._driving.result import OutputType
 from rho_fsm._driving.subscribers import Subscriber
-from rho_fsm.core import inputs
+from rho_fsm.core import PendingCall, RuleState, codec, inputs
 from rho_fsm.core.inputs import OnPending
+from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
-from rho_fsm.integrations.temporal import _wire
+from rho_fsm.integrations.temporal import _errands, _wire
 from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
-from rho_fsm.messages import ImageSource, ToolOutput
+from rho_fsm.messages import ImageSource, ToolCall, ToolOutput
 from rho_fsm.runtime import Result
 
 
@@ -81,6 +81,30 @@ class RemoteAgent:
         """How far subscribers have been told, the event in hand included. For `connect(after=)`."""
         return self._follower.told
 
+    async def phase(self) -> str:
+        return str(await self._follower.view("phase"))
+
+    async def model(self) -> str:
+        return str(await self._follower.view("model"))
+
+    async def entries(self) -> list[Entry]:
+        """The session as it is stored, read through a worker."""
+        await self._follower.catch_up()
+        return await _errands.read_log(self._follower.link)
+
+    async def pending(self) -> list[PendingCall]:
+        """The calls that wait for an approval or for a result."""
+        return list(codec.load(await self._follower.view("pending"), list[PendingCall]))
+
+    async def unresolved(self) -> list[ToolCall]:
+        """The calls of unknown outcome that matter to a rule."""
+        return list(codec.load(await self._follower.view("unresolved"), list[ToolCall]))
+
+    async def rule_states(self) -> dict[str, list[RuleState]]:
+        """For each rule's name, where its machines stand."""
+        states = await self._follower.view("rule_states")
+        return dict(codec.load(states, dict[str, list[RuleState]]))
+
     async def run(
         self,
         text: str,
@@ -117,11 +141,44 @@ class RemoteAgent:
         """`resume` as its events."""
         return self._stream(given.as_resume(approvals), wait_for_approval)
 
+    def stream_output(
+        self,
+        text: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        wait_for_approval: bool = False,
+        files: Iterable[FileSource] = (),
+        on_pending: OnPending = "cancel",
+    ) -> AsyncIterator[Any]:
+        """The typed result's JSON as it grows, and last the validated value."""
+        if self._output is None:
+            raise ConfigError("stream_output needs a typed result: pass output= to connect")
+        command = given.as_prompt(text, images, files, on_pending)
+        return partial_outputs(self._stream(command, wait_for_approval, True), self._output)
+
     async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
         command = inputs.Compact(given.as_optional_text(instructions, "instructions"))
         await self._complete(command, job := Job())
         assert job.compaction is not None
         return job.compaction
+
+    async def side_ask(self, text: str) -> str:
+        """An answer from the context, with no tools. Nothing is recorded, and a run goes on."""
+        return (await self.side_run(text)).text
+
+    async def side_run(self, text: str) -> Result[None]:
+        """`side_ask`, with the answer's usage and the rest of a result."""
+        question, choices = given.as_text(text), await self._follower.view("choices")
+        return await _errands.ask(self._follower.link, question, choices)
+
+    async def load(self) -> None:
+        """Have the workflow read the session again, unless a run is under way."""
+        await self._follower.request({"load": True})
+
+    async def aclose(self) -> None:
+        """Stop the session's run, whoever began it, and wait for its end. It stays usable."""
+        await self.stop()
+        await self.wait()
 
     async def wait(self) -> None:
         """Wait until the session is idle."""
@@ -170,8 +227,31 @@ class RemoteAgent:
     def resolve(self, call_id: str, happened: bool = True) -> Awaitable[None]:
         return self._follower.command(given.as_resolve(call_id, happened))
 
-    def _stream(self, command: inputs.Command, wait_for_approval: bool) -> EventStream[Any]:
+    def set_model(self, model: str) -> Awaitable[None]:
+        return self._set(model=given.as_text(model))
+
+    def set_effort(self, effort: str | None) -> Awaitable[None]:
+        return self._set(effort=given.as_optional_text(effort, "effort"))
+
+    def set_system(self, text: str | None) -> Awaitable[None]:
+        """Change the system prompt, from the next turn."""
+        return self._set(system=given.as_optional_text(text, "system"))
+
+    def set_tools(self, names: Iterable[str]) -> Awaitable[None]:
+        """Offer only these of the workers' tools, from the next turn. The rules go on holding."""
+        listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
+        if listed is None or not all(isinstance(name, str) for name in listed):
+            raise ConfigError("set_tools takes a list of the names of the workers' tools")
+        return self._set(tools=listed)
+
+    def _set(self, **change: object) -> Awaitable[None]:
+        return self._follower.request({"set": change})
+
+    def _stream(
+        self, command: inputs.Command, wait_for_approval: bool, with_arguments: bool = False
+    ) -> EventStream[Any]:
         job = Job(pauses=not wait_for_approval, read=True)
+        job.wants_arguments = with_arguments
         return EventStream(self._follower, command, job, self._output)
 
     async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Any]:

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import functools
 import hashlib
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, LiteralString, TypeVar
 
 from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 from temporalio.converter import PayloadCodec
 
 from rho_fsm.errors import MissingExtraError, SessionError
@@ -28,6 +30,7 @@ T = TypeVar("T")
 _CONNECTIONS = 8
 _SESSIONS_CACHED = 256
 _INLINE_BYTES = 128 * 1024
+_OUTAGE_SECONDS = 300  # How long an outcome is held for a database that is away.
 _REFERENCE = b"binary/rho-fsm-reference"
 
 _CREATE = """
@@ -41,7 +44,6 @@ _CREATE = """
         written timestamptz NOT NULL DEFAULT now()
     )
 """
-_CLAIM = "INSERT INTO rho_fsm_claims (activity) VALUES (%s) ON CONFLICT DO NOTHING RETURNING true"
 _PUT = """
     INSERT INTO rho_fsm_payloads (digest, payload) VALUES (%b, %b)
     ON CONFLICT (digest) DO UPDATE SET written = now()
@@ -80,10 +82,6 @@ class Database:
         except psycopg.Error as error:
             raise SessionError(f"cannot use PostgreSQL: {self._direct.explain(error)}") from None
 
-    async def claim(self, activity: str) -> bool:
-        """True for the first caller alone."""
-        return bool(await self.call(self.query, _CLAIM, activity))
-
     def query(self, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
         with self._pool.connection() as connection:
             return _postgres.query(connection, sql, *values)
@@ -108,18 +106,30 @@ class LargePayloads(PayloadCodec):
         self._database, self._inner = database, inner
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        encoded = await self._inner.encode(payloads) if self._inner else payloads
-        return [
-            await self._put(new) if _is_too_large(old) else new
-            for old, new in zip(payloads, encoded, strict=True)
-        ]
+        return [each if _is_reference(each) else await self._encode(each) for each in payloads]
+
+    async def put_aside(self, outcome: RawValue) -> RawValue:
+        """Store a large outcome now, through any short outage.
+
+        If that were left to `encode`, a failure would throw away what the call has done.
+        """
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while _is_too_large(outcome.payload):
+            try:
+                return RawValue(await self._encode(outcome.payload))
+            except SessionError:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.5)
+        return outcome
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        whole = [
-            await self._get(each.data) if each.metadata.get("encoding") == _REFERENCE else each
-            for each in payloads
-        ]
+        whole = [await self._get(each.data) if _is_reference(each) else each for each in payloads]
         return await self._inner.decode(whole) if self._inner else whole
+
+    async def _encode(self, payload: Payload) -> Payload:
+        [encoded] = await self._inner.encode([payload]) if self._inner else [payload]
+        return await self._put(encoded) if _is_too_large(payload) else encoded
 
     async def _put(self, payload: Payload) -> Payload:
         data = payload.SerializeToString()
@@ -134,6 +144,10 @@ class LargePayloads(PayloadCodec):
         return Payload.FromString(rows[0][0])
 
 
+def _is_reference(payload: Payload) -> bool:
+    return payload.metadata.get("encoding") == _REFERENCE
+
+
 def _is_too_large(payload: Payload) -> bool:
-    # Plain bytes are a piece of the feed, on its way to a client that has no database.
+    # Plain bytes are on their way to a client that has no database.
     return len(payload.data) > _INLINE_BYTES and payload.metadata["encoding"] != b"binary/plain"

@@ -14,9 +14,8 @@ from rho_fsm import core
 from rho_fsm._driving.tool_call import failed_outcome
 from rho_fsm.core import Failure, State, codec, effects, inputs
 from rho_fsm.integrations.temporal import _wire
-from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.integrations.temporal._wire import Intervals, Json
 
-SILENCE = timedelta(seconds=15)  # After which a worker counts as lost.
 _NO_LIMIT = timedelta(days=365)  # Temporal wants one. Tools and the policy have their own.
 # The core retries a model call. For a tool, a later attempt is the only way to learn whether a
 # lost one ever reached a worker; the activity sees to it that the tool does not run twice.
@@ -37,30 +36,37 @@ class _Live:
 
 
 class Effects:
-    def __init__(self, session_id: str, answer: Callable[[Json], None]) -> None:
-        self._session_id, self._answer = session_id, answer
+    """An effect is live from its start until it is answered, or is no longer awaited."""
+
+    def __init__(
+        self, session_id: str, intervals: Intervals, answer: Callable[[Json], None]
+    ) -> None:
+        self._session_id, self.intervals, self._answer = session_id, intervals, answer
         self._live: dict[int, _Live] = {}
 
     @property
     def under_way(self) -> bool:
         return bool(self._live)
 
-    def start(self, effect: effects.Effect, state: State) -> None:
+    def start(self, effect: effects.Effect, state: State, for_model: Json) -> None:
+        """`for_model` is what a model call's activity needs to know beyond the effect."""
         if isinstance(effect, effects.Wait):
             live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
         elif isinstance(effect, effects.StopTools):
             for each in self._live.values():
                 each.cancel()  # The activity takes it as the start of the tool's grace.
-            grace = effect.seconds + _wire.HEARTBEAT_SECONDS
+            grace = effect.seconds + self.intervals.heartbeat
             live = _Live(effect, asyncio.create_task(workflow.sleep(grace)))
         elif isinstance(effect, effects.CallModel | effects.Summarize):
-            live = self._activity(_wire.CALL_MODEL, effect, effect.leaf)
+            live = self._activity(_wire.CALL_MODEL, effect, {"entry": effect.leaf, **for_model})
         else:  # The activity finds the arguments in the log.
             assert not isinstance(effect, effects.NextTurn)  # The stepper answers that itself.
             assert state.turn.reply is not None
             bare = evolve(effect, call=evolve(effect.call, arguments={}, signature=None))
             name = _wire.CHECK_CALL if isinstance(effect, effects.CheckCall) else _wire.RUN_TOOL
-            live = self._activity(name, bare, state.turn.reply.id)
+            info = workflow.info()
+            was_reset = info.run_id != info.original_execution_run_id
+            live = self._activity(name, bare, {"entry": state.turn.reply.id, "reset": was_reset})
         self._live[effect.id] = live
         live.task.add_done_callback(functools.partial(self._ended, effect.id))
 
@@ -81,14 +87,12 @@ class Effects:
         for input in new:
             self._answer(input)
 
-    def _activity(self, name: str, effect: effects.Effect, entry_id: str | None) -> _Live:
+    def _activity(self, name: str, effect: effects.Effect, request: Json) -> _Live:
         task = workflow.start_activity(
             name,
-            _wire.payload(
-                {"session": self._session_id, "entry": entry_id, "effect": codec.dump(effect)}
-            ),
+            _wire.payload({"session": self._session_id, "effect": codec.dump(effect), **request}),
             start_to_close_timeout=_NO_LIMIT,
-            heartbeat_timeout=SILENCE,
+            heartbeat_timeout=timedelta(seconds=self.intervals.lost_after),
             retry_policy=RetryPolicy(maximum_attempts=_ATTEMPTS[name]),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )

@@ -13,7 +13,7 @@ from rho_fsm.codec import from_json
 from rho_fsm.core import PendingCall, codec, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.events import Event
-from rho_fsm.integrations.temporal._link import Link
+from rho_fsm.integrations.temporal._link import Link, error_from
 from rho_fsm.integrations.temporal._wire import Json
 from rho_fsm.messages import Usage
 
@@ -60,15 +60,30 @@ class Follower:
 
     def command(self, command: inputs.Command) -> "asyncio.Future[None]":
         """Commands go in the order given. The future ends when this one is carried out."""
+        return self.request({"input": codec.dump(command)})
+
+    def request(self, message: Json) -> "asyncio.Future[None]":
         answer = asyncio.get_running_loop().create_future()
-        self._answers[self._post(command, {})] = answer
+        self._answers[self._post(message)] = answer
         return answer
+
+    async def catch_up(self) -> None:
+        """Wait until the commands that this client has given so far are carried out or refused."""
+        if unanswered := list(self._answers):
+            await self.until(lambda: self._answers.keys().isdisjoint(unanswered))
+
+    async def view(self, name: str) -> Any:
+        await self.catch_up()
+        while (value := await self.link.view(name)) is None:
+            await self.request({"load": True})
+        return value
 
     # As a `JobRunner`
 
     async def begin(self, command: inputs.Command, job: Job) -> None:
         await self.until(lambda: not any(each.abandoned for each in self.jobs.values()))
-        self.jobs[self._post(command, {}, job)] = job
+        message = {"input": codec.dump(command), "arguments": job.wants_arguments}
+        self.jobs[self._post(message, job)] = job
 
     async def finish(self, job: Job) -> None:
         await self.until(lambda: job.over)
@@ -84,7 +99,7 @@ class Follower:
         job.stop_reading()
         for job_id in [key for key, each in self.jobs.items() if each is job]:
             if job_id in self._sent_jobs:
-                self._post(inputs.Stop(), {"job": job_id})
+                self._post({"input": codec.dump(inputs.Stop()), "job": job_id})
             else:
                 self._settle(job_id, errors.RefusedError("it was cancelled"))
 
@@ -107,12 +122,12 @@ class Follower:
             if status["settled"] and not self._answers:
                 return
 
-    def _post(self, command: inputs.Command, meant_for: Json, job: Job | None = None) -> str:
+    def _post(self, message: Json, job: Job | None = None) -> str:
         if self._failure:
             raise self._failure
         self.start()
         serial = next(self._serials)
-        self._outbox.put_nowait((serial, {"input": codec.dump(command), **meant_for}, job))
+        self._outbox.put_nowait((serial, message, job))
         return f"{self.link.name}:{serial}"
 
     async def _send(self) -> None:
@@ -150,7 +165,7 @@ class Follower:
     def _note(self, kind: str, value: Any) -> None:
         job = self.latest if self.latest and not self.latest.over else None
         if kind == "answer":
-            self._settle(value["id"], _error(value["error"]))
+            self._settle(value["id"], error_from(value["error"]))
         elif kind == "begin":
             self.latest = self.jobs.get(value["id"]) or Job()
             self._latest_id, self.latest.builder.output_tool = value["id"], value["output_tool"]
@@ -158,13 +173,13 @@ class Follower:
             job.builder.entries.append(cast(Entry, from_json(value)))
         elif job and kind == "blocked" and job.pauses:
             # It follows any answer that a subscriber has just given, which makes it void.
-            self._post(inputs.Pause(), {"blocked_at": value})
+            self._post({"input": codec.dump(inputs.Pause()), "blocked_at": value})
         elif job and kind == "end":
             *counts, cost_parts = value["usage"]
             job.builder.usage = Usage(*counts, tuple(cost_parts))  # type: ignore[call-arg]
             if "pending" in value:
                 job.builder.pending = codec.load(value["pending"], list[PendingCall])
-            job.end(_error(value["error"]))
+            job.end(error_from(value["error"]))
             self.jobs.pop(self._latest_id, None)
             self._sent_jobs.discard(self._latest_id)
 
@@ -187,10 +202,3 @@ class Follower:
         for task in self._tasks:
             task.cancel()
         self._news.set()
-
-
-def _error(data: Json | None) -> errors.RhoError | None:
-    if data is None:
-        return None
-    kind: type[errors.RhoError] = getattr(errors, data["type"], errors.RhoError)
-    return kind(data["message"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import time
 import uuid
@@ -9,10 +10,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from temporalio.api.enums.v1 import EventType
-from temporalio.client import Client, WorkflowQueryFailedError
+from temporalio.client import Client, WorkflowFailureError, WorkflowQueryFailedError
 from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
+from rho_fsm import errors
 from rho_fsm.errors import ConfigError, RefusedError, SessionError
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._server import UnavailableError, may_pass
@@ -60,8 +63,49 @@ class Link:
         return await self.ask_for_worker()
 
     async def ask_for_worker(self) -> Json:
+        return await self._from_a_worker(self.status())
+
+    async def view(self, name: str) -> Any:
+        text, checksum = b"", b""
+        while True:
+            arguments = [name, len(text)]
+            query = functools.partial(self._handle.query, _wire.VIEW, args=arguments)
+            latest, _, piece = (await self._from_a_worker(self._retry(query))).partition(b"\n")
+            if text and latest != checksum:  # The value has changed between two pieces.
+                text = b""
+                continue
+            text, checksum = text + piece, latest
+            if len(piece) < PIECE_BYTES:
+                return json.loads(text)
+
+    async def run_errand(self, request: Json) -> bytes:
+        await self.ask_for_worker()
+        start = functools.partial(
+            self._client.start_workflow,
+            _wire.ERRAND,
+            {"session": self._session_id, **request},
+            id=f"{self._handle.id}-errand-{uuid.uuid4().hex[:16]}",
+            task_queue=self._task_queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            execution_timeout=_wire.ERRAND_TIME,
+        )
+        errand = await self._retry(start)
         try:
-            return await asyncio.wait_for(self.status(), self.patience)
+            answer: bytes = await self._retry(errand.result)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RPCError, TimeoutError):
+                await asyncio.wait_for(errand.cancel(), 2)
+            raise
+        except WorkflowFailureError as failure:
+            cause = failure.cause.__cause__ or failure.cause
+            if isinstance(cause, ApplicationError):
+                raise _error(cause.type or "", cause.message) from None
+            raise UnavailableError(f"no worker finished the request: {cause}") from None
+        return answer
+
+    async def _from_a_worker(self, answer: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(answer, self.patience)
         except TimeoutError:
             pass
         try:
@@ -166,3 +210,12 @@ class Link:
         address = self._client.service_client.config.target_host
         why = str(error) or "it does not answer"
         return UnavailableError(f"cannot use the Temporal server at {address}: {why}")
+
+
+def error_from(data: Json | None) -> errors.RhoError | None:
+    return None if data is None else _error(data["type"], data["message"])
+
+
+def _error(name: str, message: str) -> errors.RhoError:
+    kind: type[errors.RhoError] = getattr(errors, name, errors.RhoError)
+    return kind(message)

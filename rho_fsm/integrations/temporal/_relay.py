@@ -14,13 +14,20 @@ from rho_fsm.errors import SessionError
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Json
 
-_INTERVAL = 0.1
+_POLL_SECONDS = 0.05
 _BATCHES_BETWEEN_LOOKS = 20
+_PROGRESS_BYTES = 8 * 2**20  # Of one tool call. All of it is stored, and is in the feed.
+_CUT_SHORT = f"\n[... progress past {_PROGRESS_BYTES // 2**20} MiB is not sent ...]\n"
 
 
 class Relay:
-    def __init__(self, effect_id: int) -> None:
-        self._effect_id, self._info = effect_id, activity.info()
+    """It has delivered `_sent` inputs, and holds the rest until the server has taken them. Once a
+    tool has used up its `_room`, that tool's further progress is dropped.
+    """
+
+    def __init__(self, effect_id: int, interval: float) -> None:
+        self._effect_id, self._interval, self._info = effect_id, interval, activity.info()
+        self._room = _PROGRESS_BYTES
         self._unsent: list[Json] = []
         self._sent = 0
         self.wants_arguments = False
@@ -36,13 +43,26 @@ class Relay:
     def failed(self, error: BaseException) -> None:
         """An exception cannot reach a client, which gets its text in the run's error."""
 
+    # For a tool
+
+    def update(self, partial: object) -> None:
+        """From any thread."""
+        if self._room < 0:
+            return
+        progress = codec.dump(inputs.ToolProgress(self._effect_id, partial))
+        self._room -= len(_wire.encode(progress))
+        if self._room >= 0:
+            self._unsent.append(progress)
+        elif isinstance(partial, str):  # Readers of other values would not expect a text.
+            self.add(inputs.ToolProgress(self._effect_id, _CUT_SHORT))
+
     def add(self, progress: inputs.Progress) -> None:
         """From any thread."""
         self._unsent.append(codec.dump(progress))
 
     async def caught_up(self) -> None:
         while len(self._unsent) >= limits.STREAM_BACKLOG and not activity.is_cancelled():
-            await asyncio.sleep(_INTERVAL)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def batch(self) -> Json:
         """All that the workflow is not known to have. The last one goes with the outcome."""
@@ -58,21 +78,22 @@ class Relay:
         handle = activity.client().get_workflow_handle(
             self._info.workflow_id, run_id=self._info.workflow_run_id
         )
-        interval = _INTERVAL
+        interval = self._interval
         for count in itertools.count(1):
             await asyncio.sleep(interval)
             while not self._unsent:
-                await asyncio.sleep(_INTERVAL)
+                await asyncio.sleep(_POLL_SECONDS)
             with contextlib.suppress(RPCError, SessionError):  # The next batch then has it all.
                 batch = self.batch()
                 await handle.signal(_wire.PROGRESS, _wire.payload(batch))
                 del self._unsent[: len(batch["inputs"])]
                 self._sent += len(batch["inputs"])
-                if count % _BATCHES_BETWEEN_LOOKS == 0 or interval > _INTERVAL:
+                if count % _BATCHES_BETWEEN_LOOKS == 0 or interval > self._interval:
                     info = (await handle.describe()).raw_info
-                    interval = interval_at(info.history_length, info.history_size_bytes)
+                    history = info.history_length, info.history_size_bytes
+                    interval = interval_at(*history, self._interval)
 
 
-def interval_at(events: int, size: int) -> float:
+def interval_at(events: int, size: int, usual: float) -> float:
     """A workflow cannot continue as new amid an activity, so a full history gets fewer batches."""
-    return _INTERVAL * 2 ** max(_wire.fullness(events, size) - 1, 0)
+    return usual * 2 ** max(_wire.fullness(events, size) - 1, 0)

@@ -1,9 +1,10 @@
 """Reaching the Temporal server."""
 
 import asyncio
+import dataclasses
 
 from temporalio.client import Client
-from temporalio.envconfig import ClientConfig
+from temporalio.envconfig import ClientConfigProfile
 from temporalio.service import RPCError, RPCStatusCode
 
 from rho_fsm.errors import ConfigError, RhoError
@@ -29,9 +30,12 @@ async def client_for(temporal: str | Client) -> Client:
     if not host or not port.isdecimal() or "/" in host or "@" in host:
         raise ConfigError("a Temporal server is given as HOST:PORT, such as localhost:7233")
     # Temporal's own settings hold a key, which must go only to the address that they name.
-    settings = ClientConfig.load_client_connect_config()
-    if settings.get("target_host") != temporal:
-        settings = {"target_host": temporal}
+    profile = ClientConfigProfile.load()
+    if not profile.address:
+        profile = dataclasses.replace(profile, address=temporal, api_key=None, grpc_meta={})
+    elif profile.address != temporal:
+        profile = ClientConfigProfile(address=temporal)
+    settings = profile.to_client_connect_config()
     try:
         return await asyncio.wait_for(Client.connect(**settings), _CONNECT_SECONDS)
     except TimeoutError:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import Any, Final, TypeAlias
+from datetime import timedelta
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
@@ -13,13 +14,16 @@ Json: TypeAlias = dict[str, Any]
 
 TASK_QUEUE: Final = "rho-fsm"
 WORKFLOW: Final = "rho-fsm.session"
+ERRAND: Final = "rho-fsm.errand"  # A workflow, and its one activity.
 
 COMMAND: Final = "command"  # A signal from a client.
 PROGRESS: Final = "progress"  # A signal from an activity.
-READ: Final = "read"  # A query.
+READ: Final = "read"  # A query for the feed.
+VIEW: Final = "view"  # A query about the state.
 
 OPEN: Final = "rho-fsm.open"
 SCREEN: Final = "rho-fsm.screen"
+CHOOSE: Final = "rho-fsm.choose"
 APPEND: Final = "rho-fsm.append"
 CALL_MODEL: Final = "rho-fsm.call_model"
 CHECK_CALL: Final = "rho-fsm.check_call"
@@ -29,11 +33,19 @@ WORKER_LOST: Final = "its worker was lost"
 
 # Temporal refuses a payload over 2 MiB. Clients have no database, so they send and read in pieces.
 PIECE_BYTES: Final = 256 * 1024
-# An activity learns that it is cancelled only from the answer to a heartbeat.
-HEARTBEAT_SECONDS: Final = 0.5
+ERRAND_TIME: Final = timedelta(hours=1)
 # A workflow continues as new at its first chance once its history is this long, or this large.
 HISTORY_EVENTS: Final = 1_000
 HISTORY_BYTES: Final = 2 * 2**20
+
+
+class Intervals(NamedTuple):
+    """A worker's settings, in seconds. A workflow takes them up whenever it opens the log."""
+
+    # An activity learns that it is cancelled only from the answer to a heartbeat.
+    heartbeat: float = 0.5
+    progress: float = 0.1  # Between the batches of deltas and tool progress.
+    lost_after: float = 15.0  # The silence after which a worker counts as lost.
 
 
 def workflow_id(session_id: str) -> str:

@@ -7,6 +7,8 @@ timers start, or in what order, needs `workflow.patched`. A change in the core n
 
 import asyncio
 import json
+import zlib
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -18,12 +20,19 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from rho_fsm import core, stepper
 from rho_fsm.codec import to_json
 from rho_fsm.core import LATEST_REVISION, ModelInfo, Setup, State, codec, effects, inputs
-from rho_fsm.errors import FormatError, RefusedError, SessionError, SessionLockedError
+from rho_fsm.errors import (
+    ConfigError,
+    FormatError,
+    RefusedError,
+    RhoError,
+    SessionError,
+    SessionLockedError,
+)
 from rho_fsm.integrations.temporal import _wire
-from rho_fsm.integrations.temporal._effects import SILENCE, Effects, explain
+from rho_fsm.integrations.temporal._effects import Effects, explain
 from rho_fsm.integrations.temporal._feed import Feed
 from rho_fsm.integrations.temporal._mailbox import Mailbox
-from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Intervals, Json
 from rho_fsm.stepper import Posted, Stepper
 
 _FROM_CLIENTS = (
@@ -44,8 +53,15 @@ _OVERFULL = 10  # A history this full starts no more activities, so that those u
 _WORK_AT_ONCE = 5_000
 _STEP_WORK = 25
 # Ten attempts take longer than PostgreSQL needs to free a dead worker's lock.
-_ATTEMPTS = {_wire.OPEN: 4, _wire.SCREEN: 4, _wire.APPEND: 10}
-_ERRORS = {each.__name__: each for each in (SessionLockedError, RefusedError)}
+_ATTEMPTS = {_wire.OPEN: 4, _wire.SCREEN: 4, _wire.CHOOSE: 4, _wire.APPEND: 10}
+_ERRORS = {each.__name__: each for each in (SessionLockedError, RefusedError, ConfigError)}
+_VIEWS: dict[str, Callable[[State], Any]] = {
+    "phase": lambda state: state.phase,
+    "model": lambda state: state.setup.model.name,
+    "pending": core.pending_calls,
+    "unresolved": core.unresolved_calls,
+    "rule_states": core.rule_states,
+}
 
 
 # The sandbox would import the core afresh for each session, to guard what is pure already.
@@ -56,6 +72,8 @@ class SessionWorkflow:
     Each input is posted with the JSON message that it came in. A client's message has an `id`,
     and gets an answer in the feed. `_job` is the latest run or compaction, and `_blocked_at` the
     place in the feed at which it came to wait for an approval, for as long as it does.
+    `_choices` are the settings that clients have changed, and `_turn_choices` are those of them
+    that the core has applied, which it does only between turns.
     """
 
     @workflow.init
@@ -74,7 +92,13 @@ class SessionWorkflow:
         self._blocked_at: int | None = start.get("blocked_at")
         self._feed = Feed(start.get("feed", {}))
         self._mailbox = Mailbox(start.get("mailbox", []))
-        self._effects = Effects(self._session_id, lambda data: self._post({"input": data}))
+        self._choices: Json = start.get("choices", {})
+        self._turn_choices: Json = start.get("turn_choices", {})
+        self._effects = Effects(
+            self._session_id,
+            Intervals(*start.get("intervals", ())),
+            lambda data: self._post({"input": data}),
+        )
         self._cancelled = False
         self._work = (0, 0)  # A workflow task, by the history's length, and the work done in it.
 
@@ -115,11 +139,22 @@ class SessionWorkflow:
         }
         return f"{_wire.encode(head)}\n{text}".encode()
 
+    @workflow.query(name=_wire.VIEW)
+    def view(self, name: str, skip: int) -> bytes:
+        """A line with the value's checksum, and then a piece of its JSON. The value is null if
+        the log has to be read first.
+        """
+        value = self._turn_choices if name == "choices" else _VIEWS[name](self._stepper.state)
+        text = _wire.encode(None if self._stale and self._idle else codec.dump(value)).encode()
+        return b"%d\n%b" % (zlib.crc32(text), text[skip : skip + PIECE_BYTES])
+
     @property
     def _idle(self) -> bool:
         return self._stepper.state.phase == "idle"
 
     def _post(self, message: Json) -> None:
+        if "load" in message or "set" in message:  # A worker will turn a setting into a command.
+            return self._stepper.post(None, message)
         try:
             input = codec.load(message.get("input"), inputs.Input)
             if "id" in message and not isinstance(input, _FROM_CLIENTS):
@@ -138,7 +173,11 @@ class SessionWorkflow:
                 await self._pace(1 if is_progress else _STEP_WORK)
             elif self._may_start_more() and (action := self._stepper.next()):
                 if isinstance(action, stepper.Start):
-                    self._effects.start(action.effect, self._stepper.state)
+                    for_model = {
+                        "choices": self._turn_choices,
+                        "arguments": "arguments" in self._job,
+                    }
+                    self._effects.start(action.effect, self._stepper.state, for_model)
                 await self._pace(_STEP_WORK)
             else:
                 # Subscribers are in the clients, so a client says whether to pause.
@@ -174,14 +213,17 @@ class SessionWorkflow:
         message = self._stepper.inbox[0].sender or {}
         # A client's stop or pause may be meant for one job, or one wait, that is over by now.
         now = {"job": self._job["id"], "blocked_at": self._blocked_at}
+        chosen = None
         if "fault" in message:
             self._stepper.reject(FormatError(message["fault"]))
         elif any(message.get(key, value) != value for key, value in now.items()):
             self._stepper.reject(None)
+        elif "set" in message:
+            chosen = await self._choose(message["set"])
         while True:
             match self._stepper.next():
-                case stepper.Open():
-                    await self._open()
+                case stepper.Open(to_write):
+                    await self._open(to_write, choosing=chosen is not None)
                 case stepper.Screen(command, edited):
                     await self._screen(command, edited)
                 case stepper.Write(entries):
@@ -191,9 +233,25 @@ class SessionWorkflow:
                 case stepper.Tell() as told:
                     self._publish(told)
                     if told.senders:
+                        self._keep_choices(None if told.error else chosen)
                         return
 
-    async def _open(self) -> None:
+    async def _choose(self, change: Json) -> Json | None:
+        """The session's choices as they will be with `change`, unless a worker refuses it."""
+        try:
+            chosen = await self._call(_wire.CHOOSE, {"choices": self._choices, "set": change})
+        except RhoError as error:
+            self._stepper.reject(error)
+            return None
+        self._stepper.screened(codec.load(chosen["input"], inputs.Input))
+        return dict(chosen["choices"])
+
+    def _keep_choices(self, chosen: Json | None) -> None:
+        self._choices = chosen or self._choices
+        if self._stepper.state.queues.setup is None:
+            self._turn_choices = self._choices
+
+    async def _open(self, to_write: bool, choosing: bool) -> None:
         """Take up the agent that the workers serve now, and the log as it is now."""
         state = self._stepper.state
         request = {
@@ -201,11 +259,15 @@ class SessionWorkflow:
             "rules": _wire.digest_of_rules(state.setup),
             # The answer is in the history, so a replay moves up at the same moment.
             "revisions": [state.revision, LATEST_REVISION],
+            "to_write": to_write,
+            "choices": self._choices,
+            "choosing": choosing,
         }
         try:
             opened = await self._call(_wire.OPEN, request)
-        except SessionError as error:
+        except RhoError as error:
             return self._stepper.reject(error)
+        self._effects.intervals = Intervals(*opened.get("intervals", ()))
         fresh: State = codec.load(opened["state"], State)
         outline = fresh.outline if opened["changed"] else state.outline
         self._stepper.opened(inputs.Load(outline, fresh.session, fresh.setup, fresh.revision))
@@ -217,14 +279,14 @@ class SessionWorkflow:
             self._stepper.screened(
                 codec.load(await self._call(_wire.SCREEN, request), inputs.Input)
             )
-        except (RefusedError, SessionError) as error:
+        except RhoError as error:
             self._stepper.reject(error)
 
     async def _append(self, lines: list[Json]) -> None:
         """An attempt that finds the entries there already counts as a success."""
         try:
             await self._call(_wire.APPEND, {"entries": lines})
-        except SessionError as error:
+        except RhoError as error:
             self._stale = True
             return self._stepper.store_failed(error, str(error))
         self._stepper.stored()
@@ -233,6 +295,8 @@ class SessionWorkflow:
         step, error = told.step, told.error
         if told.begins_job:
             self._job = {"id": _id(told.senders[0]), "position": self._feed.end}
+            if told.senders[0] and told.senders[0].get("arguments"):
+                self._job["arguments"] = True  # Its reader needs calls' arguments as they stream.
             output_tool = told.before.setup.output_tool
             self._feed.add("begin", {"id": self._job["id"], "output_tool": output_tool})
         for entry in step.entries:
@@ -266,7 +330,7 @@ class SessionWorkflow:
                 activity,
                 _wire.payload({"session": self._session_id, **request}),
                 start_to_close_timeout=timedelta(minutes=5),
-                heartbeat_timeout=SILENCE,
+                heartbeat_timeout=timedelta(seconds=self._effects.intervals.lost_after),
                 retry_policy=retries,
             )
         except ActivityError as error:
@@ -286,6 +350,9 @@ class SessionWorkflow:
             "blocked_at": self._blocked_at,
             "feed": self._feed.close(workflow.info().run_id),
             "mailbox": self._mailbox.carry(),
+            "choices": self._choices,
+            "turn_choices": self._turn_choices,
+            "intervals": self._effects.intervals,
         }
 
 

@@ -9,14 +9,10 @@ import pytest
 pytest.importorskip("temporalio")
 
 from rho_fsm.testing import assert_valid
-from tests.integrations.temporal.rig import in_loop, of_type, record, until
+from tests.integrations.temporal.refunding import PLACES
+from tests.integrations.temporal.rig import doers, in_loop, of_type, record, until
 
 pytestmark = pytest.mark.slow
-
-
-def doers(site, deed):
-    path = site.folder / deed
-    return [int(line) for line in path.read_text().split()] if path.exists() else []
 
 
 async def finished(running, events):
@@ -87,3 +83,30 @@ async def test_a_client_outwaits_its_timeout_once_its_run_has_started(site):
             assert not (await asyncio.wait([running], timeout=6))[0]
             with site.processes(1):
                 await finished(running, events)
+
+
+@in_loop
+async def test_a_worker_killed_before_during_or_after_a_refund_never_causes_a_second(site):
+    options = {"factory": "tests.integrations.temporal.refunding:make", "flags": ["--lost-after=5"]}
+
+    async def refund(place):
+        async with site.connect() as agent:
+            events = record(agent)
+            await finished(agent.run(place), events)
+            refused = [end for end in of_type(events, "tool_execution_end") if end.details]
+            return len(doers(site, f"refund-{place}")), len(refused), len(await agent.unresolved())
+
+    with site.processes(1, **options) as doomed:
+        running = asyncio.gather(*map(refund, PLACES))
+        await until(lambda: all(doers(site, f"hang-{place}") for place in PLACES))
+        [worker] = doomed.values()
+        worker.send_signal(signal.SIGKILL)
+        with site.processes(1, **options):
+            outcomes = dict(zip(PLACES, await running, strict=True))
+    # Refunds made, calls refused by the rule, and calls of unknown outcome.
+    assert outcomes == {
+        "check": (1, 2, 0),
+        "before": (0, 2, 1),
+        "during": (1, 2, 1),
+        "after": (1, 2, 0),
+    }

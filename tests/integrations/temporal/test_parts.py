@@ -51,6 +51,6 @@ def test_every_old_record_is_found_in_memory_or_by_asking_earlier_runs(monkeypat
 def test_a_month_of_progress_from_one_activity_fits_a_history(batch_bytes):
     seconds, events, size = 0, 1_000, 2 * 2**20
     while seconds < 30 * 86_400:
-        seconds += interval_at(events, size)
+        seconds += interval_at(events, size, 0.1)
         events, size = events + 4, size + batch_bytes + 500
     assert events / 4 < 10_000 and events < 51_200 and size < 50 * 2**20

@@ -1,0 +1,75 @@
+"""The agent that a worker serves, as it is for a session whose clients have changed its settings.
+
+A session's `choices` are JSON with any of the keys `model`, `effort`, `system` and `tools`. Its
+workflow keeps them and sends them along, so that every worker comes to the same setup.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import evolve
+
+from rho_fsm._driving.adapters import Adapters
+from rho_fsm.core import Setup, inputs
+from rho_fsm.entries import Entry
+from rho_fsm.errors import ConfigError
+from rho_fsm.integrations.temporal._wire import Json
+from rho_fsm.runtime import Agent
+from rho_fsm.sessions import MemoryStore
+from rho_fsm.tools import Tool
+
+_USED_BY_A_SIDE_QUESTION = ("models", "policy", "deps", "transform_context", "summarize")
+
+
+class Served:
+    def __init__(self, agent: Agent[Any]) -> None:
+        self.adapters, self.setup = agent.adapters, agent.setup
+        self.toolset = self.setup.toolset.version
+        self._tools = {tool.name: tool for tool in self.adapters.own_tools(self.toolset)}
+
+    def setup_for(self, choices: Json) -> Setup:
+        if not choices:
+            return self.setup
+        model = choices.get("model", self.setup.model.name)
+        effort = choices.get("effort", self.setup.effort)
+        return evolve(self.adapters, offers={}).setup(model, *self._offer(choices), effort)
+
+    def offering(self, choices: Json) -> tuple[Adapters, int]:
+        """Adapters for a model call, and the version under which they have the chosen tools."""
+        if not choices.keys() & {"system", "tools"}:
+            return self.adapters, self.toolset
+        adapters = evolve(self.adapters, offers={})
+        return adapters, adapters.add_toolset(*self._offer(choices)).version
+
+    def command_for(self, choices: Json, change: Json) -> inputs.Command:
+        """The command that makes one change. Raises `ConfigError` if it cannot be made."""
+        for name in change.get("tools", ()):
+            if name not in self._tools:
+                known = ", ".join(self._tools) or "none"
+                raise ConfigError(f"the workers have no tool {name!r}. Their tools are: {known}.")
+        setup = self.setup_for(choices | change)
+        if "model" in change:
+            return inputs.SetModel(setup.model)
+        if "effort" in change:
+            return inputs.SetEffort(setup.effort)
+        return inputs.SetTools(setup.toolset)
+
+    def local_copy(self, choices: Json, log: Sequence[Entry]) -> Agent[None]:
+        """An agent for side questions, on a copy of the log."""
+        setup = self.setup_for(choices)
+        agent = Agent(
+            setup.model.name,
+            provider=self.adapters.models.provider(setup.model.name),
+            system=self._offer(choices)[1],
+            effort=setup.effort,
+            session=MemoryStore(log),
+        )
+        for name in _USED_BY_A_SIDE_QUESTION:
+            setattr(agent.adapters, name, getattr(self.adapters, name))
+        return agent
+
+    def _offer(self, choices: Json) -> tuple[list[Tool], str | None]:
+        """A chosen tool that the workers have dropped since is left out."""
+        names = choices.get("tools", self._tools)
+        tools = [self._tools[name] for name in names if name in self._tools]
+        return tools, choices.get("system", self.adapters.offers[self.toolset].system)
