@@ -1,9 +1,9 @@
 """A throwaway Temporal server, and worker processes. Import `temporal_address` in a conftest.py."""
 
+import asyncio
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -16,7 +16,6 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # By default the server hands out tasks 20 times a second, which is most of a turn's cost.
 QUICK = ("history.transferProcessorMaxPollRPS=1000",)
-_servers = {}  # Those that this process has started, by address.
 
 
 def free_ports(count):
@@ -47,21 +46,31 @@ def temporal_server(settings=QUICK):
                     log.seek(0)
                     pytest.fail(f"the Temporal server did not start: {log.read()}")
                 time.sleep(0.2)
-            _servers[address] = server
             yield address
         finally:
             server.kill()
             server.wait()
 
 
-@contextlib.contextmanager
-def frozen(address):
-    """The server at `address` answers nothing during the block."""
-    _servers[address].send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        _servers[address].send_signal(signal.SIGCONT)
+@contextlib.asynccontextmanager
+async def gate_before(address):
+    """Another address for the server, and an event without which nothing passes to or from it."""
+    is_open = asyncio.Event()
+    is_open.set()
+
+    async def carry(source, sink):
+        with contextlib.closing(sink), contextlib.suppress(OSError):
+            while data := await source.read(2**16):
+                await is_open.wait()
+                sink.write(data)
+
+    async def accept(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*address.split(":"))
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    with contextlib.closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as gate:
+        yield f"127.0.0.1:{gate.sockets[0].getsockname()[1]}", is_open
 
 
 @pytest.fixture(scope="session")

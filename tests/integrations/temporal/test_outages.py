@@ -13,7 +13,7 @@ from rho_fsm import Policy, ToolContext, tool
 from rho_fsm.testing import assert_valid, call
 from tests.integrations.temporal.rig import as_bytes, in_loop, of_type, record, scripted, until
 from tests.support.postgres import running_postgres, sql
-from tests.support.temporal import frozen
+from tests.support.temporal import gate_before
 
 pytestmark = pytest.mark.slow
 MIB = 2**20
@@ -82,15 +82,18 @@ async def test_exclusive_calls_do_not_overlap_when_the_server_has_been_away(site
 
     batch = [call("migrate", step=1), call("migrate", step=2)]
     served = scripted(batch, "Done.", tools=[migrate], policy=Policy(stop_grace=0.1))
-    async with site.serve(served, lost_after=3), site.connect() as agent:
-        events = record(agent)
-        running = asyncio.create_task(agent.run("Migrate"))
-        await until(lambda: log)
-        with frozen(site.address):
-            await asyncio.sleep(6)
-        await asyncio.sleep(7)
-        go_on.set()
-        await running
+    async with gate_before(site.address) as (address, is_open):
+        site.address = address
+        async with site.serve(served, lost_after=3), site.connect() as agent:
+            events = record(agent)
+            running = asyncio.create_task(agent.run("Migrate"))
+            await until(lambda: log)
+            is_open.clear()
+            await asyncio.sleep(5)
+            is_open.set()
+            await asyncio.sleep(7)  # Longer than a lease, which therefore has to be renewed.
+            go_on.set()
+            await running
     assert_valid(events)
     assert log == ["begin 1", "end 1", "begin 2", "end 2"]
     # The server did give up on the first call, which is what let the second begin too soon.
