@@ -1,16 +1,16 @@
-"""Records a session for test_replay.py: every activity, both timers and a continue-as-new."""
+"""Records a session for test_replay.py: its activities, both timers and a continue-as-new."""
 
 import asyncio
 import gzip
 import sys
 import uuid
 
-from rho_fsm import Policy, ToolContext, tool
+from rho_fsm import Policy, ToolContext, rules, tool
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.model import ProviderError
 from rho_fsm.testing import call
 from tests.integrations.temporal.rig import Site, scripted, until
-from tests.integrations.temporal.test_replay import FOLDER
+from tests.integrations.temporal.test_replay import FOLDER, replay
 
 ANONYMOUS = ("identity", "normalName", "binaryChecksum", "buildId")
 
@@ -50,9 +50,14 @@ async def main(address, url, name):
         call("work"),
         tools=[deploy, work],
         policy=Policy(retry_base=0.01),
+        rules=[rules.at_most(1, "work")],
+        check_input=str.strip,
     )
     async with site.remote(served) as agent:
+        await agent.load()
+        await agent.set_model("another")
         paused = await agent.run("Deploy")
+        await agent.set_system("Be brief.")
         await agent.notify("A notice.")
         agent.subscribe(lambda _, e: e.type == "tool_approval_request" and agent.approve(e.id))
         agent.subscribe(lambda _, e: e.type == "tool_execution_update" and agent.stop())
@@ -62,6 +67,8 @@ async def main(address, url, name):
     FOLDER.mkdir(exist_ok=True)
     with (FOLDER / f"{name}.json.gz").open("xb") as file:
         file.write(gzip.compress(_wire.encode(scrubbed(histories)).encode(), mtime=0))
+    feed = "".join(f"{line}\n" for line in await replay(name))
+    (FOLDER / f"{name}.feed.gz").write_bytes(gzip.compress(feed.encode(), mtime=0))
 
 
 if __name__ == "__main__":
