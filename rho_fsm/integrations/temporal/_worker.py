@@ -58,7 +58,7 @@ async def serve(
         raise ConfigError(f"a worker serves an Agent, not {type(agent).__name__}")
     intervals = _intervals(heartbeat_interval, progress_interval, lost_after)
     throttle = timedelta(seconds=intervals.heartbeat)
-    options = _OPTIONS | {"max_heartbeat_throttle_interval": throttle} | worker_options
+    worker_options.setdefault("max_heartbeat_throttle_interval", throttle)
     database = Database(postgres)
     config = (await client_for(temporal)).config()
     converter = config["data_converter"]
@@ -72,7 +72,7 @@ async def serve(
             task_queue=task_queue,
             workflows=[SessionWorkflow, ErrandWorkflow],
             activities=activities.all,
-            **options,
+            **_OPTIONS | worker_options,
         ) as worker,
     ):
         yield worker
