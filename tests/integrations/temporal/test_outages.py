@@ -26,7 +26,7 @@ async def test_a_reset_while_a_tool_runs_does_not_run_it_again(site):
     async def charge(context: ToolContext) -> str:
         """Charge."""
         runs.append("charged")
-        await until(lambda: context.stopping)
+        await until(lambda: context.stopping or len(runs) > 1)
         return "charged"
 
     served = scripted(call("charge"), lambda request: request.messages[-1].text, tools=[charge])
