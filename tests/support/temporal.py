@@ -1,5 +1,6 @@
 """A throwaway Temporal server, and worker processes. Import `temporal_address` in a conftest.py."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -51,6 +52,27 @@ def temporal_server(settings=QUICK):
             server.wait()
 
 
+@contextlib.asynccontextmanager
+async def gate_before(address):
+    """Another address for the server, and an event without which nothing passes to or from it."""
+    is_open = asyncio.Event()
+    is_open.set()
+
+    async def carry(source, sink):
+        with contextlib.closing(sink), contextlib.suppress(OSError):
+            while data := await source.read(2**16):
+                await is_open.wait()
+                sink.write(data)
+
+    async def accept(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*address.split(":"))
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    with contextlib.closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as gate:
+        yield f"127.0.0.1:{gate.sockets[0].getsockname()[1]}", is_open
+
+
 @pytest.fixture(scope="session")
 def temporal_address():
     pytest.importorskip("temporalio")
@@ -59,10 +81,10 @@ def temporal_address():
 
 
 @contextlib.contextmanager
-def worker_processes(count, factory, address, url, task_queue, folder, cwd=ROOT):
+def worker_processes(count, factory, address, url, task_queue, folder, cwd=ROOT, flags=()):
     """`rho-fsm worker` processes, by id, once they serve. Each writes a log in `folder`."""
     command = [sys.executable, "-m", "rho_fsm", "worker", factory, "--temporal", address]
-    command += ["--postgres", url, "--task-queue", task_queue]
+    command += ["--postgres", url, "--task-queue", task_queue, *flags]
     logs = [Path(folder, f"{task_queue}-{time.monotonic_ns()}-{n}.log") for n in range(count)]
     workers = []
     try:
