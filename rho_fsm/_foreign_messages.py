@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from attrs import evolve
 from rho_fsm._text import plain, text_of
 from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
+    AssistantBlock,
     AssistantMessage,
     File,
     Image,
@@ -45,48 +47,56 @@ def read_messages(messages: Iterable[Any]) -> list[Message]:
                 conversation.add(each)
         except FormatError as error:
             raise FormatError(f"messages[{index}]: {error}") from None
+    conversation.close_reply()
     return conversation.messages + conversation.later
 
 
 class _Conversation:
     """`messages` ends with the latest reply and its results. What the user has said since waits
-    in `later`, because more results may come, and they have to go before it.
+    in `later`, because more results may come, and they have to go before it. A reply
+    stays in parts for as long as the next message may continue it.
     """
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.later: list[Message] = []
-        self._unanswered: list[ToolCall] = []
+        self._parts: list[AssistantBlock] = []
+        self._unanswered: dict[str, deque[ToolCall]] = defaultdict(deque)
 
     def add(self, message: Message) -> None:
+        if isinstance(message, AssistantMessage):
+            self._add_reply(message)
+            return
+        self.close_reply()
         if isinstance(message, UserMessage):
             self.later.append(message)
-        elif isinstance(message, ToolResultMessage):
-            self._add_result(message)
         else:
-            self._add_reply(message)
+            self._add_result(message)
+
+    def close_reply(self) -> None:
+        if self._parts:
+            reason = "toolUse" if self._unanswered else "stop"
+            self.messages.append(AssistantMessage(tuple(self._parts), reason))
+            self._parts = []
 
     def _add_result(self, result: ToolResultMessage) -> None:
-        for index, call in enumerate(self._unanswered):
-            if call.id == result.call_id:
-                del self._unanswered[index]
-                self.messages.append(evolve(result, name=call.name))
-                return
-        raise FormatError(
-            f"the result for {result.call_id[:80]!r} answers no open call of the reply before it"
-        )
+        if not (calls := self._unanswered.get(result.call_id)):
+            raise FormatError(
+                f"the result for {result.call_id[:80]!r} answers no open call "
+                "of the reply before it"
+            )
+        self.messages.append(evolve(result, name=calls.popleft().name))
 
     def _add_reply(self, reply: AssistantMessage) -> None:
         # Some frameworks store one reply as several messages, with a call in each.
-        if self._unanswered and not self.later and isinstance(self.messages[-1], AssistantMessage):
-            reply = AssistantMessage((*self.messages[-1].content, *reply.content))
-            self.messages.pop()
-        self._unanswered = list(reply.calls)
-        self.messages += [
-            *self.later,
-            evolve(reply, stop_reason="toolUse") if reply.calls else reply,
-        ]
-        self.later = []
+        if not (self._parts and self._unanswered):
+            self.close_reply()
+            self.messages += self.later
+            self.later = []
+            self._unanswered.clear()
+        self._parts += reply.content
+        for call in reply.calls:
+            self._unanswered[call.id].append(call)
 
 
 def _read_message(data: Any) -> Iterator[Message]:

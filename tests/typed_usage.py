@@ -35,6 +35,7 @@ from rho_fsm import (
     tool,
     tools,
     verify,
+    web,
 )
 from rho_fsm.entries import Entry
 from rho_fsm.integrations import mcp, otel, temporal
@@ -260,6 +261,8 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     await agent.resume({"a": Approve({"n": 1}, by="me"), "b": Deny("no"), "c": ToolOutput("x")})
     assert_type(verify.verify(agent, claims=stated).dead_tools, list[str])
     verify.Scenario(name="s", policy=Policy(), tools=(verify.ExploredTool(core.ToolInfo("t")),))
+    assert_type(rules.audit(stated, "trace.jsonl", partial=True), list[rules.Breach])
+    assert_type(core.RuleMemory().unresolved(), list[ToolCall])
     assert_type(draw.calls(), str)
     print(draw.agent(agent, "dot"), draw.page("trace", rules=stated), peer.Hub(agent))
     agent.configure(session="other.jsonl", system=agent.settings["system"])
@@ -275,3 +278,9 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     assert_type(core.is_awaited(state, 1), bool)
     assert_type(core.step_by_table(state, core.inputs.Stop()), core.Step)
     raise ToolError(outcome)
+
+
+def web_front_ends(seen: list[events.Event]) -> None:
+    web.ag_ui(lambda request, thread_id: Agent("model"), may_answer=lambda request, call: "lead")
+    web.vercel(lambda request, thread_id: Agent("model"), sdk_version=6, keep_alive=5)
+    assert_type(web.to_ag_ui(seen, thread_id="t") + web.to_vercel(seen), list[dict[str, Any]])

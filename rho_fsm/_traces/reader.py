@@ -135,4 +135,6 @@ def _fault(data: Any) -> str:
         return str(data)
     if type(data) is dict and "journal" in data:
         return "this is a journal. `rho-fsm replay` makes a trace of it"
+    if type(data) is dict and "messages" in data:
+        return "this is a conversation, which has no events. To audit it, pass --rules to `check`"
     return "an event or an entry is a JSON object with a 'type'"

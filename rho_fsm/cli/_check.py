@@ -120,6 +120,8 @@ def _verdict(report: TraceReport) -> str:
     if report.ok and report.unchecked:
         held = " and ".join(name for name in EVENT_INVARIANTS if name not in report.unchecked)
         return f"ok: a session of {counted(report.runs, 'run')}, in which {held} hold"
+    if report.ok and report.ag_ui:
+        return f"ok: {size}, in the order that AG-UI requires"
     if report.ok:
         return f"ok: {size}, and all {len(EVENT_INVARIANTS)} event invariants hold"
     listed = len(report.violations)

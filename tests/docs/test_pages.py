@@ -69,6 +69,10 @@ def test_python_examples_run(page, request, monkeypatch):
             exec(compile(block, f"{page.name}, block {number}", "exec"), vars(module))
         except MissingExtraError as error:
             pytest.skip(str(error))
+        except ModuleNotFoundError as error:
+            if error.name != "fastapi":  # No extra but `dev` has it.
+                raise
+            pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))
