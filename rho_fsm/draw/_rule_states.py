@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rho_fsm import events
 from rho_fsm._traces.calls import Batch, Call
+from rho_fsm._traces.outcomes import outcome_told_by
 from rho_fsm._traces.record import Record
 from rho_fsm._traces.summary import excerpt
 from rho_fsm.core import CallOutcome, OpenCalls, Rule, RuleMemory
@@ -100,9 +101,4 @@ def _outcome(end: events.ToolExecutionEnd, stored: OpenCalls | None) -> CallOutc
         return stored.outcome_of(
             ToolResultMessage(end.id, end.name, (Text(end.text),), end.is_error)
         )
-    # A trace has only the core's own words to go by.
-    if not end.is_error or "it is known to have taken effect" in end.text:
-        return "happened"
-    refused = isinstance(end.details, dict) and "rule" in end.details
-    in_doubt = "outcome is unknown" in end.text or "outcome unknown" in end.text
-    return "unknown" if in_doubt and not refused else "not_happened"
+    return outcome_told_by(end)

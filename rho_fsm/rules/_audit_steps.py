@@ -8,6 +8,7 @@ from attrs import define, frozen
 
 from rho_fsm import events
 from rho_fsm._traces.conversations import holds_conversations, read_conversations, rewindable
+from rho_fsm._traces.outcomes import outcome_told_by
 from rho_fsm._traces.reader import Record, Source, read_trace
 from rho_fsm._traces.record import is_recovery
 from rho_fsm.core import CallOutcome, OpenCalls
@@ -25,8 +26,6 @@ from rho_fsm.messages import (
 _FINAL_RESULT = "final_result"
 # A session does not keep how a run ended, nor a trace a call's outcome. The core's texts tell.
 _REMINDER, _MOST_REMINDERS = "You cannot finish yet.", 3
-_KNOWN_TO_HAVE_HAPPENED = "This call was interrupted, but it is known to have taken effect."
-_UNKNOWN = ("outcome is unknown", "outcome unknown")
 
 
 @define(eq=False)
@@ -140,7 +139,7 @@ class _Trace:
                 self._start(record.line, ToolCall(call_id, name, arguments))
             case events.ToolExecutionEnd(call_id) as end if call_id in self._batch:
                 if self._batch[call_id].outcome != "happened":
-                    self._batch[call_id].outcome = _outcome_told_by(end)
+                    self._batch[call_id].outcome = outcome_told_by(end)
             case events.AgentEnd("done"):
                 self.steps.append(RunEnd(record.line))
 
@@ -150,15 +149,6 @@ class _Trace:
             self.steps.append(attempt)
         if attempt.outcome == "not_happened":
             attempt.call, attempt.outcome = call, "unknown"
-
-
-def _outcome_told_by(end: events.ToolExecutionEnd) -> CallOutcome:
-    """A trace cannot tell an exception from an error result, so both count as no effect."""
-    if not end.is_error or end.text == _KNOWN_TO_HAVE_HAPPENED:
-        return "happened"
-    refused_by_rule = isinstance(end.details, dict) and "rule" in end.details
-    doubted = not refused_by_rule and any(phrase in end.text for phrase in _UNKNOWN)
-    return "unknown" if doubted else "not_happened"
 
 
 class _Session:
