@@ -10,10 +10,16 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.tools._canonical import canonical
 from rho_fsm.tools._function import to_tool
-from rho_fsm.tools._tool import Tool, ToolContext
+from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
 
 
-def external_tool(name: str, description: str, parameters: Mapping[str, Any]) -> Tool:
+def external_tool(
+    name: str,
+    description: str,
+    parameters: Mapping[str, Any],
+    *,
+    needs_approval: bool | ApprovalCheck = False,
+) -> Tool:
     """Declare a tool that something else runs, such as a browser, a person or a long job.
 
     A call to it pauses the run until it is answered with a `ToolOutput`.
@@ -22,6 +28,7 @@ def external_tool(name: str, description: str, parameters: Mapping[str, Any]) ->
         name: What the model calls it.
         description: What the model is told of it.
         parameters: The JSON schema of its arguments, which describes an object.
+        needs_approval: As for `tool`. A call is approved before it is handed over.
     """
     if not isinstance(description, str):
         raise ConfigError(f"the description of tool {name!r} must be a str")
@@ -55,6 +62,8 @@ def external_tool(name: str, description: str, parameters: Mapping[str, Any]) ->
             invoke=invoke,
             received=received,
             external=True,
+            needs_approval=bool(needs_approval),
+            approval_check=needs_approval if callable(needs_approval) else None,
         )
     )
 

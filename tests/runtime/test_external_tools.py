@@ -3,9 +3,9 @@
 import functools
 
 import pytest
-from attrs import evolve
+from attrs import astuple
 
-from rho_fsm import Approve, Deny, RunError, ToolOutput, rules
+from rho_fsm import Approve, Deny, RunError, ToolOutput, external_tool, rules
 from rho_fsm.messages import ToolCall
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import call
@@ -93,7 +93,9 @@ def test_a_resume_without_the_result_goes_on_waiting(desk):
 
 
 def test_a_call_can_need_approval_first_and_then_waits_with_the_edited_arguments(desk):
-    desk = functools.partial(desk, tools=[evolve(inspect, needs_approval=True)])
+    desk = functools.partial(
+        desk, tools=[external_tool(*astuple(inspect.spec), needs_approval=True)]
+    )
     agent, _, events = desk(inspecting("a"))
     assert waiting(agent.run_sync("Look.")) == [("a", "approval")]
     assert_refused(agent, events, lambda: agent.resume_sync({"a": BROKEN}), "approve or deny")
