@@ -5,6 +5,7 @@ from typing import assert_never
 from rho_fsm.core import _batch, _calls, _compaction, _pending, _queues, _records, _reply, inputs
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._evolve import evolve
+from rho_fsm.core._rule_texts import reminder
 from rho_fsm.core._state import Compacting, Turn
 from rho_fsm.entries import OUTCOME
 from rho_fsm.events import Error
@@ -61,10 +62,14 @@ def command(draft: Draft, input: inputs.Command) -> None:
 
 def _resume(draft: Draft, input: inputs.Resume) -> None:
     outline = draft.outline
+    needs_reply = outline.open is not None or outline.awaits_reply
+    if not needs_reply and (debts := list(outline.memory.debts(draft.setup.rules))):
+        needs_reply = True  # The run was cut short after the model stopped with a debt.
+        draft.defer_notice(reminder(debts))
     draft.run = evolve(
         draft.run,
         resuming=True,
-        needs_reply=outline.open is not None or outline.awaits_reply,
+        needs_reply=needs_reply,
         approvals=input.approvals,
         decisions=input.decisions,
     )

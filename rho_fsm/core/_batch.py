@@ -131,7 +131,7 @@ def _start(draft: Draft, call: Call, calls: Sequence[Call]) -> Call:
         others = [each for each in calls if not _ending.goes_last(draft, each)]
         if any(each.status != "done" for each in others):
             return call
-        if objection := _ending.objection_to_result(draft, others):
+        if objection := _ending.objection_to_result(draft, call, others):
             return _calls.refuse(draft, call, *objection)
     return _calls.run(draft, call)
 

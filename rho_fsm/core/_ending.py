@@ -18,7 +18,9 @@ def goes_last(draft: Draft, call: Call) -> bool:
     return waits and call.call.name == draft.setup.output_tool
 
 
-def objection_to_result(draft: Draft, others: list[Call]) -> tuple[str, str | None] | None:
+def objection_to_result(
+    draft: Draft, call: Call, others: list[Call]
+) -> tuple[str, str | None] | None:
     """Why a typed result is not accepted beside these calls, and the rule that says so, if any."""
     failed = [c.call.name for c in others if c.outcome != "happened" or _is_error(c)]
     if failed:
@@ -27,7 +29,8 @@ def objection_to_result(draft: Draft, others: list[Call]) -> tuple[str, str | No
             "not succeed. Read what happened, and give the result again."
         ), None
     rules = draft.setup.rules
-    if rules and (debts := list(memory_in_batch(draft, others).debts(rules))):
+    memory = memory_in_batch(draft, others).after(rules, call.as_received, "happened")
+    if debts := list(memory.debts(rules)):
         return f"This result was not accepted. {_rule_texts.reminder(debts)}", debts[0][0].name
     return None
 

@@ -30,6 +30,7 @@ class Judge:
 
     def __init__(self, draft: Draft) -> None:
         self._rules = draft.setup.rules
+        self._requests = draft.outline.open.requests if draft.outline.open else ()
         calls = draft.turn.calls
         begun = [calls[index] for index in sorted(calls.begun)]
         self._memory = memory_in_batch(
@@ -59,11 +60,16 @@ class Judge:
                 return _WAIT
             if standing.allows(rule, column):
                 continue
-            if rule.otherwise == "refuse":
+            if rule.otherwise == "refuse" or self._approved_unaware(call):
                 text = _rule_texts.refusal(rule, key, standing, call.call.name)
                 return Verdict("refuse", rule.name, text)
             verdict = Verdict("ask", verdict.rule or rule.name)
         return verdict
+
+    def _approved_unaware(self, call: Call) -> bool:
+        """A person who was told of no rule has overruled none."""
+        asked = (each for each in self._requests if each.id == call.call.id)
+        return call.decision is not None and any(each.rule is None for each in asked)
 
 
 def memory_in_batch(draft: Draft, calls: list[Call]) -> RuleMemory:

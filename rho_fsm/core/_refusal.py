@@ -24,7 +24,8 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
             return _full("prompt", len(queued.prompt))
         case inputs.Resume():
             has_messages = queued.steering or queued.follow_up or queued.prompt
-            if outline.open is None and not outline.awaits_reply and not has_messages:
+            owes = outline.items and any(outline.memory.debts(state.setup.rules))
+            if outline.open is None and not (outline.awaits_reply or has_messages or owes):
                 return "there is nothing to resume: the session has no unanswered message or call"
             return _pending.why_not_on_resume(state, _pending.decisions_in(command))
         case inputs.Steer() if state.phase != "idle" or ahead:

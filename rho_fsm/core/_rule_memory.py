@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from attrs import frozen
 
+from rho_fsm.core._evolve import evolve
 from rho_fsm.core._hash_trie import HashTrie
 from rho_fsm.core._records import CallOutcome
 from rho_fsm.core._rule import Rule
@@ -27,6 +28,7 @@ class Standing:
     states: tuple[int, ...] = (0,)
     origin: int = 0
     since: tuple[PastCall, ...] = ()
+    maybe_unused: bool = False  # No call for its value is known to have taken effect.
 
     def after(self, rule: Rule, call: PastCall) -> "Standing":
         moved = [rule.after(state, call.column) for state in self.states]
@@ -75,6 +77,9 @@ class Machines:
         unsettled = self.unsettled.changed(key, None if settled else standing)
         return Machines(self.moved.changed(key, standing), unsettled)
 
+    def without(self, key: str) -> "Machines":
+        return Machines(self.moved.changed(key, None), self.unsettled.changed(key, None))
+
 
 _UNUSED = Machines()
 
@@ -99,6 +104,9 @@ class RuleMemory:
         for index, column, key in machines_of(rules, call):
             old = self.standing(index, key)
             new = old.after(rules[index], PastCall(column, call if outcome == "unknown" else None))
+            maybe_unused = outcome == "unknown" and (old is _AT_START or old.maybe_unused)
+            if new.since and new.maybe_unused != maybe_unused:
+                new = evolve(new, maybe_unused=maybe_unused)
             if new is not old or (rules[index].same and not old.may_end(rules[index])):
                 machines[index] = machines[index].changed(rules[index], key, new)
         return RuleMemory(tuple(machines))
@@ -107,8 +115,15 @@ class RuleMemory:
         machines = list(self.machines)
         for index, each in enumerate(self.machines):
             for key, old in each.unsettled.items():
-                if (new := old.resolved(rules[index], call_id, happened)) != old:
-                    machines[index] = machines[index].changed(rules[index], key, new)
+                if all(not c.unresolved or c.unresolved.id != call_id for c in old.since):
+                    continue
+                new = old.resolved(rules[index], call_id, happened)
+                if old.maybe_unused and not happened:
+                    if not new.since:  # Its value was never used, so it owes nothing.
+                        machines[index] = machines[index].without(key)
+                        continue
+                    new = evolve(new, maybe_unused=True)
+                machines[index] = machines[index].changed(rules[index], key, new)
         return RuleMemory(tuple(machines))
 
     def at_new_prompt(self, rules: Sequence[Rule]) -> "RuleMemory":

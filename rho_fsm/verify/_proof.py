@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from rho_fsm.core import Rule, Setup
+from rho_fsm.core import Rule, Setup, ToolInfo
 from rho_fsm.model import ToolSpec
 from rho_fsm.verify._call_space import Known, actions_of, arguments_of
 from rho_fsm.verify._explore import Counterexample, Report
@@ -32,10 +32,16 @@ def prove(
 ) -> None:
     """Fill in the report. `limit` is the most steps that one question may take."""
     tools = [Known(info, spec) for spec in specs if (info := setup.toolset.find(spec.name))]
+    result = setup.output_tool
+    governs_result = any(result in rule.tools for rule in setup.rules)
+    if result and governs_result:
+        tools.append(Known(ToolInfo(result), ToolSpec(result, "", _compared_of(result, setup))))
     prover = _Prover(setup.rules, tools, report, limit)
     for claim in claims:
         prover.judge_claim(claim)
     prover.find_dead_tools()
+    if result and governs_result and not setup.takes_prose:
+        prover = _Prover((*setup.rules, _ends_with(result)), tools, report, limit)
     prover.find_traps()
 
 
@@ -92,7 +98,8 @@ class _Prover:
             if not any(map(_can_owe, rules)):
                 continue
             exact, found = Exact(rules, actions_of(rules, tools)), list[tuple[Path, str]]()
-            answer = self._decide(_look_for_traps(exact, found), _rule_out_traps(exact))
+            searches = (_look_for_traps(exact, found), _rule_out_traps(exact))
+            answer = self._decide(_cut_short(searches[0], found), searches[1])
             for path, name in found:
                 lead = f'After these calls, "{name}" can never be satisfied, so no run can be done:'
                 self.report.traps.append(
@@ -143,9 +150,30 @@ class _Prover:
             if tool.info.name in left:
                 rules, tools = self._bearing_on({tool.info.name})
                 if any(map(_can_owe, rules)):  # Any tool may use up what a debt needs.
-                    rules, tools = self._bearing_on(self._tools_of(rules))
+                    # A rule with same="*" keeps each tool apart, so it links none.
+                    linking = [r for r in rules if set(r.same) != {("*",)}]
+                    own = {each.info.name for each in tools}
+                    rules, tools = self._bearing_on(own | self._tools_of(linking))
                 left -= {each.info.name for each in tools}
                 yield rules, tools
+
+
+def _compared_of(tool: str, setup: Setup) -> dict[str, object]:
+    """A schema with the tool's arguments that the rules compare."""
+    keyed = (r.same[r.tools.index(tool)] for r in setup.rules if r.same and tool in r.tools)
+    return {"properties": {name: {} for names in keyed for name in names}}
+
+
+def _ends_with(result: str) -> Rule:
+    """A run with a typed result is done only if that is its last call."""
+    return Rule(
+        name=f"end with {result}",
+        states=("owed", "given"),
+        tools=(result, "*"),
+        table=((1, 0), (1, 0)),
+        may_end_in=frozenset({1}),
+        scope="prompt",
+    )
 
 
 def _can_owe(rule: Rule) -> bool:
@@ -209,15 +237,25 @@ def _find_ending(graph: Exact, start: Node) -> Search:
     return _find(graph, lambda edge: not graph.owing(edge.target), start, prompts=False)
 
 
+def _cut_short(search: Search, found: list[tuple[Path, str]]) -> Search:
+    """Once a trap has been found, every further step counts against a small allowance."""
+    steps_left = _MORE_TRAPS_STEPS
+    while steps_left:
+        steps_left -= bool(found)
+        try:
+            yield next(search)
+        except StopIteration as ended:
+            answer: Answer = ended.value
+            return answer
+    return found[0][0]
+
+
 def _look_for_traps(exact: Exact, found: list[tuple[Path, str]]) -> Search:
     """Adds a shortest way into each kind of trap to `found`."""
     traps: list[Node] = []
     kinds: set[frozenset[tuple[int, int]]] = set()
-    steps_left = _MORE_TRAPS_STEPS
     for edge, path, is_new in _walk(exact, dead_ends=traps):
         yield
-        if found and (steps_left := steps_left - 1) < 0:
-            break
         if is_new and (owing := frozenset(exact.owing(edge.target))):
             hopeful = Abstract(exact.rules, exact.actions, start=edge.target)
             if (yield from _find_ending(hopeful, edge.target)) == "none":

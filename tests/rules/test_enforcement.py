@@ -223,3 +223,37 @@ def test_a_journal_with_rules_and_many_values_replays(tmp_path):
         result = agent.run_sync("Go")
     assert refusers(result.entries) == ["once", "once", None, "once"]
     assert [event for _, _, event in replay(tmp_path / "journal")] == events
+
+
+def test_a_run_that_was_cut_short_at_any_point_resumes_and_pays_what_it_owes():
+    script = [call("edit"), "Finished.", call("test")]
+    entries = run(Shop().agent(*script, rules=[TESTED])).entries
+    for length in range(4, len(entries)):
+        agent = Shop().agent(call("test"), rules=[TESTED], session=MemoryStore(entries[:length]))
+        with monitored(agent):
+            assert agent.resume_sync().reason == "done"
+        assert agent.rule_states["tested"][0].may_end
+
+
+def test_an_approval_overrules_no_rule_that_the_person_was_not_told_of():
+    shop = Shop(refund={"needs_approval": True})
+    asks = rules.at_most(1, "refund", same="order", otherwise="ask", name="asks")
+    agent = shop.agent([call("refund", order=7), call("refund", order=8)], rules=[asks])
+    first, second = run(agent).pending
+    result = agent.resume_sync({first.id: Approve({"order": 8}), second.id: True})
+    assert (shop.ran, refusers(result.entries)) == ([("refund", 8)], [None, "asks"])
+
+
+def test_a_value_whose_only_call_did_not_happen_owes_nothing():
+    to_the_end = rules.machine(Checkout, may_end_in=["shipped"], same="order")
+    agent = Shop().agent(call("add_item", ending="raises"), rules=[to_the_end])
+    with pytest.raises(RunError):
+        run(agent)
+    agent.resolve(agent.unresolved[0].id, happened=False)
+    assert run(agent).reason == "done"
+
+
+def test_a_typed_result_may_itself_settle_what_is_owed():
+    stated = [rules.must("final_result", after="pay")]
+    agent = Shop().agent(call("pay"), call("final_result", value=1), rules=stated, output=int)
+    assert run(agent).output == 1

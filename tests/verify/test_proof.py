@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from statemachine import State, StateChart
 
 from rho_fsm import Agent, RunError, rules, tool
 from rho_fsm.cli import main
@@ -24,9 +25,9 @@ NO_REPEATS = rules.at_most(2, "*", same="*", scope="prompt")
 CHECKOUT = rules.machine(Checkout)
 
 
-def prove(stated, claims=(), limit=200_000, **options):
+def prove(stated, claims=(), limit=200_000, output=None, **options):
     """The proof alone, without the exploration of the core that `verify` adds."""
-    agent, report = Shop(**options).agent(rules=stated), Report(())
+    agent, report = Shop(**options).agent(rules=stated, output=output), Report(())
     _proof.prove(agent.setup, [tool.spec for tool in agent.tools], claims, report, limit)
     return report
 
@@ -151,6 +152,17 @@ def test_a_trap_is_found_by_a_shortest_way(stated, names):
 def test_debts_that_can_always_be_settled_are_no_trap(stated):
     report = prove(stated)
     assert (report.traps, report.undecided) == ([], [])
+
+
+def test_a_rule_may_name_the_typed_result():
+    class Again(StateChart):
+        open, paid = State(initial=True), State()
+        pay, final_result = open.to(paid), paid.to(open)
+
+    (found,) = prove([rules.machine(Again)], [rules.at_most(1, "pay")], output=int).violations
+    assert [name for name, _ in found.calls] == ["pay", "final_result", "pay"]
+    (trap,) = prove([rules.never("final_result", after="refund")], output=int).traps
+    assert trap.calls == [("refund", {})]
 
 
 def test_a_search_that_is_too_large_says_so_and_never_passes(monkeypatch):
