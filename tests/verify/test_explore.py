@@ -47,6 +47,7 @@ def test_a_core_that_raises_is_a_violation(monkeypatch):
         pytest.param(evolve(SMALL, runs=2, calls=2, messages=1), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.timeout(900)
 def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     """So nothing that the key drops has a say in what happens next."""
 

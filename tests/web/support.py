@@ -35,7 +35,10 @@ def in_node(task, given):
 def serving(app):
     """The URL of a real uvicorn that serves `app`, and the server."""
     uvicorn = pytest.importorskip("uvicorn")
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    # Otherwise the server may close an idle connection just as a client reuses it.
+    server = uvicorn.Server(
+        uvicorn.Config(app, timeout_keep_alive=600, log_config=None, lifespan="off", ws="none")
+    )
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
