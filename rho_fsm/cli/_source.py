@@ -38,5 +38,7 @@ def opened(name: str, postgres: str | None) -> Iterator[Source]:
             try:
                 file = stack.enter_context(open(name, "rb"))
             except OSError as error:
-                raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+                # Windows says "Permission denied" of a folder.
+                why = "Is a directory" if os.path.isdir(name) else error.strerror
+                raise ConfigError(f"cannot read {name}: {why}") from None
             yield file

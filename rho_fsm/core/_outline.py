@@ -251,6 +251,9 @@ def outline_of(
     if compaction:
         outline = outline.compacted(compaction, 0)
     outline = outline.extended(recent)
+    if compaction and not _last_speaker([*kept, *recent]):  # The summary has replaced them all.
+        speaker = _last_speaker(branch(entries))
+        outline = evolve(outline, awaits_reply=speaker in ("user", "toolResult"))
 
     # Rules and queues remember the whole branch, also what the model no longer sees.
     whole = _Fold(Outline(), rules, received)
@@ -271,6 +274,11 @@ def outline_of(
         queued=whole.queued,
         memory=whole.memory,
     )
+
+
+def _last_speaker(entries: Sequence[Entry]) -> str | None:
+    messages = (entry.message for entry in reversed(entries) if isinstance(entry, MessageEntry))
+    return next((m.role for m in messages if m.role != "assistant" or not m.failed), None)
 
 
 def _call_ids(entries: Sequence[Entry]) -> frozenset[str]:

@@ -51,6 +51,7 @@ def test_a_run_needs_a_trace():
     assert "no --run" in diagram("--trace", PI["pi-aborted"], "--aggregate", "--run", 1).stderr
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 @pytest.mark.parametrize("subject", [("--trace", PI["pi-two-tools"], "--aggregate"), ("--calls",)])
 def test_the_other_pictures_are_drawn_in_every_format(subject):

@@ -19,7 +19,7 @@ def test_it_writes_one_page_and_needs_no_graphviz(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert view(TRACE, "-o", page := tmp_path / "page.html").exit_code == 0
     assert list(tmp_path.iterdir()) == [page]
-    assert page.read_text() == draw.page(TRACE, title=TRACE.name)
+    assert page.read_text("utf-8") == draw.page(TRACE, title=TRACE.name)
 
 
 @pytest.mark.posix
@@ -56,7 +56,7 @@ def test_a_failure_leaves_the_old_page(tmp_path):
     (page := tmp_path / "page.html").write_text("old")
     result = view("-", "-o", page, input=TRACE.read_bytes() + b"oops\n")
     assert result.exit_code == 2 and "line 33" in result.stderr
-    assert page.read_text() == "old"
+    assert page.read_text("utf-8") == "old"
 
 
 def test_a_missing_folder_is_named(tmp_path):

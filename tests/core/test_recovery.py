@@ -87,3 +87,9 @@ def test_a_call_denied_on_resume_does_not_run_even_if_it_needs_no_approval():
     rig = Rig().prompt().reply(a="delete", b="edit").give(inputs.Pause())
     rig.give(inputs.Resume({"a": False, "b": False}))
     assert results(rig) == ["The user denied this call."] * 2
+
+
+def test_a_prompt_that_was_summarised_away_still_awaits_its_reply_after_a_reload():
+    rig = Rig(keep_recent_tokens=1).prompt().give(inputs.Stop()).give(inputs.Notify("A notice."))
+    rig.give(inputs.Compact()).reply("A summary.")
+    assert rig.log[-1].type == "compaction" and rig.crash().state.outline.awaits_reply

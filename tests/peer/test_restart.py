@@ -15,6 +15,7 @@ from tests.support.server import Server
 TODOS = [{"content": "test", "status": "in_progress"}]
 
 
+@pytest.mark.posix  # It uses bash.
 @on_loop
 async def test_sessions_come_back_as_they_were_left(tmp_path):
     tools = workspace_tools(tmp_path)

@@ -13,6 +13,7 @@ from tests.peer.rig import Gate, offered, on_loop, served, until
 from tests.support.server import Fail, Server
 
 
+@pytest.mark.posix  # It uses bash.
 @on_loop
 async def test_a_worker_has_its_own_model_role_and_tools(tmp_path):
     async with served(tools=workspace_tools(tmp_path), system="Be kind.") as client:
@@ -135,6 +136,7 @@ async def test_wakes_that_fan_out_share_one_budget(monkeypatch):
         assert await quiet(client, addresses) == 20
 
 
+@pytest.mark.posix  # It uses bash.
 @on_loop
 async def test_plan_mode_withholds_tools_and_gives_them_back(tmp_path):
     async with served(tools=workspace_tools(tmp_path)) as client:
