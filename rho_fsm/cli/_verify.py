@@ -20,7 +20,7 @@ from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, 
 
 
 @click.command()
-@click.option("--deep", is_flag=True, help="Wider bounds. It takes several minutes.")
+@click.option("--deep", is_flag=True, help="Wider bounds. It takes much longer.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--agent", metavar="MODULE:NAME", help="Verify this agent and its rules.")
 @click.option("--claims", metavar="MODULE:NAME", help="A list of claims to prove of the agent.")
