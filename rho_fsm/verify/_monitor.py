@@ -21,6 +21,7 @@ from rho_fsm.core import (
     build_messages,
     effects,
     inputs,
+    stored_call,
 )
 from rho_fsm.entries import (
     APPROVAL,
@@ -188,9 +189,7 @@ class Monitor:
             case inputs.GiveResult(call_id, output) if self.busy:
                 self._give(call_id, output.is_error)
             case inputs.Resolve(call_id, happened) if step.entries:
-                self.rules.ends(
-                    call_id, "happened" if happened else "not_happened", conclusive=True
-                )
+                self.rules.resolves(stored_call(self.log, call_id), happened)
             case inputs.ToolSpent(effect, usage) if any(e.id == effect for e in self._running()):
                 self._spend(usage.cost, usage.total)
             case inputs.SetTools(toolset):

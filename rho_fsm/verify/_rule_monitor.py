@@ -84,6 +84,11 @@ class RuleMonitor:
                 in_doubt = each.interrupted and outcome == "not_happened" and not conclusive
                 self._change(call_id, running=False, outcome="unknown" if in_doubt else outcome)
 
+    def resolves(self, call: ToolCall, happened: bool) -> None:
+        """The host's word stands, also for a call whose start was stored and never carried out."""
+        self._add(Started(call, running=False))
+        self.ends(call.id, "happened" if happened else "not_happened", conclusive=True)
+
     def interrupts(self, call_ids: Collection[str] | None = None) -> None:
         """By default, all the calls that run."""
         for each in self.calls:

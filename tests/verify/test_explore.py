@@ -87,6 +87,20 @@ def refund_never_runs(state, input, step):
     )
 
 
+def test_the_host_may_resolve_a_call_whose_start_landed_and_never_ran():
+    look_first = rules.requires("refund", after="look_up")
+    own = evolve(
+        SMALL,
+        tools=(core.ToolInfo("look_up"), core.ToolInfo("refund")),
+        rules=(look_first,),
+        runs=2,
+        crashes=0,
+        stops=False,
+        resolutions=1,
+    )
+    assert verify(scenarios=[own]).ok
+
+
 def test_a_scenario_takes_any_tools():
     own = evolve(SMALL, tools=(core.ToolInfo("lookup"), core.ToolInfo("refund")))
     (found,) = verify(invariants=[refund_never_runs], scenarios=[own]).violations
