@@ -1,5 +1,6 @@
-"""Metadata by which an attrs field says how much of it tells two explored states apart.
+"""Marks by which a field says how much of it tells two explored states apart.
 
+An attrs field takes one as its `metadata`, and a struct's field takes one in `Annotated`.
 A field without a mark counts in full, so a new field is explored by default.
 """
 

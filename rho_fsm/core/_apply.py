@@ -2,9 +2,11 @@
 
 from typing import assert_never
 
+from attrs import evolve
+
+from rho_fsm._replace import replace
 from rho_fsm.core import _batch, _calls, _compaction, _pending, _queues, _records, _reply, inputs
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._rule_texts import reminder
 from rho_fsm.core._state import Compacting, Turn
 from rho_fsm.entries import OUTCOME
@@ -16,12 +18,12 @@ def command(draft: Draft, input: inputs.Command) -> None:
     match input:
         case inputs.Prompt(text, images, files, on_pending):
             waits = on_pending == "queue" and _pending.pending_calls(draft.close().state)
-            draft.queues = evolve(queues, prompt=text, images=images, files=files)
+            draft.queues = replace(queues, prompt=text, images=images, files=files)
             if waits:
                 _queues.hold_prompt(draft)
-                draft.run = evolve(draft.run, resuming=True, needs_reply=True)
+                draft.run = replace(draft.run, resuming=True, needs_reply=True)
         case inputs.Steer(text) | inputs.FollowUp(text) if idle and not queues.messages:
-            draft.queues = evolve(queues, prompt=text)
+            draft.queues = replace(queues, prompt=text)
         case inputs.Steer(text):
             _queues.add_message(draft, "steering", text)
         case inputs.FollowUp(text):
@@ -34,21 +36,21 @@ def command(draft: Draft, input: inputs.Command) -> None:
             draft.turn = Turn(compaction=Compacting("manual", instructions))
         case inputs.Stop(after_turn):
             if draft.run.stop != "now":
-                draft.run = evolve(draft.run, stop="after_turn" if after_turn else "now")
+                draft.run = replace(draft.run, stop="after_turn" if after_turn else "now")
         case inputs.Pause():
-            draft.run = evolve(draft.run, pausing=True)
+            draft.run = replace(draft.run, pausing=True)
         case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
             _pending.answer_live(draft, *_pending.decisions_in(input))
         case inputs.Resolve(call_id, happened):
             outcome: _records.CallOutcome = "happened" if happened else "not_happened"
             draft.record(OUTCOME, _records.outcome_record(call_id, outcome))
         case inputs.SetModel(model):
-            draft.queues = evolve(queues, setup=evolve(queues.setup or draft.setup, model=model))
+            draft.queues = replace(queues, setup=evolve(queues.setup or draft.setup, model=model))
         case inputs.SetEffort(effort):
-            draft.queues = evolve(queues, setup=evolve(queues.setup or draft.setup, effort=effort))
+            draft.queues = replace(queues, setup=evolve(queues.setup or draft.setup, effort=effort))
         case inputs.SetTools(toolset):
             setup = evolve(queues.setup or draft.setup, toolset=toolset)
-            draft.queues = evolve(queues, setup=setup)
+            draft.queues = replace(queues, setup=setup)
         case inputs.Flush():
             pass  # Every step that ends idle stores them.
         case inputs.Load():
@@ -66,7 +68,7 @@ def _resume(draft: Draft, input: inputs.Resume) -> None:
     if not needs_reply and (debts := list(outline.memory.debts(draft.setup.rules))):
         needs_reply = True  # The run was cut short after the model stopped with a debt.
         draft.defer_notice(reminder(debts))
-    draft.run = evolve(
+    draft.run = replace(
         draft.run,
         resuming=True,
         needs_reply=needs_reply,
@@ -83,22 +85,22 @@ def outcome(draft: Draft, input: inputs.Outcome) -> None:
         call = draft.turn.calls[index]
         match input:
             case inputs.CallChecked():
-                _batch.replace(draft, index, _calls.checked(draft, call, input))
+                _batch.set_call(draft, index, _calls.checked(draft, call, input))
             case inputs.ToolFinished():
-                _batch.replace(draft, index, _calls.finished(draft, call, input))
+                _batch.set_call(draft, index, _calls.finished(draft, call, input))
             case inputs.ToolSuspended():
-                _batch.replace(draft, index, _calls.suspended(draft, call, input))
+                _batch.set_call(draft, index, _calls.suspended(draft, call, input))
             case inputs.NotStarted():
-                _batch.replace(draft, index, _calls.never_started(draft, call))
+                _batch.set_call(draft, index, _calls.never_started(draft, call))
         return
 
-    draft.turn = evolve(draft.turn, awaiting=None)
+    draft.turn = replace(draft.turn, awaiting=None)
     match draft.phase, input:
         case "streaming", inputs.ModelReplied(_, reply):
             _reply.accept(draft, reply)
         case "streaming", inputs.ModelFailed(_, failure, usage):
             draft.spend(usage, draft.model)
-            draft.turn = evolve(draft.turn, failure=failure)
+            draft.turn = replace(draft.turn, failure=failure)
         case "compacting", inputs.ModelReplied(_, reply):
             _compaction.accept(draft, reply)
         case "compacting", inputs.ModelFailed(_, failure, usage):
@@ -115,7 +117,7 @@ def outcome(draft: Draft, input: inputs.Outcome) -> None:
 
 def interrupt(draft: Draft) -> None:
     """End the phase's wait, for a stop or a failed store."""
-    draft.turn = evolve(draft.turn, awaiting=None)
+    draft.turn = replace(draft.turn, awaiting=None)
     if draft.phase == "tools_running":
         _batch.interrupt(draft)
     elif draft.phase == "compacting":

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from attrs import evolve
+
+from rho_fsm._replace import replace
 from rho_fsm.core import _calls, _ending, _window
 from rho_fsm.core._call_state import Call, Calls
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import Judge
 from rho_fsm.core._open_calls import NOT_RUN, OpenCalls, effective_call, result_record
 from rho_fsm.core._records import Decision
@@ -38,7 +40,7 @@ def only_pending_remain(turn: Turn) -> bool:
 def begin(draft: Draft) -> None:
     calls = _recover(draft) if draft.turn.recovery else [Call(c) for c in _reply(draft).calls]
     exclusive = any(_calls.tool_of(draft, call).exclusive for call in calls)
-    draft.turn = evolve(draft.turn, calls=tuple(calls), exclusive=exclusive)
+    draft.turn = replace(draft.turn, calls=Calls(calls), exclusive=exclusive)
     advance(draft)
 
 
@@ -78,11 +80,11 @@ def advance(draft: Draft) -> None:
         _add_results(draft, calls)
     else:
         recorded = {index: _record(draft, calls[index]) for index in sorted(calls.unrecorded)}
-        draft.turn = evolve(draft.turn, calls=calls.replaced(recorded))
+        draft.turn = replace(draft.turn, calls=calls.replaced(recorded))
 
 
-def replace(draft: Draft, index: int, call: Call) -> None:
-    draft.turn = evolve(draft.turn, calls=draft.turn.calls.replaced({index: call}))
+def set_call(draft: Draft, index: int, call: Call) -> None:
+    draft.turn = replace(draft.turn, calls=draft.turn.calls.replaced({index: call}))
 
 
 def interrupt(draft: Draft) -> None:
@@ -95,7 +97,7 @@ def interrupt(draft: Draft) -> None:
 
 def abandon(draft: Draft) -> None:
     calls = [_calls.abandoned(draft, c) if c.status == "running" else c for c in draft.turn.calls]
-    draft.turn = evolve(draft.turn, calls=tuple(calls))
+    draft.turn = replace(draft.turn, calls=Calls(calls))
 
 
 def _unfinished(draft: Draft) -> Iterable[int]:
@@ -143,7 +145,7 @@ def _recover(draft: Draft) -> list[Call]:
     empty = evolve(open.entry, message=evolve(open.entry.message, content=()))
     draft.emit(MessageStart(empty))
     draft.emit(MessageEnd(open.entry))
-    draft.turn = evolve(draft.turn, reply=open.entry)
+    draft.turn = replace(draft.turn, reply=open.entry)
     given = [Decision(*answer) for answer in draft.run.approvals.items()]
     decisions = [*open.decisions.values(), *given, *draft.run.decisions]
     return [
@@ -213,7 +215,7 @@ def _record(draft: Draft, call: Call) -> Call:
     """Store a result that must wait for its siblings, so that a crash cannot lose it."""
     assert call.answer is not None
     draft.record(TOOL_RESULT, result_record(call.answer))
-    return evolve(call, recorded=True)
+    return replace(call, recorded=True)
 
 
 def _add_results(draft: Draft, calls: Calls) -> None:
@@ -227,8 +229,8 @@ def _add_results(draft: Draft, calls: Calls) -> None:
     draft.store(*new)
     for entry in results:
         draft.announce(entry)
-    draft.turn = evolve(draft.turn, calls=calls, results=tuple(results), awaiting=None)
-    draft.run = evolve(draft.run, needs_reply=not any(answer.terminate for answer in answers))
+    draft.turn = replace(draft.turn, calls=calls, results=tuple(results), awaiting=None)
+    draft.run = replace(draft.run, needs_reply=not any(answer.terminate for answer in answers))
 
 
 def _reply(draft: Draft) -> AssistantMessage:

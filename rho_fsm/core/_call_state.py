@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from attrs import field, frozen
+from msgspec import Struct
 
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
 from rho_fsm.core._call_life import CallStatus
@@ -13,14 +13,13 @@ from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.messages import ToolCall
 
 
-@frozen
-class Call:
+class Call(Struct, frozen=True):
     """One call of the turn's reply. `CALL_LIFE` says how its status may change."""
 
     call: ToolCall  # With a person's edited arguments, if there are any.
     status: CallStatus = "new"
-    effect: int | None = field(default=None, metadata=PRESENCE_IN_KEY)  # Its check, or its run.
-    started_at: int = field(default=0, metadata=NOT_IN_KEY)
+    effect: Annotated[int | None, PRESENCE_IN_KEY] = None  # Its check, or its run.
+    started_at: Annotated[int, NOT_IN_KEY] = 0
     started_before: bool = False  # It was interrupted or suspended after it had started.
     answer: Answer | None = None
     recorded: bool = False  # The answer is in the log.
@@ -106,7 +105,3 @@ class Calls(tuple[Call, ...]):
 
 _CODES = {status: code for code, status in enumerate(get_args(CallStatus))}
 _UNFINISHED = re.compile(b"[^%c]" % _CODES["done"])
-
-
-def as_calls(calls: Iterable[Call]) -> Calls:
-    return calls if isinstance(calls, Calls) else Calls(calls)

@@ -6,13 +6,15 @@ Every call gets one start and one end, whether or not it runs.
 import json
 from typing import Any
 
+from attrs import evolve
+
 from rho_fsm import entries
+from rho_fsm._replace import replace
 from rho_fsm._text import clip, plain
 from rho_fsm.core import _records
 from rho_fsm.core._call_life import Trigger, next_status
 from rho_fsm.core._call_state import Call
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import NOT_RUN, Answer, effective_call, implied_outcome
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._rule_memory import machines_of
@@ -36,7 +38,7 @@ _RESOLVED = {
 
 
 def moved(call: Call, trigger: Trigger, /, **changes: Any) -> Call:
-    return evolve(call, **{"status": next_status(call.status, trigger), "effect": None, **changes})
+    return replace(call, **{"status": next_status(call.status, trigger), "effect": None, **changes})
 
 
 def tool_of(draft: Draft, call: Call) -> ToolInfo:
@@ -68,8 +70,8 @@ def with_received(draft: Draft, call: Call, received: dict[str, Any] | None) -> 
     """Note the arguments as the tool receives them, and so which machines judge the call."""
     if not draft.setup.rules:
         return call
-    call = evolve(call, received=received)
-    return evolve(call, machines=machines_of(draft.setup.rules, call.as_received))
+    call = replace(call, received=received)
+    return replace(call, machines=machines_of(draft.setup.rules, call.as_received))
 
 
 def admit(draft: Draft, call: Call) -> Call:
@@ -88,8 +90,8 @@ def ask(draft: Draft, call: Call, rule: str | None = None) -> Call:
 def decided(draft: Draft, call: Call, decision: Decision) -> Call:
     """Take the answer to one of the call's requests."""
     if call.status != "asking":
-        return continued(evolve(call, given=(*call.given, decision)))
-    call = evolve(call, call=effective_call(call.call, decision), decision=decision, requests=())
+        return continued(replace(call, given=(*call.given, decision)))
+    call = replace(call, call=effective_call(call.call, decision), decision=decision, requests=())
     if not decision.approved:
         return refuse(draft, call, _denial(decision))
     return moved(call, "approve") if decision.arguments is None else check(draft, call, "edit")
@@ -145,7 +147,7 @@ def suspended_again(draft: Draft, call: Call) -> Call:
     """Tell, in a recovery turn, what a suspended call still waits for."""
     if any(request.parent for request in call.requests):
         _tell_start(draft, call)
-        call = evolve(call, start_told=True)
+        call = replace(call, start_told=True)
     for request in call.unanswered:
         _tell_request(draft, request)
     return continued(moved(call, "suspend"))

@@ -1,8 +1,8 @@
 """Replacing the older part of the context with a summary: when, where, and what if it fails."""
 
+from rho_fsm._replace import replace
 from rho_fsm.core import _reply, _retry, _run, _window
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core._state import Compacting, Failure, Turn
 from rho_fsm.core.effects import Summarize, Wait
@@ -47,9 +47,9 @@ def first_overflow(draft: Draft) -> bool:
 def begin(draft: Draft) -> None:
     overflow = draft.turn.failure is not None
     job = draft.turn.compaction or Compacting("overflow" if overflow else "threshold")
-    job = evolve(job, cut=_find_cut(draft, job.reason))
+    job = replace(job, cut=_find_cut(draft, job.reason))
     _reply.discard(draft)
-    draft.turn = evolve(draft.turn, compaction=job, failure=None, overflowed=overflow)
+    draft.turn = replace(draft.turn, compaction=job, failure=None, overflowed=overflow)
     draft.emit(CompactionStart(job.reason, draft.context_tokens))
     if job.cut:
         ask_for_summary(draft)
@@ -98,7 +98,7 @@ def accept(draft: Draft, reply: Reply) -> None:
         return
     if reply.truncated and draft.behaviour.guards_the_window:
         if not job.shorter and not draft.capped:
-            draft.turn = evolve(draft.turn, compaction=evolve(job, shorter=True))
+            draft.turn = replace(draft.turn, compaction=replace(job, shorter=True))
             ask_for_summary(draft)
             return
         if job.reason != "overflow":
@@ -122,10 +122,10 @@ def fail(draft: Draft, failure: Failure, usage: Usage) -> None:
     job = _job(draft)
     wait = _retry.wait_before_retry(draft.setup.policy, failure, job.retries)
     if wait is not None:
-        draft.turn = evolve(draft.turn, compaction=evolve(job, retries=job.retries + 1))
+        draft.turn = replace(draft.turn, compaction=replace(job, retries=job.retries + 1))
         draft.wait_for(Wait(draft.effect_id(), wait))
     elif failure.kind == "overflow" and job.halvings < MAX_HALVINGS:
-        draft.turn = evolve(draft.turn, compaction=evolve(job, halvings=job.halvings + 1))
+        draft.turn = replace(draft.turn, compaction=replace(job, halvings=job.halvings + 1))
         ask_for_summary(draft)
     else:
         _give_up(draft, failure.message)
@@ -144,7 +144,7 @@ def _give_up(draft: Draft, why: str) -> None:
         draft.emit(CompactionSkipped("failed", why))
     else:
         error = f"compaction failed: {why}"
-        draft.run = evolve(draft.run, error=error)
+        draft.run = replace(draft.run, error=error)
         draft.add_notice(error)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rho_fsm.core._evolve import evolve
+from attrs import evolve
+
+from rho_fsm._replace import replace
 from rho_fsm.core._outline import Outline
 from rho_fsm.core._revision import BEHAVIOURS
 from rho_fsm.core._setup import ModelInfo, Setup
@@ -107,7 +109,7 @@ class Draft:
         self.announce(entry)
 
     def defer_notice(self, text: str) -> None:
-        self.queues = evolve(self.queues, notices=(*self.queues.notices, text))
+        self.queues = replace(self.queues, notices=(*self.queues.notices, text))
 
     def effect_id(self) -> int:
         self.last_effect += 1
@@ -119,7 +121,7 @@ class Draft:
     def wait_for(self, effect: Effect) -> None:
         """Start the effect that the phase cannot end without."""
         self.start(effect)
-        self.turn = evolve(self.turn, awaiting=effect.id)
+        self.turn = replace(self.turn, awaiting=effect.id)
 
     def spend(self, usage: Usage, model: ModelInfo) -> Usage:
         """Count `usage` toward the run, at `model`'s price if it has one, and return it so."""

@@ -1,9 +1,9 @@
 """Sending the model back to work: for a missing or invalid typed result, or for what rules owe."""
 
+from rho_fsm._replace import replace
 from rho_fsm.core import _reply, _rule_texts
 from rho_fsm.core._call_state import Call
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import memory_in_batch
 from rho_fsm.events import Error
 from rho_fsm.messages import ToolResultMessage
@@ -57,7 +57,7 @@ def _remind(draft: Draft, told: bool) -> bool:
         name = debts[0][0].name
         _fail(draft, f'the rule "{name}" was not satisfied after {MAX_REMINDERS} reminders')
         return True
-    draft.run = evolve(draft.run, reminders=draft.run.reminders + 1, needs_reply=True)
+    draft.run = replace(draft.run, reminders=draft.run.reminders + 1, needs_reply=True)
     if not told:
         draft.defer_notice(_rule_texts.reminder(debts))
     return True
@@ -69,13 +69,13 @@ def _correct(draft: Draft, tool: str, problem: str | None) -> None:
         last = "it answered in plain text" if problem is None else problem
         _fail(draft, f"the model gave no valid result after {MAX_CORRECTIONS} corrections: {last}")
         return
-    draft.run = evolve(draft.run, corrections=draft.run.corrections + 1, needs_reply=True)
+    draft.run = replace(draft.run, corrections=draft.run.corrections + 1, needs_reply=True)
     if problem is None:
         draft.defer_notice(f"Give your answer by calling the tool `{tool}`, not in plain text.")
 
 
 def _fail(draft: Draft, error: str) -> None:
-    draft.run = evolve(draft.run, error=error)
+    draft.run = replace(draft.run, error=error)
     draft.emit(Error(error))
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from attrs import evolve
+
 from rho_fsm import _pi
-from rho_fsm.core._evolve import evolve
 from rho_fsm.entries import CompactionEntry, Entry, MessageEntry, NoticeEntry, OtherEntry
 from rho_fsm.errors import FormatError, SessionError
 from rho_fsm.messages import Message, Text, UserMessage

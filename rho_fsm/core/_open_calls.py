@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, get_args
 
-from attrs import field, frozen
+from attrs import evolve
+from msgspec import Struct
 
 from rho_fsm import _pi, entries
+from rho_fsm._replace import replace
 from rho_fsm.core import _records
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._records import CallOutcome, Decision, Json, PendingCall
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import ToolCall, ToolResultMessage
@@ -17,8 +18,7 @@ NOT_RUN = "This call was not run: the run ended first."
 _ID_OF_CALL, _ID_OF_ANSWER = attrgetter("id"), attrgetter("message.call_id")
 
 
-@frozen
-class Answer:
+class Answer(Struct, frozen=True):
     """A call's result, which becomes a message once its siblings have theirs."""
 
     message: ToolResultMessage
@@ -26,8 +26,7 @@ class Answer:
     entry: MessageEntry | None = None  # Once it is a message in the log.
 
 
-@frozen
-class OpenCalls:
+class OpenCalls(Struct, frozen=True):
     """The last reply, while some of its calls have no result message."""
 
     entry: MessageEntry
@@ -35,11 +34,11 @@ class OpenCalls:
     started: tuple[str, ...] = ()
     answers: tuple[Answer, ...] = ()
     requests: tuple[PendingCall, ...] = ()
-    decisions: dict[str, Decision] = field(factory=dict)
+    decisions: dict[str, Decision] = {}
     # Calls that have started and can safely go on later: outside calls, and paused nested agents.
     suspended: tuple[str, ...] = ()
-    received: dict[str, dict[str, Any]] = field(factory=dict)  # Where it differs from the call.
-    outcomes: dict[str, CallOutcome] = field(factory=dict)  # Where the result does not imply it.
+    received: dict[str, dict[str, Any]] = {}  # Where it differs from the call.
+    outcomes: dict[str, CallOutcome] = {}  # Where the result does not imply it.
 
     def find(self, call_id: str) -> ToolCall | None:
         ids = list(map(_ID_OF_CALL, self.calls))
@@ -63,7 +62,7 @@ class OpenCalls:
                 suspended = tuple([each for each in self.suspended if each != call_id])
                 # A nested agent takes its answers along. They must not answer it a second time.
                 used = {each.id for each in self.requests if each.parent == call_id}
-                return evolve(
+                return replace(
                     self,
                     started=(*self.started, call_id),
                     suspended=suspended,
@@ -77,15 +76,15 @@ class OpenCalls:
                 others = [each for each in self.requests if each.id != call_id]
                 handed_over = request.needs == "result" and request.parent is None
                 suspended = (*self.suspended, call_id) if handed_over else self.suspended
-                return evolve(self, requests=(*others, request), suspended=suspended)
+                return replace(self, requests=(*others, request), suspended=suspended)
             case entries.APPROVAL:
                 decisions = self.decisions | {call_id: _records.read_decision(data)}
-                return evolve(self, decisions=decisions)
+                return replace(self, decisions=decisions)
             case entries.CHILD_LOG:
                 requests = tuple([each for each in self.requests if each.parent != call_id])
-                return evolve(self, requests=requests, suspended=(*self.suspended, call_id))
+                return replace(self, requests=requests, suspended=(*self.suspended, call_id))
             case entries.OUTCOME if data.get("outcome") in get_args(CallOutcome):
-                return evolve(self, outcomes=self.outcomes | {call_id: data["outcome"]})
+                return replace(self, outcomes=self.outcomes | {call_id: data["outcome"]})
         return self
 
 

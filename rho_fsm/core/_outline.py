@@ -5,13 +5,14 @@ A live run and a reloaded session fold the same entries with the same code, so t
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Annotated, Any, Final, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
+from msgspec import Struct
 
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
+from rho_fsm._replace import replace
 from rho_fsm.core import _records
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._log import branch, message_of, window_of
 from rho_fsm.core._open_calls import Answer, OpenCalls, effective_call, read_result
 from rho_fsm.core._records import CallOutcome, Json
@@ -46,19 +47,17 @@ _ATTACHMENT_CHARS: Final = 4800
 _is_hex = re.compile("[0-9a-f]{8,15}").fullmatch
 
 
-@frozen
-class Item:
+class Item(Struct, frozen=True):
     """One message of the context."""
 
-    id: str = field(metadata=NOT_IN_KEY)
+    id: Annotated[str, NOT_IN_KEY]
     role: str
     tokens: int
     opens_group: bool  # A cut before it parts no call from its result.
-    call_ids: tuple[str, ...] = field(default=(), metadata=NOT_IN_KEY)
+    call_ids: Annotated[tuple[str, ...], NOT_IN_KEY] = ()
 
 
-@frozen
-class Queued:
+class Queued(Struct, frozen=True):
     """The messages that are stored as waiting for a turn."""
 
     steering: tuple[str, ...] = ()
@@ -71,11 +70,11 @@ class Queued:
         if queue not in ("steering", "follow_up", "notice", "prompt"):
             return self
         if kind == DEQUEUED:
-            return evolve(self, **{queue: ()})
+            return replace(self, **{queue: ()})
         item = _records.read_message(data) if queue == "prompt" else data.get("text")
         if not isinstance(item, UserMessage if queue == "prompt" else str):
             return self
-        return evolve(self, **{queue: (*getattr(self, queue), item)})
+        return replace(self, **{queue: (*getattr(self, queue), item)})
 
 
 @frozen
@@ -203,7 +202,7 @@ class _Fold:
         if is_first and (call := open.find(call_id)):
             call = _as_received(open, call, self.received)
             self.memory = self.memory.after(self.rules, call, open.outcome_of(answer.message))
-        self.open = evolve(open, answers=(*open.answers, answer))
+        self.open = replace(open, answers=(*open.answers, answer))
         if results and results.add(answer):
             self.open = self._results = None
 
@@ -263,7 +262,7 @@ def outline_of(
     if rules and received and (open := outline.open):
         started = [call for call in open.calls if call.id in open.started]
         arguments = {call.id: _as_received(open, call, received).arguments for call in started}
-        outline = evolve(outline, open=evolve(open, received=arguments))
+        outline = evolve(outline, open=replace(open, received=arguments))
 
     # New ids count up from the largest, so none collides with an entry on any branch.
     largest = max((int(entry.id, 16) for entry in entries if _is_hex(entry.id)), default=0)

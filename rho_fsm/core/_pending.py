@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from attrs import evolve
+
 from rho_fsm.core import _batch, _calls, _records, inputs
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import OpenCalls
 from rho_fsm.core._records import Decision, PendingCall
 from rho_fsm.core._revision import BEHAVIOURS
@@ -90,7 +91,7 @@ def answer_live(draft: Draft, decision: Decision) -> None:
         if any(r.id == decision.call_id for r in c.unanswered)
     )
     store(draft, decision)
-    _batch.replace(draft, index, _calls.decided(draft, call, decision))
+    _batch.set_call(draft, index, _calls.decided(draft, call, decision))
 
 
 def store(draft: Draft, decision: Decision) -> None:

@@ -5,8 +5,8 @@ the rest: the run's prompt, and whatever could not be stored. Each queue drains 
 """
 
 from rho_fsm import _pi
+from rho_fsm._replace import replace
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._records import QueueName
 from rho_fsm.core._state import Queues
 from rho_fsm.entries import DEQUEUED, QUEUED, EffortChangeEntry, MessageEntry, ModelChangeEntry
@@ -24,11 +24,11 @@ def add_message(draft: Draft, queue: QueueName, text: str) -> None:
     before = _watched(draft)
     if _can_store(draft):
         draft.record(QUEUED, {"queue": queue, "text": text})
-        draft.run = evolve(draft.run, has_messages=True)
+        draft.run = replace(draft.run, has_messages=True)
     elif queue == "steering":
-        draft.queues = evolve(draft.queues, steering=(*draft.queues.steering, text))
+        draft.queues = replace(draft.queues, steering=(*draft.queues.steering, text))
     else:
-        draft.queues = evolve(draft.queues, follow_up=(*draft.queues.follow_up, text))
+        draft.queues = replace(draft.queues, follow_up=(*draft.queues.follow_up, text))
     _report(draft, before)
 
 
@@ -44,20 +44,20 @@ def hold_prompt(draft: Draft) -> None:
     if not draft.run.store_failed:
         message = _pi.write_message(_prompt(draft.queues))
         draft.record(QUEUED, {"queue": "prompt", "message": message})
-        draft.queues = evolve(draft.queues, prompt=None, images=(), files=())
+        draft.queues = replace(draft.queues, prompt=None, images=(), files=())
 
 
 def take_up_left_overs(draft: Draft) -> None:
     """Tell a new run's subscribers of the messages that an earlier run left in the log."""
     if draft.queues.notices and _can_store(draft):  # A failed store left them in memory.
-        notices, draft.queues = draft.queues.notices, evolve(draft.queues, notices=())
+        notices, draft.queues = draft.queues.notices, replace(draft.queues, notices=())
         for text in notices:
             draft.record(QUEUED, {"queue": "notice", "text": text})
     if not draft.run.has_messages and not draft.queues.steering and not draft.queues.follow_up:
         _report(draft, Queue([], []))
     stored = draft.outline.queued
     if draft.queues.prompt is not None and (stored.steering or stored.follow_up):
-        draft.queues = evolve(draft.queues, left_over=True)
+        draft.queues = replace(draft.queues, left_over=True)
 
 
 def deliver_deferred(draft: Draft) -> None:
@@ -65,14 +65,14 @@ def deliver_deferred(draft: Draft) -> None:
     queues, stored = draft.queues, draft.outline.queued.notice
     if draft.run.store_failed or not (queues.setup or queues.notices or stored):
         return
-    draft.queues = evolve(queues, setup=None, notices=())
+    draft.queues = replace(queues, setup=None, notices=())
     old, new = draft.setup, queues.setup or draft.setup
     draft.setup = new
     if new.model.name != old.model.name:
         draft.store(ModelChangeEntry(*draft.next_place(), new.model.provider, new.model.id))
         draft.emit(ModelChange(new.model.name))
         if draft.run.fallback == "active":
-            draft.run = evolve(draft.run, fallback="spent")
+            draft.run = replace(draft.run, fallback="spent")
     if new.effort != old.effort:
         draft.store(EffortChangeEntry(*draft.next_place(), new.effort))
     _drain(draft, "notice")
@@ -96,7 +96,7 @@ def deliver_messages(draft: Draft) -> None:
         _drain(draft, "prompt", "steering")
     elif not draft.run.needs_reply:
         messages = _as_messages(before.follow_up)
-        draft.queues = evolve(queues, follow_up=())
+        draft.queues = replace(queues, follow_up=())
         _drain(draft, "follow_up")
     else:
         return
@@ -104,7 +104,7 @@ def deliver_messages(draft: Draft) -> None:
     for message in messages:
         draft.store(entry := MessageEntry(*draft.next_place(), message))
         draft.announce(entry)
-    draft.run = evolve(draft.run, needs_reply=True)
+    draft.run = replace(draft.run, needs_reply=True)
 
 
 def take_unsent(draft: Draft) -> list[str]:

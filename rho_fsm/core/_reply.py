@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Iterator
 
+from attrs import evolve
+
+from rho_fsm._replace import replace
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._judge import hidden_tools
 from rho_fsm.core._state import Failure, Streamed
 from rho_fsm.core.effects import CallModel
@@ -35,7 +37,7 @@ def no_calls(draft: Draft) -> bool:
 
 
 def ask_model(draft: Draft) -> None:
-    draft.turn = evolve(draft.turn, reply_open=True, failure=None, compaction=None)
+    draft.turn = replace(draft.turn, reply_open=True, failure=None, compaction=None)
     draft.emit(MessageStart(MessageEntry(*draft.next_place(), _message(draft, (), "stop"))))
     setup, window = draft.setup, draft.window
     draft.wait_for(
@@ -56,17 +58,17 @@ def ask_model(draft: Draft) -> None:
 def accept(draft: Draft, reply: Reply) -> None:
     usage = draft.spend(reply.usage, draft.model)
     if failure := _silent_overflow(draft, reply) or _contradiction(draft, reply):
-        draft.turn = evolve(draft.turn, failure=failure)
+        draft.turn = replace(draft.turn, failure=failure)
         return
     content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, reply.content)))
     asks = any(isinstance(block, ToolCall) for block in content)
     stop_reason = "length" if reply.truncated else "toolUse" if asks else "stop"
     _finish(draft, _message(draft, content, stop_reason, usage))
-    draft.run = evolve(draft.run, needs_reply=asks, failed_turns=0)
+    draft.run = replace(draft.run, needs_reply=asks, failed_turns=0)
 
 
 def discard(draft: Draft) -> None:
-    draft.turn = evolve(draft.turn, reply_open=False)
+    draft.turn = replace(draft.turn, reply_open=False)
     draft.streamed = _NOTHING_STREAMED
 
 
@@ -90,17 +92,17 @@ def give_up(draft: Draft) -> str | None:
     failed_turns = run.failed_turns + 1
     passing = failure.kind == "transient" and not told_to_stay_away
     if passing and failed_turns < policy.max_consecutive_errors:
-        draft.run = evolve(run, failed_turns=failed_turns)
+        draft.run = replace(run, failed_turns=failed_turns)
         draft.defer_notice(f"Your last reply failed and was discarded: {error}")
     else:
-        draft.run = evolve(run, error=run.error or error)
+        draft.run = replace(run, error=run.error or error)
     return error
 
 
 def _finish(draft: Draft, message: AssistantMessage) -> None:
     draft.store(entry := MessageEntry(*draft.next_place(), message))
     draft.emit(MessageEnd(entry))
-    draft.turn = evolve(draft.turn, reply_open=False, reply=entry)
+    draft.turn = replace(draft.turn, reply_open=False, reply=entry)
     draft.streamed = _NOTHING_STREAMED
 
 

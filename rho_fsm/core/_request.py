@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
+from attrs import evolve
+
 from rho_fsm._text import clip
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._log import context_of, message_of, window_of
 from rho_fsm.core._outline import CHARS_PER_TOKEN
 from rho_fsm.core._setup import ModelInfo

@@ -1,8 +1,8 @@
 """Whether a failed model call is tried again: when, and on which model."""
 
+from rho_fsm._replace import replace
 from rho_fsm.core import _reply, _run
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._state import Failure
 from rho_fsm.core.effects import Wait
 from rho_fsm.events import ModelChange, Retry
@@ -38,7 +38,7 @@ def schedule(draft: Draft) -> None:
     most = max(policy.max_retries, 1)  # A fallback counts as a retry even where none is allowed.
     draft.emit(Retry(attempt, most, round((wait or 0) * 1000), failure.message))
     if wait is None:
-        draft.run = evolve(draft.run, fallback="active")
+        draft.run = replace(draft.run, fallback="active")
         draft.emit(ModelChange(draft.model.name))
-    draft.turn = evolve(draft.turn, retries=attempt, failure=None)
+    draft.turn = replace(draft.turn, retries=attempt, failure=None)
     draft.wait_for(Wait(draft.effect_id(), wait or 0.0))

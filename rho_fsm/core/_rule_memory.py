@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from attrs import frozen
+from msgspec import Struct
 
-from rho_fsm.core._evolve import evolve
+from rho_fsm._replace import replace
 from rho_fsm.core._hash_trie import HashTrie
 from rho_fsm.core._records import CallOutcome
 from rho_fsm.core._rule import Rule
 from rho_fsm.messages import ToolCall
 
 
-@frozen
-class PastCall:
+class PastCall(Struct, frozen=True):
     column: int
     unresolved: ToolCall | None = None  # The call, for as long as its outcome is unknown.
 
 
-@frozen
-class Standing:
+class Standing(Struct, frozen=True):
     """The states that one machine may be in.
 
     There are several only after a call of unknown outcome. The calls since then are kept, with
@@ -64,8 +62,7 @@ class Standings(HashTrie[Standing]):
 _AT_START = Standing()
 
 
-@frozen
-class Machines:
+class Machines(Struct, frozen=True):
     """One rule's machines. Those that no call has moved are left out."""
 
     moved: Standings = Standings()
@@ -84,8 +81,7 @@ class Machines:
 _UNUSED = Machines()
 
 
-@frozen
-class RuleMemory:
+class RuleMemory(Struct, frozen=True):
     """Every method takes the rules that the memory was folded with."""
 
     machines: tuple[Machines, ...] = ()  # One for each rule, or none before the first call.
@@ -106,7 +102,7 @@ class RuleMemory:
             new = old.after(rules[index], PastCall(column, call if outcome == "unknown" else None))
             maybe_unused = outcome == "unknown" and (old is _AT_START or old.maybe_unused)
             if new.since and new.maybe_unused != maybe_unused:
-                new = evolve(new, maybe_unused=maybe_unused)
+                new = replace(new, maybe_unused=maybe_unused)
             if new is not old or (rules[index].same and not old.may_end(rules[index])):
                 machines[index] = machines[index].changed(rules[index], key, new)
         return RuleMemory(tuple(machines))
@@ -122,7 +118,7 @@ class RuleMemory:
                     if not new.since:  # Its value was never used, so it owes nothing.
                         machines[index] = machines[index].without(key)
                         continue
-                    new = evolve(new, maybe_unused=True)
+                    new = replace(new, maybe_unused=True)
                 machines[index] = machines[index].changed(rules[index], key, new)
         return RuleMemory(tuple(machines))
 

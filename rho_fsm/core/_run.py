@@ -1,8 +1,8 @@
 """How runs and turns begin and end, and why."""
 
+from rho_fsm._replace import replace
 from rho_fsm.core import _ending, _queues, _reply
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._state import Turn
 from rho_fsm.core.effects import NextTurn
 from rho_fsm.entries import ModelChangeEntry
@@ -54,13 +54,13 @@ def begin(draft: Draft) -> None:
     draft.emit(AgentStart())
     _queues.take_up_left_overs(draft)
     if draft.run.stop:  # Asked for during a manual compaction, when there was no turn to finish.
-        draft.run = evolve(draft.run, stop="now")
+        draft.run = replace(draft.run, stop="now")
 
 
 def start_turn(draft: Draft) -> None:
     run = draft.run
     recovery = draft.outline.open is not None
-    draft.run = evolve(run, turns=run.turns + 1, iterations=run.iterations + (not recovery))
+    draft.run = replace(run, turns=run.turns + 1, iterations=run.iterations + (not recovery))
     draft.turn = Turn(recovery=recovery)
     draft.emit(TurnStart(draft.run.turns))
     if not recovery and not must_halt(draft):
@@ -74,7 +74,7 @@ def end_turn(draft: Draft) -> None:
     error = _reply.give_up(draft) if draft.turn.reply_open else None
     if (draft.setup.output_tool or draft.setup.rules) and not (draft.run.stop or draft.run.error):
         _ending.send_back_if_unfinished(draft, would_be_done=end_reason(draft) == "done")
-    turn = draft.turn = evolve(draft.turn, compaction=None)
+    turn = draft.turn = replace(draft.turn, compaction=None)
     draft.emit(TurnEnd(draft.run.turns, turn.reply, list(turn.results), draft.run.error or error))
     if draft.behaviour.rests_between_turns and more_to_do(draft):
         draft.wait_for(NextTurn(draft.effect_id()))
@@ -88,4 +88,4 @@ def end(draft: Draft) -> None:
         model = draft.setup.model
         draft.store(ModelChangeEntry(*draft.next_place(), model.provider, model.id))
     draft.emit(AgentEnd(reason, _queues.take_unsent(draft)))
-    draft.run = evolve(draft.run, resuming=False, has_messages=False)
+    draft.run = replace(draft.run, resuming=False, has_messages=False)

@@ -1,13 +1,14 @@
 """The state between two steps: an immutable value that does not hold the conversation."""
 
 import operator
-from typing import Literal
+from typing import Annotated, Literal
 
 from attrs import field, fields, frozen
+from msgspec import Struct
 
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
-from rho_fsm.core._call_state import Calls, as_calls
-from rho_fsm.core._evolve import evolve
+from rho_fsm._replace import replace
+from rho_fsm.core._call_state import Calls
 from rho_fsm.core._outline import Outline
 from rho_fsm.core._records import Decision
 from rho_fsm.core._setup import Setup
@@ -26,8 +27,7 @@ class Failure:
     jitter: float = 0.0  # From 0 to 1.
 
 
-@frozen
-class Queues:
+class Queues(Struct, frozen=True):
     """What waits for a turn to start and is only in memory. `Outline.queued` has the rest."""
 
     prompt: str | None = None
@@ -44,8 +44,7 @@ class Queues:
         return [*(() if self.prompt is None else (self.prompt,)), *self.steering, *self.follow_up]
 
 
-@frozen
-class Run:
+class Run(Struct, frozen=True):
     """What lasts from `agent_start` to `agent_end`.
 
     A run goes on while `needs_reply` is set or messages are queued. `stop`, `error` and the caps
@@ -58,7 +57,7 @@ class Run:
     turns: int = 0
     iterations: int = 0  # Turns, less a recovery turn.
     needs_reply: bool = False  # The model has something to answer.
-    usage: Usage = field(default=NO_USAGE, metadata=NOT_IN_KEY)  # Kept once the run has ended.
+    usage: Annotated[Usage, NOT_IN_KEY] = NO_USAGE  # Kept once the run has ended.
     spent: float = 0.0
     failed_turns: int = 0  # In a row.
     corrections: int = 0
@@ -66,7 +65,7 @@ class Run:
     stop: Literal["after_turn", "now"] | None = None
     pausing: bool = False
     resuming: bool = False
-    approvals: dict[str, bool] = field(factory=dict)  # Given with `Resume`.
+    approvals: dict[str, bool] = {}  # Given with `Resume`.
     error: str | None = None
     store_failed: bool = False
     decisions: tuple[Decision, ...] = ()  # Given with `Resume` too.
@@ -77,7 +76,7 @@ class Run:
     def plus(self, usage: Usage, policy: Policy) -> "Run":
         tokens = 0 if policy.max_tokens is None else self.tokens + usage.total
         spent = self.spent + (usage.cost or 0.0)
-        return evolve(self, usage=self.usage + usage, spent=spent, tokens=tokens)
+        return replace(self, usage=self.usage + usage, spent=spent, tokens=tokens)
 
     def tokens_left(self, policy: Policy) -> int | None:
         return None if policy.max_tokens is None else max(policy.max_tokens - self.tokens, 0)
@@ -87,8 +86,7 @@ class Run:
         return None if policy.max_cost is None else max(policy.max_cost - self.spent, 0.0)
 
 
-@frozen
-class Compacting:
+class Compacting(Struct, frozen=True):
     reason: CompactionReason
     instructions: str | None = None
     cut: int = 0  # Index of the first item kept.
@@ -97,8 +95,7 @@ class Compacting:
     shorter: bool = False  # The first summary was cut off.
 
 
-@frozen
-class Turn:
+class Turn(Struct, frozen=True):
     """What lasts from `turn_start` to the next one.
 
     While the reply streams, `reply_open` is set. An attempt ends in `reply` or in `failure`, which
@@ -107,7 +104,7 @@ class Turn:
     """
 
     # The id of the effect that the phase waits for: a model call, a summary or a timer.
-    awaiting: int | None = field(default=None, metadata=PRESENCE_IN_KEY)
+    awaiting: Annotated[int | None, PRESENCE_IN_KEY] = None
     reply_open: bool = False
     reply: MessageEntry | None = None
     failure: Failure | None = None
@@ -115,13 +112,12 @@ class Turn:
     overflowed: bool = False
     compaction: Compacting | None = None
     recovery: bool = False
-    calls: Calls = field(default=Calls(), converter=as_calls)
+    calls: Calls = Calls()
     exclusive: bool = False  # The calls go one at a time.
     results: tuple[MessageEntry, ...] = ()
 
 
-@frozen
-class Streamed:
+class Streamed(Struct, frozen=True):
     """The reply so far. A delta copies only a short tail, so a long reply costs linear time."""
 
     text_tail: str = ""

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from attrs import evolve
+
+from rho_fsm._replace import replace
 from rho_fsm.core import _apply, _batch, _queues, _run, inputs
 from rho_fsm.core._chart_table import TableChart
 from rho_fsm.core._draft import Draft, Step
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._lifecycle import Lifecycle
 from rho_fsm.core._refusal import refusal
 from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values_of
@@ -129,7 +131,7 @@ def _step_on(chart: Lifecycle | TableChart, state: State, given: inputs.Input) -
 
 def _note_failure(draft: Draft, failure: inputs.StoreFailed) -> None:
     error = f"the session could not be stored: {failure.error}"
-    draft.run = evolve(draft.run, store_failed=True, error=error)
+    draft.run = replace(draft.run, store_failed=True, error=error)
 
 
 def _move_on(chart: Lifecycle | TableChart, before: State, input: inputs.Input) -> None:

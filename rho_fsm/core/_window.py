@@ -1,8 +1,10 @@
 """Clipping a batch's results so that the next request fits the model's context window."""
 
+from attrs import evolve
+
+from rho_fsm._replace import replace
 from rho_fsm._text import clip
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._evolve import evolve
 from rho_fsm.core._open_calls import Answer
 from rho_fsm.messages import Text
 
@@ -45,4 +47,4 @@ def _clipped(answer: Answer, fraction: float) -> Answer:
     message = answer.message
     text = clip(message.text, max(int(len(message.text) * fraction) - len(_NOTE), 1)) + _NOTE
     images = [block for block in message.content if not isinstance(block, Text)]
-    return evolve(answer, message=evolve(message, content=(Text(text), *images)))
+    return replace(answer, message=evolve(message, content=(Text(text), *images)))

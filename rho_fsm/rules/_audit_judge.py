@@ -5,8 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from attrs import evolve
-
+from rho_fsm._replace import replace
 from rho_fsm._rule_names import as_rules
 from rho_fsm._traces.reader import Source
 from rho_fsm._traces.summary import counted, excerpt
@@ -97,7 +96,7 @@ class _Judge:
         self._memory = self._memory.after([rule], attempt.call, attempt.outcome)
         standing = self._memory.standing(0, key)
         if standing.since:  # It serves to learn outcomes later. Here it would only grow.
-            machines = self._memory.of(0).changed(rule, key, evolve(standing, since=()))
+            machines = self._memory.of(0).changed(rule, key, replace(standing, since=()))
             self._memory = RuleMemory((machines,))
         if standing.may_end(rule):
             self._debts.pop(key, None)

@@ -1,10 +1,11 @@
 """The eight invariants that events alone can show. It shares no logic with the core."""
 
 import codecs
+import operator
 import zlib
 from typing import Literal
 
-from attrs import define, evolve, field
+from attrs import define, evolve, field, fields
 
 from rho_fsm import events
 from rho_fsm._key_marks import NOT_IN_KEY
@@ -290,3 +291,11 @@ class EventMonitor:
 
     def _no_open_compaction(self) -> None:
         expect(not self.compacting, "compaction-brackets", "the open compaction to close first")
+
+
+_values_of = operator.attrgetter(*[each.name for each in fields(EventMonitor)])
+
+
+def fork(monitor: EventMonitor) -> EventMonitor:
+    """`copy.copy`, but several times as fast."""
+    return EventMonitor(*_values_of(monitor))

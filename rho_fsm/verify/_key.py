@@ -5,17 +5,20 @@ Every field counts unless its own metadata says otherwise, so a new field is exp
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias, get_type_hints
 
 import attrs
+from msgspec import Struct
 
 from rho_fsm._key_marks import MARK
 from rho_fsm.core import effects
 from rho_fsm.entries import CustomEntry, MessageEntry
 from rho_fsm.verify._world import CALL_ID, World
 
-_REMEMBERED = 50_000
-_ATOMS = frozenset({int, bool, float, type(None)})
+Shaper: TypeAlias = Callable[[Any], Hashable]
+
+_REMEMBERED = 5_000
+_ATOMS = frozenset({int, bool, float, type(None), type})
 
 
 class Keys:
@@ -27,7 +30,7 @@ class Keys:
 
     def __init__(self, with_sizes: bool) -> None:
         self._counted = (None, "size") if with_sizes else (None,)
-        self._shapers: dict[type, Callable[[Any], Hashable]] = {str: _shape_text}
+        self._shapers = _Shapers(self._new_shaper)
         self._numbers: dict[Hashable, int] = {}
         self._recent: dict[int, tuple[object, Hashable]] = {}  # It keeps the objects alive.
 
@@ -76,46 +79,50 @@ class Keys:
         )
 
     def shape(self, value: Any) -> Hashable:
-        return self._shape_all((value,))
+        return self._shapers[type(value)](value)
 
-    def _shape_all(self, values: Iterable[Any]) -> Hashable:
-        shapers, shapes = self._shapers, []
-        for value in values:
-            if (kind := type(value)) not in _ATOMS:
-                value = (shapers.get(kind) or self._new_shaper(kind))(value)
-            shapes.append(value)
-        return tuple(shapes)
+    def _shape_all(self, values: Iterable[Any]) -> Any:
+        """An empty value stands for itself by its type, which spares most of the calls."""
+        shapers = self._shapers
+        return tuple(
+            [
+                each if (kind := type(each)) in _ATOMS else shapers[kind](each) if each else kind
+                for each in values
+            ]
+        )
 
-    def _new_shaper(self, kind: type) -> Callable[[Any], Hashable]:
-        shape_all = self._shape_all
-        shaper: Callable[[Any], Hashable] = _itself
+    def _new_shaper(self, kind: type) -> Shaper:
+        if kind is str:
+            return _shape_text
         if issubclass(kind, Mapping):
-            shaper = lambda value: frozenset(map(shape_all, value.items())) if value else ()  # noqa: E731
-        elif issubclass(kind, frozenset | set):
-            shaper = lambda value: frozenset(map(self.shape, value)) if value else ()  # noqa: E731
-        elif issubclass(kind, tuple | list):
-            shaper = lambda value: shape_all(value) if value else ()  # noqa: E731
-        elif attrs.has(kind):
-            shaper = self._shaper_of_fields(kind)
-        return self._shapers.setdefault(kind, shaper)
+            return lambda value: frozenset(map(self._shape_all, value.items()))
+        if issubclass(kind, frozenset | set):
+            return lambda value: frozenset(map(self.shape, value))
+        if issubclass(kind, tuple | list):
+            return self._shape_all
+        if issubclass(kind, Struct):
+            hints = get_type_hints(kind, include_extras=True).items()
+            marks = {name: getattr(hint, "__metadata__", [{}])[0] for name, hint in hints}
+            return self._shaper_of_fields(marks, kind.__struct_config__.frozen)
+        if attrs.has(kind):
+            marks = {each.name: each.metadata for each in attrs.fields(kind)}
+            return self._shaper_of_fields(marks, attrs.inspect(kind).is_frozen)
+        return _itself
 
-    def _shaper_of_fields(self, kind: type) -> Callable[[Any], Hashable]:
-        marks = {each.name: each.metadata.get(MARK) for each in attrs.fields(kind)}
-        whole = [name for name, mark in marks.items() if mark in self._counted]
-        present = [name for name, mark in marks.items() if mark == "presence"]
-        read = operator.attrgetter(*whole, "__class__", "__class__")  # So that it gives a tuple.
-        numbers, recent = self._numbers, self._recent
-        is_frozen = attrs.inspect(kind).is_frozen
+    def _shaper_of_fields(self, marks: dict[str, Mapping[str, str]], is_frozen: bool) -> Shaper:
+        whole = [name for name, mark in marks.items() if mark.get(MARK) in self._counted]
+        present = [name for name, mark in marks.items() if mark.get(MARK) == "presence"]
+        read = operator.attrgetter("__class__", "__class__", *whole)  # Two make it give a tuple.
+        numbers, recent, shape_all = self._numbers, self._recent, self._shape_all
 
         def shape(value: Any) -> Hashable:
             if known := recent.get(id(value)):
                 return known[1]
-            flags = [bool(getattr(value, name)) for name in present]
+            parts = shape_all(read(value))
+            if present:
+                parts = (parts, *[bool(getattr(value, name)) for name in present])
             # The pair cannot be taken for a field that holds a number.
-            number = (
-                numbers.setdefault((kind, self._shape_all(read(value)[:-2]), *flags), len(numbers)),
-                None,
-            )
+            number = (numbers.setdefault(parts, len(numbers)), None)
             if is_frozen:
                 if len(recent) >= _REMEMBERED:
                     recent.clear()
@@ -123,6 +130,14 @@ class Keys:
             return number
 
         return shape
+
+
+class _Shapers(dict[type, Shaper]):
+    def __init__(self, make: Callable[[type], Shaper]) -> None:
+        self._make = make
+
+    def __missing__(self, kind: type) -> Shaper:
+        return self.setdefault(kind, self._make(kind))
 
 
 def _shape_text(text: str) -> str:

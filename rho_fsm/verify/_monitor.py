@@ -3,15 +3,14 @@
 It keeps its own account of queues, approvals, rules and cost, and never reads the core's state.
 """
 
-import functools
-import operator
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
 
-from attrs import define, field, fields
+from msgspec import Struct, field
 
 from rho_fsm import events
 from rho_fsm._key_marks import NOT_IN_KEY
+from rho_fsm._replace import replace
 from rho_fsm.core import (
     CallOutcome,
     Setup,
@@ -33,43 +32,40 @@ from rho_fsm.entries import (
 )
 from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
 from rho_fsm.policy import Policy
-from rho_fsm.verify._event_monitor import EventMonitor
+from rho_fsm.verify._event_monitor import EventMonitor, fork
 from rho_fsm.verify._queue_monitor import QueueMonitor
 from rho_fsm.verify._rule_monitor import RuleMonitor
 from rho_fsm.verify._violation import expect
 
-T = TypeVar("T")
-
 _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
 
 
-@define
-class Monitor:
+class Monitor(Struct):
     """Give it each input with its step, and each effect as it starts. It raises `Violation`.
 
     The fields down to `edits` are what must outlive a crash. The rest belong to one process.
     """
 
-    policy: Policy = field(metadata=NOT_IN_KEY)
+    policy: Annotated[Policy, NOT_IN_KEY]
     toolsets: tuple[Toolset, ...]
     # The explorer's key has its own summary of these two, and of `outstanding`.
-    log: tuple[Entry, ...] = field(default=(), metadata=NOT_IN_KEY)
-    ran: tuple[tuple[str, str], ...] = field(default=(), metadata=NOT_IN_KEY)  # Reply and call ids.
+    log: Annotated[tuple[Entry, ...], NOT_IN_KEY] = ()
+    ran: Annotated[tuple[tuple[str, str], ...], NOT_IN_KEY] = ()  # Reply and call ids.
     # From revision 2, what waits is in the log, and subscribers are heard between turns.
     durable: bool = False
-    rules: RuleMonitor = field(factory=lambda: RuleMonitor(()))
-    queues: QueueMonitor = field(factory=QueueMonitor)
+    rules: RuleMonitor = field(default_factory=lambda: RuleMonitor(()))
+    queues: QueueMonitor = field(default_factory=QueueMonitor)
     asked: frozenset[str] = (
         frozenset()
     )  # These calls run only if approved, whatever their tools say.
     approved: frozenset[str] = frozenset()
-    edits: dict[str, dict[str, Any]] = field(factory=dict)
+    edits: dict[str, dict[str, Any]] = {}
 
-    order: EventMonitor = field(factory=EventMonitor)
-    outstanding: tuple[effects.Effect, ...] = field(default=(), metadata=NOT_IN_KEY)
+    order: EventMonitor = field(default_factory=EventMonitor)
+    outstanding: Annotated[tuple[effects.Effect, ...], NOT_IN_KEY] = ()
     waived: frozenset[str] = frozenset()  # Their tools' own checks found no approval needed.
-    received: dict[str, dict[str, Any]] = field(factory=dict)
-    given: dict[str, CallOutcome] = field(factory=dict)  # Results from outside, in this turn.
+    received: dict[str, dict[str, Any]] = {}
+    given: dict[str, CallOutcome] = {}  # Results from outside, in this turn.
     stop: str | None = None
     pausing: bool = False
     calls_wait: bool = False  # The last turn left its calls without results.
@@ -114,18 +110,13 @@ class Monitor:
         return [call_id for call_id in asked if call_id not in self.approved]
 
     def fork(self) -> Self:
-        twin = _copy(self)
-        twin.order, twin.queues, twin.rules = (
-            _copy(self.order),
-            _copy(self.queues),
-            _copy(self.rules),
-        )
-        return twin
+        order, queues, rules = fork(self.order), replace(self.queues), replace(self.rules)
+        return replace(self, order=order, queues=queues, rules=rules)
 
     def after_crash(self, toolset: Toolset | None = None) -> Self:
         """A monitor for the next process, which has only the log, and perhaps other tools."""
         toolsets = self.toolsets if toolset is None else (toolset,)
-        rules = _copy(self.rules)
+        rules = replace(self.rules)
         rules.interrupts()
         twin = type(self)(self.policy, toolsets, self.log, self.ran, self.durable, rules)
         if self.durable:
@@ -371,16 +362,6 @@ class Monitor:
         self.outstanding = ()
         self.pausing = self.calls_wait = self.store_failed = self.asked_model = False
         self.stop, self.free_turns, self.spent, self.tokens = None, 0, 0.0, 0
-
-
-def _copy(monitor: T) -> T:
-    """`copy.copy`, but several times as fast."""
-    return type(monitor)(*_reader(cast(Hashable, type(monitor)))(monitor))
-
-
-@functools.cache
-def _reader(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
-    return operator.attrgetter(*[each.name for each in fields(kind)])
 
 
 def check_context(messages: Sequence[Message]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from attrs import define
+from msgspec import Struct
 
 from rho_fsm import events, limits
 from rho_fsm.core import Step, inputs
@@ -12,8 +12,7 @@ from rho_fsm.verify._violation import expect
 _QUEUES = ("held", "prompt", "steering", "follow_up")  # In the order of `unsent`.
 
 
-@define
-class QueueMonitor:
+class QueueMonitor(Struct):
     """Each message is in one queue from when it is accepted until it is delivered or handed back.
 
     Every field is immutable, so `copy.copy` forks it.

@@ -4,20 +4,21 @@ It reads only the rules' tables. It keeps every call, and works the states out a
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from attrs import define, evolve, field, frozen
+from attrs import evolve
+from msgspec import Struct
 
 from rho_fsm import entries
 from rho_fsm._key_marks import NOT_IN_KEY
+from rho_fsm._replace import replace
 from rho_fsm.core import CallOutcome, Rule, branch
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import ToolCall
 from rho_fsm.verify._violation import expect
 
 
-@frozen
-class Started:
+class Started(Struct, frozen=True):
     """A call that has started. Its outcome counts as unknown until it has ended."""
 
     call: ToolCall
@@ -28,11 +29,10 @@ class Started:
     in_this_prompt: bool = True
 
 
-@define
-class RuleMonitor:
+class RuleMonitor(Struct):
     """Every field is immutable, so `copy.copy` forks it."""
 
-    rules: tuple[Rule, ...] = field(metadata=NOT_IN_KEY)
+    rules: Annotated[tuple[Rule, ...], NOT_IN_KEY]
     calls: tuple[Started, ...] = ()
 
     def adopt(self, log: Sequence[Entry]) -> None:
@@ -63,7 +63,7 @@ class RuleMonitor:
                 elif message.call_id in known and not message.is_error:
                     self._add(Started(known[message.call_id], running=False))
                     stated.setdefault(message.call_id, "happened")
-        self.calls = tuple(evolve(c, outcome=stated.get(c.call.id, "unknown")) for c in self.calls)
+        self.calls = tuple(replace(c, outcome=stated.get(c.call.id, "unknown")) for c in self.calls)
 
     def starts(self, call: ToolCall, approved: bool) -> None:
         """`call` has the arguments that its tool receives."""
@@ -96,7 +96,7 @@ class RuleMonitor:
                 self._change(each.call.id, running=False, interrupted=True)
 
     def new_prompt(self) -> None:
-        self.calls = tuple(evolve(each, in_this_prompt=False) for each in self.calls)
+        self.calls = tuple(replace(each, in_this_prompt=False) for each in self.calls)
 
     def run_is_done(self) -> None:
         for rule in self.rules:
@@ -123,7 +123,7 @@ class RuleMonitor:
             self.calls += (new,)
 
     def _change(self, call_id: str, **changes: Any) -> None:
-        self.calls = tuple(evolve(c, **changes) if c.call.id == call_id else c for c in self.calls)
+        self.calls = tuple(replace(c, **changes) if c.call.id == call_id else c for c in self.calls)
 
 
 def _column(rule: Rule, tool: str) -> int | None:

@@ -1,7 +1,7 @@
 import asyncio
 import gc
 
-import attrs
+import msgspec
 import pytest
 
 from rho_fsm import Agent, rules
@@ -126,7 +126,7 @@ def test_a_call_that_runs_again_in_the_next_process_is_a_violation(monkeypatch):
     recovered = _batch.recovered_calls
 
     def forgetting_starts(open, decisions):
-        return recovered(attrs.evolve(open, started=type(open.started)()), decisions)
+        return recovered(msgspec.structs.replace(open, started=type(open.started)()), decisions)
 
     monkeypatch.setattr(_batch, "recovered_calls", forgetting_starts)
     with pytest.raises(Violation, match="at-most-once"):

@@ -98,7 +98,7 @@ FAULTS = [
         FAILING,
         _retry.schedule,
         "draft.wait_for(",
-        "draft.turn = evolve(draft.turn, awaiting=0); (",
+        "draft.turn = replace(draft.turn, awaiting=0); (",
     ),
     ("always-ends", COMPACTING, _compaction.fail, "job.retries + 1", "job.retries"),
     ("tool-brackets", ASKING, _batch.answered_or_paused, "draft.run.pausing", "True"),
