@@ -1,4 +1,4 @@
-"""What a run goes back to: one client's request, then perhaps agents that woke each other."""
+"""Counts the wakes that follow from one request, so that agents cannot wake each other for ever."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,13 +12,15 @@ from rho_fsm.peer._connection import Connection
 
 @frozen
 class Chain:
+    """The origin of a run: one client's request, and the wakes between agents that followed it."""
+
     client: Connection
     depth: int = 0
-    # Shared by every branch, since depth alone would let wakes multiply.
+    # All branches share this counter. A limit on depth alone would let wakes multiply.
     wakes: Iterator[int] = field(factory=lambda: itertools.count(1))
 
     def extended(self) -> "Chain":
-        """The chain of an agent that this one wakes."""
+        """Return the chain for an agent that this one wakes. Raises if a limit is reached."""
         if self.depth >= _limits.WAKE_DEPTH or next(self.wakes) > _limits.WAKES:
             raise RefusedError(
                 "agents have woken each other too often since the user last spoke. "
@@ -27,5 +29,5 @@ class Chain:
         return evolve(self, depth=self.depth + 1)
 
     def joined_by(self, other: "Chain") -> "Chain":
-        """The chain of a run that a wake extends. Only a client's wake starts the count afresh."""
+        """Return a running agent's chain after a wake. Only a client's wake resets the count."""
         return self if 0 < other.depth <= self.depth else evolve(other, client=self.client)

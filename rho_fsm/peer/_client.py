@@ -25,7 +25,7 @@ _log = logging.getLogger("rho_fsm")
 
 
 class PeerError(RhoError):
-    """The server refused a request, or went before it answered."""
+    """The server refused a request, or disconnected before it answered."""
 
 
 class _Worker(TypedDict, total=False):
@@ -39,8 +39,10 @@ class _Worker(TypedDict, total=False):
 
 
 class Client:
-    """Each request is sent at once, and gives a future of its reply, which may raise `PeerError`.
-    So a subscriber can make requests too.
+    """A connection to a hub. It is open until either side closes it, and then requests fail.
+
+    Each method sends its request at once and returns a future of the reply, which may raise
+    `PeerError`. The methods are not coroutines, so a subscriber can call them too.
     """
 
     def __init__(self, reader: StreamReader, writer: StreamWriter) -> None:
@@ -53,10 +55,10 @@ class Client:
     @classmethod
     @contextlib.asynccontextmanager
     async def attach(cls, hub: Hub) -> AsyncIterator[Self]:
-        """To a hub on this event loop."""
+        """Connect to a hub that runs on this event loop."""
         ours, theirs = socket.socketpair()
         streams = await asyncio.open_connection(sock=theirs)
-        serving = asyncio.create_task(_socket.carry(hub._serve, *streams))
+        serving = asyncio.create_task(_socket.serve_streams(hub._serve, *streams))
         try:
             async with cls._over(*await asyncio.open_connection(sock=ours)) as client:
                 yield client
@@ -67,7 +69,7 @@ class Client:
     @classmethod
     @contextlib.asynccontextmanager
     async def connect(cls, path: str | os.PathLike[str]) -> AsyncIterator[Self]:
-        """To the socket of `rho-fsm serve --socket` or `Hub.listen`."""
+        """Connect to the socket of `rho-fsm serve --socket` or `Hub.listen`."""
         _socket.require_unix_sockets()
         async with cls._over(*await asyncio.open_unix_connection(os.fspath(path))) as client:
             yield client
@@ -75,7 +77,7 @@ class Client:
     @classmethod
     @contextlib.asynccontextmanager
     async def spawn(cls, *options: str) -> AsyncIterator[Self]:
-        """To a new `rho-fsm serve` with these options, which ends with the block."""
+        """Start `rho-fsm serve` with these options and connect to it. It exits with the block."""
         pipe = asyncio.subprocess.PIPE
         child = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "rho_fsm", "serve", *options, stdin=pipe, stdout=pipe
@@ -90,7 +92,7 @@ class Client:
             await child.wait()
 
     def subscribe(self, subscriber: Callable[[str, wire.Event], object]) -> Callable[[], None]:
-        """Have `subscriber(session, event)` called with each event. Returns the way to stop."""
+        """Call `subscriber(session, event)` for each event. Returns a function to unsubscribe."""
         self._subscribers.append(own := functools.partial(subscriber))
 
         def unsubscribe() -> None:
@@ -204,7 +206,7 @@ class Client:
             event = msgspec.convert(fields, wire.Event)
         except msgspec.ValidationError as error:
             if "reply_to" not in fields:
-                return  # An event of a newer server.
+                return  # Ignore an unknown event, which may come from a newer server.
             event = wire.Error(f"the reply cannot be read: {error}")
         if "reply_to" not in fields:
             for subscriber in list(self._subscribers):

@@ -1,4 +1,4 @@
-"""The server's side of one client, whatever carries the bytes. Sending to it never waits."""
+"""The server's end of a client's connection, over any transport. Sending never blocks."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ from typing import TypeAlias
 from rho_fsm.errors import FormatError, RhoError
 from rho_fsm.peer import _frames, _limits, wire
 
-Read: TypeAlias = Callable[[], Awaitable[bytes]]  # Gives b"" at the end.
-# Raises OSError if the client has gone. Writing b"" asks only that.
+Read: TypeAlias = Callable[[], Awaitable[bytes]]  # Returns b"" at the end of the input.
+# Raises OSError if the client has disconnected. Writing b"" checks for that and sends nothing.
 Write: TypeAlias = Callable[[bytes], Awaitable[object]]
 CHUNK_BYTES = 2**16
 _BURST_BYTES = 2**20
@@ -18,23 +18,31 @@ _PROBE_SECONDS = 0.25
 
 
 class Connection:
-    """It is `speaking` until the client's input ends, then silent while replies are owed, and then
-    closing, when it writes what is left and takes no more. A client that has gone, or that leaves
-    too much unread, makes it close at once.
+    """One client's connection, which goes through three states.
+
+    - Open: `input_open` is true, and requests are read.
+    - Half-closed: the client's input has ended, but replies are still owed, or `keep_open` is set.
+    - Closing: the frames already queued are written, and new ones are dropped.
+
+    It goes straight to closing if the client disconnects or leaves too much unread.
     """
 
-    def __init__(self, handle: Callable[["Asker", dict[str, object]], None], stays: bool) -> None:
-        self.speaking = True  # More requests may come.
+    def __init__(
+        self, handle: Callable[["Responder", dict[str, object]], None], keep_open: bool
+    ) -> None:
+        self.input_open = True
         self.overflowed = False
         self._handle = handle
-        self._stays = stays  # Open, even with nothing more to ask or to be answered.
+        self._keep_open = (
+            keep_open  # Stay open after the input has ended and every request is answered.
+        )
         self._last_id = 0
         self._unanswered = 0
         self._closing = False
         self._unsent = bytearray()
-        self._largest = 0  # Of the frames in `_unsent`.
-        self._skipped = 0  # Updates left out since the last frame.
-        self._wanted = asyncio.Event()
+        self._largest = 0  # The size of the largest frame in `_unsent`.
+        self._skipped = 0  # The number of updates dropped since the last frame.
+        self._wake_writer = asyncio.Event()
         self._deadline: asyncio.Timeout | None = None
 
     @property
@@ -50,33 +58,34 @@ class Connection:
             self._add(session, body, reply_to)
 
     def send_update(self, session: str, body: bytes, unread_limit: int) -> None:
-        """Send a frame that a later one makes up for, unless the client is too far behind."""
+        """Send a progress update, or drop it if the client has too much unread."""
         if len(self._unsent) > unread_limit:
             self._skipped += 1
         else:
             self.send(session, body)
 
     def close(self) -> None:
-        """Take no more requests, and end once the client has what was sent."""
-        self.speaking, self._closing = False, True
-        self._wanted.set()
+        """Take no more requests, and disconnect once the queued frames are written."""
+        self.input_open, self._closing = False, True
+        self._wake_writer.set()
         self._linger()
 
     async def receive(self, read: Read) -> None:
         """Handle requests until the client's input ends."""
         splitter = _frames.Splitter(_limits.FRAME_BYTES)
-        while self.speaking:
+        while self.input_open:
             try:
                 chunk = await read()
             except OSError:
                 chunk = b""
             for line in splitter.feed(chunk):
-                if self.speaking:
+                if self.input_open:
                     self._take(line)
-                    # A flood of requests must neither hold up the runs nor outrun its replies.
+                    # Yield, so that a flood of requests cannot starve the runs or outpace its
+                    # replies.
                     await asyncio.sleep(_CATCH_UP_SECONDS if self.behind else 0)
-            self.speaking &= bool(chunk)
-        self._wanted.set()
+            self.input_open &= bool(chunk)
+        self._wake_writer.set()
         self._close_if_done()
 
     async def transmit(self, write: Write) -> None:
@@ -86,7 +95,8 @@ class Connection:
                 while self._unsent or not self._closing:
                     self._linger()
                     if self._unsent:
-                        # Each write that ends puts off the deadline, so the last ones are small.
+                        # Each finished write extends the deadline, so write small chunks while
+                        # closing.
                         size = CHUNK_BYTES if self._closing else _BURST_BYTES
                         chunk = bytes(self._unsent[:size])
                         del self._unsent[:size]
@@ -94,21 +104,21 @@ class Connection:
                     else:
                         self._largest = 0
                         await self._wait_for_frames(write)
-        except OSError:  # The deadline's TimeoutError is one too.
+        except OSError:  # This includes the deadline's TimeoutError.
             self._unsent.clear()
         finally:
             self._deadline = None
             self.close()
 
     async def _wait_for_frames(self, write: Write) -> None:
-        self._wanted.clear()
-        if self.speaking or self._stays:
-            await self._wanted.wait()
+        self._wake_writer.clear()
+        if self.input_open or self._keep_open:
+            await self._wake_writer.wait()
             return
-        # The end of its input does not show whether the client awaits replies or has gone.
+        # The input has ended. Probe to learn whether the client awaits replies or has gone.
         await write(b"")
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), _PROBE_SECONDS)
+            await asyncio.wait_for(self._wake_writer.wait(), _PROBE_SECONDS)
 
     def _take(self, line: _frames.Line) -> None:
         self._unanswered += 1
@@ -117,9 +127,9 @@ class Connection:
                 raise FormatError(f"a frame may have {_limits.FRAME_BYTES:,} bytes at most")
             fields = line.parse()
         except RhoError as error:
-            Asker(self, line.salvage_id()).refuse(error)
+            Responder(self, line.salvage_id()).refuse(error)
         else:
-            self._handle(Asker(self, _frames.id_of(fields)), fields)
+            self._handle(Responder(self, _frames.id_of(fields)), fields)
 
     def _add(self, session: str, body: bytes, reply_to: int | None = None) -> None:
         self._last_id += 1
@@ -129,11 +139,12 @@ class Connection:
         )
         self._unsent += frame
         self._largest = max(self._largest, len(frame))
-        self._wanted.set()
+        self._wake_writer.set()
 
     def _overflow(self) -> None:
         self.overflowed = True
-        self._unsent = self._unsent[: self._unsent.find(b"\n") + 1]  # This one may be half sent.
+        # Keep the first frame, since part of it may have been written already.
+        self._unsent = self._unsent[: self._unsent.find(b"\n") + 1]
         why = f"disconnected: more than {_limits.BACKLOG_BYTES:,} bytes of frames were not read"
         self._add(_frames.ROOT, _frames.body_of(wire.Error(why)))
         self.close()
@@ -147,12 +158,12 @@ class Connection:
         self._close_if_done()
 
     def _close_if_done(self) -> None:
-        if not (self.speaking or self._unanswered or self._stays or self._closing):
+        if not (self.input_open or self._unanswered or self._keep_open or self._closing):
             self.close()
 
 
-class Asker:
-    """Where the one reply to a request goes."""
+class Responder:
+    """Sends the reply to one request. Once it has answered, it ignores further answers."""
 
     def __init__(self, connection: Connection, request_id: int | None) -> None:
         self.connection = connection

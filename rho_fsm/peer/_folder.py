@@ -18,10 +18,10 @@ _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 
 
 class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a session is, apart from its log. It has no place for a key."""
+    """A session's stored settings. There is deliberately no field for an API key."""
 
     order: int = 0
-    model: str | None = None  # None is the server's, as for `tools`.
+    model: str | None = None  # None means the server's model. The same goes for `tools`.
     effort: str | None = None
     role: str | None = None
     tools: list[str] | None = None
@@ -43,7 +43,7 @@ def address_of(name: str) -> str:
 
 
 class Folder:
-    """Held by one server at a time."""
+    """The sessions folder. It is locked against other servers from construction until `close`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
@@ -68,7 +68,7 @@ class Folder:
         return folder / f"{address.removeprefix(_PREFIX)}.jsonl"
 
     def profiles(self) -> dict[str, Profile]:
-        """By address, oldest first."""
+        """Return the profiles by address, oldest first."""
         names = sorted(path.stem for path in self._workers.glob("*.json"))
         addresses = [ROOT, *map(address_of, filter(_NAME.fullmatch, names))]
         found = [(address, self._read(address)) for address in addresses]

@@ -1,4 +1,4 @@
-"""The envelope, and the cutting of bytes into lines."""
+"""Encodes and checks the envelope of a frame, and splits a byte stream into lines."""
 
 import codecs
 import re
@@ -16,8 +16,8 @@ USER = "user"
 
 _ID = re.compile(rb'[{,]\s*"id"\s*:\s*(\d{1,20})\s*[,}]')
 _ADDRESS = re.compile(r"[\w:.@/-]{1,128}")
-_SCRAP_BYTES = 4096
-# What JSON lets through, yet a terminal obeys or a reader of lines takes for a line's end.
+_KEPT_END_BYTES = 4096
+# JSON allows these characters unescaped, but terminals or line readers treat them as controls.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
@@ -32,13 +32,13 @@ def body_of(value: msgspec.Struct) -> bytes:
 
 
 def frame(body: bytes, **envelope: int | str | None) -> bytes:
-    """One line. The body comes encoded, since many clients may get the same one."""
+    """Build one line. The body is already encoded, because many clients may get the same one."""
     present = {key: value for key, value in envelope.items() if value is not None}
     return b"%b,%b\n" % (msgspec.json.encode({"v": VERSION, **present})[:-1], body[1:])
 
 
 class Line(NamedTuple):
-    data: bytes  # Of an oversized line, only the two ends.
+    data: bytes  # For an oversized line, this holds only the start and the end.
     oversized: bool = False
 
     def parse(self) -> dict[str, Any]:
@@ -56,7 +56,11 @@ class Line(NamedTuple):
 
 
 class Splitter:
-    """Skips blank lines, and holds no more than `limit` bytes of one that is longer."""
+    """Splits chunks into lines, and skips blank ones.
+
+    It buffers the unfinished line. Once that passes `limit` bytes it is oversized, and only its
+    start and end are kept until the line ends.
+    """
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
@@ -64,7 +68,7 @@ class Splitter:
         self._oversized = False
 
     def feed(self, chunk: bytes) -> Iterator[Line]:
-        """An empty chunk is the end of the input, which ends its last line."""
+        """Yield the lines that `chunk` completes. An empty chunk marks the end of the input."""
         *whole, rest = (chunk or b"\n").split(b"\n")
         for piece in whole:
             self._hold(piece)
@@ -77,7 +81,7 @@ class Splitter:
     def _hold(self, piece: bytes) -> None:
         self._held += piece
         if self._oversized or len(self._held) > self._limit:
-            self._held = self._held[:_SCRAP_BYTES] + self._held[-_SCRAP_BYTES:]
+            self._held = self._held[:_KEPT_END_BYTES] + self._held[-_KEPT_END_BYTES:]
             self._oversized = True
 
 

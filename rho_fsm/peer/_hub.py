@@ -1,4 +1,4 @@
-"""`Hub`: the sessions, the clients, and the way of a request from one to the other."""
+"""`Hub` holds the sessions and the connections, and routes each request to its session."""
 
 import asyncio
 import contextlib
@@ -13,10 +13,10 @@ from rho_fsm._text import describe
 from rho_fsm.errors import ConfigError, FormatError, RefusedError, RhoError
 from rho_fsm.model import Provider
 from rho_fsm.peer import _frames, _limits, _requests, _socket, wire
-from rho_fsm.peer._connection import Asker, Connection, Read, Write
+from rho_fsm.peer._connection import Connection, Read, Responder, Write
 from rho_fsm.peer._folder import Folder
 from rho_fsm.peer._roster import Roster, WorkerProvider, provider_at
-from rho_fsm.peer._session import Host
+from rho_fsm.peer._session import HubContext
 from rho_fsm.peer._translate import NativeTranslator, Translator
 from rho_fsm.policy import Policy, Price
 from rho_fsm.runtime import Agent
@@ -31,7 +31,8 @@ _SLOT_POLL_SECONDS = 0.02
 class Hub:
     """A root session and its workers, served to any number of clients on one event loop.
 
-    Leaving `async with` stops the runs, answers what is unanswered, and disconnects the clients.
+    The hub serves until `aclose`, or the end of `async with`. It then refuses new requests, stops
+    the runs, answers the outstanding requests and disconnects the clients.
     """
 
     def __init__(
@@ -51,8 +52,8 @@ class Hub:
         max_workers: int = _limits.MAX_WORKERS,
         approve_all: bool = False,
     ) -> None:
-        """In place of a model, give an agent of your own. It becomes the root, which the hub then
-        owns, and each worker gets its settings.
+        """`model` is a model's name, or an agent of your own. An agent becomes the root session,
+        the hub takes ownership of it, and each worker gets its settings.
         """
         if not isinstance(model, Agent):
             root, policy = (
@@ -86,7 +87,9 @@ class Hub:
         self._folder = None if sessions is None else Folder(sessions)
         try:
             self._roster = Roster(
-                host=Host(model, self._folder, _TRANSLATORS[events], self._broadcast, approve_all),
+                hub=HubContext(
+                    model, self._folder, _TRANSLATORS[events], self._broadcast, approve_all
+                ),
                 settings=settings,
                 worker_provider=worker_provider,
                 read_only_tools=read_only_tools,
@@ -101,7 +104,7 @@ class Hub:
 
     @contextlib.asynccontextmanager
     async def listen(self, path: str | os.PathLike[str]) -> AsyncIterator[None]:
-        """Accept clients on a Unix socket, which only its owner can use, for the block."""
+        """Accept clients on a Unix socket until the block ends. Only its owner can connect."""
         async with _socket.listening(path, self._serve):
             yield
 
@@ -127,29 +130,32 @@ class Hub:
         await self.aclose()
 
     async def _serve(
-        self, read: Read, write: Write, on_silence: Callable[[], object] | None = None
+        self, read: Read, write: Write, on_input_end: Callable[[], object] | None = None
     ) -> Connection:
-        """Serve one client. Once its input has ended and its requests are answered it is let go,
-        unless there is `on_silence` to call: then it listens on until the hub closes.
+        """Serve one client, and disconnect it once its input has ended and its requests are
+        answered.
+
+        If `on_input_end` is given, it is called when the input ends, and the client keeps receiving
+        events until the hub closes.
         """
 
-        def fall_silent(_: object) -> None:
+        def input_ended(_: object) -> None:
             for session in self._sessions.values():
                 session.schedule.advance()
-            if on_silence:
-                on_silence()
+            if on_input_end:
+                on_input_end()
 
         await self._wait_for_a_slot()
-        connection = Connection(self._handle, stays=on_silence is not None)
+        connection = Connection(self._handle, keep_open=on_input_end is not None)
         if self._stopping or len(self._connections) >= _limits.CLIENTS:
             why = _STOPPING if self._stopping else f"{_limits.CLIENTS} clients are connected"
             connection.send(_frames.ROOT, _frames.body_of(wire.Error(why)))
             connection.close()
         for address, session in self._sessions.items():
-            for event in session.standing():
+            for event in session.catch_up_events():
                 connection.send(address, _frames.body_of(event))
         receiving = asyncio.create_task(connection.receive(read))
-        receiving.add_done_callback(fall_silent)
+        receiving.add_done_callback(input_ended)
         self._connections[connection] = asyncio.create_task(connection.transmit(write))
         try:
             await self._connections[connection]
@@ -169,31 +175,31 @@ class Hub:
                     connection.send_update(address, body, unread_limit)
 
     async def _wait_for_a_slot(self) -> None:
-        """In a burst, the clients that fill the slots may have left without our knowing yet."""
+        """Wait briefly for a free slot, since clients may have left without being noticed yet."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_limits.SLOT_SECONDS):
                 while len(self._connections) >= _limits.CLIENTS and not self._stopping:
                     await asyncio.sleep(_SLOT_POLL_SECONDS)
 
-    def _handle(self, asker: Asker, fields: dict[str, Any]) -> None:
+    def _handle(self, responder: Responder, fields: dict[str, Any]) -> None:
         try:
-            if (reply := self._reply(asker, fields)) is not None:
-                asker.answer(reply)
+            if (reply := self._reply(responder, fields)) is not None:
+                responder.answer(reply)
         except RhoError as error:
-            asker.refuse(error)
+            responder.refuse(error)
         except Exception as error:
             _log.exception("a request failed; the server goes on")
-            asker.refuse(describe(error))
+            responder.refuse(describe(error))
 
-    def _reply(self, asker: Asker, fields: dict[str, Any]) -> wire.Event | None:
+    def _reply(self, responder: Responder, fields: dict[str, Any]) -> wire.Event | None:
         address = _frames.address_in(fields, "session")
-        asker.session = address or _frames.ROOT
+        responder.session = address or _frames.ROOT
         _frames.check_envelope(fields)
-        asker.sender = _frames.address_in(fields, "sender") or _frames.USER
+        responder.sender = _frames.address_in(fields, "sender") or _frames.USER
         request = _requests.read(fields)
         if self._stopping:
             raise RefusedError(_STOPPING)
-        if asker.session not in self._sessions:
+        if responder.session not in self._sessions:
             raise RefusedError(f"there is no session {address!r}: list_sessions names them")
         match request:
             case None:
@@ -205,13 +211,13 @@ class Hub:
                 return wire.Spawned(self._roster.define(request))
         if address is None:
             raise FormatError("this request needs a `session`, such as root")
-        return self._sessions[address].handle(request, asker)
+        return self._sessions[address].handle(request, responder)
 
 
 def _unread_limit(event: wire.Event) -> int | None:
-    """How much a client may have unread and still be sent this update. None if it is no update."""
+    """Return the unread bytes above which this event is dropped, or None if it never is."""
     match event:
-        case wire.MessageUpdate():  # The next one has all that it has, and so has message_end.
+        case wire.MessageUpdate():  # The next update, or message_end, repeats this one's content.
             return _limits.BEHIND_BYTES
         case wire.ToolExecutionUpdate() | wire.Native({"type": "tool_execution_update"}):
             return _limits.SHED_BYTES

@@ -1,4 +1,4 @@
-"""The tool with which one served agent speaks to another."""
+"""The `message` tool, with which one served agent writes to another."""
 
 from collections.abc import Mapping
 from typing import Annotated

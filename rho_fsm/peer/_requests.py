@@ -1,4 +1,4 @@
-"""What a client may ask."""
+"""The requests that a client can send."""
 
 from typing import Annotated, Any, Literal, TypeAlias, get_args
 
@@ -87,7 +87,7 @@ class Define(_Tagged, frozen=True):
     base_url: str | None = None
     api_key: str | None = None
 
-    def __repr__(self) -> str:  # Without the key.
+    def __repr__(self) -> str:  # The default repr would show the API key.
         return f"<Define {self.name}>"
 
 
@@ -115,7 +115,7 @@ _TYPES = {kind.__struct_config__.tag: kind for kind in get_args(Request)}
 
 
 def read(frame: dict[str, Any]) -> Request | None:
-    """The request in a frame, or None if it is of a type that we do not know."""
+    """Return the request in a frame, or None if its type is unknown."""
     given = frame.get("type")
     if not isinstance(given, str):
         raise FormatError("a request needs a `type`, which is a string")

@@ -1,4 +1,4 @@
-"""The root and its workers: making them, and bringing them back after a restart."""
+"""Creates the root session and its workers, and restores them after a restart."""
 
 import itertools
 import logging
@@ -15,11 +15,11 @@ from rho_fsm.peer import _message_tool
 from rho_fsm.peer._folder import Profile, address_of
 from rho_fsm.peer._frames import ROOT
 from rho_fsm.peer._requests import Define
-from rho_fsm.peer._session import Host, Session
+from rho_fsm.peer._session import HubContext, Session
 from rho_fsm.runtime import Agent
 from rho_fsm.tools import Tool
 
-# From a worker's `base_url`, if it has one, and its key, which is "" if it has none.
+# Makes a worker's provider from its `base_url` (or None) and its API key (or "").
 WorkerProvider: TypeAlias = Callable[[str | None, str], Provider]
 
 _log = logging.getLogger("rho_fsm")
@@ -28,8 +28,14 @@ _MAY_HOLD_SECRET = re.compile("[@?#]")
 
 @define(kw_only=True, repr=False)
 class Roster:
-    host: Host
-    settings: Mapping[str, Any]  # Of `Agent`, for the root. A worker changes some.
+    """A hub's sessions, by address.
+
+    A restored worker is unusable if its provider cannot be rebuilt, for example because its key was
+    not stored. It stays so until `define` replaces it.
+    """
+
+    hub: HubContext
+    settings: Mapping[str, Any]  # The root's arguments to `Agent`. A worker overrides some.
     worker_provider: WorkerProvider
     read_only_tools: Collection[str]
     max_workers: int
@@ -47,7 +53,7 @@ class Roster:
         return tools
 
     def restore(self, own_root: Agent[Any] | None) -> None:
-        profiles = self.host.folder.profiles() if self.host.folder else {}
+        profiles = self.hub.folder.profiles() if self.hub.folder else {}
         root = Profile(
             effort=self.settings["effort"], plan_mode=profiles.pop(ROOT, Profile()).plan_mode
         )
@@ -64,7 +70,7 @@ class Roster:
 
     def define(self, worker: Define) -> str:
         address = self._unused_address() if worker.name is None else address_of(worker.name)
-        old = self._make_room(address)
+        old = self._check_room_for(address)
         offered = [*(tool.name for tool in self.tools), _message_tool.NAME]
         if unknown := set(worker.tools or ()).difference(offered):
             raise ConfigError(
@@ -84,8 +90,8 @@ class Roster:
         if old:
             profile = replace(profile, order=old.profile.order, plan_mode=old.profile.plan_mode)
         session = self._session(address, profile, self._provider(worker.base_url, worker.api_key))
-        if self.host.folder:
-            self.host.folder.save(address, profile)
+        if self.hub.folder:
+            self.hub.folder.save(address, profile)
         self.sessions[address] = session
         return address
 
@@ -94,8 +100,8 @@ class Roster:
         addresses = (address_of(f"w{number}") for number in itertools.count(1))
         return next(address for address in addresses if address not in taken)
 
-    def _make_room(self, address: str) -> Session | None:
-        """Refuse a new worker, or return the unusable one that it is to replace."""
+    def _check_room_for(self, address: str) -> Session | None:
+        """Raise if a worker cannot be added. Return any unusable worker that it replaces."""
         if (old := self.sessions.get(address)) and old.unusable:
             return old
         for taken in self.sessions:
@@ -108,7 +114,7 @@ class Roster:
     def _provider(self, base_url: str | None, api_key: str | None) -> Provider | None:
         if base_url is None and not api_key:
             return self.provider
-        # Never None, which would let an adapter take a key from the environment.
+        # Pass "" and not None, or the adapter would take a key from the environment.
         return self.worker_provider(base_url, api_key or "")
 
     def _session(
@@ -135,7 +141,7 @@ class Roster:
         if agent is None:
             settings |= {"session": None, "journal": None}
         session = Session(
-            self.host,
+            self.hub,
             address,
             profile,
             [*tools, _message_tool.message_tool(address, self.sessions)],

@@ -1,8 +1,8 @@
-"""Whose turn it is on one agent. Each request gets one reply, and no accepted message is lost.
+"""Orders the jobs of one agent. Each request gets one reply, and no accepted message is lost.
 
-Runs are started with the agent's plain methods, which act at once, so requests take effect in the
-order in which they were read. The subscriber only takes notes: from there a command is deferred,
-and its failure would reach nobody.
+Runs are started with the agent's synchronous methods, which act at once, so requests take effect in
+the order in which they were read. The subscriber only records what it sees, because a command given
+from a subscriber is deferred, and nobody would learn of its failure.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.peer import _limits, _translate, wire
 from rho_fsm.peer._chain import Chain
-from rho_fsm.peer._connection import Asker, Connection
+from rho_fsm.peer._connection import Connection, Responder
 from rho_fsm.peer._requests import Mode
 from rho_fsm.runtime import Agent
 
@@ -30,53 +30,58 @@ _RESULT_WITHDRAWN = "the request was cancelled, and the call still waits for its
 class Run:
     chain: Chain
     text: str
-    asker: Asker | None  # None for a wake, which has had its reply.
+    responder: Responder | None  # None for a wake, which was acknowledged when it arrived.
 
 
 @frozen
 class Compact:
     chain: Chain
     instructions: str | None
-    asker: Asker
+    responder: Responder
 
 
 @frozen
 class Resume:
-    """Goes on with a run that paused for the results of external tools."""
+    """Continues a run that paused for the results of external tools."""
 
     chain: Chain
     results: dict[str, ToolOutput]
-    asker: Asker
+    responder: Responder
 
 
 Job: TypeAlias = Run | Compact | Resume
 
 
 class Schedule:
-    """It is free, or has one job under way: a run, a compaction or a resume. The last two have a
-    task, and so a moment in which they are under way although the agent is still idle.
+    """The queue of one agent's jobs. A job is a run, a compaction or a resume.
+
+    - Free: no job is in progress, and `advance` starts the next one.
+    - Busy: one job is in progress, and the others wait. A compaction or a resume runs in a task, so
+      the schedule is busy for a moment while the agent is still idle.
+    - Stopping: the current run was cancelled, and new messages are kept for after it.
+    - Closed: waiting jobs are withdrawn, and new messages are only stored.
     """
 
     def __init__(
         self, agent: Agent[Any], send: Callable[[wire.Event], None], approve_all: bool
     ) -> None:
-        self.chain: Chain | None = None  # Of the latest run.
+        self.chain: Chain | None = None  # The chain of the latest run.
         self._agent, self._send, self._approve_all = agent, send, approve_all
         self._waiting: deque[Job] = deque()
-        self._submitter: Asker | None = None
+        self._submitter: Responder | None = None
         self._compaction: asyncio.Task[Any] | None = None
         self._resumption: asyncio.Task[Any] | None = None
-        self._task_began = self._stopping = self._followed = self._closed = False
+        self._task_began = self._stopping = self._has_follow_ups = self._closed = False
         self._last_turn: events.TurnEnd | None = None
-        self._end: events.AgentEnd | None = None  # That is yet to be dealt with.
-        self._accepted: set[str] = set()  # The messages given to this run.
+        self._end: events.AgentEnd | None = None  # Kept until `_finish_run` handles it.
+        self._accepted: set[str] = set()  # The messages that were delivered to the current run.
         self._queued = 0
         self._unstored: deque[str] = deque()
-        agent.subscribe(self._see)
+        agent.subscribe(self._on_event)
 
     @property
     def pending(self) -> list[PendingCall]:
-        """The calls that a client can answer. An approval needs a run that waits for it."""
+        """The calls that a client can answer. An approval counts only while a run waits for it."""
         live = self._agent.phase != "idle"
         return [call for call in self._agent.pending if live or call.needs == "result"]
 
@@ -87,7 +92,8 @@ class Schedule:
     def add(self, job: Job) -> None:
         if len(self._waiting) >= _limits.WAITING_REQUESTS:
             raise RefusedError(f"{_limits.WAITING_REQUESTS:,} requests are waiting already")
-        # Results go first, in their own order, since a new run would cancel their calls.
+        # Results go ahead of other jobs, in order of arrival, since a new run would cancel their
+        # calls.
         ahead = (
             sum(isinstance(each, Resume) for each in self._waiting)
             if isinstance(job, Resume)
@@ -97,7 +103,7 @@ class Schedule:
         self.advance()
 
     def deliver(self, mode: Mode, text: str, chain: Chain) -> None:
-        """Raises unless the model is sure to get `text`."""
+        """Deliver `text` to the agent, or raise if the model is not certain to get it."""
         # A run whose store failed leaves its queued messages in the log, for the next run.
         waiting = len(self._unstored) + (self._queued if self._agent.phase == "idle" else 0)
         if waiting >= _limits.WAITING_REQUESTS:
@@ -116,17 +122,17 @@ class Schedule:
             self.add(Run(chain, text, None))
 
     def cancel(self, client: Connection | None) -> None:
-        """Stop what is under way, and withdraw what `client`, or else anyone, has waiting."""
+        """Stop the current job, and withdraw the waiting jobs of `client`, or all if it is None."""
         jobs, self._waiting = self._waiting, deque()
         for job in jobs:
             if client and job.chain.client is not client:
                 self._waiting.append(job)
             elif isinstance(job, Compact):
-                job.asker.refuse("the compaction was cancelled")
+                job.responder.refuse("the compaction was cancelled")
             elif isinstance(job, Resume):
-                job.asker.refuse(_RESULT_WITHDRAWN)
-            elif job.asker:
-                job.asker.answer(wire.Stopped("aborted"))
+                job.responder.refuse(_RESULT_WITHDRAWN)
+            elif job.responder:
+                job.responder.answer(wire.Stopped("aborted"))
             else:
                 self._unstored.append(job.text)
         if (task := self._compaction or self._resumption) and not self._task_began:
@@ -136,7 +142,7 @@ class Schedule:
         self.advance()
 
     def close(self) -> None:
-        """Stop, and start nothing more."""
+        """Stop the current job, and start no more."""
         self._closed = True
         self.cancel(None)
 
@@ -149,21 +155,21 @@ class Schedule:
             self.advance()
 
     def advance(self) -> None:
-        """Do whatever has become possible. Harmless at any time, bar in a subscriber."""
+        """Finish an ended job and start the next. Safe to call anywhere except in a subscriber."""
         while self._free:
-            self._wind_up()
+            self._finish_run()
             if not self._waiting:
                 return
             job = self._waiting.popleft()
             try:
                 self._start(job)
             except RhoError as error:
-                if job.asker:
-                    job.asker.refuse(error)
+                if job.responder:
+                    job.responder.refuse(error)
                 elif isinstance(job, Run):
                     self._unstored.append(job.text)
                     self._send(wire.Error(str(error)))
-        self._deny_orphans()
+        self._deny_abandoned_approvals()
 
     @property
     def _free(self) -> bool:
@@ -174,21 +180,21 @@ class Schedule:
         if isinstance(job, Resume):
             resuming = self._agent.resume(job.results, wait_for_approval=True)
             self._resumption = asyncio.create_task(resuming)
-            self._resumption.add_done_callback(lambda task: self._resumed(task, job.asker))
+            self._resumption.add_done_callback(lambda task: self._resumed(task, job.responder))
             return
         if isinstance(job, Compact):
             self._compaction = asyncio.create_task(self._agent.compact(job.instructions))
-            self._compaction.add_done_callback(lambda task: self._compacted(task, job.asker))
+            self._compaction.add_done_callback(lambda task: self._compacted(task, job.responder))
             return
         self._agent.follow_up(job.text)
-        self._submitter = job.asker
-        if not job.asker:
+        self._submitter = job.responder
+        if not job.responder:
             self._accepted.add(job.text)
 
-    def _wind_up(self) -> None:
+    def _finish_run(self) -> None:
         end, self._end, self._stopping = self._end, None, False
         if end:
-            # A submit's own text is left out: its reply says how it fared.
+            # A submit's own text is not stored again, because its reply reports what happened.
             self._unstored += [text for text in end.unsent if text in self._accepted]
             self._accepted.clear()
         try:
@@ -202,43 +208,50 @@ class Schedule:
             submitter, self._submitter = self._submitter, None
             submitter.answer(_translate.stopped(end, self._last_turn))
 
-    def _compacted(self, task: asyncio.Task[Any], asker: Asker) -> None:
+    def _compacted(self, task: asyncio.Task[Any], responder: Responder) -> None:
         self._compaction = None
         match None if task.cancelled() else task.exception() or task.result():
             case events.Compaction(summarized=summarized, kept=kept):
-                asker.answer(wire.Compaction(summarized, kept))
+                responder.answer(wire.Compaction(summarized, kept))
             case events.CompactionSkipped("nothing_to_cut"):
-                asker.answer(wire.Ack())
+                responder.answer(wire.Ack())
             case events.CompactionSkipped("failed", why) | (Exception() as why):
-                asker.refuse(f"the compaction failed: {why}")
+                responder.refuse(f"the compaction failed: {why}")
             case _:
-                asker.refuse("the compaction was cancelled")
+                responder.refuse("the compaction was cancelled")
         self.advance()
 
-    def _resumed(self, task: asyncio.Task[Any], asker: Asker) -> None:
+    def _resumed(self, task: asyncio.Task[Any], responder: Responder) -> None:
         self._resumption = None
         error = _RESULT_WITHDRAWN if task.cancelled() else task.exception()
         if self._end:
-            self._submitter = asker
+            self._submitter = responder
         else:
-            asker.refuse(error or "there was nothing to resume")
+            responder.refuse(error or "there was nothing to resume")
         self.advance()
 
-    def _deny_orphans(self) -> None:
-        """An approval outlives its client, who may come back, until it is in someone's way."""
-        if self.chain and not self.chain.client.speaking and (self._waiting or self._followed):
+    def _deny_abandoned_approvals(self) -> None:
+        """Deny the approvals of a client that has gone, but only once they hold up other work.
+
+        Until then they stay pending, since the client may reconnect.
+        """
+        if (
+            self.chain
+            and not self.chain.client.input_open
+            and (self._waiting or self._has_follow_ups)
+        ):
             self.deny(self.approvals, "the client that could approve it has gone")
 
     def deny(self, calls: list[PendingCall], reason: str) -> None:
         for call in calls:
-            with contextlib.suppress(RefusedError):  # It has its answer already.
+            with contextlib.suppress(RefusedError):  # The call has been answered already.
                 self._agent.deny(call.id, reason)
 
     def _approve(self, call_id: str) -> None:
-        with contextlib.suppress(RefusedError):  # It has its answer already.
+        with contextlib.suppress(RefusedError):  # The call has been answered already.
             self._agent.approve(call_id)
 
-    def _see(self, _: str, event: events.Event) -> None:
+    def _on_event(self, _: str, event: events.Event) -> None:
         match event:
             case events.MessageUpdate():
                 pass
@@ -247,7 +260,10 @@ class Schedule:
             case events.ToolApprovalRequest():
                 asyncio.get_running_loop().call_soon(self.advance)
             case events.Queue(steering, follow_ups):
-                self._followed, self._queued = bool(follow_ups), len(steering) + len(follow_ups)
+                self._has_follow_ups, self._queued = (
+                    bool(follow_ups),
+                    len(steering) + len(follow_ups),
+                )
             case events.CompactionStart() | events.AgentStart():
                 self._task_began = True
             case events.TurnEnd():

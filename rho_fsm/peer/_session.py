@@ -17,7 +17,7 @@ from rho_fsm.errors import ConfigError, RefusedError, SessionError
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.peer import _limits, _requests, _translate, wire
 from rho_fsm.peer._chain import Chain
-from rho_fsm.peer._connection import Asker
+from rho_fsm.peer._connection import Responder
 from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
 from rho_fsm.peer._schedule import Compact, Resume, Run, Schedule
@@ -32,7 +32,7 @@ _PLAN_MODE = "plan mode is on, so tools that change things are withheld"
 
 
 @frozen
-class Host:
+class HubContext:
     """What the sessions of one hub share."""
 
     model: str
@@ -43,22 +43,28 @@ class Host:
 
 
 class Session:
+    """An agent that is served at one address.
+
+    Its `schedule` tracks whether it is busy. In plan mode, only read-only tools can run. An
+    `unusable` session refuses every request that would call the model.
+    """
+
     def __init__(
         self,
-        host: Host,
+        hub: HubContext,
         address: str,
         profile: Profile,
         tools: Sequence[Tool],
-        harmless: Collection[str],
+        read_only_tools: Collection[str],
         settings: Mapping[str, Any],
         *,
         unusable: str | None = None,
         agent: Agent[Any] | None = None,
     ) -> None:
-        """`agent` is a user's own, to serve in place of a new one."""
+        """If `agent` is given, it is the user's own, and is served in place of a new one."""
         self.address, self.profile = address, profile
-        self.unusable = unusable  # Why it cannot call its model, if it cannot.
-        self._host, self._harmless = host, harmless
+        self.unusable = unusable  # The reason why the session cannot call its model, or None.
+        self._hub, self._read_only_tools = hub, read_only_tools
         self._tools = [self._guarded(tool) for tool in tools]
         self._own_hook = Hook.optional("before_tool_call", settings.get("before_tool_call"), 1)
         self._check_input = settings.get("check_input")
@@ -68,21 +74,21 @@ class Session:
                 "once and in order"
             )
         self._agent = self._prepare(agent, settings)
-        self._translator = host.translator(self._send)
+        self._translator = hub.translator(self._send)
         self._arrival: wire.MessageReceived | None = None
         self._side_asks: set[asyncio.Task[Result[Any]]] = set()
-        self.schedule = Schedule(self._agent, self._send, host.approve_all)
-        self._agent.subscribe(self._see)
+        self.schedule = Schedule(self._agent, self._send, hub.approve_all)
+        self._agent.subscribe(self._on_event)
 
     @property
     def model(self) -> str:
-        return self.profile.model or self._host.model
+        return self.profile.model or self._hub.model
 
     def _prepare(self, agent: Agent[Any] | None, given: Mapping[str, Any]) -> Agent[Any]:
-        folder, offered = self._host.folder, self._offered(self.profile.plan_mode)
+        folder, offered = self._hub.folder, self._offered(self.profile.plan_mode)
         settings = {
             **given,
-            # Rules are checked against the tools at construction, so those need all of them.
+            # An agent checks its rules against its tools when it is built, so it needs every tool.
             "tools": given["tools"] if given.get("rules") else offered,
             "effort": self.profile.effort,
             "session": folder.log_of(self.address) if folder else given["session"],
@@ -98,54 +104,60 @@ class Session:
             agent.set_tools(offered)
         return agent
 
-    def standing(self) -> Iterator[wire.Event]:
-        """What a client that connects now has missed, and cannot get from the history."""
+    def catch_up_events(self) -> Iterator[wire.Event]:
+        """Yield what a new client has missed and the history lacks: todos and pending calls."""
         if todos := todos_of(branch(self._agent.entries)):
             yield from _translate.todo(todos)
         for call in self.schedule.pending:
             kind = _REQUEST_EVENTS[call.needs]
             yield self._translator.repeat(kind(call.id, call.name, call.arguments))
 
-    def handle(self, request: _requests.SessionRequest, asker: Asker) -> wire.Event | None:
-        """Returns the reply, unless that is sent apart."""
-        agent, schedule, chain = self._agent, self.schedule, Chain(asker.connection)
+    def handle(self, request: _requests.SessionRequest, responder: Responder) -> wire.Event | None:
+        """Carry out a request. Returns the reply, or None if `responder` sends it separately."""
+        agent, schedule, chain = self._agent, self.schedule, Chain(responder.connection)
         schedule.advance()
         match request:
             case _requests.Submit(text):
-                self._need_model()
-                schedule.add(Run(chain, _signed(asker.sender, self._checked(text)), asker))
+                self._require_model()
+                schedule.add(
+                    Run(chain, _with_sender(responder.sender, self._checked(text)), responder)
+                )
                 return None
             case _requests.GiveResult(call_id, content, is_error):
-                self._need_model()
+                self._require_model()
                 output = ToolOutput(content, is_error=bool(is_error))
-                schedule.add(Resume(chain, {self._awaited(call_id, "result"): output}, asker))
+                schedule.add(
+                    Resume(chain, {self._require_pending(call_id, "result"): output}, responder)
+                )
                 return None
             case _requests.Compact(instructions):
-                self._need_model()
-                schedule.add(Compact(chain, instructions, asker))
+                self._require_model()
+                schedule.add(Compact(chain, instructions, responder))
                 return None
             case _requests.SideAsk(text):
-                self._need_model()
-                self._side_ask(self._checked(text), asker)
+                self._require_model()
+                self._side_ask(self._checked(text), responder)
                 return None
             case _requests.GetHistory():
                 return _translate.history(agent.entries)
             case _requests.Notify(text) | _requests.Interrupt(text) | _requests.Wake(text):
-                self.deliver(_requests.MODES[type(request)], asker.sender, text, chain)
+                self.deliver(_requests.MODES[type(request)], responder.sender, text, chain)
             case _requests.Cancel():
-                asker.answer(wire.Ack())  # Before the replies that it brings about.
-                schedule.cancel(asker.connection)
+                responder.answer(
+                    wire.Ack()
+                )  # Acknowledge before the cancelled requests are answered.
+                schedule.cancel(responder.connection)
                 return None
             case _requests.Approve(call_id, arguments, by):
-                agent.approve(self._awaited(call_id, "approval"), arguments, by)
+                agent.approve(self._require_pending(call_id, "approval"), arguments, by)
             case _requests.Deny(call_id, reason, by):
-                agent.deny(self._awaited(call_id, "approval"), reason or "", by)
+                agent.deny(self._require_pending(call_id, "approval"), reason or "", by)
             case _requests.SetModel(model):
                 agent.set_model(model)
-                self._remember(model=model)
+                self._save_profile(model=model)
             case _requests.SetEffort(effort):
                 agent.set_effort(effort)
-                self._remember(effort=effort)
+                self._save_profile(effort=effort)
             case _requests.SetPlanMode(on):
                 self._set_plan_mode(on)
             case _:
@@ -154,14 +166,14 @@ class Session:
 
     def deliver(self, mode: _requests.Mode, sender: str, content: str, chain: Chain) -> None:
         if mode == "wake":
-            self._need_model()
+            self._require_model()
         content = self._checked(content)
         self.schedule.advance()
-        # It is told before the events that it causes, but not if the message is refused.
+        # Announce the message before the events that it causes, but not if it is refused.
         self._arrival = wire.MessageReceived(sender, content)
         try:
-            self.schedule.deliver(mode, _signed(sender, content), chain)
-            self._tell_arrival()
+            self.schedule.deliver(mode, _with_sender(sender, content), chain)
+            self._announce_arrival()
         finally:
             self._arrival = None
         self.schedule.advance()
@@ -177,24 +189,24 @@ class Session:
         await asyncio.gather(*self._side_asks, return_exceptions=True)
         await self.schedule.wait_closed()
 
-    def _see(self, _: str, event: events.Event) -> None:
-        self._tell_arrival()
+    def _on_event(self, _: str, event: events.Event) -> None:
+        self._announce_arrival()
         self._translator.see(event)
 
-    def _tell_arrival(self) -> None:
+    def _announce_arrival(self) -> None:
         arrival, self._arrival = self._arrival, None
         if arrival:
             self._send(arrival)
 
     def _send(self, event: wire.Event) -> None:
-        self._host.broadcast(self.address, event)
+        self._hub.broadcast(self.address, event)
 
-    def _need_model(self) -> None:
+    def _require_model(self) -> None:
         if self.unusable:
             raise RefusedError(f"{self.address} must be defined again: {self.unusable}")
 
     def _checked(self, text: str) -> str:
-        """`check_input` sees a message as it arrives, so that a refusal is the request's reply."""
+        """Run `check_input` as a message arrives, so that a refusal is the request's reply."""
         if self._check_input is None:
             return text
         try:
@@ -203,57 +215,59 @@ class Session:
             raise RefusedError(f"the message was refused: {describe(error)}") from None
         return with_checked_text(inputs.Steer(text), checked).text
 
-    def _awaited(self, call_id: str, needs: str) -> str:
+    def _require_pending(self, call_id: str, needs: str) -> str:
         if not any((call.id, call.needs) == (call_id, needs) for call in self.schedule.pending):
             what = "approval" if needs == "approval" else "a result"
             raise RefusedError(f"no call {call_id[:100]!r} is waiting for {what}")
         return call_id
 
-    def _remember(self, **changes: Any) -> None:
+    def _save_profile(self, **changes: Any) -> None:
         self.profile = replace(self.profile, **changes)
         try:
-            if self._host.folder:
-                self._host.folder.save(self.address, self.profile)
+            if self._hub.folder:
+                self._hub.folder.save(self.address, self.profile)
         except SessionError as error:
             raise SessionError(f"the change holds only until the server stops: {error}") from None
 
-    def _side_ask(self, text: str, asker: Asker) -> None:
+    def _side_ask(self, text: str, responder: Responder) -> None:
         def reply(task: asyncio.Task[Result[Any]]) -> None:
             self._side_asks.remove(task)
             if task.cancelled():
-                asker.refuse("the server is stopping")
+                responder.refuse("the server is stopping")
             elif error := task.exception():
-                asker.refuse(error)
+                responder.refuse(error)
             else:
                 result = task.result()
-                asker.answer(wire.SideAnswer(result.text, _translate.usage(result.usage)))
+                responder.answer(wire.SideAnswer(result.text, _translate.usage(result.usage)))
 
         if len(self._side_asks) >= _limits.SIDE_ASKS:
             raise RefusedError(f"{_limits.SIDE_ASKS} side questions are under way already")
         self._side_asks.add(task := asyncio.create_task(self._agent.side_run(text)))
         task.add_done_callback(reply)
 
-    # Plan mode. A turn keeps the tools that it began with, so its calls are stopped wherever they
-    # are: not yet checked, waiting for approval, or waiting for a slot.
+    # A turn keeps the tools that it began with, so plan mode must stop a call at each stage: before
+    # its check, while it waits for approval, and while it waits for a slot.
 
     def _set_plan_mode(self, on: bool) -> None:
         self._agent.set_tools(self._offered(on))
         try:
-            self._remember(plan_mode=on)
+            self._save_profile(plan_mode=on)
         finally:
-            barred = [c for c in self.schedule.approvals if self._bars((*c.via, c.name)[0])]
-            self.schedule.deny(barred, _PLAN_MODE)
+            withheld = [
+                c for c in self.schedule.approvals if self._plan_mode_refusal((*c.via, c.name)[0])
+            ]
+            self.schedule.deny(withheld, _PLAN_MODE)
 
     def _offered(self, plan_mode: bool) -> list[Tool]:
-        return [tool for tool in self._tools if tool.name in self._harmless or not plan_mode]
+        return [tool for tool in self._tools if tool.name in self._read_only_tools or not plan_mode]
 
-    def _bars(self, name: str) -> str | None:
-        harmless = name in self._harmless or name == self._agent.setup.output_tool
-        barred = self.profile.plan_mode and not harmless
-        return f"This call was not run: {_PLAN_MODE}." if barred else None
+    def _plan_mode_refusal(self, name: str) -> str | None:
+        read_only = name in self._read_only_tools or name == self._agent.setup.output_tool
+        withheld = self.profile.plan_mode and not read_only
+        return f"This call was not run: {_PLAN_MODE}." if withheld else None
 
     def _check(self, call: ToolCall) -> str | None:
-        return self._bars(call.name)
+        return self._plan_mode_refusal(call.name)
 
     async def _check_with_own_hook(self, call: ToolCall, context: ToolContext[Any]) -> str | None:
         assert self._own_hook is not None
@@ -261,12 +275,12 @@ class Session:
 
     def _guarded(self, tool: Tool) -> Tool:
         async def invoke(arguments: dict[str, Any], context: ToolContext[Any]) -> ToolOutput:
-            if why := self._bars(tool.name):
+            if why := self._plan_mode_refusal(tool.name):
                 return ToolOutput(why, is_error=True)
             return await tool.invoke(arguments, context)
 
         return evolve(tool, invoke=invoke)
 
 
-def _signed(sender: str, content: str) -> str:
+def _with_sender(sender: str, content: str) -> str:
     return content if sender == USER else f"[Message from {sender}]\n{content}"

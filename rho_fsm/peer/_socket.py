@@ -1,4 +1,4 @@
-"""A Unix socket that is its owner's alone."""
+"""Listens on a Unix socket that only its owner can use."""
 
 import asyncio
 import contextlib
@@ -17,14 +17,17 @@ from rho_fsm.peer._connection import CHUNK_BYTES, Read, Write
 Serve: TypeAlias = Callable[[Read, Write], Awaitable[object]]
 
 
-async def carry(serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def serve_streams(
+    serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
     async def write(data: bytes) -> None:
         if not data:
             _check_reader_is_there(writer)
         writer.write(data)
         await writer.drain()
 
-    writer.transport.set_write_buffer_limits(0)  # So that what is drained survives `abort`.
+    # With no buffer, `abort` cannot lose data that has been drained.
+    writer.transport.set_write_buffer_limits(0)
     try:
         await serve(functools.partial(reader.read, CHUNK_BYTES), write)
     finally:
@@ -32,7 +35,7 @@ async def carry(serve: Serve, reader: asyncio.StreamReader, writer: asyncio.Stre
 
 
 def _check_reader_is_there(writer: asyncio.StreamWriter) -> None:
-    """An empty send fails if the other side has closed, but not if it has only ended its input."""
+    """Raise if the peer has closed. An empty send still succeeds if the peer only half-closed."""
     with writer.get_extra_info("socket").dup() as copy, contextlib.suppress(BlockingIOError):
         copy.send(b"")
 
@@ -48,7 +51,7 @@ def require_unix_sockets() -> None:
 @contextlib.asynccontextmanager
 async def listening(given: str | os.PathLike[str], serve: Serve) -> AsyncIterator[None]:
     require_unix_sockets()
-    accept = functools.partial(carry, serve)
+    accept = functools.partial(serve_streams, serve)
     path = Path(given)
     with socket.socket(socket.AF_UNIX) as listener:
         try:
@@ -70,7 +73,7 @@ async def listening(given: str | os.PathLike[str], serve: Serve) -> AsyncIterato
 
 
 def _clear(path: Path) -> None:
-    """Remove a socket that a dead server left, and nothing else."""
+    """Remove a socket that a dead server left at `path`. Raise if anything else is there."""
     if not os.path.lexists(path):
         return
     if path.is_symlink() or not path.is_socket():
@@ -83,5 +86,5 @@ def _clear(path: Path) -> None:
             path.unlink()
             return
         except BlockingIOError:
-            pass  # It is alive, and busy.
+            pass  # The other server is alive, but busy.
     raise ConfigError(f"cannot listen on {path}: another server is listening there")

@@ -13,8 +13,10 @@ from rho_fsm.peer._connection import CHUNK_BYTES
 
 
 class Stdio:
-    """Takes both for the rest of the process: whatever else prints goes to standard error, and
-    whatever else reads finds nothing.
+    """Takes over standard input and output for the rest of the process.
+
+    Afterwards, other code that prints writes to standard error, and other code that reads gets end
+    of file.
     """
 
     def __init__(self) -> None:
@@ -41,6 +43,6 @@ class Stdio:
 
 
 def _wait_until_ready(to_read: list[int], to_write: list[int]) -> None:
-    """The parent may have made them non-blocking. On Windows, `select` takes only sockets."""
+    """Wait, in case the parent made the files non-blocking. Windows can select only sockets."""
     if sys.platform != "win32":
         select.select(to_read, to_write, [])

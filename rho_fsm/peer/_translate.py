@@ -1,4 +1,4 @@
-"""From native events and messages to the protocol's."""
+"""Translates native events and messages into those of the peer protocol."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from rho_fsm.codec import to_json
 from rho_fsm.core import context_of, message_of
 from rho_fsm.entries import Entry
 from rho_fsm.peer import wire
-from rho_fsm.peer._updates import Updates
+from rho_fsm.peer._updates import UpdateThrottle
 
 RequestEvent: TypeAlias = events.ToolApprovalRequest | events.ToolResultRequest
 
@@ -33,11 +33,15 @@ _RUN_STOPS: dict[events.EndReason, wire.StopReason] = {
 
 
 class Translator:
-    """Give it one session's events."""
+    """Translates the events of one session.
+
+    While an assistant message is open, its deltas go to an `UpdateThrottle`. A retry or a
+    compaction closes the open message as aborted.
+    """
 
     def __init__(self, send: Callable[[wire.Event], None]) -> None:
         self._send = send
-        self._updates: Updates | None = None  # Of the assistant message that is open.
+        self._updates: UpdateThrottle | None = None  # Set while an assistant message is open.
         self._manual_compaction = False
 
     def see(self, event: events.Event) -> None:
@@ -60,7 +64,7 @@ class Translator:
                 yield wire.TurnStart()
             case events.MessageStart(entry):
                 if isinstance(opened := message(entry), wire.Assistant):
-                    self._updates = Updates(opened.model, self._send)
+                    self._updates = UpdateThrottle(opened.model, self._send)
                 yield wire.MessageStart(opened)
             case events.MessageEnd(entry):
                 self._end_updates()
@@ -85,7 +89,8 @@ class Translator:
                 yield from self._discard()
             case events.Compaction():
                 yield wire.Compaction(event.summarized, event.kept)
-            case events.CompactionSkipped() if not self._manual_compaction:  # Else it is a reply.
+            # A skipped manual compaction is reported in the reply to its request.
+            case events.CompactionSkipped() if not self._manual_compaction:
                 yield wire.CompactionSkipped(event.reason)
             case events.Error(text):
                 yield wire.Error(text)
@@ -139,7 +144,8 @@ def stopped(end: events.AgentEnd, last_turn: events.TurnEnd | None) -> wire.Stop
 
 
 def todo(todos: object) -> Iterator[wire.Todo]:
-    with contextlib.suppress(msgspec.ValidationError):  # Another tool's details of that name.
+    # Another tool may use the same key for other data.
+    with contextlib.suppress(msgspec.ValidationError):
         yield wire.Todo(msgspec.convert(todos, list[wire.TodoItem]))
 
 

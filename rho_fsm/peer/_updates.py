@@ -1,7 +1,8 @@
-"""When to send `message_update`. Each carries the whole message, so one per delta is quadratic.
+"""Decides when to send `message_update`.
 
-Updates are paid for from a budget that grows with the message. That keeps their total linear
-however slowly it streams; a timer alone would not.
+Each update carries the whole message so far, so sending one per delta would take quadratic bytes.
+Updates therefore spend a budget that grows with the message. This keeps their total linear however
+slowly the message streams, which a timer alone would not.
 """
 
 import asyncio
@@ -12,16 +13,22 @@ import msgspec
 from rho_fsm.events import MessageUpdate
 from rho_fsm.peer import wire
 
-_INTERVAL = 0.05
-_LULL = 0.3
+_INTERVAL_SECONDS = 0.05
+_PAUSE_SECONDS = 0.3
 _FRAME_OVERHEAD = 256
-_ALLOWANCE = 48 * 1024  # Keeps a short reply smooth.
-_BUDGET = 10  # Times the message's size.
-_LULL_BUDGET = 14  # The difference is kept for showing the last words before a silence.
+_ALLOWANCE_BYTES = 48 * 1024  # Extra bytes of budget, so that a short reply streams smoothly.
+_BUDGET = 10  # The budget, as a multiple of the message's size.
+_PAUSE_BUDGET = (
+    14  # A larger budget applies in a pause, so that the last words before it are shown.
+)
 
 
-class Updates:
-    """Of one assistant message."""
+class UpdateThrottle:
+    """Sends the updates of one assistant message.
+
+    The first delta is sent at once. A later delta starts a timer, which repeats until the budget
+    allows an update or the stream pauses. `close` cancels the timer.
+    """
 
     def __init__(self, model: str | None, send: Callable[[wire.Event], None]) -> None:
         self._model, self._send = model, send
@@ -38,7 +45,7 @@ class Updates:
         if not self._spent:
             self._flush()
         elif self._timer is None:
-            self._timer = self._loop.call_later(_INTERVAL, self._tick)
+            self._timer = self._loop.call_later(_INTERVAL_SECONDS, self._tick)
 
     def close(self) -> None:
         if self._timer:
@@ -46,14 +53,14 @@ class Updates:
 
     def _tick(self) -> None:
         self._timer = None
-        lull = self._loop.time() - self._last_delta >= _LULL
-        if self._affords(_LULL_BUDGET if lull else _BUDGET):
+        paused = self._loop.time() - self._last_delta >= _PAUSE_SECONDS
+        if self._affords(_PAUSE_BUDGET if paused else _BUDGET):
             self._flush()
-        elif not lull:
-            self._timer = self._loop.call_later(_INTERVAL, self._tick)
+        elif not paused:
+            self._timer = self._loop.call_later(_INTERVAL_SECONDS, self._tick)
 
     def _affords(self, budget: int) -> bool:
-        return self._spent + self._size + _FRAME_OVERHEAD <= budget * self._size + _ALLOWANCE
+        return self._spent + self._size + _FRAME_OVERHEAD <= budget * self._size + _ALLOWANCE_BYTES
 
     def _flush(self) -> None:
         self._spent += self._size + _FRAME_OVERHEAD

@@ -88,7 +88,7 @@ class MessageStart(_Tagged, frozen=True):
 
 
 class MessageUpdate(_Tagged, frozen=True):
-    message: Message  # All of it so far.
+    message: Message  # The whole message so far.
 
 
 class MessageEnd(_Tagged, frozen=True):
@@ -133,7 +133,7 @@ class TurnEnd(_Tagged, frozen=True):
 
 
 class Compaction(_Tagged, frozen=True):
-    """Also the reply to `compact`."""
+    """A compaction has finished. This is also the reply to `compact`."""
 
     summarized: int
     kept: int
@@ -164,7 +164,7 @@ class Todo(_Tagged, frozen=True):
 
 
 class Error(_Tagged, frozen=True):
-    """Also the reply to a refused request."""
+    """Something failed. This is also the reply to a refused request."""
 
     message: str
 
@@ -174,7 +174,7 @@ class AgentEnd(_Tagged, frozen=True):
 
 
 class Native(_Tagged, frozen=True, tag="event"):
-    """A native event, for `rho_fsm.from_json`."""
+    """A native event, which `rho_fsm.from_json` can decode."""
 
     event: dict[str, Any]
 

@@ -145,7 +145,7 @@ async def test_clients_that_left_during_a_silent_run_hold_no_slot(socket_path, e
                 leaver.shutdown(socket.SHUT_WR)
         if ends_input_first:
             connections = client.hub._connections
-            await until(lambda: sum(not each.speaking for each in connections) == len(leavers))
+            await until(lambda: sum(not each.input_open for each in connections) == len(leavers))
         for leaver in leavers:
             leaver.close()
         async with Watcher.connect(socket_path) as newcomer:

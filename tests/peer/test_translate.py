@@ -106,7 +106,7 @@ class Clock:
 def updates_for(monkeypatch, delta, count, gap):
     clock, sent = Clock(), []
     monkeypatch.setattr(asyncio, "get_running_loop", lambda: clock)
-    updates = _updates.Updates("model", sent.append)
+    updates = _updates.UpdateThrottle("model", sent.append)
     for _ in range(count):
         updates.add(events.MessageUpdate("text", delta))
         clock.pass_by(gap)
