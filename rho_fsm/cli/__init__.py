@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rho_fsm.cli._terminal import Exit, complain, discard_output
+from rho_fsm.cli._terminal import Exit, discard_output, print_err
 from rho_fsm.errors import RhoError
 
 _COMMANDS = (
@@ -26,7 +26,7 @@ _COMMANDS = (
 
 
 class _Commands(click.Group):
-    """Imports only the command that is used, and turns a user's mistake into a message."""
+    """Imports only the command that is run, and reports a user's error without a traceback."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -42,18 +42,18 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(Exit.STOPPED)
-        except BrokenPipeError:  # The reader has gone, as `head` does.
+        except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
             discard_output()
             ctx.exit(Exit.STOPPED)
         except (RhoError, OSError) as error:
-            complain(f"error: {error}")
+            print_err(f"error: {error}")
             ctx.exit(Exit.USAGE)
 
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         cause = f": {record.exc_info[1]}" if record.exc_info else ""
-        complain(f"warning: {record.getMessage()}{cause}")
+        print_err(f"warning: {record.getMessage()}{cause}")
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

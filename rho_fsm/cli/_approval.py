@@ -1,4 +1,4 @@
-"""Asking the person at the terminal whether a tool call may run."""
+"""Asks the person at the terminal whether a tool call may run."""
 
 import asyncio
 import io
@@ -10,7 +10,7 @@ from typing import Literal, cast
 from rho_fsm._threads import in_thread
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import Note
-from rho_fsm.cli._terminal import complain
+from rho_fsm.cli._terminal import print_err
 from rho_fsm.core import PendingCall
 from rho_fsm.tools import preview_change
 
@@ -23,42 +23,44 @@ def can_ask() -> bool:
 
 
 def question(call: PendingCall, options: AgentOptions | None) -> Iterator[Note]:
-    """What a person needs to see before answering. `options` is None if the tools are remote."""
+    """Yield the lines that describe a pending call. `options` is None if the tools are remote."""
     name = " > ".join([*call.via, call.name])
     wants = "wants to run" if call.needs == "approval" else "waits for its result"
     against = f', against the rule "{call.rule}"' if call.rule else ""
     yield Note(f"{name} {wants}{against}:", "yellow")
-    # Only our own tools are previewed: another of the same name may do anything.
+    # Preview only the built-in tools. Another tool of the same name may do something else.
     if options and call.name in _PREVIEWED and call.name in options.tool_names and not call.via:
         shown = preview_change(options.cwd, call.name, call.arguments)
     else:
         shown = json.dumps(call.arguments, indent=2, ensure_ascii=False)
-    for line in shown.rstrip("\n").split("\n"):  # Indented, so that no line can pass for ours.
+    # The margin stops the arguments from posing as this command's own output.
+    for line in shown.rstrip("\n").split("\n"):
         yield Note(f"  | {line}", _COLOURS.get(line[:1]))
 
 
 def verdict(answer: str) -> Literal[True] | str:
-    """True to approve, or else the reason to deny."""
+    """Return True to approve, or else the reason for the denial, which may be empty."""
     answer = answer.strip()
     return answer.lower() in ("y", "yes") or ("" if answer.lower() in ("n", "no") else answer)
 
 
 async def ask(call: PendingCall, options: AgentOptions | None) -> bool | str | None:
-    """The `verdict`, or None if the input has ended."""
+    """Ask about a call. Returns the `verdict`, or None if the input has ended."""
     for note in question(call, options):
-        complain(note.text, fg=note.colour or "reset")
-    complain("Allow? [y, n, or why not] ", end="", bold=True)
+        print_err(note.text, fg=note.colour or "reset")
+    print_err("Allow? [y, n, or why not] ", end="", bold=True)
     line = await _read_line()
     if not line:
-        complain()
+        print_err()
         return None
     return verdict(line)
 
 
 async def _read_line() -> str:
-    """Without a thread, so that Ctrl-C can end the wait."""
+    """Read a line of standard input in a way that Ctrl-C can interrupt."""
     if sys.platform == "win32":
-        # Its loop cannot watch a console. The raw stream has no lock for a left thread to hold.
+        # The event loop on Windows cannot watch a console, so a thread reads it. The raw stream is
+        # used because an abandoned thread would keep the buffered stream's lock.
         console = cast(io.BufferedReader, sys.stdin.buffer).raw
         return (await in_thread(console.readline)).decode(sys.stdin.encoding, "replace")
     loop, typed = asyncio.get_running_loop(), asyncio.Event()

@@ -11,7 +11,7 @@ from rho_fsm._traces.conversations import holds_conversations, rewindable
 from rho_fsm._traces.reader import Source, Store
 from rho_fsm._traces.summary import counted
 from rho_fsm.cli._source import opened, postgres_option
-from rho_fsm.cli._terminal import Exit, say
+from rho_fsm.cli._terminal import Exit, print_out
 from rho_fsm.rules import Breach, audit
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
 
@@ -33,7 +33,7 @@ def command(
     as_json: bool,
     postgres: str | None,
 ) -> None:
-    """Hold a trace or a session against the invariants, and against your rules.
+    """Check a trace or a session against the invariants, and against your rules.
 
     FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
     input. With --rules it may also hold any agent's conversations, one on each line, as
@@ -54,7 +54,7 @@ def command(
     ok = (report is None or report.ok) and not breaches
     if as_json:
         found = {} if breaches is None else {"breaches": [attrs.asdict(each) for each in breaches]}
-        say(json.dumps({"ok": ok} | (attrs.asdict(report) if report else {}) | found))
+        print_out(json.dumps({"ok": ok} | (attrs.asdict(report) if report else {}) | found))
     else:
         if report:
             _show_report(report)
@@ -66,10 +66,14 @@ def command(
 def _check_and_audit(
     source: Source, target: str, partial: bool
 ) -> tuple[TraceReport | None, list[Breach]]:
-    """Another program's conversations have no events, and so no report on the invariants."""
-    from rho_fsm.cli._loading import load_rules  # It imports the whole runtime.
+    """Return the report and the breaches. Other programs' conversations have no report.
 
-    with contextlib.redirect_stdout(sys.stderr):  # What the module prints is no part of the report.
+    They hold no events, so the invariants cannot be checked.
+    """
+    # Imported late, because it loads the whole runtime.
+    from rho_fsm.cli._loading import load_rules
+
+    with contextlib.redirect_stdout(sys.stderr):  # Keep the module's prints out of the report.
         rules = load_rules(target)
     with rewindable(source) as again:
         if isinstance(again, Store):
@@ -82,20 +86,20 @@ def _check_and_audit(
 
 def _show_breaches(breaches: list[Breach]) -> None:
     for breach in breaches:
-        say(str(breach))
+        print_out(str(breach))
     if not breaches:
-        say("ok: no rule was broken", fg="green")
+        print_out("ok: no rule was broken", fg="green")
         return
     conversations = counted(len({breach.conversation for breach in breaches}), "conversation")
-    say(f"{counted(len(breaches), 'breach', 'breaches')} in {conversations}", fg="red")
+    print_out(f"{counted(len(breaches), 'breach', 'breaches')} in {conversations}", fg="red")
 
 
 def _show_report(report: TraceReport) -> None:
     for violation in report.violations:
         _show(violation)
-    say(_verdict(report), fg="green" if report.ok else "red")
+    print_out(_verdict(report), fg="green" if report.ok else "red")
     if report.unchecked:
-        say(
+        print_out(
             "A session keeps messages and not events, so its runs and turns are inferred. "
             f"Only a trace can show {', '.join(report.unchecked)}."
         )
@@ -104,15 +108,15 @@ def _show_report(report: TraceReport) -> None:
 def _show(violation: TraceViolation) -> None:
     place = f"{'after ' if violation.at_end else ''}line {violation.line}"
     session = "" if violation.session_id is None else f" (session {violation.session_id!r})"
-    say(f"{place}: {violation.invariant}: expected {violation.expected}{session}", bold=True)
+    print_out(f"{place}: {violation.invariant}: expected {violation.expected}{session}", bold=True)
     width = len(str(violation.context[-1].line))
     for shown in violation.context:
         here = shown.line == violation.line
         text = f"{'>' if here else ' '} {shown.line:>{width}}  {shown.type:<21}  {shown.summary}"
-        say(f"  {text}".rstrip(), dim=not here)
+        print_out(f"  {text}".rstrip(), dim=not here)
     if violation.at_end:
-        say("  If the trace was cut short on purpose, pass --partial.")
-    say()
+        print_out("  If the trace was cut short on purpose, pass --partial.")
+    print_out()
 
 
 def _verdict(report: TraceReport) -> str:

@@ -8,8 +8,8 @@ from typing import cast
 import click
 
 from rho_fsm import events, rules
-from rho_fsm.cli._output import glimpse, print_json
-from rho_fsm.cli._terminal import Exit, say
+from rho_fsm.cli._output import one_line, print_json
+from rho_fsm.cli._terminal import Exit, print_out
 from rho_fsm.core import Lifecycle, State, Step, inputs, phases_entered
 from rho_fsm.entries import MessageEntry
 from rho_fsm.model import ProviderError
@@ -24,7 +24,8 @@ _COLOURS = {"agent": "magenta", "turn": "blue", "message": "reset", "tool": "cya
 
 async def look_up(order_id: str) -> str:
     """What was paid for an order, and where it is."""
-    await asyncio.sleep(0.25 if order_id == "7" else 0)  # So that it is called first and ends last.
+    # Order 7 is slow, so that the call which starts first ends last.
+    await asyncio.sleep(0.25 if order_id == "7" else 0)
     return {"7": "paid 40, delivered", "8": "paid 15, in transit"}[order_id]
 
 
@@ -76,9 +77,11 @@ def command(as_json: bool) -> None:
     """
     agent, phases = _agent(), _Phases()
     if not as_json:
-        say("The model is scripted. The engine, the tools and the checks are real.", bold=True)
-        say("It will drop its connection, meet a rule, be steered, and overflow its context.")
-        say(f"The rule: {agent.setup.rules[0].name}.\n")
+        print_out(
+            "The model is scripted. The engine, the tools and the checks are real.", bold=True
+        )
+        print_out("It will drop its connection, meet a rule, be steered, and overflow its context.")
+        print_out(f"The rule: {agent.setup.rules[0].name}.\n")
 
     def show_and_steer(session_id: str, event: events.Event) -> None:
         print_json(session_id, time.time(), event) if as_json else _show(event)
@@ -91,33 +94,33 @@ def command(as_json: bool) -> None:
         with monitored(agent) as seen:
             agent.run_sync(_PROMPT)
     except Violation as violation:
-        say(f"\n{violation}", fg="red")
+        print_out(f"\n{violation}", fg="red")
         sys.exit(Exit.FAILED)
     if as_json:
         return
     visited = phases.visited
-    say(f"\nPhases, {len(visited)} of {len(Lifecycle.states)}: {', '.join(visited)}")
-    say(
+    print_out(f"\nPhases, {len(visited)} of {len(Lifecycle.states)}: {', '.join(visited)}")
+    print_out(
         f"The monitor checked {len(seen)} events: all {len(INVARIANTS)} invariants hold.",
         fg="green",
     )
-    say("\nNow with a real model (set ANTHROPIC_API_KEY first):")
-    say(
-        f'  {_own_name()} run "What is in README.md?" --model anthropic:claude-sonnet-5-5',
+    print_out("\nNow with a real model (set ANTHROPIC_API_KEY first):")
+    print_out(
+        f'  {_program_name()} run "What is in README.md?" --model anthropic:claude-sonnet-5-5',
         bold=True,
     )
 
 
-def _own_name() -> str:
-    """As it was typed, since its folder may not be on the PATH."""
+def _program_name() -> str:
+    """Return the command as it was typed, since its folder may not be on the PATH."""
     return f"{sys.executable} -m rho_fsm" if sys.argv[0].endswith("__main__.py") else sys.argv[0]
 
 
 def _show(event: events.Event) -> None:
     subject = event.type.partition("_")[0]
     depth = 3 if event.type == "message_update" else {"agent": 0, "turn": 1}.get(subject, 2)
-    say(f"{'  ' * depth}{event.type}".ljust(27), end="", fg=_COLOURS.get(subject, "yellow"))
-    say(_detail(event))
+    print_out(f"{'  ' * depth}{event.type}".ljust(27), end="", fg=_COLOURS.get(subject, "yellow"))
+    print_out(_detail(event))
 
 
 def _detail(event: events.Event) -> str:
@@ -127,17 +130,17 @@ def _detail(event: events.Event) -> str:
         case events.MessageStart(MessageEntry(message=message)):
             return message.role
         case events.MessageEnd(MessageEntry(message=message)):
-            return f"{message.role}: {glimpse(message.text)}"
+            return f"{message.role}: {one_line(message.text)}"
         case events.MessageUpdate(_, delta):
             return repr(delta)
         case events.ToolExecutionStart(_, name, arguments):
-            return f"{name} {glimpse(arguments)}"
+            return f"{name} {one_line(arguments)}"
         case events.ToolExecutionEnd(_, name, text):
             return f"{name} -> {text}"
         case events.Retry(attempt, most, delay_ms, error):
             return f"{attempt} of {most}, in {delay_ms} ms: {error}"
         case events.Queue(steering):
-            return f"steering {glimpse(steering)}"
+            return f"steering {one_line(steering)}"
         case events.CompactionStart(reason, tokens):
             return f"{reason}, about {tokens} tokens"
         case events.Compaction(_, summarized, kept):

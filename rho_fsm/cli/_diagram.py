@@ -75,7 +75,7 @@ def command(
     if calls:
         text = draw.calls(language)
     elif agent is not None:
-        with contextlib.redirect_stdout(sys.stderr):  # What the module prints is not the picture.
+        with contextlib.redirect_stdout(sys.stderr):  # Keep the module's prints out of the diagram.
             text = draw.agent(load_agent(agent), language)
     elif trace is None:
         text = draw.lifecycle(language)

@@ -1,4 +1,4 @@
-"""Runs at a plain terminal or in a pipe, for `run` and for `chat` without its screen."""
+"""Drives runs at a plain terminal or in a pipe, for `run` and for line-by-line `chat`."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,8 @@ from rho_fsm._driving.arguments import Answer
 from rho_fsm.cli import _approval
 from rho_fsm.cli._opening import keeps_session, refusing_input
 from rho_fsm.cli._options import AgentOptions
-from rho_fsm.cli._output import Narrator, glimpse, print_json
-from rho_fsm.cli._terminal import Exit, complain, discard_output
+from rho_fsm.cli._output import TextPrinter, one_line, print_json
+from rho_fsm.cli._terminal import Exit, discard_output, print_err
 from rho_fsm.core import PendingCall, State, Step, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
@@ -30,25 +30,25 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @define
 class Host:
-    """Shows the events of an `Agent` or a Temporal client, and passes on what the user does.
+    """Shows the events of an `Agent` or a Temporal client, and passes on the user's answers.
 
-    It has an agent inside `attached`. There it is either between runs or in one, and only in a run
-    does it take signals, which stop that run.
+    It has an agent only inside `attached`, where it is either between runs or in a run. During a
+    run it handles SIGINT and SIGTERM, which stop that run.
     """
 
     as_json: bool
     approves_all: bool
-    options: AgentOptions | None  # None if the agent is a worker's.
+    options: AgentOptions | None  # None if the agent runs on a Temporal worker.
     agent: Any = None
     output_error: OSError | None = None
     _output: TextIO = field(factory=lambda: sys.stdout)
-    _narrator: Narrator = field(factory=Narrator)
+    _printer: TextPrinter = field(factory=TextPrinter)
     _asking: asyncio.Lock = field(factory=asyncio.Lock)
     _tasks: set["asyncio.Task[None]"] = field(factory=set)
 
     @contextlib.asynccontextmanager
     async def attached(self, opening: Any) -> AsyncIterator[None]:
-        # What a user's module or tool prints must not get between the lines of JSON.
+        # Keep what a user's module or tool prints out of the JSON lines.
         with contextlib.redirect_stdout(sys.stderr if self.as_json else sys.stdout):
             async with opening as self.agent:
                 self._listen()
@@ -61,24 +61,23 @@ class Host:
     async def run(self, prompt: str, files: Sequence[FileSource] = ()) -> Result[Any]:
         attached = {"files": files} if files else {}
         with refusing_input(self.agent):
-            return await self._see_through(
+            return await self._await_run(
                 self.agent.run(prompt, wait_for_approval=self._can_answer, **attached)
             )
 
     async def resume(self, answers: Mapping[str, Answer]) -> Result[Any]:
-        return await self._see_through(
-            self.agent.resume(answers, wait_for_approval=self._can_answer)
-        )
+        return await self._await_run(self.agent.resume(answers, wait_for_approval=self._can_answer))
 
     @property
     def _can_answer(self) -> bool:
         return self.approves_all or _approval.can_ask()
 
-    async def _see_through(self, running: Awaitable[Result[Any]]) -> Result[Any]:
+    async def _await_run(self, running: Awaitable[Result[Any]]) -> Result[Any]:
         loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as handlers:
             for number in _SIGNALS:
-                with contextlib.suppress(NotImplementedError):  # On Windows, Ctrl-C cancels us.
+                # Windows has no such handlers. There, Ctrl-C cancels this task.
+                with contextlib.suppress(NotImplementedError):
                     loop.add_signal_handler(number, self._stop)
                     handlers.callback(loop.remove_signal_handler, number)
             try:
@@ -88,54 +87,56 @@ class Host:
         for task in self._tasks:
             task.cancel()
         if result.error:
-            complain(f"error: {result.error}", fg="red")
+            print_err(f"error: {result.error}", fg="red")
         if not self.as_json:
-            self._narrator.close(result)
+            self._printer.close(result)
         return result
 
     def _listen(self) -> None:
-        if isinstance(self.agent, Agent):  # The journal's own times, so that a replay matches.
-            self.agent.instrument(_TimedEvents(self._see))
+        # Use the times that the journal records, so that a replay prints the same lines.
+        if isinstance(self.agent, Agent):
+            self.agent.instrument(_TimedEvents(self._on_event))
         else:
-            self.agent.subscribe(lambda _, event: self._see(time.time(), event))
+            self.agent.subscribe(lambda _, event: self._on_event(time.time(), event))
 
-    def _see(self, now: float, event: events.Event) -> None:
+    def _on_event(self, now: float, event: events.Event) -> None:
         try:
             if self.as_json:
                 print_json(self.agent.session_id, now, event, self._output)
             else:
-                self._narrator.see(event)
-        except OSError as error:  # As after `| head`, or on a full disk.
+                self._printer.see(event)
+        except OSError as error:  # For example, after `| head` or on a full disk.
             discard_output(self._output)
             self.output_error = error
             self._stop()
         if isinstance(event, events.ToolApprovalRequest):
-            self._soon(self._decide, event)
+            self._call_soon(self._decide, event)
 
     def _stop(self) -> None:
         if self._asking.locked():
-            complain()  # The question's line is still open.
-        self._soon(self.agent.stop)
+            print_err()  # End the line of the open question.
+        self._call_soon(self.agent.stop)
 
     async def _decide(self, request: events.ToolApprovalRequest) -> None:
         if not self._can_answer:
             return
-        # The event does not say which rule asks, or which nested agent.
+        # Prefer the pending call, because the event does not name the rule or the nested agent.
         known = self.agent.pending if isinstance(self.agent, Agent) else []
         call = PendingCall(request.id, request.name, request.arguments)
         call = next((each for each in known if each.id == call.id), call)
         async with self._asking:
             answer = self.approves_all or await _approval.ask(call, self.options)
         if answer is None:
-            self._soon(self.agent.pause)
+            self._call_soon(self.agent.pause)
         elif answer is True:
-            self._soon(self.agent.approve, request.id)
+            self._call_soon(self.agent.approve, request.id)
         else:
-            self._soon(self.agent.deny, request.id, answer)
+            self._call_soon(self.agent.deny, request.id, answer)
 
-    def _soon(self, verb: Callable[..., object], *arguments: object) -> None:
+    def _call_soon(self, verb: Callable[..., object], *arguments: object) -> None:
         async def call() -> None:
-            with contextlib.suppress(RefusedError):  # A stop has overtaken the answer.
+            # The run was stopped before the answer arrived.
+            with contextlib.suppress(RefusedError):
                 if inspect.isawaitable(pending := verb(*arguments)):
                     await pending
 
@@ -148,32 +149,32 @@ def exit_status(result: Result[Any]) -> Exit:
 
 
 def explain(result: Result[Any], session: str | None, kept: bool) -> None:
-    """Say what the run left open, and how to go on. `kept` says that the session is stored."""
+    """Print what the run left unfinished, and how to continue. `kept` is whether it is stored."""
     if result.truncated:
-        complain("warning: the reply is cut off: it reached the model's limit on output")
+        print_err("warning: the reply is cut off: it reached the model's limit on output")
     if not result.pending:
         return
     for call in result.pending:
         what = "approval" if call.needs == "approval" else "its result"
-        complain(f"waiting for {what}: {call.id} {call.name} {glimpse(call.arguments)}")
+        print_err(f"waiting for {what}: {call.id} {call.name} {one_line(call.arguments)}")
     needs = {call.needs for call in result.pending}
     if kept:
         again = f"--session {shlex.quote(session)} --resume" if session else "--resume"
         ways = {"approval": "--approve ID, --deny ID or --yes", "result": "--result ID TEXT"}
         answers = ", and ".join(ways[need] for need in sorted(needs))
-        complain(f"to go on, run with the same options, {again} and {answers}")
+        print_err(f"to go on, run with the same options, {again} and {answers}")
     elif "result" in needs:
-        complain("nothing is kept: pass --session FILE to give the result later")
+        print_err("nothing is kept: pass --session FILE to give the result later")
     else:
-        complain("nobody approved, and nothing is kept: pass --yes, or --session FILE to resume")
+        print_err("nobody approved, and nothing is kept: pass --yes, or --session FILE to resume")
 
 
 class _TimedEvents(Instrument):
     def __init__(self, see: Callable[[float, events.Event], None]) -> None:
-        self._see = see
+        self._on_event = see
 
     def stepped(
         self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
     ) -> None:
         for event in step.events:
-            self._see(now, event)
+            self._on_event(now, event)

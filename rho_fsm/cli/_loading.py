@@ -1,4 +1,4 @@
-"""`MODULE:NAME` on the command line: a user's own agent, or their list of rules."""
+"""Loads the agent or the list of rules that `MODULE:NAME` names on the command line."""
 
 import asyncio
 import difflib
@@ -26,7 +26,7 @@ async def make_agent(target: str) -> Agent[Any]:
 
 
 def load_agent(target: str) -> Agent[Any]:
-    """`make_agent`, for a command that runs no event loop."""
+    """Call `make_agent` from a command that has no event loop."""
     return asyncio.run(make_agent(target))
 
 

@@ -1,4 +1,4 @@
-"""The agent that a command's options describe: the user's own, or one with our tools."""
+"""Builds the agent that a command's options describe: the user's own, or a new one."""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
@@ -24,7 +24,7 @@ async def open_agent(
     journal: Path | None = None,
     follow_mcp: bool = True,
 ) -> AsyncIterator[Agent[Any]]:
-    """With `follow_mcp`, the agent's tools change when an MCP server's do."""
+    """Open the agent. With `follow_mcp`, its tools change when an MCP server's list does."""
     agent = None if options.agent is None else await make_agent(options.agent)
     model = agent.model if agent and "model" not in options.typed else options.model_name
     provider, own_tools = options.provider(), agent.tools if agent else []
@@ -78,7 +78,7 @@ def keeps_session(agent: Agent[Any]) -> bool:
 
 @contextlib.contextmanager
 def refusing_input(agent: object) -> Iterator[None]:
-    """`check_input` refuses a message with any exception, which is then no fault of ours."""
+    """Turn any exception from `check_input` into a refusal, so that no traceback is printed."""
     try:
         yield
     except Exception as error:

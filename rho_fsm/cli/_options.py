@@ -1,4 +1,4 @@
-"""The options that `run`, `chat` and `serve` share, and the agent settings that they amount to."""
+"""The options that `run`, `chat` and `serve` share, and the agent settings that they produce."""
 
 import contextlib
 import os
@@ -55,7 +55,9 @@ _OPTIONS = [
         type=click.Choice(list(_APIS)),
         help="The protocol that the server speaks.  [default: chat]",
     ),
-    click.option("--context-window", type=_COUNT, metavar="N", help="In tokens."),
+    click.option(
+        "--context-window", type=_COUNT, metavar="N", help="The model's context window, in tokens."
+    ),
     click.option("--effort", help="Reasoning effort, such as low or high."),
     click.option("--system", help="The system prompt."),
     click.option(
@@ -109,7 +111,7 @@ _OPTIONS = [
         type=click.IntRange(min=0),
         default=Policy().max_retries,
         metavar="N",
-        help="Of a failed model call.",
+        help="The most retries of a failed model call.",
     ),
     click.option(
         "--price",
@@ -145,7 +147,7 @@ def agent_options(command: F) -> F:
 
 
 def typed_options() -> frozenset[str]:
-    """The names of the running command's options that are on its command line."""
+    """Return the names of the options that were given on the command line."""
     context, typed = click.get_current_context(), click.core.ParameterSource.COMMANDLINE
     return frozenset(name for name in context.params if context.get_parameter_source(name) is typed)
 
@@ -170,7 +172,7 @@ class AgentOptions:
     max_output_tokens: int | None
     max_retries: int
     price: tuple[float, float] | None
-    # The options that were typed. No default and no variable changes a user's own agent.
+    # Only these options change a user's own agent. Defaults and environment variables do not.
     typed: frozenset[str] = field(factory=typed_options)
 
     def __attrs_post_init__(self) -> None:
@@ -206,7 +208,7 @@ class AgentOptions:
         return provider
 
     def settings(self) -> dict[str, Any]:
-        """For an agent that the options alone describe: all but its provider and its tools."""
+        """Return the arguments to `Agent` that the options give, except provider and tools."""
         return {
             "system": self.system,
             "effort": self.effort,
@@ -224,7 +226,7 @@ class AgentOptions:
     async def open_tools(
         self, on_change: Callable[[list[Tool]], object] | None = None
     ) -> AsyncIterator[list[Tool]]:
-        """All the tools. `on_change` gets all of them again when an MCP server's list changes."""
+        """Yield all the tools. When an MCP server's list changes, `on_change` gets the new list."""
         ours = workspace_tools(self.cwd, self.tool_names)
         urls = list(filter(_is_url, self.mcp))
         headers = _headers_by_url(self.mcp_header, urls)
@@ -279,7 +281,7 @@ def _command_or_url(server: str) -> str | list[str]:
 
 
 def _headers_by_url(given: tuple[str, ...], urls: list[str]) -> dict[str, dict[str, str]]:
-    """A header is probably a key. So it goes to one server only, and no error shows it."""
+    """Assign each header to one server. Errors never quote a header, since it may hold a key."""
     headers: dict[str, dict[str, str]] = {url: {} for url in urls}
     for text in given:
         if _is_url(text):

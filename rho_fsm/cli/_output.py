@@ -1,4 +1,4 @@
-"""Showing a run: as JSON Lines for a program, or as it happens for a person."""
+"""Shows a run, either as JSON Lines for a program or as live text for a person."""
 
 import json
 import sys
@@ -9,27 +9,27 @@ from rho_fsm._text import text_of
 from rho_fsm._traces.nested import carried_by
 from rho_fsm._traces.record import Record
 from rho_fsm._traces.summary import counted
-from rho_fsm.cli._terminal import complain, say
+from rho_fsm.cli._terminal import print_err, print_out
 from rho_fsm.codec import to_json
 from rho_fsm.messages import Usage
 from rho_fsm.runtime import Result
 
-_GLIMPSE = 100
+_ONE_LINE_CHARS = 100
 
 
 def print_json(
     session_id: str, time: float, event: events.Event, file: TextIO | None = None
 ) -> None:
-    # ASCII, so that no text in it means anything to a terminal or to a reader of lines.
+    # The line is ASCII, so that no character in it can control a terminal or end the line early.
     line = json.dumps({**to_json(event), "session_id": session_id, "time": round(time, 3)})
     print(line + "\n", end="", file=file or sys.stdout, flush=True)
 
 
-def glimpse(value: object) -> str:
-    """The start of a value, on one line."""
+def one_line(value: object) -> str:
+    """Return the start of a value, on one line."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    line = " ".join(text[: 4 * _GLIMPSE].split())
-    return line if len(line) <= _GLIMPSE else line[:_GLIMPSE] + "..."
+    line = " ".join(text[: 4 * _ONE_LINE_CHARS].split())
+    return line if len(line) <= _ONE_LINE_CHARS else line[:_ONE_LINE_CHARS] + "..."
 
 
 class Note(NamedTuple):
@@ -40,33 +40,33 @@ class Note(NamedTuple):
 
 
 def inner_event(event: events.Event) -> events.Event | None:
-    """The nested agent's event that this one carries, if it carries one."""
+    """Return the nested agent's event that `event` wraps, or None."""
     record = carried_by(Record(0, None, {}, event))
     return record.event if record else None
 
 
 def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
-    """`showed_text` says that some of the reply under way is on the screen."""
-    void = "; the text above is discarded" if showed_text else ""
+    """Describe a notable event. `showed_text` is whether a reply is partly shown."""
+    discarded = "; the text above is discarded" if showed_text else ""
     match event:
         case events.ToolExecutionStart(_, name, arguments):
-            return Note(f"> {name} {glimpse(arguments)}", "cyan")
+            return Note(f"> {name} {one_line(arguments)}", "cyan")
         case events.ToolExecutionUpdate() if inner := inner_event(event):
             note = note_of(inner)
             return note and Note(f"  {note.text}", note.colour)
         case events.ToolExecutionEnd(_, name, _, True, {"rule": str(rule)}, None):
             return Note(f'< {name} refused by the rule "{rule}"', "red")
         case events.ToolExecutionEnd(_, name, text, False, _, None):
-            return Note(f"< {name} has its result: {glimpse(text)}", "green")
+            return Note(f"< {name} has its result: {one_line(text)}", "green")
         case events.ToolExecutionEnd(_, name, text, is_error):
-            outcome = f"{'failed' if is_error else 'done'}: {glimpse(text)}"
+            outcome = f"{'failed' if is_error else 'done'}: {one_line(text)}"
             return Note(f"< {name} {outcome}", "red" if is_error else "green")
         case events.Retry(attempt, most, delay_ms, error):
-            return Note(f"retry {attempt}/{most} in {delay_ms / 1000:.1f} s: {error}{void}")
+            return Note(f"retry {attempt}/{most} in {delay_ms / 1000:.1f} s: {error}{discarded}")
         case events.ModelChange(model):
             return Note(f"model: {model}")
         case events.CompactionStart(reason, tokens):
-            return Note(f"compacting about {tokens:,} tokens ({reason}){void}")
+            return Note(f"compacting about {tokens:,} tokens ({reason}){discarded}")
         case events.Compaction(_, summarized, kept):
             return Note(f"summarised {summarized} messages, kept {kept}")
         case events.CompactionSkipped(_, why):
@@ -75,24 +75,27 @@ def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
 
 
 def typed_result(result: Result[Any]) -> str | None:
-    """The run's typed result as text, unless it has none or the reply has shown it."""
+    """Return the run's typed result as text, or None if there is none or the reply showed it."""
     if result.output is None or (isinstance(result.output, str) and result.output == result.text):
         return None
     return text_of(result.output)
 
 
-def spending(usage: Usage) -> str:
+def usage_text(usage: Usage) -> str:
     cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
     return f"{usage.total - usage.output:,} tokens in, {usage.output:,} out, {cost}"
 
 
-def ending_of(result: Result[Any], turns: int) -> str:
+def run_summary(result: Result[Any], turns: int) -> str:
     ending = "failed" if result.reason == "error" else result.reason
-    return f"{ending}: {counted(turns, 'turn')}, {spending(result.usage)}"
+    return f"{ending}: {counted(turns, 'turn')}, {usage_text(result.usage)}"
 
 
-class Narrator:
-    """The answer goes to standard output as it comes, and the rest to standard error."""
+class TextPrinter:
+    """Streams the answer to standard output, and everything else to standard error.
+
+    A delta may leave a line open. That line is ended before output of another kind is written.
+    """
 
     def __init__(self) -> None:
         self.turns = 0
@@ -112,25 +115,25 @@ class Narrator:
                 self._stream("progress", partial if isinstance(partial, str) else f"{partial}\n")
             case _ if note := note_of(event, self._showed_text):
                 self._end_line()
-                complain(note.text, fg=note.colour or "reset")
+                print_err(note.text, fg=note.colour or "reset")
 
     def close(self, result: Result[Any]) -> None:
         self._end_line()
         if (output := typed_result(result)) is not None:
-            say(output)
-        complain(ending_of(result, self.turns), dim=True)
+            print_out(output)
+        print_err(run_summary(result, self.turns), dim=True)
 
     def _stream(self, kind: str, text: str) -> None:
         if self._open_line != kind:
             self._end_line()
         if kind == "text":
-            say(text, end="")
+            print_out(text, end="")
             self._showed_text = True
         else:
-            complain(text, end="", dim=True)
+            print_err(text, end="", dim=True)
         self._open_line = None if text.endswith("\n") else kind
 
     def _end_line(self) -> None:
         if self._open_line:
-            (say if self._open_line == "text" else complain)()
+            (print_out if self._open_line == "text" else print_err)()
         self._open_line = None

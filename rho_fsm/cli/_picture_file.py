@@ -1,4 +1,4 @@
-"""Writing what `diagram` and `view` draw."""
+"""Writes the output of `diagram` and `view`."""
 
 import codecs
 import contextlib
@@ -21,7 +21,7 @@ STDOUT = Path("-")
 def refuse_to_overwrite(source: Source, output: Path) -> None:
     if output == STDOUT or not output.is_file():
         return
-    with contextlib.suppress(io.UnsupportedOperation):  # A stream with no file behind it.
+    with contextlib.suppress(io.UnsupportedOperation):  # The stream has no file descriptor.
         if isinstance(source, io.IOBase) and os.path.samestat(
             os.fstat(source.fileno()), output.stat()
         ):
@@ -35,7 +35,7 @@ def refuse_to_overwrite(source: Source, output: Path) -> None:
 
 
 def write_whole(content: bytes, output: Path) -> None:
-    """A file gets all of `content`, or stays as it was."""
+    """Write `content`. A regular file is replaced atomically, so a failure leaves it unchanged."""
     if output == STDOUT:
         sys.stdout.buffer.write(content)
         sys.stdout.buffer.flush()

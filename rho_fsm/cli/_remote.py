@@ -1,4 +1,4 @@
-"""The agent behind `run --temporal`."""
+"""Connects to the remote agent for `run --temporal`."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING

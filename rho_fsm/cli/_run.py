@@ -20,7 +20,7 @@ from rho_fsm.cli._options import (
     typed_options,
 )
 from rho_fsm.cli._session import check_resumable, session_store
-from rho_fsm.cli._terminal import complain
+from rho_fsm.cli._terminal import print_err
 from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import Result
 
@@ -82,9 +82,10 @@ def command(
         raise click.UsageError("--file goes with a PROMPT")
     if resume == (prompt is not None):
         raise click.UsageError("give either a PROMPT or --resume")
-    if resume and not session and options["agent"] is None:  # An agent may have its own.
+    # A user's agent may bring its own session.
+    if resume and not session and options["agent"] is None:
         raise click.UsageError("--resume needs --session")
-    _check_place(temporal, task_queue, ["journal", *options.keys() - {"yes"}])
+    _check_temporal_options(temporal, task_queue, ["journal", *options.keys() - {"yes"}])
     if prompt == "-":
         prompt = _read_prompt()
     if prompt is not None and not prompt.strip():
@@ -114,7 +115,7 @@ def command(
 
     result = run_blocking(run())
     if temporal and not session:
-        complain(f"session: {(session := host.agent.session_id)}", dim=True)
+        print_err(f"session: {(session := host.agent.session_id)}", dim=True)
     explain(result, session, host.keeps_session)
     if host.output_error:
         raise host.output_error
@@ -128,7 +129,9 @@ def _read_prompt() -> str:
         raise click.UsageError("the prompt on standard input is not UTF-8 text") from None
 
 
-def _check_place(temporal: str | None, task_queue: str | None, local_only: list[str]) -> None:
+def _check_temporal_options(
+    temporal: str | None, task_queue: str | None, local_only: list[str]
+) -> None:
     if task_queue and not temporal:
         raise click.UsageError("--task-queue goes with --temporal")
     if temporal and (typed := typed_options().intersection(local_only)):

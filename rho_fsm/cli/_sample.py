@@ -7,7 +7,7 @@ import click
 
 from rho_fsm.cli._loading import load_agent
 from rho_fsm.cli._output import print_json
-from rho_fsm.cli._terminal import say
+from rho_fsm.cli._terminal import print_out
 from rho_fsm.testing import sample_streams
 
 
@@ -44,6 +44,7 @@ def command(count: int, seed: int, agent: str | None, form: str) -> None:
             for time, event in timed:
                 print_json(session_id, time, event)
         else:
-            web = importlib.import_module("rho_fsm.web")  # Late, since it needs the web extra.
+            # Imported late, because it needs the web extra.
+            web = importlib.import_module("rho_fsm.web")
             for translated in web.to_ag_ui([event for _, event in timed], thread_id=session_id):
-                say(json.dumps(translated))
+                print_out(json.dumps(translated))

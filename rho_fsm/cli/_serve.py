@@ -12,7 +12,7 @@ import click
 
 from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import AgentOptions, agent_options
-from rho_fsm.cli._terminal import Exit, complain
+from rho_fsm.cli._terminal import Exit, print_err
 from rho_fsm.peer import MAX_WORKERS, Hub, Stdio, provider_at
 from rho_fsm.runtime import Agent
 from rho_fsm.tools import READ_ONLY_TOOLS
@@ -83,7 +83,7 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
         hub = Hub(
             subject,
             approve_all=options.yes,
-            # An MCP server's tool may have one of these names, and do anything.
+            # List only built-in tools. An MCP tool of the same name may not be read-only.
             read_only_tools={*READ_ONLY_TOOLS} & {*options.tool_names},
             worker_provider=lambda url, key: provider_at(
                 url or options.base_url, key, options.adapter
@@ -94,23 +94,24 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
         _handle_signals(on_signal)
         if isinstance(place, Path):
             await stack.enter_async_context(hub.listen(place))
-            complain(f"listening on {place}")
+            print_err(f"listening on {place}")
             client = None
         else:
             client = asyncio.create_task(hub._serve(place.read, place.write, stop.set))
         await stop.wait()
     if client and (await client).overflowed:
-        complain("error: the client stopped reading, so the runs were stopped")
+        print_err("error: the client stopped reading, so the runs were stopped")
         return Exit.FAILED
     return status
 
 
 def _handle_signals(handler: Callable[[int], None]) -> None:
     loop = asyncio.get_running_loop()
-    if sys.platform == "win32":  # Its event loop takes no signal handlers.
+    if sys.platform == "win32":  # The event loop on Windows has no signal handlers.
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda number, _: loop.call_soon_threadsafe(handler, number))
     else:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            # Leave an ignored signal ignored, as under nohup.
+            if signal.getsignal(number) != signal.SIG_IGN:
                 loop.add_signal_handler(number, handler, number)

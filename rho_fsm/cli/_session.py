@@ -1,4 +1,4 @@
-"""The session file of `run` and `chat`, and what must hold before its waiting calls go on."""
+"""Opens the session file of `run` and `chat`, and checks that its pending calls can resume."""
 
 import shlex
 from collections.abc import Collection
@@ -22,14 +22,15 @@ def session_store(
 
 
 def check_resumable(store: FileStore, options: AgentOptions, denied: Collection[str]) -> None:
-    """Refuse a forgotten `--tools` or `--cwd`, which would waste a call or run it elsewhere."""
+    """Raise if `--tools` or `--cwd` was forgotten, since a call would fail or run elsewhere."""
     if not store.path.exists():
         raise ConfigError(f"there is nothing to resume: {store.path} does not exist")
     if (open := outline_of(store.load()).open) is None:
         return
     settled = {*denied, *open.started, *(answer.message.call_id for answer in open.answers)}
     tools = options.tool_names
-    ours = WORKSPACE_TOOLS if options.agent is None else tools  # An agent may have its own `read`.
+    # A user's agent may have a tool of its own with a built-in's name, such as `read`.
+    ours = WORKSPACE_TOOLS if options.agent is None else tools
     waiting = [call for call in open.calls if call.name in ours and call.id not in settled]
     for call in waiting:
         if call.name not in tools:

@@ -4,7 +4,7 @@ import click
 
 from rho_fsm._traces.reader import read_trace
 from rho_fsm.cli._source import opened, postgres_option
-from rho_fsm.cli._terminal import say
+from rho_fsm.cli._terminal import print_out
 from rho_fsm.cli._transcript import transcripts
 from rho_fsm.errors import ConfigError
 
@@ -33,6 +33,6 @@ def command(trace: str, full: bool, session_id: str | None, postgres: str | None
         raise ConfigError(f"{trace} has no session {session_id!r}")
     for number, transcript in enumerate(found):
         if number:
-            say()
+            print_out()
         for text, style in transcript.lines():
-            say(text, **style)
+            print_out(text, **style)

@@ -1,4 +1,4 @@
-"""The trace or session that a command is given: a file, standard input, or one in PostgreSQL."""
+"""Opens the trace or session that a command is given: a file, standard input or PostgreSQL."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ def opened(name: str, postgres: str | None) -> Iterator[Source]:
             try:
                 file = stack.enter_context(open(name, "rb"))
             except OSError as error:
-                # Windows says "Permission denied" of a folder.
+                # Windows reports "Permission denied" for a folder.
                 why = "Is a directory" if os.path.isdir(name) else error.strerror
                 raise ConfigError(f"cannot read {name}: {why}") from None
             yield file

@@ -1,7 +1,7 @@
-"""A recorded session as a conversation to read.
+"""Formats a recorded session as a readable conversation.
 
-Whatever a user, a model or a tool wrote is behind a margin, or squeezed into part of one line, so
-that it cannot pass for a line of ours.
+Text from a user, a model or a tool is put behind a margin or shortened to part of one line, so that
+it cannot pose as this command's own output.
 """
 
 import json
@@ -35,7 +35,7 @@ _MOST_LINES, _MOST_CHARS, _NAME = 12, 2_000, 200
 
 
 def transcripts(records: Iterable[Record], full: bool) -> list["Transcript"]:
-    """One for each session, in the order of their first events. Sub-agents' are inside those."""
+    """Build a transcript for each session, in order of first event, with sub-agents inside."""
     outermost: dict[str | None, Transcript] = {}
     latest: dict[str | None, Transcript] = {}
     for record in with_nested(records):
@@ -52,8 +52,10 @@ def transcripts(records: Iterable[Record], full: bool) -> list["Transcript"]:
 
 
 class Transcript:
-    """It collects lines as records come. A call keeps its place under its reply, and is put into
-    words only at the end, when all that became of it is known.
+    """The transcript of one session. Add the records with `see`, and then read `lines`.
+
+    Most records become lines at once. A call only reserves its place under its reply, and is
+    formatted in `lines`, when its outcome is known.
     """
 
     def __init__(self, session_id: str | None, full: bool, nested: bool) -> None:
@@ -61,8 +63,10 @@ class Transcript:
         self._full = full
         self._parts: list[Line | Call] = []
         self._batch = Batch()
-        self._calls: dict[Call, dict[str | None, Transcript]] = {}  # With their sub-agents.
-        self._nested: dict[Call, dict[Call, None]] = {}  # Their sub-agents' calls that waited.
+        # Each call, with the transcripts of its sub-agents.
+        self._calls: dict[Call, dict[str | None, Transcript]] = {}
+        # For each call, its sub-agents' calls that waited for an answer.
+        self._nested: dict[Call, dict[Call, None]] = {}
         self._images: dict[Call, list[str]] = {}
         self._streamed: list[str] = []  # The text of a reply that has not ended.
         self._queues: dict[str, list[str]] = {}
@@ -79,7 +83,7 @@ class Transcript:
     def see(self, record: Record) -> None:
         self._limits = self._limits or session_limits(record)
         if (call := self._batch.see(record)) is None:
-            self._parts += self._told(record)
+            self._parts += self._lines_for(record)
         match record.event:
             case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)) if call:
                 self._images[call] = attachments(result.content)
@@ -104,7 +108,7 @@ class Transcript:
                 self._calls[call] = {}
                 self._parts.append(call)
 
-    def _told(self, record: Record) -> Iterator[Line]:
+    def _lines_for(self, record: Record) -> Iterator[Line]:
         match record.event:
             case events.MessageUpdate("text", delta):
                 self._streamed.append(delta)
@@ -146,10 +150,10 @@ class Transcript:
                     yield from _note(f"the run ended: {reason}")
                 yield from [(f"unsent: {excerpt(text, _NAME)}", _NOTE) for text in unsent]
             case None:
-                yield from self._stored(record)
+                yield from self._lines_for_entry(record)
 
-    def _stored(self, record: Record) -> Iterator[Line]:
-        """An entry that stands for no event."""
+    def _lines_for_entry(self, record: Record) -> Iterator[Line]:
+        """Yield the lines for a session entry that has no corresponding event."""
         entry = record.entry
         if data := record.custom("rho.queued"):
             self._queues.setdefault(str(data.get("queue")), []).append(str(data.get("text")))
@@ -187,7 +191,8 @@ class Transcript:
             yield f"    edited to {self._signature(call, call.arguments)}", _NOTE
         for child in self._calls.get(call, {}).values():
             yield from [(f"      {text}".rstrip(), style) for text, style in child.lines()]
-        if not self._calls.get(call):  # A session tells of these only.
+        # A session file records only those calls of a sub-agent that waited.
+        if not self._calls.get(call):
             for inner in self._nested.get(call, ()):
                 yield from [(f"    {text}", style) for text, style in self._call(inner)]
         if (call.status != "denied" or call.verdict == "denied") and not (
@@ -210,8 +215,8 @@ class Transcript:
         if self._in_run:
             yield "The trace ends inside a run.", _NOTE
         statuses = Counter(call.status for call in self._calls if call.status != "done")
-        troubles = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
-        calls = counted(len(self._calls), "call") + (f" ({troubles})" if troubles else "")
+        not_done = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+        calls = counted(len(self._calls), "call") + (f" ({not_done})" if not_done else "")
         replies = counted(self._replies, "reply", "replies")
         whole = self._whole_usage()
         shared = ", sub-agents included" if whole != self._usage else ""

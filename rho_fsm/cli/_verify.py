@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from rho_fsm.cli._loading import load_agent, load_rules
-from rho_fsm.cli._terminal import Exit, complain, say
+from rho_fsm.cli._terminal import Exit, print_err, print_out
 from rho_fsm.codec import to_json
 from rho_fsm.core import codec
 from rho_fsm.errors import ConfigError
@@ -20,11 +20,15 @@ from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, 
 
 
 @click.command()
-@click.option("--deep", is_flag=True, help="Wider bounds. It takes much longer.")
+@click.option("--deep", is_flag=True, help="Search within wider bounds, which takes much longer.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--agent", metavar="MODULE:NAME", help="Verify this agent and its rules.")
 @click.option("--claims", metavar="MODULE:NAME", help="A list of claims to prove of the agent.")
-@click.option("--processes", type=click.IntRange(1), help="For the search. By default, one a core.")
+@click.option(
+    "--processes",
+    type=click.IntRange(1),
+    help="How many processes search. By default, one per core, or one with --agent.",
+)
 def command(
     deep: bool, as_json: bool, agent: str | None, claims: str | None, processes: int | None
 ) -> None:
@@ -38,7 +42,8 @@ def command(
     """
     if claims and not agent:
         raise ConfigError("--claims needs --agent, to say which agent they are about")
-    processes = processes or (1 if agent else os.cpu_count() or 1)  # An agent takes seconds.
+    # Verifying one agent takes only seconds, so it gets one process.
+    processes = processes or (1 if agent else os.cpu_count() or 1)
     subject = load_agent(agent) if agent else None
     claimed = load_rules(claims) if claims else ()
     console, began = Console(stderr=True), _cpu_seconds()
@@ -53,25 +58,25 @@ def command(
             line = f"exploring {scenario.name}: {report.states:,} states, {report.steps:,} steps"
             bar.update(task, description=line)
             if scenario is not current and not console.is_terminal:
-                complain(line)
+                print_err(line)
             current = scenario
 
         report = verify(subject, deep=deep, progress=progress, claims=claimed, processes=processes)
     seconds = round(_cpu_seconds() - began, 1)
     if as_json:
-        say(json.dumps(_as_json(report) | {"cpu_seconds": seconds}))
+        print_out(json.dumps(_as_json(report) | {"cpu_seconds": seconds}))
     else:
         _print(report, seconds)
     sys.exit(Exit.OK if report.ok else Exit.FAILED)
 
 
 def _cpu_seconds() -> float:
-    """Of this process, and of those that it has started and that have ended."""
+    """Return the CPU time of this process and of its finished children."""
     return sum(os.times()[:4])
 
 
 def _bounds(scenario: Scenario) -> dict[str, Any]:
-    """A scenario's bounds, and those of its policy that are not the default."""
+    """Return a scenario's bounds, and the policy fields that differ from the default."""
     default = attrs.asdict(Policy())
     policy = {k: v for k, v in attrs.asdict(scenario.policy).items() if v != default[k]}
     own = attrs.asdict(scenario, recurse=False) | {
@@ -111,25 +116,27 @@ def _violation_as_json(violation: Counterexample) -> dict[str, Any]:
 
 
 def _print(report: Report, seconds: float) -> None:
-    say("Bounds", bold=True)
+    print_out("Bounds", bold=True)
     for bounds in map(_bounds, report.bounds):
         name = bounds.pop("name")
         text = ", ".join(
             f"{key}={'|'.join(value) if isinstance(value, list | tuple) else value}"
             for key, value in bounds.items()
         )
-        say(click.wrap_text(text, 100, f"  {name:<13} ", " " * 16))
+        print_out(click.wrap_text(text, 100, f"  {name:<13} ", " " * 16))
     for name in report.proved:
-        say(f"\nProved: {name}", fg="green")
+        print_out(f"\nProved: {name}", fg="green")
     for violation in (*report.violations, *report.traps):
-        say(f"\n{violation}", fg="red")
+        print_out(f"\n{violation}", fg="red")
     if report.dead_tools:
-        say(f"\nThese tools can never run: {', '.join(report.dead_tools)}", fg="red")
+        print_out(f"\nThese tools can never run: {', '.join(report.dead_tools)}", fg="red")
     for question in report.undecided:
-        say(f"\nThe search was too large to decide {question}. Try --deep.", fg="red")
+        print_out(f"\nThe search was too large to decide {question}. Try --deep.", fg="red")
     taken, declared = len(report.transitions_taken), len(report.transitions_declared)
-    say(f"\n{report.states:,} states, {report.steps:,} steps, {taken} of {declared} transitions")
+    print_out(
+        f"\n{report.states:,} states, {report.steps:,} steps, {taken} of {declared} transitions"
+    )
     if report.ok:
-        say(
+        print_out(
             f"Complete in {seconds} CPU seconds: all {len(INVARIANTS)} invariants hold.", fg="green"
         )

@@ -10,7 +10,7 @@ from rho_fsm import draw
 from rho_fsm.cli._loading import load_rules
 from rho_fsm.cli._picture_file import OUTPUT, STDOUT, refuse_to_overwrite, write_whole
 from rho_fsm.cli._source import opened, postgres_option
-from rho_fsm.cli._terminal import complain
+from rho_fsm.cli._terminal import print_err
 
 
 @click.command("view")
@@ -32,11 +32,11 @@ def command(
       rho-fsm view trace.jsonl -o trace.html
       rho-fsm view chat.jsonl --rules app:RULES -o chat.html
     """
-    with contextlib.redirect_stdout(sys.stderr):  # What the module prints is not the page.
+    with contextlib.redirect_stdout(sys.stderr):  # Keep the module's prints out of the page.
         loaded = () if rules is None else load_rules(rules)
     with opened(trace, postgres) as source:
         refuse_to_overwrite(source, output)
         title = "standard input" if trace == "-" else Path(trace).name
         write_whole(draw.page(source, title=title, partial=partial, rules=loaded).encode(), output)
     if output != STDOUT:
-        complain(f"wrote {output}")
+        print_err(f"wrote {output}")

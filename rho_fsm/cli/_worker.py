@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from rho_fsm.cli._loading import make_agent
-from rho_fsm.cli._terminal import complain
+from rho_fsm.cli._terminal import print_err
 
 
 @click.command("worker")
@@ -28,7 +28,7 @@ from rho_fsm.cli._terminal import complain
     default=0.5,
     show_default=True,
     metavar="SECONDS",
-    help="How often a running call reports to the server, and so how soon it hears of a stop.",
+    help="How often a running call reports to the server, and so how soon it can be stopped.",
 )
 @click.option(
     "--progress-interval",
@@ -41,7 +41,8 @@ from rho_fsm.cli._terminal import complain
     "--lost-after",
     type=float,
     metavar="SECONDS",
-    help="The silence after which a worker counts as lost: 15, or three heartbeats if longer.",
+    help="How long a silent worker has before it counts as lost. By default, 15 seconds "
+    "or three heartbeats, whichever is longer.",
 )
 def command(factory: str, temporal: str, postgres: str, task_queue: str, **intervals: Any) -> None:
     """Serve an agent's sessions on Temporal.
@@ -66,12 +67,12 @@ async def _work(
     async with contextlib.aclosing(agent), serving:
         loop = asyncio.get_running_loop()
 
-        def wind_up(number: int, frame: object) -> None:
-            signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+        def shut_down(number: int, frame: object) -> None:
+            signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
             loop.call_soon_threadsafe(leave.set)
 
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, wind_up)
-        complain(f"serving {factory} on the task queue {task_queue!r} at {temporal}")
+            signal.signal(number, shut_down)
+        print_err(f"serving {factory} on the task queue {task_queue!r} at {temporal}")
         await leave.wait()
-        complain("finishing the calls under way; interrupt again to leave at once")
+        print_err("finishing the calls under way; interrupt again to leave at once")

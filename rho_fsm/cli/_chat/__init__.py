@@ -53,7 +53,8 @@ def command(
     opening = open_agent(options, store, journal)
     at_terminal = all(file and file.isatty() for file in (sys.stdin, sys.stdout))
     if at_terminal and not as_json and os.getenv("TERM") not in ("dumb", "unknown"):
-        from rho_fsm.cli._chat._conversation import converse  # Only this needs prompt_toolkit.
+        # Imported late, because only this branch needs prompt_toolkit.
+        from rho_fsm.cli._chat._conversation import converse
 
         run_blocking(converse(opening, options, attached))
     else:
@@ -73,6 +74,7 @@ async def _line_by_line(
             explain(result, session, host.keeps_session)
             if host.output_error:
                 raise host.output_error
-            if status := exit_status(result):  # The next prompt would cancel a call that waits.
+            # Stop here, since the next prompt would cancel a pending call.
+            if status := exit_status(result):
                 return status
     return Exit.OK

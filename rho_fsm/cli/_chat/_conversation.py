@@ -1,4 +1,4 @@
-"""What a typed line or a key means, which depends on what the agent is doing."""
+"""Handles typed lines and keys, whose meaning depends on what the agent is doing."""
 
 import asyncio
 import contextlib
@@ -42,14 +42,18 @@ async def converse(
     files: Sequence[FileSource],
 ) -> None:
     async with opening as agent:
-        await Conversation(agent, options, files).hold()
+        await Conversation(agent, options, files).run_until_exit()
 
 
 class Conversation:
-    """With no `_job`, a line starts a run. With one, it steers the run, or is `_held` until it can.
+    """An interactive chat. Its state decides what a typed line means.
 
-    Either way, a `_question` comes first: while a call waits, a line is the answer to it, and
-    while `_editing`, the call's new arguments. The draft that a question interrupted returns after.
+    - Idle (`_job` is None): a line starts a run.
+    - Busy: a line steers the run, or waits in `_held` until the agent can take it.
+    - Asking (`_question` is set, whether idle or busy): a line answers the pending call.
+    - Editing (`_editing`, while asking): a line is the call's new arguments.
+
+    A draft that a question interrupted is restored after the answer.
     """
 
     def __init__(
@@ -60,7 +64,7 @@ class Conversation:
         self._steerable = self._stopping = self._editing = self._leaving = False
         self._held: list[str] = []
         self._question: PendingCall | None = None
-        self._asks = True  # False once the user has put a paused session's questions aside.
+        self._asks_questions = True  # False after the user dismisses a paused session's questions.
         self._interrupted_draft = ""
         controls = Controls(
             lambda: self._display.status(), self._prompt, self._enter, self._interrupt, self._leave
@@ -69,10 +73,10 @@ class Conversation:
         self._screen = Screen(controls, prompts)
         self._display: Display = Display(agent, self._screen)
 
-    async def hold(self) -> None:
+    async def run_until_exit(self) -> None:
         agent, loop = self._agent, asyncio.get_running_loop()
         agent.instrument(self._display)
-        agent.subscribe(self._see)
+        agent.subscribe(self._on_event)
         if sys.platform != "win32":
             for number in (signal.SIGTERM, signal.SIGHUP):
                 loop.add_signal_handler(number, self._leave)
@@ -83,13 +87,13 @@ class Conversation:
             self._screen.note(Note("The last run was cut short: /resume goes on with it."))
         loop.call_soon(self._ask)
         try:
-            with contextlib.suppress(EOFError):  # The terminal has gone.
+            with contextlib.suppress(EOFError):  # The terminal has closed.
                 await self._screen.run()
         finally:
             self._leaving = True
             if self._job:
                 if self._question and keeps_session(agent):
-                    agent.pause()  # So that the next chat can answer it.
+                    agent.pause()  # Keep the call pending, so that the next chat can answer it.
                 else:
                     self._stop()
                 await self._job
@@ -120,7 +124,7 @@ class Conversation:
         elif self._job:
             self._stop()
         elif self._question:
-            self._asks = False
+            self._asks_questions = False
             self._screen.note(Note("A new message cancels the waiting calls. /resume asks again."))
             self._ask()
         elif self._screen.draft:
@@ -134,7 +138,7 @@ class Conversation:
     def _stop(self) -> None:
         self._stopping = True
         if self._job and not self._steerable and self._agent.phase == "idle":
-            self._job.cancel()  # Its run has not begun, as while `check_input` looks at it.
+            self._job.cancel()  # The run has not begun, perhaps because `check_input` is running.
         self._agent.stop()
 
     def _command(self, name: str, rest: str) -> None:
@@ -154,7 +158,7 @@ class Conversation:
             case "compact":
                 self._start(lambda: agent.compact(rest or None))
             case "resume" if agent.pending:
-                self._asks = True
+                self._asks_questions = True
                 self._ask()
             case "resume":
                 self._start(lambda: agent.resume(wait_for_approval=True))
@@ -189,11 +193,11 @@ class Conversation:
                     if isinstance(result, Result):
                         self._files = [] if prompt else self._files
                         self._display.finish(result)
-                        self._give_back(result.unsent)
+                        self._restore_input(result.unsent)
             except asyncio.CancelledError:
-                self._give_back([prompt])
+                self._restore_input([prompt])
 
-        self._asks, self._stopping = True, False
+        self._asks_questions, self._stopping = True, False
         self._job = asyncio.create_task(job())
         self._job.add_done_callback(self._ended)
 
@@ -204,9 +208,10 @@ class Conversation:
         if not job.cancelled() and (error := job.exception()):
             self._screen.note(Note(f"error: {error!r}", "red"))
         self._ask()
-        if self._question:  # A new run would cancel the call that waits.
+        # Do not send the held lines, since a new run would cancel the pending call.
+        if self._question:
             held, self._held = self._held, []
-            self._give_back(held)
+            self._restore_input(held)
         self._send_held()
         self._screen.refresh()
 
@@ -216,7 +221,7 @@ class Conversation:
             with self._reporting(text):
                 self._send(text)
 
-    def _see(self, _: str, event: events.Event) -> None:
+    def _on_event(self, _: str, event: events.Event) -> None:
         loop = asyncio.get_running_loop()
         if isinstance(event, events.AgentStart):
             self._steerable = True
@@ -224,8 +229,8 @@ class Conversation:
         elif self._question or isinstance(event, events.ToolApprovalRequest):
             loop.call_soon(self._ask)
 
-    def _give_back(self, texts: Sequence[str]) -> None:
-        """Put what the agent did not take back into the input line."""
+    def _restore_input(self, texts: Sequence[str]) -> None:
+        """Put texts that the agent did not accept back into the input line."""
         if not any(texts):
             return
         if self._question:
@@ -235,7 +240,7 @@ class Conversation:
 
     @contextlib.contextmanager
     def _reporting(self, text: str) -> Iterator[None]:
-        """A mistake is shown, and its `text` comes back to be corrected."""
+        """Show an error from the block, and put `text` back in the input line to be corrected."""
         try:
             yield
         except (RhoError, OSError) as error:
@@ -243,12 +248,12 @@ class Conversation:
             if self._editing:
                 self._screen.draft = text
             elif not text.startswith("/"):
-                self._give_back([text])
+                self._restore_input([text])
 
-    # Calls that wait
+    # Pending calls
 
     def _ask(self) -> None:
-        """Put the first question that can be answered now, or take away one that no longer can."""
+        """Show the first question that can be answered now, or remove one that no longer can."""
         call = self._next_question()
         if self._leaving or (call and call.id) == (self._question and self._question.id):
             return
@@ -265,8 +270,12 @@ class Conversation:
 
     def _next_question(self) -> PendingCall | None:
         if self._agent.phase == "idle":
-            return next(iter(self._agent.pending), None) if self._asks and not self._job else None
-        # A result is asked for once the run has paused for it.
+            return (
+                next(iter(self._agent.pending), None)
+                if self._asks_questions and not self._job
+                else None
+            )
+        # During a run, ask only for approvals. A result is asked for once the run has paused.
         return next((call for call in self._agent.pending if call.needs == "approval"), None)
 
     def _answer(self, call: PendingCall, text: str) -> None:
@@ -304,8 +313,8 @@ def _arguments_in(text: str) -> dict[str, Any]:
 
 
 def _user() -> str | None:
-    """Who is recorded as having decided."""
+    """Return the login name to record with an approval or a denial."""
     try:
         return getpass.getuser()
-    except (KeyError, OSError, ImportError):  # As in a container whose user has no name.
+    except (KeyError, OSError, ImportError):  # The user may have no name, as in some containers.
         return None

@@ -10,12 +10,12 @@ from rho_fsm._traces.summary import attachments, counted
 from rho_fsm.cli._chat._screen import DIM, Screen
 from rho_fsm.cli._output import (
     Note,
-    ending_of,
-    glimpse,
     inner_event,
     note_of,
-    spending,
+    one_line,
+    run_summary,
     typed_result,
+    usage_text,
 )
 from rho_fsm.core import State, Step, branch, inputs
 from rho_fsm.entries import MessageEntry, NoticeEntry
@@ -24,7 +24,7 @@ from rho_fsm.runtime import Agent, Instrument, Result, SessionView
 
 _RECAP_MESSAGES = 6
 _TAIL = 60  # Characters of thinking or progress in the status line.
-_MACHINES = 20  # Of one rule.
+_MACHINES = 20  # The most machines shown for one rule.
 
 
 def messages_of(agent: Agent[Any]) -> list[Message]:
@@ -32,13 +32,17 @@ def messages_of(agent: Agent[Any]) -> list[Message]:
 
 
 class Display(Instrument):
-    """During a run it has that run's turns and usage, and `finish` adds the usage to the total."""
+    """Shows the agent's events on the screen.
+
+    During a run, it tracks that run's turns and usage. `finish` ends the run and adds its usage to
+    the chat's total.
+    """
 
     def __init__(self, agent: Agent[Any], screen: Screen) -> None:
         self._agent, self._screen = agent, screen
         self._total = self._running = NO_USAGE
         self._turns = self._queued = 0
-        self._activity = ""  # The end of the thinking, or of a tool's progress.
+        self._activity = ""  # The latest characters of the thinking, or of a tool's progress.
         self._showed_text = False
 
     def status(self) -> str:
@@ -47,7 +51,7 @@ class Display(Instrument):
             self._agent.phase,
             f"{counted(self._queued, 'message')} queued" if self._queued else "",
             self._agent.model,
-            spending(usage) if usage.total else "",
+            usage_text(usage) if usage.total else "",
             " ".join(self._activity.split()),
         ]
         return " | ".join(filter(None, parts))
@@ -69,7 +73,7 @@ class Display(Instrument):
         if step.state.phase != "idle":
             self._running = step.state.run.usage
         for event in step.events:
-            self._see(event)
+            self._on_event(event)
         self._screen.refresh()
 
     def finish(self, result: Result[Any]) -> None:
@@ -81,7 +85,7 @@ class Display(Instrument):
             screen.note(Note(f"error: {result.error}", "red"))
         if result.truncated:
             screen.note(Note("the reply is cut off: it reached the model's limit on output"))
-        screen.note(Note(ending_of(result, self._turns), DIM))
+        screen.note(Note(run_summary(result, self._turns), DIM))
 
     def rules(self) -> Iterator[Note]:
         if not self._agent.setup.rules:
@@ -98,7 +102,7 @@ class Display(Instrument):
             if len(machines) > _MACHINES:
                 yield Note(f"  and {len(machines) - _MACHINES:,} more", DIM)
 
-    def _see(self, event: events.Event) -> None:
+    def _on_event(self, event: events.Event) -> None:
         match event:
             case events.MessageUpdate("text", delta):
                 self._activity, self._showed_text = "", True
@@ -114,7 +118,7 @@ class Display(Instrument):
             case events.MessageEnd(MessageEntry(message=UserMessage() as message)):
                 self._show_prompt(message)
             case events.MessageEnd(NoticeEntry() as notice):
-                self._screen.note(Note(f"notice: {glimpse(notice.text)}"))
+                self._screen.note(Note(f"notice: {one_line(notice.text)}"))
             case events.MessageEnd() | events.TurnEnd():
                 self._end_reply()
             case _ if note := note_of(event, self._showed_text):

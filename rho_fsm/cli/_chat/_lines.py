@@ -1,4 +1,4 @@
-"""Prompts from standard input, one on each line."""
+"""Reads prompts from standard input, one per line."""
 
 import io
 import sys
@@ -9,10 +9,10 @@ from rho_fsm._threads import in_thread
 
 
 async def next_prompt() -> str | None:
-    """The next line that is not blank, or None at the end of the input."""
+    """Return the next line that is not blank, or None at the end of the input."""
     if sys.stdin is None:
         return None
-    # The raw stream has no lock for a thread to hold when Ctrl-C leaves it behind.
+    # Read the raw stream. A thread abandoned at Ctrl-C would keep the buffered stream's lock.
     buffer = sys.stdin.buffer
     source = buffer.raw if isinstance(buffer, io.BufferedReader) else buffer
     while line := await in_thread(source.readline):

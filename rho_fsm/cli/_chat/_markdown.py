@@ -1,4 +1,4 @@
-"""A reply as Markdown for a terminal, while it is still arriving."""
+"""Renders a reply as Markdown for a terminal while the reply is still streaming."""
 
 import io
 import re
@@ -11,23 +11,24 @@ from rho_fsm.cli._terminal import safe
 
 _AFTER_BLANK_LINE = re.compile(r"\n[ \r]*\n *\S")
 _TAIL_CHARS = 8
-_PREVIEW_CHARS = (
-    2000  # Rendering more for each frame is slow. A longer block is previewed as plain text.
-)
+# A longer block is previewed as plain text, since rendering it for every frame is slow.
+_PREVIEW_CHARS = 2000
 
 
 class Blocks:
-    """Holds the text that has not been printed. A printed line cannot be taken back, so a block
-    is given out only once the next one has begun.
+    """Buffers the part of a reply that has not been printed yet.
+
+    A printed line cannot be changed, so a Markdown block is released only once the next one has
+    begun. `take` releases the rest and empties the buffer.
     """
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._length = self._parsed_length = 0
-        self._tail = ""  # Enough of the end to see a block begin.
+        self._tail = ""  # The last few characters, which are enough to detect a new block.
 
     def add(self, delta: str) -> str:
-        """Returns the blocks that are now complete."""
+        """Add a delta, and return the blocks that are now complete."""
         self._tail = self._tail[-_TAIL_CHARS:] + delta
         self._pieces.append(delta)
         self._length += len(delta)
@@ -41,14 +42,14 @@ class Blocks:
         # Without a blank line before it, the last block may yet turn out to be part of another.
         cut = max((at for at in starts[1:] if not lines[at - 1].strip()), default=0)
         if cut and lines[cut].strip().isdigit() and cut == len(lines) - 1:
-            cut = 0  # It may become the next item of a numbered list.
+            cut = 0  # The digits may become the next item of a numbered list.
         self._pieces = ["\n".join(lines[cut:])]
         self._length = self._parsed_length = len(self._pieces[0])
         self._tail = "" if cut else self._tail
         return "\n".join(lines[:cut])
 
     def take(self) -> str:
-        """All that is left."""
+        """Return all the buffered text, and empty the buffer."""
         text = "".join(self._pieces)
         self._pieces, self._length, self._parsed_length = [], 0, 0
         return text
@@ -60,12 +61,12 @@ class Blocks:
 
 
 def rendered(text: str, width: int) -> str:
-    """`text` with no escape sequences but our own, for styles."""
+    """Render Markdown. The only escape sequences in the result are those that set styles."""
     file = io.StringIO()
     console = Console(
         file=file, width=width, force_terminal=True, color_system="standard", legacy_windows=False
     )
-    # Markdown can write a control character as an entity, so what comes out is made safe too.
+    # An entity in Markdown can produce a control character, so escape the output as well.
     segments = [Segment(safe(each.text), each.style) for each in console.render(_parsed(text))]
     console.print(Segments(segments), end="")
     return file.getvalue().strip("\n")
@@ -73,7 +74,7 @@ def rendered(text: str, width: int) -> str:
 
 def _parsed(text: str) -> Markdown:
     markdown = Markdown(safe(text), code_theme="ansi_dark", hyperlinks=False)
-    for token in markdown.parsed:  # rich leaves HTML out, which would lose `list<int>`.
+    for token in markdown.parsed:  # rich drops HTML, which would lose text such as `list<int>`.
         token.type = "code_block" if token.type == "html_block" else token.type
         for child in token.children or ():
             child.type = "text" if child.type == "html_inline" else child.type

@@ -1,4 +1,4 @@
-"""The terminal: finished lines scroll away, above a live part that ends with the input line."""
+"""The chat's terminal. Finished lines scroll up, above a live area that holds the input line."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -29,7 +29,7 @@ _FRAME_SECONDS = 0.05
 
 
 class Controls(NamedTuple):
-    """What the screen asks of the conversation, and tells it."""
+    """The callbacks through which the screen queries the conversation and passes on keys."""
 
     status: Callable[[], str]
     prompt: Callable[[], str]
@@ -39,8 +39,9 @@ class Controls(NamedTuple):
 
 
 class Screen:
-    """It shows the live part from `run` until `close`, and prints at any time. The live part has
-    the unfinished block of the reply, a status line and the input line.
+    """Prints finished lines at any time, and shows the live area from `run` until `close`.
+
+    The live area holds the reply's unfinished block, a status line and the input line.
     """
 
     def __init__(self, controls: Controls, history: Iterable[str]) -> None:
@@ -55,10 +56,11 @@ class Screen:
         )
         self._app: Application[None] = self._session.app
         self._app.min_redraw_interval = _FRAME_SECONDS
-        self._app.renderer.cpr_not_supported_callback = None  # We do without the cursor's place.
+        # The chat does not need the cursor's position, so do not warn if it is unavailable.
+        self._app.renderer.cpr_not_supported_callback = None
 
     async def run(self, draft: str = "") -> None:
-        with patch_stdout():  # What a tool prints goes above the live part.
+        with patch_stdout():  # What a tool prints goes above the live area.
             await self._session.prompt_async(default=draft, set_exception_handler=False)
 
     def close(self) -> None:
@@ -67,7 +69,7 @@ class Screen:
 
     @property
     def draft(self) -> str:
-        """What is in the input line."""
+        """The text in the input line."""
         return self._buffer.text
 
     @draft.setter
@@ -76,7 +78,7 @@ class Screen:
 
     def remember(self, message: str) -> None:
         self._session.history.append_string(message)
-        self._buffer.reset(self._buffer.document)  # It reads the history again.
+        self._buffer.reset(self._buffer.document)  # A reset makes the buffer reload the history.
 
     def stream(self, delta: str) -> None:
         self.markdown(self._reply.add(delta))
@@ -104,7 +106,7 @@ class Screen:
         return max(self._app.output.get_size().columns - 1, 20)
 
     def _print(self, text: AnyFormattedText) -> None:
-        """At once and in raw mode, so that lines keep their order and no key is lost meanwhile."""
+        """Print at once and stay in raw mode, so that lines keep their order and no key is lost."""
         app = self._app
         if app.is_running:
             app.renderer.erase()
