@@ -1,4 +1,4 @@
-"""For the tests of programs that use rho-fsm. The strategies need the `testing` extra."""
+"""Tools for testing programs that use rho-fsm. The strategies need the `testing` extra."""
 
 import importlib
 import importlib.util

@@ -1,7 +1,7 @@
-"""Arguments from a tool's JSON schema, out of so few values that calls collide.
+"""Generates arguments from a tool's JSON schema, using few values so that calls often share them.
 
-The values depend on an argument's type and not on its name, so two tools that name one thing
-differently still meet on the same value.
+The values depend on an argument's type and not on its name. Two tools that have different names for
+the same thing therefore still get the same value.
 """
 
 import math
@@ -19,7 +19,7 @@ Supplied: TypeAlias = Mapping[str, Sequence[Any]]  # The user's values, by argum
 
 _LEFT_OUT = object()
 _FEW = range(3)
-_NUMBERS = (1, 1000, 2)  # One is large, to pass a limit above which a call needs approval.
+_NUMBERS = (1, 1000, 2)  # One is large, to exceed any limit above which a call needs approval.
 _FORMATS = {
     "date": "2030-01-0{}",
     "date-time": "2030-01-0{}T12:00:00Z",
@@ -41,10 +41,10 @@ _UNSTATED_FORMATS = ("date-time", "time", "decimal", "email", "uri")
 def arguments_for(
     spec: ToolSpec, choices: Sequence[int], supplied: Supplied, tool: Tool | None
 ) -> dict[str, Any]:
-    """Each argument takes the value that the next of `choices` selects. They repeat as needed.
+    """Make one call's arguments. `choices`, repeated as needed, selects each argument's value.
 
-    A schema says only "string" for a `datetime` and the like. So if `tool` is given and complains
-    of an argument, other forms of text are tried for it.
+    A schema says only "string" for a `datetime` and similar types. So if `tool` is given and
+    rejects an argument, other text formats are tried for that argument.
     """
     schema = spec.parameters
 
@@ -67,7 +67,7 @@ def arguments_for(
 
 
 def names_in(schema: Any) -> Iterator[str]:
-    """The names of the arguments, and of the fields inside them."""
+    """Yield the names of the arguments, and of the fields inside them."""
     if isinstance(schema, dict):
         yield from schema["properties"] if isinstance(schema.get("properties"), dict) else ()
     if isinstance(schema, dict | list):
@@ -84,14 +84,17 @@ def _chosen(fields: dict[str, list[Any]], choices: Sequence[int]) -> dict[str, A
 
 
 class _Values:
-    """`inside` holds the references being followed. One that recurs has no values."""
+    """Lists candidate values for the parts of one schema.
+
+    The `inside` parameters hold the references being followed. A recursive reference has no values.
+    """
 
     def __init__(self, root: dict[str, Any], supplied: Supplied, text_format: str) -> None:
         self._root, self._supplied = root, supplied
         self._any_text = {"format": text_format} if text_format else {}
 
     def fields(self, schema: dict[str, Any], inside: tuple[str, ...]) -> dict[str, Any] | None:
-        """The values of each field of an object, or None if a required field has none."""
+        """Return the values for each field of an object, or None if a required field has none."""
         required, fields = schema.get("required") or (), {}
         for name, form in (
             dict.fromkeys(required, True) | (schema.get("properties") or {})
@@ -100,7 +103,8 @@ class _Values:
                 values = list(self._supplied[name])
             elif name in required:
                 values = self.of(form, inside)
-            else:  # The default is also spelled out, which must count as the same call.
+            # Also pass the default explicitly, which must count as the same call as leaving it out.
+            else:
                 default = [form["default"]] if isinstance(form, dict) and "default" in form else []
                 others = [value for value in self.of(form, inside) if value not in default]
                 values = [_LEFT_OUT, *others, *default]
@@ -110,7 +114,7 @@ class _Values:
         return fields
 
     def of(self, schema: Any, inside: tuple[str, ...]) -> list[Any]:
-        """A few values that fit, the plainest first."""
+        """Return a few values that fit `schema`, the simplest first."""
         if not isinstance(schema, dict):
             return _texts(self._any_text) if schema else []
         if (reference := schema.get("$ref")) is not None:
@@ -170,7 +174,7 @@ class _Values:
         ]
 
     def _merged(self, schema: dict[str, Any], key: str, parts: list[Any]) -> dict[str, Any]:
-        """`schema` with the keywords of `parts` in place of its `key`."""
+        """Return `schema` with its `key` replaced by the keywords of `parts`."""
         merged = {name: value for name, value in schema.items() if name != key}
         for part in parts:
             if isinstance(part, dict) and "$ref" in part:

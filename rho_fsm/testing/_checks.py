@@ -1,4 +1,4 @@
-"""Holding a list of events, or a live agent, against the invariants."""
+"""Checks a list of events, or a live agent, against the invariants."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -33,11 +33,11 @@ def assert_valid(events: Iterable[Event | dict[str, Any]], *, partial: bool = Fa
 
 @contextlib.contextmanager
 def monitored(agent: Agent[Any]) -> Iterator[list[Event]]:
-    """Hold an idle agent against all the invariants for the block, and collect its events.
+    """Check an idle agent against all the invariants during the block, and collect its events.
 
     The first violation is raised at the block's end, when the agent must be idle again.
     """
-    watch = _Watch(Monitor.of(agent.setup, agent.entries, LATEST_REVISION))
+    watch = _MonitorInstrument(Monitor.of(agent.setup, agent.entries, LATEST_REVISION))
     remove = agent.instrument(watch)
     try:
         yield watch.events
@@ -48,7 +48,7 @@ def monitored(agent: Agent[Any]) -> Iterator[list[Event]]:
     watch.monitor.finish()
 
 
-class _Watch(Instrument):
+class _MonitorInstrument(Instrument):
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self.events: list[Event] = []
@@ -69,7 +69,7 @@ class _Watch(Instrument):
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:
-        """The driver would log what an instrument raises, and go on."""
+        """Keep an error for later, because the driver only logs what an instrument raises."""
         try:
             yield
         except Exception as error:

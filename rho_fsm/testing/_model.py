@@ -1,4 +1,4 @@
-"""The model of an ordeal: it follows a script or makes up calls, and suffers the faults."""
+"""The model of an ordeal. It follows a script or makes up calls, and injects the faults."""
 
 import asyncio
 import difflib
@@ -25,12 +25,16 @@ _RESULT_TOOL = "final_result"
 
 
 class UnreliableModel:
-    """It outlives the agent's processes. A line is used up only by an attempt that succeeds."""
+    """A provider that fails as planned. One instance serves all the processes of an ordeal.
+
+    Each request uses up one planned fault, but only a successful one uses up a line of the script.
+    After the script, every request gets `last_line`.
+    """
 
     def __init__(self, script: Sequence[Line], faults: Sequence[tuple[Fault, int] | None]) -> None:
         self.requests: list[Request] = []
         self.lines = deque(script)
-        self.last_line: Line = "Done."  # For every request after the script.
+        self.last_line: Line = "Done."
         self._faults = deque(faults)
 
     async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
@@ -40,8 +44,9 @@ class UnreliableModel:
         line = self.lines[0] if scripted else self.last_line
         async for item in ScriptedProvider([line]).stream(request):
             if fault and (after == 0 or isinstance(item, Reply)):
-                await _strike(fault)
-            # Sub-agents that share this model may both have been given the last line.
+                await _inject(fault)
+            # Sub-agents that share this model may both have used the final line, so check that one
+            # is left.
             if isinstance(item, Reply) and scripted and self.lines:
                 self.lines.popleft()
             after -= 1
@@ -49,7 +54,7 @@ class UnreliableModel:
             await asyncio.sleep(0.01)
 
 
-async def _strike(fault: Fault) -> None:
+async def _inject(fault: Fault) -> None:
     if fault == "stall":
         await asyncio.Event().wait()
     if fault == "rate_limit":
@@ -57,16 +62,16 @@ async def _strike(fault: Fault) -> None:
     raise ProviderError(f"injected: {fault}", "transient" if fault in ("cut", "stall") else fault)
 
 
-class Improviser:
-    """Turns planned calls into calls to the tools that `agent` has when it asks."""
+class CallGenerator:
+    """Turns planned calls into calls to the tools that `agent` has at the time of each request."""
 
-    agent: Agent[Any]  # That of the present process.
+    agent: Agent[Any]  # The agent of the current process.
 
     def __init__(self, values: Supplied) -> None:
         self.values = {name: plain(list(each)) for name, each in values.items()}
 
     def line(self, batch: Sequence[PlannedCall]) -> Line:
-        """An empty batch is an answer in words."""
+        """Return a script line that makes these calls, or answers in text if there are none."""
 
         def answer(request: Request) -> list[ToolCall] | str:
             specs = self._choices(request)
@@ -80,7 +85,7 @@ class Improviser:
         return self._call(wanted, [0]) if wanted else "Done."
 
     def check(self) -> None:
-        """Refuse what would let a test pass only because a tool is never really called."""
+        """Raise if a test could pass only because a tool never gets valid arguments."""
         tools = self._tools()
         names = {name for tool in tools for name in names_in(tool.spec.parameters)}
         for name in sorted(self.values.keys() - names):
@@ -98,7 +103,7 @@ class Improviser:
                 )
 
     def _choices(self, request: Request) -> list[ToolSpec]:
-        if request.session_id != self.agent.session_id:  # A sub-agent's.
+        if request.session_id != self.agent.session_id:  # The request is a sub-agent's.
             return list(request.tools)
         # A model may call a tool that is hidden from it. Tools that rules name come up more often.
         own = [tool.spec for tool in self.agent.tools]

@@ -1,4 +1,4 @@
-"""Putting a user's own agent through a wayward model, faults, crashes and ill-timed commands."""
+"""Tests a user's agent against an erratic model, faults, crashes and badly timed commands."""
 
 import asyncio
 import contextlib
@@ -19,21 +19,23 @@ from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
 from rho_fsm.sessions import SessionStore
 from rho_fsm.testing._arguments import Supplied
 from rho_fsm.testing._checks import monitored
-from rho_fsm.testing._model import Fault, Improviser, PlannedCall, UnreliableModel
-from rho_fsm.testing._process import Crash, Crashed, Process, Schedule
+from rho_fsm.testing._model import CallGenerator, Fault, PlannedCall, UnreliableModel
+from rho_fsm.testing._process import Crash, Crashed, CrashSchedule, Process
 from rho_fsm.testing._scripted import Line
 from rho_fsm.testing._story import Story
 from rho_fsm.testing._user import Action, PlannedAnswer, User
 from rho_fsm.verify import check_context, expect
 
 _A_WEEK = 7 * 24 * 3600
-_MOST_RUNS = 40  # More than a drawn ordeal needs, unless the agent's caps let no run get anywhere.
+# No generated ordeal needs more, unless the agent's caps keep every run from making progress.
+_MOST_RUNS = 40
 
 
 @frozen
 class Outcome:
-    result: Result[Any] | None  # Of the last run. None if it was cancelled or could not begin.
-    events: list[Event] = field(repr=False)  # Of all runs. A crash leaves its run without an end.
+    result: Result[Any] | None  # The last run's result, or None if it was cancelled or never began.
+    # The events of all runs. A run that crashed has no `agent_end`.
+    events: list[Event] = field(repr=False)
     story: str = field(default="", repr=False)
 
 
@@ -43,14 +45,16 @@ class Ordeal:
 
     # For each model request in turn: None, or a fault and how many deltas come before it.
     faults: Sequence[tuple[Fault, int] | None] = ()
-    # What the user does at the event of that index: from a subscriber, or that many seconds later.
+    # What the user does at the event with that index. With a delay of None it is done in the
+    # subscriber, and otherwise that many seconds later.
     actions: Sequence[tuple[int, Action, float | None]] = ()
-    approve: bool = True  # The answer to every call under a script, and otherwise after `answers`.
-    # These three are used only if there is no script. A reply is a batch of calls, or else words.
+    # The answer to every call under a script. Without one, it applies once `answers` is used up.
+    approve: bool = True
+    # These three apply only without a script. A reply is a batch of calls, or text if empty.
     replies: Sequence[Sequence[PlannedCall]] = field(default=(), kw_only=True)
     values: Supplied = field(factory=dict, kw_only=True, hash=False)
     answers: Sequence[PlannedAnswer] = field(default=(), kw_only=True)
-    # Unless it is None, the factory is given a session too.
+    # If this is not None, the factory is also given a session.
     crashes: Sequence[Crash] | None = field(default=None, kw_only=True)
     # Whether a run that was cut short is resumed. If not, it is followed by a new prompt.
     resumes: bool = field(default=True, kw_only=True)
@@ -68,17 +72,17 @@ class Ordeal:
         `make_agent(provider, session)` for each process. Raises `Violation` if an invariant
         breaks, a run hangs, or a task is left behind.
         """
-        trial = _Trial(self, make_agent, script, prompt)
+        ordeal_run = _OrdealRun(self, make_agent, script, prompt)
         in_test = hypothesis.currently_in_test_context()
         try:
-            return trial.play()
+            return ordeal_run.play()
         except Exception as error:
             if not in_test and not isinstance(error, ConfigError):
-                error.add_note(str(trial.story))
+                error.add_note(str(ordeal_run.story))
             raise
         finally:
-            if in_test:  # Hypothesis shows it if the test fails, at whichever assertion.
-                hypothesis.note(str(trial.story))
+            if in_test:  # Hypothesis shows the note if the test fails, even at a later assertion.
+                hypothesis.note(str(ordeal_run.story))
 
     def __repr__(self) -> str:
         plain = attrs.asdict(Ordeal(), recurse=False)
@@ -94,11 +98,12 @@ class Ordeal:
         printer.text(repr(self))
 
 
-class _Trial(Instrument):
-    """One playing of an ordeal: a process after another, and in each a run after another.
+class _OrdealRun(Instrument):
+    """One execution of an ordeal: a series of processes, each with a series of runs.
 
-    A process ends by crashing, by being closed after a pause, or when nothing is left to do.
-    `_cut_short` says that the last run did not come to its end, and may be resumed.
+    A process ends when it crashes, when it is closed after a pause, or when nothing is left to do,
+    which sets `_finished`. `_cut_short` is true if the last run did not complete and may be
+    resumed.
     """
 
     def __init__(
@@ -110,14 +115,12 @@ class _Trial(Instrument):
     ) -> None:
         self.story = Story()
         self._ordeal, self._make_agent, self._prompt = ordeal, make_agent, prompt
-        self._improviser = Improviser(ordeal.values) if script is None else None
+        self._generator = CallGenerator(ordeal.values) if script is None else None
         self._model = UnreliableModel(script or (), ordeal.faults)
-        if self._improviser:
-            self._model.lines += map(self._improviser.line, ordeal.replies)
-            self._model.last_line = self._improviser.last_line
-        answers, values = (
-            (ordeal.answers, self._improviser.values) if self._improviser else ((), {})
-        )
+        if self._generator:
+            self._model.lines += map(self._generator.line, ordeal.replies)
+            self._model.last_line = self._generator.last_line
+        answers, values = (ordeal.answers, self._generator.values) if self._generator else ((), {})
         self._user = User(ordeal.actions, answers, ordeal.approve, values, self.story)
         self._events: list[Event] = []
         self._result: Result[Any] | None = None
@@ -125,21 +128,21 @@ class _Trial(Instrument):
         self._ran: set[str] = set()  # The calls that must not run again, in any process.
         self._ran_again: list[str] = []
         self._runs = 0
-        self._cut_short = self._over = False
+        self._cut_short = self._finished = False
 
     def play(self) -> Outcome:
-        schedule = Schedule(self._ordeal.crashes or ())
+        schedule = CrashSchedule(self._ordeal.crashes or ())
         process = Process((), schedule, self.story)
         while True:
             with contextlib.suppress(Crashed), contextlib.ExitStack() as monitoring:
-                process.run(self._live(process, monitoring))
+                process.run(self._process_main(process, monitoring))
             self._cut_short |= process.crashed
             expect(not self._ran_again, "at-most-once", f"{self._ran_again} not to run again")
-            if self._over and not process.crashed:
+            if self._finished and not process.crashed:
                 break
             self.story.tell("A new process opens the session.")
             process = Process(process.store.load(), schedule, self.story)
-        for request in self._model.requests:  # As `transform_context` left them.
+        for request in self._model.requests:  # Check the requests as `transform_context` left them.
             check_context(request.messages)
         return Outcome(self._result, self._events, str(self.story))
 
@@ -151,7 +154,7 @@ class _Trial(Instrument):
     def around(
         self, session: SessionView, effect: effects.Effect
     ) -> contextlib.AbstractContextManager[object]:
-        """Each process has a monitor of its own, so this invariant is also held across them."""
+        """Check at-most-once across processes, since each monitor sees only its own process."""
         if isinstance(effect, effects.RunTool) and not effect.given:
             tool = self._toolset.find(effect.call.name)
             if effect.call.id in self._ran and tool and not tool.idempotent:
@@ -159,26 +162,26 @@ class _Trial(Instrument):
             self._ran.add(effect.call.id)
         return contextlib.nullcontext()
 
-    async def _live(self, process: Process, monitoring: contextlib.ExitStack) -> None:
+    async def _process_main(self, process: Process, monitoring: contextlib.ExitStack) -> None:
         agent = self._new_agent(process)
         monitoring.enter_context(monitored(agent))
         agent.instrument(process)
         agent.instrument(self)
 
-        def hear(session_id: str, event: Event) -> None:
+        def on_event(session_id: str, event: Event) -> None:
             self._events.append(event)
-            self.story.hear(event)
-            self._user.hear(event, agent, self._run)
+            self.story.on_event(event)
+            self._user.on_event(event, agent, self._run)
 
-        agent.subscribe(hear)
-        self._over = False
-        while not self._over:
+        agent.subscribe(on_event)
+        self._finished = False
+        while not self._finished:
             if self._runs < _MOST_RUNS and (run := self._next_run(agent)):
-                await self._see_through(run, agent)
+                await self._await_run(run, agent)
                 if agent.pending and self._ordeal.crashes is not None:
                     break
             else:
-                self._over = True
+                self._finished = True
         await agent.aclose()
         await asyncio.sleep(1)
         left = asyncio.all_tasks() - {asyncio.current_task()}
@@ -199,15 +202,15 @@ class _Trial(Instrument):
             raise ConfigError(f"make_agent must return an Agent, not {type(agent).__name__}")
         if with_session and agent.session_id != process.store.session_id:
             raise ConfigError("make_agent must pass its session on: Agent(..., session=session)")
-        if self._improviser:
-            self._improviser.agent = agent
-            self._improviser.check()
+        if self._generator:
+            self._generator.agent = agent
+            self._generator.check()
         return agent
 
     def _next_run(self, agent: Agent[Any]) -> Coroutine[Any, Any, Result[Any]] | None:
         if not self._runs:
             return agent.run(self._prompt)
-        if not self._improviser and self._ordeal.crashes is None:  # A script is for one run.
+        if not self._generator and self._ordeal.crashes is None:  # A script is for one run.
             waits_for_outside = any(call.needs == "result" for call in agent.pending)
             if not waits_for_outside:
                 return None
@@ -217,17 +220,17 @@ class _Trial(Instrument):
         if self._cut_short and self._ordeal.resumes and _can_resume(agent):
             self.story.tell("The run is resumed.")
             return agent.resume()
-        more_to_say = self._model.lines and (self._improviser or self._cut_short)
-        unheard = self._cut_short and not (self._ordeal.resumes and agent.entries)
-        return agent.run(self._prompt) if more_to_say or unheard else None
+        more_to_say = self._model.lines and (self._generator or self._cut_short)
+        needs_prompt = self._cut_short and not (self._ordeal.resumes and agent.entries)
+        return agent.run(self._prompt) if more_to_say or needs_prompt else None
 
-    async def _see_through(self, run: Coroutine[Any, Any, Result[Any]], agent: Agent[Any]) -> None:
+    async def _await_run(self, run: Coroutine[Any, Any, Result[Any]], agent: Agent[Any]) -> None:
         self._runs += 1
         self._result = None
         task = self._run = asyncio.create_task(run)
         await asyncio.wait([task], timeout=_A_WEEK)
         expect(task.done(), "always-ends", "the run to end within a week of virtual time")
-        self._user.rest()
+        self._user.cancel_timers()
         agent.stop()  # A message from the user may have begun a run after the cancelled one.
         with contextlib.suppress(SessionError):
             await agent.wait()
@@ -239,9 +242,9 @@ class _Trial(Instrument):
             if self._ordeal.crashes is None:
                 raise
         reason = self._result.reason if self._result else "stopped"
-        # A run that fails with no help from the ordeal would fail again each time it was resumed.
-        hopeless = reason == "error" and not self._model.lines and self._cut_short
-        self._cut_short = reason in ("stopped", "error") and not hopeless
+        # A run that fails without an injected fault would fail again on every resume.
+        fails_again = reason == "error" and not self._model.lines and self._cut_short
+        self._cut_short = reason in ("stopped", "error") and not fails_again
 
 
 def _can_resume(agent: Agent[Any]) -> bool:

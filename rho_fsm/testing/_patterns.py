@@ -1,4 +1,4 @@
-"""A few texts that match a schema's `pattern`.
+"""Generates a few texts that match a schema's `pattern`.
 
 Hypothesis has `from_regex`, but the tools are known only after an ordeal has been drawn, and
 `rho-fsm sample` runs without Hypothesis.
@@ -14,7 +14,7 @@ _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
 
 
 def texts_matching(pattern: str, least: int) -> list[str]:
-    """Up to three texts of `least` characters or more. There are none if it is too intricate."""
+    """Return up to three matches of at least `least` characters, or none for a complex pattern."""
     try:
         parsed = _parser.parse(pattern)
     except re.error:

@@ -1,4 +1,4 @@
-"""A process that can crash, played by an event loop and a store that both stop for good."""
+"""Simulates a process that can crash, with an event loop and a store that both stop for good."""
 
 import asyncio
 import atexit
@@ -21,16 +21,18 @@ from rho_fsm.testing._virtual_time import VirtualLoop
 
 AtTool: TypeAlias = Literal["after_tool", "during_tool", "before_tool"]
 AtWrite: TypeAlias = Literal["before_write", "after_write", "refused_write", "lost_answer"]
-# What goes wrong, and at which run of a tool or which write, counted from 0 across processes.
-# "deep_in_tool" counts the timers and updates that come while tools run, as a sub-agent's do.
+# The kind of crash, and the index of the tool run or write at which it happens, counted from 0
+# across processes. For "deep_in_tool", the index counts the timers and progress updates that occur
+# while tools run, such as those of a sub-agent.
 Crash: TypeAlias = tuple[AtTool | AtWrite | Literal["deep_in_tool"], int]
 
 _SESSION_ID = "00000000-0000-4000-8000-000000000000"
-_THREAD_SECONDS = 2.0  # Real ones, for a sync tool that was running at the crash.
+# How long to wait, in real time, for a sync tool that was running at a crash.
+_THREAD_SECONDS = 2.0
 _KEPT_CRASHES = 100
 
-# Python runs a coroutine's `finally` blocks when it frees it, and a dead process runs nothing. So
-# its tasks are kept until the test that crashed it is long over.
+# Python runs a coroutine's `finally` blocks when it frees the coroutine, but a crashed process must
+# run nothing. Its tasks are therefore kept until long after its test has ended.
 _dead_tasks: deque[set["asyncio.Task[Any]"]] = deque()
 
 
@@ -38,8 +40,8 @@ class Crashed(BaseException):
     """Unwinds the code that was running at the crash. No `except Exception` catches it."""
 
 
-class Schedule:
-    """The crashes of a whole ordeal, and how many chances of each sort there have been."""
+class CrashSchedule:
+    """The planned crashes of an ordeal, with a count of the crash points of each kind so far."""
 
     def __init__(self, crashes: Sequence[Crash]) -> None:
         self._crashes = crashes
@@ -52,22 +54,24 @@ class Schedule:
 
 
 class Process(Instrument):
-    """It is alive until `run` returns or it crashes. From the moment of a crash, its loop runs no
-    callback and its store takes no write, so nothing is cancelled, cleaned up or reported.
+    """A simulated process, which is alive until `run` returns or it crashes.
+
+    After a crash, its loop runs no callback and its store accepts no write, so nothing is
+    cancelled, cleaned up or reported.
     """
 
-    def __init__(self, stored: Sequence[Entry], schedule: Schedule, story: Story) -> None:
+    def __init__(self, stored: Sequence[Entry], schedule: CrashSchedule, story: Story) -> None:
         self.schedule, self.story = schedule, story
         self.store = _Store(self, stored)
-        self._loop = _HaltingLoop(before_timer=self._moment_passes)
-        self._running: list[str] = []  # The signatures of the calls that run.
+        self._loop = _HaltingLoop(before_timer=self._maybe_crash_in_tool)
+        self._running: list[str] = []  # The signatures of the running calls.
 
     @property
     def crashed(self) -> bool:
         return self._loop.halted
 
     def run(self, main: Coroutine[Any, Any, None]) -> None:
-        """Raises `Crashed` if the process does not live to the end of `main`."""
+        """Run `main`, and raise `Crashed` if the process crashes before it ends."""
         loop, older_threads = self._loop, set(threading.enumerate())
         _free_dead_tasks(keep=_KEPT_CRASHES)
         task = loop.create_task(main)
@@ -80,14 +84,15 @@ class Process(Instrument):
         finally:
             if self.crashed:
                 _dead_tasks.append(asyncio.all_tasks(loop))
-                # A thread cannot be killed, so the crash counts as coming just after its end.
+                # A thread cannot be killed, so treat the crash as coming just after it ends.
                 for thread in set(threading.enumerate()) - older_threads:
                     if thread.name == "rho-fsm tool":
                         thread.join(_THREAD_SECONDS)
                 loop.close()
         if self.crashed:
             raise Crashed
-        run_blocking(asyncio.wait_for(task, None), lambda: loop)  # It cleans up, and closes it.
+        # This also cleans up and closes the loop.
+        run_blocking(asyncio.wait_for(task, None), lambda: loop)
 
     def halt(self, sentence: str) -> None:
         if not self.crashed:
@@ -102,7 +107,7 @@ class Process(Instrument):
         self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
     ) -> None:
         if isinstance(input, inputs.ToolProgress):
-            self._loop.call_soon(self._moment_passes)
+            self._loop.call_soon(self._maybe_crash_in_tool)
 
     @contextlib.contextmanager
     def around(self, session: SessionView, effect: effects.Effect) -> Iterator[None]:
@@ -122,14 +127,14 @@ class Process(Instrument):
         if due & {"during_tool", "after_tool"}:
             self.crash(f"after {call} has run, before its result is stored")
 
-    def _moment_passes(self) -> None:
+    def _maybe_crash_in_tool(self) -> None:
         if self._running and "deep_in_tool" in self.schedule.due_at_next("moment"):
             self.halt(f"The process crashes in the middle of {' and '.join(self._running)}.")
 
 
 class _Store(MemoryStore):
     def __init__(self, process: Process, stored: Sequence[Entry]) -> None:
-        # Through JSON, so that this process has only what a file would have given it.
+        # Copy through JSON, so that this process has only what a file would have given it.
         super().__init__(_pi.read_entry(json.loads(json.dumps(_pi.write_entry(e)))) for e in stored)
         self.session_id, self._process = _SESSION_ID, process
 
@@ -152,7 +157,7 @@ class _Store(MemoryStore):
 
 
 class _HaltingLoop(VirtualLoop):
-    """`stop` alone would let the callbacks that are ready run first."""
+    """A loop that runs no callback after `halt`. `stop` alone would still run the ready ones."""
 
     def __init__(self, before_timer: Callable[[], None]) -> None:
         self.halted, self._before_timer = False, before_timer
@@ -160,7 +165,8 @@ class _HaltingLoop(VirtualLoop):
 
     def halt(self) -> None:
         self.halted = True
-        self.set_exception_handler(lambda loop, context: None)  # Of tasks that never ended.
+        # Silence the reports of tasks that never ended.
+        self.set_exception_handler(lambda loop, context: None)
         self.stop()
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
@@ -183,7 +189,10 @@ class _HaltingLoop(VirtualLoop):
 
 @atexit.register
 def _free_dead_tasks(keep: int = 0) -> None:
-    """Their clean-up finds its loop closed. Left to the collector, that would print errors."""
+    """Close old crashed tasks, and ignore the errors that their clean-up gets from the closed loop.
+
+    The garbage collector would print those errors.
+    """
     while len(_dead_tasks) > keep:
         for task in _dead_tasks.popleft():
             with contextlib.suppress(Exception, Crashed):

@@ -1,4 +1,4 @@
-"""A provider that says what it is told to."""
+"""A provider that replies from a script."""
 
 import asyncio
 import re
@@ -18,12 +18,12 @@ Part: TypeAlias = str | AssistantBlock | Usage | float | BaseException
 Answer: TypeAlias = Part | Reply | Sequence[Part]
 Line: TypeAlias = Answer | Callable[[Request], Answer]
 
-_ARGUMENT_CHARS = 16  # In one delta.
+_ARGUMENT_CHARS = 16  # Characters of arguments per delta.
 _pieces = re.compile(r"\s*\S+|\s+").findall
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
-    """A tool call for a script. The core gives it an id."""
+    """Make a tool call for a script. The core gives it an id."""
     if not isinstance(name, str):
         raise ConfigError(f"call takes a tool's name, not {type(name).__name__}")
     return ToolCall("", name, arguments)
@@ -32,7 +32,8 @@ def call(name: str, /, **arguments: Any) -> ToolCall:
 class ScriptedProvider:
     """Answers each request with the script's next line, streaming its text word by word.
 
-    After the script it gives `default`, or fails. `requests` keeps what it was asked.
+    Once the script is used up it answers with `default`, or fails if there is none. `requests`
+    holds the requests that it received.
     """
 
     name = api = "scripted"

@@ -39,15 +39,15 @@ class StoreContract(abc.ABC):
 
     @abc.abstractmethod
     def new_store(self) -> SessionStore:
-        """A store on a new, empty session."""
+        """Return a store for a new, empty session."""
 
     @abc.abstractmethod
     def reopen(self, store: SessionStore) -> SessionStore:
-        """Another handle on the session of `store`, as a second process would open it."""
+        """Return another handle on the session of `store`, as a second process would open it."""
 
     def test_a_new_session_is_empty_and_has_its_own_uuid(self) -> None:
         store = self.new_store()
-        _holds(store, [])
+        _assert_entries(store, [])
         _require(str(uuid.UUID(store.session_id)) == store.session_id, "the id is not a UUID")
         _require(store.session_id != self.new_store().session_id, "two sessions share an id")
         _require(isinstance(store.remote, bool), "remote is not a bool")
@@ -58,25 +58,25 @@ class StoreContract(abc.ABC):
         _write(store, entries[:1])
         _write(store, entries[1:])
         for handle in (store, self.reopen(store)):
-            _holds(handle, entries)
+            _assert_entries(handle, entries)
             _require(handle.session_id == session_id, "the session's id changed")
 
     def test_order_is_that_of_appending_not_of_ids_or_times(self) -> None:
         store = self.new_store()
         entries = [CustomEntry(name, None, _TIME - n, "note") for n, name in enumerate("cab")]
         _write(store, entries)
-        _holds(self.reopen(store), entries)
+        _assert_entries(self.reopen(store), entries)
 
     def test_every_kind_of_entry_comes_back_equal(self) -> None:
         store, entries = self.new_store(), _every_kind()
         _write(store, entries)
-        _holds(self.reopen(store), entries)
+        _assert_entries(self.reopen(store), entries)
 
     def test_any_text_comes_back_exactly(self) -> None:
         store = self.new_store()
         entries = _chain(2, "\0 \\u0000 \r\n \u2028\u2029\x85 \ufeff \U0001f600 '\"%s" * 5_000)
         _write(store, entries)
-        _holds(self.reopen(store), entries)
+        _assert_entries(self.reopen(store), entries)
 
     def test_unknown_types_and_fields_are_kept(self) -> None:
         store = self.new_store()
@@ -94,8 +94,8 @@ class StoreContract(abc.ABC):
         with _writing(store):
             for count in (1, 2, 3):
                 store.append(entries[count - 1 : count])
-                _holds(self.reopen(store), entries[:count])
-                _holds(store, entries[:count])
+                _assert_entries(self.reopen(store), entries[:count])
+                _assert_entries(store, entries[:count])
 
     def test_handles_take_turns_and_see_each_others_entries(self) -> None:
         first, entries = self.new_store(), _chain(6)
@@ -103,23 +103,25 @@ class StoreContract(abc.ABC):
         second = self.reopen(first)
         for count in range(1, len(entries)):
             handle = second if count % 2 else first
-            _holds(handle, entries[:count])
+            _assert_entries(handle, entries[:count])
             _write(handle, entries[count : count + 1])
 
     def test_a_second_writer_is_refused_until_the_unlock(self) -> None:
         store = self.new_store()
         other = self.reopen(store)
         with _writing(store):
-            _refused(other.lock, SessionLockedError, "a second lock on a new session")
+            _assert_raises(other.lock, SessionLockedError, "a second lock on a new session")
             store.append(_chain(1))
-            _refused(other.lock, SessionLockedError, "a second lock")
+            _assert_raises(other.lock, SessionLockedError, "a second lock")
         _write(other, _chain(2)[1:])
 
     def test_an_append_needs_the_lock(self) -> None:
         store, entries = self.new_store(), _chain(2)
         _write(store, entries[:1])
-        _refused(lambda: store.append(entries[1:]), SessionError, "an append without the lock")
-        _holds(self.reopen(store), entries[:1])
+        _assert_raises(
+            lambda: store.append(entries[1:]), SessionError, "an append without the lock"
+        )
+        _assert_entries(self.reopen(store), entries[:1])
 
     def test_an_unlock_without_the_lock_is_harmless(self) -> None:
         store = self.new_store()
@@ -128,7 +130,7 @@ class StoreContract(abc.ABC):
         with _writing(store):
             if other is not store:
                 other.unlock()
-            _refused(other.lock, SessionLockedError, "a lock after a stranger's unlock")
+            _assert_raises(other.lock, SessionLockedError, "a lock after a stranger's unlock")
         store.unlock()
 
     def test_an_append_that_repeats_an_id_stores_nothing(self) -> None:
@@ -136,24 +138,24 @@ class StoreContract(abc.ABC):
         with _writing(store):
             store.append(entries[:1])
             batch = [*entries[1:], entries[0]]
-            _refused(lambda: store.append(batch), SessionError, "a repeated id")
-            _holds(store, entries[:1])
-            _holds(self.reopen(store), entries[:1])
+            _assert_raises(lambda: store.append(batch), SessionError, "a repeated id")
+            _assert_entries(store, entries[:1])
+            _assert_entries(self.reopen(store), entries[:1])
             store.append(entries[1:])
-        _holds(self.reopen(store), entries)
+        _assert_entries(self.reopen(store), entries)
 
     def test_an_empty_append_changes_nothing(self) -> None:
         store = self.new_store()
         _write(store, [])
-        _holds(self.reopen(store), [])
+        _assert_entries(self.reopen(store), [])
 
     def test_sessions_share_neither_entries_nor_locks(self) -> None:
         one, two = self.new_store(), self.new_store()
         with _writing(one), _writing(two):
             one.append(_chain(1, "one"))
             two.append(_chain(2, "two"))
-        _holds(self.reopen(one), _chain(1, "one"))
-        _holds(self.reopen(two), _chain(2, "two"))
+        _assert_entries(self.reopen(one), _chain(1, "one"))
+        _assert_entries(self.reopen(two), _chain(2, "two"))
 
     def test_each_call_may_come_from_another_thread(self) -> None:
         store, entries = self.new_store(), _chain(2)
@@ -167,7 +169,7 @@ class StoreContract(abc.ABC):
             for call in calls:
                 threads.enter_context(ThreadPoolExecutor(1)).submit(call).result()
         _write(self.reopen(store), entries[1:])
-        _holds(store, entries)
+        _assert_entries(store, entries)
 
 
 def _require(condition: bool, failure: str) -> None:
@@ -175,7 +177,7 @@ def _require(condition: bool, failure: str) -> None:
         raise AssertionError(failure)
 
 
-def _holds(store: SessionStore, expected: Sequence[Entry]) -> None:
+def _assert_entries(store: SessionStore, expected: Sequence[Entry]) -> None:
     found = list(store.load())
     ids, expected_ids = [entry.id for entry in found], [entry.id for entry in expected]
     _require(ids == expected_ids, f"load() gave the ids {ids}, not {expected_ids}")
@@ -183,7 +185,7 @@ def _holds(store: SessionStore, expected: Sequence[Entry]) -> None:
         _require(got == wanted, f"load() gave {got!r:.400}, not {wanted!r:.400}")
 
 
-def _refused(call: Callable[[], object], error: type[Exception], what: str) -> None:
+def _assert_raises(call: Callable[[], object], error: type[Exception], what: str) -> None:
     try:
         call()
     except error:

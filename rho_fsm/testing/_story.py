@@ -1,4 +1,4 @@
-"""What happened in an ordeal, in a sentence for each thing that a person would care about."""
+"""Describes an ordeal for a person to read, with one sentence for each notable event."""
 
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry
@@ -21,10 +21,13 @@ def _quoted(text: str) -> str:
 
 
 class Story:
+    """The numbered sentences so far. It remembers started calls, to name them when they end."""
+
     def __init__(self) -> None:
         self._sentences: list[str] = []
         self._started: dict[str, str] = {}  # Signatures, by call id.
-        self._replies: set[str] = set()  # A reply is announced again when its run is resumed.
+        # Ids already described, since a resume announces a reply again.
+        self._replies: set[str] = set()
 
     def __str__(self) -> str:
         lines = (f"{at:>3}. {sentence}" for at, sentence in enumerate(self._sentences, 1))
@@ -33,7 +36,7 @@ class Story:
     def tell(self, sentence: str) -> None:
         self._sentences.append(sentence)
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         match event:
             case events.MessageEnd(MessageEntry(message=UserMessage() as message)):
                 self.tell(f"The user says {_quoted(message.text)}.")

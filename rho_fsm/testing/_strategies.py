@@ -1,4 +1,4 @@
-"""The Hypothesis strategies. In every choice the plainest option comes first, for shrinking."""
+"""The Hypothesis strategies. The simplest option always comes first, since shrinking favours it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, get_args
@@ -29,7 +29,7 @@ _CRASH = st.one_of(
     st.tuples(st.sampled_from(get_args(AtWrite)), st.integers(0, 15)),
     st.tuples(st.just("deep_in_tool"), st.integers(0, 3) | st.integers(0, 30)),
 )
-# Most calls take the first or second value for all their arguments, and so collide.
+# Most calls use the first or second value for every argument, so that calls often share values.
 _CHOICES = st.one_of(
     st.just((0,)),
     st.tuples(st.integers(0, 1)),
@@ -55,13 +55,15 @@ def event_streams(
 
 
 def picker(draw: st.DrawFn) -> Pick:
-    """Where a strategy is drawn from twice, Hypothesis spends most of its examples on near copies
-    of a few, and a rare order is often missed. One `Random` avoids that, and still shrinks.
+    """Return a function that makes every choice from one drawn `Random`, which still shrinks.
+
+    If each choice were a separate draw from a strategy, Hypothesis would spend most of its examples
+    on near copies of a few, and would often miss a rare order.
     """
-    chance = draw(st.randoms(use_true_random=False))
+    rng = draw(st.randoms(use_true_random=False))
 
     def pick(options: Sequence[T], /) -> T:
-        return options[chance.randint(0, len(options) - 1)]
+        return options[rng.randint(0, len(options) - 1)]
 
     return pick
 
@@ -86,7 +88,7 @@ def ordeals(
 
     @st.composite
     def ordeal(draw: st.DrawFn) -> Ordeal:
-        # Each ordeal keeps to a few tools, so that calls meet however many the agent has.
+        # Each ordeal uses only a few tools, so that calls interact even if the agent has many.
         tools = draw(st.lists(st.integers(0, 127), min_size=4, max_size=4))
         call = st.tuples(st.sampled_from(tools), _CHOICES)
         return Ordeal(

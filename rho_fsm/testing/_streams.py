@@ -1,7 +1,7 @@
-"""Legal streams of events, made by giving the real stepper inputs that are picked at random.
+"""Generates legal streams of events by giving random inputs to the real stepper.
 
-In every list of options the plainest comes first, because that is what Hypothesis shrinks toward.
-An option is repeated to make it more likely.
+In every list of options the simplest comes first, because Hypothesis shrinks toward it. An option
+is repeated to make it more likely.
 """
 
 import random
@@ -55,15 +55,15 @@ class StreamTools:
     """The tools that the model of a stream calls."""
 
     specs: tuple[ToolSpec, ...]
-    # Of the tools whose options are known. For the others, each stream picks its own.
+    # Only the tools whose options are known. Each stream picks options for the others.
     infos: tuple[ToolInfo, ...]
     missing: frozenset[str] = frozenset()  # The model calls these, and the agent lacks them.
-    real: tuple[Tool, ...] = ()  # Those that can validate their arguments.
+    real: tuple[Tool, ...] = ()  # The tools that can validate their arguments.
 
     @classmethod
     def of(cls, given: GivenTools | None) -> "StreamTools":
         if given is None:
-            return _STOCK
+            return _DEFAULT_TOOLS
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise ConfigError("tools takes a list of functions, tools or names")
         listed = list(given)
@@ -75,7 +75,7 @@ class StreamTools:
         return cls(specs, agent.setup.toolset.tools, real=tuple(agent.tools))
 
 
-_STOCK = StreamTools(
+_DEFAULT_TOOLS = StreamTools(
     tuple(ToolSpec(name, "", {}) for name in ("search", "delete", "write", "unknown")),
     (
         ToolInfo("search", idempotent=True),
@@ -89,15 +89,16 @@ _STOCK = StreamTools(
 def sample_streams(
     count: int, seed: int = 0, tools: GivenTools | None = None, max_runs: int = 3
 ) -> Iterator[tuple[str, list[tuple[float, Event]]]]:
-    """`count` streams like those of `event_streams`, with no need for Hypothesis.
+    """Yield `count` streams like those of `event_streams`, without needing Hypothesis.
 
     Each is a session's id, and its events with their times. The same seed gives the same streams.
     """
-    known, chance = StreamTools.of(tools), random.Random(str(seed))  # An int would lose its sign.
+    # Seed with a string, because `Random` ignores the sign of an int.
+    known, rng = StreamTools.of(tools), random.Random(str(seed))
 
     def pick(options: Sequence[T], /) -> T:
-        # Of its methods, Python promises only `random` the same numbers in every version.
-        return options[int(chance.random() * len(options))]
+        # `random` is the only method whose numbers Python keeps the same across versions.
+        return options[int(rng.random() * len(options))]
 
     for _ in range(count):
         session = str(uuid.UUID(bytes=bytes(pick(range(256)) for _ in range(16)), version=4))
@@ -110,7 +111,7 @@ def _time_of(event_index: int) -> int:
 
 
 class World:
-    """All that is outside the core: the settings, the user, the model and the tools."""
+    """Picks everything outside the core: the settings, the user, the model and the tools."""
 
     def __init__(self, pick: Pick, tools: StreamTools) -> None:
         self._pick, self._tools = pick, tools
@@ -148,7 +149,7 @@ class World:
         return Decision(call.id, approved=self._pick([True, True, False]))
 
     def answers_to(self, effect: effects.Effect) -> list[inputs.Input]:
-        """What an effect gives back, in order. The last input ends it."""
+        """Return the inputs that an effect produces, in order. The last one ends the effect."""
         match effect:
             case effects.CallModel() | effects.Summarize():
                 return self._model_answers(effect)
@@ -159,7 +160,7 @@ class World:
             case effects.RunTool(_, call):
                 if given := next((each.result for each in effect.given if each.result), None):
                     return [inputs.ToolFinished(effect.id, given, duration_ms=1)]
-                # A nested agent's updates are lines of a trace, which words would not stand for.
+                # A nested agent's updates must be lines of a trace, so it gets no random words.
                 words = [] if self._info(call).nested else self._words([0, 0, 1, 2])
                 updates = [inputs.ToolProgress(effect.id, word) for word in words]
                 return [*updates, inputs.ToolFinished(effect.id, self._output(), duration_ms=1)]
@@ -181,7 +182,7 @@ class World:
         return [*deltas, inputs.ModelReplied(effect.id, Reply(tuple(content), usage))]
 
     def _calls(self) -> Iterator[ToolCall]:
-        """One exclusive tool puts a whole batch in single file, so half the batches have none."""
+        """Pick a batch. Half have no exclusive tool, since one makes the whole batch sequential."""
         pick, specs = self._pick, self._tools.specs
         alone = {info.name for info in self._tools.infos if info.exclusive} | self._tools.missing
         specs = pick([tuple(spec for spec in specs if spec.name not in alone) or specs, specs])
@@ -202,8 +203,10 @@ class World:
 
 
 class Stream:
-    """A driver whose every choice is picked. Between inputs the stepper has nothing left to do,
-    and `_due` holds the answers that each effect under way has yet to give.
+    """A driver that makes every choice with `pick`.
+
+    Between inputs, the stepper has nothing left to do, and `_due` holds the inputs that each
+    running effect has yet to produce.
     """
 
     def __init__(self, pick: Pick, tools: StreamTools, session: str = "") -> None:
@@ -227,12 +230,12 @@ class Stream:
             self._give(self._command() if self._user_interferes() else self._answer())
 
     def _command(self) -> inputs.Command:
-        """A person who leaves a question unanswered most often just walks away."""
+        """Pick a command. While a call is pending, favour a pause, as when a person walks away."""
         leaves = bool(core.pending_calls(self._stepper.state)) and self._pick([True, False])
         return inputs.Pause() if leaves else self._world.command()
 
     def _user_interferes(self) -> bool:
-        """A wait is one step, where a reply is many, so each of its steps needs better odds."""
+        """Decide whether a command comes next. Waits have few steps, so they get higher odds."""
         state = self._stepper.state
         odds = {"retrying": 2, "compacting": 4}.get(state.phase, 20)
         if core.pending_calls(state):

@@ -1,4 +1,4 @@
-"""The user of an ordeal, who interferes with runs and answers the calls that wait."""
+"""The simulated user of an ordeal, who interferes with runs and answers pending calls."""
 
 import asyncio
 import contextlib
@@ -19,15 +19,18 @@ from rho_fsm.testing._arguments import Supplied, arguments_for
 from rho_fsm.testing._story import Story, signature
 
 Action: TypeAlias = Literal["stop", "stop_after_turn", "steer", "follow_up", "notify", "cancel"]
-# What is answered, whether at once or after the run has paused, and which values an edit takes.
-# For an external tool, "deny" is a result that is an error.
+# The answer, whether it comes at once or after the run has paused, and which values an edit uses.
+# For an external tool, "deny" means a result that is an error.
 PlannedAnswer: TypeAlias = tuple[
     Literal["approve", "deny", "edit", "ignore"], Literal["now", "later"], int
 ]
 
 
 class User:
-    """It outlives the agent's processes, and counts events across them."""
+    """Acts and answers as planned. One instance serves all the processes of an ordeal.
+
+    It counts events across processes, and keeps each deferred answer until the run is resumed.
+    """
 
     def __init__(
         self,
@@ -40,11 +43,11 @@ class User:
         self._actions, self._values, self._story = actions, values, story
         self._answers = deque(answers)
         self._last_answer: PlannedAnswer = ("approve" if approves else "deny", "now", 0)
-        self._put_off: dict[str, PlannedAnswer] = {}
+        self._deferred: dict[str, PlannedAnswer] = {}
         self._timers: list[asyncio.Handle] = []
         self._seen = 0
 
-    def hear(self, event: Event, agent: Agent[Any], run: "asyncio.Task[Any] | None") -> None:
+    def on_event(self, event: Event, agent: Agent[Any], run: "asyncio.Task[Any] | None") -> None:
         for _, action, delay in (each for each in self._actions if each[0] == self._seen):
             if delay is None:
                 self._act(action, agent, run)
@@ -56,19 +59,19 @@ class User:
             for call in (each for each in agent.pending if each.id == event.id):
                 self._answer_live(agent, call)
 
-    def rest(self) -> None:
-        """Drop the actions that were still to come in the run that has ended."""
+    def cancel_timers(self) -> None:
+        """Cancel the delayed actions of the run that has ended."""
         while self._timers:
             self._timers.pop().cancel()
 
     def answers_for_resume(self, agent: Agent[Any]) -> dict[str, Answer] | None:
-        """None if the user leaves the calls unanswered, and sends a new prompt."""
+        """Answer the pending calls, or return None if the user sends a new prompt instead."""
         plans = [(call, self._plan_for(call)) for call in agent.pending]
         if any(plan[0] == "ignore" for _, plan in plans):
             return None
         answers = {call.id: self._answer(agent, call, plan) for call, plan in plans}
         for call, _ in plans:
-            self._story.tell(_told(call, answers[call.id]))
+            self._story.tell(_describe_answer(call, answers[call.id]))
         return answers
 
     def _act(self, action: Action, agent: Agent[Any], run: "asyncio.Task[Any] | None") -> None:
@@ -82,18 +85,19 @@ class User:
             agent.stop(after_turn=after_turn)
         else:
             self._story.tell(f"The user calls {action}().")
-            with contextlib.suppress(SessionError):  # The ordeal itself has failed the write.
+            # The ordeal itself may have made the write fail.
+            with contextlib.suppress(SessionError):
                 getattr(agent, action)(f"A {action} from the ordeal.")
 
     def _plan_for(self, call: PendingCall) -> PlannedAnswer:
-        if call.id in self._put_off:
-            return self._put_off.pop(call.id)
+        if call.id in self._deferred:
+            return self._deferred.pop(call.id)
         return self._answers.popleft() if self._answers else self._last_answer
 
     def _answer_live(self, agent: Agent[Any], call: PendingCall) -> None:
         plan = self._plan_for(call)
         if plan[0] == "ignore" or plan[1] == "later":
-            self._put_off[call.id] = plan
+            self._deferred[call.id] = plan
             return
         answer = self._answer(agent, call, plan)
         with contextlib.suppress(RefusedError):  # The agent has its own approver.
@@ -103,7 +107,7 @@ class User:
                 agent.approve(call.id, answer.arguments)
             else:
                 (agent.approve if answer else agent.deny)(call.id)
-            self._story.tell(_told(call, answer))
+            self._story.tell(_describe_answer(call, answer))
 
     def _answer(self, agent: Agent[Any], call: PendingCall, plan: PlannedAnswer) -> Answer:
         kind, _, choice = plan
@@ -115,7 +119,7 @@ class User:
         return kind != "deny" if edited is None else Approve(edited)
 
     def _edited(self, agent: Agent[Any], call: PendingCall, choice: int) -> dict[str, Any] | None:
-        """Other arguments for the call, if its tool takes them."""
+        """Return edited arguments for the call, or None if its tool would reject them."""
         tools = {tool.name: tool for tool in agent.tools}
         for name in call.via:
             parent = tools.get(name)
@@ -126,7 +130,7 @@ class User:
         return None if problem_with(tool, ToolCall("", call.name, arguments)) else arguments
 
 
-def _told(call: PendingCall, answer: Answer) -> str:
+def _describe_answer(call: PendingCall, answer: Answer) -> str:
     if isinstance(answer, ToolOutput):
         return (
             f"{signature(call)} gets {'an error' if answer.is_error else 'a result'} from outside."

@@ -11,12 +11,17 @@ from rho_fsm._loops import run_blocking
 
 T = TypeVar("T")
 
-_THREAD_WAIT = 0.05  # Real seconds for a sync tool to end before the clock moves on.
+_THREAD_WAIT = 0.05  # Real seconds to wait for a sync tool before the clock moves on.
 
 
 class _Selector(selectors.DefaultSelector):
+    """Holds the virtual clock, and advances it instead of blocking.
+
+    While a thread is running, the clock advances in limited jumps, to give the thread time to end.
+    """
+
     now = 0.0
-    _patience = 1.0  # The longest jump while a thread is at work.
+    _max_jump = 1.0  # The longest jump, in seconds, while a thread is running.
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,11 +33,13 @@ class _Selector(selectors.DefaultSelector):
         threads_at_work = timeout and not self._older_threads.issuperset(threading.enumerate())
         ready = super().select(_THREAD_WAIT if threads_at_work else 0)
         if ready:
-            self._patience = 1.0
-        else:  # The jumps grow, so that a thread which never ends cannot hold the clock for long.
-            self._patience *= 1.05 if threads_at_work else 1
-            jump = min(timeout, self._patience) if threads_at_work else timeout
-            self.now = math.nextafter(self.now + jump, math.inf)  # Rounding must not stall it.
+            self._max_jump = 1.0
+        # The jumps grow, so that a thread which never ends cannot hold up the clock for long.
+        else:
+            self._max_jump *= 1.05 if threads_at_work else 1
+            jump = min(timeout, self._max_jump) if threads_at_work else timeout
+            # `nextafter` keeps rounding from stalling the clock.
+            self.now = math.nextafter(self.now + jump, math.inf)
         return ready
 
 
@@ -46,5 +53,5 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 def run_on_virtual_time(coroutine: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, with every sleep and timeout over as soon as nothing else can happen."""
+    """Like `asyncio.run`, but every sleep and timeout ends as soon as nothing else can happen."""
     return run_blocking(coroutine, VirtualLoop)
