@@ -1,4 +1,4 @@
-"""Reading a conversation that is in the form of OpenAI's Chat API or Anthropic's Messages API."""
+"""Reads a conversation in the format of OpenAI's Chat API or Anthropic's Messages API."""
 
 import base64
 import json
@@ -33,10 +33,10 @@ _ALLOWED_BLOCKS: dict[str, tuple[type, ...]] = {
 
 
 def read_messages(messages: Iterable[Any]) -> list[Message]:
-    """The conversation without its system messages. The items are dicts, or an SDK's objects.
+    """Convert a list of dicts or SDK objects to messages, leaving out system messages.
 
-    Calls keep their ids, even repeated or empty ones. A reply's results come directly after it,
-    and each answers the first unanswered call with its id. A call may have no result.
+    Calls keep their ids, even repeated or empty ones. A reply's results come directly after it, and
+    each answers the first unanswered call with its id. A call may have no result.
     """
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise FormatError(f"expected a list of messages, not a {type(messages).__name__}")
@@ -52,9 +52,11 @@ def read_messages(messages: Iterable[Any]) -> list[Message]:
 
 
 class _Conversation:
-    """`messages` ends with the latest reply and its results. What the user has said since waits
-    in `later`, because more results may come, and they have to go before it. A reply
-    stays in parts for as long as the next message may continue it.
+    """Puts messages in an order in which each reply is directly followed by its results.
+
+    `messages` ends with the latest reply and its results. User messages since that reply wait in
+    `later`, because more results may still arrive. A reply stays in `_parts` while the next message
+    may continue it.
     """
 
     def __init__(self) -> None:
@@ -127,7 +129,7 @@ def _read_reply(data: dict[str, Any]) -> list[Any]:
     calls = data.get("tool_calls") or []
     if not isinstance(calls, list):
         raise FormatError("'tool_calls' is not a list")
-    if data.get("function_call"):  # The form from before `tool_calls`, which has no ids.
+    if data.get("function_call"):  # The older format, which predates `tool_calls` and has no ids.
         calls.append({"function": data["function_call"]})
     for call in calls:
         match call:
@@ -159,9 +161,10 @@ def _read_id(call_id: Any) -> str:
 def _read_result(data: dict[str, Any], call_id: Any) -> ToolResultMessage:
     content = data.get("content")
     has_blocks = isinstance(content, list) and all(map(_is_result_block, content))
-    if content is not None and not has_blocks:  # A tool's value, stored before it became text.
+    # The tool's value was stored without being converted to text.
+    if content is not None and not has_blocks:
         content = text_of(content)
-    # The Chat API has no mark for a failure. `status` is the one that LangChain adds.
+    # The Chat API cannot mark a failure. LangChain adds `status` for that.
     failed = bool(data.get("is_error")) or data.get("status") == "error"
     return ToolResultMessage(_read_id(call_id), "", tuple(_read_content(content, "tool")), failed)
 
@@ -192,7 +195,7 @@ def _read_block(data: Any) -> _Block | None:
         case {"type": "refusal", "refusal": str(text)}:
             return Text(text)
         case {"type": "thinking", "thinking": str(text)}:
-            return Thinking(text)  # A signature is of no use without the model that made it.
+            return Thinking(text)  # Drop the signature, which only the original model can use.
         case {"type": "tool_use", "name": str(name)}:
             return _read_call(data.get("id"), name, data.get("input"))
         case {"type": "tool_result"}:
@@ -226,7 +229,7 @@ def _read_source(source: dict[str, Any], name: str) -> Text | Image | File:
 
 def _read_url(url: str, name: str) -> Text | Image | File:
     if not url.startswith("data:"):
-        return Text(f"[{name}: {url}]")  # Nothing is fetched.
+        return Text(f"[{name}: {url}]")  # URLs are never fetched.
     header, _, data = url.removeprefix("data:").partition(",")
     return _read_attachment(data, header.partition(";")[0], name)
 

@@ -1,4 +1,4 @@
-"""Entries to and from the lines of pi's session format, version 3."""
+"""Converts entries to and from the lines of pi's session format, version 3."""
 
 import copy
 from datetime import UTC, datetime, timedelta
@@ -138,7 +138,7 @@ def _present(**fields: Any) -> Json:
 
 
 def read_entry(data: Any) -> Entry:
-    """The entry that `data` stands for, which keeps `data` as its source."""
+    """Read one line's entry. The entry keeps `data`, so that it is written back unchanged."""
     entry = _read_fields(
         _need(data, "type", str),
         data,
@@ -174,7 +174,7 @@ def _read_fields(kind: str, data: Json, place: tuple[str, str | None, int]) -> E
 
 
 def read_message(data: Any) -> Message | None:
-    """None for a role that only pi has."""
+    """Read a message. Returns None for a role that only pi has."""
     match _need(data, "role", str):
         case "user":
             blocks = _read_blocks(data)
@@ -212,7 +212,7 @@ def _read_blocks(data: Json) -> list[Block]:
 
 
 def read_block(data: Any) -> Block | None:
-    """None for a kind of block that we do not know."""
+    """Read a content block. Returns None if its type is unknown."""
     match _need(data, "type", str):
         case "text" if file := _get(data, "file", dict):
             name = _get(file, "name", str) or ""
@@ -251,7 +251,7 @@ def _read_time(value: Any) -> int:
     try:
         moment = datetime.fromisoformat(value)
     except (TypeError, ValueError):
-        return 0  # Nothing depends on it, and the entry's source keeps what was written.
+        return 0  # Nothing depends on the time, and the entry's source keeps the original value.
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MILLISECOND
 
 

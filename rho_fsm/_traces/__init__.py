@@ -1,1 +1,1 @@
-"""Reading what was recorded, as a trace or as a session, for everything that checks or shows it."""
+"""Reads recorded traces and sessions, for the code that checks or shows them."""

@@ -1,7 +1,7 @@
-"""An AG-UI stream in our words, so that whatever reads a trace can read one.
+"""Translates an AG-UI stream into native events, so that it can be read like any other trace.
 
-AG-UI has no turns and does not say when a tool starts. A reply is taken to last until a result,
-another reply or the run's end, and a call to start just before its result or its sub-agent.
+AG-UI has no turns and does not say when a tool starts, so both are inferred. A reply lasts until a
+result, another reply or the end of the run. A call starts just before its result or its sub-agent.
 """
 
 import json
@@ -26,14 +26,17 @@ _LIMITS: dict[Any, events.EndReason] = {
 
 
 class AgUiRecord(Record, gc=False):
-    """An event of the stream has `wire`. A record that is only inferred from it has none."""
+    """A record from an AG-UI stream. `wire` is None if the record is only inferred."""
 
-    wire: list[Json] | None = None  # The event in its long form, which may be several or none.
-    fault: str | None = None  # What was expected of an event that is not well formed.
+    wire: list[Json] | None = None  # The event's expanded form, which may be zero or more events.
+    fault: str | None = None  # For a malformed event, what was expected instead.
 
 
 class AgUiReader:
-    """Takes a stream's events in any order, since a broken one is the kind most worth reading."""
+    """Reads a stream's events, and passes each to the thread of the latest `RUN_STARTED`.
+
+    It accepts events in any order, so that a broken stream can still be inspected.
+    """
 
     def __init__(self) -> None:
         self._expander = Expander()
@@ -45,29 +48,32 @@ class AgUiReader:
             wire, fault = self._expander.expand(data), None
         except FormatError as error:
             wire, fault = [], str(error)
-        told: list[tuple[InferredAgent, events.Event]] = []
+        emitted: list[tuple[InferredAgent, events.Event]] = []
         for event in wire:
             if event["type"] == "RUN_STARTED":
                 if (name := event["threadId"]) not in self._threads:
                     self._threads[name] = _Thread(name)
                 self._thread = self._threads[name]
-            told += self._thread.see(event)
+            emitted += self._thread.see(event)
         root, stamp = self._thread.root, data.get("timestamp")
         time = {"time": stamp / 1000} if type(stamp) is int and abs(stamp) < 2**53 else {}
-        own = told.pop()[1] if told and told[-1][0] is root else None
-        for agent, inferred in told:
+        own = emitted.pop()[1] if emitted and emitted[-1][0] is root else None
+        for agent, inferred in emitted:
             fields = {"type": inferred.type} if hasattr(inferred, "entry") else to_json(inferred)
             yield AgUiRecord(line, agent.session_id, fields | time, inferred, caller=agent.caller)
         yield AgUiRecord(line, root.session_id, data | time, own, raw=raw, wire=wire, fault=fault)
 
 
 class _Thread:
+    """One AG-UI thread. It routes each event to the root agent or to the sub-agent that owns it."""
+
     def __init__(self, name: str | None) -> None:
         self.root = InferredAgent(name, None)
         self._subagents: dict[str, InferredAgent] = {}
-        self._owners: dict[str, InferredAgent] = {}  # Of messages and calls, by their ids.
-        self._calls: dict[str, ToolCall] = {}  # Unanswered ones that their batch has left behind.
-        self._others: dict[str, list[str]] = {}  # The open messages of the user and the system.
+        self._owners: dict[str, InferredAgent] = {}  # The agent of each message and call, by id.
+        # Unanswered calls, kept even after their batch is replaced.
+        self._calls: dict[str, ToolCall] = {}
+        self._others: dict[str, list[str]] = {}  # The open messages that are not the assistant's.
         self._touched: list[InferredAgent] = []
 
     def see(self, event: Json) -> list[tuple[InferredAgent, events.Event]]:
@@ -88,17 +94,17 @@ class _Thread:
             self._see_subagent(event)
         elif kind.startswith("RUN_"):
             self._see_run(event)
-        told = []
+        emitted = []
         for each in (*self._touched, agent, self.root):
-            told += [(each, inferred) for inferred in each.out]
+            emitted += [(each, inferred) for inferred in each.out]
             each.out = []
-        return told
+        return emitted
 
     def _see_run(self, event: Json) -> None:
         root = self.root
         if event["type"] == "RUN_STARTED" or not root.running:
             root.start_run()
-            root.prompt = ""  # A stream need not hold the message that began its run.
+            root.prompt = ""  # The stream may not include the message that began the run.
         if event["type"] == "RUN_STARTED":
             self._see_messages((event.get("input") or {}).get("messages", []), replaces=False)
         else:
@@ -139,27 +145,29 @@ class _Thread:
                     agent.prompt = "".join(pieces)
         elif kind.endswith("_START"):
             self._owners[message_id] = agent
-            agent.writing(message_id if part == "text" else None, is_new=True).brackets += 1
+            agent.current_reply(message_id if part == "text" else None, is_new=True).open_parts += 1
         elif kind.endswith("_CONTENT"):
-            agent.writing().parts[part].append(event["delta"])
+            agent.current_reply().parts[part].append(event["delta"])
             agent.out.append(events.MessageUpdate(part, event["delta"]))
         elif agent.reply:
-            agent.reply.brackets = max(agent.reply.brackets - 1, 0)
+            agent.reply.open_parts = max(agent.reply.open_parts - 1, 0)
 
     def _see_call(self, agent: InferredAgent, event: Json) -> None:
         call_id, reply = event["toolCallId"], agent.reply
         if event["type"] == "TOOL_CALL_START":
             self._owners[call_id] = agent
             parent_id = event.get("parentMessageId")
-            reply = agent.writing(parent_id, is_new=bool(parent_id and reply and not reply.calls))
+            reply = agent.current_reply(
+                parent_id, is_new=bool(parent_id and reply and not reply.calls)
+            )
             reply.calls[call_id] = event["toolCallName"], []
-            reply.brackets += 1
+            reply.open_parts += 1
         elif reply and call_id in reply.calls:
             name, pieces = reply.calls[call_id]
             if event["type"] == "TOOL_CALL_ARGS":
                 pieces.append(event["delta"])
             else:
-                reply.brackets = max(reply.brackets - 1, 0)
+                reply.open_parts = max(reply.open_parts - 1, 0)
                 self._calls[call_id] = parsed_call(call_id, name, "".join(pieces))
 
     def _see_result(self, agent: InferredAgent, event: Json) -> None:
@@ -176,7 +184,7 @@ class _Thread:
         self._calls.pop(call.id, None)
 
     def _find(self, agent: InferredAgent, call_id: str) -> ToolCall | None:
-        """The call, with its reply ended or announced. An older batch's call has neither."""
+        """Find a call, and end or re-announce its reply unless the call is in an older batch."""
         if agent.reply and call_id in agent.reply.calls:
             agent.end_reply()
         if call_id not in agent.batch or agent.reply:
@@ -189,7 +197,7 @@ class _Thread:
         listed |= {call["id"] for message in messages for call in message.get("toolCalls", ())}
         for agent in (self.root, *self._subagents.values()) if replaces else ():
             reply = agent.reply
-            if reply and not reply.brackets and listed.isdisjoint([reply.id, *reply.calls]):
+            if reply and not reply.open_parts and listed.isdisjoint([reply.id, *reply.calls]):
                 agent.discard()
                 self._touched.append(agent)
         answered = {str(m.get("toolCallId")) for m in messages if m["role"] == "tool"}
@@ -203,7 +211,7 @@ class _Thread:
                 self._take_calls(agent, message["id"], unanswered)
 
     def _take_calls(self, agent: InferredAgent, message_id: str, calls: list[ToolCall]) -> None:
-        """A message list gives the calls of an earlier response, and a person's edits to them."""
+        """Record the calls in a message list: those of an earlier response, with any edits."""
         if not (agent.reply or agent.announced or any(call.id in agent.batch for call in calls)):
             reply = AssistantMessage(tuple(calls), "toolUse")
             agent.take_batch(MessageEntry(message_id, None, 0, reply))
@@ -211,12 +219,12 @@ class _Thread:
             self._owners[call.id], self._calls[call.id] = agent, call
             if call.id in agent.batch:
                 agent.batch[call.id] = call
-            if agent.reply and not agent.reply.brackets and call.id in agent.reply.calls:
+            if agent.reply and not agent.reply.open_parts and call.id in agent.reply.calls:
                 agent.reply.calls[call.id] = call.name, [json.dumps(call.arguments)]
 
 
 def _ending(event: Json) -> tuple[events.EndReason, str | None, set[str] | None]:
-    """The reason, the error, and the calls that wait for approval."""
+    """Return a run's end reason, its error, and the ids of the calls that wait for approval."""
     if event["type"].endswith("_ERROR"):
         code = event.get("code")
         limit = _LIMITS.get(code) if isinstance(code, str) else None

@@ -1,4 +1,4 @@
-"""The turns of one agent in an AG-UI stream, which the stream itself does not mark."""
+"""Infers the turns of one agent in an AG-UI stream, which does not mark them."""
 
 import msgspec
 from attrs import define, evolve, field
@@ -18,15 +18,20 @@ from rho_fsm.messages import (
 
 @define
 class _Reply:
-    id: str | None = None  # Reasoning does not say which message it belongs to.
+    id: str | None = None  # None at first, because reasoning does not name its message.
     parts: dict[str, list[str]] = field(factory=lambda: {"thinking": [], "text": []})
     calls: dict[str, tuple[str, list[str]]] = field(factory=dict)  # Names and arguments, by id.
-    brackets: int = 0  # How many of its messages and calls are open.
+    open_parts: int = 0  # The number of its messages and calls that have not ended.
 
 
 class InferredAgent:
-    """The agent or one sub-agent. In a turn it is first writing `reply`, and then has `batch`,
-    whose calls start and end. A batch with calls left over is announced again by a later run.
+    """The inferred state of the root agent or of one sub-agent. Its events collect in `out`.
+
+    - Idle: `running` is false.
+    - Streaming: `reply` collects the pieces of the turn's reply.
+    - Running tools: the reply has ended (`announced`), and the calls in `batch` start and end.
+
+    If a run ends with calls unanswered, a later run announces the same batch again.
     """
 
     def __init__(self, session_id: str | None, caller: tuple[str | None, str] | None) -> None:
@@ -34,7 +39,7 @@ class InferredAgent:
         self.out: list[events.Event] = []
         self.running = self.in_turn = self.announced = False
         self.turn = self.attempt = 0
-        self.prompt: str | None = None  # To be told at the next turn's start.
+        self.prompt: str | None = None  # Emitted when the next reply starts.
         self.reply: _Reply | None = None
         self.entry: MessageEntry | None = None
         self.batch: dict[str, ToolCall] = {}
@@ -51,7 +56,10 @@ class InferredAgent:
         self.out.append(events.AgentStart())
 
     def end_run(self, reason: events.EndReason, error: str | None, asked: set[str] | None) -> None:
-        """`asked` has the calls that interrupts name. With none, open calls are the page's."""
+        """End the run. `asked` holds the ids of the calls that interrupts name.
+
+        If it is None, the unanswered calls wait for results from the page's own tools.
+        """
         self.end_reply("error" if error else "aborted" if reason == "stopped" else None)
         if reason in ("done", "paused") and (self.announced or reason == "paused"):
             for call in self.unanswered:
@@ -66,17 +74,20 @@ class InferredAgent:
         self.out.append(events.AgentEnd(reason, []))
         self.running = False
 
-    def writing(self, message_id: str | None = None, is_new: bool = False) -> _Reply:
-        """The reply that a piece belongs to. Calls that follow each other are one batch."""
+    def current_reply(self, message_id: str | None = None, is_new: bool = False) -> _Reply:
+        """Return the reply that a piece belongs to, starting one if needed.
+
+        Consecutive calls belong to the same reply.
+        """
         reply = self.reply
-        if reply and is_new and not reply.brackets and reply.id not in (None, message_id):
+        if reply and is_new and not reply.open_parts and reply.id not in (None, message_id):
             self.end_reply()
         if self.reply is None:
             if self.announced or not self.in_turn:
                 self._end_turn()
                 self._start_turn()
             if self.prompt is not None:
-                self._tell(MessageEntry("", None, 0, UserMessage((Text(self.prompt),))))
+                self._emit_message(MessageEntry("", None, 0, UserMessage((Text(self.prompt),))))
             self.reply, self.prompt = _Reply(), None
             self.out.append(events.MessageStart(MessageEntry("", None, 0, AssistantMessage())))
         self.reply.id = self.reply.id or message_id
@@ -97,7 +108,7 @@ class InferredAgent:
             *calls,
         )
         ending = "toolUse" if calls else "stop"
-        cut_short = failure and (reply.brackets or not calls)
+        cut_short = failure and (reply.open_parts or not calls)
         message = AssistantMessage(content, failure if failure and cut_short else ending)
         self.take_batch(MessageEntry(reply.id or "", None, 0, message))
         assert self.entry is not None
@@ -110,7 +121,7 @@ class InferredAgent:
         self.batch = {} if entry.message.failed else {c.id: c for c in entry.message.calls}
 
     def announce(self) -> None:
-        """Tell again, as a recovery does, of the reply whose calls this run goes on with."""
+        """Emit again the reply whose calls this run continues, as a native recovery does."""
         if self.announced or self.entry is None:
             return
         self.announced, self.prompt, self.started = True, None, set(self.results)
@@ -140,13 +151,13 @@ class InferredAgent:
         messages = [ToolResultMessage(e.id, e.name, (Text(e.text),), e.is_error) for e in ends]
         results = [MessageEntry(message.call_id, None, 0, message) for message in messages]
         for entry in results:
-            self._tell(entry)
+            self._emit_message(entry)
         self.out.append(
             events.TurnEnd(self.turn, self.entry if self.announced else None, results, error)
         )
         self.in_turn = self.announced = False
 
-    def _tell(self, entry: MessageEntry) -> None:
+    def _emit_message(self, entry: MessageEntry) -> None:
         self.out += [events.MessageStart(entry), events.MessageEnd(entry)]
 
 

@@ -1,4 +1,4 @@
-"""AG-UI 1.0's events as they are written: their fields, and the short and old forms of them."""
+"""The fields of AG-UI 1.0's events, and the expansion of their chunked and older forms."""
 
 from types import GenericAlias
 from typing import Any, Literal, TypeAlias
@@ -11,7 +11,7 @@ Json: TypeAlias = dict[str, Any]
 
 
 def _shape(name: str, fields: dict[str, Any]) -> Any:
-    """A field whose name ends in `?` may be absent. Unknown fields are allowed."""
+    """Define a struct that allows unknown fields. A name that ends in `?` is optional."""
     return msgspec.defstruct(
         name,
         [
@@ -102,7 +102,8 @@ _SHAPES = {
     for kind, own in _FIELDS.items()
 }
 
-# For each kind of chunk: the key of its id, the event for its delta, and what only its first sets.
+# For each kind of chunk: the key of its id, the event type of its delta, and the fields that only
+# the first chunk may set.
 _CHUNKS = {
     "TEXT_MESSAGE": ("messageId", "TEXT_MESSAGE_CONTENT", ("role", "name")),
     "TOOL_CALL": ("toolCallId", "TOOL_CALL_ARGS", ("toolCallName", "parentMessageId")),
@@ -113,17 +114,21 @@ _ENDS_NO_CHUNKS = ("RAW", "ACTIVITY_", "REASONING_ENCRYPTED_VALUE", "SUBAGENT_ST
 
 
 class Expander:
-    """Writes each event in its long form, as a client does before it judges the order.
+    """Expands each event to its long form, as an AG-UI client does before it checks the order.
 
-    A chunk stands for a start, a delta and an end. The agent and each sub-agent have at most one
-    series of chunks open, which their next event of another kind ends.
+    A series of chunks expands to a start, deltas and an end. The agent and each sub-agent have at
+    most one series open, and their next event of another kind ends it.
     """
 
     def __init__(self) -> None:
-        self._open: dict[str | None, Json] = {}  # The start that each series stands for.
+        # The start event of each open series, by sub-agent.
+        self._open: dict[str | None, Json] = {}
 
     def expand(self, data: Json) -> list[Json]:
-        """Raises `FormatError` with what was expected. An unknown type stands for nothing."""
+        """Return the long form, which is empty for an unknown type.
+
+        For a malformed event, raises `FormatError` with what was expected.
+        """
         kind = data["type"]
         if kind not in _SHAPES:
             return []

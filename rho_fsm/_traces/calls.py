@@ -1,4 +1,4 @@
-"""What became of each tool call, gathered from the records that tell of it."""
+"""Tracks the status of each tool call from the records of a trace or a session."""
 
 from typing import Any, Literal, TypeAlias, cast
 
@@ -21,9 +21,9 @@ Status: TypeAlias = Literal[
     "not run",
     "refused",
     "denied",
-    "answered",  # A nested agent's call, whose outcome only that agent's events tell.
+    "answered",  # A nested agent's call. Only that agent's own events give its outcome.
 ]
-# For these outcomes, the start of the core's text is all that every trace and session holds.
+# Traces and sessions mark these outcomes only by the start of the core's result text.
 _DENIED = "The user denied this call"
 _INTERRUPTED = "This call was interrupted"
 _NOT_RUN = "This call was not run"
@@ -40,15 +40,17 @@ class Decision:
 
 @define(eq=False)
 class Call:
-    """It is `not started`, `waiting` for a person or a result, or started and so `unfinished`,
-    until its end gives it one of the other statuses. A call that runs a nested agent is also
-    `waiting` while a call of that agent waits.
+    """One tool call, whose `status` changes as records arrive.
+
+    It begins as "not started", is "waiting" while it needs an approval or a result, and is
+    "unfinished" once it has started. Its end gives it one of the other statuses. A call that runs a
+    nested agent is also "waiting" while one of that agent's calls waits.
     """
 
     id: str
     name: str
     proposed: dict[str, Any]  # The model's arguments.
-    arguments: dict[str, Any]  # Those that the tool got, which a person may have edited.
+    arguments: dict[str, Any]  # The arguments that the tool got, after any edit by a person.
     status: Status = "not started"
     needs: str | None = None  # "approval" or "result", if it ever waited.
     rule: str | None = None  # The rule that refused it, or that asked for approval.
@@ -57,7 +59,7 @@ class Call:
     end: events.ToolExecutionEnd | None = None
     duration_ms: float | None = None
     waits_inside: bool = False  # Whether a call of its nested agent has waited.
-    parent: "Call | None" = None  # For a nested agent's call that waited: the call that it is in.
+    parent: "Call | None" = None  # For a nested agent's call that waited, the enclosing call.
 
     @property
     def edited(self) -> bool:
@@ -65,7 +67,7 @@ class Call:
 
     @property
     def waits_for(self) -> str:
-        """In words, for a call that is `waiting`."""
+        """What a waiting call waits for, as a phrase."""
         if self.waits_inside:
             return "its sub-agent"
         return "a result" if self.needs == "result" else "approval"
@@ -82,17 +84,19 @@ class Call:
 
 
 class Batch:
-    """The calls of one session's latest reply. A reply that a later run announces again, to go on
-    with its calls, keeps the same `Call` objects.
+    """The calls of one session's latest reply. Each new reply replaces them.
+
+    A later run may announce the same reply again to continue its calls. `recovering` is then true,
+    and the same `Call` objects are kept.
     """
 
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}
         self.nested: dict[str, Call] = {}  # The calls of nested agents that have waited.
-        self.recovering = False  # Whether the latest reply is such an announcement.
+        self.recovering = False
 
     def see(self, record: Record) -> Call | None:
-        """Take in a record, and return the call that it is about, if there is one."""
+        """Apply a record, and return the call that it is about, if there is one."""
         event: Any = record.event
         if (data := record.custom(APPROVAL_REQUEST)) is not None:
             arguments = data["arguments"] if isinstance(data.get("arguments"), dict) else None
@@ -129,7 +133,7 @@ class Batch:
         return None
 
     def _find(self, call_id: str, name: str = "", arguments: dict[str, Any] | None = None) -> Call:
-        """A trace that is wrong, or lacks its start, can tell of a call that no reply made."""
+        """Find a call or create it, since a broken or partial trace may lack the call's reply."""
         if known := self.calls.get(call_id) or self.nested.get(call_id):
             return known
         around = self.calls.values() if "/" in call_id else ()
@@ -139,7 +143,7 @@ class Batch:
         return call
 
     def _see_inside(self, record: Record) -> None:
-        """A nested agent's call has had its answer once it starts."""
+        """Mark a nested agent's waiting call as answered when that call starts."""
         if not self.nested:
             return
         path, inner = [], cast(Record | None, record)
@@ -183,9 +187,9 @@ class Batch:
 
     def _end(self, call: Call, end: events.ToolExecutionEnd, record: Record) -> Call:
         if call.end is not None:
-            return call  # A recovery tells again of the calls that were already done.
+            return call  # A recovery repeats the events of calls that had already ended.
         call.end = end
-        for inner in self._waiting_in(call):  # A result from outside leaves no record of its own.
+        for inner in self._waiting_in(call):  # An external result leaves no record of its own.
             inner.status = "not run" if end.is_error else "answered"
         ran_here = call.needs != "result"
         if ran_here and end.duration_ms is not None and 0 <= end.duration_ms < LATEST * 1000:
@@ -211,7 +215,7 @@ def _outcome(call: Call, end: events.ToolExecutionEnd, record: Record) -> Status
         return "failed"
     if not call.decision.approved if call.decision else end.text.startswith(_DENIED):
         return "denied"
-    # In our traces a call that ran has a duration, and in our sessions an entry for its start.
+    # A call that ran has a duration in a native trace, and a start entry in a native session.
     has_start_entry = record.stored and call.started_at is not None
     if not has_start_entry and isinstance(end.details, dict) and _text(end.details, "rule"):
         return "refused"

@@ -1,4 +1,4 @@
-"""Files of other programs' conversations: JSON Lines of `{"messages": [...]}`."""
+"""Reads files of other programs' conversations, which are JSON Lines of `{"messages": [...]}`."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ _FORM = 'each line must be one whole conversation, as {"messages": [...]}'
 
 @contextlib.contextmanager
 def rewindable(source: Source) -> Iterator[BinaryIO | Store]:
-    """The source in a form that can be read more than once. A pipe is copied to disk."""
+    """Yield the source in a form that can be read more than once. A pipe is copied to disk."""
     if isinstance(source, Store):
         yield source
         return
@@ -50,7 +50,8 @@ def holds_conversations(source: BinaryIO | Store) -> bool:
     if isinstance(first, FormatError):
         opening = source.readline(8).decode("utf-8-sig", "replace").strip()
         source.seek(start)
-        return opening in ("{", "[")  # Indented JSON, for which `read_conversations` has advice.
+        # Indented JSON. `read_conversations` explains the right format.
+        return opening in ("{", "[")
     if not isinstance(first, dict):
         return isinstance(first, list)
     if "messages" in first:
@@ -59,7 +60,7 @@ def holds_conversations(source: BinaryIO | Store) -> bool:
 
 
 def read_conversations(file: BinaryIO) -> Iterator[tuple[int, list[Message]]]:
-    """Each conversation with its line."""
+    """Yield each conversation with its line number."""
     for line, data in read_lines(file):
         try:
             if isinstance(data, FormatError):

@@ -1,6 +1,6 @@
-"""`from_json` at several times its speed, for what is well formed.
+"""Decodes well-formed events several times faster than `from_json`.
 
-Whatever is not goes to `from_json`, so it alone decides what is refused, and in which words.
+Anything else falls back to `from_json`, which alone decides what is refused and with which message.
 """
 
 from collections.abc import Callable
@@ -25,10 +25,12 @@ class _TurnEnd(msgspec.Struct):
 
 
 def _plain_reader(kind: Any) -> Callable[[Json], Any]:
-    """msgspec keeps what it learns of a struct, but studies an attrs class anew each time."""
-    twin = msgspec.defstruct(kind.__name__, [(each.name, each.type) for each in attrs.fields(kind)])
+    """Decode through an equivalent struct, since msgspec caches structs but not attrs classes."""
+    struct = msgspec.defstruct(
+        kind.__name__, [(each.name, each.type) for each in attrs.fields(kind)]
+    )
     convert, values = msgspec.convert, msgspec.structs.astuple
-    return lambda data: kind(*values(convert(data, twin)))
+    return lambda data: kind(*values(convert(data, struct)))
 
 
 _PLAIN_READERS = {
@@ -37,12 +39,14 @@ _PLAIN_READERS = {
 
 
 class EventDecoder:
+    """Decodes the events of one trace, with a small cache of recent entries."""
+
     def __init__(self) -> None:
         self._recent: dict[str, Entry] = {}
         self._readers: dict[str, Callable[[Json], Any]] = {
             **_PLAIN_READERS,
-            "message_start": lambda data: events.MessageStart(self._told(data["entry"])),
-            "message_end": lambda data: events.MessageEnd(self._told(data["entry"])),
+            "message_start": lambda data: events.MessageStart(self._cached_entry(data["entry"])),
+            "message_end": lambda data: events.MessageEnd(self._cached_entry(data["entry"])),
             "turn_end": self._turn_end,
             "compaction": from_json,
         }
@@ -60,12 +64,12 @@ class EventDecoder:
         return events.TurnEnd(end.turn, reply, [*map(self._message, end.tool_results)], end.error)
 
     def _message(self, data: Json) -> MessageEntry:
-        if isinstance(entry := self._told(data), MessageEntry):
+        if isinstance(entry := self._cached_entry(data), MessageEntry):
             return entry
         raise TypeError
 
-    def _told(self, data: Json) -> MessageEntry | NoticeEntry:
-        """An entry comes up to three times: at its start, at its end and at its turn's."""
+    def _cached_entry(self, data: Json) -> MessageEntry | NoticeEntry:
+        """Read an entry through the cache. It appears in a start, an end and a `turn_end` event."""
         entry = self._recent.get(data["id"])
         if entry is None or entry.source != data:
             if len(self._recent) == _RECENT:

@@ -1,4 +1,4 @@
-"""JSON as it was written: parsing and writing it again would round numbers and respell them."""
+"""Keeps JSON as it was written, since parsing and rewriting it would round or reformat numbers."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _ESCAPES = re.compile(r"\\\\|(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 
 
 def member(raw: bytes, key: str) -> bytes:
-    """The text of one member of a JSON object. Empty if only a lenient parser can read it."""
+    """Return the text of one member of a JSON object, or b"" if `raw` is not strict JSON."""
     try:
         return bytes(_MEMBERS.decode(raw).get(key, b""))
     except (ValueError, RecursionError):
@@ -19,7 +19,7 @@ def member(raw: bytes, key: str) -> bytes:
 
 
 def exact(raw: bytes, value: Any) -> str:
-    """`raw` with the letters of all scripts unescaped or, if it is empty, `value` as JSON."""
+    """Return `raw` with printable non-ASCII characters unescaped, or `value` if `raw` is empty."""
     if not raw:
         return json.dumps(value, ensure_ascii=False)
     text = raw.decode("utf-8-sig", "replace").strip()

@@ -1,4 +1,4 @@
-"""The events of sub-agents, which reach a trace inside their parents' `tool_execution_update`."""
+"""Unwraps sub-agents' events, which a trace holds inside the parent's `tool_execution_update`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +11,7 @@ from rho_fsm.events import ToolExecutionUpdate
 
 
 def with_nested(records: Iterable[Record]) -> Iterator[Record]:
-    """Each record, followed by the sub-agent's that it carries, at any depth."""
+    """Yield each record, followed by the sub-agent records that it wraps, at any depth."""
     for outermost in records:
         record: Record | None = outermost
         while record:
@@ -20,7 +20,7 @@ def with_nested(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def carried_by(record: Record) -> Record | None:
-    """The sub-agent's record in this one. Progress that only looks like one is not."""
+    """Return the sub-agent's record that `record` wraps, or None for any other record."""
     update = record.event
     if not isinstance(update, ToolExecutionUpdate) or not isinstance(data := update.partial, dict):
         return None

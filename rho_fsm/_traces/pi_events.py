@@ -1,4 +1,4 @@
-"""pi's events in our words, one at a time: pi-agent-core's, and those of `pi --mode json`."""
+"""Translates the events of pi-agent-core and of `pi --mode json` into native events."""
 
 from typing import Any
 
@@ -18,8 +18,9 @@ _PI_ONLY = frozenset(
         "queue_update",
     }
 )
-# For each type that both write: a key that only ours has, and one that pi's always has.
-_TELLING_KEYS = {
+# For each type that both formats have: a key that only the native event has, and a key that pi's
+# always has.
+_DISTINGUISHING_KEYS = {
     "turn_start": ("turn", "type"),
     "turn_end": ("turn", "message"),
     "message_start": ("entry", "message"),
@@ -39,13 +40,13 @@ _COMPACTION_REASONS: dict[str, events.CompactionReason] = {
 
 
 def is_pi(kind: str, data: Json) -> bool:
-    if keys := _TELLING_KEYS.get(kind):
+    if keys := _DISTINGUISHING_KEYS.get(kind):
         return keys[0] not in data and keys[1] in data
     return kind in _PI_ONLY
 
 
 def translate(kind: str, data: Json) -> events.Event | None:
-    """None where we have no such event. pi does not number its turns, so each is turn 0."""
+    """Return the native event, or None if there is none. pi has no turn numbers, so all are 0."""
     match kind.removeprefix("auto_"):
         case "message_update":
             return _delta(_need(data, "assistantMessageEvent", dict))
@@ -106,7 +107,7 @@ def _delta(update: Json) -> events.MessageUpdate | None:
 
 
 def _entry(data: Any) -> MessageEntry | NoticeEntry:
-    """pi's messages have no ids, so what tells two of one role apart stands in."""
+    """Convert a message. pi's messages have no ids, so a result uses the id of its call."""
     # Usage is slow to read, and nothing that is checked or drawn depends on it.
     message = read_message(data | {"usage": None} if isinstance(data, dict) else data)
     if message is None:
@@ -123,7 +124,7 @@ def _message_entry(data: Any) -> MessageEntry:
 
 
 def _first_entry(data: Any) -> MessageEntry | NoticeEntry:
-    """pi fills its reply in place, so the start may show what had not yet arrived."""
+    """Convert a `message_start`. A reply is emptied, since pi fills that object in place."""
     if _text(data, "role") != "assistant":
         return _entry(data)
     empty = AssistantMessage(api=_text(data, "api"), model=_text(data, "model"))

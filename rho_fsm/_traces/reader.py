@@ -1,4 +1,4 @@
-"""The one way to read a recorded source: a trace (ours, pi's or AG-UI), a session or a store."""
+"""Reads any recorded source: a trace (native, pi's or AG-UI), a session file or a store."""
 
 import contextlib
 import logging
@@ -35,7 +35,7 @@ Source: TypeAlias = str | os.PathLike[str] | BinaryIO | Store
 
 
 def read_trace(source: Source, *, partial: bool = False) -> Iterator[Record]:
-    """The events of a trace as they are read, or those that a session's last branch stands for.
+    """Yield the events of a trace as they are read, or those derived from a session's last branch.
 
     A last line that was cut off becomes a `TORN_LINE` record: always in a session, and in a trace
     with `partial`. Raises `FormatError` for anything else that cannot be read, or for no events.
@@ -53,13 +53,15 @@ def _read_store(store: Store) -> Iterator[Record]:
     entries, session_id = store.load(), getattr(store, "session_id", None)
     if not entries:
         raise FormatError(f"the session {session_id} does not exist, or is empty")
-    # The lines are those of the session as a file, whose first is the header.
+    # Number the entries as in a session file, where line 1 is the header.
     yield from session_records(1, {"id": session_id}, list(enumerate(entries, 2)))
 
 
-class _Tap:
-    """Passes on a file's lines, and keeps the latest as it was written. If the first that is not
-    blank is part of a server-sent event, it passes on the events' data instead.
+class _LineReader:
+    """Reads a file's lines, and keeps the raw bytes of the latest in `line`.
+
+    The first line that is not blank sets the mode. If it is part of a server-sent event, the
+    events' data is read from then on. Otherwise lines are passed through unchanged.
     """
 
     def __init__(self, file: BinaryIO) -> None:
@@ -84,25 +86,25 @@ class _Tap:
 
 
 def _read_file(file: BinaryIO, partial: bool) -> Iterator[Record]:
-    decode, tap = EventDecoder().decode, _Tap(file)
+    decode, lines = EventDecoder().decode, _LineReader(file)
     last: Record | None = None
     torn: Record | None = None
-    # pi starts a trace with a session's header too, so only the lack of events tells a session.
+    # pi's traces also start with a session header, so a file is a session only if it has no events.
     session = SessionFile()
     ag_ui: AgUiReader | None = None
-    for line, data in read_lines(cast(BinaryIO, tap)):
+    for line, data in read_lines(cast(BinaryIO, lines)):
         if type(data) is not dict or type(kind := data.get("type")) is not str:
-            cut_off = isinstance(data, FormatError) and not tap.line.endswith(b"\n")
-            in_event = cut_off and last is not None and tap.line.startswith(b"{")
+            cut_off = isinstance(data, FormatError) and not lines.line.endswith(b"\n")
+            in_event = cut_off and last is not None and lines.line.startswith(b"{")
             if (in_event and partial) or (cut_off and last is None and session.has_header):
-                torn = Record(line, None, {"type": TORN_LINE}, None, raw=tap.line)
+                torn = Record(line, None, {"type": TORN_LINE}, None, raw=lines.line)
                 break
             hint = ". If it is still being written, pass --partial" if in_event else ""
             raise FormatError(f"line {line}: {_fault(data)}{hint}")
         if last is None and kind in ag_ui_wire.TYPES and not session.has_header:
             ag_ui = AgUiReader()
         if ag_ui:
-            for last in ag_ui.read(line, data, tap.line):
+            for last in ag_ui.read(line, data, lines.line):
                 yield last
             continue
         is_event = (pi := is_pi(kind, data)) or kind in EVENT_TYPES
@@ -114,7 +116,7 @@ def _read_file(file: BinaryIO, partial: bool) -> Iterator[Record]:
             except FormatError as error:
                 raise FormatError(f"line {line}: {error}") from None
             name = data.get("session_id")
-            last = Record(line, None if name is None else str(name), data, event, pi, tap.line)
+            last = Record(line, None if name is None else str(name), data, event, pi, lines.line)
             yield last
     if last is None:
         for last in session.records():

@@ -1,4 +1,4 @@
-"""One step of what was recorded, in the same form whatever the source."""
+"""`Record`, the common form of one step of any recorded source."""
 
 from typing import Any
 
@@ -14,31 +14,31 @@ from rho_fsm.messages import NO_USAGE, AssistantMessage, Usage
 SESSION_HEADER = "session"
 TORN_LINE = "torn_line"
 
-LATEST = 1e11  # Unix seconds. No clock reads more, and NaN is not less.
+LATEST = 1e11  # Unix seconds. A comparison with this rejects impossible times, including NaN.
 
 
 class Record(msgspec.Struct, gc=False):
     line: int
     session_id: str | None
-    data: dict[str, Any]  # As JSON. It always has a `type`.
+    data: dict[str, Any]  # The record as JSON, which always has a `type`.
     # None for an event of pi's that has no counterpart, for an entry that stands for no event,
     # for a session's header and for a torn last line.
     event: Event | None
     pi: bool = False
     raw: bytes = b""  # The line that `data` was read from, unless `data` was derived.
     stored: bool = False  # Whether the source is a session, whose events are derived from entries.
-    entry: Entry | None = None  # The session's entry that this record tells of, if there is one.
+    entry: Entry | None = None  # The session entry that this record came from, if any.
     caller: tuple[str | None, str] | None = None  # For a sub-agent: the parent's session and call.
 
     @property
     def time(self) -> float | None:
-        """Unix seconds, if the record has a time that a clock could have read."""
+        """The time in Unix seconds, or None if it is missing or impossible."""
         time: Any = self.data.get("time")
         return time if type(time) in (int, float) and abs(time) < LATEST else None
 
     @property
     def usage(self) -> Usage:
-        """What the reply or the compaction that ends here used."""
+        """The usage of the reply or the compaction that this record ends."""
         match self.event:
             case MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
                 return _pi_usage(self.data) if self.pi else reply.usage
@@ -47,7 +47,7 @@ class Record(msgspec.Struct, gc=False):
         return NO_USAGE
 
     def custom(self, custom_type: str) -> dict[str, Any] | None:
-        """The data of the session's entry, if it is a custom entry of that type."""
+        """Return the data of the record's entry, if that is a custom entry of this type."""
         entry = self.entry
         if isinstance(entry, CustomEntry) and entry.custom_type == custom_type:
             return entry.data if isinstance(entry.data, dict) else None
@@ -55,7 +55,7 @@ class Record(msgspec.Struct, gc=False):
 
 
 def _pi_usage(data: dict[str, Any]) -> Usage:
-    """pi's events are translated without their usage, which is slow to read."""
+    """Read the usage on demand. It is slow to read, so the translation of pi's events skips it."""
     try:
         message = read_message(data["message"])
     except FormatError:
@@ -64,5 +64,5 @@ def _pi_usage(data: dict[str, Any]) -> Usage:
 
 
 def is_recovery(start: AssistantMessage) -> bool:
-    """A reply that is announced again already has its stop reason at its start."""
+    """Whether a reply is being announced again. Only then does its start have a stop reason."""
     return start.stop_reason in ("toolUse", "length")

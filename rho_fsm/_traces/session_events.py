@@ -1,6 +1,6 @@
-"""The events that a session's entries stand for, so that a session reads as a trace does.
+"""Derives events from a session's entries, so that a session can be read like a trace.
 
-Nothing is made up but the brackets of runs and turns. There are no deltas, retries or durations.
+Only the starts and ends of runs and turns are inferred. There are no deltas, retries or durations.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,19 +37,19 @@ _END_REASONS: dict[str, events.EndReason] = {"error": "error", "aborted": "stopp
 def session_records(
     header_line: int, header: Json, entries: Sequence[tuple[int, Entry]]
 ) -> Iterator[Record]:
-    """The header, with a count of the entries on other branches, and then the last branch."""
+    """Yield the header, with a count of the entries on other branches, and then the last branch."""
     session_id = None if header.get("id") is None else str(header["id"])
     branch = _last_branch(entries)
     data = header | {"type": SESSION_HEADER, "on_other_branches": len(entries) - len(branch)}
     yield Record(header_line, session_id, data, None, stored=True)
-    replay = _Replay(session_id)
+    builder = _EventBuilder(session_id)
     for line, entry in branch:
-        yield from replay.see(line, entry)
-    yield from replay.finish()
+        yield from builder.see(line, entry)
+    yield from builder.finish()
 
 
 def session_limits(record: Record) -> str | None:
-    """For a session's header, what a reader must know that the session cannot tell."""
+    """For a session's header, return a note on what a session cannot show. Otherwise None."""
     if record.data["type"] != SESSION_HEADER:
         return None
     others = counted(count := record.data["on_other_branches"], "entry", "entries")
@@ -70,18 +70,23 @@ def _last_branch(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entry]
     return branch[::-1]
 
 
-class _Replay:
-    """It is outside a run, or between turns, or in a turn: before its reply, or in its batch.
+class _EventBuilder:
+    """Turns a branch's entries into events. It is in one of four states.
+
+    - Outside a run: `_turn` is 0.
+    - Between turns: `_in_turn` is false.
+    - In a turn, before its reply: `_reply` is None.
+    - In a turn, after its reply: `_calls` wait for their results.
 
     A user message, a reply or a compaction inside a run needs a turn that has no reply yet. A turn
-    ends with its last result, and a run with a reply that calls nothing. Result messages are held
+    ends with its last result, and a run with a reply that has no calls. Result messages are held
     until their batch is over, because in a trace they follow the last `tool_execution_end`.
     """
 
     def __init__(self, session_id: str | None) -> None:
         self._session_id = session_id
         self._line = 0
-        self._turn = 0  # 0 outside a run.
+        self._turn = 0
         self._in_turn = False
         self._reply: MessageEntry | None = None
         self._calls: dict[str, ToolCall] = {}
@@ -115,7 +120,7 @@ class _Replay:
                 yield self._record(None, entry)
 
     def finish(self) -> Iterator[Record]:
-        """Only a pause can be told. Any other run that has no last reply is left open."""
+        """End the last run if it is known to have paused. Any other unfinished run stays open."""
         waiting = self._calls.keys() - self._ended
         if waiting & self._asked and not waiting & self._started and not self._results:
             yield from self._close_turn()
@@ -134,7 +139,8 @@ class _Replay:
             yield self._record(events.AgentEnd(_END_REASONS.get(reply.stop_reason, "done"), []))
 
     def _see_result(self, entry: MessageEntry, result: ToolResultMessage) -> Iterator[Record]:
-        if result.call_id not in self._calls:  # `check` reports it, and the others show it.
+        # Pass on a stray result, so that `check` reports it and the viewers show it.
+        if result.call_id not in self._calls:
             yield from self._announce(entry)
             return
         if result.call_id not in self._ended:
@@ -144,7 +150,7 @@ class _Replay:
             yield from self._close_turn()
 
     def _see_custom(self, entry: CustomEntry) -> Iterator[Record]:
-        """A call that is asked about or started again after a restart has each event once."""
+        """Yield a call's events, only once even if a restart asked about it or started it again."""
         data: Json = entry.data
         if entry.custom_type == TOOL_RESULT:
             result = _stored_result(data)
@@ -177,7 +183,7 @@ class _Replay:
         yield self._record(events.ToolExecutionEnd(call.id, call.name, *outcome), entry)
 
     def _open_turn(self) -> Iterator[Record]:
-        if self._reply:  # Its calls lack results.
+        if self._reply:  # The previous reply's calls never got all their results.
             yield from self._close_turn()
         if not self._turn:
             yield self._record(events.AgentStart())
@@ -201,7 +207,7 @@ class _Replay:
         yield self._record(events.MessageEnd(entry), entry)
 
     def _record(self, event: events.Event | None, entry: Entry | None = None) -> Record:
-        """With `entry`, it happened when that was stored. Without, its time is unknown."""
+        """Make a record. Its time is that of `entry`, and is unknown if there is no entry."""
         told = event or entry
         assert told is not None
         try:

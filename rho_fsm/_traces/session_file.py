@@ -1,4 +1,4 @@
-"""The lines of a session file as entries that know their lines. The file may be a pipe."""
+"""Reads a session file's entries with their line numbers, in one pass, so a pipe works too."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,10 @@ _NEWEST_VERSION = 3
 
 
 class SessionFile:
-    """It collects lines without judging them, since the file may yet turn out to be a trace."""
+    """Collects lines with `take`, and parses them in `records`.
+
+    Nothing is validated until then, because the file may still turn out to be a trace.
+    """
 
     def __init__(self) -> None:
         self._lines: list[tuple[int, Json]] = []
@@ -22,10 +25,11 @@ class SessionFile:
         return bool(self._lines) and self._lines[0][1]["type"] == SESSION_HEADER
 
     def take(self, line: int, data: Json, named_as_event: bool) -> bool:
-        """Keep the line if it belongs to a session, and say whether it does."""
+        """Keep the line if it belongs to a session, and return whether it does."""
         if "parentId" in data or data["type"] == SESSION_HEADER:
             ours = True
-        elif named_as_event:  # Two types of entry are, and in version 1 they have no parent.
+        # Two entry types share their names with events, and in version 1 they have no `parentId`.
+        elif named_as_event:
             shared = data["type"] in (CompactionEntry.type, ModelChangeEntry.type)
             ours = shared and self.has_header and "timestamp" in data
         else:

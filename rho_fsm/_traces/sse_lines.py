@@ -1,4 +1,4 @@
-"""A saved response of server-sent events, read as if it were JSON Lines."""
+"""Reads a saved response of server-sent events as if it were JSON Lines."""
 
 import re
 from typing import BinaryIO
@@ -15,14 +15,16 @@ def is_sse(first_line: bytes) -> bool:
 
 
 class SseLines:
-    """Gives each event's data as one line, and blank lines for the rest, so that the numbers of
-    the lines stay those of the file. The last event has no line end if the file has none.
+    """Returns each event's data as one line.
+
+    Every other line is returned as a blank, so that line numbers still match the file. The last
+    event has no line end if the file has none.
     """
 
     def __init__(self, file: BinaryIO, first_line: bytes, number: int) -> None:
         self._readline, self._number = file.readline, number - 1
         self._ahead = first_line.removeprefix(_BOM)
-        self._blanks = 0  # Owed for the lines that were joined to the one before.
+        self._blanks = 0  # Blank lines still to return, one for each line that was joined.
 
     def readline(self, size: int) -> bytes:
         if self._blanks:

@@ -1,4 +1,4 @@
-"""Events, amounts and attachments, each in one short line of printable text."""
+"""Summarises events, amounts and attachments, each in one short line of printable text."""
 
 import json
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ def usage_summary(usage: Usage) -> str:
 
 
 def attachments(content: Iterable[object]) -> list[str]:
-    """A phrase for each image and file among a message's blocks."""
+    """Return a phrase for each image and file among a message's blocks."""
     return [
         excerpt(
             f"[{'image' if isinstance(block, Image) else f'file {block.name}'}: {_size(block)}]"
@@ -64,11 +64,11 @@ def reply_summary(reply: AssistantMessage) -> str:
 
 
 def summary(record: Record) -> str:
-    """What the event says, beyond its type."""
-    return excerpt(_said(record))
+    """Summarise the record's content, without its type."""
+    return excerpt(_content(record))
 
 
-def _said(record: Record) -> str:
+def _content(record: Record) -> str:
     match event := record.event:
         case events.MessageUpdate(kind, delta):
             return f"{kind} {_json(delta)}"
@@ -79,7 +79,7 @@ def _said(record: Record) -> str:
         case events.ToolExecutionUpdate() if inner := carried_by(record):
             while deeper := carried_by(inner):
                 inner = deeper
-            return f"{event.id} {event.name}, sub-agent: {inner.data['type']} {_said(inner)}"
+            return f"{event.id} {event.name}, sub-agent: {inner.data['type']} {_content(inner)}"
         case events.ToolExecutionUpdate():
             return f"{event.id} {event.name}: {_json(event.partial)}"
         case events.ToolExecutionEnd():
