@@ -1,5 +1,6 @@
-"""Agents behind a web page: AG-UI and the AI SDK's `useChat`. The applications need the `web`
-extra, and the translations do not.
+"""Serves agents to web pages, over AG-UI or to the AI SDK's `useChat`.
+
+`ag_ui` and `vercel` need the `web` extra. `to_ag_ui` and `to_vercel` do not.
 """
 
 from collections.abc import Awaitable, Callable
@@ -7,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from rho_fsm.errors import MissingExtraError
-from rho_fsm.web._ag_ui_screen import to_ag_ui
-from rho_fsm.web._vercel_screen import SdkVersion, checked_version, to_vercel
+from rho_fsm.web._ag_ui_encoder import to_ag_ui
+from rho_fsm.web._vercel_encoder import SdkVersion, checked_version, to_vercel
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -55,7 +56,7 @@ def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
 def vercel(
     make_agent: "_MakeAgent", *, sdk_version: SdkVersion = 7, **options: Unpack[_Options]
 ) -> "ASGIApp":
-    """`ag_ui`, for the AI SDK's `useChat`. `sdk_version` is the major version of `ai`."""
+    """Like `ag_ui`, but for the AI SDK's `useChat`. `sdk_version` is the major version of `ai`."""
     try:
         from rho_fsm.web._app import Endpoint
         from rho_fsm.web._vercel_request import VercelRequest

@@ -1,4 +1,4 @@
-"""Reading an AG-UI `RunAgentInput`."""
+"""Reads an AG-UI `RunAgentInput`."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from rho_fsm._driving.arguments import Answer
 from rho_fsm._text import text_of
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.messages import File, ToolOutput
-from rho_fsm.web._ag_ui_screen import AgUiScreen
+from rho_fsm.web._ag_ui_encoder import AgUiEncoder
 from rho_fsm.web._items import Call, Prompt
-from rho_fsm.web._request import Message, Wanted, attachment, checked_id, client_tools, invalid
+from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid
 from rho_fsm.web._transcript import Transcript
 
 
@@ -28,7 +28,7 @@ class AgUiRequest:
         said = [m for m in given.messages if m.role in ("user", "assistant", "tool")]
         newest = next((m for m in reversed(said) if isinstance(m, protocol.UserMessage)), None)
         self.headers: dict[str, str] = {}
-        self.wanted = Wanted(
+        self.intent = Intent(
             checked_id(given.thread_id, "threadId"),
             None if newest is None else _message(newest),
             checked_id(given.run_id, "runId"),
@@ -49,24 +49,26 @@ class AgUiRequest:
         content = result.content
         return ToolOutput(content if isinstance(content, str) else _result_text(content))
 
-    def show(self, transcript: Transcript, new_message: Message | None, runs: bool) -> None:
+    def attach_encoder(
+        self, transcript: Transcript, new_message: Message | None, runs: bool
+    ) -> None:
         given = self._given
         page_has = [message.id for message in given.messages if message.role != "tool"]
-        screen = AgUiScreen(transcript, given.thread_id, given.run_id, page_has)
-        screen.expected = Prompt(new_message.id, new_message.text) if new_message else None
-        transcript.screen = self._screen = screen
-        # A response that goes on with earlier calls names them, so that it stands on its own.
+        encoder = AgUiEncoder(transcript, given.thread_id, given.run_id, page_has)
+        encoder.expected = Prompt(new_message.id, new_message.text) if new_message else None
+        transcript.encoder = self._encoder = encoder
+        # A response that continues earlier calls needs a snapshot, so that it is self-contained.
         goes_on = any(call.outcome is None for call in transcript.open_calls)
         shown = [message.model_dump(by_alias=True) for message in given.messages]
-        self._is_behind = goes_on or not runs or _outline(shown) != _outline(screen.messages())
+        self._is_behind = goes_on or not runs or _outline(shown) != _outline(encoder.messages())
 
     def catch_up(self) -> None:
         if self._is_behind:
-            self._screen.snapshot()
+            self._encoder.snapshot()
 
 
 def _outline(messages: list[dict[str, Any]]) -> list[tuple[str, Any]]:
-    """What must agree between a page and the session, whichever order results arrived in."""
+    """Return what a page and the session must agree on, ignoring the order of results."""
     own = [message for message in messages if "subagentRunId" not in message]
     said = [
         (message["id"], message.get("content") or "" if message["role"] == "assistant" else "")
@@ -97,7 +99,7 @@ def _result_text(parts: list[Any]) -> str:
 
 
 def _decision(entry: protocol.ResumeEntry) -> Approve | Deny:
-    """An unknown key is refused: ignoring a misspelt edit would run the call as it was."""
+    """Read an approval. Refuse unknown keys, or a misspelt edit would run the original call."""
     if entry.status == "cancelled":
         return Deny()
     payload = {"approved": entry.payload} if isinstance(entry.payload, bool) else entry.payload

@@ -1,4 +1,4 @@
-"""The ASGI side: reading a request's body, statuses, and a response of server-sent events."""
+"""The ASGI layer. It reads the request's body, picks the status and streams server-sent events."""
 
 import asyncio
 import contextlib
@@ -51,12 +51,12 @@ class Endpoint:
             raise ConfigError("max_body_bytes and keep_alive must be above 0")
 
     def as_app(self) -> ASGIApp:
-        """A router, and no application of its own, so that `request.app` stays the user's."""
+        """Return a plain router and not an application, so that `request.app` stays the user's."""
         return Router([Route("/", self, methods=["POST"])])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Middleware cancels every await anew, which would cut the clean-up short. A task of its
-        # own is cancelled once.
+        # Middleware cancels every await again, which would cut the clean-up short. A separate task
+        # is cancelled only once.
         task = asyncio.create_task(self._respond(Request(scope, receive), send))
         try:
             await asyncio.shield(task)
@@ -69,12 +69,14 @@ class Endpoint:
         try:
             body = await self._body(request)
             client = await run_in_threadpool(self._parse, body)
-            agent = await _called(self.make_agent, request, client.wanted.thread_id)
+            agent = await _call_user_function(self.make_agent, request, client.intent.thread_id)
             if not isinstance(agent, Agent):
                 raise ConfigError(f"make_agent must return an Agent, not {type(agent).__name__}")
 
             async def may_answer(call: PendingCall) -> Any:
-                return self.may_answer is None or await _called(self.may_answer, request, call)
+                return self.may_answer is None or await _call_user_function(
+                    self.may_answer, request, call
+                )
 
             batches = exchange(agent, client, may_answer)
             first = await anext(batches)
@@ -101,7 +103,7 @@ class Endpoint:
             body += chunk
             if len(body) > self.max_body_bytes:
                 raise too_large
-        # Another site can make a browser post any other type, with the user's cookies.
+        # Another site can make a browser post other content types with the user's cookies.
         media_type = request.headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise HTTPException(400, "The body must be sent as application/json.")
@@ -114,20 +116,22 @@ class Endpoint:
             raise HTTPException(400, f"The body cannot be read as JSON: {error}") from None
         client = self.read_request(data)
         if not self.client_tools:
-            client.wanted.tools = []
+            client.intent.tools = []
         return client
 
 
-async def _called(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A plain function may block, as opening a session does, so it runs on a thread."""
+async def _call_user_function(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function. A sync one runs on a thread, since it may block to open a session."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments)
     return await resolved(await run_in_threadpool(function, *arguments))
 
 
 class _Response:
-    """It is open until the client is `gone`. The run is then stopped, and is read to its end with
-    nothing sent, so that the session is left whole.
+    """A streaming response, which is open until the client disconnects and `_gone` is set.
+
+    The run is then stopped, and its remaining events are read but not sent, so that the session is
+    left complete.
     """
 
     def __init__(
@@ -155,7 +159,7 @@ class _Response:
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._leave()
+        self._disconnect()
 
     async def _ping(self) -> None:
         while True:
@@ -170,9 +174,9 @@ class _Response:
             if not self._gone:
                 await self._send(message)
         except OSError:
-            self._leave()
+            self._disconnect()
 
-    def _leave(self) -> None:
+    def _disconnect(self) -> None:
         self._gone = True
         self._stop()
 

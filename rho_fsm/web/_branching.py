@@ -1,4 +1,4 @@
-"""What a client's newest message means for the session: a new one, a repeat, or a new branch."""
+"""Decides whether a client's newest message is new, is a repeat, or starts a new branch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from rho_fsm import core
 from rho_fsm.entries import TOOL_START, CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage, UserMessage
 from rho_fsm.web._receipts import is_receipt, message_ids, new_receipt, was_received
-from rho_fsm.web._request import Message, Wanted
+from rho_fsm.web._request import Intent, Message
 from rho_fsm.web._transcript import shown_text
 
 _WOULD_FORGET = (
@@ -20,16 +20,17 @@ _WOULD_FORGET = (
 
 class Plan(NamedTuple):
     receipt: Entry | None = None  # None if the message asks for nothing new.
-    prompt: Message | None = None  # None with a receipt: answer again what the session has.
+    # If None while there is a receipt, the stored prompt is answered again.
+    prompt: Message | None = None
 
 
-def plan_for(wanted: Wanted, log: Sequence[Entry], setup: core.Setup) -> Plan:
-    message, request_id = wanted.message, wanted.request_id
+def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup) -> Plan:
+    message, request_id = intent.message, intent.request_id
     if message is None:
         return Plan()
     if message.id not in message_ids(log).values():
         return Plan(new_receipt(log[-1].id if log else None, message.id, request_id, True), message)
-    if not wanted.starts_over or was_received(log, message.id, request_id):
+    if not intent.starts_over or was_received(log, message.id, request_id):
         return Plan()
     branch = core.branch(log)
     ids = message_ids(branch)
@@ -43,13 +44,14 @@ def plan_for(wanted: Wanted, log: Sequence[Entry], setup: core.Setup) -> Plan:
                 raise HTTPException(409, _WOULD_FORGET)
             before = branch[at - 1] if at and is_receipt(branch[at - 1]) else entry
             return Plan(new_receipt(before.parent_id, message.id, request_id, True), message)
-    return Plan()  # It is on a branch that the conversation has left.
+    return Plan()  # The message is on an abandoned branch.
 
 
 def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:
-    """The prompt, which `tail` starts with, or else the last result of a tool that has acted.
+    """Return the id of the entry to regenerate from. `tail` starts with the prompt.
 
-    A branch without that call would let the model make it again, and the rules would not object.
+    That entry is the prompt, unless a tool has acted since, in which case it is that batch's last
+    result. A branch without the call would let the model repeat it, and the rules would allow that.
     """
     if (acted := _last_action(tail, setup)) is None:
         return tail[0].id
@@ -62,7 +64,7 @@ def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:
 
 
 def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
-    """The place of the last sign that a call ran which the session must not forget."""
+    """Return the index of the last entry that shows a ruled or non-idempotent call ran."""
     names: dict[str, str] = {}
     last = None
     for at, entry in enumerate(tail):

@@ -1,4 +1,4 @@
-"""What a page is told of a failure. Exceptions and providers' messages are for the operator."""
+"""The error texts that a page sees. Exceptions and providers' messages are for the operator."""
 
 import re
 
@@ -22,7 +22,7 @@ _QUOTING = re.compile(
 
 
 def for_the_user(error: str) -> str:
-    """A failed call's result, without any exception that it quotes."""
+    """Return a failed call's result without any exception that it quotes."""
     if quoting := _QUOTING.match(error):
         return f"{quoting[1]}."
     return "The tool failed." if _is_exception(error) else error

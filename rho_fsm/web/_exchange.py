@@ -1,4 +1,4 @@
-"""One request against one agent: from taking the session's lock to giving it back."""
+"""Handles one request for one agent, from locking the session to unlocking it."""
 
 import contextlib
 import logging
@@ -32,9 +32,9 @@ _BUSY = "This thread has a run under way."
 async def exchange(
     agent: Agent[object], request: ClientRequest, may_answer: MayAnswer
 ) -> AsyncGenerator[list[Json], None]:
-    """The response's events, in batches. Only before the first does it raise `HTTPException`.
+    """Yield the response's events in batches. `HTTPException` is raised only before the first.
 
-    The last batch comes once the session is unlocked, as a client may post again on seeing it.
+    The last batch comes after the session is unlocked, since a client may post again on seeing it.
     """
     transcript, reason = _transcript_for(agent), None
     started = False
@@ -52,7 +52,7 @@ async def exchange(
                 if isinstance(event, events.AgentStart):
                     started = True
                     request.catch_up()
-                    batch += transcript.screen.take()
+                    batch += transcript.encoder.take()
                 if batch:
                     yield batch
     except Exception:
@@ -72,7 +72,7 @@ def _transcript_for(agent: Agent[object]) -> Transcript:
 
 
 def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore:
-    """An application may keep its agents, so each is given back as it was."""
+    """Take over the agent until `stack` closes, then restore it, since the caller may reuse it."""
     if isinstance(agent.store, HeldStore):
         raise HTTPException(409, _BUSY)
     held = HeldStore(agent.store)
@@ -103,15 +103,15 @@ async def _begin(
     may_answer: MayAnswer,
 ) -> AsyncGenerator[events.Event, None]:
     """Decide what the request means, and return the events that answer it."""
-    wanted = request.wanted
+    intent = request.intent
     log = await in_thread(held.load)
-    if wanted.message or core.outline_of(log).open:  # Otherwise the request can change nothing.
+    if intent.message or core.outline_of(log).open:  # Otherwise the request can change nothing.
         try:
             await in_thread(held.hold)
         except SessionLockedError:
             raise HTTPException(409, _BUSY) from None
         log = await in_thread(held.load)
-    plan = plan_for(wanted, log, agent.setup)
+    plan = plan_for(intent, log, agent.setup)
     if plan.receipt:
         held.staged, log = plan.receipt, [*log, plan.receipt]
     await agent.load()
@@ -119,12 +119,12 @@ async def _begin(
     transcript.wait_for(pending := agent.pending)
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
     answers = await _answers(request, transcript, pending, may_answer)
-    # After a crash, calls may be open that wait for nobody. The client's retry finishes them.
-    cut_short = bool(wanted.message and not pending and core.outline_of(log).open)
+    # After a crash, calls may be open without being pending. The client's retry finishes them.
+    cut_short = bool(intent.message and not pending and core.outline_of(log).open)
     runs = bool(plan.receipt or answers or cut_short)
-    request.show(transcript, plan.prompt, runs)
+    request.attach_encoder(transcript, plan.prompt, runs)
     if not runs:
-        return _as_it_stands(log, paused=bool(pending))
+        return _empty_run(log, paused=bool(pending))
     _add_client_tools(agent, request, pending)
     return _run(agent, plan, answers)
 
@@ -150,10 +150,10 @@ async def _answers(
 def _add_client_tools(
     agent: Agent[object], request: ClientRequest, pending: list[core.PendingCall]
 ) -> None:
-    """A name that the server or its rules use stays the server's."""
+    """Add the client's tools, except any whose name the server's tools or rules already use."""
     # A client need not declare a tool again merely to give its result.
     awaited = [external_tool(c.name, "", {}) for c in pending if c.needs == "result" and not c.via]
-    tools = {tool.name: tool for tool in [*awaited, *request.wanted.tools]}
+    tools = {tool.name: tool for tool in [*awaited, *request.intent.tools]}
     setup = agent.setup
     taken = {setup.output_tool, *(tool.name for tool in agent.tools)}
     taken.update(name for rule in setup.rules for name in rule.tools)
@@ -216,8 +216,8 @@ async def _resumed(
         raise invalid(str(error)) from None
 
 
-async def _as_it_stands(log: Sequence[Entry], paused: bool) -> AsyncGenerator[events.Event, None]:
-    """A run in which nothing happens, and which ends as the session's last run did."""
+async def _empty_run(log: Sequence[Entry], paused: bool) -> AsyncGenerator[events.Event, None]:
+    """Yield an empty run that ends with the same reason as the session's last run."""
     messages = [entry.message for entry in core.branch(log) if isinstance(entry, MessageEntry)]
     last = getattr(messages[-1], "stop_reason", messages[-1].role) if messages else ""
     endings: dict[str, events.EndReason] = {

@@ -8,16 +8,19 @@ from rho_fsm.sessions import SessionStore
 
 
 class HeldStore:
-    """It is new, held or released. The agent's own `lock` and `unlock` do nothing, so no other
-    process can come between the decision of what a request means and the run that carries it out.
+    """Wraps a store for one request. It is "new", then "held" after `hold`, and then "released".
 
-    The `staged` entry counts as part of the log at once, and is written with the agent's first.
+    `lock` and `unlock`, which the agent calls, do nothing. No other process can therefore write
+    between the decision on what a request means and the run that carries it out.
+
+    The `staged` entry is loaded as part of the log at once, but is written only with the agent's
+    first entries.
     """
 
     def __init__(self, store: SessionStore) -> None:
         self.store = store
         self.staged: Entry | None = None
-        self._mutex = threading.Lock()  # A cancelled request releases while `hold` is under way.
+        self._mutex = threading.Lock()  # A cancelled request may call `release` during `hold`.
         self._state = "new"
 
     def hold(self) -> None:

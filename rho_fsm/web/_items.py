@@ -1,4 +1,4 @@
-"""What a web page shows of a conversation, and the changes that a protocol has to tell."""
+"""The items of a conversation on a web page, and the base class that encodes their changes."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -29,7 +29,7 @@ class Reply:
 
 @define(frozen=True)
 class Outcome:
-    text: str  # Fit for the user: see `_errors.for_the_user`.
+    text: str  # Safe to show to the user: see `_errors.for_the_user`.
     is_error: bool
     denied: bool = False
     rule: str | None = None
@@ -38,12 +38,15 @@ class Outcome:
 
 @define(eq=False)
 class Call:
-    """Its arguments may stream in `pieces` before they are known. After that it may wait, which
-    `needs` says, and last it gets its `outcome`.
+    """A tool call as the page shows it.
+
+    First its arguments may stream in `pieces`. Then it may wait for what `needs` names. Finally it
+    gets its `outcome`.
     """
 
-    # The page's name for it. That is the session's `call_id`, unless its arguments were streamed:
-    # a call has no id until its reply is whole, so the page then knows it by its place.
+    # The page's id for the call. This is the session's `call_id`, unless the arguments were
+    # streamed. A call has no id until its reply is complete, so a streamed one is named by its
+    # position.
     id: str
     name: str
     reply: Reply
@@ -54,8 +57,8 @@ class Call:
     outcome: Outcome | None = None
 
 
-class Screen:
-    """A protocol overrides these methods, and adds its events to `out`. This one shows nothing."""
+class Encoder:
+    """Each protocol overrides these methods to add its events to `out`. This base adds none."""
 
     def __init__(self) -> None:
         self.out: list[Json] = []

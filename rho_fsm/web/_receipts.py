@@ -1,7 +1,7 @@
-"""The entry that a session keeps of a request, by which any process knows a repeat of it.
+"""Receipts: session entries that record a request, so that any process can recognise a repeat.
 
-It is written together with the run's first entries, so a request that is refused leaves none. Its
-parent is where the conversation goes on from, so it is also what starts a new branch.
+A receipt is written together with the run's first entries, so a refused request leaves none. Its
+parent is the entry that the conversation continues from, so a receipt also starts a new branch.
 """
 
 import time
@@ -37,10 +37,10 @@ def was_received(log: Iterable[Entry], message_id: str, request_id: str | None) 
 
 
 def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
-    """For the entry of each user's message, the id that the page knows it by.
+    """Map the entry id of each user message to the id that the page knows it by.
 
-    A message that is queued behind pending calls is listed under its queue record as well. A
-    receipt whose run was stopped before it stored the message stands for nothing.
+    A message that was queued behind pending calls is also listed under the id of its queue entry. A
+    receipt is ignored if its run was stopped before it stored the message.
     """
     ids: dict[str, str] = {}
     queued: list[str] = []
@@ -62,9 +62,9 @@ def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
 
 
 def queued_ids(entries: Sequence[Entry]) -> list[str]:
-    """The page's ids for the messages that are still queued, the oldest first."""
+    """Return the page's ids for the messages that are still queued, oldest first."""
     ids = message_ids(entries)
-    listings = Counter(ids.values())  # One that has gone in is listed twice.
+    listings = Counter(ids.values())  # A message that has left the queue is listed twice.
     queued = [ids[entry.id] for entry in entries if entry.id in ids and _queues_a_prompt(entry)]
     return [page_id for page_id in queued if listings[page_id] == 1]
 

@@ -1,4 +1,4 @@
-"""All that is taken from a client's request, whichever protocol it speaks."""
+"""The contents of a client's request, in a form that both protocols share."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from rho_fsm.tools import Tool, external_tool
 from rho_fsm.web._items import Call
 from rho_fsm.web._transcript import Transcript
 
-ID_CHARS = 1_000  # Of a thread, a run or a message.
+ID_CHARS = 1_000  # The longest id of a thread, a run or a message.
 CLIENT_TOOLS = 128  # No provider takes more in a request.
 
 
@@ -27,12 +27,12 @@ class Message:
 
 
 @define
-class Wanted:
+class Intent:
     """What a client asks for. Only the session can tell how much of it is new."""
 
     thread_id: str
     message: Message | None
-    # With the message's id, this tells a repeat from a request to regenerate or to edit.
+    # Together with the message's id, this tells a repeat from a request to regenerate or edit.
     request_id: str | None
     # Whether the page has dropped what followed the message, and wants another answer to it.
     starts_over: bool
@@ -40,17 +40,19 @@ class Wanted:
 
 
 class ClientRequest(Protocol):
-    """One protocol's side of a request. Making one raises `HTTPException` for a bad body."""
+    """A request in one protocol. The constructor raises `HTTPException` for a bad body."""
 
-    wanted: Wanted
+    intent: Intent
     headers: dict[str, str]
     last_bytes: bytes
 
     def answer_to(self, call: Call) -> Answer | None:
-        """The client's answer to a call that waits, if it gives one."""
+        """Return the client's answer to a pending call, if the request has one."""
 
-    def show(self, transcript: Transcript, new_message: Message | None, runs: bool) -> None:
-        """Give the transcript this protocol's screen."""
+    def attach_encoder(
+        self, transcript: Transcript, new_message: Message | None, runs: bool
+    ) -> None:
+        """Attach this protocol's encoder to the transcript."""
 
     def catch_up(self) -> None:
         """Just after the run's start, bring the page up to date with the session."""
@@ -67,14 +69,14 @@ def checked_id(value: Any, what: str) -> str:
 
 
 def attachment(data: str, name: str = "") -> File:
-    """Base64, bare or in a data URL. The agent refuses any other URL, and so fetches nothing."""
+    """Read base64, bare or in a data URL. The agent refuses other URLs, so nothing is fetched."""
     head, comma, rest = data.partition(",")
     is_data_url = comma and head.startswith("data:") and head.endswith(";base64")
     return File(rest if is_data_url else data, "", name)
 
 
 def client_tools(declared: Iterable[tuple[Any, Any, Any]]) -> list[Tool]:
-    """External tools from names, descriptions and schemas."""
+    """Make external tools from names, descriptions and schemas."""
     declared = list(declared)
     if len(declared) > CLIENT_TOOLS:
         raise invalid(f"a request may declare {CLIENT_TOOLS} tools at most")

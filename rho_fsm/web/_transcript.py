@@ -1,4 +1,4 @@
-"""Following an agent's events, and its sub-agents', as the things that a page shows."""
+"""Turns the events of an agent and its sub-agents into the items that a page shows."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from rho_fsm._traces.summary import attachments
 from rho_fsm.entries import APPROVAL, TOOL_RESULT, CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
 from rho_fsm.web._errors import for_the_user
-from rho_fsm.web._items import Call, Json, Outcome, Prompt, Reply, Screen, TextKind
+from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 _OUTPUT_TOOL = "final_result"
@@ -24,39 +24,39 @@ _EDIT_NOTE = re.compile(r"\A\[The user changed this call's arguments to .*\.\]\n
 
 @define(eq=False)
 class _Agent:
-    """The agent itself, or the sub-agent of the call `caller`."""
+    """The state of the root agent, or of the sub-agent that the call `caller` runs."""
 
     caller: Call | None = None
     running: bool = False
-    # The entry that the next reply follows. A reply's own id is not known while it streams, so a
-    # page knows it by this one, which the log gives again when the page is reloaded.
+    # The entry that the next reply follows. A reply has no id while it streams, so the page's id
+    # for it is made from this one, which the log can supply again after a reload.
     latest_entry: str | None = None
-    reply: Reply | None = None  # The one that is streaming.
+    reply: Reply | None = None  # The reply that is streaming.
     recovering: bool = False
-    calls: dict[str, Call] = field(factory=dict)  # Of the latest reply.
+    calls: dict[str, Call] = field(factory=dict)  # The calls of the latest reply.
     children: "dict[str, _Agent]" = field(factory=dict)  # By the id of their call.
 
 
 class Transcript:
-    """The conversation so far. It tells `screen` of each change as it makes it.
+    """The conversation so far. It reports each change to `encoder` as it makes it.
 
-    A reply joins `items` at its first delta, and leaves again if it is discarded. A sub-agent's
-    events may stop anywhere, so whatever it has open is closed when its call or the run ends.
+    A reply joins `items` at its first delta, and is removed if it is discarded. A sub-agent's
+    events may stop at any point, so whatever it has open is closed when its call or the run ends.
     """
 
     def __init__(
         self, *, ids_by_place: bool = False, read_result: Callable[[Json], Any] = lambda x: x
     ) -> None:
-        self.screen = Screen()
+        self.encoder = Encoder()
         self.items: list[Prompt | Reply] = []
         self.prompt_ids: list[str] = []  # The page's own ids for the messages that are to come.
         self._ids_by_place, self._read_result = ids_by_place, read_result
         self._root = _Agent()
-        self._has_replied = False  # In this run.
+        self._has_replied = False  # Whether a reply has begun in this run.
 
     @property
     def open_calls(self) -> list[Call]:
-        """The calls of the latest reply and of its sub-agents' latest, ended or not."""
+        """The calls of the latest reply and of its sub-agents' latest replies, ended or not."""
         agents = [self._root]
         for agent in agents:
             agents += agent.children.values()
@@ -76,16 +76,16 @@ class Transcript:
 
     def translate(self, stream: Iterable[events.Event]) -> list[Json]:
         for event in stream:
-            self._see(self._root, event)
-        return self.screen.take()
+            self._on_event(self._root, event)
+        return self.encoder.take()
 
     def restore(self, log: Sequence[Entry]) -> None:
-        """Take in a session's last branch. Do this before `screen` is set."""
+        """Load a session's last branch. Call this before `encoder` is set, so nothing is sent."""
         self._restore(self._root, branch := core.branch(log))
         self.prompt_ids = queued_ids(branch)
 
     def wait_for(self, pending: Iterable[core.PendingCall]) -> None:
-        """Note which of the restored calls wait."""
+        """Mark which of the restored calls are pending."""
         needs = {call.id: call.needs for call in pending}
         for call in self.open_calls:
             call.needs = needs.get(call.call_id)
@@ -97,7 +97,7 @@ class Transcript:
                 agent.latest_entry = entry.id
             elif isinstance(entry, MessageEntry):
                 self.prompt_ids = [ids[entry.id]] if entry.id in ids else []
-                self._see(agent, events.MessageEnd(entry))
+                self._on_event(agent, events.MessageEnd(entry))
                 if isinstance(entry.message, ToolResultMessage):
                     self._restore_result(agent, entry.message)
             elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
@@ -115,14 +115,14 @@ class Transcript:
         end = events.ToolExecutionEnd(
             result.call_id, result.name, text, result.is_error, result.details
         )
-        self._see(agent, end)
+        self._on_event(agent, end)
 
     def _restore_edit(self, agent: _Agent, record: Json) -> None:
         call, edited = agent.calls.get(str(record.get("toolCallId"))), record.get("arguments")
         if call and isinstance(edited, dict):
             call.arguments = edited
 
-    def _see(self, agent: _Agent, event: events.Event) -> None:
+    def _on_event(self, agent: _Agent, event: events.Event) -> None:
         match event:
             case events.MessageUpdate(kind, delta):
                 self._add_text(self._streaming(agent), kind, delta)
@@ -143,14 +143,14 @@ class Transcript:
                 call.needs = None
                 self._edit(call, event.arguments)
                 if call.outcome is None:
-                    self.screen.call_started(call)
+                    self.encoder.call_started(call)
             case events.ToolExecutionUpdate() if call := agent.calls.get(event.id):
                 self._progress(agent, call, event)
             case events.ToolExecutionEnd() if call := agent.calls.get(event.id):
                 self._end_call(agent, call, event)
             case events.AgentStart() if agent.caller is None:
                 agent.running, self._has_replied = True, False
-                self.screen.run_started()
+                self.encoder.run_started()
             case events.AgentEnd(reason):
                 self._end_run(agent, reason)
 
@@ -167,20 +167,20 @@ class Transcript:
     def _add_text(self, reply: Reply, kind: TextKind, delta: str) -> None:
         if delta:
             reply.pieces[kind].append(delta)
-            self.screen.text_added(reply, kind, delta)
+            self.encoder.text_added(reply, kind, delta)
 
     def _add_arguments(self, reply: Reply, update: events.ToolCallUpdate) -> None:
         if update.index == len(reply.calls):
             reply.calls.append(Call(f"{reply.id}-call-{update.index}", update.name, reply))
         if update.delta and 0 <= update.index < len(reply.calls):
             reply.calls[update.index].pieces.append(update.delta)
-            self.screen.arguments_added(reply.calls[update.index], update.delta)
+            self.encoder.arguments_added(reply.calls[update.index], update.delta)
 
     def _discard(self, agent: _Agent) -> None:
         reply, agent.reply = agent.reply, None
         if reply:
             self.items.remove(reply)
-            self.screen.reply_discarded(reply)
+            self.encoder.reply_discarded(reply)
 
     def _end_message(self, agent: _Agent, entry: MessageEntry) -> None:
         message, recovering, agent.recovering = entry.message, agent.recovering, False
@@ -188,13 +188,13 @@ class Transcript:
             page_id = self.prompt_ids.pop(0) if self.prompt_ids else entry.id
             prompt = Prompt(page_id, shown_text(message))
             self.items.append(prompt)
-            self.screen.prompted(prompt, opens_run=not self._has_replied)
+            self.encoder.prompted(prompt, opens_run=not self._has_replied)
         elif isinstance(message, AssistantMessage):
             if message.calls and [call.id for call in message.calls] == [*agent.calls]:
                 unfinished = any(call.outcome is None for call in agent.calls.values())
                 if recovering or (unfinished and agent.reply is None):
-                    return  # It is announced again, to go on with its calls.
-            # Of a reply that an earlier run showed, only the calls are told again.
+                    return  # A later run announces the reply again, to continue its calls.
+            # If an earlier run showed this reply, send only its calls again.
             self._end_reply(agent, AssistantMessage(message.calls) if recovering else message)
         agent.latest_entry = entry.id
 
@@ -219,7 +219,7 @@ class Transcript:
             call.call_id = f"{caller.call_id}/{made.id}" if caller else made.id
             call.arguments = made.arguments
         agent.reply = None
-        self.screen.reply_ended(reply)
+        self.encoder.reply_ended(reply)
 
     # Calls
 
@@ -229,40 +229,42 @@ class Transcript:
         request: events.ToolApprovalRequest | events.ToolResultRequest,
         needs: str,
     ) -> None:
-        """A sub-agent's call can be answered only once the outermost agent has asked about it."""
+        """Mark a call as pending. Only the root agent's requests count, as only they can be
+        answered.
+        """
         if agent.caller is not None:
             return
         call = agent.calls.get(request.id)
         if call := call or next((c for c in self.open_calls if c.call_id == request.id), None):
             self._edit(call, request.arguments)
             call.needs = needs
-            self.screen.call_waits(call)
+            self.encoder.call_waits(call)
 
     def _edit(self, call: Call, arguments: Json) -> None:
         if call.outcome is None and arguments != call.arguments:
             call.arguments = arguments
-            self.screen.call_edited(call)
+            self.encoder.call_edited(call)
 
     def _progress(self, agent: _Agent, call: Call, update: events.ToolExecutionUpdate) -> None:
         inner = carried_by(Record(0, None, {}, update))
         if inner is None or inner.event is None:
-            return self.screen.call_progressed(call, update.partial)
+            return self.encoder.call_progressed(call, update.partial)
         child = agent.children.setdefault(update.id, _Agent(call))
         if not child.running:
             child.running = True
-            self.screen.subagent_started(call)
-        self._see(child, inner.event)
+            self.encoder.subagent_started(call)
+        self._on_event(child, inner.event)
 
     def _end_call(self, agent: _Agent, call: Call, end: events.ToolExecutionEnd) -> None:
         if call.outcome is not None:
-            return  # A recovery tells again of the calls that were already done.
+            return  # A recovery repeats the events of calls that had already ended.
         if child := agent.children.get(end.id):
             self._end_run(child, "stopped")
             for inner_id, inner in child.calls.items():
                 cut_short = "The sub-agent ended before this call did."
                 self._end_call(child, inner, events.ToolExecutionEnd(inner_id, "", cut_short, True))
         call.needs, call.outcome = None, _outcome(end)
-        self.screen.call_ended(call)
+        self.encoder.call_ended(call)
 
     def _end_run(self, agent: _Agent, reason: events.EndReason) -> None:
         if not agent.running:
@@ -272,13 +274,15 @@ class Transcript:
         self._discard(agent)
         agent.running = False
         if agent.caller:
-            self.screen.subagent_ended(agent.caller, reason)
+            self.encoder.subagent_ended(agent.caller, reason)
         else:
-            self.screen.run_ended(reason)
+            self.encoder.run_ended(reason)
 
 
 def shown_text(message: UserMessage) -> str:
-    """Attachments are only named, since a client takes no snapshot larger than 10 MB."""
+    """Return a message's text with its attachments only named, since snapshots are limited to 10
+    MB.
+    """
     return "\n".join([*attachments(message.content), message.text])
 
 

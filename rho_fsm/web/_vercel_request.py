@@ -1,4 +1,4 @@
-"""Reading what the AI SDK's `DefaultChatTransport` posts."""
+"""Reads the request that the AI SDK's `DefaultChatTransport` posts."""
 
 from typing import Any, Literal
 
@@ -9,9 +9,9 @@ from rho_fsm._text import text_of
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.messages import ToolOutput
 from rho_fsm.web._items import Call, Json
-from rho_fsm.web._request import Message, Wanted, attachment, checked_id, client_tools, invalid
+from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid
 from rho_fsm.web._transcript import Transcript
-from rho_fsm.web._vercel_screen import SdkVersion, VercelScreen
+from rho_fsm.web._vercel_encoder import SdkVersion, VercelEncoder
 
 
 class _UiMessage(msgspec.Struct):
@@ -53,9 +53,10 @@ class VercelRequest:
         regenerates = given.trigger == "regenerate-message"
         if regenerates and given.message_id is not None and not names_prompt:
             request_id: str | None = checked_id(given.message_id, "messageId")
-        else:  # The SDK gives a request no id, so most repeats are known by their message alone.
+        # The SDK gives a request no id, so most repeats are recognised by their message alone.
+        else:
             request_id = None
-        self.wanted = Wanted(
+        self.intent = Intent(
             checked_id(given.id, "id"),
             None if newest is None else _message(newest),
             request_id,
@@ -74,19 +75,21 @@ class VercelRequest:
                 return ToolOutput(text_of(part.get("errorText") or "It failed."), is_error=True)
         return None
 
-    def show(self, transcript: Transcript, new_message: Message | None, runs: bool) -> None:
-        transcript.screen = self._screen = VercelScreen(transcript, self._sdk_version)
+    def attach_encoder(
+        self, transcript: Transcript, new_message: Message | None, runs: bool
+    ) -> None:
+        transcript.encoder = self._encoder = VercelEncoder(transcript, self._sdk_version)
         self._transcript, self._has_new_message, self._runs = transcript, bool(new_message), runs
 
     def catch_up(self) -> None:
         if self._has_new_message:
-            self._screen.leave_out(self._transcript.open_calls)
+            self._encoder.leave_out(self._transcript.open_calls)
         else:
             texts = [part.get("text") for part in self._continued if part.get("type") == "text"]
-            self._screen.catch_up(_tool_parts(self._continued), texts)
+            self._encoder.catch_up(_tool_parts(self._continued), texts)
         if not self._runs:
             for call in self._transcript.waiting:
-                self._screen.call_waits(call)
+                self._encoder.call_waits(call)
 
 
 def _tool_parts(parts: list[Json]) -> dict[str, Json]:
@@ -107,7 +110,7 @@ def _message(message: _UiMessage) -> Message:
 
 
 def _decision(call: Call, approval: Json, shown: Any) -> Approve | Deny | None:
-    """What runs is the input that the person saw, so one that differs is an edit."""
+    """Read an approval. `shown` is the input that the person saw. If it differs, it is an edit."""
     if approval.get("id") != call.call_id:
         return None
     if not isinstance(approval.get("approved"), bool) or not isinstance(shown, dict):
@@ -119,7 +122,7 @@ def _decision(call: Call, approval: Json, shown: Any) -> Approve | Deny | None:
 
 
 def _with_exact_numbers(returned: Any, sent: Any) -> Any:
-    """JavaScript rounds a large integer, such as an account's number, and that is no edit."""
+    """Restore large integers, such as account numbers, so JavaScript's rounding is not an edit."""
     if isinstance(returned, dict) and isinstance(sent, dict):
         return {key: _with_exact_numbers(item, sent.get(key)) for key, item in returned.items()}
     if isinstance(returned, list) and isinstance(sent, list) and len(returned) == len(sent):

@@ -1,4 +1,4 @@
-"""A conversation's changes as AG-UI 1.0 events."""
+"""Encodes the changes to a conversation as AG-UI 1.0 events."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from rho_fsm._text import text_of
 from rho_fsm.entries import Entry
 from rho_fsm.events import EndReason, Event
 from rho_fsm.web._errors import RUN_FAILURES
-from rho_fsm.web._items import Call, Json, Prompt, Reply, Screen, TextKind
+from rho_fsm.web._items import Call, Encoder, Json, Prompt, Reply, TextKind
 from rho_fsm.web._transcript import Transcript
 
 APPROVAL_SCHEMA = {
@@ -25,20 +25,22 @@ APPROVAL_SCHEMA = {
 def to_ag_ui(
     events: Iterable[Event], *, thread_id: str = "thread", history: Sequence[Entry] = ()
 ) -> list[Json]:
-    """One session's events, of any number of runs, as AG-UI events.
+    """Translate one session's events, from any number of runs, into AG-UI events.
 
-    `history` is the session's entries from before the first event. A snapshot replaces all that
-    a page shows, so without them it would hold only what the events tell of.
+    `history` is the session's entries from before the first event. A snapshot replaces everything
+    that a page shows, so without `history` it would erase the earlier messages.
     """
     transcript = Transcript()
     transcript.restore(history)
-    transcript.screen = AgUiScreen(transcript, thread_id)
+    transcript.encoder = AgUiEncoder(transcript, thread_id)
     return transcript.translate(events)
 
 
-class AgUiScreen(Screen):
-    """It knows which messages the page has, and which brackets are open there: reasoning, text
-    and calls of a reply that is streaming, and sub-agents. A reply's end closes its own.
+class AgUiEncoder(Encoder):
+    """Encodes AG-UI events, and tracks what the page has.
+
+    `_page_has` lists the page's messages. `_open` holds the reasoning, text and calls that have had
+    a start event but no end event. The end of a reply closes those that belong to it.
     """
 
     def __init__(
@@ -51,10 +53,10 @@ class AgUiScreen(Screen):
         super().__init__()
         self.expected: Prompt | None = None  # The page's new message, until the session has it.
         self._transcript, self._thread_id, self._run_id = transcript, thread_id, run_id
-        self._page_has = dict.fromkeys(page_has)  # In order, and without tools' results.
+        self._page_has = dict.fromkeys(page_has)  # Message ids in order, without tool results.
         self._runs = 0
         self._open: set[str] = set()
-        self._subagents: dict[Call, str] = {}  # The ids that they have in this run.
+        self._subagents: dict[Call, str] = {}  # Each call's `subagentRunId` in this run.
         self._subagent_runs = 0
 
     def run_started(self) -> None:
@@ -67,7 +69,8 @@ class AgUiScreen(Screen):
             self.expected = None
             if not prompt.text.endswith(sent.text):  # `check_input` has changed it.
                 self.snapshot()
-        elif not opens_run or self._run_id:  # A bare translation assumes the page has its prompt.
+        # Without a request, as in `to_ag_ui`, assume that the page has the run's opening prompt.
+        elif not opens_run or self._run_id:
             self._page_has[prompt.id] = None
             self._send("TEXT_MESSAGE_START", messageId=prompt.id, role="user")
             if prompt.text:
@@ -118,11 +121,11 @@ class AgUiScreen(Screen):
 
     def call_ended(self, call: Call) -> None:
         message = _result(call)
-        message.pop("error", None)  # Only a message has this field, and the event has not.
+        message.pop("error", None)  # Messages have this field, but the event does not.
         self._send("TOOL_CALL_RESULT", call.reply, messageId=message.pop("id"), **message)
 
     def subagent_started(self, call: Call) -> None:
-        again = call in self._subagents  # It paused, and was answered within the run.
+        again = call in self._subagents  # The sub-agent paused, and was answered within this run.
         self._subagent_runs += again
         self._subagents[call] = f"{call.id}#{self._subagent_runs}" if again else call.id
         parent = self._subagents.get(call.reply.caller) if call.reply.caller else None
@@ -135,7 +138,7 @@ class AgUiScreen(Screen):
             **({"parentSubagentRunId": parent} if parent else {}),
         )
         if again:
-            self.snapshot()  # It hands the sub-agent's earlier messages over to the new id.
+            self.snapshot()  # This moves the sub-agent's earlier messages to the new id.
 
     def subagent_ended(self, call: Call, reason: EndReason) -> None:
         run_id = self._subagents[call]
@@ -169,7 +172,7 @@ class AgUiScreen(Screen):
         return messages
 
     def snapshot(self) -> None:
-        """Make the page show exactly the transcript, in spite of how a client merges a snapshot."""
+        """Make the page show exactly the transcript, working around how clients merge snapshots."""
         messages = self.messages()
         if all(message["role"] != "reasoning" for message in messages):
             # A client keeps its own reasoning unless the snapshot has some, so blank it instead.
@@ -178,7 +181,8 @@ class AgUiScreen(Screen):
         ids = [message["id"] for message in messages if message["role"] != "tool"]
         wanted = set(ids)
         kept = [each for each in self._page_has if each in wanted]
-        if kept != ids[: len(kept)]:  # A client puts what is new to it last, so start afresh.
+        # A client appends messages that are new to it, so clear the page to get the right order.
+        if kept != ids[: len(kept)]:
             self._send("MESSAGES_SNAPSHOT", messages=[])
         self._send("MESSAGES_SNAPSHOT", messages=messages)
         self._page_has = dict.fromkeys(ids)

@@ -1,4 +1,4 @@
-"""A conversation's changes as the chunks of the AI SDK's UI message stream."""
+"""Encodes the changes to a conversation as chunks of the AI SDK's UI message stream."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
@@ -7,23 +7,23 @@ from typing import Any, Literal, TypeAlias, cast
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason, Event
 from rho_fsm.web._errors import RUN_FAILURES
-from rho_fsm.web._items import Call, Json, Prompt, Reply, Screen, TextKind
+from rho_fsm.web._items import Call, Encoder, Json, Prompt, Reply, TextKind
 from rho_fsm.web._transcript import Transcript
 
 SdkVersion: TypeAlias = Literal[6, 7]
 
 _PARTS = {"text": "text", "thinking": "reasoning"}
-# A call's part is shown, or also sent to the page's own tool, or needs no more chunks.
+# The states of a call's part: shown, also sent to the page's own tool, or needing no more chunks.
 _SHOWN, _SENT, _ENDED = "shown", "sent", "ended"
 
 
 def to_vercel(events: Iterable[Event], *, sdk_version: SdkVersion = 7) -> list[Json]:
-    """One session's events, of any number of runs, as UI message chunks.
+    """Translate one session's events, from any number of runs, into UI message chunks.
 
-    Version 6 of the SDK cannot take text back, so it is sent each reply once that is whole.
+    Version 6 of the SDK cannot retract text, so it is sent each reply only when that is complete.
     """
     transcript = Transcript()
-    transcript.screen = VercelScreen(transcript, checked_version(sdk_version))
+    transcript.encoder = VercelEncoder(transcript, checked_version(sdk_version))
     return transcript.translate(events)
 
 
@@ -33,14 +33,16 @@ def checked_version(sdk_version: SdkVersion) -> SdkVersion:
     return sdk_version
 
 
-class VercelScreen(Screen):
-    """A response is one message of the page's, with a step for each reply.
+class VercelEncoder(Encoder):
+    """Encodes a response as one message on the page, with a step for each reply.
 
-    A step is `filling` while its reply streams, `empty` after a reset, and then `full` until the
-    next one starts. `_parts` has the state of each call that the message holds.
+    `_step` is "none" before the first step, "filling" while a reply streams, "empty" after a reset,
+    and "full" from the reply's end until the next step. `_parts` has the state of each call in the
+    message.
 
-    The SDK posts a person's answers only if no other call of the last step is unfinished. So a
-    call is not shown until it starts or waits, and a sub-agent's go in a step after their parent's.
+    The SDK posts a person's answers only if no other call of the last step is unfinished. So a call
+    is not shown until it starts or waits, and a sub-agent's calls go in a step after their
+    parent's.
     """
 
     def __init__(self, transcript: Transcript, sdk_version: SdkVersion) -> None:
@@ -52,9 +54,9 @@ class VercelScreen(Screen):
         self._started_in_step: set[Call] = set()
 
     def catch_up(self, parts: Mapping[str, Json], texts: Sequence[Any]) -> None:
-        """Send what the page's message lacks of the answer to the latest prompt.
+        """Send the parts of the answer to the latest prompt that the page's message lacks.
 
-        The message has these tool `parts`, by the ids of their calls, and these `texts`.
+        `parts` holds the tool parts that the message has, by call id, and `texts` holds its texts.
         """
         self._parts = {call_id: _state_of(part) for call_id, part in parts.items()}
         latest = takewhile(lambda item: isinstance(item, Reply), reversed(self._transcript.items))
@@ -62,13 +64,13 @@ class VercelScreen(Screen):
         known = [at for at, r in enumerate(replies) if any(call.id in parts for call in r.calls)]
         for at, reply in enumerate(replies):
             if at > max(known, default=-1) and reply.joined("text") not in texts:
-                self._tell_whole(reply)
+                self._send_whole(reply)
             for call in reply.calls:
                 if call.outcome:
                     self.call_ended(call)
 
     def leave_out(self, calls: Iterable[Call]) -> None:
-        """These belong to an earlier message, which this response cannot change."""
+        """Send nothing for these calls. They are in an earlier message, which cannot be changed."""
         self._parts |= {call.id: _ENDED for call in calls}
 
     def run_started(self) -> None:
@@ -93,7 +95,7 @@ class VercelScreen(Screen):
         if self._streams and reply.caller is None:
             self._end_step(reply)
         else:
-            self._tell_whole(reply)
+            self._send_whole(reply)
 
     def reply_discarded(self, reply: Reply) -> None:
         if self._step == "filling" and reply.caller is None:
@@ -107,7 +109,7 @@ class VercelScreen(Screen):
                 self._show(call)
             self._send("tool-approval-request", approvalId=call.call_id, toolCallId=call.id)
         elif self._parts.get(call.id) != _SENT:
-            # Only now, after the rules and any approval, does the page's `onToolCall` get it.
+            # The page's `onToolCall` gets the call only now, after the rules and any approval.
             self._show(call, for_the_page=True)
 
     def call_edited(self, call: Call) -> None:
@@ -132,7 +134,7 @@ class VercelScreen(Screen):
         self._parts[call.id] = _ENDED
         if outcome.denied:
             return self._send("tool-output-denied", toolCallId=call.id)
-        # Once the server has a result, it must not make the page send the message again.
+        # `providerExecuted` stops the page from posting a result that the server already has.
         fields = {"toolCallId": call.id, "providerExecuted": True}
         if outcome.is_error:
             self._send("tool-output-error", **fields, errorText=outcome.text)
@@ -152,7 +154,7 @@ class VercelScreen(Screen):
         finish_reason = {"done": "stop", "paused": "tool-calls"}.get(reason, "error")
         self._send("finish", finishReason=finish_reason)
 
-    def _tell_whole(self, reply: Reply) -> None:
+    def _send_whole(self, reply: Reply) -> None:
         if caller := reply.caller:
             if text := reply.joined("text"):
                 data = {"toolCallId": caller.id, "name": caller.name, "text": text}
