@@ -1,4 +1,4 @@
-"""Pictures: an agent, the lifecycle, a tool call's life, the runs of a trace, and a page."""
+"""Diagrams of an agent, the lifecycle, a tool call and a trace's runs, and the HTML viewer."""
 
 from rho_fsm.draw._agent import agent
 from rho_fsm.draw._aggregate import aggregate

@@ -1,4 +1,4 @@
-"""A user's own agent: its rules, its tools, and the lifecycle with its policy's numbers."""
+"""Draws a user's agent: its rules, its tools, and the lifecycle with the limits of its policy."""
 
 import itertools
 import textwrap
@@ -14,8 +14,9 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.runtime import Agent
 
 _ATTENTION = "#b45309"
-_LONGEST_CHAIN = 4  # Of states that only count. The middle of a longer chain shares one box.
-_SEPARATE_TOOLS = 12  # With more, tools that are treated alike share one box.
+# A longer chain of states that only count calls is drawn as its first state and one more box.
+_LONGEST_CHAIN = 4
+_SEPARATE_TOOLS = 12  # With more tools than this, those with the same options share one box.
 _LINE, _TITLE = 60, 90  # In characters.
 
 
@@ -54,7 +55,7 @@ def _rule(number: int, rule: Rule) -> Panel:
 
 
 def _boxes(rule: Rule) -> list[str]:
-    """For each state, the name of the box that shows it."""
+    """Return the name of the box that shows each state."""
 
     def shape(state: int) -> tuple[object, ...]:
         steps = [None if target is None else target - state for target in rule.table[state]]
@@ -76,7 +77,7 @@ def _tool_in_words(rule: Rule, tool: str) -> str:
 
 
 def _rule_options(rule: Rule) -> Iterator[str]:
-    """A rule with a name of its own does not say these in its title."""
+    """Describe the rule's options, which a title does not show if the rule has a custom name."""
     if rule.same and rule.same[0] == ("*",):
         yield "one machine for each tool and its arguments"
     elif rule.same:
@@ -136,7 +137,7 @@ def _lifecycle(setup: Setup) -> Panel:
 
 
 def _policy_notes(setup: Setup) -> dict[str, list[str]]:
-    """What the policy says about each phase. A limit that is not set gives an empty line."""
+    """Describe the policy's limits for each phase. A limit that is not set gives an empty line."""
     policy = setup.policy
 
     def limit(text: str, value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""What happened across all the runs of a trace: the transitions taken, and the order of tools."""
+"""Draws totals over all the runs of a trace: the transitions taken, and the order of tools."""
 
 import math
 import statistics
@@ -16,9 +16,10 @@ from rho_fsm.draw._lifecycle import COLORS, edges, phases, spine_first
 from rho_fsm.draw._phases import PhaseFollower
 from rho_fsm.errors import ConfigError
 
-# Past these, Graphviz takes long, Mermaid refuses, and nobody can read the picture.
+# With more than these, Graphviz is slow, Mermaid refuses, and the picture is unreadable.
 _TOOLS, _ARROWS = 30, 120
-_START, _OTHERS = "start", "others"  # Keys of nodes. A tool's and an ending's have a prefix.
+# Node keys. Those of tools and endings have a prefix, so they cannot clash with these.
+_START, _OTHERS = "start", "others"
 
 
 def aggregate(
@@ -44,7 +45,11 @@ class _Session:
 
 
 class _Totals:
-    """A call joins the order of tools when it starts, and the outcomes once its batch is over."""
+    """Counts the records given to `see`. Call `finish` before reading the totals.
+
+    A call is counted in the order of tools when it starts, and in the outcomes once its batch is
+    over.
+    """
 
     def __init__(self) -> None:
         self.sessions: defaultdict[str | None, _Session] = defaultdict(_Session)
@@ -66,7 +71,7 @@ class _Totals:
         elif isinstance(event, events.AgentEnd):
             self._end_run(session, event.reason)
         elif isinstance(event, events.MessageStart) and not session.batch.recovering:
-            self._settle(session, keep_current=True)
+            self._count_outcomes(session, keep_current=True)
         elif call and isinstance(event, events.ToolExecutionStart) and call not in session.counted:
             session.counted[call] = None
             self.followed[session.last or _START, f"tool {call.name}"] += 1
@@ -75,15 +80,15 @@ class _Totals:
     def finish(self) -> None:
         for session in self.sessions.values():
             self._end_run(session, "no end recorded")
-            self._settle(session, keep_current=False)
+            self._count_outcomes(session, keep_current=False)
 
     def _end_run(self, session: _Session, reason: str) -> None:
         if session.last is not None:
             self.followed[session.last, f"end {reason}"] += 1
         session.last = None
 
-    def _settle(self, session: _Session, keep_current: bool) -> None:
-        """A call of the latest reply may yet be told of again, by the run that resumes it."""
+    def _count_outcomes(self, session: _Session, keep_current: bool) -> None:
+        """Count outcomes. `keep_current` skips the latest calls, which a resume may continue."""
         for call in list(session.counted):
             if not (keep_current and session.batch.calls.get(call.id) is call):
                 del session.counted[call]

@@ -1,4 +1,4 @@
-"""What the page's detail pane says about a call, a reply, a message, a turn or a run."""
+"""The cards that the page's detail pane shows for a call, a reply, a message, a turn or a run."""
 
 from typing import Literal, NamedTuple
 
@@ -22,13 +22,15 @@ class Section(NamedTuple):
 
 @define(eq=False)
 class Card:
-    """It is `unfinished` from its first event until it is closed. If it is abandoned instead,
-    `end` is where that showed, and it stays `unfinished`. The timeline draws most cards as bars.
+    """The details of one item. The timeline draws most cards as bars.
+
+    A card is "unfinished" from its first event until `close` gives it a status. An abandoned card
+    stays "unfinished", and `end` is the row at which it was abandoned.
     """
 
     kind: str
     label: str
-    start: int  # Indexes of the session's rows.
+    start: int  # `start` and `end` are indexes of the session's rows.
     end: int | None = None
     status: str = "unfinished"
     took: str = ""  # Its duration, if that is known.
@@ -62,7 +64,7 @@ def describe_reply(card: Card, reply: AssistantMessage, usage: Usage) -> None:
 
 
 def describe_arguments(card: Card, call: Call, record: Record) -> None:
-    """From an event that gives the arguments: a request, or the start of the call."""
+    """Add the arguments, from a request event or the call's start event."""
     written = member(record.raw, "args" if record.pi else "arguments")
     card.show("Arguments", exact(written, call.arguments), "json")
 
@@ -79,7 +81,7 @@ def describe_attachments(card: Card, result: ToolResultMessage) -> None:
 
 
 def describe_outcome(card: Card, call: Call) -> None:
-    """What may become known only after the card's last event, so it is added last of all."""
+    """Add the facts that may be known only after the card's last event. Call this last."""
     facts = {"Call": call.id, "Decision": call.verdict}
     if call.rule is not None:
         facts["Refused by the rule" if call.status == "refused" else "Asked by the rule"] = (

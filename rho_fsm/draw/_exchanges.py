@@ -1,4 +1,4 @@
-"""One run of a trace, as what passes between the user, the agent, the model and the tools."""
+"""Reads one run of a trace as exchanges between the user, the agent, the model and the tools."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ from rho_fsm.messages import AssistantMessage, UserMessage
 
 USER, AGENT, MODEL = "User", "Agent", "Model"
 _TOOL_LANES = 5
-_KEPT = 150  # At each end of a long run. Mermaid refuses a diagram of over 50,000 characters.
+# Exchanges kept at each end of a long run. Mermaid refuses a diagram of over 50,000 characters.
+_KEPT = 150
 _WIDTH = 60
 _FROM_A_SESSION = "from a session: no retries, and runs are inferred"
 
@@ -27,8 +28,10 @@ class Exchange(NamedTuple):
 
 
 class Run:
+    """Collects a run's exchanges. Once `_head` is full, `_tail` keeps only the latest ones."""
+
     def __init__(self) -> None:
-        self.lanes = {lane: lane for lane in (USER, AGENT, MODEL)}  # Each one's id and title.
+        self.lanes = {lane: lane for lane in (USER, AGENT, MODEL)}  # Titles, by lane id.
         self._tools: dict[str, str] = {}
         self._head: list[Exchange] = []
         self._tail: deque[Exchange] = deque(maxlen=_KEPT)

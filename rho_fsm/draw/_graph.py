@@ -1,4 +1,4 @@
-"""Boxes and arrows in titled panels, written as Mermaid or DOT. Every text in them stays text."""
+"""Writes panels of boxes and arrows as Mermaid or DOT, with every label escaped."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -37,8 +37,9 @@ class Panel(NamedTuple):
 def machine(
     title: str, moves: Iterable[tuple[str, str, str]], initial: str, final: Collection[str]
 ) -> Panel:
-    """A state machine. Each move is a source, a trigger and a target, and those that join the
-    same two states share an arrow.
+    """Make a panel for a state machine.
+
+    Each move is a source, a trigger and a target. Moves between the same two states share an arrow.
     """
     triggers: dict[tuple[str, str], list[str]] = {}
     for source, trigger, target in moves:
@@ -49,7 +50,7 @@ def machine(
 
 
 def write(name: str, panels: Sequence[Panel], language: Language) -> str:
-    """The panels, one above the other."""
+    """Write the panels, one above the other."""
     return choose(language, _mermaid, _dot)(name, panels)
 
 

@@ -1,4 +1,4 @@
-"""DOT text, and Graphviz to make pictures of it."""
+"""Helpers for DOT text, and rendering with Graphviz."""
 
 import shutil
 import subprocess
@@ -22,12 +22,12 @@ def choose(language: Language, mermaid: Writer, dot: Writer) -> Writer:
 
 
 def quoted(text: str) -> str:
-    """Graphviz reads both backslash escapes and HTML entities in a label."""
+    """Quote a label. Graphviz would interpret both backslash escapes and HTML entities in it."""
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
 
 
 def render(dot: str, format: Literal["svg", "png"]) -> bytes:
-    """The picture that DOT text describes. This needs Graphviz."""
+    """Render DOT text as a picture. This needs Graphviz."""
     if format not in ("svg", "png"):
         raise ConfigError(f"a picture is 'svg' or 'png', not {format!r}")
     program = shutil.which("dot")

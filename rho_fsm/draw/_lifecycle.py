@@ -1,4 +1,4 @@
-"""The lifecycle, drawn from the chart that runs."""
+"""Draws the lifecycle from the state chart that the core runs."""
 
 import itertools
 from typing import NamedTuple
@@ -17,7 +17,7 @@ COLORS = {
     "turn_end": "#4f46e5",
     "ended": "#475569",
 }
-# For the layout alone: these phases stand in one line, as a run with tools passes through them.
+# These phases are laid out in a straight line, in the order that a run with tools takes.
 _SPINE = ("idle", "turn_start", "streaming", "tools_running", "turn_end", "ended")
 
 
@@ -41,7 +41,7 @@ def edges() -> list[Edge]:
 
 
 def spine_first() -> list[Edge]:
-    """Mermaid lays the phases out in the order in which the edges reach them."""
+    """Return the edges with the spine's first, since Mermaid lays out phases in edge order."""
     return sorted(edges(), key=_on_spine, reverse=True)
 
 

@@ -1,4 +1,4 @@
-"""Text in Mermaid."""
+"""Escapes text for Mermaid."""
 
 import re
 
@@ -12,7 +12,7 @@ _SPECIAL = re.compile(
 
 
 def escaped(text: str) -> str:
-    """`text` with every character that Mermaid might read as syntax written as an entity."""
-    # A formula and an icon are recognised even in entities, so an invisible joiner parts them.
+    """Return `text` with every character that Mermaid might read as syntax written as an entity."""
+    # Mermaid detects formulas and icons even in entities, so split them with an invisible joiner.
     parted = re.sub(r"(?<=\$)(?=\$)|(?<=:)(?=fa-)", "\u2060", text)
     return _SPECIAL.sub(lambda found: f"#{ord(found[0])};", parted)

@@ -1,4 +1,4 @@
-"""A trace or a session as one HTML page that needs nothing else."""
+"""Writes a trace or a session as one self-contained HTML page."""
 
 import base64
 import hashlib
@@ -28,9 +28,9 @@ _SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "rules", "detail", "nav
 def page(
     source: Source, *, title: str = "trace", partial: bool = False, rules: Iterable[Rule] = ()
 ) -> str:
-    """The page's HTML. With `partial`, a trace that ends inside a run or a line is not wrong.
+    """Return the page's HTML. With `partial`, the trace may end inside a run or a line.
 
-    With `rules`, the page shows where each of them stands at the selected event.
+    With `rules`, the page shows each rule's state at the selected event.
     """
     rules = as_rules(rules)
     followers: defaultdict[str | None, RuleFollower] = defaultdict(lambda: RuleFollower(rules))
@@ -41,9 +41,10 @@ def page(
     for record in with_nested(read_trace(source, partial=partial)):
         name = record.session_id
         timelines[name].see(record)
-        if record.caller is None:  # A parent that stops may not pass on its child's last events.
+        # Do not check sub-agents, since a parent that stops may drop its child's last events.
+        if record.caller is None:
             checker.see(record)
-            if rules:  # They do not govern a sub-agent's calls.
+            if rules:  # The rules do not apply to a sub-agent's calls.
                 followers[name].see(record)
             if rules and not record.stored and TRACE_LIMITS not in notes:
                 notes.append(TRACE_LIMITS)
@@ -77,13 +78,13 @@ def page(
         style_hash=_digest(style),
         script=script,
         script_hash=_digest(script),
-        # With no "<" in it, no text can end the element that holds it.
+        # Escape "<", so that no text can end the script element that holds the data.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 
 def _session(timeline: Timeline) -> dict[str, Any]:
-    """Rows and cards as lists, in the order in which `sessions.js` reads them."""
+    """Return rows and cards as lists, with fields in the order that `sessions.js` expects."""
     timeline.finish()
     numbers: dict[Card | None, int] = {card: n for n, card in enumerate(timeline.cards)}
     return {

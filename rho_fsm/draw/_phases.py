@@ -1,6 +1,6 @@
-"""Which phase emits which events. The diagram lists them, and a trace's phases follow from them.
+"""Maps events to the phases that emit them, for the diagram and for inferring a trace's phases.
 
-Tests hold the one table here to the chart that runs.
+Tests check this table against the state chart that the core runs.
 """
 
 from rho_fsm import events
@@ -39,10 +39,10 @@ _PHASE_OF = {kind: phase for phase, kinds in _EMITTED.items() for kind in kinds}
 
 
 class PhaseFollower:
-    """Follows one session's events through the phases. `phase` is where the last one left it.
+    """Infers the phases of one session from its events. `phase` is the phase after the last event.
 
-    Every phase but `idle` emits an event before it is left. The chart returns to `idle` in
-    silence: after `agent_end`, and after a compaction outside a run.
+    Every phase but `idle` emits an event before it is left. The chart returns to `idle` without an
+    event after `agent_end`, and after a compaction outside a run.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class PhaseFollower:
         self._in_run = self._recovering = False
 
     def see(self, event: events.Event | None) -> tuple[str, list[tuple[str, str]]]:
-        """The phase that `event` was emitted in, and the transitions that it shows were taken."""
+        """Return the phase that emitted `event`, and the transitions that the event implies."""
         if event is None:
             return self.phase, []
         emitted_in = _PHASE_OF.get(self._kind(event), self.phase)

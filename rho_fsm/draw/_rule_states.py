@@ -1,4 +1,4 @@
-"""Where each rule stood during a recorded session, by the evaluator that enforces rules."""
+"""Computes each rule's states over a recorded session, with the evaluator that enforces rules."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,15 +24,18 @@ class Mention(NamedTuple):
 
     row: int
     rule: int
-    key: str | None  # None says that all the rule's machines start afresh.
-    values: str = ""  # The key in words.
+    key: str | None  # None means that all the rule's machines are reset.
+    values: str = ""  # The key, formatted for display.
     state: str = ""
     may_end: bool = True
 
 
 class RuleFollower:
-    """One session. A call moves the machines when it ends, and until then the core's `OpenCalls`
-    gathers what a session records about it. After that, only the host can settle its outcome.
+    """Follows the rules' machines through one session.
+
+    A call is in `_open` until it ends, while the core's `OpenCalls` gathers its entries. Its end
+    moves the machines. If its outcome is unknown, it stays in `_unknown` until the host records
+    one.
     """
 
     def __init__(self, rules: Sequence[Rule]) -> None:

@@ -35,7 +35,7 @@ def _mermaid(run: Run) -> str:
 
 
 def _dot(run: Run) -> str:
-    """Graphviz has no sequence diagrams, so everything is given its place."""
+    """Write DOT with explicit positions, since Graphviz has no sequence diagrams."""
     exchanges, places = run.exchanges, _places(run)
     lines = [
         f'graph [layout=neato inputscale=72 outputorder=edgesfirst bgcolor="{PAPER}" pad=0.3]',
@@ -55,7 +55,7 @@ def _dot(run: Run) -> str:
 
 
 def _places(run: Run) -> dict[str, float]:
-    """Each lane far enough from the one before for the texts that end at it."""
+    """Place each lane far enough from the earlier ones to fit the texts between them."""
     places: dict[str, float] = {}
     for lane in run.lanes:
         wanted = [max(places.values(), default=-150) + 150]

@@ -1,4 +1,4 @@
-"""One session on the page: a row for each event, and cards for what they are about."""
+"""One session on the page: a row for each event, and a card for each item that events describe."""
 
 from collections.abc import Hashable
 
@@ -32,16 +32,17 @@ class Row:
 
 
 class Timeline:
-    """It takes events in any order, since a broken trace is the kind most worth looking at.
+    """Builds one session's rows and cards. Give it records with `see`, and then call `finish`.
 
-    A card is open from its first event until its last. One that a later event leaves behind, or
-    that is open when the trace ends, is abandoned: it gets no outcome and no duration.
+    It accepts events in any order, so that a broken trace can still be inspected. A card is open
+    from its first event until its last. If that last event never comes, the card is abandoned, and
+    gets no outcome and no duration.
     """
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.cards: list[Card] = []
-        self.prompt = ""  # The first, by which a person knows the session.
+        self.prompt = ""  # The first prompt, which labels the session.
         self._phases, self._batch = PhaseFollower(), Batch()
         self._open: dict[Hashable, Card] = {}
         self._calls: dict[Card, Call] = {}
@@ -50,15 +51,18 @@ class Timeline:
         self._deltas: dict[str, list[str]] = {}
         self._usage = dict.fromkeys((_RUN, _TURN), NO_USAGE)
         self._turn = 0
-        self._now: float | None = None  # The time of the record in hand, if it gives durations.
+        # The current record's time, if it can be used for durations.
+        self._now: float | None = None
 
     def see(self, record: Record) -> None:
         event, data = record.event, record.data
-        # A session's times are those of its writes, and a restart may lie between two of them.
+        # A session's times give no durations, since a restart may lie between two of its writes.
         self._now = None if record.stored else record.time
         phase, _ = self._phases.see(event)
         call = self._batch.see(record)
-        for inner in self._batch.nested.values():  # It has no start here to end its request.
+        # A nested call has no start event in this session, so close its request once it is
+        # answered.
+        for inner in self._batch.nested.values():
             if inner.status != "waiting":
                 self._close(inner)
         card = self._follow_call(call, record) if call else self._follow(record)
@@ -87,13 +91,13 @@ class Timeline:
             elif call.status == "waiting" and card is self._latest[call]:
                 card.status = "waiting"
             elif call.waits_inside and card is not self._latest[call]:
-                card.status = "paused"  # A later run went on with it, in a card of its own.
+                card.status = "paused"  # A later run continued the call, in a new card.
         for call, reply in self._made_by.items():
             if call not in self._latest:
                 self._add_unstarted(call, reply)
 
     def _add_unstarted(self, call: Call, reply: Card) -> None:
-        """It has no event of its own, so its bar stands at the end of the reply that made it."""
+        """Add a card for a call that has no events, at the end of the reply that made it."""
         assert reply.end is not None
         label = excerpt(signature(call.name, call.arguments), 80)
         self.cards.append(Card("tool", label, reply.end, reply.end, "not started"))
@@ -196,7 +200,7 @@ class Timeline:
         status = {"error": "failed", "aborted": "stopped"}.get(reply.stop_reason, "done")
         card = self._close(_MODEL, status)
         assert card is not None
-        _cards.describe_reply(card, reply, self._spend(record))
+        _cards.describe_reply(card, reply, self._add_usage(record))
         self._made_by |= dict.fromkeys(self._batch.calls.values(), card)
         return card
 
@@ -220,7 +224,7 @@ class Timeline:
             status, title, text = event.cause.replace("_", " "), "Skipped", event.reason
         card = self._close(_COMPACTION, status)
         assert card is not None
-        card.add_usage("Usage", self._spend(record))
+        card.add_usage("Usage", self._add_usage(record))
         card.show(title, text)
         return card
 
@@ -235,14 +239,14 @@ class Timeline:
         return self._note("prompt", "User", text)
 
     def _note(self, kind: str, title: str, text: str) -> Card:
-        """A card for a single event."""
+        """Add a card for a single event."""
         self.cards.append(card := Card(kind, kind, len(self.rows), len(self.rows), ""))
         card.show(title, text, "error" if kind == "error" else "text")
         if self.rows and self.rows[-1].type == "message_start" and self.rows[-1].card is None:
             self.rows[-1].card = card
         return card
 
-    def _spend(self, record: Record) -> Usage:
+    def _add_usage(self, record: Record) -> Usage:
         usage = record.usage
         for kind in self._usage:
             self._usage[kind] += usage
@@ -283,7 +287,7 @@ class Timeline:
 
 
 def _answer(call: Call) -> str:
-    """The status of a request, which a later run may have answered."""
+    """Return the status of a request, which a later run may have answered."""
     if call.decision is not None:
         return "approved" if call.decision.approved else "denied"
     if call.status == "waiting":

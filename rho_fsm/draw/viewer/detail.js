@@ -7,7 +7,7 @@ const TITLES = {
 
 // JSON is indented as text. Parsing it would round its numbers and reorder its keys.
 function indented(json, breakLines) {
-  if (json.includes("\n[... cut from ")) return json; // Its strings no longer pair up.
+  if (json.includes("\n[... cut from ")) return json; // The cut may have left a quote unmatched.
   let depth = 0;
   const newline = () => "\n" + "  ".repeat(clamp(depth, 0, 40));
   return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|\{\s*\}|\[\s*\]|[{}[\],:]|\s+/g, (token) => {

@@ -1,5 +1,5 @@
 // The list of events: those of the chosen session or, with a filter, the matches in all sessions.
-// Only the rows in sight exist.
+// Only the visible rows are in the DOM.
 
 const ROW = 24;
 
@@ -8,7 +8,7 @@ let listed = [];
 
 const filtering = () => Boolean(filter.text.trim() || filter.kind);
 
-// A word must occur, a "phrase in quotes" too, and -word must not. Case makes no difference.
+// Each word or "quoted phrase" must occur, and each -word must not. Case is ignored.
 function readTerms(text) {
   return [...text.matchAll(/(-(?=\S))?(?:"([^"]+)"(?!\S)|(\S+))/g)].map(([, minus, phrase, word]) => {
     const plain = phrase ?? word, inJson = JSON.stringify(plain).slice(1, -1);
@@ -57,7 +57,7 @@ function drawRow(event, position) {
   });
   Object.assign(row, { id: `row-${event.place}`, role: "option", ariaSelected: event === chosen });
   Object.assign(row, { ariaPosInSet: position + 1, ariaSetSize: listed.length, event });
-  const asCard = filter.kind && card && card.kind !== "prompt"; // A list of calls names the calls.
+  const asCard = filter.kind && card && card.kind !== "prompt"; // A filtered list shows cards' labels.
   const outcome = card?.sections.find(([, , style]) => style === "error")?.[1].slice(0, 200);
   const said = asCard && card.tone ? [card.label, outcome].filter(Boolean).join(": ")
     : asCard && card.kind === "tool" ? card.label : event.summary;

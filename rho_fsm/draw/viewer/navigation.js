@@ -1,4 +1,4 @@
-// Moving about: the selection, the keys, and the address, which holds the place and the filter.
+// Navigation: the selection, the keys, and the URL, which holds the position and the filter.
 
 function choose(event) {
   const otherSession = event.session !== session;
@@ -50,7 +50,7 @@ function writePlace(method) {
   if (location.hash !== `#${place}`) history[method](null, "", `#${place}`);
 }
 
-// Browsers limit how often the address may change, so a held key writes it twice a second.
+// Browsers limit how often the address may change, so after a burst it is written twice a second.
 let writesLeft = 60, writeIsDue = false;
 function savePlace() {
   writeIsDue = writesLeft === 0;
@@ -73,7 +73,7 @@ function readPlace() {
   byId("session").selectedIndex = session.number;
 }
 
-// The listed event that is `steps` away and that is `wanted`, or else the last one that way.
+// The first `wanted` event at least `steps` away in the list, or else the last in that direction.
 function along(steps, wanted = () => true) {
   const direction = Math.sign(steps);
   let position = positionOf(chosen);
@@ -83,7 +83,7 @@ function along(steps, wanted = () => true) {
   return listed[position];
 }
 
-// The next event of a kind in any session, going round at the end.
+// The next event of a kind in any session, wrapping around at the end.
 function nextOf(kind, direction) {
   const events = ofKind.get(kind);
   let position = positionOf(chosen, events);
@@ -139,7 +139,7 @@ function actionOf({ key, target }) {
   if (key === "Enter" && (target === byId("events") || target === document.body)) {
     return () => byId("detail").focus();
   }
-  // In the pane and the picker, the keys that have names do what they do on any page.
+  // In the pane and the picker, named keys such as ArrowDown keep their default behaviour.
   return (inPane || target === byId("session")) && key.length > 1 ? undefined : KEYS.get(key);
 }
 

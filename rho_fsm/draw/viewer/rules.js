@@ -1,6 +1,6 @@
-// Where each rule stands after the chosen event.
+// Shows each rule's state after the chosen event.
 
-const MOST_MACHINES = 5; // Of one rule: those that the latest calls consulted.
+const MOST_MACHINES = 5; // Shown per rule, starting with the most recently consulted.
 
 // For each rule, its machines by key, with the one that was mentioned last at the end.
 function machinesAt(index) {

@@ -25,7 +25,7 @@ function readSession({ id, prompt, caller, rows, cards, violations, mentions }, 
     { kind, label, start, end, status, took, facts, sections, children, tone: TONES.get(status) }
   ));
   const origin = rows.find((row) => row[3] !== null)?.[3];
-  let elapsed = 0, phaseBefore; // A clock can be set back, and an axis cannot.
+  let elapsed = 0, phaseBefore; // `elapsed` never decreases, even if the clock was set back.
   session.events = rows.map(([line, type, phase, time, summary, detail, card, delta], index) => {
     if (time !== null) elapsed = Math.max(elapsed, time - origin);
     if (index && rows[index - 1][2] !== phase) phaseBefore = rows[index - 1][2];
@@ -34,7 +34,7 @@ function readSession({ id, prompt, caller, rows, cards, violations, mentions }, 
       card: session.cards[card], stands: undefined, violation: undefined,
     };
   });
-  // One event stands for each card in a list of cards: its last or, if it has no end, its first.
+  // In a filtered list, a card is represented by its last event, or by its first if it has no end.
   for (const card of session.cards) {
     const last = session.events[card.end];
     const own = last.card === card && card.tone !== "open" ? last : session.events[card.start];

@@ -1,7 +1,7 @@
 // The timeline: a bar for each card of the chosen session, on a lane for its kind.
 
 const LANE = 22;
-const TOOL_LANES_HEIGHT = 240; // Many lanes of tools share this, so that none is out of sight.
+const TOOL_LANES_HEIGHT = 240; // Tool lanes shrink to share this height, so that all stay visible.
 const BARS = { // Each kind's lane, and the phase whose colour it has.
   run: [1, "idle"], turn: [2, "turn_start"], model: [3, "streaming"], wait: [3, "retrying"],
   compaction: [3, "compacting"], tool: [4, "tools_running"], approval: [4, "retrying"],
@@ -99,7 +99,7 @@ function setView(from, to) {
   for (const card of bars) {
     const left = Math.max(pixel(card.start, width), -4);
     const right = Math.min(pixel(card.end, width), width + 4);
-    // Of the bars that share a few pixels and a tone, one stands for all.
+    // Where bars of the same lane and tone overlap, draw only the first.
     const layer = card.lane + (card.tone ?? "");
     if (right < 0 || left > width || right < (drawnTo.get(layer) ?? -1)) continue;
     const size = Math.max(right - left - 1, card.tone ? 6 : 2);
