@@ -27,7 +27,7 @@ _PROVIDER_NAMES = {
     "vertex": "gcp.vertex_ai",
     "xai": "x_ai",
 }
-# The conventions' own buckets. The SDK's default ones suit neither seconds nor tokens.
+# The buckets that the conventions advise. The SDK's defaults suit neither seconds nor tokens.
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
 
@@ -41,8 +41,8 @@ def instrument(
 ) -> Callable[[], None]:
     """Trace the agent's runs and tools, and trace and measure its model calls.
 
-    Messages, arguments and results are left out unless `capture_content` is true.
-    Returns the way to stop.
+    Messages, arguments and results are left out unless `capture_content` is true. Returns a
+    function that removes the instrumentation.
     """
     tracer = trace.get_tracer("rho_fsm", tracer_provider=tracer_provider)
     meter = metrics.get_meter("rho_fsm", meter_provider=meter_provider)
@@ -59,7 +59,7 @@ def instrument(
 class _Chat(NamedTuple):
     span: trace.Span
     model: ModelInfo
-    began: float  # By `time.perf_counter`.
+    began: float  # A reading of `time.perf_counter`.
 
 
 class _Metrics:
@@ -78,7 +78,7 @@ class _Metrics:
         )
 
     def record(self, chat: _Chat, answer: inputs.Input) -> None:
-        """No id is among the attributes, since each new value would start a new time series."""
+        """Record a model call. Ids are left out, since each value would start a new time series."""
         about = {"gen_ai.operation.name": "chat", **_about_model(chat.model)}
         usage, failure = Usage(), {}
         if isinstance(answer, inputs.ModelReplied):
@@ -86,15 +86,19 @@ class _Metrics:
             about |= _known({"gen_ai.response.model": answer.reply.model})
         elif isinstance(answer, inputs.ModelFailed):
             usage, failure = answer.usage, {"error.type": answer.failure.kind}
-        context = trace.set_span_in_context(chat.span)  # For exemplars.
+        context = trace.set_span_in_context(chat.span)  # This links exemplars to the span.
         self._duration.record(time.perf_counter() - chat.began, about | failure, context)
-        if usage.total:  # A count that the server did not give is not a count of 0.
+        if usage.total:  # Record nothing, and not 0, if the server gave no counts.
             for kind, count in (("input", _input_tokens(usage)), ("output", usage.output)):
                 self._tokens.record(count, about | {"gen_ai.token.type": kind}, context)
 
 
 class _Spans(Instrument):
-    """The open spans of one agent: its run's, and those of the model calls and tools under way."""
+    """The open spans of one agent.
+
+    There is one for the run, from `agent_start` to `agent_end`, and one for each model call and
+    tool in progress. The end of the run ends them all.
+    """
 
     def __init__(self, tracer: trace.Tracer, measures: _Metrics, capture_content: bool) -> None:
         self._tracer, self._metrics, self._capture = tracer, measures, capture_content
@@ -125,7 +129,7 @@ class _Spans(Instrument):
         for effect_id in self._chats.keys() - core.awaited(step.state):
             self._end_chat(self._chats.pop(effect_id), answer)
         for event in step.events:
-            self._hear(session, event, step.state)
+            self._on_event(session, event, step.state)
 
     def end_all(self) -> None:
         chats = [chat.span for chat in self._chats.values()]
@@ -133,7 +137,7 @@ class _Spans(Instrument):
             span.end()
         self._run, self._chats, self._tools = None, {}, {}
 
-    def _hear(self, session: SessionView, event: events.Event, state: State) -> None:
+    def _on_event(self, session: SessionView, event: events.Event, state: State) -> None:
         match event:
             case events.AgentStart():
                 self._run = self._start("invoke_agent", "", _about(session, state.setup.model))

@@ -31,7 +31,7 @@ async def mcp_tools(
     headers: Mapping[str, str] | None = None,
     auth: httpx2.Auth | None = None,
 ) -> AsyncIterator[McpTools]:
-    """Connect to an MCP server for the length of the block, and give the list of its tools.
+    """Connect to an MCP server until the block ends, and yield the list of its tools.
 
     Args:
         server: A command as a list of words, or the URL of a streamable HTTP server.

@@ -1,4 +1,4 @@
-"""An MCP result as a tool's output."""
+"""Converts an MCP result to a tool's output."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Calls to an MCP server, over as many sessions as it takes, and the news of its tools."""
+"""Calls an MCP server's tools, reconnects to it, and follows changes to its list of tools."""
 
 import asyncio
 import logging
@@ -29,18 +29,18 @@ class CallLostError(RhoError):
 
 
 class Server:
-    """It is new until `open`, then open until `close`.
+    """One MCP server. It is new until `open`, and then open until `close`.
 
-    While it is open, an HTTP session that is lost is replaced when it is next needed. A command is
-    not started again, since what it held in memory would be gone without anyone knowing. After
-    `follow`, the tools are listed again whenever they may have changed.
+    While it is open, a lost HTTP session is replaced when it is next needed. A command is never
+    restarted, because its in-memory state would be lost without anyone knowing. After `follow`, the
+    tools are listed again whenever they may have changed.
     """
 
     def __init__(self, transport: Transport, connect_timeout: float) -> None:
         self._transport, self._connect_timeout = transport, connect_timeout
         self.label = transport.label
         self._loop = asyncio.get_running_loop()
-        self._sessions: list[Session] = []  # The last is the present one.
+        self._sessions: list[Session] = []  # The last is the current one.
         self._connecting, self._listing = asyncio.Lock(), asyncio.Lock()
         self._on_list: Callable[[list[types.Tool]], None] | None = None
         self._queued_listing: asyncio.Task[None] | None = None
@@ -62,7 +62,7 @@ class Server:
             await asyncio.wait(ending)
 
     async def call(self, name: str, arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
-        """An error result says that the call had no effect. If it may have had one, this raises."""
+        """Call a tool. An error result means no effect. If the outcome is unknown, this raises."""
 
         async def report(progress: float, total: float | None, message: str | None) -> None:
             ctx.update({"progress": progress, "total": total, "message": message})
@@ -86,7 +86,7 @@ class Server:
                         f"outcome unknown: the call to {self.label} may have taken effect, "
                         f"but gave no result ({why})"
                     ) from error
-                if not _is_forgotten(error, record):
+                if not _session_expired(error, record):
                     break
                 session.retire()
                 if is_last_try:
@@ -114,7 +114,7 @@ class Server:
             self._list_soon()
 
     async def catch_up(self, timeout: float) -> None:
-        """Wait for the list as it is now. A notification might come too late for the next turn."""
+        """Refresh the list of tools now, since a notification may be too late for the next turn."""
         if self._tools_may_change() and (listing := self._list_soon()):
             await asyncio.wait([listing], timeout=timeout)
 
@@ -124,7 +124,7 @@ class Server:
         return bool(declared and declared.list_changed)
 
     def _list_soon(self) -> asyncio.Task[None] | None:
-        """Have the tools listed by a request that starts after now. Many askers share one."""
+        """Schedule a listing that starts after this call. Callers share a queued listing."""
         if self._on_list and not self._closed and not self._queued_listing:
             self._queued_listing = self._start(self._list(self._on_list))
         return self._queued_listing
@@ -141,7 +141,7 @@ class Server:
                 _log.warning("cannot list the tools of %s, so they stay: %s", self.label, why)
 
     async def _listen(self) -> None:
-        """From protocol 2026-07-28 on, a client has to ask to be told of changes."""
+        """Subscribe to changes, as a client must from protocol 2026-07-28 on."""
         delivery.set(Delivery())
         first, longest = _LISTEN_AGAIN_SECONDS
         pause = first
@@ -150,7 +150,8 @@ class Server:
                 if self._tools_may_change():
                     async with self._sessions[-1].client.listen(tools_list_changed=True) as changes:
                         pause = first
-                        self._list_soon()  # The server does not tell of changes before now.
+                        # The server does not report changes from before the subscription.
+                        self._list_soon()
                         async for _ in changes:
                             self._list_soon()
             except ListenNotSupportedError:
@@ -178,7 +179,7 @@ def _had_no_effect(error: Exception, record: Delivery) -> bool:
     return record.status is not None or isinstance(error, OAuthError)
 
 
-def _is_forgotten(error: Exception, record: Delivery) -> bool:
+def _session_expired(error: Exception, record: Delivery) -> bool:
     """Whether the server no longer has the session. The protocol says 404, and many say 400."""
     if not record.had_session or record.accepted or record.unanswered:
         return False

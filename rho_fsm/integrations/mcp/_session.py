@@ -15,13 +15,13 @@ _MAX_PAGES = 1_000
 
 
 class Session:
-    """It is opening, then open, then perhaps retired, and at last closed.
+    """One connection. It is opening, then open, then possibly retired, and finally closed.
 
-    A retired session takes no new calls, and closes when those under way have ended. A session
+    A retired session takes no new calls, and closes when its running calls have ended. A session
     also closes by itself if its transport fails.
 
-    The SDK's client is held in a task of its own. It must be closed by the task that opened it,
-    and its task groups would otherwise cancel the user's block and wrap its exceptions.
+    The SDK's client lives in a separate task, `holder`. It must be closed by the task that opened
+    it, and its task groups would otherwise cancel the user's block and wrap its exceptions.
     """
 
     def __init__(self, transport: Transport, on_tools_changed: Callable[[], object]) -> None:
@@ -44,7 +44,7 @@ class Session:
         return self._listed.done() and not self._retired and not self.holder.done()
 
     async def opened(self, timeout: float) -> list[types.Tool]:
-        """Wait for the handshake, and give the server's tools."""
+        """Wait for the handshake, and return the server's tools."""
         outcomes: list[asyncio.Future[Any]] = [self._listed, self.holder]
         try:
             await asyncio.wait(outcomes, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -86,7 +86,7 @@ class Session:
             self.close()
 
     def close(self) -> None:
-        """Begin to close. That is over when `holder` is done."""
+        """Start closing. The session is closed once `holder` is done."""
         self._retired = True
         self._closing.set()
         if not self._listed.done():
@@ -109,7 +109,7 @@ def cause_of(error: BaseException, record: Delivery) -> str:
         error = error.exceptions[0]
     text = str(error) or describe(error)
     if status := record.explain():
-        # The SDK has words of its own for an answer that gives no reason, and they add nothing.
+        # Leave out the SDK's default texts, which add nothing to the status.
         is_stock = text in ("Server returned an error response", "Not Found")
         return status if is_stock else f"{status}: {text}"
     return text

@@ -1,4 +1,4 @@
-"""A server's listing as tools, under names that providers take."""
+"""Turns a server's listing into tools, with names that providers accept."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,8 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.tools import Tool, ToolContext, external_tool, to_tool
 
 _log = logging.getLogger("rho_fsm")
-_CATCH_UP_SECONDS = 2.0  # The longest that a result waits for the list of tools.
+# The longest that a result is held back while the list of tools is refreshed.
+_CATCH_UP_SECONDS = 2.0
 
 
 class McpTools(list[Tool]):
@@ -71,13 +72,13 @@ class McpTools(list[Tool]):
 
 
 class _ToolMaker:
-    """Remembers each name that it has given. Rules know a tool by name, so none may move."""
+    """Makes tools and remembers their names, which must not change because rules use them."""
 
     def __init__(
         self, server: Server, prefix: str, guarded: bool | Collection[str], timeout: float | None
     ) -> None:
         self._server, self._prefix, self._guarded, self._timeout = server, prefix, guarded, timeout
-        self._names: dict[str, str] = {}  # By the server's name.
+        self._names: dict[str, str] = {}  # Each tool's name, by its name on the server.
 
     def make_all(self, listed: list[types.Tool]) -> list[Tool]:
         self._name([item.name for item in listed if item.name not in self._names])
@@ -86,16 +87,16 @@ class _ToolMaker:
             description = item.description or item.title or ""
             try:
                 declared = external_tool(self._names[item.name], description, item.input_schema)
-            except ConfigError as error:  # One faulty tool should not cost all the others.
+            except ConfigError as error:  # Skip a faulty tool and keep the others.
                 _log.warning("a tool of %s is left out: %s", self._server.label, error)
             else:
                 tools.append(self._runnable(declared, item.name))
         return tools
 
     def _name(self, new: list[str]) -> None:
-        """A name that is too long, or that would clash, ends in a hash of itself."""
+        """Assign names to new tools. A name that is too long or would clash gets a hash suffix."""
         taken = set(self._names.values())
-        # Names that are legal as they are choose first.
+        # Names that are already legal go first, so that they stay unchanged.
         for name in sorted(new, key=lambda name: self._legal(name) != self._prefix + name):
             legal, seed = self._legal(name), name
             while len(legal) > NAME_LENGTH or legal in taken:
@@ -106,7 +107,8 @@ class _ToolMaker:
 
     def _legal(self, name: str) -> str:
         changed = re.sub(f"[^{NAME_CHARS}]", "_", self._prefix + name)
-        return changed if re.match("[A-Za-z_]", changed) else f"_{changed}"  # As Gemini demands.
+        # Gemini requires a name to start with a letter or an underscore.
+        return changed if re.match("[A-Za-z_]", changed) else f"_{changed}"
 
     def _runnable(self, declared: Tool, name: str) -> Tool:
         schema, timeout = declared.spec.parameters, self._timeout
@@ -115,7 +117,7 @@ class _ToolMaker:
             clock = asyncio.get_running_loop().time
             began, converted = clock(), read_against(plain(arguments), schema, schema).value
             output = await self._server.call(name, converted, ctx)
-            # The result is in hand, and must not be lost to the call's time limit.
+            # Use only half the remaining time, so that the time limit cannot discard the result.
             spare = _CATCH_UP_SECONDS if timeout is None else (began + timeout - clock()) / 2
             if not ctx.stopping:
                 await self._server.catch_up(min(spare, _CATCH_UP_SECONDS))
@@ -134,6 +136,6 @@ def _checked_approval(
         return needs_approval
     wanted = [needs_approval] if isinstance(needs_approval, str) else list(needs_approval)
     for name in wanted:
-        if name not in names:  # A slip of the pen must not leave a tool unguarded.
+        if name not in names:  # A typo must not leave a tool without its approval.
             raise ConfigError(f"needs_approval names {name!r}; the server has {', '.join(names)}")
     return wanted

@@ -1,4 +1,4 @@
-"""The ways to reach an MCP server, and what HTTP tells of a request's fate."""
+"""The transports to an MCP server, and the tracking of whether an HTTP request was accepted."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from rho_fsm.errors import ConfigError
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
-# A proxy gives these when it stops waiting, and the server behind it may have gone on.
+# A proxy returns these when it stops waiting, so the server behind it may still run the call.
 _GAVE_UP = (408, 499)
 # A call sent as the server closes an idle connection has an unknown outcome. Common servers close
 # one after 2 to 5 seconds, so ours are dropped sooner.
@@ -35,22 +35,22 @@ _ADVICE = {
 
 @frozen
 class Transport:
-    label: str  # What errors call the server. It holds no secret.
+    label: str  # The server's name in error messages. It holds no secret.
     open: Callable[[], AbstractAsyncContextManager[Any]]
     is_http: bool
 
 
 @define
 class Delivery:
-    """What became of the HTTP requests of one call. The SDK's errors do not give the status.
+    """Tracks the HTTP requests of one call, because the SDK's errors do not give the status.
 
-    Each request is `unanswered` until its status arrives. Any status but a plain refusal makes the
-    call `accepted`, for good.
+    Each request counts as `unanswered` until its status arrives. Any status other than a clear
+    refusal sets `accepted`, which then stays set.
     """
 
     unanswered: int = 0
     accepted: bool = False
-    status: int | None = None  # The latest.
+    status: int | None = None  # The latest status.
     had_session: bool = False
 
     def explain(self) -> str | None:
@@ -74,14 +74,15 @@ def over_stdio(
     launch = StdioServerParameters(
         command=words[0], args=words[1:], env=dict(env), cwd=Path(cwd or ".")
     )
-    # The real stderr: a notebook's stand-in has no descriptor for a process to inherit.
+    # Use the real stderr. A notebook's replacement has no descriptor for a process to inherit.
     errors = sys.__stderr__ or sys.stderr
     return Transport(f"the MCP server {words[0]}", lambda: stdio_client(launch, errors), False)
 
 
 def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> Transport:
     label, checked = f"the MCP server {_host(url)}", _checked(headers)
-    if auth is not None and not isinstance(auth, httpx2.Auth):  # httpx2's error would show it.
+    # Check here, because httpx2's own error would show the value, which may be a token.
+    if auth is not None and not isinstance(auth, httpx2.Auth):
         raise ConfigError(
             f"auth= takes an httpx2.Auth, not {type(auth).__module__}.{type(auth).__name__}: "
             "for a token, use mcp.client.oauth.BearerAuth(token)"
@@ -110,7 +111,7 @@ def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) ->
 
 
 def _host(url: str) -> str:
-    """The rest of a URL may hold a secret."""
+    """Return only the URL's host and port, since the rest may hold a secret."""
     if not re.match(r"(?i)https?://[^/?#]", url):
         raise ConfigError(
             "an MCP server is an http(s) URL, or a command as a list: ['python', 'server.py']"
@@ -122,7 +123,7 @@ def _host(url: str) -> str:
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:
-    """The errors show no value, since it is probably a key."""
+    """Validate the headers. Errors never quote a value, since it is probably a key."""
     for name, value in headers.items():
         if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
             raise ConfigError("the name of an MCP header must be one word, such as Authorization")
@@ -132,7 +133,7 @@ def _checked(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _delivery_of(request: httpx2.Request) -> Delivery | None:
-    """None for a request that carries no MCP message, such as one for a token."""
+    """Return the current call's record, or None for a non-MCP request, such as one for a token."""
     is_message = request.method == "POST" and "event-stream" in request.headers.get("accept", "")
     return delivery.get(None) if is_message else None
 
