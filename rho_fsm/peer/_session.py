@@ -178,10 +178,6 @@ class Session:
             self._arrival = None
         self.schedule.advance()
 
-    async def load(self) -> None:
-        """A user's agent may keep its session in a remote store, which is not read until now."""
-        await self._agent.__aenter__()
-
     async def aclose(self) -> None:
         self.schedule.close()
         for task in self._side_asks:
