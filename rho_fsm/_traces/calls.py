@@ -7,8 +7,7 @@ from attrs import define, frozen
 from rho_fsm import events
 from rho_fsm._traces.nested import carried_by
 from rho_fsm._traces.record import LATEST, Record, is_recovery
-from rho_fsm._traces.session_events import APPROVAL, APPROVAL_REQUEST
-from rho_fsm.entries import MessageEntry
+from rho_fsm.entries import APPROVAL, APPROVAL_REQUEST, MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
 
 Status: TypeAlias = Literal[
@@ -24,7 +23,7 @@ Status: TypeAlias = Literal[
     "answered",  # A nested agent's call. Only that agent's own events give its outcome.
 ]
 # Traces and sessions mark these outcomes only by the start of the core's result text.
-_DENIED = "The user denied this call"
+DENIED = "The user denied this call"
 _INTERRUPTED = "This call was interrupted"
 _NOT_RUN = "This call was not run"
 
@@ -213,7 +212,7 @@ def _outcome(call: Call, end: events.ToolExecutionEnd, record: Record) -> Status
         return "interrupted"
     if record.pi or end.duration_ms is not None:
         return "failed"
-    if not call.decision.approved if call.decision else end.text.startswith(_DENIED):
+    if not call.decision.approved if call.decision else end.text.startswith(DENIED):
         return "denied"
     # A call that ran has a duration in a native trace, and a start entry in a native session.
     has_start_entry = record.stored and call.started_at is not None

@@ -14,6 +14,8 @@ from rho_fsm._traces.record import SESSION_HEADER, Record
 from rho_fsm._traces.summary import counted
 from rho_fsm.codec import to_json
 from rho_fsm.entries import (
+    APPROVAL,
+    APPROVAL_REQUEST,
     TOOL_RESULT,
     TOOL_START,
     CompactionEntry,
@@ -30,7 +32,6 @@ _LIMITS = (
     "A session keeps no durations, deltas, progress or retries, and nothing of its sub-agents. "
     "Where its runs and turns begin and end is inferred from its messages."
 )
-APPROVAL_REQUEST, APPROVAL = "rho.approval_request", "rho.approval"
 _END_REASONS: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
 
 

@@ -18,7 +18,14 @@ from rho_fsm._traces.reader import Record
 from rho_fsm._traces.session_events import session_limits
 from rho_fsm._traces.summary import attachments, counted, duration, excerpt, usage_summary
 from rho_fsm.core import message_of
-from rho_fsm.entries import EffortChangeEntry, MessageEntry, NoticeEntry, OtherEntry
+from rho_fsm.entries import (
+    DEQUEUED,
+    QUEUED,
+    EffortChangeEntry,
+    MessageEntry,
+    NoticeEntry,
+    OtherEntry,
+)
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage
 
 Style: TypeAlias = dict[str, Any]
@@ -155,9 +162,9 @@ class Transcript:
     def _lines_for_entry(self, record: Record) -> Iterator[Line]:
         """Yield the lines for a session entry that has no corresponding event."""
         entry = record.entry
-        if data := record.custom("rho.queued"):
+        if data := record.custom(QUEUED):
             self._queues.setdefault(str(data.get("queue")), []).append(str(data.get("text")))
-        elif (data := record.custom("rho.dequeued")) and isinstance(data.get("count"), int):
+        elif (data := record.custom(DEQUEUED)) and isinstance(data.get("count"), int):
             del self._queues.get(str(data.get("queue")), [])[: data["count"]]
         elif isinstance(entry, EffortChangeEntry):
             yield from _note(f"effort: {entry.effort or 'off'}")

@@ -8,6 +8,7 @@ from typing import Any
 from attrs import define, field
 
 from rho_fsm import core, events
+from rho_fsm._traces.calls import DENIED
 from rho_fsm._traces.nested import carried_by
 from rho_fsm._traces.record import Record, is_recovery
 from rho_fsm._traces.summary import attachments
@@ -18,7 +19,6 @@ from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, Text
 from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 _OUTPUT_TOOL = "final_result"
-_DENIED = "The user denied this call"
 _EDIT_NOTE = re.compile(r"\A\[The user changed this call's arguments to .*\.\]\n")
 
 
@@ -303,7 +303,7 @@ def _outcome(end: events.ToolExecutionEnd) -> Outcome:
     return Outcome(
         for_the_user(end.text),
         True,
-        denied=never_ran and end.text.startswith(_DENIED),
+        denied=never_ran and end.text.startswith(DENIED),
         rule=rule if isinstance(rule, str) else None,
         duration_ms=end.duration_ms,
     )
