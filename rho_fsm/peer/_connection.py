@@ -33,9 +33,7 @@ class Connection:
         self.input_open = True
         self.overflowed = False
         self._handle = handle
-        self._keep_open = (
-            keep_open  # Stay open after the input has ended and every request is answered.
-        )
+        self._keep_open = keep_open  # Stay open even when no request or reply is left.
         self._last_id = 0
         self._unanswered = 0
         self._closing = False

@@ -18,9 +18,8 @@ _PAUSE_SECONDS = 0.3
 _FRAME_OVERHEAD = 256
 _ALLOWANCE_BYTES = 48 * 1024  # Extra bytes of budget, so that a short reply streams smoothly.
 _BUDGET = 10  # The budget, as a multiple of the message's size.
-_PAUSE_BUDGET = (
-    14  # A larger budget applies in a pause, so that the last words before it are shown.
-)
+# A larger budget applies in a pause, so that the last words before it are shown.
+_PAUSE_BUDGET = 14
 
 
 class UpdateThrottle:
