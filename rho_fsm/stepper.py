@@ -7,11 +7,13 @@ subscribers gave are stepped, and only then do its effects start.
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-from attrs import define, evolve
+from attrs import evolve
+from msgspec import Struct
 
 from rho_fsm import core
+from rho_fsm._replace import replace
 from rho_fsm.core import PendingCall, State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError
@@ -34,8 +36,7 @@ _ANSWERS = inputs.Approve | inputs.Deny | inputs.GiveResult
 _MESSAGES = inputs.Prompt | inputs.Steer | inputs.FollowUp
 
 
-@define(eq=False)
-class Posted:
+class Posted(Struct, eq=False):
     """An input in the inbox."""
 
     input: inputs.Input | None  # None asks only for the log to be read again.
@@ -46,13 +47,13 @@ class Posted:
     text_checked: bool = True  # False if `check_input` has yet to see it.
 
 
-class Open(NamedTuple):
+class Open(Struct, frozen=True):
     """Read the log, as its one writer if `to_write`. Report with `opened`, or with `reject`."""
 
     to_write: bool
 
 
-class Screen(NamedTuple):
+class Screen(Struct, frozen=True):
     """Run `check_input` on the message, or validate the edited calls. Report with `screened`,
     or with `reject`.
     """
@@ -61,13 +62,13 @@ class Screen(NamedTuple):
     edited: list[PendingCall]
 
 
-class Write(NamedTuple):
+class Write(Struct, frozen=True):
     """Append the entries. Report with `stored`, or with `store_failed`."""
 
     entries: tuple[Entry, ...]
 
 
-class Tell(NamedTuple):
+class Tell(Struct, frozen=True):
     """The step has been taken. Cancel the effects that it no longer awaits, and tell its events."""
 
     before: State
@@ -83,7 +84,7 @@ class Tell(NamedTuple):
         return self.before.phase == "idle" and isinstance(input, inputs.Opening)
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True):
     """The input has left the inbox without a step. `error` says why, if it was refused."""
 
     sender: Any
@@ -91,13 +92,13 @@ class Reply(NamedTuple):
     error: Exception | None
 
 
-class Start(NamedTuple):
+class Start(Struct, frozen=True):
     """Begin the effect, and post its answers."""
 
     effect: effects.Effect
 
 
-class Answered(NamedTuple):
+class Answered(Struct, frozen=True):
     """The stepper has posted an input of its own. There is nothing to do but ask again."""
 
     input: inputs.Input
@@ -199,7 +200,7 @@ class Stepper:
     def screened(self, command: inputs.Command) -> None:
         """`command` is the one to step: the same, or with the text that `check_input` gave."""
         self.waiting, self._screened = None, True
-        self.inbox[0] = evolve(self.inbox[0], input=command)
+        self.inbox[0] = replace(self.inbox[0], input=command)
 
     def reject(self, error: Exception | None) -> None:
         """Drop the input at the head. Nothing has been changed for it."""

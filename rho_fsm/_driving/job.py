@@ -12,6 +12,8 @@ from rho_fsm.core import inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped, Event
 
+_COMPACTED = (Compaction, CompactionSkipped)
+
 
 class Job:
     """It is made before its command is posted, and gathers events until it is `over`.
@@ -38,7 +40,7 @@ class Job:
         for event in events:
             if event.type != "message_update":  # Those are most events, and need no more.
                 self.builder.see(event)
-                if self.compaction is None and isinstance(event, Compaction | CompactionSkipped):
+                if self.compaction is None and isinstance(event, _COMPACTED):
                     self.compaction = event
                 if self._read:
                     event = copy_event(event)

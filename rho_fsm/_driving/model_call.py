@@ -9,7 +9,6 @@ from rho_fsm import limits
 from rho_fsm._driving.adapters import Adapters
 from rho_fsm._driving.copies import copy_message
 from rho_fsm._driving.outside_values import valid_failure, valid_reply, valid_usage
-from rho_fsm._driving.tool_context import CallContext
 from rho_fsm._text import describe, mend
 from rho_fsm.core import (
     Conversation,
@@ -50,15 +49,13 @@ async def call_model(
     session_id: str,
     cache: dict[Any, Any],
 ) -> inputs.ModelReplied | inputs.ModelFailed:
-    patience, context = (
-        adapters.policy.stream_idle_timeout,
-        adapters.context(session_id, conversation.entries),
-    )
+    patience = adapters.policy.stream_idle_timeout
     try:
         if isinstance(effect, effects.CallModel):
-            request = await _request(adapters, conversation, effect, context, cache)
+            request = await _request(adapters, conversation, effect, session_id, cache)
         elif adapters.summarize:
             older = list(map(copy_message, messages_to_summarize(conversation.entries, effect)))
+            context = adapters.context(session_id, conversation.entries)
             return _as_summary(effect, await adapters.summarize(older, context=context))
         else:
             request = build_summary_request(conversation.entries, effect)
@@ -84,12 +81,13 @@ async def _request(
     adapters: Adapters,
     conversation: Conversation,
     effect: effects.CallModel,
-    context: CallContext,
+    session_id: str,
     cache: dict[Any, Any],
 ) -> Request:
     messages = conversation.messages(effect.model, effect.prompt_hash)
     if adapters.transform_context:
         copies = list(map(copy_message, messages))
+        context = adapters.context(session_id, conversation.entries)
         messages = _resigned(messages, await adapters.transform_context(copies, context=context))
     system, tools = adapters.offers[effect.toolset]
     return Request(
@@ -100,7 +98,7 @@ async def _request(
         effect.effort,
         effect.max_output_tokens,
         effect.room,
-        context.session_id,
+        session_id,
         cache,
     )
 

@@ -78,9 +78,10 @@ def advance(draft: Draft) -> None:
     calls = calls.replaced(moved)
     if calls.number("done") == len(calls):
         _add_results(draft, calls)
-    else:
-        recorded = {index: _record(draft, calls[index]) for index in sorted(calls.unrecorded)}
-        draft.turn = replace(draft.turn, calls=calls.replaced(recorded))
+        return
+    if calls.unrecorded:
+        calls = calls.replaced({at: _record(draft, calls[at]) for at in sorted(calls.unrecorded)})
+    draft.turn = replace(draft.turn, calls=calls)
 
 
 def set_call(draft: Draft, index: int, call: Call) -> None:

@@ -51,28 +51,26 @@ class Call(Struct, frozen=True):
 class Calls(tuple[Call, ...]):
     """A turn's calls, with indexes that spare a step from reading all of a large batch."""
 
-    _statuses: bytes  # For each call, the place of its status in `CallStatus`.
-    by_effect: dict[int, int]  # The place of the call that awaits each effect.
-    begun: frozenset[int]  # The places of the calls that have started and not ended.
-    unrecorded: frozenset[int]  # The places of the calls whose answers are not yet in the log.
+    # These are the indexes of an empty batch.
+    _statuses = b""  # For each call, the place of its status in `CallStatus`.
+    by_effect: Mapping[int, int] = {}  # The place of the call that awaits each effect.
+    begun = frozenset[int]()  # The places of the calls that have started and not ended.
+    unrecorded = frozenset[int]()  # The places of the calls whose answers are not yet in the log.
 
     def __new__(cls, calls: Iterable[Call] = ()) -> "Calls":
         made = super().__new__(cls, calls)
-        made._statuses, made.by_effect = bytes(len(made)), {}
-        made.begun = made.unrecorded = frozenset()
-        made._index(dict(enumerate(made)))
+        made._index(made, bytearray(len(made)), {}, dict(enumerate(made)))
         return made
 
     def replaced(self, changes: Mapping[int, Call]) -> "Calls":
         if not changes:
             return self
-        calls, by_effect = list(self), self.by_effect.copy()
+        calls, by_effect = list(self), {**self.by_effect}
         for place, call in changes.items():
             by_effect.pop(calls[place].effect or 0, None)
             calls[place] = call
         made = tuple.__new__(Calls, calls)
-        vars(made).update(vars(self), by_effect=by_effect)
-        made._index(changes)
+        made._index(self, bytearray(self._statuses), by_effect, changes)
         return made
 
     def number(self, status: CallStatus) -> int:
@@ -83,24 +81,27 @@ class Calls(tuple[Call, ...]):
         return self._statuses.rfind(_CODES[status])
 
     def unfinished(self) -> Iterator[int]:
-        return (found.start() for found in _UNFINISHED.finditer(self._statuses))
+        return map(re.Match.start, _UNFINISHED.finditer(self._statuses))
 
-    def _index(self, changes: Mapping[int, Call]) -> None:
-        statuses = bytearray(self._statuses)
-        begun, unrecorded = set(self.begun - changes.keys()), set(self.unrecorded - changes.keys())
+    def _index(
+        self,
+        old: "Calls",
+        statuses: bytearray,
+        by_effect: dict[int, int],
+        changes: Mapping[int, Call],
+    ) -> None:
+        begun, unrecorded = [], []
         for place, call in changes.items():
             statuses[place] = _CODES[call.status]
             if call.effect is not None:
-                self.by_effect[call.effect] = place
+                by_effect[call.effect] = place
             if call.status == "running" or (call.started_before and call.status != "done"):
-                begun.add(place)
+                begun.append(place)
             if call.answer and not call.recorded:
-                unrecorded.add(place)
-        self._statuses, self.begun, self.unrecorded = (
-            bytes(statuses),
-            frozenset(begun),
-            frozenset(unrecorded),
-        )
+                unrecorded.append(place)
+        self._statuses, self.by_effect = bytes(statuses), by_effect
+        self.begun = old.begun.difference(changes).union(begun)
+        self.unrecorded = old.unrecorded.difference(changes).union(unrecorded)
 
 
 _CODES = {status: code for code, status in enumerate(get_args(CallStatus))}

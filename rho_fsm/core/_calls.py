@@ -37,8 +37,8 @@ _RESOLVED = {
 }
 
 
-def moved(call: Call, trigger: Trigger, /, **changes: Any) -> Call:
-    return replace(call, **{"status": next_status(call.status, trigger), "effect": None, **changes})
+def moved(call: Call, trigger: Trigger, /, effect: int | None = None, **changes: Any) -> Call:
+    return replace(call, status=next_status(call.status, trigger), effect=effect, **changes)
 
 
 def tool_of(draft: Draft, call: Call) -> ToolInfo:

@@ -21,7 +21,7 @@ class _Row(NamedTuple):
 
 def _functions(specs: Any) -> list[Callback]:
     """The callbacks that the chart declares, without the names that the library looks up."""
-    return [spec.func for spec in specs if not spec.is_convention]
+    return [spec.func.on_draft for spec in specs if not spec.is_convention]
 
 
 def _rows(on_event: bool) -> dict[str, list[_Row]]:
@@ -52,7 +52,10 @@ class TableChart:
     def _take(self, table: dict[str, list[_Row]]) -> bool:
         draft = self.model
         for row in table[draft.phase or ""]:
-            if all(guard(draft) for guard in row.guards):
+            for guard in row.guards:
+                if not guard(draft):
+                    break
+            else:
                 for action in row.actions:
                     action(draft)
                 draft.phase = row.target

@@ -9,7 +9,7 @@ from rho_fsm._replace import replace
 from rho_fsm.core._outline import Outline
 from rho_fsm.core._revision import BEHAVIOURS
 from rho_fsm.core._setup import ModelInfo, Setup
-from rho_fsm.core._state import STATE_FIELDS, Queues, Run, State, Streamed, Turn, values_of
+from rho_fsm.core._state import Queues, Run, State, Streamed, Turn, values_of
 from rho_fsm.core.effects import Effect
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry, NoticeEntry
 from rho_fsm.events import Event, MessageEnd, MessageStart
@@ -40,7 +40,18 @@ class Draft:
     session: str
 
     def open(self, state: State, now: int) -> None:
-        vars(self).update(zip(STATE_FIELDS, values_of(state), strict=True))
+        (
+            self.setup,
+            self.outline,
+            self.phase,
+            self.queues,
+            self.run,
+            self.turn,
+            self.streamed,
+            self.last_effect,
+            self.revision,
+            self.session,
+        ) = values_of(state)
         self.behaviour = BEHAVIOURS[state.revision]
         self.now = now
         self.entries: list[Entry] = []

@@ -26,6 +26,7 @@ def _(function: Callable[[Draft], Any]) -> Callable[[Draft], Any]:
         return function(model)
 
     callback.__name__ = function.__name__
+    vars(callback)["on_draft"] = function  # For the table, which needs no such wrapper.
     return callback
 
 

@@ -100,18 +100,23 @@ class Outline:
         fold = _Fold(self, rules, received)
         for entry in entries:
             fold.add(entry)
-        added = fold.items
-        new_ids = [call_id for item in added for call_id in item.call_ids]
-        return evolve(
-            self,
+        items, call_ids, tokens = self.items, self.call_ids, self.item_tokens
+        if added := fold.items:
+            items += tuple(added)
+            tokens += sum([item.tokens for item in added])
+            if new_ids := [call_id for item in added for call_id in item.call_ids]:
+                call_ids = call_ids.union(new_ids)
+        return Outline(
             leaf=entries[-1].id if entries else self.leaf,
             next_id=self.next_id + len(entries),
-            items=self.items + tuple(added),
-            call_ids=self.call_ids.union(new_ids) if new_ids else self.call_ids,
-            item_tokens=self.item_tokens + sum([item.tokens for item in added]),
+            items=items,
+            call_ids=call_ids,
+            summary_tokens=self.summary_tokens,
+            item_tokens=tokens,
             measured=fold.measured,
             awaits_reply=fold.awaits_reply,
             open=fold.open,
+            retired_call_ids=self.retired_call_ids,
             queued=fold.queued,
             memory=fold.memory,
         )

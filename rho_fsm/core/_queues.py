@@ -82,8 +82,12 @@ def deliver_deferred(draft: Draft) -> None:
 
 def deliver_messages(draft: Draft) -> None:
     """Add prompts and steering or, if the model would have nothing to answer, the follow-ups."""
-    queues, held, before = draft.queues, draft.outline.queued.prompt, _watched(draft)
-    if queues.prompt is not None or held or before.steering:
+    queues, held = draft.queues, draft.outline.queued.prompt
+    urgent = queues.prompt is not None or held or queues.steering or draft.outline.queued.steering
+    if draft.run.needs_reply and not urgent:
+        return
+    before = _watched(draft)
+    if urgent:
         prompt = [] if queues.prompt is None else [_prompt(queues)]
         if queues.left_over:
             messages = [*held, *_as_messages(before.steering + before.follow_up), *prompt]
@@ -94,12 +98,10 @@ def deliver_messages(draft: Draft) -> None:
             follow_up=queues.follow_up, notices=queues.notices, setup=queues.setup
         )
         _drain(draft, "prompt", "steering")
-    elif not draft.run.needs_reply:
+    else:
         messages = _as_messages(before.follow_up)
         draft.queues = replace(queues, follow_up=())
         _drain(draft, "follow_up")
-    else:
-        return
     _report(draft, before)
     for message in messages:
         draft.store(entry := MessageEntry(*draft.next_place(), message))

@@ -57,10 +57,11 @@ def ask_model(draft: Draft) -> None:
 
 def accept(draft: Draft, reply: Reply) -> None:
     usage = draft.spend(reply.usage, draft.model)
-    if failure := _silent_overflow(draft, reply) or _contradiction(draft, reply):
+    whole = AssistantMessage(reply.content)
+    if failure := _silent_overflow(draft, reply) or _contradiction(draft, whole):
         draft.turn = replace(draft.turn, failure=failure)
         return
-    content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, reply.content)))
+    content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, whole)))
     asks = any(isinstance(block, ToolCall) for block in content)
     stop_reason = "length" if reply.truncated else "toolUse" if asks else "stop"
     _finish(draft, _message(draft, content, stop_reason, usage))
@@ -142,18 +143,16 @@ def _silent_overflow(draft: Draft, reply: Reply) -> Failure | None:
     return None
 
 
-def _contradiction(draft: Draft, reply: Reply) -> Failure | None:
-    final, told = AssistantMessage(reply.content).text, draft.streamed.text
+def _contradiction(draft: Draft, whole: AssistantMessage) -> Failure | None:
+    final, told = whole.text, draft.streamed.text
     if final.startswith(told) or final in told:
         return None
     return Failure("transient", "the provider's reply is not the text that it streamed")
 
 
-def _agreeing_with_deltas(
-    draft: Draft, content: tuple[AssistantBlock, ...]
-) -> tuple[AssistantBlock, ...]:
+def _agreeing_with_deltas(draft: Draft, whole: AssistantMessage) -> tuple[AssistantBlock, ...]:
     """The deltas told must add up to the message stored: tell the rest, or keep what was told."""
-    whole, told = AssistantMessage(content), draft.streamed
+    content, told = whole.content, draft.streamed
     if not whole.thinking.startswith(told.thinking):
         content = (Thinking(told.thinking), *(b for b in content if not isinstance(b, Thinking)))
     elif rest := whole.thinking.removeprefix(told.thinking):

@@ -14,7 +14,8 @@ def has_work(draft: Draft) -> bool:
 
 
 def nothing_queued(draft: Draft) -> bool:
-    return not draft.queues.messages
+    queues = draft.queues
+    return queues.prompt is None and not queues.steering and not queues.follow_up
 
 
 def must_halt(draft: Draft) -> bool:

@@ -40,7 +40,10 @@ class Toolset:
     prompt_hash: str = ""  # Of the same.
 
     def find(self, name: str) -> ToolInfo | None:
-        return next((tool for tool in self.tools if tool.name == name), None)
+        for tool in self.tools:
+            if tool.name == name:
+                return tool
+        return None
 
 
 @frozen

@@ -1,6 +1,6 @@
 """`step`, the one way in to the core, and the questions that a driver may ask of a state."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from attrs import evolve
 
@@ -14,6 +14,8 @@ from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values
 from rho_fsm.core.effects import Effect, RunTool
 from rho_fsm.events import MessageUpdate, ToolCallUpdate, ToolExecutionUpdate
 
+_Moving: TypeAlias = inputs.Command | inputs.Outcome | inputs.StoreFailed  # All but progress.
+
 _TAIL_CHARS = 2048
 _STREAMED = STATE_FIELDS.index("streamed")
 _NEW_RUN = Run()
@@ -21,6 +23,7 @@ _NO_TURN = Turn()
 # A chart is slow to build and holds one draft, so each step borrows one that nobody is using.
 _spare_charts: list[Lifecycle] = []
 _spare_tables: list[TableChart] = []
+_spare_watched: list[tuple[Lifecycle, "_Entered"]] = []
 
 
 def step(state: State, input: inputs.Input) -> Step:
@@ -79,25 +82,34 @@ def blocked_on_approval(state: State) -> bool:
 
 def phases_entered(state: State, input: inputs.Input) -> list[str]:
     """The phases that `step(state, input)` enters, in order, as the chart itself reports them."""
-    entered: list[str] = []
+    if isinstance(input, inputs.Progress):
+        return []
+    try:
+        chart, entered = _spare_watched.pop()
+    except IndexError:
+        chart = _new_chart(entered := _Entered())
+    _step_on(chart, state, input)
+    phases, entered.phases = entered.phases, []
+    _spare_watched.append((chart, entered))
+    return phases
 
-    class Listener:
-        def after_transition(self, target: Any) -> None:
-            entered.append(target.id)
 
-    if not isinstance(input, inputs.Progress):
-        _step_on(_new_chart(Listener()), state, input)
-    return entered
+class _Entered:
+    def __init__(self) -> None:
+        self.phases: list[str] = []
+
+    def after_transition(self, target: Any) -> None:
+        self.phases.append(target.id)
 
 
 def _new_chart(*listeners: object) -> Lifecycle:
     return Lifecycle(Draft(), state_field="phase", listeners=list(listeners))
 
 
-def _step_on(chart: Lifecycle | TableChart, state: State, given: inputs.Input) -> Step:
-    failure = given if isinstance(given, inputs.StoreFailed) else None
-    input = failure.input if failure else given
-    assert isinstance(input, inputs.Command | inputs.Outcome)
+def _step_on(chart: Lifecycle | TableChart, state: State, given: _Moving) -> Step:
+    failure, input = (
+        (given, given.input) if isinstance(given, inputs.StoreFailed) else (None, given)
+    )
     if _changes_nothing(state, input):
         return Step(state)
 
@@ -107,10 +119,10 @@ def _step_on(chart: Lifecycle | TableChart, state: State, given: inputs.Input) -
         draft.run = _NEW_RUN
     if failure and not failure.landed:
         _note_failure(draft, failure)
-    if isinstance(input, inputs.Command):
-        _apply.command(draft, input)
-    else:
+    if isinstance(input, inputs.Outcome):
         _apply.outcome(draft, input)
+    else:
+        _apply.command(draft, input)
 
     if failure and failure.landed:  # The step stands, and the run fails straight after it.
         _move_on(chart, state, input)
@@ -157,7 +169,7 @@ def _close(draft: Draft, input: inputs.Input) -> Step:
 
 
 def _changes_nothing(state: State, input: inputs.Command | inputs.Outcome) -> bool:
-    if not isinstance(input, inputs.Command):
+    if isinstance(input, inputs.Outcome):
         return not is_awaited(state, input.effect)
     if state.phase == "idle" and isinstance(input, inputs.Stop | inputs.Pause):
         return True

@@ -102,12 +102,16 @@ class History:
         for stored, sent in reversed(self._awaited):
             sent_ids.setdefault(stored, []).append(sent)
         legal = [
-            evolve(message, call_id=sent_ids[message.call_id].pop())
+            _answering(message, sent_ids[message.call_id].pop())
             if isinstance(message, ToolResultMessage) and sent_ids.get(message.call_id)
             else message
             for message in messages
         ]
         return self.writer.input(legal or [_GO_ON], last)
+
+
+def _answering(result: ToolResultMessage, call_id: str) -> ToolResultMessage:
+    return result if result.call_id == call_id else evolve(result, call_id=call_id)
 
 
 def _is_output(message: Message) -> bool:

@@ -132,7 +132,8 @@ class Exchange:
             content=body,
             extensions={"timeout": _TIMEOUT, "trace": self._trace},
         )
-        request.headers.update(self._headers)
+        if self._headers:
+            request.headers.update(self._headers)
         try:
             return await send(request)
         except (httpx.NetworkError, httpx.RemoteProtocolError):

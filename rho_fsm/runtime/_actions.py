@@ -5,7 +5,6 @@ import contextvars
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from typing import TypeVar
 
 from rho_fsm import core, limits, stepper
@@ -147,25 +146,27 @@ class Actions(abc.ABC):
         outline = self.adapters.outline_of(entries, state.setup.toolset.version)
         return inputs.Load(outline, self.session_id)
 
-    def _report(self, report: Callable[["Future[T]"], None]) -> Callable[["Future[T]"], None]:
+    def _report(self, report: Callable[[T], None]) -> Callable[[T], None]:
         asked = self.stepper
 
-        def done(outcome: "Future[T]") -> None:
+        def done(outcome: T) -> None:
             if asked is self.stepper:  # Otherwise the driver has started over meanwhile.
                 report(outcome)
             self.kick()
 
         return done
 
-    def _read(self, outcome: "Future[Sequence[Entry]]") -> None:
+    def _read(self, outcome: Sequence[Entry] | Exception) -> None:
         try:
-            self.stepper.opened(self.load_from(outcome.result()))
+            if isinstance(outcome, Exception):
+                raise outcome
+            self.stepper.opened(self.load_from(outcome))
         except Exception as error:
             self.stepper.reject(error)
         self.wake_waiters()
 
-    def _written(self, outcome: "Future[tuple[Exception | None, bool]]") -> None:
-        error, landed = outcome.result()
+    def _written(self, outcome: tuple[Exception | None, bool]) -> None:
+        error, landed = outcome
         if error is None:
             return self.stepper.stored()
         receipt = self.stepper.inbox[0].sender

@@ -32,15 +32,18 @@ class StoreHandle:
         self.loop_is_closing = False  # It will not wait for a thread, so calls have to block it.
         self._mutex = threading.RLock()  # A call may outlive the loop that made it.
 
-    # These block. `call` runs them in the right place.
+    # These block, and never raise. `call` runs them in the right place.
 
-    def read(self, to_write: bool) -> Sequence[Entry]:
-        if not to_write:
-            return self.store.load()
-        self.unlock()
-        self.store.lock()
-        self.locked = self.in_doubt = True
-        entries = self.store.load()
+    def read(self, to_write: bool) -> Sequence[Entry] | Exception:
+        try:
+            if not to_write:
+                return self.store.load()
+            self.unlock()
+            self.store.lock()
+            self.locked = self.in_doubt = True
+            entries = self.store.load()
+        except Exception as error:
+            return error
         self.in_doubt = False
         return entries
 
@@ -66,32 +69,30 @@ class StoreHandle:
         """A store may commit a write and then lose its answer."""
         try:
             last = self.store.load()[-len(entries) :]
+            return list(map(_pi.write_entry, last)) == list(map(_pi.write_entry, entries))
         except Exception:
             return False
-        return list(map(_pi.write_entry, last)) == list(map(_pi.write_entry, entries))
 
-    def call(self, work: Callable[[], T], done: Callable[["Future[T]"], object]) -> None:
+    def call(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
         """Do `work`, and give its outcome to `done`: at once, or later on this thread's loop."""
+        if not self.store.remote or self.loop_is_closing or not (loop := running_loop()):
+            with self._mutex:
+                result = work()
+            done(result)
+            return
+
         outcome: Future[T] = Future()
 
         def run() -> None:
-            try:
-                with self._mutex:
-                    outcome.set_result(work())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        if not self.store.remote or self.loop_is_closing or not (loop := running_loop()):
-            run()
-            done(outcome)
-            return
+            with self._mutex:
+                outcome.set_result(work())
 
         def finish(task: "asyncio.Task[Any]") -> None:
             _under_way.discard(task)
             self.loop_is_closing = self.loop_is_closing or task.cancelled()
-            outcome.exception()  # If the loop is closing, this waits for the thread.
+            result = outcome.result()  # If the loop is closing, this waits for the thread.
             self.busy = False
-            done(outcome)
+            done(result)
 
         # A thread of its own: in a shared pool, calls that wait for a connection would take the
         # threads that the calls holding one need.
@@ -103,6 +104,4 @@ class StoreHandle:
 
 
 async def _until_done(outcome: "Future[Any]") -> None:
-    future = asyncio.wrap_future(outcome)
-    future.add_done_callback(lambda _: future.cancelled() or future.exception())
-    await asyncio.wait([future])
+    await asyncio.wait([asyncio.wrap_future(outcome)])  # Cancelling this leaves `outcome` alone.

@@ -78,9 +78,12 @@ class Tasks:
         self._cancelled.difference_update(cancelled)
 
     async def _carry_out(self, effect: effects.Effect) -> None:
-        with contextlib.ExitStack() as stack:
-            for instrument in self._host.instruments:
-                stack.enter_context(instrument.around(self._host, effect))
+        if instruments := self._host.instruments:
+            with contextlib.ExitStack() as stack:
+                for instrument in instruments:
+                    stack.enter_context(instrument.around(self._host, effect))
+                outcome = await self._outcome_of(effect)
+        else:
             outcome = await self._outcome_of(effect)
         if live := self._live.pop(effect.id, None):
             live[0].remove_done_callback(self._ended_unanswered)

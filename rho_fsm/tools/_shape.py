@@ -56,6 +56,8 @@ class Shape:
                 "class. A tool gets objects of your own from ToolContext.deps"
             ) from error
         self._root = {"$defs": own}
+        # Most hints are one of these, which take each value of their own type as it is.
+        self._bare_type = hint if hint is str or hint is int or hint is bool else None
         for note in _hints.notes_of(hint):
             if isinstance(note, str):
                 self.schema.setdefault("description", note)
@@ -63,6 +65,8 @@ class Shape:
     def read(self, value: Any, path: Path = ()) -> Any:
         """Build a typed value that shares nothing with `value`, or raise `InvalidValueError`."""
         value, library = plain(value), self._type
+        if type(value) is self._bare_type:
+            return value
         reading = read_against(value, self.schema, self._root, scalars=not library.converts_scalars)
         # What the library would let through. It reports all other faults itself.
         unseen = ("misread",) if library.refuses_unknown_fields else ("misread", "unknown")

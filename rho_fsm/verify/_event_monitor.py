@@ -11,7 +11,7 @@ from rho_fsm import events
 from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
-from rho_fsm.verify._violation import expect
+from rho_fsm.verify._violation import Violation, expect
 
 # A call is "sent" once it waits for a result from outside, and "suspended" once its nested agent
 # has asked for something.
@@ -234,10 +234,11 @@ class EventMonitor:
         self._inside_turn(event.type)
         stages = dict(self.calls)
         was = stages.get(event.id)
-        expect(was, "tool-brackets", f"a call {event.id!r} in this turn's reply")
-        usual = " or ".join(each for each in allowed if each not in ("sent", "suspended"))
-        wanted = f"call {event.id!r} to be {usual} at {event.type}, not {was}"
-        expect(was in allowed, "tool-brackets", wanted)
+        if was not in allowed:
+            expect(was, "tool-brackets", f"a call {event.id!r} in this turn's reply")
+            usual = " or ".join(each for each in allowed if each not in ("sent", "suspended"))
+            wanted = f"call {event.id!r} to be {usual} at {event.type}, not {was}"
+            raise Violation("tool-brackets", wanted)
         if stage and was != stage:
             self.calls = tuple((stages | {event.id: stage}).items())
 
@@ -282,12 +283,14 @@ class EventMonitor:
         self.text = self.thinking = _NO_TEXT
 
     def _inside_turn(self, what: str) -> None:
-        expect(self.in_run, "run-brackets", f"an agent_start before {what}")
-        expect(self.in_turn, "turn-brackets", f"a turn_start before {what}")
+        if not self.in_run:
+            raise Violation("run-brackets", f"an agent_start before {what}")
+        if not self.in_turn:
+            raise Violation("turn-brackets", f"a turn_start before {what}")
 
     def _no_open_message(self) -> None:
-        wanted = f"the open {self.open_role} message to end first"
-        expect(self.open_role is None, "message-brackets", wanted)
+        if self.open_role is not None:
+            raise Violation("message-brackets", f"the open {self.open_role} message to end first")
 
     def _no_open_compaction(self) -> None:
         expect(not self.compacting, "compaction-brackets", "the open compaction to close first")

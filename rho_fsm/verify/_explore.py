@@ -172,9 +172,9 @@ class _Search:
         told: list[Tell] = []
         try:
             after = world.after(choice, told)
-            for before, input, step, *_ in told:
-                self._hold_users_invariants(before, input, step)
-                self._note_transitions(before, input, step)
+            for each in told:
+                self._hold_users_invariants(each.before, each.input, each.step)
+                self._note_transitions(each.before, each.input, each.step)
         except Exception as error:
             self._fail(error, [*self._choices_to(number), choice])
             return []

@@ -11,6 +11,7 @@ import attrs
 from msgspec import Struct
 
 from rho_fsm._key_marks import MARK
+from rho_fsm._replace import replace
 from rho_fsm.core import effects
 from rho_fsm.entries import CustomEntry, MessageEntry
 from rho_fsm.verify._world import CALL_ID, World
@@ -73,7 +74,7 @@ class Keys:
             failed_reply,  # The outline leaves it out, and so must the next request.
             left
             if left.runs
-            else left._replace(crashes=0),  # With no run left, a crash ends it all.
+            else replace(left, crashes=0),  # With no run left, a crash ends it all.
             world.stepper.pauses,
             tuple([type(posted.input).__name__ for posted in world.stepper.inbox]),
         )

@@ -35,8 +35,9 @@ from rho_fsm.policy import Policy
 from rho_fsm.verify._event_monitor import EventMonitor, fork
 from rho_fsm.verify._queue_monitor import QueueMonitor
 from rho_fsm.verify._rule_monitor import RuleMonitor
-from rho_fsm.verify._violation import expect
+from rho_fsm.verify._violation import Violation, expect
 
+_OF_CALL = (effects.RunTool, effects.CheckCall)
 _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
 
 
@@ -159,6 +160,8 @@ class Monitor(Struct):
         self.order.finish()
 
     def _take(self, input: inputs.Input, step: Step) -> None:
+        if isinstance(input, inputs.Outcome):
+            return self._answer(input)
         self.queues.take(input, step, self.busy, self.store_failed)
         match input:
             case inputs.Stop(after_turn) if self.busy and self.stop != "now":
@@ -185,8 +188,6 @@ class Monitor(Struct):
                 self._spend(usage.cost, usage.total)
             case inputs.SetTools(toolset):
                 self.toolsets += (toolset,)
-            case _ if isinstance(input, inputs.Outcome):
-                self._answer(input)
 
     def _decide(self, call_id: str, approved: bool, arguments: dict[str, Any] | None) -> None:
         if self.store_failed:
@@ -233,45 +234,46 @@ class Monitor(Struct):
         self.tokens += 0 if self.policy.max_tokens is None else tokens
 
     def _hear(self, event: events.Event, stored: bool) -> None:
-        match event:
-            case events.MessageStart(MessageEntry(message=AssistantMessage())):
-                pass
-            case events.MessageStart(entry):
-                self._expect_stored(entry)
-            case events.MessageEnd(entry):
-                self._expect_stored(entry)
-                self._deliver(entry, stored)
-            case events.Compaction():
+        match event.type:
+            case "message_start":
+                if not (event.entry.type == "message" and event.entry.message.role == "assistant"):
+                    self._expect_stored(event.entry)
+            case "message_end":
                 self._expect_stored(event.entry)
-            case events.ToolApprovalRequest(call_id) if stored and self.durable:
-                self.asked |= {call_id}
-            case events.ToolResultRequest(call_id) if stored and call_id in self.received:
-                self._start_call(ToolCall(call_id, event.name, event.arguments))
-            case events.ToolExecutionEnd(call_id):
-                if stored and call_id in self.given:
-                    self.rules.ends(call_id, self.given[call_id], conclusive=True)
-                self.rules.interrupts([call_id])
-                self.outstanding = tuple(
-                    each
-                    for each in self.outstanding
-                    if not isinstance(each, effects.RunTool | effects.CheckCall)
-                    or each.call.id != call_id
-                )
-            case events.Queue(steering, follow_up):
-                self.queues.reported = (tuple(steering), tuple(follow_up))
-            case events.AgentStart():
+                self._deliver(event.entry, stored)
+            case "compaction":
+                self._expect_stored(event.entry)
+            case "tool_approval_request" if stored and self.durable:
+                self.asked |= {event.id}
+            case "tool_result_request" if stored and event.id in self.received:
+                self._start_call(ToolCall(event.id, event.name, event.arguments))
+            case "tool_execution_end":
+                self._end_call(event.id, stored)
+            case "queue":
+                self.queues.reported = (tuple(event.steering), tuple(event.follow_up))
+            case "agent_start":
                 self.queues.run_starts(not stored)
                 self.stop = self.stop and "now"  # It was stopped in the compaction before it.
-            case events.TurnStart(turn):
-                expect(turn == 1 or not self.stop, "quiet-after-stop", "no new turn after a stop")
+            case "turn_start":
+                first = event.turn == 1
+                expect(first or not self.stop, "quiet-after-stop", "no new turn after a stop")
                 most = self.policy.max_iterations + self.free_turns
-                expect(turn <= most, "caps-hold", f"at most {most} turns")
-            case events.TurnEnd():
+                expect(event.turn <= most, "caps-hold", f"at most {most} turns")
+            case "turn_end":
                 self._end_turn(event)
-            case events.AgentEnd(reason):
+            case "agent_end":
                 self.queues.run_ends(event, self.calls_wait, self.durable and self.store_failed)
-                if reason == "done":
+                if event.reason == "done":
                     self.rules.run_is_done()
+
+    def _end_call(self, call_id: str, stored: bool) -> None:
+        if stored and call_id in self.given:
+            self.rules.ends(call_id, self.given[call_id], conclusive=True)
+        self.rules.interrupts([call_id])
+        others = [
+            e for e in self.outstanding if not isinstance(e, _OF_CALL) or e.call.id != call_id
+        ]
+        self.outstanding = tuple(others)
 
     def _end_turn(self, event: events.TurnEnd) -> None:
         may_pause = self.pausing and self.stop != "now" and not self.store_failed
@@ -283,8 +285,8 @@ class Monitor(Struct):
             self.asked, self.approved, self.edits = frozenset(), frozenset(), {}
 
     def _expect_stored(self, entry: Entry) -> None:
-        stored = self.store_failed or any(each == entry for each in reversed(self.log))
-        expect(stored, "stored-before-told", f"entry {entry.id} in the log before it is told")
+        if not self.store_failed and entry not in reversed(self.log):
+            raise Violation("stored-before-told", f"entry {entry.id} in the log before it is told")
 
     def _deliver(self, entry: MessageEntry | NoticeEntry, stored: bool) -> None:
         if isinstance(entry, NoticeEntry):

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from rho_fsm import core
+from rho_fsm._replace import replace
 from rho_fsm.core import Decision, Failure, PendingCall, effects, inputs
 from rho_fsm.messages import Text, ToolCall, ToolOutput, Usage
 from rho_fsm.model import Reply
@@ -47,7 +48,7 @@ def commands(world: World) -> Iterator[Move]:
 
 def during_a_write(world: World, move: Move) -> Iterator[inputs.Deferred]:
     """The commands that may arrive while the entries of `move` are being written."""
-    after = world._replace(left=world.left.less(move, not world.monitor.busy))
+    after = replace(world, left=world.left.less(move, not world.monitor.busy))
     if world.monitor.busy or isinstance(move, inputs.Opening):
         yield from itertools.islice(_messages(after), 1)
         yield from _notices(after)

@@ -1,10 +1,12 @@
 """The stepper with everything around it. The explorer is its third driver, and does no I/O."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from attrs import evolve, frozen
+from msgspec import Struct
 
 from rho_fsm import core, stepper
+from rho_fsm._replace import replace
 from rho_fsm.core import State, effects, inputs
 from rho_fsm.errors import SessionError
 from rho_fsm.messages import ToolCall
@@ -24,7 +26,7 @@ class Crash:
 Move: TypeAlias = inputs.Input | Crash
 
 
-class Choice(NamedTuple):
+class Choice(Struct, frozen=True):
     """A move, and how the world treats it."""
 
     move: Move
@@ -34,7 +36,7 @@ class Choice(NamedTuple):
     during_write: inputs.Deferred | None = None
 
 
-class Allowance(NamedTuple):
+class Allowance(Struct, frozen=True):
     """What is left of a scenario's bounds."""
 
     runs: int
@@ -49,29 +51,42 @@ class Allowance(NamedTuple):
     def less(self, move: Move, idle: bool) -> "Allowance":
         match move:
             case Crash():
-                return self._replace(crashes=self.crashes - 1)
+                return replace(self, crashes=self.crashes - 1)
             case inputs.Steer() | inputs.FollowUp():
-                return self._replace(messages=self.messages - 1, runs=self.runs - idle)
+                return replace(self, messages=self.messages - 1, runs=self.runs - idle)
             case inputs.Prompt() | inputs.Resume() | inputs.Compact() if idle:
-                return self._replace(runs=self.runs - 1)
+                return replace(self, runs=self.runs - 1)
             case inputs.Notify():
-                return self._replace(notices=self.notices - 1)
+                return replace(self, notices=self.notices - 1)
             case inputs.SetModel():
-                return self._replace(model_changes=self.model_changes - 1)
+                return replace(self, model_changes=self.model_changes - 1)
             case inputs.Resolve():
-                return self._replace(resolutions=self.resolutions - 1)
+                return replace(self, resolutions=self.resolutions - 1)
             case inputs.ModelReplied(_, reply) if self.batches and isinstance(
                 reply.content[-1], ToolCall
             ):
-                return self._replace(batches=self.batches - 1)
+                return replace(self, batches=self.batches - 1)
         return self
 
 
 def _stepper_at(state: State) -> Stepper:
-    return Stepper(state, step=core.step_by_table)
+    """A move that stores something is tried again for each way in which its write can fail. Those
+    tries begin with the same step, so the last one is remembered.
+    """
+    last: tuple[State, inputs.Input, core.Step] | None = None
+
+    def step(state: State, input: inputs.Input) -> core.Step:
+        nonlocal last
+        if type(input) is inputs.StoreFailed:
+            return core.step_by_table(state, input)
+        if last is None or last[0] is not state or last[1] is not input:
+            last = state, input, core.step_by_table(state, input)
+        return last[2]
+
+    return Stepper(state, step=step)
 
 
-class World(NamedTuple):
+class World(Struct, frozen=True):
     """The moment after a step has been told, and before its effects have started."""
 
     scenario: Scenario
@@ -83,7 +98,7 @@ class World(NamedTuple):
     @staticmethod
     def of(scenario: Scenario) -> "World":
         setup = scenario.setup()
-        left = Allowance(*(getattr(scenario, name) for name in Allowance._fields))
+        left = Allowance(*(getattr(scenario, name) for name in Allowance.__struct_fields__))
         watched = evolve(setup, rules=(*scenario.rules, *scenario.claims))
         monitor = Monitor.of(watched, revision=scenario.revision)
         return World(scenario, _stepper_at(State(setup, revision=scenario.revision)), monitor, left)
@@ -100,7 +115,7 @@ class World(NamedTuple):
                 self.monitor.starts(action.effect)
             elif isinstance(action, stepper.Answered) and self._is_too_late(action.input):
                 driven.next()
-        return self._replace(stepper=driven)
+        return replace(self, stepper=driven)
 
     def after(self, choice: Choice, told: list[Tell]) -> "World":
         """The world after a move, whose steps are added to `told`. Raises `Violation`."""
@@ -109,7 +124,7 @@ class World(NamedTuple):
         if isinstance(move, Crash):
             return self._reopened(left)
         if choice.write != "stored":
-            left = left._replace(store_failures=left.store_failures - 1)
+            left = replace(left, store_failures=left.store_failures - 1)
         if choice.during_write:
             left = left.less(choice.during_write, idle=False)
         driven, monitor = self.stepper.fork(), self.monitor.fork()
