@@ -1,22 +1,25 @@
 """The examples in the README and the manual run, and its tables match the code."""
 
+import inspect
 import json
 import re
 import shlex
 import sys
 import types
 from pathlib import Path
+from typing import get_args
 
 import attrs
 import pytest
 from click.testing import CliRunner
 
-from rho_fsm import Policy
+from rho_fsm import Agent, Policy, Price, Result, ToolContext, entries, messages
 from rho_fsm.cli import main
 from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import MissingExtraError
-from rho_fsm.testing import ScriptedProvider, call
-from rho_fsm.verify import INVARIANTS
+from rho_fsm.model import Delta, Reply
+from rho_fsm.testing import Ordeal, ScriptedProvider, call
+from rho_fsm.verify import INVARIANTS, ExploredTool, Scenario
 from tests.support.postgres import postgres_url  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -114,13 +117,69 @@ def test_every_public_name_is_listed_under_its_module():
         assert names <= set(re.findall(r"`(\w+)", about)), module
 
 
-def test_the_tables_are_complete():
-    def text(name):
-        return (ROOT / "docs" / name).read_text()
+def section(page, heading):
+    """The text under a second-level heading."""
+    return (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
-    assert all(f"`{kind}`" in text("events.md") for kind in EVENT_TYPES)
-    assert all(f"| `{name}` |" in text("guarantees.md") for name in INVARIANTS)
-    for field in attrs.fields(Policy):
-        assert f"| `{field.name}` | `{field.default!r}` |" in text("reference.md")
+
+def first_cells(text):
+    """The names in the first column of the text's tables."""
+    cells = "".join(re.findall(r"^\| [^|]*", text, re.MULTILINE))
+    return set(re.findall(r"`(?:await )?(\w+)", cells))
+
+
+@pytest.mark.parametrize("kind", EVENT_TYPES)
+def test_each_event_is_listed_with_its_fields(kind):
+    (row,) = re.findall(rf"^\| `{kind}` \|.*", section("events.md", "Fields"), re.MULTILINE)
+    for field in attrs.fields(EVENT_TYPES[kind]):
+        assert f"`{field.name}`" in row
+
+
+@pytest.mark.parametrize("kind", [Policy, Scenario, Ordeal])
+def test_the_reference_gives_each_field_with_its_default(kind):
+    table = section("reference.md", kind.__name__)
+    for field in attrs.fields(kind):
+        default = field.default
+        if isinstance(default, attrs.Factory):
+            default = default.factory()
+        cell = " " if default is attrs.NOTHING else f" `{default!r}` "
+        assert f"| `{field.name}` |{cell}|" in table
+
+
+@pytest.mark.parametrize(
+    ("kind", "page", "heading"),
+    [(Result, "reference.md", "Result"), (ToolContext, "tools.md", "Context")],
+)
+def test_the_fields_that_a_program_reads_are_listed(kind, page, heading):
+    assert first_cells(section(page, heading)) == set(attrs.fields_dict(kind))
+
+
+def test_the_reference_lists_each_member_and_argument_of_an_agent():
+    members = {name for name in dir(Agent) if not name.startswith("_")}
+    arguments = set(inspect.signature(Agent).parameters)
+    assert members | arguments <= first_cells(section("reference.md", "Agent"))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(Agent, Price, Delta, Reply, ExploredTool),
+        *get_args(entries.Entry),
+        *get_args(messages.Message),
+        *get_args(messages.AssistantBlock),
+        *(messages.Image, messages.File, messages.Usage),
+    ],
+)
+def test_the_reference_gives_each_constructor_in_the_order_of_its_parameters(kind):
+    text = (ROOT / "docs/reference.md").read_text()
+    written = re.search(rf"(?:^|\| `|An `){kind.__name__}\((.*?)\)(?:`|$)", text, re.M | re.S)
+    names = re.findall(r"(?:^|,\s+)(\w+)", written[1])
+    assert names == list(inspect.signature(kind).parameters)
+
+
+def test_each_invariant_and_each_option_of_run_is_listed():
+    guarantees = (ROOT / "docs/guarantees.md").read_text()
+    terminal = (ROOT / "docs/terminal.md").read_text()
+    assert all(f"| `{name}` |" in guarantees for name in INVARIANTS)
     for option in main.get_command(None, "run").params[1:]:
-        assert f"`{option.opts[0]}" in text("terminal.md")
+        assert f"`{option.opts[0]}" in terminal
