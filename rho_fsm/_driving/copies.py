@@ -4,9 +4,10 @@ Almost everything is frozen, and is shared. Only arguments, details and lists ar
 """
 
 import copy
-from typing import Any, TypeVar
+import operator
+from typing import TypeVar, cast
 
-from attrs import evolve
+from attrs import evolve, fields
 
 from rho_fsm import events
 from rho_fsm._text import plain
@@ -16,6 +17,9 @@ from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMess
 C = TypeVar("C", bound=ToolCall)
 E = TypeVar("E", bound=Entry)
 
+# Each reply is copied twice for each listener, which is too often for `evolve`.
+_ALL_BUT_CONTENT = operator.attrgetter(*[each.name for each in fields(AssistantMessage)[1:]])
+
 
 def copy_call(call: C) -> C:
     return evolve(call, arguments=plain(call.arguments))
@@ -23,8 +27,13 @@ def copy_call(call: C) -> C:
 
 def copy_message(message: Message) -> Message:
     if isinstance(message, AssistantMessage) and message.calls:
-        blocks = [copy_call(b) if isinstance(b, ToolCall) else b for b in message.content]
-        return evolve(message, content=tuple(blocks))
+        blocks = [
+            ToolCall(b.id, b.name, plain(b.arguments), b.signature, b.malformed)
+            if isinstance(b, ToolCall)
+            else b
+            for b in message.content
+        ]
+        return AssistantMessage(tuple(blocks), *_ALL_BUT_CONTENT(message))
     if isinstance(message, ToolResultMessage) and message.details is not None:
         return evolve(message, details=copy.deepcopy(message.details))
     return message
@@ -33,11 +42,15 @@ def copy_message(message: Message) -> Message:
 def copy_entry(entry: E) -> E:
     if isinstance(entry, MessageEntry):
         message = copy_message(entry.message)
-        return entry if message is entry.message else _changed(entry, message=message)
+        if message is entry.message:
+            return entry
+        return _with_source(
+            entry, MessageEntry(entry.id, entry.parent_id, entry.timestamp, message)
+        )
     if isinstance(entry, CustomEntry):
-        return _changed(entry, data=copy.deepcopy(entry.data))
+        return _with_source(entry, evolve(entry, data=copy.deepcopy(entry.data)))
     if isinstance(entry, OtherEntry):
-        return _changed(entry, fields=copy.deepcopy(entry.fields))
+        return _with_source(entry, evolve(entry, fields=copy.deepcopy(entry.fields)))
     return entry
 
 
@@ -50,9 +63,8 @@ def copy_event(event: events.Event) -> events.Event:
             return type(event)(event.id, event.name, plain(event.arguments))
         case "turn_end":
             reply = event.entry and copy_entry(event.entry)
-            return evolve(
-                event, entry=reply, tool_results=list(map(copy_entry, event.tool_results))
-            )
+            results = list(map(copy_entry, event.tool_results))
+            return events.TurnEnd(event.turn, reply, results, event.error)
         case "queue":
             return events.Queue(list(event.steering), list(event.follow_up))
         case "agent_end":
@@ -60,8 +72,8 @@ def copy_event(event: events.Event) -> events.Event:
     return event
 
 
-def _changed(entry: E, **changes: Any) -> E:
-    """`evolve`, but it keeps the fields of the stored line that we do not know."""
-    changed = evolve(entry, **changes)
-    object.__setattr__(changed, "source", entry.source)
-    return changed
+def _with_source(original: E, copied: Entry) -> E:
+    """The copy keeps the fields of the stored line that we do not know."""
+    if original.source is not None:
+        object.__setattr__(copied, "source", original.source)
+    return cast(E, copied)

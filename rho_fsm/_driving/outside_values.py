@@ -6,8 +6,6 @@ The core's inputs are stored in journals and histories, so each field must have 
 import math
 from typing import Any, get_args
 
-from attrs import evolve
-
 from rho_fsm import limits
 from rho_fsm._text import mend, plain, text_of
 from rho_fsm.core import Failure
@@ -41,15 +39,17 @@ def valid_usage(usage: object) -> Usage:
     """A count that is missing or makes no sense becomes 0, and such a cost becomes unknown."""
     if usage is NO_USAGE or not isinstance(usage, Usage):
         return NO_USAGE
-    parts = usage.cost_parts if isinstance(usage.cost_parts, tuple | list) else ()
-    return evolve(
-        usage,
+    parts = usage.cost_parts
+    if parts is not NO_USAGE.cost_parts:
+        given = parts if isinstance(parts, tuple | list) else ()
+        parts = tuple([_amount(part) or 0.0 for part in (*given, 0, 0, 0, 0)[:4]])
+    return Usage(
         input=_count(usage.input),
         output=_count(usage.output),
         cache_read=_count(usage.cache_read),
         cache_write=_count(usage.cache_write),
-        cost=_amount(usage.cost),
-        cost_parts=tuple([_amount(part) or 0.0 for part in (*parts, 0, 0, 0, 0)[:4]]),
+        cost=None if usage.cost is None else _amount(usage.cost),
+        cost_parts=parts,
     )
 
 
@@ -68,7 +68,7 @@ def valid_reply(reply: Reply) -> Reply:
         raise ProviderError(f"the reply has more than {limits.TOOL_CALLS} tool calls")
     content = tuple([_valid_block(block) for block in reply.content])
     usage = valid_usage(reply.usage)
-    return evolve(reply, content=content, usage=usage, truncated=bool(reply.truncated))
+    return Reply(content, usage, bool(reply.truncated), reply.model, reply.response_id)
 
 
 def _valid_block(block: AssistantBlock) -> AssistantBlock:

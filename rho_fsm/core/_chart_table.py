@@ -43,9 +43,9 @@ class TableChart:
         self.model = Draft()
         self._on_event, self._eventless = _rows(on_event=True), _rows(on_event=False)
 
-    def send(self, event: str) -> None:
+    def advance(self) -> None:
         if not self._take(self._on_event):
-            raise ValueError(f"no transition on {event} is enabled in {self.model.phase}")
+            raise ValueError(f"no transition on advance is enabled in {self.model.phase}")
         while self._take(self._eventless):
             pass
 

@@ -21,9 +21,9 @@ _STREAMED = STATE_FIELDS.index("streamed")
 _NEW_RUN = Run()
 _NO_TURN = Turn()
 # A chart is slow to build and holds one draft, so each step borrows one that nobody is using.
-_spare_charts: list[Lifecycle] = []
+_spare_charts: list["_Engine"] = []
 _spare_tables: list[TableChart] = []
-_spare_watched: list[tuple[Lifecycle, "_Entered"]] = []
+_spare_watched: list[tuple["_Engine", "_Entered"]] = []
 
 
 def step(state: State, input: inputs.Input) -> Step:
@@ -39,7 +39,7 @@ def step(state: State, input: inputs.Input) -> Step:
     try:
         chart = _spare_charts.pop()
     except IndexError:
-        chart = _new_chart()
+        chart = _Engine()
     result = _step_on(chart, state, input)
     _spare_charts.append(chart)
     return result
@@ -87,7 +87,7 @@ def phases_entered(state: State, input: inputs.Input) -> list[str]:
     try:
         chart, entered = _spare_watched.pop()
     except IndexError:
-        chart = _new_chart(entered := _Entered())
+        chart = _Engine(entered := _Entered())
     _step_on(chart, state, input)
     phases, entered.phases = entered.phases, []
     _spare_watched.append((chart, entered))
@@ -102,11 +102,15 @@ class _Entered:
         self.phases.append(target.id)
 
 
-def _new_chart(*listeners: object) -> Lifecycle:
-    return Lifecycle(Draft(), state_field="phase", listeners=list(listeners))
+class _Engine:
+    """The chart as the library runs it. Its event is looked up once, because that is slow."""
+
+    def __init__(self, *listeners: object) -> None:
+        self.model = Draft()
+        self.advance = Lifecycle(self.model, state_field="phase", listeners=list(listeners)).advance
 
 
-def _step_on(chart: Lifecycle | TableChart, state: State, given: _Moving) -> Step:
+def _step_on(chart: _Engine | TableChart, state: State, given: _Moving) -> Step:
     failure, input = (
         (given, given.input) if isinstance(given, inputs.StoreFailed) else (None, given)
     )
@@ -146,7 +150,7 @@ def _note_failure(draft: Draft, failure: inputs.StoreFailed) -> None:
     draft.run = replace(draft.run, store_failed=True, error=error)
 
 
-def _move_on(chart: Lifecycle | TableChart, before: State, input: inputs.Input) -> None:
+def _move_on(chart: _Engine | TableChart, before: State, input: inputs.Input) -> None:
     """Take the chart's transitions until a phase has something to wait for."""
     draft = chart.model
     if draft.run.store_failed or (draft.run.stop == "now" and before.run.stop != "now"):
@@ -157,7 +161,7 @@ def _move_on(chart: Lifecycle | TableChart, before: State, input: inputs.Input) 
             _batch.abandon(draft)
         _batch.advance(draft)
     while _wait_is_over(draft):
-        chart.send("advance")
+        chart.advance()
 
 
 def _close(draft: Draft, input: inputs.Input) -> Step:

@@ -139,10 +139,13 @@ class Exchange:
         except (httpx.NetworkError, httpx.RemoteProtocolError):
             if not self._was_reused():
                 raise
+        request.extensions["trace"] = self._trace
         return await send(request)
 
     async def _trace(self, step: str, details: dict[str, Any]) -> None:
         self._steps[step] = details.get("return_value")
+        if step.startswith("http") and "request" in details:  # Only connecting is of interest.
+            details["request"].extensions.pop("trace", None)
 
     def _was_reused(self) -> bool:
         if not self._steps:  # A transport other than httpcore does not say.
