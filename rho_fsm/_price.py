@@ -5,9 +5,10 @@ import operator
 from collections.abc import Iterable
 from contextlib import suppress
 
-from attrs import field, frozen
+from attrs import field
 from attrs.validators import optional
 
+from rho_fsm._frozen import frozen
 from rho_fsm._validators import AMOUNT
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Usage

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attrs import frozen
+from rho_fsm._frozen import frozen
 
 
 @frozen

@@ -2,8 +2,9 @@
 
 from typing import Any, ClassVar, Final, Literal, TypeAlias
 
-from attrs import field, frozen
+from attrs import field
 
+from rho_fsm._frozen import frozen
 from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.messages import NO_USAGE, Image, Message, Text, Usage
 

@@ -2,8 +2,7 @@
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from attrs import frozen
-
+from rho_fsm._frozen import frozen
 from rho_fsm.entries import CompactionEntry, MessageEntry, NoticeEntry
 
 EndReason: TypeAlias = Literal[

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from attrs import field, frozen
+from attrs import field
 
+from rho_fsm._frozen import frozen
 from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.errors import ConfigError
 

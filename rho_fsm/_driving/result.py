@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic
 
 from attrs import frozen
+from msgspec import Struct
 from typing_extensions import TypeVar
 
 from rho_fsm import events
@@ -41,8 +42,7 @@ class RunError(RhoError):
         return self.result.error or "the run failed"
 
 
-@frozen
-class OutputType:
+class OutputType(Struct, frozen=True):
     """The type that was given as `output=`, and the tool through which the model gives a value."""
 
     tool: Tool

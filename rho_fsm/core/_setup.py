@@ -1,7 +1,8 @@
 """What the core is told about the agent: descriptions only, never a function or a key."""
 
-from attrs import field, frozen
+from attrs import field
 
+from rho_fsm._frozen import frozen
 from rho_fsm._key_marks import NOT_IN_KEY
 from rho_fsm.core._rule import Rule
 from rho_fsm.errors import ConfigError

@@ -3,9 +3,10 @@
 import operator
 from typing import Annotated, Literal
 
-from attrs import field, fields, frozen
+from attrs import field, fields
 from msgspec import Struct
 
+from rho_fsm._frozen import frozen
 from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
 from rho_fsm._replace import replace
 from rho_fsm.core._call_state import Calls

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, TypeAlias
 
-from attrs import field, frozen
+from attrs import field
 
+from rho_fsm._frozen import frozen
 from rho_fsm.core._outline import Outline
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._setup import ModelInfo, Setup, Toolset

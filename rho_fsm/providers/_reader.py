@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 import msgspec
-from attrs import Factory, define, evolve
+from attrs import evolve
 
 from rho_fsm import limits
 from rho_fsm._text import mend
@@ -17,10 +17,9 @@ from rho_fsm.providers import _failures
 from rho_fsm.providers._json import Object, bounded, decode, dump, garbled, too_deep
 
 
-@define(eq=False)
-class Block:
+class Block(msgspec.Struct, eq=False):
     kind: Literal["text", "thinking", "call"]
-    pieces: list[str] = Factory(list)  # Its text, or a call's arguments.
+    pieces: list[str] = []  # Its text, or a call's arguments.
     id: str = ""
     name: str = ""
     signature: str | None = None

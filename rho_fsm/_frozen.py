@@ -1,0 +1,46 @@
+"""`attrs.frozen` for the hundred classes that every program loads.
+
+attrs compiles a comparison, a hash and a repr for each class, which is half of the time that it
+takes to define one. These classes share one of each.
+"""
+
+import functools
+import operator
+import reprlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+__all__ = ["frozen"]
+
+
+@functools.cache
+def _compared(kind: Any) -> Callable[[object], object]:
+    return operator.attrgetter("__class__", *[each.name for each in attrs.fields(kind) if each.eq])
+
+
+def _equal(self: Any, other: Any) -> Any:
+    if other.__class__ is not self.__class__:
+        return NotImplemented
+    read = _compared(self.__class__)
+    return read(self) == read(other)
+
+
+def _hash(self: Any) -> int:
+    return hash(_compared(self.__class__)(self))
+
+
+@reprlib.recursive_repr()
+def _repr(self: Any) -> str:
+    shown = [each.name for each in attrs.fields(type(self)) if each.repr]
+    return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+
+if TYPE_CHECKING:  # mypy understands only attrs' own decorator.
+    from attrs import frozen
+else:
+
+    def frozen(kind):
+        kind.__eq__, kind.__hash__, kind.__repr__ = _equal, _hash, _repr
+        return attrs.frozen(kind)  # It leaves out the methods that a class has already.
