@@ -25,7 +25,7 @@ from rho_fsm.integrations.temporal._claims import Claim
 from rho_fsm.integrations.temporal._relay import Relay
 from rho_fsm.integrations.temporal._served import Served
 from rho_fsm.integrations.temporal._wire import Intervals, Json
-from rho_fsm.messages import ToolOutput
+from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
 
 if TYPE_CHECKING:
     from rho_fsm.integrations.temporal._database import Database, LargePayloads
@@ -227,6 +227,17 @@ class Activities:
             outcome = failed_outcome(effect, error.message)
         finally:
             sending.cancel()
-        answer = _wire.payload({"progress": relay.batch(), "outcome": codec.dump(outcome)})
+        answer = {"progress": relay.batch(), "outcome": codec.dump(outcome)}
+        if isinstance(effect, effects.CallModel) and isinstance(outcome, inputs.ModelReplied):
+            calls = AssistantMessage(outcome.reply.content).calls
+            answer["checks"] = list(map(self._early_check, calls))
         grace = functools.partial(asyncio.sleep, _STORING_GRACE)
-        return await attend(self._payloads.put_aside(answer), self._intervals, grace)
+        return await attend(self._payloads.put_aside(_wire.payload(answer)), self._intervals, grace)
+
+    def _early_check(self, call: ToolCall) -> Json | None:
+        """A check that runs no hook comes back with the reply, which spares it an activity."""
+        effect = effects.CheckCall(0, call, self._toolset)
+        known = call.name in self._adapters.offers[self._toolset].tools
+        if not known or call.malformed or tool_call.needs_hooks(self._adapters, effect):
+            return None
+        return dict(codec.dump(tool_call.validate(self._adapters, effect)))

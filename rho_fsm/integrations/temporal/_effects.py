@@ -36,13 +36,18 @@ class _Live:
 
 
 class Effects:
-    """An effect is live from its start until it is answered, or is no longer awaited."""
+    """An effect is live from its start until it is answered, or is no longer awaited.
+
+    `_checks` are the answers that came with the latest reply, by the place of each call. They are
+    good until a tool runs, since a tool may change what a validator reads.
+    """
 
     def __init__(
         self, session_id: str, intervals: Intervals, answer: Callable[[Json], None]
     ) -> None:
         self._session_id, self.intervals, self._answer = session_id, intervals, answer
         self._live: dict[int, _Live] = {}
+        self._checks: dict[int, Json | None] = {}
 
     @property
     def under_way(self) -> bool:
@@ -50,6 +55,10 @@ class Effects:
 
     def start(self, effect: effects.Effect, state: State, for_model: Json) -> None:
         """`for_model` is what a model call's activity needs to know beyond the effect."""
+        if not isinstance(effect, effects.CheckCall) or state.turn.recovery:
+            self._checks = {}
+        elif check := self._checks.pop(state.turn.calls.by_effect[effect.id], None):
+            return self._answer(check | {"effect": effect.id})
         if isinstance(effect, effects.Wait):
             live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
         elif isinstance(effect, effects.StopTools):
@@ -110,6 +119,8 @@ class Effects:
         else:
             self.hear(task.result()["progress"])
             self._answer(task.result()["outcome"])
+            if checks := task.result().get("checks"):
+                self._checks = dict(enumerate(checks))
         del self._live[effect_id]
 
 
