@@ -1,8 +1,6 @@
 """`rho-fsm check`."""
 
-import contextlib
 import json
-import sys
 
 import attrs
 import click
@@ -73,8 +71,7 @@ def _check_and_audit(
     # Imported late, because it loads the whole runtime.
     from rho_fsm.cli._loading import load_rules
 
-    with contextlib.redirect_stdout(sys.stderr):  # Keep the module's prints out of the report.
-        rules = load_rules(target)
+    rules = load_rules(target)
     with rewindable(source) as again:
         if isinstance(again, Store):
             return check_trace(again), audit(rules, again)

@@ -1,6 +1,5 @@
 """`rho-fsm diagram`."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
@@ -75,8 +74,7 @@ def command(
     if calls:
         text = draw.calls(language)
     elif agent is not None:
-        with contextlib.redirect_stdout(sys.stderr):  # Keep the module's prints out of the diagram.
-            text = draw.agent(load_agent(agent), language)
+        text = draw.agent(load_agent(agent), language)
     elif trace is None:
         text = draw.lifecycle(language)
     else:

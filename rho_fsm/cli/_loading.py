@@ -1,18 +1,22 @@
 """Loads the agent or the list of rules that `MODULE:NAME` names on the command line."""
 
 import asyncio
+import contextlib
 import difflib
 import importlib
 import inspect
 import os
 import sys
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from rho_fsm._rule_names import as_rules
 from rho_fsm._text import describe
 from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError, RhoError
 from rho_fsm.runtime import Agent
+
+T = TypeVar("T")
 
 
 async def make_agent(target: str) -> Agent[Any]:
@@ -27,12 +31,12 @@ async def make_agent(target: str) -> Agent[Any]:
 
 def load_agent(target: str) -> Agent[Any]:
     """Call `make_agent` from a command that has no event loop."""
-    return asyncio.run(make_agent(target))
+    return _quietly(make_agent(target))
 
 
 def load_rules(target: str) -> tuple[Rule, ...]:
     """`target` names a list of rules, an agent that has some, or a function that returns either."""
-    value = asyncio.run(_value_of(target, "app:RULES"))
+    value = _quietly(_value_of(target, "app:RULES"))
     value = value.setup.rules if isinstance(value, Agent) else value
     value = [value] if isinstance(value, Rule) else value
     if not isinstance(value, list | tuple):
@@ -40,6 +44,12 @@ def load_rules(target: str) -> tuple[Rule, ...]:
     if not value:
         raise ConfigError(f"{target} has no rules, so there is nothing to check")
     return as_rules(value)
+
+
+def _quietly(loading: Coroutine[Any, Any, T]) -> T:
+    """Keep what the user's module prints out of the command's output."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return asyncio.run(loading)
 
 
 async def _value_of(target: str, example: str) -> object:

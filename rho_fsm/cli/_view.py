@@ -1,7 +1,5 @@
 """`rho-fsm view`."""
 
-import contextlib
-import sys
 from pathlib import Path
 
 import click
@@ -32,8 +30,7 @@ def command(
       rho-fsm view trace.jsonl -o trace.html
       rho-fsm view chat.jsonl --rules app:RULES -o chat.html
     """
-    with contextlib.redirect_stdout(sys.stderr):  # Keep the module's prints out of the page.
-        loaded = () if rules is None else load_rules(rules)
+    loaded = () if rules is None else load_rules(rules)
     with opened(trace, postgres) as source:
         refuse_to_overwrite(source, output)
         title = "standard input" if trace == "-" else Path(trace).name

@@ -2,8 +2,9 @@
 
 from rho_fsm.verify._check import Checker, TraceLine, TraceReport, TraceViolation, check_trace
 from rho_fsm.verify._event_monitor import EventMonitor
-from rho_fsm.verify._explore import Counterexample, Invariant, Report
+from rho_fsm.verify._expansion import Invariant
 from rho_fsm.verify._monitor import Monitor, check_context
+from rho_fsm.verify._report import Counterexample, Report
 from rho_fsm.verify._scenario import ExploredTool, Scenario
 from rho_fsm.verify._verify import verify
 from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation, expect

@@ -3,12 +3,13 @@
 Every field counts unless its own metadata says otherwise, so a new field is explored by default.
 """
 
+import hashlib
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, get_type_hints
 
 import attrs
-from msgspec import Struct
+import msgspec
 
 from rho_fsm._key_marks import MARK
 from rho_fsm._replace import replace
@@ -16,26 +17,28 @@ from rho_fsm.core import effects
 from rho_fsm.entries import CustomEntry, MessageEntry
 from rho_fsm.verify._world import CALL_ID, World
 
-Shaper: TypeAlias = Callable[[Any], Hashable]
+Key: TypeAlias = str
+Shaper: TypeAlias = Callable[[Any], Any]  # It gives JSON data.
 
 _REMEMBERED = 5_000
-_ATOMS = frozenset({int, bool, float, type(None), type})
+_ATOMS = frozenset({int, bool, float, type(None)})
+_EMPTY = ()  # There is only one, and many fields hold it.
+_encode = msgspec.json.Encoder().encode
 
 
 class Keys:
-    """Makes the keys of one search.
+    """Makes the keys of one search. They are the same in every process.
 
-    Each distinct part of a world gets a number, so that keys are short. Most of a world is the
-    very objects of the world before it, so the numbers of frozen objects are remembered.
+    Each object stands for a digest of its fields. Most of a world is the very objects of the world
+    before it, so the digests of frozen objects are remembered.
     """
 
     def __init__(self, with_sizes: bool) -> None:
         self._counted = (None, "size") if with_sizes else (None,)
         self._shapers = _Shapers(self._new_shaper)
-        self._numbers: dict[Hashable, int] = {}
-        self._recent: dict[int, tuple[object, Hashable]] = {}  # It keeps the objects alive.
+        self._recent: dict[int, tuple[object, Key]] = {}  # It keeps the objects alive.
 
-    def of(self, world: World) -> Hashable:
+    def of(self, world: World) -> Key:
         left = world.left
         if not (
             world.stepper.running
@@ -66,69 +69,65 @@ class Keys:
             (type(effect).__name__, shape(getattr(effect, "call", None)), effect.id in unstarted)
             for effect in monitor.outstanding
         ]
-        return (
+        return _digest(
             shape(world.state),
             shape(monitor),
-            frozenset(outstanding),
-            (tuple(sorted(disk)), frozenset(map(shape, ran))) if unanswered else None,
+            _as_set(outstanding),
+            (sorted(disk), _as_set(map(shape, ran))) if unanswered else None,
             failed_reply,  # The outline leaves it out, and so must the next request.
-            left
-            if left.runs
-            else replace(left, crashes=0),  # With no run left, a crash ends it all.
+            left if left.runs else replace(left, crashes=0),  # With no run left, a crash ends it.
             world.stepper.pauses,
-            tuple([type(posted.input).__name__ for posted in world.stepper.inbox]),
+            [type(posted.input).__name__ for posted in world.stepper.inbox],
         )
 
-    def shape(self, value: Any) -> Hashable:
+    def shape(self, value: Any) -> Any:
         return self._shapers[type(value)](value)
 
-    def _shape_all(self, values: Iterable[Any]) -> Any:
-        """An empty value stands for itself by its type, which spares most of the calls."""
+    def _shape_all(self, values: Iterable[Any]) -> list[Any]:
         shapers = self._shapers
-        return tuple(
-            [
-                each if (kind := type(each)) in _ATOMS else shapers[kind](each) if each else kind
-                for each in values
-            ]
-        )
+        return [
+            each if (kind := type(each)) in _ATOMS or each is _EMPTY else shapers[kind](each)
+            for each in values
+        ]
 
     def _new_shaper(self, kind: type) -> Shaper:
         if kind is str:
             return _shape_text
         if issubclass(kind, Mapping):
-            return lambda value: frozenset(map(self._shape_all, value.items()))
+            return lambda value: (
+                {"items": _as_set(map(self._shape_all, value.items()))} if value else {}
+            )
         if issubclass(kind, frozenset | set):
-            return lambda value: frozenset(map(self.shape, value))
+            return lambda value: _as_set(map(self.shape, value)) if value else ()
         if issubclass(kind, tuple | list):
             return self._shape_all
-        if issubclass(kind, Struct):
+        if issubclass(kind, msgspec.Struct):
             hints = get_type_hints(kind, include_extras=True).items()
             marks = {name: getattr(hint, "__metadata__", [{}])[0] for name, hint in hints}
-            return self._shaper_of_fields(marks, kind.__struct_config__.frozen)
+            return self._shaper_of_fields(kind, marks, kind.__struct_config__.frozen)
         if attrs.has(kind):
             marks = {each.name: each.metadata for each in attrs.fields(kind)}
-            return self._shaper_of_fields(marks, attrs.inspect(kind).is_frozen)
-        return _itself
+            return self._shaper_of_fields(kind, marks, attrs.inspect(kind).is_frozen)
+        return _itself if kind in _ATOMS else repr
 
-    def _shaper_of_fields(self, marks: dict[str, Mapping[str, str]], is_frozen: bool) -> Shaper:
+    def _shaper_of_fields(
+        self, kind: type, marks: dict[str, Mapping[str, str]], is_frozen: bool
+    ) -> Shaper:
         whole = [name for name, mark in marks.items() if mark.get(MARK) in self._counted]
         present = [name for name, mark in marks.items() if mark.get(MARK) == "presence"]
-        read = operator.attrgetter("__class__", "__class__", *whole)  # Two make it give a tuple.
-        numbers, recent, shape_all = self._numbers, self._recent, self._shape_all
+        read = operator.attrgetter(*whole) if len(whole) > 1 else _few(whole)
+        recent, shape_all, name = self._recent, self._shape_all, kind.__name__
 
-        def shape(value: Any) -> Hashable:
+        def shape(value: Any) -> Key:
             if known := recent.get(id(value)):
                 return known[1]
-            parts = shape_all(read(value))
-            if present:
-                parts = (parts, *[bool(getattr(value, name)) for name in present])
-            # The pair cannot be taken for a field that holds a number.
-            number = (numbers.setdefault(parts, len(numbers)), None)
+            flags = [bool(getattr(value, each)) for each in present] if present else None
+            key = _digest(name, shape_all(read(value)), flags)
             if is_frozen:
                 if len(recent) >= _REMEMBERED:
                     recent.clear()
-                recent[id(value)] = (value, number)
-            return number
+                recent[id(value)] = (value, key)
+            return key
 
         return shape
 
@@ -146,5 +145,19 @@ def _shape_text(text: str) -> str:
     return text.partition("#")[2] if text.startswith(CALL_ID) else text
 
 
-def _itself(value: Any) -> Hashable:
-    return value  # type: ignore[no-any-return]
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _few(names: list[str]) -> Callable[[Any], list[Any]]:
+    """`attrgetter` gives a tuple only for two names or more."""
+    return lambda value: [getattr(value, name) for name in names]
+
+
+def _as_set(shapes: Iterable[Any]) -> list[bytes]:
+    return sorted(set(map(_encode, shapes)))
+
+
+def _digest(*shapes: Any) -> Key:
+    """With 128 bits, the chance that two of a billion worlds share a key is below 1 in 10**20."""
+    return hashlib.blake2s(_encode(shapes), digest_size=16).hexdigest()

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 from rho_fsm.core import Rule, Setup, ToolInfo
 from rho_fsm.model import ToolSpec
 from rho_fsm.verify._call_space import Known, actions_of, arguments_of
-from rho_fsm.verify._explore import Counterexample, Report
+from rho_fsm.verify._report import Counterexample, Report
 from rho_fsm.verify._sequences import Abstract, Edge, Exact, Node
 
 Path: TypeAlias = list[Edge]

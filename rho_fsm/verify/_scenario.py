@@ -71,9 +71,7 @@ class Scenario:
     queued_prompts: bool = False  # A prompt may be given with `on_pending="queue"`.
     repeated_call_ids: bool = False  # The server numbers the calls of each reply from 0.
     reopened_without_approvals: bool = False  # The next process's tools lack `needs_approval`.
-    batches: int | None = (
-        None  # Replies that have calls, in all. None leaves it to the other bounds.
-    )
+    batches: int | None = None  # Replies with calls, in all. None leaves it to the other bounds.
     revision: int = LATEST_REVISION
 
     @property
@@ -135,7 +133,8 @@ class Scenario:
             return f"policy must be a Policy, not {type(self.policy).__name__}"
         for each in fields(Scenario):
             value = getattr(self, each.name)
-            if each.type is int and (type(value) is not int or value < 0):
+            is_count = each.type is int or (each.name == "batches" and value is not None)
+            if is_count and (type(value) is not int or value < 0):
                 return f"{each.name} must be a whole number, 0 or more, not {value!r}"
             if each.default == () and not isinstance(value, tuple | list):
                 return f"{each.name} must be a tuple, not {value!r}"
@@ -147,6 +146,8 @@ class Scenario:
             return "two tools have one name"
         if bool(self.calls) != bool(names):
             return "the model can call no tool: give both tools and calls, the most in one reply"
+        if names and self.batches == 0:
+            return "the model can call no tool: batches must be 1 or more, or None"
         if ruled and "*" not in ruled and ruled.isdisjoint(names):
             return "the rules name none of the tools"
         if self.revision not in BEHAVIOURS:

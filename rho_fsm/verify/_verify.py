@@ -9,8 +9,10 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.model import ToolSpec
 from rho_fsm.policy import Policy
 from rho_fsm.verify._agent_scenarios import scenarios_for
-from rho_fsm.verify._explore import Invariant, Progress, Report, explore
+from rho_fsm.verify._expansion import Invariant
+from rho_fsm.verify._explore import Progress, explore
 from rho_fsm.verify._proof import prove
+from rho_fsm.verify._report import Report
 from rho_fsm.verify._scenario import Scenario
 from rho_fsm.verify._standard import DEEP, STANDARD
 
@@ -46,10 +48,12 @@ def verify(
     """Try every order of commands, answers and faults within the bounds. Stop at a violation.
 
     Given an agent, prove its `claims` for any model, and look for dead tools and traps. No tool,
-    hook or model is run. With several `processes`, the scenarios are shared out among them, and
+    hook or model is run. With several `processes`, each search is shared out among them, and
     your `invariants` must be functions that those can import.
     """
     claimed = as_rules(claims, "claims")
+    if type(processes) is not int or processes < 1:
+        raise ConfigError(f"processes= takes a whole number, 1 or more, not {processes!r}")
     for scenario in scenarios or ():
         if not isinstance(scenario, Scenario):
             raise ConfigError(

@@ -117,6 +117,10 @@ class World(Struct, frozen=True):
                 driven.next()
         return replace(self, stepper=driven)
 
+    def after_choosing(self, choice: Choice, told: list[Tell]) -> "World":
+        """`after`, with the effects started first if the choice says so."""
+        return (self.with_effects_started() if choice.after_effects else self).after(choice, told)
+
     def after(self, choice: Choice, told: list[Tell]) -> "World":
         """The world after a move, whose steps are added to `told`. Raises `Violation`."""
         move, idle = choice.move, not self.monitor.busy

@@ -5,7 +5,7 @@ from attrs import evolve, frozen
 
 from rho_fsm import Policy, core, rules
 from rho_fsm.errors import ConfigError
-from rho_fsm.verify import Scenario, _explore, _key, _moves, verify
+from rho_fsm.verify import Scenario, _expansion, _key, _moves, verify
 from rho_fsm.verify._world import Choice, World
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, calls=1, tools=("plain",))
@@ -75,7 +75,7 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
         assert seen.setdefault(key, future := futures(world)) == future
         return key
 
-    monkeypatch.setattr(_explore, "Keys", lambda with_sizes: SimpleNamespace(of=checking_key))
+    monkeypatch.setattr(_expansion, "Keys", lambda with_sizes: SimpleNamespace(of=checking_key))
     assert verify(scenarios=[scenario]).ok
     assert sum(merged) > 100
 

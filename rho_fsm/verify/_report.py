@@ -1,0 +1,63 @@
+"""What `verify` finds."""
+
+import textwrap
+from typing import Any, TypeAlias
+
+from attrs import define, field, frozen
+
+from rho_fsm.core import Lifecycle
+from rho_fsm.events import Event
+from rho_fsm.verify._scenario import Scenario
+from rho_fsm.verify._world import Move
+
+Transition: TypeAlias = tuple[str, str]
+
+
+@frozen
+class Counterexample:
+    """A shortest way to break an invariant: each move, with the events that it caused."""
+
+    invariant: str
+    expected: str
+    scenario: str
+    moves: list[tuple[Move, list[Event]]]
+    calls: list[tuple[str, dict[str, Any]]] = field(factory=list)  # Tools' names and arguments.
+    # For a claim or a trap, which has no moves: the calls in words, with approvals and prompts.
+    story: list[str] = field(factory=list)
+
+    def __str__(self) -> str:
+        if self.story:
+            steps = [f"{number:>3}. {line}" for number, line in enumerate(self.story, 1)]
+            return "\n".join([self.expected, *steps])
+        lines = [f"{self.invariant}: expected {self.expected} (in {self.scenario!r})"]
+        for number, (move, events) in enumerate(self.moves, 1):
+            lines.append(f"{number:>3}. {textwrap.shorten(repr(move), 200)}")
+            lines += [f"       {' '.join(event.type for event in events)}"] if events else []
+        return "\n".join(lines)
+
+
+@define
+class Report:
+    bounds: tuple[Scenario, ...]
+    complete: bool = False  # Every search reached its end.
+    states: int = 0
+    steps: int = 0
+    violations: list[Counterexample] = field(factory=list)
+    transitions_taken: set[Transition] = field(factory=set)
+    transitions_declared: set[Transition] = field(
+        factory=lambda: {
+            (state.id, target.id)
+            for state in Lifecycle.states
+            for transition in state.transitions
+            for target in transition.targets
+        }
+    )
+    # The rest is filled in only for an agent.
+    dead_tools: list[str] = field(factory=list)  # They can never run.
+    traps: list[Counterexample] = field(factory=list)  # From there the run can never be done.
+    proved: list[str] = field(factory=list)  # The names of the claims that hold.
+    undecided: list[str] = field(factory=list)  # The questions whose search was too large.
+
+    @property
+    def ok(self) -> bool:
+        return self.complete and not (self.violations or self.dead_tools or self.traps)
