@@ -23,8 +23,7 @@ def _compared(kind: Any) -> Callable[[object], object]:
 def _equal(self: Any, other: Any) -> Any:
     if other.__class__ is not self.__class__:
         return NotImplemented
-    read = _compared(self.__class__)
-    return read(self) == read(other)
+    return self is other or (read := _compared(self.__class__))(self) == read(other)
 
 
 def _hash(self: Any) -> int:

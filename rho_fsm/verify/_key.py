@@ -5,8 +5,9 @@ Every field counts unless its own metadata says otherwise, so a new field is exp
 
 import hashlib
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, get_type_hints
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import UnionType
+from typing import Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 
 import attrs
 import msgspec
@@ -21,6 +22,7 @@ Key: TypeAlias = str
 Shaper: TypeAlias = Callable[[Any], Any]  # It gives JSON data.
 
 _REMEMBERED = 5_000
+_LONGEST_PART = 500  # Bytes. A longer one is replaced by its digest.
 _ATOMS = frozenset({int, bool, float, type(None)})
 _EMPTY = ()  # There is only one, and many fields hold it.
 _encode = msgspec.json.Encoder().encode
@@ -29,14 +31,14 @@ _encode = msgspec.json.Encoder().encode
 class Keys:
     """Makes the keys of one search. They are the same in every process.
 
-    Each object stands for a digest of its fields. Most of a world is the very objects of the world
-    before it, so the digests of frozen objects are remembered.
+    A key is the digest of a world's shape: its fields that count, as JSON. Most of a world is the
+    very objects of the world before it, so the shapes of frozen objects are remembered.
     """
 
     def __init__(self, with_sizes: bool) -> None:
         self._counted = (None, "size") if with_sizes else (None,)
         self._shapers = _Shapers(self._new_shaper)
-        self._recent: dict[int, tuple[object, Key]] = {}  # It keeps the objects alive.
+        self._recent: dict[int, tuple[object, Any]] = {}  # It keeps the objects alive.
 
     def of(self, world: World) -> Key:
         left = world.left
@@ -69,7 +71,7 @@ class Keys:
             (type(effect).__name__, shape(getattr(effect, "call", None)), effect.id in unstarted)
             for effect in monitor.outstanding
         ]
-        return _digest(
+        parts = (
             shape(world.state),
             shape(monitor),
             _as_set(outstanding),
@@ -79,6 +81,7 @@ class Keys:
             world.stepper.pauses,
             [type(posted.input).__name__ for posted in world.stepper.inbox],
         )
+        return _digest(_encode(parts))
 
     def shape(self, value: Any) -> Any:
         return self._shapers[type(value)](value)
@@ -113,21 +116,25 @@ class Keys:
     def _shaper_of_fields(
         self, kind: type, marks: dict[str, Mapping[str, str]], is_frozen: bool
     ) -> Shaper:
+        hints = get_type_hints(kind)
         whole = [name for name, mark in marks.items() if mark.get(MARK) in self._counted]
-        present = [name for name, mark in marks.items() if mark.get(MARK) == "presence"]
-        read = operator.attrgetter(*whole) if len(whole) > 1 else _few(whole)
+        plain = _reader([name for name in whole if _is_plain(hints[name])])
+        nested = _reader([name for name in whole if not _is_plain(hints[name])])
+        present = _reader([name for name, mark in marks.items() if mark.get(MARK) == "presence"])
         recent, shape_all, name = self._recent, self._shape_all, kind.__name__
 
-        def shape(value: Any) -> Key:
+        def shape(value: Any) -> Any:
             if known := recent.get(id(value)):
                 return known[1]
-            flags = [bool(getattr(value, each)) for each in present] if present else None
-            key = _digest(name, shape_all(read(value)), flags)
+            data = _encode(
+                (name, plain(value), shape_all(nested(value)), *map(bool, present(value)))
+            )
+            made = msgspec.Raw(data) if len(data) <= _LONGEST_PART else _digest(data)
             if is_frozen:
                 if len(recent) >= _REMEMBERED:
                     recent.clear()
-                recent[id(value)] = (value, key)
-            return key
+                recent[id(value)] = (value, made)
+            return made
 
         return shape
 
@@ -149,15 +156,26 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _few(names: list[str]) -> Callable[[Any], list[Any]]:
-    """`attrgetter` gives a tuple only for two names or more."""
-    return lambda value: [getattr(value, name) for name in names]
+def _is_plain(hint: Any) -> bool:
+    """Whether its values are JSON data already, and can hold no call's id."""
+    origin, parts = get_origin(hint), [each for each in get_args(hint) if each is not ...]
+    return (
+        hint in _ATOMS
+        or origin is Literal
+        or (origin in (Union, UnionType, tuple) and all(map(_is_plain, parts)))
+    )
+
+
+def _reader(names: list[str]) -> Callable[[Any], Sequence[Any]]:
+    if len(names) > 1:  # Only then does `attrgetter` give a tuple.
+        return operator.attrgetter(*names)
+    return (lambda value: (getattr(value, names[0]),)) if names else (lambda value: ())
 
 
 def _as_set(shapes: Iterable[Any]) -> list[bytes]:
     return sorted(set(map(_encode, shapes)))
 
 
-def _digest(*shapes: Any) -> Key:
+def _digest(data: bytes) -> Key:
     """With 128 bits, the chance that two of a billion worlds share a key is below 1 in 10**20."""
-    return hashlib.blake2s(_encode(shapes), digest_size=16).hexdigest()
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

@@ -165,10 +165,51 @@ _OWING = Scenario(
     tool_failures=True,
     resolutions=1,
 )
+# The rest mix features that the scenarios above explore apart.
+_REFUNDS = evolve(
+    _RULES,
+    name="rules, approvals and messages",
+    policy=Policy(max_iterations=2),
+    calls=1,
+    tools=(ToolInfo("look_up", idempotent=True), ToolInfo("refund", needs_approval=True)),
+    tool_failures=False,
+    messages=1,
+    automatic_pause=True,
+)
+_FORGETTING = evolve(
+    _REFUNDS,
+    name="rules, approvals and compaction",
+    policy=Policy(max_iterations=2, max_retries=0, context_window=400),
+    failures=("overflow",),
+    messages=0,
+    automatic_pause=False,
+)
+_OWED_RESULT = Scenario(
+    name="rules, outside results and a typed result",
+    policy=Policy(max_iterations=2),
+    runs=1,
+    crashes=0,
+    calls=2,
+    tools=("terminating", ToolInfo("refund", external=True)),
+    rules=(rules.must("refund"),),
+    typed_result=True,
+)
+_DELEGATING = Scenario(
+    name="nested agents, retries, a cap and messages",
+    policy=Policy(max_iterations=2, max_retries=1, max_cost=1),
+    store_failures=0,
+    calls=1,
+    tools=(ToolInfo("nested", nested=True),),
+    failures=("transient",),
+    messages=1,
+    automatic_pause=True,
+    queued_prompts=True,
+)
 
 STANDARD = (
     *(_TOOL_USE, _SLOTS, _FAILURES, _COMPACTION, _MANUAL, _QUEUES, _TYPED, _MIXED),
     *(_REOPENING, _RECOVERED_QUEUES, _REPEATED_IDS, _TOKEN_CAP, _WAITING, _RULES, _EDITS, _OWING),
+    *(_REFUNDS, _FORGETTING, _OWED_RESULT, _DELEGATING),
 )
 DEEP = (
     evolve(_TOOL_USE, tools=("plain", "exclusive", "idempotent_approval", "unknown")),
@@ -187,5 +228,9 @@ DEEP = (
     evolve(_WAITING, runs=2, calls=2, store_failures=0),
     evolve(_RULES, store_failures=1, stops=True, resolutions=1),
     evolve(_EDITS, runs=2, crashes=1),
+    evolve(_REFUNDS, stops=True),
+    evolve(_FORGETTING, stops=True),
+    evolve(_OWED_RESULT, runs=2, crashes=1, calls=1),
+    evolve(_DELEGATING, store_failures=1),
     evolve(_TOOL_USE, name="tools at revision 1", revision=1),
 )

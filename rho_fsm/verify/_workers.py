@@ -1,6 +1,7 @@
 """Where a search's worlds are expanded: in this process, or in several others."""
 
 import contextlib
+import gc
 import multiprocessing
 import signal
 from collections.abc import Iterator, Sequence
@@ -20,9 +21,20 @@ class Worker(Protocol):
 
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Sequence[Worker]]:
-    with contextlib.ExitStack() as stack:
+    with _fewer_collections(), contextlib.ExitStack() as stack:
         others = range(count) if count > 1 else ()
         yield [stack.enter_context(contextlib.closing(_Elsewhere())) for _ in others] or [_Here()]
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A search makes no cycles, and the collector would go over its many worlds again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 100_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class _Here:
@@ -75,7 +87,7 @@ class _Elsewhere:
 def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends this one.
     worker = _Here()
-    with contextlib.suppress(EOFError, OSError):  # The parent has gone.
+    with _fewer_collections(), contextlib.suppress(EOFError, OSError):  # The parent has gone.
         while True:
             if isinstance(message := pipe.recv(), list):
                 pipe.send(list(worker.expand(message)))
