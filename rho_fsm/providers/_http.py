@@ -23,6 +23,7 @@ _TIMEOUT = httpx.Timeout(None, connect=30.0).as_dict()  # The agent times the mo
 _ERROR_BODY_BYTES = 2**16
 _ERROR_BODY_SECONDS = 5.0
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
+_PIECE_BYTES = 2**20
 _DRAIN_BYTES = 2**17
 _DRAIN_SECONDS = 0.1  # About what a new connection would cost.
 
@@ -125,13 +126,17 @@ class Exchange:
             send = self._transport.handle_async_request
         else:
             send = partial(client.send, stream=True, follow_redirects=False)
+        in_pieces = client is None and len(body) > _PIECE_BYTES
         request = (client.build_request if client else httpx.Request)(
             "POST",
             channel.endpoint.url,
             headers=channel.endpoint.headers,
-            content=body,
+            content=_InPieces(body) if in_pieces else body,
             extensions={"timeout": _TIMEOUT, "trace": self._trace},
         )
+        if in_pieces:
+            del request.headers["transfer-encoding"]
+            request.headers["content-length"] = str(len(body))
         if self._headers:
             request.headers.update(self._headers)
         try:
@@ -164,6 +169,17 @@ class Exchange:
                     else:
                         self._drained = True
         return bytes(rest[:limit])
+
+
+class _InPieces:
+    """A large body. Given whole, it would be copied whole several times on its way out."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for start in range(0, len(self._body), _PIECE_BYTES):
+            yield self._body[start : start + _PIECE_BYTES]
 
 
 def _proxy_for(url: httpx.URL) -> str | None:

@@ -12,7 +12,7 @@ import pytest
 
 from rho_fsm import Agent
 from rho_fsm.providers import OpenAIChat, _pool
-from tests.providers.rig import ask, collect, every_api, request
+from tests.providers.rig import ask, collect, every_api, request, user
 from tests.support.server import Drop, Fail, Say, Server
 
 pytestmark = pytest.mark.filterwarnings(
@@ -85,6 +85,21 @@ def test_a_reused_connection_that_closes_gets_one_resend(make_client):
     with Server("a", Drop(), "b", Drop(), Drop()) as server:
         _, second, third = run_with(make_client, server, in_turn(3))
     assert (second.said("text"), third.error.kind, len(server.requests)) == ("b", "transient", 5)
+
+
+@pytest.mark.filterwarnings("ignore:Sending a large body directly")  # aiohttp's own advice.
+def test_a_large_body_arrives_whole_when_it_is_sent_again(make_client):
+    text = "".join(f"{n:é<8}" for n in range(400_000))
+
+    async def work(provider):
+        return [await collect(provider, request(user(each))) for each in ("hi", text)]
+
+    with Server("a", Drop(), "b") as server:
+        _, second = run_with(make_client, server, work)
+    assert (second.error, second.said("text")) == (None, "b")
+    for sent in server.requests[1:]:
+        assert sent.body["messages"][-1]["content"] == text
+        assert "transfer-encoding" not in sent.headers
 
 
 def test_a_new_connection_that_closes_gets_none(make_client):
