@@ -64,3 +64,9 @@ def test_ag_ui_streams_have_a_thread_each_and_every_run_ends():
     starts = [line for line in lines if line["type"] == "RUN_STARTED"]
     assert len({line["threadId"] for line in starts}) == 20
     assert len(starts) == sum(line["type"] in ("RUN_FINISHED", "RUN_ERROR") for line in lines)
+
+
+def test_what_the_users_module_prints_stays_out_of_the_streams(tmp_path, monkeypatch):
+    (tmp_path / "talkative.py").write_text(f"print('Loading')\nfrom {__name__} import make\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert lines_of(sample("--count", "2", "--agent", "talkative:make"))
