@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from attrs import define, field, frozen
 
+from rho_fsm._collector import fewer_collections
 from rho_fsm._driving.hooks import CheckInput, Hook, KeepDetails
 from rho_fsm._driving.models import Models
 from rho_fsm._driving.result import OutputType
@@ -105,6 +106,7 @@ class Adapters:
         for old in [each for each in list(self.offers) if each < version]:
             del self.offers[old]
 
+    @fewer_collections()
     def outline_of(self, log: Sequence[Entry], toolset: int) -> Outline:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""
         tools = self.offers[toolset].tools

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rho_fsm import limits
+from rho_fsm._collector import fewer_collections
 from rho_fsm._pi import Json
 from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError, SessionError
@@ -36,6 +37,7 @@ class Contents:
                 return False
         return True
 
+    @fewer_collections()
     def read_on(self, file: BinaryIO) -> None:
         file.seek(self.end)
         self.torn = b""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from rho_fsm._collector import fewer_collections
 from rho_fsm.entries import Entry
 from rho_fsm.errors import (
     ConfigError,
@@ -297,6 +298,7 @@ class PostgresStore:
     def _forget(self) -> None:
         self._log, self._last = Log(), _NO_ROW
 
+    @fewer_collections()
     def _fetch(self, wait: Wait) -> None:
         """Read on to where the log ends now, which is never in the middle of an append."""
         with self._channel.turn(wait) as connection:

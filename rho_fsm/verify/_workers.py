@@ -1,15 +1,20 @@
 """Where a search's worlds are expanded: in this process, or in several others."""
 
 import contextlib
-import gc
+import itertools
 import multiprocessing
+import pickle
 import signal
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from rho_fsm._collector import fewer_collections
 from rho_fsm.errors import RhoError
 from rho_fsm.verify._expansion import Expander, Expansion, Invariant, Task
 from rho_fsm.verify._scenario import Scenario
+
+_SENT_TOGETHER = 100
 
 
 class Worker(Protocol):
@@ -21,20 +26,9 @@ class Worker(Protocol):
 
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Sequence[Worker]]:
-    with _fewer_collections(), contextlib.ExitStack() as stack:
+    with fewer_collections(), contextlib.ExitStack() as stack:
         others = range(count) if count > 1 else ()
         yield [stack.enter_context(contextlib.closing(_Elsewhere())) for _ in others] or [_Here()]
-
-
-@contextlib.contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """A search makes no cycles, and the collector would go over its many worlds again and again."""
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 100_000), *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 class _Here:
@@ -69,9 +63,10 @@ class _Elsewhere:
         self._pipe.close()
 
     def _results(self) -> Iterator[Expansion]:
-        with self._while_it_lives():
-            expansions = self._pipe.recv()
-        yield from expansions
+        while True:
+            with self._while_it_lives():
+                expansions = self._pipe.recv()
+            yield from expansions
 
     @contextlib.contextmanager
     def _while_it_lives(self) -> Iterator[None]:
@@ -87,9 +82,12 @@ class _Elsewhere:
 def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends this one.
     worker = _Here()
-    with _fewer_collections(), contextlib.suppress(EOFError, OSError):  # The parent has gone.
+    sender = ThreadPoolExecutor(1)  # The work goes on while the parent reads from another process.
+    with fewer_collections(), contextlib.suppress(EOFError, OSError):  # The parent has gone.
         while True:
             if isinstance(message := pipe.recv(), list):
-                pipe.send(list(worker.expand(message)))
+                expansions = worker.expand(message)
+                while some := list(itertools.islice(expansions, _SENT_TOGETHER)):
+                    sender.submit(pipe.send_bytes, pickle.dumps(some))
             else:
                 worker.begin(*message)

@@ -7,6 +7,7 @@ CPU time and memory are this process's own, so only the wall time includes Postg
 import asyncio
 import gc
 import json
+import statistics
 import tempfile
 import time
 import timeit
@@ -27,10 +28,16 @@ from rho_fsm.testing import ScriptedProvider, call
 from tests.benchmarks.race import bench_server
 from tests.support.postgres import running_postgres
 
+ROUNDS = 7
+
+
+def new_path(folder):
+    return Path(folder) / f"{uuid.uuid4()}.jsonl"
+
 
 def session_of(size, folder):
     """Writes a session, and gives the work of opening it and running one more turn."""
-    return one_more_turn(size, partial(FileStore, Path(folder) / f"{size}.jsonl"))
+    return one_more_turn(size, partial(FileStore, new_path(folder)))
 
 
 def postgres_session_of(url, size, folder):
@@ -74,7 +81,8 @@ def one_more_turn(size, open_store):
 
 def lines_of(size, folder):
     """The least that any reader of that session does, to show what is the machine's own growth."""
-    path = Path(folder) / f"{size}.jsonl"
+    path = new_path(folder)
+    one_more_turn(size, partial(FileStore, path))
     return lambda provider: [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
@@ -86,15 +94,15 @@ def reply_of(size, folder):
     return lambda provider: asyncio.run(read(provider))
 
 
-def seconds(work, collector):
-    """The least CPU and wall time of five runs, with Python's cycle collector on or off."""
-    cpu, wall = [], []
-    for _ in range(5):
+def seconds(work, times):
+    """The CPU and wall time of one run, from that many in a row."""
+    cpu = wall = 0
+    for _ in range(times):
         gc.collect()
-        began = time.perf_counter()
-        cpu.append(timeit.timeit(work, collector, time.process_time, 1))
-        wall.append(time.perf_counter() - began)
-    return min(cpu), min(wall)
+        cpu, wall = cpu - time.process_time(), wall - time.perf_counter()
+        work()
+        cpu, wall = cpu + time.process_time(), wall + time.perf_counter()
+    return cpu / times, wall / times
 
 
 def peak_megabytes(work):
@@ -106,14 +114,13 @@ def peak_megabytes(work):
     return peak / 1e6
 
 
-def measure(work):
-    cpu, wall = seconds(work, gc.enable)
-    return {
-        "wall s": wall,
-        "CPU s": cpu,
-        "CPU s, collector off": seconds(work, gc.disable)[0],
-        "peak MB": peak_megabytes(work),
-    }
+def measure(usual, large):
+    """Ten usual runs take turns with a large one, so that both meet as much of any slow spell."""
+    rounds = [(seconds(usual, 10), seconds(large, 1)) for _ in range(ROUNDS)]
+    cpu, wall = (
+        [statistics.mean(r[size][clock] for r in rounds) for size in (0, 1)] for clock in (0, 1)
+    )
+    return {"CPU s": cpu, "wall s": wall, "peak MB": [peak_megabytes(usual), peak_megabytes(large)]}
 
 
 def core_microseconds_a_delta(count=20_000):
@@ -137,9 +144,11 @@ def main():
         provider = OpenAIChat(base_url=url)
 
         def new_file():
-            return FileStore(Path(folder) / f"{uuid.uuid4()}.jsonl")
+            return FileStore(new_path(folder))
 
         workloads = [
+            ("entries", session_of, 1_000),
+            ("entries in PostgreSQL", partial(postgres_session_of, server.url), 1_000),
             ("entries", session_of, 10_000),
             ("entries, json.loads alone", lines_of, 10_000),
             ("entries in PostgreSQL", partial(postgres_session_of, server.url), 10_000),
@@ -148,10 +157,9 @@ def main():
             ("deltas", reply_of, 20_000),
         ]
         for name, make, size in workloads:
-            usual, large = (measure(partial(make(n, folder), provider)) for n in (size, 10 * size))
-            print(f"{size:,} and {10 * size:,} {name}")
-            for figure, before in usual.items():
-                after = large[figure]
+            figures = measure(*(partial(make(n, folder), provider) for n in (size, 10 * size)))
+            print(f"{size:,} and {10 * size:,} {name}", flush=True)
+            for figure, (before, after) in figures.items():
                 print(f"  {figure}: {before:.3f}, {after:.3f} ({after / before:.1f}x)")
 
 

@@ -1,10 +1,13 @@
+import multiprocessing
+import os
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from attrs import evolve, frozen
 
 from rho_fsm import Policy, core, rules
-from rho_fsm.errors import ConfigError
+from rho_fsm.errors import ConfigError, RhoError
 from rho_fsm.verify import Scenario, _expansion, _key, _moves, verify
 from rho_fsm.verify._world import Choice, World
 
@@ -118,6 +121,8 @@ def test_a_scenario_takes_any_tools():
         ({"failures": ("timeout",)}, "no failure 'timeout'"),
         ({"runs": 0}, "nothing can happen"),
         ({"messages": -1}, "messages must be a whole number"),
+        ({"batches": 0}, "batches must be 1 or more"),
+        ({"batches": "2"}, "batches must be a whole number"),
         ({"policy": None}, "must be a Policy"),
     ],
 )
@@ -134,7 +139,7 @@ def test_a_field_counts_in_the_key_whatever_its_name_or_type():
 
     shape = _key.Keys(False).shape
     values = [Added(frozenset("a"), 1), Added(frozenset("b"), 1), Added(frozenset("a"), 2)]
-    assert len(set(map(shape, values))) == 3
+    assert len({msgspec.json.encode(shape(value)) for value in values}) == 3
 
 
 def test_the_table_and_the_engine_agree_on_every_transition():
@@ -159,3 +164,19 @@ def test_several_processes_give_the_same_report_as_one():
     scenarios = [SMALL, evolve(SMALL, messages=1), evolve(SMALL, claims=(claim,)), SMALL]
     alone, together = (verify(scenarios=scenarios, processes=count) for count in (1, 3))
     assert alone == together and [each.invariant for each in alone.violations] == ["rules-hold"]
+
+
+def ends_its_process(state, input, step):
+    os._exit(3)
+
+
+def test_a_process_that_dies_ends_the_search_with_an_error():
+    with pytest.raises(RhoError, match="process"):
+        verify(invariants=[ends_its_process], scenarios=[SMALL], processes=2)
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", None])
+def test_a_wrong_number_of_processes_is_refused(count):
+    with pytest.raises(ConfigError, match="processes="):
+        verify(scenarios=[SMALL], processes=count)

@@ -1,0 +1,27 @@
+"""Sparing Python's cycle collector while we build many objects that last and have no cycles.
+
+It would go over all of them again and again, which doubles the time to open a long session.
+"""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # The collector still runs, for the rest of the program.
+_raised = threading.Lock()
+
+
+@contextlib.contextmanager
+def fewer_collections() -> Iterator[None]:
+    """If blocks overlap, the first alone changes the collector's threshold and puts it back."""
+    if not _raised.acquire(blocking=False):
+        yield
+        return
+    usual, *older = gc.get_threshold()
+    try:
+        gc.set_threshold(usual and max(usual, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+        yield
+    finally:
+        gc.set_threshold(usual, *older)
+        _raised.release()
