@@ -4,6 +4,7 @@ import socket
 import ssl
 import subprocess
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from shutil import which
 
@@ -87,8 +88,8 @@ def test_a_reused_connection_that_closes_gets_one_resend(make_client):
     assert (second.said("text"), third.error.kind, len(server.requests)) == ("b", "transient", 5)
 
 
-@pytest.mark.filterwarnings("ignore:Sending a large body directly")  # aiohttp's own advice.
 def test_a_large_body_arrives_whole_when_it_is_sent_again(make_client):
+    warnings.filterwarnings("ignore", "Sending a large body directly")  # aiohttp's own advice.
     text = "".join(f"{n:é<8}" for n in range(400_000))
 
     async def work(provider):
