@@ -22,6 +22,9 @@ def fewer_collections() -> Iterator[None]:
     try:
         gc.set_threshold(usual and max(usual, _OBJECTS_BETWEEN_COLLECTIONS), *older)
         yield
+        if gc.isenabled() and 0 < usual < gc.get_count()[0]:
+            # A collection is due. This kind makes the new objects old in one pass instead of two.
+            gc.collect(1)
     finally:
         gc.set_threshold(usual, *older)
         _raised.release()
