@@ -1,4 +1,4 @@
-"""What the three adapters share: their options, and the way from a request to a reply."""
+"""The base of the three adapters: their options, and the steps from a request to a reply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -23,7 +23,8 @@ from rho_fsm.providers._withholding import Parts, Withholding
 
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}  # Anthropic's, also through OpenRouter.
 _ERROR_CHARS = 1_000
-_LEAST_CAP = 256  # `room` is an estimate. With less than this, let the server judge.
+# `room` is only an estimate, so never cap below this. The server decides whether it fits.
+_MIN_OUTPUT_CAP = 256
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
 
@@ -66,7 +67,7 @@ class Adapter(ABC):
         extra_body: Mapping[str, Any] | None = None,
         client: httpx.AsyncClient | None = None,
     ) -> Self:
-        """An adapter for an endpoint that a prefix or a cloud has worked out."""
+        """Build an adapter for an endpoint that a model prefix or a cloud has already resolved."""
         adapter = cls.__new__(cls)
         adapter._attach(endpoint, extra_body, client)
         return adapter
@@ -86,10 +87,10 @@ class Adapter(ABC):
 
     async def stream(self, request: Request) -> AsyncGenerator[Delta | Reply, None]:
         """Yield deltas, then one `Reply`; or raise `ProviderError`."""
-        # Every delta passes through here, so this is the only generator that we add.
+        # Each delta passes through every generator layer, so the adapter adds only this one.
         call = _Call(self, request)
         outcome: Reply | ProviderError | None = None
-        while outcome is None:  # `_Call` says when one exchange is not enough.
+        while outcome is None:  # `_Call` returns None when it needs another HTTP exchange.
             reader, exchange = call.reader, Exchange(self._channel)
             deltas, framing = reader.deltas, self._channel.endpoint.framing()
             try:
@@ -117,7 +118,8 @@ class Adapter(ABC):
                 yield delta
             deltas.clear()
         if isinstance(outcome, ProviderError):
-            raise outcome  # Out here it has no context, which could hold the key.
+            # Raised outside `except`, so it has no `__context__` that could hold the API key.
+            raise outcome
         yield outcome
 
     async def aclose(self) -> None:
@@ -139,11 +141,12 @@ class Adapter(ABC):
 
 
 class _Call:
-    """One model call, which is nearly always one exchange.
+    """One model call, which nearly always takes a single HTTP exchange.
 
-    It starts by sending the request as it is. Before any output, refused credentials are renewed
-    once, and a refused request is sent without each set of suspects in turn. After output, a turn
-    that the server paused is sent back to be continued. Any other outcome ends the call.
+    The request is first sent unchanged. Until output arrives, two failures are retried: refused
+    credentials are renewed once, and a rejected request is sent again without each set of suspect
+    parts in turn (see `Withholding`). After output arrives, a turn that the server paused is sent
+    back to be continued. Any other outcome ends the call.
     """
 
     def __init__(self, adapter: Adapter, request: Request) -> None:
@@ -157,7 +160,7 @@ class _Call:
         self._withholding: Withholding = request.cache.setdefault(key, Withholding())
         self._left_out: Parts = frozenset()
         self._suspects: Iterator[Parts] = iter(())
-        # The server's answer to the request as it was, and that answer made fit to show.
+        # The rejection of the unchanged request, and its redacted form for the user.
         self._refusal: tuple[_failures.Rejection, ProviderError] | None = None
         self._continued: list[Object] = []
 
@@ -170,7 +173,8 @@ class _Call:
         adapter, request = self._adapter, self._request
         writer = adapter._writer(self._dialect)
         messages = self._withholding.apply(request.messages, self._left_out)
-        # Taken out meanwhile, so that a failure cannot leave half an update behind.
+        # Remove the history from the cache while updating it, so that a failure cannot leave a
+        # half-updated one there.
         history: History | None = request.cache.pop(History, None)
         if history is None or history.writer != writer or not history.leads_to(messages):
             history = History(writer)
@@ -200,7 +204,7 @@ class _Call:
 
     def failed(self, error: ProviderError, exchange: Exchange) -> ProviderError | None:
         """The error to raise, or None if another exchange is worth trying."""
-        shown = self._fit_to_show(error, exchange)
+        shown = self._user_facing(error, exchange)
         self.renewing = False
         if self.reader.has_output:
             return shown
@@ -219,7 +223,7 @@ class _Call:
             self._refusal = (error, shown)
             self._suspects = self._withholding.suspects(messages, error)
         first, first_shown = self._refusal
-        if error.kind != first.kind:  # The first fault is gone, and this is another.
+        if error.kind != first.kind:  # The first problem is gone, and this is a different one.
             return shown
         self._left_out = next(self._suspects, frozenset())
         if self._left_out:
@@ -234,7 +238,7 @@ class _Call:
         unknown = _effort.is_unknown(effort)
         return f" The effort {effort!r} was sent as it is; {_effort.LEVELS}." if unknown else ""
 
-    def _fit_to_show(self, error: ProviderError, exchange: Exchange) -> ProviderError:
+    def _user_facing(self, error: ProviderError, exchange: Exchange) -> ProviderError:
         text = _one_line(exchange.redact(str(error)), _ERROR_CHARS)
         request_id = _one_line(exchange.redact(exchange.request_id or error.request_id or ""), 100)
         if request_id:
@@ -283,7 +287,7 @@ def _read(reader: Reader, events: list[Event]) -> None:
 
 
 def _merged(fields: Object, extra: Object) -> Object:
-    """`extra` laid over `fields`, object by object. None removes a field."""
+    """Merge `extra` into `fields` recursively. A value of None removes the field."""
     merged = fields | extra
     for key, value in extra.items():
         if isinstance(value, dict) and isinstance(fields.get(key), dict):
@@ -292,4 +296,4 @@ def _merged(fields: Object, extra: Object) -> Object:
 
 
 def output_cap(wanted: int, room: int | None) -> int:
-    return wanted if room is None else min(wanted, max(room, _LEAST_CAP))
+    return wanted if room is None else min(wanted, max(room, _MIN_OUTPUT_CAP))

@@ -16,9 +16,9 @@ from rho_fsm.providers._vendors import ANTHROPIC, Dialect
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 
-_LEAST_BUDGET = 1024
+_MIN_BUDGET = 1024
 _BUDGETS = {
-    "minimal": _LEAST_BUDGET,
+    "minimal": _MIN_BUDGET,
     "low": 2048,
     "medium": 8192,
     "high": 16384,
@@ -65,14 +65,15 @@ def _thinking(dialect: Dialect, effort: str, cap: int) -> Object:
         }
     if effort not in _BUDGETS:
         raise ProviderError(f"unknown effort {effort!r}: {LEVELS}")
-    budget = min(_BUDGETS[effort], cap - _LEAST_BUDGET)  # The answer needs room too.
-    if budget < _LEAST_BUDGET:
+    budget = min(_BUDGETS[effort], cap - _MIN_BUDGET)  # The answer needs room too.
+    if budget < _MIN_BUDGET:
         return {}
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
 def _tool(tool: ToolSpec) -> Object:
-    # Alternatives are refused at the root, so only their properties are shown to the model.
+    # The API refuses anyOf, oneOf and allOf at the root of a schema, so the model is shown only the
+    # properties of their branches.
     schema = {key: value for key, value in tool.parameters.items() if key not in _COMBINATORS}
     properties: Object = {}
     for key in _COMBINATORS:
@@ -97,7 +98,8 @@ class _Writer:
             if not isinstance(message, ToolResultMessage):
                 said += content
                 continue
-            if message.is_error and (images := attachments_of(content)):  # Refused inside an error.
+            # The API refuses attachments inside an error result, so they are sent after it.
+            if message.is_error and (images := attachments_of(content)):
                 said += images
                 content = [Text(text_of(content) or "(see the image below)")]
             results.append(_result(message, content))

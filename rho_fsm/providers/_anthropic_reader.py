@@ -59,16 +59,18 @@ _MAX_PAUSES = 10
 
 
 class AnthropicReader(Reader):
-    """A turn in which the server runs tools of its own may come as several messages, each but the
-    last ending in a pause. They make one reply.
+    """Builds one reply from the messages of a turn.
+
+    When the server runs its own tools, a turn may arrive as several messages. Each message but the
+    last ends with a pause.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._at: dict[int | None, Block] = {}
+        self._by_index: dict[int | None, Block] = {}
         self._turn: list[Block] = []  # Every block, in order, to send back after a pause.
-        # The blocks of the server's own tools, which are no part of the reply, as each began.
-        self._foreign: dict[Block, Object] = {}
+        # The blocks of server-side tools, each with its opening JSON. They are not in the reply.
+        self._server_blocks: dict[Block, Object] = {}
         self._pauses = 0
         self._earlier_usage = NO_USAGE
         self._first_inputs: dict[Block, str] = {}
@@ -104,23 +106,24 @@ class AnthropicReader(Reader):
     def resume(self) -> list[Object]:
         if self.stop_reason != "pause_turn":
             return []
-        self._settle()
+        self._finish_blocks()
         if not (content := list(filter(None, map(self._as_sent, self._turn)))):
             return []
         self._pauses += 1
         if self._pauses > _MAX_PAUSES:
             raise ProviderError(f"the server paused the turn more than {_MAX_PAUSES} times")
-        self.stop_reason, self.ended, self._at = None, False, {}
+        self.stop_reason, self.ended, self._by_index = None, False, {}
         self._earlier_usage, self._counts = self.usage, [None] * 4
         return [{"role": "assistant", "content": content}]
 
     def reply(self) -> Reply:
-        self._settle()
+        self._finish_blocks()
         return super().reply()
 
-    def _settle(self) -> None:
+    def _finish_blocks(self) -> None:
         for call, whole in self._first_inputs.items():
-            if not call.pieces:  # Otherwise it was a placeholder.
+            # If arguments were streamed, the initial input was only a placeholder.
+            if not call.pieces:
                 self._add_arguments(call, whole)
         for block, pieces in self._signatures.items():
             block.signature = "".join(pieces)
@@ -134,47 +137,47 @@ class AnthropicReader(Reader):
             return {"type": "thinking", "thinking": mend(block.text), "signature": block.signature}
         call: Object = {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
         streamed = {"input": parse_arguments(block.text)[0]} if block.pieces else {}
-        return self._foreign.get(block, call) | streamed
+        return self._server_blocks.get(block, call) | streamed
 
     def _start(self, index: int | None, content: _Content, data: bytes) -> None:
-        self._count(content.type or "block")
+        self._emit_hidden(content.type or "block")
         if content.type == "text":
             block = self._open("text")
         elif content.type == "thinking":
             block = self._open("thinking")
         elif content.type == "redacted_thinking":
             block = self._open("thinking")
-            block.redacted, block.signature = True, self._count(str(content.data or ""))
+            block.redacted, block.signature = True, self._emit_hidden(str(content.data or ""))
         elif content.type == "tool_use":
             block = self._open("call")
-            block.id, block.name = self._count(content.id), self._count(content.name)
+            block.id, block.name = self._emit_hidden(content.id), self._emit_hidden(content.name)
             if content.input:
-                self._first_inputs[block] = self._count(dump(content.input))
+                self._first_inputs[block] = self._emit_hidden(dump(content.input))
         else:
             block = Block("call")
-            self._foreign[block] = bounded(decode(_START, data).content_block or {})
-            self._count(dump(self._foreign[block]))
-        self._at[index] = block
+            self._server_blocks[block] = bounded(decode(_START, data).content_block or {})
+            self._emit_hidden(dump(self._server_blocks[block]))
+        self._by_index[index] = block
         self._turn.append(block)
-        if block not in self._foreign:
+        if block not in self._server_blocks:
             self._extend(index, content)
 
     def _extend(self, index: int | None, delta: _Content) -> None:
-        self._say("text", delta.text)
-        self._say("thinking", delta.thinking)
+        self._emit("text", delta.text)
+        self._emit("thinking", delta.thinking)
         if not (delta.partial_json or delta.signature):
             return
-        if index not in self._at:
+        if index not in self._by_index:
             raise garbled("a delta came for a block that had not started")
-        block = self._at[index]
-        if block in self._foreign:
-            block.pieces.append(self._count(delta.partial_json))
+        block = self._by_index[index]
+        if block in self._server_blocks:
+            block.pieces.append(self._emit_hidden(delta.partial_json))
         elif block.kind == "call":
             self._add_arguments(block, delta.partial_json)
         elif delta.signature:
-            self._signatures.setdefault(block, []).append(self._count(delta.signature))
+            self._signatures.setdefault(block, []).append(self._emit_hidden(delta.signature))
         else:
-            self._count(delta.partial_json)
+            self._emit_hidden(delta.partial_json)
 
     def _read_usage(self, reported: _Usage | None) -> None:
         if reported:

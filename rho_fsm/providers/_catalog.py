@@ -9,7 +9,7 @@ from rho_fsm.providers._vendors import CLOUDS, VENDORS, dialect_of
 
 @functools.lru_cache(maxsize=256)
 def lookup(provider_name: str, model: str) -> tuple[Price | None, int | None]:
-    """A model's price, and the tokens that its context may hold. Each is None if unknown."""
+    """Return a model's price and its context window in tokens. Each is None if unknown."""
     vendor = CLOUDS.get(provider_name) or VENDORS.get(provider_name)
     if vendor is None or not vendor.is_hosted:
         return None, None
@@ -36,7 +36,7 @@ def _price(listed: Any) -> Price | None:
 
 
 def _rate(listed: Any, beyond: int) -> Any:
-    """The rate, if there is one, for a prompt of just over `beyond` tokens."""
+    """The rate for a prompt of just over `beyond` tokens, or None if no rate is listed."""
     reached = [tier.price for tier in getattr(listed, "tiers", ()) if tier.start <= beyond]
     rate = reached[-1] if reached else getattr(listed, "base", listed)
     return None if rate is None else float(rate)

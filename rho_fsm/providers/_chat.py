@@ -118,7 +118,7 @@ class _Writer:
             if isinstance(message, ToolResultMessage):
                 text = text_of(content) or "(see the image below)"
                 results.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
-                if images := attachments_of(content):  # A tool message cannot hold them.
+                if images := attachments_of(content):  # A tool message cannot hold attachments.
                     said.append(
                         self._user([Text(f"From the tool call {message.call_id}:"), *images])
                     )
@@ -171,7 +171,7 @@ def _extra_content(block: Text | ToolCall) -> Object:
 
 
 def _reasoning(blocks: list[Thinking], text: str) -> Object:
-    """Thinking, in the form that it came in, which the reader noted in its signature."""
+    """Encode thinking in the form in which it arrived. The reader put that in its signature."""
     fields: Object = {}
     chunks: list[Object] = []
     for block in blocks:

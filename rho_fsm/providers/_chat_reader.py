@@ -20,13 +20,13 @@ from rho_fsm.providers._reader import (
 from rho_fsm.providers._think_tags import OPEN, ThinkTags
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
-_CHUNK_FORM = {"type": "thinking"}  # Mistral's, in a list of content.
+_CHUNK_FORM = {"type": "thinking"}  # How Mistral marks thinking in a list of content parts.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class _Function(Struct):
     name: str | None = None
-    arguments: Any = None  # Text, though some send the object itself.
+    arguments: Any = None  # Usually JSON text, but some servers send the object itself.
 
 
 class _Fragment(Struct):
@@ -79,7 +79,8 @@ class _Usage(Struct):
             cache.cached_tokens or self.prompt_cache_hit_tokens or self.cached_tokens
         )
         output = self.completion_tokens or 0
-        if self.total_tokens and self.prompt_tokens:  # Some count reasoning only in the total.
+        # Some servers count reasoning tokens only in the total.
+        if self.total_tokens and self.prompt_tokens:
             output = max(output, self.total_tokens - self.prompt_tokens)
         counted = usage_with_cache_in_input(self.prompt_tokens, output, cache)
         return with_reported_cost(counted, self.cost, self.is_byok, self.cost_details)
@@ -95,7 +96,7 @@ class _Chunk(Struct, gc=False):
     usage: _Usage | None = None
     x_groq: _Groq | None = None
     error: Any = None
-    message: Any = None  # Of an error that is not nested.
+    message: Any = None  # The text of an error that is not nested under `error`.
 
 
 class _Identity(Struct):
@@ -113,21 +114,25 @@ class ChatReader(Reader):
         self._by_index: dict[int, Block] = {}
         self._by_id: dict[str, Block] = {}
         self._reasoning_field: str | None = None
-        self._details: list[tuple[Object, list[str]]] = []  # Each with the pieces of its text.
+        # Each reasoning detail, with the pieces of its text.
+        self._details: list[tuple[Object, list[str]]] = []
         self._loose_signature: str | None = None
         self._tags: ThinkTags | None = ThinkTags()  # None once the rest is known to be text.
-        self._thinking_form: str | None = None  # For thinking that came inside the content.
-        self._looks_for_identity = 3  # Every chunk repeats it, but Azure's first has it blank.
+        # The format of thinking that arrived inside `content`.
+        self._thinking_form: str | None = None
+        # Every chunk repeats the model and the response id, but Azure leaves them blank in the
+        # first.
+        self._identity_tries = 3
 
     def read(self, data: bytes) -> None:
         if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # 123 is "{".
             self.ended = bool(data.strip())
             return
         chunk = decode(_CHUNK, data)
-        if self._looks_for_identity:
+        if self._identity_tries:
             identity = decode(_IDENTITY, data)
             self._identify(identity.model, identity.id)
-            self._looks_for_identity = 0 if self._model else self._looks_for_identity - 1
+            self._identity_tries = 0 if self._model else self._identity_tries - 1
         if chunk.choices:
             choice = chunk.choices[0]
             if delta := choice.delta or (None if self._blocks else choice.message):
@@ -145,7 +150,7 @@ class ChatReader(Reader):
 
     def reply(self) -> Reply:
         if self._tags:
-            self._say(*self._tags.finish())
+            self._emit(*self._tags.finish())
         if self._details:
             details = [
                 detail | {_text_key(detail): "".join(pieces)} if pieces else detail
@@ -171,7 +176,7 @@ class ChatReader(Reader):
         if thinking:
             if self._reasoning_field is None:
                 self._reasoning_field = next(f for f in REASONING_FIELDS if getattr(delta, f))
-            self._say("thinking", thinking)
+            self._emit("thinking", thinking)
         if delta.reasoning_details:
             for detail in delta.reasoning_details:
                 self._read_detail(detail)
@@ -180,53 +185,56 @@ class ChatReader(Reader):
         elif self._tags and delta.content:
             self._read_tagged(self._tags, delta.content)
         else:
-            self._say("text", delta.content or delta.refusal)
+            self._emit("text", delta.content or delta.refusal)
         if delta.tool_calls:
             for fragment in delta.tool_calls:
                 self._read_fragment(fragment)
         elif delta.function_call:
             self._read_fragment(_Fragment(function=delta.function_call))
         if delta.extra_content:
-            self._loose_signature = self._count(dump(delta.extra_content))
+            self._loose_signature = self._emit_hidden(dump(delta.extra_content))
 
     def _read_tagged(self, tags: ThinkTags, content: str) -> None:
         for kind, text in tags.feed(content):
             if kind == "thinking":
                 self._thinking_form = OPEN
-            self._say(kind, text)
+            self._emit(kind, text)
         if tags.state == "text":
             self._tags = None
 
     def _read_parts(self, parts: list[_Part]) -> None:
         if self._tags:
-            self._say(*self._tags.finish())
+            self._emit(*self._tags.finish())
             self._tags = None
         for part in parts:
             if part.signature:
-                self._thinking_form = self._count(dump(_CHUNK_FORM | {"signature": part.signature}))
+                self._thinking_form = self._emit_hidden(
+                    dump(_CHUNK_FORM | {"signature": part.signature})
+                )
             elif part.thinking:
                 self._thinking_form = self._thinking_form or dump(_CHUNK_FORM)
             if isinstance(part.thinking, list):
-                self._say("thinking", "".join([inner.text or "" for inner in part.thinking]))
+                self._emit("thinking", "".join([inner.text or "" for inner in part.thinking]))
             else:
-                self._say("thinking", part.thinking)
-            self._say("text", part.text)
+                self._emit("thinking", part.thinking)
+            self._emit("text", part.text)
 
     def _read_detail(self, detail: Object) -> None:
         key = _text_key(detail)
         text = detail.pop(key) if key and isinstance(detail.get(key), str) else None
-        if self._reasoning_field is None:  # Otherwise this is a copy of what was shown.
-            self._say("thinking", text)
+        # If a reasoning field was seen, this text repeats thinking that was already streamed.
+        if self._reasoning_field is None:
+            self._emit("thinking", text)
         else:
-            self._count(text)
+            self._emit_hidden(text)
         last, pieces = self._details[-1] if self._details else ({}, [])
         if not key or any(last.get(same) != detail.get(same) for same in ("type", "index")):
             last, pieces = {}, []
             self._details.append((last, pieces))
-        news = {k: v for k, v in detail.items() if k not in last or (v and v != last[k])}
-        if news or not last:
-            self._count(dump(news))
-            last |= news
+        changed = {k: v for k, v in detail.items() if k not in last or (v and v != last[k])}
+        if changed or not last:
+            self._emit_hidden(dump(changed))
+            last |= changed
         if text or (text is not None and not pieces):
             pieces.append(text)
 
@@ -238,11 +246,11 @@ class ChatReader(Reader):
         if fragment.index is not None and (not call.pieces or fragment.index in self._by_index):
             self._by_index[fragment.index] = call
         if fragment.id and not call.id:
-            call.id = self._count(fragment.id)
+            call.id = self._emit_hidden(fragment.id)
             self._by_id[call.id] = call
-        call.name = call.name or self._count(function.name)
+        call.name = call.name or self._emit_hidden(function.name)
         if fragment.extra_content:
-            call.signature = self._count(dump(fragment.extra_content))
+            call.signature = self._emit_hidden(dump(fragment.extra_content))
         self._add_arguments(call, function.arguments)
 
     def _continued_by(self, fragment: _Fragment, function: _Function) -> Block | None:
@@ -259,14 +267,15 @@ class ChatReader(Reader):
         if call is None:
             return None
         if fragment.id and call.id and fragment.id != call.id:
-            return None if function.name or _is_whole(call) else call
+            return None if function.name or _is_complete(call) else call
         if function.name and call.name and function.name != call.name:
             return None
         arguments = function.arguments
         if call.provisional and fragment.id and fragment.index is not None and arguments != "{}":
-            return call  # The same id, index and name: these are the arguments that "{}" stood for.
+            # The id, index and name match, so these are the real arguments that replace "{}".
+            return call
         opens = isinstance(arguments, dict) or (isinstance(arguments, str) and arguments[:1] == "{")
-        return None if function.name and opens and _is_whole(call) else call
+        return None if function.name and opens and _is_complete(call) else call
 
 
 def _text_key(detail: Object) -> str:
@@ -274,6 +283,6 @@ def _text_key(detail: Object) -> str:
     return _DETAIL_TEXT.get(kind, "") if isinstance(kind, str) else ""
 
 
-def _is_whole(call: Block) -> bool:
+def _is_complete(call: Block) -> bool:
     closes = bool(call.pieces) and call.pieces[-1].rstrip().endswith("}")
     return closes and parse_arguments(call.text)[1] is None

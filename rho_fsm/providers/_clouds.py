@@ -66,7 +66,7 @@ class Cloud(ABC):
         return f"<{type(self).__name__}>"
 
     def api_for(self, model: str) -> str:
-        """The protocol that `model` is asked in. A missing setting is a `ConfigError`."""
+        """The protocol used for `model`. Raises `ConfigError` if a setting is missing."""
         return self._adapter(model).api
 
     def stream(self, request: Request) -> AsyncGenerator[Delta | Reply, None]:
@@ -91,7 +91,7 @@ class Cloud(ABC):
     def _authorization(
         self, key: Key | None, header: str, fallback: Credentials, library: str | None
     ) -> tuple[dict[str, str], Credentials | None]:
-        """The fixed headers, and the credentials that change, which may need `library`."""
+        """Return the fixed headers and any per-request credentials, which may need `library`."""
         if has_key_header(self._headers):
             return self._headers, None
         if callable(key):
@@ -111,13 +111,15 @@ class Cloud(ABC):
         raise MissingExtraError(self.name)
 
     def _envelope(self, model: str) -> Object:
-        """For Messages at an address that names the model."""
+        """The body fields to override when a Messages endpoint has the model's name in its URL."""
         return {"model": None, "anthropic_version": dialect_of(self.name, model).body_version}
 
 
 class Azure(Cloud):
-    """A model's name is that of its deployment. Give `api` if the name does not show the model's
-    family. `credentials` is one of azure-identity's, sync or async.
+    """Models on Azure, where a model's name is the name of its deployment.
+
+    Pass `api` if that name does not show the model's family. `credentials` is a credential from
+    azure-identity, either sync or async.
     """
 
     name = "azure"
@@ -186,8 +188,11 @@ def _foundry_address() -> httpx.URL | None:
 
 
 class Bedrock(Cloud):
-    """An inference profile, an ARN or a versioned id goes to the runtime endpoint, and any other
-    id to Mantle, unless `endpoint` says otherwise. `credentials` is botocore's.
+    """Models on Amazon Bedrock.
+
+    Unless `endpoint` is given, an inference profile, an ARN or a versioned id is sent to the
+    runtime endpoint, and any other id to the Mantle endpoint. `credentials` is a credentials object
+    from botocore.
     """
 
     name = "bedrock"
@@ -250,7 +255,7 @@ class Bedrock(Cloud):
         return Endpoint(base, path, vendor, headers, credentials, envelope, EventStream)
 
     def _base_for(self, model: str, api: Api, runtime: bool) -> httpx.URL:
-        """What the SDK of the model's maker takes as its base URL."""
+        """The base URL, in the form that the model maker's own SDK expects."""
         if runtime:
             root = f"https://bedrock-runtime.{self._region}.amazonaws.com"
             variable, path = "ANTHROPIC_BEDROCK_BASE_URL", ""
@@ -264,7 +269,7 @@ class Bedrock(Cloud):
 
 
 class Vertex(Cloud):
-    """`credentials` is google-auth's, and `api_key` is an access token."""
+    """Models on Vertex AI. `credentials` comes from google-auth; `api_key` is an access token."""
 
     name = "vertex"
 
@@ -289,7 +294,7 @@ class Vertex(Cloud):
         self._token = GoogleToken(credentials)
 
     def _endpoint(self, model: str, api: Api) -> Endpoint:
-        project, location = self._place(api)
+        project, location = self._project_and_location(api)
         if location == "global":
             host = "aiplatform.googleapis.com"
         elif location in ("us", "eu"):
@@ -313,8 +318,8 @@ class Vertex(Cloud):
         )
         return Endpoint(base, path, CLOUDS[self.name], headers, credentials, envelope)
 
-    def _place(self, api: Api) -> tuple[str, str]:
-        # Each maker's SDK has variables of its own. Those of the model's maker come first.
+    def _project_and_location(self, api: Api) -> tuple[str, str]:
+        # Google's and Anthropic's SDKs read different variables. Prefer those of the model's maker.
         order = -1 if api == "anthropic" else 1
         projects = ("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID")[::order]
         locations = ("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION")[::order]

@@ -1,7 +1,7 @@
 """Credentials that can change during a run: a user's function, or those of a cloud's library.
 
-Each is asked before every request. Whatever may block runs on a thread, and a cloud's library is
-imported only there, at the first request.
+They are asked for headers before every request. Anything that may block runs on a thread. A cloud's
+library is imported only on that thread, at the first request.
 """
 
 import inspect
@@ -22,7 +22,7 @@ Key: TypeAlias = str | Callable[[], str | Awaitable[str]]
 _AZURE_SCOPE = "https://ai.azure.com/.default"
 _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _RENEW_EARLY_SECONDS = 300
-# By name, because each library has classes of its own and none of them need be installed.
+# Matched by class name, because each library has its own classes and may not be installed.
 _NETWORK_ERRORS = {
     *("ConnectionError", "TimeoutError", "Timeout", "TransportError", "URLError"),
     *("HTTPClientError", "ServiceRequestError", "ServiceResponseError"),
@@ -51,12 +51,12 @@ def key_header(name: str, key: str) -> dict[str, str]:
 
 
 def failure(error: Exception, text: str | None = None) -> ProviderError:
-    """A failure to get credentials, which is tried again only if the network caused it."""
+    """Wrap a failure to get credentials. It is retried only if the network caused it."""
     classes = {kind.__name__ for kind in type(error).__mro__}
-    passing = classes & _NETWORK_ERRORS or getattr(error, "retryable", False)
+    transient = classes & _NETWORK_ERRORS or getattr(error, "retryable", False)
     text = text or (str(error) if isinstance(error, ConfigError) else describe(error))
     message = f"cannot get credentials: {text}"
-    return ProviderError(message, "transient" if passing else "fatal")
+    return ProviderError(message, "transient" if transient else "fatal")
 
 
 async def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -74,7 +74,7 @@ class KeyFunction:
         try:
             key = await _call(self._function)
         except Exception as error:
-            # Its text may hold a secret that we have never seen, and so cannot remove.
+            # The error's text may hold a secret that we have never seen and so cannot redact.
             _log.debug("the api_key function failed", exc_info=True)
             text = (
                 f"the api_key function raised {type(error).__name__} "
@@ -87,14 +87,15 @@ class KeyFunction:
 
 
 class AzureToken:
-    """Holds no token at first, and then one until five minutes before it expires. Some of Azure's
-    credentials keep none themselves, and start a process each time that they are asked.
+    """Fetches a token on first use, and caches it until five minutes before it expires.
+
+    Some of Azure's credentials have no cache, and start a process each time they are asked.
     """
 
     def __init__(self, credential: Any) -> None:
         self._credential = credential
         self._token: Any = None
-        self._lock = threading.Lock()  # So that many sessions cause one renewal.
+        self._lock = threading.Lock()  # Concurrent sessions then share a single renewal.
 
     async def headers(self, url: str, body: bytes, renew: bool) -> dict[str, str]:
         if renew:
@@ -119,14 +120,15 @@ class AzureToken:
 
 
 class GoogleToken:
-    """Holds what it was given, or nothing, until the first request finds and scopes credentials.
-    From then on they keep their own token, and say when it needs renewing.
+    """Finds Google credentials, unless they were given, and scopes them at the first request.
+
+    From then on the credentials cache their own token, and report when it needs renewing.
     """
 
     def __init__(self, credentials: Any) -> None:
         self._given = credentials
         self._scoped: Any = None
-        self._lock = threading.Lock()  # So that many sessions cause one renewal.
+        self._lock = threading.Lock()  # Concurrent sessions then share a single renewal.
 
     async def headers(self, url: str, body: bytes, renew: bool) -> dict[str, str]:
         if renew or self._scoped is None or not self._scoped.valid:
@@ -146,8 +148,9 @@ class GoogleToken:
 
 
 class AwsSignature:
-    """Holds what it was given, or nothing, until the first request finds credentials. From then
-    on botocore renews them before they expire.
+    """Signs requests for AWS. Unless credentials were given, the first request looks them up.
+
+    From then on botocore renews them before they expire.
     """
 
     def __init__(self, credentials: Any, service: str, region: str) -> None:

@@ -1,4 +1,4 @@
-"""From the effort that a user asked for to one that the model accepts."""
+"""Maps the reasoning effort that a user asked for to one that the model accepts."""
 
 from rho_fsm.model import ProviderError
 from rho_fsm.providers._vendors import EFFORTS, Dialect
@@ -7,7 +7,10 @@ LEVELS = f"the levels are {', '.join(EFFORTS)}"
 
 
 def effort_for(asked: str | None, dialect: Dialect) -> str | None:
-    """The nearest level, or the higher of two as near. A server's own word is left as it is."""
+    """The nearest level that the model accepts, or the higher one in a tie.
+
+    A word that is not one of our levels may be specific to the server, so it is sent unchanged.
+    """
     if not asked:
         return None
     if (level := _level(asked)) is None:
@@ -27,7 +30,7 @@ def _level(word: str) -> str | None:
 
 
 def _refuse_if_mistyped(asked: str) -> None:
-    # Many servers ignore a word that they do not know, so they cannot be left to refuse it.
+    # Many servers silently ignore an unknown effort, so we have to catch typos ourselves.
     from difflib import get_close_matches
 
     word = asked.strip().lower()

@@ -1,4 +1,4 @@
-"""Where requests go, which key goes with them, and keeping that key out of sight."""
+"""Resolves the address and the API key for requests, and redacts the key from errors."""
 
 import base64
 import json
@@ -29,8 +29,10 @@ _VENDOR_AT = {"/".join(vendor.base_url.split("/")[:3]): vendor for vendor in VEN
 
 
 class Endpoint:
-    """`headers` go with every request, and `credentials` add those that change. `envelope` is
-    laid over each body, for a cloud that takes a protocol with a few fields moved.
+    """The address that requests go to, and what is sent with them.
+
+    `headers` go with every request, and `credentials` add the headers that can change. `envelope`
+    overrides fields of each body, for a cloud whose version of a protocol moves a few fields.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Endpoint:
         port = "" if base.port else ":443" if base.scheme == "https" else ":80"
         address = f"{host}{port}{base.path.rstrip('/')}"
         self.name = vendor.name or address
-        # Errors name a gateway, so that its faults are not taken for the vendor's.
+        # Errors name the gateway, so that its failures are not blamed on the vendor.
         via_gateway = vendor.base_url and _vendor_at(base) is not vendor
         self.via = f" at {address}" if via_gateway else ""
         prefix, mark, query = base.raw_path.partition(b"?")
@@ -59,10 +61,10 @@ class Endpoint:
         self.headers = httpx.Headers({**_HEADERS, **headers, **login})
         self._given_headers = headers
 
-    def redact(self, text: str, passing_headers: Mapping[str, str]) -> str:
+    def redact(self, text: str, request_headers: Mapping[str, str]) -> str:
         """`text` without the credentials of this endpoint or of one request's own headers."""
-        for secret in _secrets(self.url, [*self._given_headers.items(), *passing_headers.items()]):
-            # A stand-in key such as "x" must not eat the letters of other words.
+        for secret in _secrets(self.url, [*self._given_headers.items(), *request_headers.items()]):
+            # A short dummy key such as "x" is redacted only as a whole word.
             pattern = re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b"
             text = re.sub(pattern, "[redacted]", text)
         return text

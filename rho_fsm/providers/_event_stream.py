@@ -8,7 +8,7 @@ from typing import Any
 from rho_fsm.providers._json import garbled
 from rho_fsm.providers._sse import Event
 
-# The statuses that these exceptions have when they come before the stream.
+# The HTTP statuses that these exceptions have when they occur before streaming starts.
 _STATUSES = {"validationException": 400, "throttlingException": 429}
 
 

@@ -1,4 +1,4 @@
-"""Sorts what a server says went wrong into transient, quota, overflow and fatal."""
+"""Classifies a server's errors as transient, quota, overflow or fatal."""
 
 import json
 import math
@@ -10,7 +10,8 @@ from typing import Any
 
 from rho_fsm.model import FailureKind, ProviderError
 
-# Quota goes by code, since the prose of a passing rate limit may speak of quota and billing too.
+# Quota errors are matched by code, because the message of a temporary rate limit may also mention
+# quota and billing.
 _QUOTA_CODE = (
     r"insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)|billing_"
     r"|usage_limit_exceeded|perday"
@@ -30,7 +31,7 @@ _OVERFLOW = (
     r"|input tokens exceed the configured limit"
 )
 _TOO_MANY_BYTES = r"request_too_large|decoded body exceeds"
-# The model wrote a call that the server could not use. Asked again, it usually does better.
+# The model wrote a tool call that the server could not use. A retry usually succeeds.
 BOTCHED_CALL = (
     r"tool_use_failed|output_parse_failed|malformed_(function|tool)_call|unexpected_tool_call"
     r"|schema_enforcement_failed"
@@ -39,8 +40,8 @@ _FATAL_CODE = (
     r"invalid|authentication|permission|not_found|content_filter|_policy|unsupported"
     r"|image|data_residency"
 )
-# llama.cpp, Ollama and vLLM report these as 500.
-_LASTING_FAULT = (
+# Permanent errors that llama.cpp, Ollama and vLLM report with status 500.
+_PERMANENT_ERROR = (
     r"--jinja|input is not supported|image input|image: unknown format|not (a )?multimodal"
     r"|(invalid|unsupported|load|decode|identify) (the )?image"
 )
@@ -48,7 +49,7 @@ _CODE_KEYS = ("type", "code", "status", "status_code", "error_code", "quotaId")
 
 
 class Rejection(ProviderError):
-    """The server will not take this request, but might with something left out of it."""
+    """The server refused this request, but might accept it with some part left out."""
 
     said = ""  # Its codes and its message, in lower case.
     too_many_bytes = False
@@ -66,7 +67,7 @@ def from_response(status: int, headers: Mapping[str, str], body: bytes) -> Provi
 
 
 def from_event(error: Any) -> ProviderError:
-    """An error inside a stream that began well, as bytes or decoded."""
+    """Classify an error event, raw or decoded, from a stream that started successfully."""
     return _failure(_parse(error) if isinstance(error, bytes) else error, None, {})
 
 
@@ -106,7 +107,7 @@ def _failure(body: Any, status: int | None, headers: Mapping[str, str]) -> Provi
 def _class_of(status: int | None, kind: FailureKind, said: str) -> type[ProviderError]:
     if status == 401 or (status == 403 and "expired" in said):  # AWS uses 403.
         return Unauthorized
-    # These are about the account or the model's name, unless they speak of the content.
+    # A 403 or 404 concerns the account or the model's name, unless its text mentions the content.
     elsewhere = status in (403, 404) and not re.search(r"image|\bfile|flagged", said)
     return Rejection if kind in ("fatal", "overflow") and not elsewhere else ProviderError
 
@@ -117,7 +118,7 @@ def _fields(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, str | i
         yield key, value
     elif depth < 8 and isinstance(value, dict):
         for name, item in value.items():
-            if name != "input":  # A validation error's copy of the request.
+            if name != "input":  # A validation error echoes the request under "input".
                 yield from _fields(item, name, depth + 1)
     elif depth < 8 and isinstance(value, list):
         for item in value:
@@ -131,15 +132,15 @@ def _kind(status: int | None, codes: str, message: str) -> FailureKind:
     if re.search(BOTCHED_CALL, said):
         return "transient"
     if status == 429 or re.search(_RATE_LIMIT, said):
-        if status == 413:  # Larger than the account may ever send at once.
+        if status == 413:  # The request is larger than the account's rate limit ever allows.
             return "quota"
     elif status == 413 or re.search(_OVERFLOW, said):
         return "overflow"
-    if re.search(_LASTING_FAULT, message):
+    if re.search(_PERMANENT_ERROR, message):
         return "fatal"
     if status is None:
-        lasting = re.search(_FATAL_CODE, codes) and not re.search(_RATE_LIMIT, codes)
-        return "fatal" if lasting else "transient"
+        permanent = re.search(_FATAL_CODE, codes) and not re.search(_RATE_LIMIT, codes)
+        return "fatal" if permanent else "transient"
     return "transient" if status in (408, 409, 429) or status >= 500 else "fatal"
 
 

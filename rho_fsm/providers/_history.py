@@ -1,4 +1,4 @@
-"""Encodes a conversation as alternating sides, each only once."""
+"""Encodes a conversation as alternating input and model output, and caches what is encoded."""
 
 import base64
 import hashlib
@@ -29,31 +29,33 @@ from rho_fsm.providers._json import Object
 Input: TypeAlias = UserMessage | ToolResultMessage
 Part: TypeAlias = Text | Image | File  # Here a `File` is a PDF: a text file has become `Text`.
 
-_GO_ON = UserMessage((Text("Continue."),))
+_CONTINUE = UserMessage((Text("Continue."),))
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Writer(Protocol):
-    """A protocol's form of each side of the conversation."""
+    """Writes the input and the model output of a conversation in one protocol's format."""
 
     @property
     def call_id(self) -> str:
-        """A pattern for the ids that the server takes. Nine letters and digits always do."""
+        """A regex for the call ids that the server accepts. It must match nine alphanumerics."""
 
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
-        """All that the model said between two inputs."""
+        """Encode everything that the model said between two inputs."""
 
     def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
-        """All that it was told between two outputs. Results come first."""
+        """Encode everything that the model was sent between two outputs, tool results first."""
 
 
 class History:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
-        self._settled: tuple[Message, ...] = ()  # All but the last input, which may yet grow.
+        # The messages in `_encoded`: all but the last input, which may still grow.
+        self._settled: tuple[Message, ...] = ()
         self._encoded = bytearray()
         self._used_ids: set[str] = set()
-        self._awaited: list[tuple[str, str]] = []  # The last output's ids, as stored and as sent.
+        # The call ids of the last output, each as stored and as sent.
+        self._last_call_ids: list[tuple[str, str]] = []
 
     def leads_to(self, messages: tuple[Message, ...]) -> bool:
         # Tuples compare items by identity first, so this does not look inside the messages.
@@ -61,11 +63,14 @@ class History:
         return messages[:count] == self._settled and not any(map(_is_output, messages[count:][:1]))
 
     def encode(self, messages: tuple[Message, ...]) -> tuple[bytearray, bytes]:
-        """The items of the JSON array, in two parts. Servers want input first and last."""
+        """Return the items of the JSON array in two parts: the cached ones and the last input.
+
+        Servers require a conversation to begin and end with input.
+        """
         start = len(self._settled)
-        news = [(at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new)]
+        added = [(at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new)]
         inputs: list[Input] = []
-        for is_output, group in groupby(news, lambda item: _is_output(item[1])):
+        for is_output, group in groupby(added, lambda item: _is_output(item[1])):
             side = list(group)
             if is_output:
                 outputs = [new for _, new in side if isinstance(new, AssistantMessage)]
@@ -78,39 +83,42 @@ class History:
         return self._encoded, msgspec.json.encode(self._input(inputs, last=True))[1:-1]
 
     def _output(self, messages: list[AssistantMessage]) -> list[Object]:
-        self._awaited = []
+        self._last_call_ids = []
         blocks: list[AssistantBlock] = []
         for message in messages:
             if blocks:
                 blocks.append(Text("\n\n"))
-            blocks += [self._legal(b) if isinstance(b, ToolCall) else b for b in message.content]
+            blocks += [
+                self._sendable_call(b) if isinstance(b, ToolCall) else b for b in message.content
+            ]
         return self.writer.output(blocks)
 
-    def _legal(self, call: ToolCall) -> ToolCall:
-        # pi stores a Responses call's item id after a bar, where we use the signature.
+    def _sendable_call(self, call: ToolCall) -> ToolCall:
+        # pi appends a Responses item id to the call id after "|". We keep it in the signature.
         sent, _, item_id = call.id.partition("|")
         while sent in self._used_ids or not re.fullmatch(self.writer.call_id, sent):
             seed = f"{len(self._used_ids)} {call.id} {sent}"
             sent = hashlib.sha256(seed.encode()).hexdigest()[:9]
         self._used_ids.add(sent)
-        self._awaited.append((call.id, sent))
-        name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"  # A model may make one up.
+        self._last_call_ids.append((call.id, sent))
+        # A model may invent a tool name that servers refuse.
+        name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unnamed"
         return ToolCall(sent, name, call.arguments, call.signature or item_id or None)
 
     def _input(self, messages: list[Input], last: bool) -> list[Object]:
         sent_ids: dict[str, list[str]] = {}
-        for stored, sent in reversed(self._awaited):
+        for stored, sent in reversed(self._last_call_ids):
             sent_ids.setdefault(stored, []).append(sent)
         legal = [
-            _answering(message, sent_ids[message.call_id].pop())
+            _with_call_id(message, sent_ids[message.call_id].pop())
             if isinstance(message, ToolResultMessage) and sent_ids.get(message.call_id)
             else message
             for message in messages
         ]
-        return self.writer.input(legal or [_GO_ON], last)
+        return self.writer.input(legal or [_CONTINUE], last)
 
 
-def _answering(result: ToolResultMessage, call_id: str) -> ToolResultMessage:
+def _with_call_id(result: ToolResultMessage, call_id: str) -> ToolResultMessage:
     return result if result.call_id == call_id else evolve(result, call_id=call_id)
 
 
@@ -136,7 +144,7 @@ def _sendable(part: Part) -> Part:
     elif isinstance(part, File):
         try:
             text = part.text
-        except ValueError:  # Another program wrote the session.
+        except ValueError:  # This can happen if another program wrote the session.
             text = "(This file is damaged, and cannot be shown.)"
         if text is not None:
             name = f" name={json.dumps(part.name, ensure_ascii=False)}" if part.name else ""
@@ -157,6 +165,6 @@ def data_url(part: Image | File) -> str:
 
 
 def pdf_name(file: File) -> str:
-    """OpenAI requires a name, and tells a file's type by its ending."""
+    """OpenAI requires a file name, and infers the file's type from its extension."""
     name = file.name or "document"
     return name if name.endswith(".pdf") else f"{name}.pdf"

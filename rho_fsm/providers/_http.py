@@ -19,17 +19,18 @@ from rho_fsm.providers._pool import Pool, Route
 
 NETWORK_ERRORS = (httpx.HTTPError, OSError)
 
-_TIMEOUT = httpx.Timeout(None, connect=30.0).as_dict()  # The agent times the model's silence.
+# There is no read timeout, because the agent has its own for a silent model.
+_TIMEOUT = httpx.Timeout(None, connect=30.0).as_dict()
 _ERROR_BODY_BYTES = 2**16
 _ERROR_BODY_SECONDS = 5.0
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _PIECE_BYTES = 2**20
 _DRAIN_BYTES = 2**17
-_DRAIN_SECONDS = 0.1  # About what a new connection would cost.
+_DRAIN_SECONDS = 0.1  # Roughly the time that opening a new connection would take.
 
 
 class Channel:
-    """A provider's way to its endpoint."""
+    """A provider's endpoint, with the client or the connection route that reaches it."""
 
     def __init__(self, endpoint: Endpoint, client: httpx.AsyncClient | None, proxied: bool) -> None:
         self.endpoint = endpoint
@@ -52,8 +53,8 @@ class Exchange:
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes] | None = None
         self._drained = False
-        self._steps: dict[str, Any] = {}  # What httpcore has reported doing.
-        self._headers: dict[str, str] = {}  # Those of this request alone.
+        self._steps: dict[str, Any] = {}  # The trace events that httpcore has reported.
+        self._headers: dict[str, str] = {}  # The headers that are specific to this request.
 
     @property
     def request_id(self) -> str | None:
@@ -77,7 +78,7 @@ class Exchange:
         self._channel.has_answered = True
         if "content-encoding" in response.headers or response.is_stream_consumed:
             self._chunks = response.aiter_bytes()
-        else:  # The same bytes, through two generators fewer.
+        else:  # The raw stream has the same bytes, and skips two layers of generators.
             self._chunks = aiter(cast(httpx.AsyncByteStream, response.stream))
         if not response.is_success:
             detail = await self._read_rest(_ERROR_BODY_BYTES, _ERROR_BODY_SECONDS)
@@ -103,7 +104,8 @@ class Exchange:
                 else:
                     await self._transport.aclose()
         if not self._drained:
-            # httpx's nested generators end only by running out. Dropped, each would need a task.
+            # httpx's nested generators finish only when exhausted. If we dropped them, the event
+            # loop would need a task to close each one.
             await self.drain()
 
     async def _authorization(self, body: bytes, renew: bool) -> dict[str, str]:
@@ -149,18 +151,19 @@ class Exchange:
 
     async def _trace(self, step: str, details: dict[str, Any]) -> None:
         self._steps[step] = details.get("return_value")
-        if step.startswith("http") and "request" in details:  # Only connecting is of interest.
+        # Stop tracing here, since only the connection steps matter.
+        if step.startswith("http") and "request" in details:
             details["request"].extensions.pop("trace", None)
 
     def _was_reused(self) -> bool:
-        if not self._steps:  # A transport other than httpcore does not say.
+        if not self._steps:  # Only httpcore reports its steps, so guess for other transports.
             return self._channel.has_answered
         return not any(".connect_" in step for step in self._steps)
 
     async def _read_rest(self, limit: int, seconds: float) -> bytes:
         rest = bytearray()
         if self._chunks is not None:
-            with suppress(*NETWORK_ERRORS):  # TimeoutError among them.
+            with suppress(*NETWORK_ERRORS):  # These include TimeoutError.
                 async with asyncio.timeout(seconds):
                     async for chunk in self._chunks:
                         rest += chunk
@@ -172,7 +175,7 @@ class Exchange:
 
 
 class _InPieces:
-    """A large body. Given whole, it would be copied whole several times on its way out."""
+    """Streams a large body, which would otherwise be copied in full several times when sent."""
 
     def __init__(self, body: bytes) -> None:
         self._body = body
@@ -203,7 +206,7 @@ def _proxy_for(url: httpx.URL) -> str | None:
 
 
 def network_failure(error: Exception) -> ProviderError:
-    passing = isinstance(error, NETWORK_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+    transient = isinstance(error, NETWORK_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
     hint = ". Is the server running there?" if isinstance(error, httpx.ConnectError) else ""
-    message = f"the connection failed: {describe(error)}{hint if passing else ''}"
-    return ProviderError(message, "transient" if passing else "fatal")
+    message = f"the connection failed: {describe(error)}{hint if transient else ''}"
+    return ProviderError(message, "transient" if transient else "fatal")

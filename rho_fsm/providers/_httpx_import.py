@@ -1,6 +1,6 @@
-"""Imports httpx, and leaves its command line to be loaded when somebody asks for `httpx.main`.
+"""Imports httpx, but defers loading its command-line interface until `httpx.main` is used.
 
-That command line loads Click, Rich and Pygments, which add a third to a program's start.
+That interface imports Click, Rich and Pygments, which add a third to a program's startup time.
 """
 
 import importlib

@@ -37,7 +37,7 @@ def too_deep() -> ProviderError:
 
 
 def bounded(value: Any) -> Any:
-    """`value` with its text mended, if it is within the limit on nesting."""
+    """Return `value` with invalid Unicode repaired. Raise if it is nested too deeply."""
     try:
         return plain(value)
     except FormatError:
@@ -49,7 +49,7 @@ def dump(value: Any) -> str:
 
 
 def load_signature(signature: str | None, kind: type[T]) -> T | None:
-    """What a signature holds, unless it is of another shape, as another program's may be."""
+    """Decode a signature. Return None if it has another shape, as one from another program may."""
     try:
         return msgspec.json.decode(signature, type=kind) if signature else None
     except (ValueError, msgspec.DecodeError, RecursionError):

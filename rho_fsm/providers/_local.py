@@ -62,7 +62,7 @@ class Local:
 
     @property
     def context_window(self) -> int:
-        """The model's own may prove smaller, once it is loaded."""
+        """The window in tokens. It may shrink once the model is loaded and its own is known."""
         return self._served.context_window if self._served else _CONTEXT_TOKENS
 
     async def stream(self, request: Request) -> AsyncGenerator[Delta | Reply, None]:
@@ -70,10 +70,11 @@ class Local:
             start = asyncio.wrap_future(_start(self._source))
             try:
                 while not (await asyncio.wait([start], timeout=1))[0]:
-                    yield Delta("other", ".")  # A long download is not a stalled stream.
+                    # Keeps a long download from looking like a stalled stream.
+                    yield Delta("other", ".")
                 self._served = start.result()
             finally:
-                start.cancel()  # Only our wait: the start goes on, for whoever asks next.
+                start.cancel()  # This cancels only our wait. Loading continues for the next caller.
         async with aclosing(self._served.chat.stream(request)) as items:
             async for item in items:
                 yield item
@@ -91,7 +92,7 @@ def _locate(source: str) -> Path | _HubFile:
         if on_hub and not path.parent.exists():
             return _HubFile("/".join(names[:2]), names[2])
     except OSError:
-        pass  # Opening it will say why.
+        pass  # `_checked` reports the reason when it opens the file.
     return _checked(path)
 
 
@@ -114,7 +115,7 @@ def _start(source: Path | _HubFile) -> Future[_Served]:
     fresh.set_running_or_notify_cancel()
     start = _starts.setdefault(source, fresh)
     if start is fresh:
-        # A daemon, so that Ctrl-C need not wait for a download.
+        # A daemon thread, so that Ctrl-C does not have to wait for a download.
         threading.Thread(target=_fetch_and_serve, args=(source, start), daemon=True).start()
     return start
 
@@ -146,7 +147,7 @@ def _serve(path: Path) -> _Served:
     params.hostnames = ["127.0.0.1"]
     params.n_ctx = _CONTEXT_TOKENS
     params.warmup = False  # The binding holds the GIL until it has started, so start quickly.
-    # Its threads spin while they wait for each other, and crawl if one must share a core.
+    # llama.cpp's threads busy-wait for each other, and become very slow if one has to share a core.
     threads = max(1, min(params.cpuparams.n_threads, (os.cpu_count() or 1) - 1))
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     params.ui = False

@@ -1,8 +1,9 @@
 """Idle connections, kept for each event loop and closed with it.
 
-An httpx pool scans all its connections for every request, which in a crowd costs more than the
-requests do. So each transport here has one connection, and serves one request at a time. They are
-used without a client, whose cookies and redirects we would pay for and not use.
+An httpx pool scans all its connections for every request. With many concurrent requests, that costs
+more than the requests do. So each transport here has one connection, and serves one request at a
+time. The transports are used without a client, because its cookie and redirect handling would cost
+time and we need neither.
 """
 
 import asyncio
@@ -31,11 +32,11 @@ class _Idle(NamedTuple):
 
 
 class Pool:
-    """Providers share it, so one that is dropped without being closed strands nothing."""
+    """Shared by all providers, so a provider that is never closed leaks no connections."""
 
     def __init__(self) -> None:
         self._idle: defaultdict[Route, deque[_Idle]] = defaultdict(deque)
-        self._lifetime = self._live()
+        self._lifetime = self._close_at_shutdown()
 
     @staticmethod
     async def of_this_loop() -> "Pool":
@@ -48,8 +49,8 @@ class Pool:
             await anext(pool._lifetime)
         return pool
 
-    async def _live(self) -> AsyncGenerator[None, None]:
-        # A loop's only notice of its shutdown is that it closes its unfinished generators.
+    async def _close_at_shutdown(self) -> AsyncGenerator[None, None]:
+        # An event loop has no shutdown hook, but it does close unfinished async generators.
         loop = asyncio.get_running_loop()
         try:
             yield
@@ -83,5 +84,5 @@ _pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
 @functools.cache
 def _tls(needed: bool) -> ssl.SSLContext:
-    # Loading the certificates is slow, so plain HTTP gets a context that trusts nobody.
+    # Loading the certificates is slow, so plain HTTP gets a context without any.
     return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,4 +1,4 @@
-"""What the three stream readers share: a reply under construction."""
+"""The base of the three stream readers, which builds up a reply from events."""
 
 import json
 import math
@@ -24,7 +24,8 @@ class Block(msgspec.Struct, eq=False):
     name: str = ""
     signature: str | None = None
     redacted: bool = False
-    place: int | None = None  # Among the reply's calls, once its arguments have begun.
+    # The call's index among the reply's calls, set once its arguments begin.
+    place: int | None = None
     # Its arguments are "{}" so far, which some servers send ahead of the real ones.
     provisional: bool = False
 
@@ -44,14 +45,15 @@ class Block(msgspec.Struct, eq=False):
 
 
 class Reader(ABC):
-    """Folds events into a reply. All that it keeps, it also puts in `deltas`."""
+    """Builds a reply from events. Everything that it keeps is also reported in `deltas`."""
 
     def __init__(self) -> None:
         self.deltas: list[Delta] = []  # The caller empties this.
         self.usage = NO_USAGE
-        self.stop_reason: str | None = None  # The server's word. Once set, the reply is whole.
+        # As the server wrote it. Once it is set, the reply is complete.
+        self.stop_reason: str | None = None
         self.ended = False  # The last event has been read.
-        self._explanation = ""  # Of the stop reason.
+        self._explanation = ""  # The server's explanation of the stop reason.
         self._model = self._response_id = ""
         self._blocks: list[Block] = []
         self._latest: dict[str, Block] = {}
@@ -76,11 +78,11 @@ class Reader(ABC):
         if reason not in _FINISHED and reason not in _TRUNCATED:
             message = f"the model stopped with the reason {self.stop_reason!r}"
             message += f": {self._explanation}" if self._explanation else ""
-            passing = reason in _INTERRUPTED or re.search(_failures.BOTCHED_CALL, reason)
-            raise ProviderError(message, "transient" if passing else "fatal")
+            transient = reason in _INTERRUPTED or re.search(_failures.BOTCHED_CALL, reason)
+            raise ProviderError(message, "transient" if transient else "fatal")
         for block in self._blocks:
             if block.provisional:
-                self._tell_arguments(block, "{}")
+                self._emit_arguments(block, "{}")
         content = tuple(filter(None, [block.finish() for block in self._blocks]))
         return Reply(content, self.usage, reason in _TRUNCATED, self._model, self._response_id)
 
@@ -98,13 +100,13 @@ class Reader(ABC):
         self._blocks.append(block)
         return block
 
-    def _say(self, kind: Literal["text", "thinking"], text: str | None) -> None:
-        # Always to the latest block of its kind, so that the blocks add up to the deltas.
+    def _emit(self, kind: Literal["text", "thinking"], text: str | None) -> None:
+        # Always append to the latest block of this kind, so that the blocks match the deltas.
         if text:
             (self._latest.get(kind) or self._open(kind)).pieces.append(text)
             self.deltas.append(Delta(kind, text))
 
-    def _count(self, hidden: str | None) -> str:
+    def _emit_hidden(self, hidden: str | None) -> str:
         """Report output that is kept but not shown."""
         if hidden:
             self.deltas.append(Delta("other", hidden))
@@ -120,11 +122,11 @@ class Reader(ABC):
             call.provisional = True
         call.pieces.append(text)
         if call.provisional:
-            self._count(text)
+            self._emit_hidden(text)
         else:
-            self._tell_arguments(call, text)
+            self._emit_arguments(call, text)
 
-    def _tell_arguments(self, call: Block, text: str) -> None:
+    def _emit_arguments(self, call: Block, text: str) -> None:
         if call.place is None:  # A call that has neither a name nor arguments is dropped.
             earlier = self._blocks[: self._blocks.index(call)]
             call.place = sum(b.kind == "call" and bool(b.name or b.pieces) for b in earlier)
@@ -132,7 +134,7 @@ class Reader(ABC):
 
 
 _NAME_CHARS = 256
-# One vocabulary for all protocols, since gateways pass on the word of the model behind them.
+# All protocols share these stop reasons, because gateways forward the upstream model's reason.
 _FINISHED = {
     *("stop", "tool_calls", "function_call", "eos", "eos_token"),
     *("end_turn", "stop_sequence", "tool_use", "completed"),
@@ -153,8 +155,8 @@ _HEAD = msgspec.json.Decoder(_Head)
 
 
 def event_type(data: bytes) -> str:
-    """Read first and alone, because an event of an unknown type may have any shape."""
-    if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # Gateways add it. 123 is "{".
+    """Decode only the type, because an event of an unknown type may have any shape."""
+    if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # Gateways add "[DONE]". 123 is "{".
         return ""
     head = decode(_HEAD, data)
     if head.type == "error" or (head.error and not head.type):
@@ -170,7 +172,10 @@ class CacheCounts(msgspec.Struct):
 
 
 def usage(*counts: int | None) -> Usage:
-    """From input, output, cache reads and cache writes, any of which may be absent or absurd."""
+    """Build usage from the counts of input, output, cache reads and cache writes.
+
+    A missing count is zero, and a count that is out of range is clamped.
+    """
     fresh, output, read, written = (min(max(count or 0, 0), 2**53) for count in counts)
     return Usage(fresh, output, read, written)
 
@@ -181,7 +186,11 @@ def usage_with_cache_in_input(prompt: int | None, output: int | None, cache: Cac
 
 
 def with_reported_cost(counted: Usage, cost: Any, is_byok: Any, details: Any) -> Usage:
-    """With a key of the user's own, OpenRouter's cost is only its fee: the maker bills the rest."""
+    """Add the cost that the server reported, if it is valid.
+
+    When users bring their own key (BYOK), OpenRouter's `cost` is only its fee. The upstream
+    provider bills the rest.
+    """
     upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
     amounts: list[Any] = [cost, upstream] if is_byok is True else [cost]
     if all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts):
@@ -190,7 +199,7 @@ def with_reported_cost(counted: Usage, cost: Any, is_byok: Any, details: Any) ->
 
 
 def parse_arguments(text: str) -> tuple[dict[str, Any], str | None]:
-    """A call's arguments, or why there are none."""
+    """Return a call's arguments and None, or empty arguments and the reason they are invalid."""
     if not text.strip():
         return {}, None
     try:
@@ -209,5 +218,5 @@ def _finite(literal: str) -> float:
 
 
 _EMPTY_FIRST = re.compile(r"\A\s*\{\}(?=\s*\{)")
-# Not strict, because a raw line break or tab inside a string has only one reading.
+# Not strict, because a raw line break or tab inside a string is unambiguous.
 _ARGUMENTS = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)

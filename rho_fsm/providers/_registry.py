@@ -1,4 +1,4 @@
-"""From "prefix:name" to a provider."""
+"""Resolves a "prefix:name" string to a provider."""
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider

@@ -22,11 +22,11 @@ from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._responses_reader import ResponsesReader
 from rho_fsm.providers._vendors import OPENAI, Dialect
 
-_LEAST_CAP = 16
+_MIN_OUTPUT_CAP = 16
 
 
 class OpenAIResponses(Adapter):
-    """Reasoning travels with each request, encrypted."""
+    """The Responses protocol. The model's reasoning is sent back, encrypted, with each request."""
 
     api = "openai-responses"
     _home = OPENAI
@@ -49,7 +49,7 @@ class OpenAIResponses(Adapter):
             fields["prompt_cache_key"] = request.session_id[:64] or None
         if request.max_output_tokens:
             cap = output_cap(request.max_output_tokens, request.room)
-            fields["max_output_tokens"] = max(cap, _LEAST_CAP)
+            fields["max_output_tokens"] = max(cap, _MIN_OUTPUT_CAP)
         if dialect.reasons:
             fields["include"] = ["reasoning.encrypted_content"]
             if effort := effort_for(request.effort, dialect):
@@ -69,7 +69,8 @@ class _Writer:
 
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
         items: list[Object] = []
-        reasoned = False  # An item's id is refused without the reasoning that led to it.
+        # The API refuses an item's id unless the reasoning before the item is sent too.
+        reasoned = False
         for block in blocks:
             if isinstance(block, Thinking):
                 item = load_signature(block.signature, Object) or {}
@@ -79,7 +80,8 @@ class _Writer:
                 items.append(_call(block, reasoned))
             elif block.text.strip():
                 items.append(_message(block, reasoned))
-        while items[-1].get("type") == "reasoning":  # Refused without the item that it led to.
+        # The API refuses reasoning that no other item follows.
+        while items[-1].get("type") == "reasoning":
             items.pop()
         return items
 

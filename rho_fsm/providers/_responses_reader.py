@@ -41,7 +41,7 @@ class _Item(Struct, omit_defaults=True):
     content: list[_Part] | str | None = None
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
-    # OpenRouter's, for the models of other makers.
+    # OpenRouter adds these fields for models that are not OpenAI's.
     signature: str | None = None
     format: str | None = None
 
@@ -87,9 +87,9 @@ class ResponsesReader(Reader):
     def read(self, data: bytes) -> None:
         match kind := event_type(data).removeprefix("response."):
             case "output_text.delta" | "refusal.delta":
-                self._say("text", decode(_EVENT, data).delta)
+                self._emit("text", decode(_EVENT, data).delta)
             case "reasoning_summary_text.delta" | "reasoning_text.delta" | "reasoning.delta":
-                self._think(decode(_EVENT, data))
+                self._read_thinking(decode(_EVENT, data))
             case "function_call_arguments.delta":
                 event = decode(_EVENT, data)
                 if not (call := self._find("call", event.output_index, event.item_id)):
@@ -102,16 +102,16 @@ class ResponsesReader(Reader):
             case "completed" | "incomplete" | "failed":
                 self._end(kind, decode(_EVENT, data).response or _Response())
 
-    def _think(self, event: _Event) -> None:
+    def _read_thinking(self, event: _Event) -> None:
         if event.delta:
             block = self._latest.get("thinking") or self._open("thinking")
             if block.pieces and self._summary_part != (block, event.summary_index):
-                self._say("thinking", "\n\n")
+                self._emit("thinking", "\n\n")
             self._summary_part = (block, event.summary_index)
-            self._say("thinking", event.delta)
+            self._emit("thinking", event.delta)
 
     def _find(self, kind: _Kind, index: int | None, *ids: str | None) -> Block | None:
-        """The unfinished block that an event speaks of. Servers omit and reuse indexes and ids."""
+        """The unfinished block that an event refers to. Servers omit and reuse indexes and ids."""
         named = [self._known.get((kind, key)) for key in (index, *ids)]
         candidates = [*named, self._latest.get(kind)]
         return next((block for block in candidates if block and block not in self._done), None)
@@ -121,14 +121,14 @@ class ResponsesReader(Reader):
         block = self._find(kind, index, item.call_id, item.id) if done else None
         if block is None:
             if done and item.id and self._done.get(self._known.get((kind, item.id))) == item:
-                return  # Said twice.
+                return  # The server sent this item twice.
             block = self._start(item, index)
         if done:
             self._finish(block, item)
 
     def _start(self, item: _Item, index: int | None) -> Block:
         block = self._open(_KINDS[item.type])
-        self._count(f"{item.type}{item.id or ''}{item.call_id or ''}{item.name or ''}")
+        self._emit_hidden(f"{item.type}{item.id or ''}{item.call_id or ''}{item.name or ''}")
         block.id, block.name = item.call_id or "", item.name or ""
         for key in (index, item.id, item.call_id):
             if key is not None and key != "":
@@ -136,26 +136,26 @@ class ResponsesReader(Reader):
         return block
 
     def _finish(self, block: Block, item: _Item) -> None:
-        """Hold a block against the server's whole copy of it."""
+        """Complete a block, and check it against the server's final copy of the item."""
         self._done[block] = item
         if block.kind == "call":
             block.id, block.name = item.call_id or block.id, item.name or block.name
             if item.arguments:
                 self._correct_arguments(block, item.arguments)
-            block.signature = self._count(item.id) or None
+            block.signature = self._emit_hidden(item.id) or None
             return
         if block.kind == "text":
             signed = {"v": 1, "id": item.id} | ({"phase": item.phase} if item.phase else {})
-            block.signature = self._count(dump(signed)) if item.id or item.phase else None
+            block.signature = self._emit_hidden(dump(signed)) if item.id or item.phase else None
             whole = "".join(_texts(item.content))
         else:
             signed = {"summary": []} | msgspec.to_builtins(item)
-            signed.pop("status", None)  # Refused in a request.
-            block.signature = self._count(dump(signed))
+            signed.pop("status", None)  # The API refuses this field in a request.
+            block.signature = self._emit_hidden(dump(signed))
             whole = "\n\n".join(_texts(item.summary)) or "".join(_texts(item.content))
         streamed, whole = mend(block.text), mend(whole)
         if whole.startswith(streamed) and block is self._latest[block.kind]:
-            self._say(block.kind, whole[len(streamed) :])
+            self._emit(block.kind, whole[len(streamed) :])
         elif block.kind == "text" and len("".join(whole.split())) > len("".join(streamed.split())):
             raise garbled("part of the text did not arrive")
 
@@ -164,8 +164,10 @@ class ResponsesReader(Reader):
         told = "" if call.provisional else call.text
         if whole.startswith(told):
             self._add_arguments(call, whole[len(told) :])
-        else:  # What was told cannot be taken back, so this is no further piece of it.
-            call.pieces = [self._count(whole)]
+        else:
+            # Deltas cannot be retracted, so replace the arguments without streaming them as a
+            # piece.
+            call.pieces = [self._emit_hidden(whole)]
 
     def _end(self, kind: str, response: _Response) -> None:
         self.ended = True
@@ -187,7 +189,7 @@ class ResponsesReader(Reader):
             self.stop_reason = "completed"
 
     def _read_output(self, items: list[_Item]) -> None:
-        """Take from the closing copy of the output whatever the stream left out."""
+        """Fill in whatever the stream left out from the final event's copy of the output."""
         streamed = {kind: [b for b in self._blocks if b.kind == kind] for kind in _KINDS.values()}
         seen: Counter[_Kind] = Counter()
         for item in items:
@@ -198,9 +200,10 @@ class ResponsesReader(Reader):
             block = streamed[kind][place] if place < len(streamed[kind]) else None
             block = self._known.get((kind, item.id)) or block or self._start(item, None)
             if earlier := self._done.get(block):
-                if item.encrypted_content and not earlier.encrypted_content:  # Azure.
+                # Azure may send the encrypted reasoning only in the final event.
+                if item.encrypted_content and not earlier.encrypted_content:
                     self._finish(block, item)
-            elif kind != "call" or _is_whole_call(item):
+            elif kind != "call" or _is_complete_call(item):
                 self._finish(block, item)
 
 
@@ -210,7 +213,7 @@ def _texts(content: list[_Part] | str | None) -> list[str]:
     return [text for part in content or () if (text := part.text or part.refusal)]
 
 
-def _is_whole_call(item: _Item) -> bool:
+def _is_complete_call(item: _Item) -> bool:
     if not isinstance(item.arguments, str) or not item.arguments:
         return item.status == "completed"
     return item.status in (None, "completed") and parse_arguments(item.arguments)[1] is None

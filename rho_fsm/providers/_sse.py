@@ -1,7 +1,8 @@
 """Splits bytes into server-sent events.
 
-httpx-sse buffers a line without bound, so it cannot hold the limit on an event. It also drops a
-damaged line in silence, and its pass through text costs more than decoding the event does.
+We do not use httpx-sse. It buffers a line without bound, so it cannot enforce our limit on an
+event's size. It also drops a damaged line silently, and its conversion to text costs more than
+decoding the event does.
 """
 
 import re
@@ -13,7 +14,8 @@ from rho_fsm.model import ProviderError
 Event: TypeAlias = tuple[bytes, bytes]  # Its name, which may be empty, and its data.
 
 _BOM = b"\xef\xbb\xbf"
-_ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch  # Nearly every chunk of a chat.
+# The fast path: nearly every chunk of a chat stream is exactly one event.
+_ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch
 _OTHER_FIELD = re.compile(rb"(id|retry)(:.*)?|[\w-]+:[^{}\"]*")
 
 
@@ -75,10 +77,10 @@ def _parse(block: bytes) -> Event:
             data.append(value.removeprefix(b" "))
         elif field == b"event":
             name = value.strip()
-        elif field == b"error":  # Older llama.cpp.
+        elif field == b"error":  # Older versions of llama.cpp send errors in this field.
             name = field
             data.append(value)
         elif field and not _OTHER_FIELD.fullmatch(line):
-            # A damaged line, or a body that is no stream at all. The reader will say which.
+            # This is a damaged line, or the body is not an event stream. The reader reports which.
             data.append(line)
     return name, b"\n".join(data)

@@ -9,11 +9,11 @@ _LEADING_BLANKS = 16
 
 
 class ThinkTags:
-    """Only a tag at the very start counts: anywhere else the model is writing about the tag.
+    """Splits a leading <think> block from the text. A later tag is the model writing about tags.
 
-    It is "undecided" while the text so far could begin the opening tag, "thinking" up to the
-    closing tag, "after" during the blank space that follows it, and "text" from then on. It holds
-    back only what may be part of a tag.
+    The state is "undecided" while the text so far could begin the opening tag, "thinking" up to the
+    closing tag, "after" during the whitespace that follows it, and "text" from then on. Only text
+    that may be part of a tag is held back.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""How vendors and models differ, as data. The adapters read it and know no names.
+"""How vendors and models differ, as data, so that the adapters need not name any of them.
 
 `VENDORS` says where each vendor is and where its key comes from. `RULES` says how a request must
 differ for a vendor or a model. The facts come from the vendors' SDKs and from the model profiles
@@ -21,15 +21,15 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 class Vendor(NamedTuple):
     name: str = ""
     base_url: str = ""  # A cloud has none: its address depends on the account.
-    key_variables: tuple[str, ...] = ()  # The first that is set counts.
+    key_variables: tuple[str, ...] = ()  # The first variable that is set is used.
     token_variable: str = ""  # A bearer token, for when no key is set.
     needs_key: bool = True
     url_variables: tuple[str, ...] = ()
     url_suffix: str = ""  # What the vendor's SDK adds to the address in the variable.
-    header_variables: Mapping[str, str] = _NOTHING  # By the header's name.
+    header_variables: Mapping[str, str] = _NOTHING  # Maps a header's name to its variable.
     custom_headers_variable: str = ""  # It holds lines of "Name: value".
-    other_hosts: str = ""  # A pattern.
-    is_hosted: bool = True  # One's own server has no published price.
+    other_hosts: str = ""  # A regex for the vendor's other host names.
+    is_hosted: bool = True  # False for a self-hosted server, which has no published price.
     api: Api = "chat"  # The protocol that its prefix uses.
     catalog: str = ""  # Its name in genai-prices, if that differs.
 
@@ -113,7 +113,7 @@ _OTHERS = (
 )
 VENDORS = {vendor.name: vendor for vendor in (OPENAI, ANTHROPIC, *_OTHERS)}
 
-# Anyone can own one of Azure's hosts, so no key from the environment goes to one by its name.
+# Anyone can own an Azure host, so matching this pattern never selects a key from the environment.
 _AZURE_HOSTS = r"[\w-]+\.(openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)"
 CLOUDS = {
     "azure": Vendor("azure", needs_key=False, other_hosts=_AZURE_HOSTS),
@@ -123,24 +123,26 @@ CLOUDS = {
 
 
 class Dialect(NamedTuple):
-    """How to ask one model at one vendor. The defaults are for those that we know nothing of."""
+    """How to write requests for one model at one vendor. The defaults are for unknown ones."""
 
     api: Api = "chat"  # The protocol in which a cloud offers the model.
     efforts: tuple[str, ...] = EFFORTS  # The levels that the model accepts.
     takes_cache_key: bool = False
-    session_header: str = ""  # It keeps a session on the machine that holds its cache.
+    session_header: str = ""  # A header that routes a session to the machine that holds its cache.
     reserved_output: int = 0  # The part of the published window that input may not use.
 
     # Chat Completions.
     cap_field: str = "max_tokens"
-    effort_field: str = "reasoning_effort"  # A dot nests it. Empty if the model takes no level.
+    # A dot means a nested field. Empty if the model takes no effort level.
+    effort_field: str = "reasoning_effort"
     thinking_on: Mapping[str, Any] = _NOTHING  # Sent with every level but "none".
     thinking_off: Mapping[str, Any] = _NOTHING  # If set, sent in place of "none".
-    with_tools: Mapping[str, Any] = _NOTHING  # Sent whenever tools are.
+    with_tools: Mapping[str, Any] = _NOTHING  # Extra fields for requests that have tools.
     asks_for_usage: bool = True
     marks_cache: bool = False  # The model caches only what a request marks.
     echoes_reasoning: bool = True
-    requires_reasoning: bool = False  # On every assistant message, if only as "".
+    # Every assistant message must have reasoning, even if it is "".
+    requires_reasoning: bool = False
     call_id: str = r"[a-zA-Z0-9_-]{1,40}"
     user_may_follow_tool: bool = True
     requires_call_signature: bool = False
@@ -150,7 +152,8 @@ class Dialect(NamedTuple):
     reasons: bool = True
 
     # Messages.
-    output_limit: int = 8192  # A cap is required, and one above the model's own is refused.
+    # The API requires an output cap, and refuses one above the model's limit.
+    output_limit: int = 8192
     adaptive_thinking: bool = False  # Otherwise thinking gets a budget of tokens.
     no_thinking: str = "disabled"  # The type of `thinking` that turns it off.
     body_version: str = ""  # `anthropic_version`, at the clouds that take it in the body.
@@ -258,7 +261,7 @@ RULES = (
     _rule("zai", r"glm-5\.2", efforts="none high max"),
     _rule("zai", r"glm-(4\.[6-9]|[5-9])", with_tools={"tool_stream": True}),
     _rule("groq cerebras together fireworks bedrock", "gpt-oss", efforts="low medium high"),
-    # Claude, wherever it is served. A model that is newer than these rules gets the first.
+    # Claude, wherever it is served. A model newer than these rules matches only the first one.
     _rule(
         _ANY,
         "claude-",

@@ -36,14 +36,14 @@ _log = logging.getLogger("rho_fsm")
 class Withholding:
     """What one model has accepted and refused in one conversation.
 
-    Nothing is withheld at first. A part becomes withheld once a request without it has succeeded,
-    and stays so while the process lasts; a later process finds it again. The newest prompt is
-    always sent whole, since its author should hear of a refusal.
+    Nothing is withheld at first. A part becomes withheld once a request without it has succeeded.
+    This is remembered only in memory, so a later process has to find the part again. The newest
+    prompt is always sent complete, because its author should be told of a refusal.
     """
 
     def __init__(self) -> None:
         self._withheld: Parts = frozenset()
-        self._accepted: tuple[Message, ...] = ()  # Those of the last request that succeeded.
+        self._accepted: tuple[Message, ...] = ()  # The messages of the last successful request.
 
     def apply(self, messages: tuple[Message, ...], suspects: Parts) -> tuple[Message, ...]:
         """`messages` without what is withheld, and without `suspects`."""
@@ -54,7 +54,8 @@ class Withholding:
 
     def succeeded(self, messages: tuple[Message, ...], suspects: Parts, server: str) -> None:
         self._accepted = messages
-        if self._withheld:  # The user attached it again, and this time it was taken.
+        # Stop withholding a part that the user attached again and the server accepted.
+        if self._withheld:
             self._withheld -= {*_attachments(_split(messages)[1])}
         if suspects:
             self._withheld |= suspects
@@ -95,7 +96,8 @@ class Withholding:
         new = [part for part in sent if part not in known]
         documents: list[Attachment] = [part for part in new if isinstance(part, File)]
         if error.kind == "overflow" and not error.too_many_bytes:
-            return [documents]  # A PDF can fill the window by itself. The rest is for compaction.
+            # One PDF can fill the context window. Compaction handles any other overflow.
+            return [documents]
         choices: list[list[Attachment]] = []
         if error.too_many_bytes or re.search(_ABOUT_THEIR_NUMBER, error.said):
             choices += [old, sent[: len(sent) // 2], sent[:-1]]  # The oldest matter least.
