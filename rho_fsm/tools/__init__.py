@@ -1,4 +1,4 @@
-"""Tools: what a model may call, made from plain functions, and a set for work in a folder."""
+"""Tools that a model may call: those made from plain functions, and built-in workspace tools."""
 
 from typing import TYPE_CHECKING
 

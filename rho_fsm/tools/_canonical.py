@@ -1,4 +1,4 @@
-"""A typed value as JSON data, in one spelling for all values that are equal.
+"""Converts a typed value to canonical JSON data, so that equal values are written the same way.
 
 Rules compare arguments in this form. If two spellings of one order id differed here, a model
 could refund that order twice.
@@ -33,14 +33,15 @@ def canonical(value: Any) -> Any:
     if isinstance(value, Decimal):
         return _decimal(value)
     if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
-        return _moment(value)
+        return _in_utc(value)
     if isinstance(value, Mapping):
         return dict(sorted({_key(key): canonical(item) for key, item in value.items()}.items()))
     if isinstance(value, Set):
         return sorted(map(canonical, value), key=json.dumps)
     if isinstance(value, list | tuple | deque | Iterator):
         return [canonical(item) for item in value]
-    if hasattr(value, "get_secret_value"):  # Its text is all stars, and its value must not be kept.
+    # A secret prints as stars and must not be stored, so compare its hash.
+    if hasattr(value, "get_secret_value"):
         return hashlib.sha256(repr(value.get_secret_value()).encode()).hexdigest()
     if getattr(value, "__pydantic_root_model__", False):
         return canonical(value.root)
@@ -61,7 +62,7 @@ def _float(value: float) -> int | float | str:
 
 
 def _decimal(value: Decimal) -> int | float | str:
-    """A number wherever JSON's numbers hold it exactly, so that it can be compared with one."""
+    """Use a JSON number where one is exact, so that rules can compare it with other numbers."""
     if not value.is_finite():
         return str(value)
     if Decimal(repr(float(value))) == value and abs(float(value)) < 2**53:
@@ -73,7 +74,7 @@ def _decimal(value: Decimal) -> int | float | str:
     return int(exact) if len(kept) <= value.adjusted() + 1 <= 100 else str(exact)
 
 
-def _moment(value: datetime.datetime) -> Any:
+def _in_utc(value: datetime.datetime) -> Any:
     try:
         return plain(value.astimezone(datetime.UTC))
     except OverflowError:  # In UTC it falls outside the years 1 to 9999.

@@ -1,4 +1,4 @@
-"""A docstring as the descriptions of a tool and of its parameters."""
+"""Parses a docstring into the descriptions of a tool and of its parameters."""
 
 import re
 
@@ -8,10 +8,11 @@ _PARAMETER_SECTION = r"(?m)^\s*(?:[:@](?:param|arg|key)|(?:Args|Arguments|Parame
 def read_docstring(text: str) -> tuple[str, dict[str, str]]:
     if not re.search(_PARAMETER_SECTION, text):
         return text, {}
-    import docstring_parser  # Slow to load, and most docstrings are one sentence.
+    import docstring_parser  # Slow to import, and most docstrings do not need it.
 
     try:
-        parsed = docstring_parser.parse("\n" + text)  # The first line's indent is then kept.
+        # The newline preserves the first line's indent.
+        parsed = docstring_parser.parse("\n" + text)
     except docstring_parser.ParseError:
         return text, {}
     if not parsed.params:

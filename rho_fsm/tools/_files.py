@@ -19,11 +19,11 @@ from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.tools import _lines
 from rho_fsm.tools._tool import ToolContext
 
-PAGE_CHARS = 40_000  # Under the default `max_tool_output`, so that a page has no hole in it.
+PAGE_CHARS = 40_000  # Below the default `max_tool_output`, so that no page has its middle cut out.
 IMAGE_BYTES = 3_750_000  # 5 MB in base64, the most that every provider takes.
 CHANGED_FILE_BYTES = 32 * 2**20
 _BOM = "\ufeff"
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The latter stand for bytes that are not UTF-8.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The surrogates stand for bytes that are not UTF-8.
 
 
 class WorkspaceError(RhoError):
@@ -31,18 +31,19 @@ class WorkspaceError(RhoError):
 
 
 def locate(root: Path, path: str) -> Path:
-    """The real place of a regular file in the workspace, which need not exist."""
+    """Resolve `path` to a regular file inside the workspace. The file need not exist yet."""
     if "\0" in path:
         raise WorkspaceError("a path cannot hold a NUL character")
-    if (root / path).drive.lower() != root.drive.lower():  # Resolving it could reach a network.
+    # Checked first, because resolving a path on another drive could access the network.
+    if (root / path).drive.lower() != root.drive.lower():
         raise WorkspaceError(f"{path} is outside the workspace: use a path inside it")
     if Path(path).parts[:1] == ("~",) and path.startswith("~") and not (root / "~").exists():
         raise WorkspaceError(f"{path} is in the home folder: use a path inside the workspace")
     file = Path(os.path.realpath(root / path))
-    # At a loop of links realpath gives up, and may leave a later link unresolved.
+    # realpath gives up at a symlink loop, and may then leave a later link unresolved.
     if not file.is_relative_to(root) or os.path.realpath(file) != str(file):
         raise WorkspaceError(f"{path} is outside the workspace: use a path inside it")
-    if os.path.basename(path) in ("", ".", ".."):  # Resolving has dropped this ending.
+    if os.path.basename(path) in ("", ".", ".."):  # Check `path`, since realpath drops these.
         raise WorkspaceError(f"{path or 'an empty path'} names a folder: give the name of a file")
     with suppress(FileNotFoundError):
         mode = file.stat().st_mode
@@ -77,7 +78,7 @@ def read_page(root: Path, path: str, offset: int, limit: int, ctx: ToolContext) 
 
 
 def _line_starts(stream: TextIO, ctx: ToolContext) -> Iterator[str]:
-    """Each line, or a little more than a page of it."""
+    """Yield each line, cutting a long one to one character more than a page."""
     at_start = True
     for piece in iter(partial(stream.readline, PAGE_CHARS + 1), ""):
         if ctx.stopping:
@@ -117,10 +118,10 @@ def _check_size(file: Path, path: str, limit: int) -> None:
 
 @frozen
 class Change:
-    """What a file is to become. Making one changes nothing, so it can be shown first."""
+    """A planned change to a file. Creating one writes nothing, so it can be previewed."""
 
     file: Path
-    path: str  # From the workspace's root.
+    path: str  # Relative to the workspace's root.
     before: str
     after: str
 
@@ -142,7 +143,7 @@ class Change:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             self._write(draft, existing)
             os.replace(draft, self.file)
-        except BaseException:  # The failure will say that nothing changed, so leave nothing.
+        except BaseException:  # The error will say that nothing changed, so remove what we made.
             for remove in (draft.unlink, *(folder.rmdir for folder in new_folders)):
                 with suppress(OSError):
                     remove()
@@ -156,7 +157,7 @@ class Change:
             os.fsync(stream.fileno())
         if existing:
             if sys.platform != "win32":
-                with suppress(PermissionError):  # The file is not ours to give.
+                with suppress(PermissionError):  # We may not be allowed to change the owner.
                     os.chown(draft, existing.st_uid, existing.st_gid)
             shutil.copystat(self.file, draft)
             os.utime(draft)

@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = "_rho_fsm_options"
 _LEGAL_NAME = re.compile(f"[{NAME_CHARS}]{{1,{NAME_LENGTH}}}")
-_MEANT = {
+_HINT_BY_TYPE = {
     "Agent": ": use its as_tool(name, description)",
     "str": ": name one with @tool(name=...), or take ours from rho_fsm.tools.workspace_tools",
 }
@@ -65,11 +65,11 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     merged = {**_options_of(fn), **options}
     name = merged.setdefault("name", _name_of(fn))
     _check_options(name, merged.get("timeout"))
-    marked = _stand_in(fn)
+    marked = _wrapper_for(fn)
     setattr(marked, _OPTIONS, merged)
     if "<locals>" in marked.__qualname__:
-        # Its hints may name locals that will soon be gone. It may also be a method, which can
-        # be described only once it is bound.
+        # Read the signature now, because its hints may name locals that will soon be gone. This can
+        # fail for a method, which can be described only once it is bound.
         with suppress(ConfigError):
             signature_of(marked, name)
     return marked
@@ -89,11 +89,12 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
     async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
         call = signature.bind(fn, arguments, context)
         try:
-            value = call() if is_async else await in_thread(partial(_settled, call))
-            if inspect.isawaitable(value):  # Also from a sync decorator on an async function.
+            value = call() if is_async else await in_thread(partial(_call_and_convert, call))
+            # A sync decorator on an async function also returns an awaitable.
+            if inspect.isawaitable(value):
                 value = await value
             return as_output(await collect(value) if _is_stream(value) else value)
-        except SystemExit as error:  # It would end the event loop.
+        except SystemExit as error:  # Uncaught, it would stop the event loop.
             raise RuntimeError(f"the tool raised {describe(error)}") from error
 
     spec = ToolSpec(name, options.pop("description", signature.description), signature.schema)
@@ -108,8 +109,8 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
     )
 
 
-def _settled(call: Callable[[], Any]) -> Any:
-    """Call a sync tool, and read its result on the same thread, which a cursor may insist on."""
+def _call_and_convert(call: Callable[[], Any]) -> Any:
+    """Call a sync tool and convert its result on the same thread, as a database cursor needs."""
     value = call()
     return value if inspect.isawaitable(value) or _is_stream(value) else as_output(value)
 
@@ -118,8 +119,8 @@ def _is_stream(value: Any) -> bool:
     return isinstance(value, AsyncIterable) and not isinstance(value, Iterable)
 
 
-def _stand_in(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that acts as `fn`, so that one function can become several tools."""
+def _wrapper_for(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `fn` in a new function, so that one function can become several tools."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
@@ -150,7 +151,7 @@ def _name_of(fn: Callable[..., Any]) -> str:
 def _check_callable(fn: Any) -> None:
     if not callable(fn):
         kind = type(fn).__name__
-        raise ConfigError(f"a tool must be a function, not {kind}{_MEANT.get(kind, '')}")
+        raise ConfigError(f"a tool must be a function, not {kind}{_HINT_BY_TYPE.get(kind, '')}")
     for layer in layers(fn, unwrap=False):
         if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
             raise ConfigError(

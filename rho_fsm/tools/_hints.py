@@ -1,4 +1,4 @@
-"""What a type hint is made of, at every depth, whichever library its classes come from."""
+"""Takes type hints apart, to any depth, whichever library their classes come from."""
 
 import dataclasses
 import inspect
@@ -26,15 +26,15 @@ _PYDANTIC_PACKAGES = ("pydantic", "pydantic_core", "annotated_types")
 
 
 class Field(NamedTuple):
-    name: str  # In JSON.
-    keyword: str  # In a call of the class.
+    name: str  # The field's key in JSON.
+    keyword: str  # The field's keyword in the class's constructor.
     hint: Any
     required: bool
-    default: Any = NO_DEFAULT  # Also where a factory makes the default.
+    default: Any = NO_DEFAULT  # `NO_DEFAULT` also when a factory makes the default.
 
 
 def is_pydantic(thing: Any) -> bool:
-    """Whether a class, or a note in `Annotated`, is pydantic's or speaks to pydantic."""
+    """Whether a class, or `Annotated` metadata, comes from pydantic or uses its hooks."""
     kind = thing if isinstance(thing, type) else type(thing)
     return (
         hasattr(kind, "__get_pydantic_core_schema__")
@@ -81,12 +81,12 @@ def aliased(hint: Any) -> Any:
         holder = type("Alias", (), {"__annotations__": {"value": value}})
         holder.__module__ = origin.__module__
         value = get_type_hints(holder, None, {origin.__name__: origin}, include_extras=True)
-        return _filled(value["value"], given)
+        return _substitute(value["value"], given)
     return getattr(hint, "__supertype__", None)
 
 
 def walk(hint: Any) -> Iterator[Any]:
-    """The hint and every hint inside it. Classes of pydantic's are not entered."""
+    """Yield the hint and every hint inside it, but not the fields of pydantic classes."""
     waiting, entered = [hint], []
     while waiting:
         yield (hint := waiting.pop())
@@ -106,7 +106,7 @@ def notes_of(hint: Any) -> tuple[Any, ...]:
 
 
 def fields_of(hint: Any) -> list[Field]:
-    """The fields that a caller gives to a record, which may be generic."""
+    """The fields that a record's constructor takes. The record may be generic."""
     kind = get_origin(hint) or hint
     hints = _field_hints(hint)
     if is_typed_dict(kind):
@@ -151,7 +151,7 @@ def _field(name: str, keyword: str, hint: Any, default: Any) -> Field:
 
 
 def _key(name: str, hint: Any, required: bool) -> Field:
-    """A key of a TypedDict. Its class cannot see `NotRequired` in a hint that is a string."""
+    """Describe one key of a TypedDict, whose class misses `NotRequired` in a string hint."""
     origin, notes = get_origin(hint), notes_of(hint)
     if notes:
         inner = _key(name, get_args(hint)[0], required)
@@ -174,25 +174,25 @@ def _field_hints(hint: Any) -> dict[str, Any]:
     inherited: dict[str, Any] = {}
     for base in reversed(vars(kind).get("__orig_bases__", kind.__bases__)):
         if is_record(get_origin(base) or base):
-            inherited |= _field_hints(_filled(base, given))
+            inherited |= _field_hints(_substitute(base, given))
     own = () if is_typed_dict(kind) else inspect.get_annotations(kind)
     return {
         name: inherited[name]
-        if _is_open(each) and name in inherited and name not in own
-        else _filled(each, given)
+        if _has_type_variables(each) and name in inherited and name not in own
+        else _substitute(each, given)
         for name, each in hints.items()
     }
 
 
-def _is_open(hint: Any) -> bool:
+def _has_type_variables(hint: Any) -> bool:
     return isinstance(hint, TypeVar) or bool(
         get_origin(hint) and getattr(hint, "__parameters__", ())
     )
 
 
-def _filled(hint: Any, given: dict[Any, Any]) -> Any:
-    """The hint with these values for its type variables."""
-    if not given or not _is_open(hint):
+def _substitute(hint: Any, given: dict[Any, Any]) -> Any:
+    """The hint with its type variables replaced by the values in `given`."""
+    if not given or not _has_type_variables(hint):
         return hint
     if isinstance(hint, TypeVar):
         return given.get(hint, hint)

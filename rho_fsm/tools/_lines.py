@@ -25,23 +25,23 @@ def usual_end(text: str) -> str | None:
 
 
 def rewritten(before: str, after: str, end: str | None) -> str:
-    """`after`, in which lines kept from `before` end as they did, and the others in `end`."""
+    """Return `after`. Lines kept from `before` keep their endings, and the others get `end`."""
     if end is None:
         return after
     if end == "\n" and "\r" not in before and "\r" not in after:
         return after
     old, new, result = _lines(before), _lines(after), StringIO(newline="")
     for same, removed, added in _runs(with_lf(before), with_lf(after)):
-        kept = _take(old, _count(removed))
-        written = _take(new, _count(added))
+        kept = _take(old, _line_count(removed))
+        written = _take(new, _line_count(added))
         result.write(kept if same else written.replace("\r\n", "\n").replace("\n", end))
     return result.getvalue()
 
 
 def replaced(text: str, old: str, new: str) -> str:
-    """Replace each `old`, whatever its line ends, and leave all that is around it as it is."""
+    """Replace each `old`, whatever its line endings, and leave the surrounding text unchanged."""
     old, file_end = with_lf(old), usual_end(text)
-    if "\r" not in text or "\n" not in old:  # Then every occurrence is written as `old` is.
+    if "\r" not in text or "\n" not in old:  # Then every occurrence matches `old` exactly.
         return text.replace(old, rewritten(old, new, file_end))
     folded, result, forms = with_lf(text), StringIO(newline=""), dict[str, str]()
     done = done_folded = 0
@@ -72,21 +72,21 @@ def unified_diff(before: str, after: str, path: str) -> str:
     for same, removed, added in _runs(with_lf(before), with_lf(after)):
         if same:
             gap += removed
-            if hunk and _count(gap) > 2 * _CONTEXT_LINES:
+            if hunk and _line_count(gap) > 2 * _CONTEXT_LINES:
                 diff.write(hunk.finish(gap))
                 hunk = None
             gap = gap if hunk else _last_lines(gap)
         else:
-            hunk = hunk or _Hunk(old_line - _count(gap), new_line - _count(gap))
+            hunk = hunk or _Hunk(old_line - _line_count(gap), new_line - _line_count(gap))
             hunk.add(gap, removed, added)
             gap = ""
-        old_line, new_line = old_line + _count(removed), new_line + _count(added)
+        old_line, new_line = old_line + _line_count(removed), new_line + _line_count(added)
     body = diff.getvalue() + (hunk.finish(gap) if hunk else "")
     return body and f"--- a/{path}\n+++ b/{path}\n{body}"
 
 
 class _Hunk:
-    """One part of a diff. It takes changes until `finish`, since its header counts their lines."""
+    """One hunk of a diff. It is buffered until `finish`, because its header counts the lines."""
 
     def __init__(self, old_start: int, new_start: int) -> None:
         self._old_start, self._new_start = old_start, new_start
@@ -94,8 +94,8 @@ class _Hunk:
         self._body = StringIO()
 
     def add(self, context: str, removed: str = "", added: str = "") -> None:
-        self._old_count += _count(context) + _count(removed)
-        self._new_count += _count(context) + _count(added)
+        self._old_count += _line_count(context) + _line_count(removed)
+        self._new_count += _line_count(context) + _line_count(added)
         for sign, lines in ((" ", context), ("-", removed), ("+", added)):
             if lines:
                 self._body.write(sign + lines.removesuffix("\n").replace("\n", "\n" + sign))
@@ -109,7 +109,7 @@ class _Hunk:
 
 
 def _runs(old: str, new: str) -> Iterator[tuple[bool, str, str]]:
-    """Two texts with LF ends, in pairs of whole lines, each with whether the two are the same."""
+    """Compare two texts with LF endings. Yield (same, old lines, new lines) for each run."""
     head = old.rfind("\n", 0, _shared_length(old, new)) + 1
     tail = min(_shared_length(old[::-1], new[::-1]), len(old) - head, len(new) - head)
     if any(len(text) - tail > head and text[-tail - 1] != "\n" for text in (old, new)):
@@ -120,7 +120,7 @@ def _runs(old: str, new: str) -> Iterator[tuple[bool, str, str]]:
 
 
 def _shared_length(a: str, b: str) -> int:
-    """How many characters two texts start with in common."""
+    """The length of the common prefix of two texts."""
     shared, step, most = 0, _BLOCK_CHARS, min(len(a), len(b))
     while step:
         if shared + step <= most and a[shared : shared + step] == b[shared : shared + step]:
@@ -131,8 +131,8 @@ def _shared_length(a: str, b: str) -> int:
 
 
 def _compare(old: str, new: str) -> Iterator[tuple[bool, str, str]]:
-    """difflib's comparison, bounded: a very large change is compared line against line."""
-    if max(_count(old), _count(new)) <= _MATCHED_LINES:
+    """Compare with difflib, or, if the change is too large for that, line by line in order."""
+    if max(_line_count(old), _line_count(new)) <= _MATCHED_LINES:
         a, b = list(_lines(old)), list(_lines(new))
         for tag, i, j, k, m in SequenceMatcher(None, a, b).get_opcodes():
             yield tag == "equal", "".join(a[i:j]), "".join(b[k:m])
@@ -170,7 +170,7 @@ def _take(lines: Iterator[str], count: int) -> str:
     return "".join("".join(islice(lines, size)) for size in sizes)
 
 
-def _count(lines: str) -> int:
+def _line_count(lines: str) -> int:
     return lines.count("\n") + (lines[-1:] not in ("", "\n"))
 
 

@@ -77,7 +77,10 @@ async def _accept(arguments: dict[str, Any], context: ToolContext) -> ToolOutput
 
 
 def _object_of(schema: Schema, definitions: Schema) -> Schema | None:
-    """The type's own schema if it has fields, out of `definitions` unless it is recursive."""
+    """The type's object schema, or None if it has no fields.
+
+    The schema is removed from `definitions`, unless the type is recursive.
+    """
     name = schema.get("$ref", "").rpartition("/")[2]
     body: Schema = definitions.get(name, schema)
     if "properties" not in body:

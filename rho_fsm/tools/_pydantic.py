@@ -1,7 +1,8 @@
 """Describing and validating a hint with pydantic, which is slow to import.
 
-pydantic does not know msgspec's structs and constraints, attrs classes, or a description given as
-a text in `Annotated`. `_Translator` restates those in its terms, so that it judges the whole type.
+pydantic does not understand msgspec's structs and constraints, attrs classes, or a description
+given as a string in `Annotated`. `_Translator` converts those to pydantic's equivalents, so that
+pydantic can validate the whole type.
 """
 
 import base64
@@ -24,16 +25,17 @@ from pydantic_core import CoreSchema, core_schema
 from rho_fsm._tool_schema import Path, located
 from rho_fsm.tools import _hints
 
-# These are read as lists. pydantic does not know the first, and would check the items of the
-# others only as the tool, already running, asks for them.
+# These are all read as lists. pydantic does not support `Collection`, and it validates the items of
+# the others lazily, when the tool is already running.
 _COLLECTIONS = (collections.abc.Collection, collections.abc.Iterable)
 _ITERATORS = (collections.abc.Iterator, collections.abc.Generator)
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
-_ABSENT = object()  # Stands for an item that the model left out, so that its class fills it in.
+_ABSENT = object()  # Marks an item that the model left out, so that its class uses the default.
 
 
 class PydanticType:
-    converts_scalars = True  # By its own rules, which a type may make strict.
+    # pydantic converts them by its own rules, which a type can make strict.
+    converts_scalars = True
 
     def __init__(self, hint: Any) -> None:
         self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(
@@ -55,7 +57,9 @@ class PydanticType:
         if not isinstance(error, pydantic.ValidationError):
             return None
         return [
-            located(path + _in_data(item["loc"], value, item["type"] == "missing"), item["msg"])
+            located(
+                path + _path_in_data(item["loc"], value, item["type"] == "missing"), item["msg"]
+            )
             for item in error.errors(include_url=False)
         ]
 
@@ -74,12 +78,12 @@ def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _takes_extras(node: dict[str, Any]) -> bool:
-    # A model's own `__init__` validates anew, and that validation does not hear of "forbid".
+    # A model with a custom `__init__` validates again, and that validation ignores "forbid".
     behaviours = node.get("extra_behavior"), node.get("extra_fields_behavior")
     return "allow" in behaviours or node.get("custom_init") is True
 
 
-def _in_data(place: Path, value: Any, is_missing: bool) -> Path:
+def _path_in_data(place: Path, value: Any, is_missing: bool) -> Path:
     """An error's place without pydantic's labels for the members of unions."""
     steps = []
     for number, step in enumerate(place, 1):
@@ -98,7 +102,7 @@ def _from_base64(value: Any) -> bytes:
 
 
 class _Base64:
-    """Bytes as msgspec reads them, so that they mean the same wherever they stand."""
+    """Reads bytes as base64, as msgspec does, so that both libraries give the same value."""
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
@@ -109,8 +113,8 @@ class _Base64:
         return {"type": "string", "contentEncoding": "base64"}
 
 
-# Types that msgspec reads, and pydantic reads otherwise or not at all.
-_RESTATED: dict[Any, Any] = {
+# Types that msgspec reads, but that pydantic reads differently or not at all.
+_REPLACEMENTS: dict[Any, Any] = {
     bytes: _Base64,
     bytearray: Annotated[_Base64, pydantic.AfterValidator(bytearray)],
     memoryview: Annotated[_Base64, pydantic.AfterValidator(lambda data: memoryview(data))],
@@ -121,13 +125,13 @@ _RESTATED: dict[Any, Any] = {
 }
 
 
-def _is_foreign(hint: Any) -> bool:
-    """Whether pydantic would refuse this hint, or pass over a part of what it says."""
+def _needs_translation(hint: Any) -> bool:
+    """Whether pydantic would refuse this hint, or ignore part of it."""
     kind = get_origin(hint) or hint
     if any(isinstance(note, str | msgspec.Meta) for note in _hints.notes_of(hint)):
         return True
     if not _hints.is_record(kind):
-        return kind in (*_RESTATED, *_COLLECTIONS, *_ITERATORS, msgspec.UnsetType)
+        return kind in (*_REPLACEMENTS, *_COLLECTIONS, *_ITERATORS, msgspec.UnsetType)
     if _hints.is_typed_dict(kind) and sys.version_info < (3, 12):
         return type(kind).__module__ == "typing" or _has_generic_base(kind)
     return attrs.has(kind) or issubclass(kind, msgspec.Struct) or _has_generic_base(kind)
@@ -142,19 +146,19 @@ class _Translator:
         self._stand_ins: list[tuple[Any, type]] = []  # Not a dict: a hint need not be hashable.
 
     def translate(self, hint: Any) -> Any:
-        if not any(map(_is_foreign, _hints.walk(hint))):
+        if not any(map(_needs_translation, _hints.walk(hint))):
             return hint
         origin, parts = get_origin(hint) or hint, get_args(hint)
         if origin is Annotated:
-            # Bytes under a note of pydantic's, such as Base64Bytes, are read by that note's rules.
+            # Bytes with pydantic metadata, such as Base64Bytes, are left for pydantic to read.
             as_it_is = parts[0] is bytes and any(map(_hints.is_pydantic, parts[1:]))
             notes = [each for note in parts[1:] for each in _translate_note(note)]
             return Annotated[bytes if as_it_is else self.translate(parts[0]), *notes]
         if origin in (Union, UnionType):
             members = [part for part in parts if part is not msgspec.UnsetType]
             return Union[tuple(map(self.translate, members))]  # noqa: UP007
-        if origin in _RESTATED:
-            return _RESTATED[origin]
+        if origin in _REPLACEMENTS:
+            return _REPLACEMENTS[origin]
         if origin in (*_COLLECTIONS, *_ITERATORS):
             items = list[self.translate(parts[0]) if parts else Any]  # type: ignore[misc,valid-type]
             is_list = origin in _COLLECTIONS
@@ -164,7 +168,7 @@ class _Translator:
         return origin[tuple(map(self.translate, parts))]
 
     def _stand_in(self, hint: Any) -> type:
-        """A class that gives pydantic the schema of `hint`, under a name, so that it may recur."""
+        """A class that gives pydantic a named schema for `hint`, so that it can be recursive."""
         for known, made in self._stand_ins:
             if known == hint:
                 return made

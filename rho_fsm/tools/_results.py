@@ -1,6 +1,6 @@
-"""What a function returns, as a tool's output: its data, or an error that names its type.
+"""Converts a function's return value to a tool output, or raises an error that names its type.
 
-The libraries of tables and arrays are known by their methods, so none of them is imported.
+Table and array libraries are recognised by their methods, so none of them is imported.
 """
 
 import datetime
@@ -16,7 +16,8 @@ from rho_fsm.messages import Image, ToolOutput
 
 ITERATED_ITEMS = 100_000  # An iterator may never end. This is far more than a model is shown.
 _TOO_MANY = f"has more than {ITERATED_ITEMS} items"
-# Of pyarrow; of polars; and of numpy, torch, pandas' indexes and the array module.
+# `to_pylist` is pyarrow's and `to_dicts` is polars'. The others cover numpy, torch, pandas' indexes
+# and the array module.
 _LIST_METHODS = ("to_pylist", "to_dicts", "tolist", "to_list")
 
 
@@ -48,7 +49,7 @@ async def collect(items: AsyncIterable[Any]) -> list[Any]:
 
 
 def as_data(value: Any) -> Any:
-    """`value` as JSON data. Raises if it holds an object that would show only its class."""
+    """`value` as JSON data. Raises for an object whose text would show only its class."""
     return plain(value, convert=_simpler)
 
 
@@ -57,7 +58,7 @@ def _text(value: Any) -> str:
         return str.__str__(value)
     try:
         return msgspec.json.encode(as_data(value)).decode()
-    except Exception as error:  # Even a ToolError, which would now wrongly say that nothing ran.
+    except Exception as error:  # Wrap even a ToolError, which would wrongly say that nothing ran.
         raise ResultError(error) from error
 
 
@@ -79,12 +80,13 @@ def _simpler(value: Any) -> Any:
     for method in _LIST_METHODS:
         if hasattr(kind, method):
             simpler = getattr(value, method)()
-            return str(value) if type(simpler) is kind else simpler  # As a long double does.
+            # numpy's long double converts to itself, which would never end.
+            return str(value) if type(simpler) is kind else simpler
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(kind, "keys") and issubclass(kind, Sequence):  # Such as sqlite3.Row.
         return _labelled(value.keys(), value)
-    if hasattr(kind, "keys") and hasattr(kind, "items") and not _has_text(value):
+    if hasattr(kind, "keys") and hasattr(kind, "items") and not _has_own_str(value):
         return _labelled(value.keys(), [item for _, item in value.items()])
     if hasattr(kind, "_asdict"):  # A row of SQLAlchemy's.
         return _labelled(value._fields, value)
@@ -94,12 +96,12 @@ def _simpler(value: Any) -> Any:
     return _items_or_text(value)
 
 
-def _has_text(value: Any) -> bool:
+def _has_own_str(value: Any) -> bool:
     return any("__str__" in vars(base) for base in type(value).__mro__[:-1])
 
 
 def _items_or_text(value: Any) -> Any:
-    has_text = _has_text(value)
+    has_text = _has_own_str(value)
     if isinstance(value, Iterable) and not has_text:
         items = list(islice(value, ITERATED_ITEMS + 1))
         if len(items) > ITERATED_ITEMS:
@@ -126,7 +128,7 @@ def _has_labels(index: Any) -> bool:
 
 
 def _labelled(labels: Iterable[Any], values: Iterable[Any]) -> dict[str, Any]:
-    """A label that repeats gets a number, so that no value is lost."""
+    """Pair labels with values. A repeated label gets a number, so that no value is lost."""
     found: dict[str, Any] = {}
     uses: dict[str, int] = {}
     for label, value in zip(labels, values, strict=True):

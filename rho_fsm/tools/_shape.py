@@ -1,7 +1,7 @@
-"""A type hint as a JSON Schema, and as a reader of values that fit it.
+"""Turns a type hint into a JSON Schema, and reads values against it.
 
-One library both describes and validates a hint, at every depth. That is msgspec, which is loaded
-already, if it would honour all that the hint says. Otherwise it is pydantic.
+A single library both describes and validates the whole hint. That is msgspec, which is already
+loaded, if it supports everything in the hint. Otherwise it is pydantic.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ Schema: TypeAlias = dict[str, Any]
 
 
 class _Type(Protocol):
-    """A hint in the hands of one library."""
+    """A type hint as one validation library handles it."""
 
     converts_scalars: bool
     refuses_unknown_fields: bool
@@ -41,12 +41,12 @@ class InvalidValueError(ValueError):
 
 
 class Shape:
-    """`schema` describes the type, and refers to what it adds to `definitions`."""
+    """A type's JSON `schema` and its validator. Nested definitions are added to `definitions`."""
 
     def __init__(self, hint: Any, definitions: Schema, subject: str) -> None:
         try:
             self._type = _choose_library(hint)
-            self.schema, own = _share(self._type.schema, definitions)
+            self.schema, own = _merge_definitions(self._type.schema, definitions)
         except NameError as error:
             raise ConfigError(f"{subject}: {error}. Define that type at module level") from error
         except Exception as error:  # Each library has errors of its own.
@@ -56,7 +56,7 @@ class Shape:
                 "class. A tool gets objects of your own from ToolContext.deps"
             ) from error
         self._root = {"$defs": own}
-        # Most hints are one of these, which take each value of their own type as it is.
+        # A fast path for the most common hints: a value of exactly this type needs no conversion.
         self._bare_type = hint if hint is str or hint is int or hint is bool else None
         for note in _hints.notes_of(hint):
             if isinstance(note, str):
@@ -68,7 +68,7 @@ class Shape:
         if type(value) is self._bare_type:
             return value
         reading = read_against(value, self.schema, self._root, scalars=not library.converts_scalars)
-        # What the library would let through. It reports all other faults itself.
+        # The kinds of fault that the library would miss. It reports all others itself.
         unseen = ("misread",) if library.refuses_unknown_fields else ("misread", "unknown")
         problems = [
             located(path + fault.path, fault.text)
@@ -76,11 +76,12 @@ class Shape:
             if fault.kind in unseen
         ]
         if reading.converted and library.converts_scalars and not problems:
-            with suppress(Exception):  # A validator of the user's may want it as it was sent.
+            # Try the unconverted value first, because a user's validator may expect it.
+            with suppress(Exception):
                 return library.decode(msgspec.json.encode(value))
         try:
             typed = library.decode(msgspec.json.encode(reading.value))
-        except Exception as error:  # Also from the user's own checks.
+        except Exception as error:  # The user's own validators can raise anything.
             told = library.explain(error, reading.value, path) or [located(path, describe(error))]
             raise InvalidValueError(told + problems) from error
         if problems:
@@ -103,7 +104,7 @@ def object_schema(schema: Schema, definitions: Schema) -> Schema:
 
 def _choose_library(hint: Any) -> _Type:
     if _suits_msgspec(hint):
-        with suppress(TypeError, ValueError):  # It has no union of two lists, for one.
+        with suppress(TypeError, ValueError):  # For example, msgspec refuses a union of two lists.
             return _MsgspecType(hint)
     from rho_fsm.tools._pydantic import PydanticType
 
@@ -111,27 +112,28 @@ def _choose_library(hint: Any) -> _Type:
 
 
 def _suits_msgspec(hint: Any) -> bool:
-    """False if msgspec would take the hint, and yet pass over a check or a description in it."""
+    """False if msgspec would accept the hint but ignore a constraint or a description in it."""
     notes = _hints.notes_of(hint)
     if any(map(_hints.is_pydantic, notes)):
         return False
     for part in _hints.walk(get_args(hint)[0] if notes else hint):
         kind = get_origin(part) or part
-        if _hints.is_pydantic(kind) or (_hints.is_record(kind) and _is_built_with_care(part)):
+        if _hints.is_pydantic(kind) or (_hints.is_record(kind) and _needs_constructor(part)):
             return False
         if any(isinstance(note, str) or _hints.is_pydantic(note) for note in _hints.notes_of(part)):
             return False
     return True
 
 
-def _is_built_with_care(hint: Any) -> bool:
-    """Whether a class needs more than to have its fields set, which is how msgspec builds it."""
+def _needs_constructor(hint: Any) -> bool:
+    """Whether building a class takes more than setting its fields, which is all msgspec does."""
     kind, fields = get_origin(hint) or hint, _hints.fields_of(hint)
     if _hints.has_pydantic_settings(kind) or any(_hints.is_pydantic(f.default) for f in fields):
         return True
     if attrs.has(kind):
         return any(field.converter or not field.init for field in attrs.fields(kind))
-    if dataclasses.is_dataclass(kind):  # These differ by an InitVar, or a field with init=False.
+    # The lists differ if there is an InitVar, or a field with init=False.
+    if dataclasses.is_dataclass(kind):
         return [f.name for f in dataclasses.fields(kind)] != [f.name for f in fields]
     return False
 
@@ -174,28 +176,28 @@ def _path_value(kind: type, value: Any) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    """pydantic's advice on an unknown class, to allow arbitrary types, does not help here."""
+    """Describe the error without pydantic's advice to allow arbitrary types, which cannot help."""
     if unknown := re.search(r"schema for <class '(?:[^']*\.)?([^']+)'>", str(error)):
         return f"{unknown[1]} has no JSON form"
     return str(error).partition("\n")[0]
 
 
-def _share(
+def _merge_definitions(
     generate: Callable[[str], Schema], definitions: Schema, prefix: str = ""
 ) -> tuple[Schema, Schema]:
     """Add a schema's definitions to the tool's, renamed if two classes have one name."""
     schema = generate(f"#/$defs/{prefix}")
     own = {prefix + name: body for name, body in schema.pop("$defs", {}).items()}
     for body in (schema, *own.values()):
-        _close(body)
+        _forbid_extras(body)
     if any(definitions.get(name, body) != body for name, body in own.items()):
-        return _share(generate, definitions, f"{prefix}Other")
+        return _merge_definitions(generate, definitions, f"{prefix}Other")
     definitions.update(own)
     return schema, own
 
 
-def _close(schema: Schema) -> None:
-    """Say that a class takes only its fields. Anything more would be dropped, so it is refused."""
+def _forbid_extras(schema: Schema) -> None:
+    """Forbid extra fields and items in the schema, since they would be dropped silently."""
     if "properties" in schema and "title" in schema:
         schema.setdefault("additionalProperties", False)
     if "prefixItems" in schema and not schema.get("items"):

@@ -1,4 +1,4 @@
-"""Running one shell command, and ending all that it started."""
+"""Runs one shell command, and kills every process that it started."""
 
 import asyncio
 import codecs
@@ -13,16 +13,16 @@ from rho_fsm.errors import RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._tool import ToolContext
 
-KEPT_CHARS = 20_000  # Of the output's start, and again of its end.
+KEPT_CHARS = 20_000  # This much is kept of the output's start, and as much of its end.
 _READ_BYTES = 2**16
 _PIPE_READS = 16  # Enough to empty the largest pipe.
 _POLL_SECONDS = 0.05
-_TIDY_SECONDS = 0.5  # Between SIGTERM and SIGKILL.
-_KEY_VARIABLES = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN")  # By how the name ends.
+_GRACE_SECONDS = 0.5  # Between SIGTERM and SIGKILL.
+_KEY_VARIABLES = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN")  # Matched as suffixes of a name.
 
 
 class CommandKilledError(RhoError):
-    """The command did not reach its own end, so nobody knows how much of its work it did."""
+    """The command was killed, so it is unknown how much of its work was done."""
 
 
 async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext) -> ToolOutput:
@@ -43,7 +43,7 @@ async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext
     assert shell.stdout
     with shell.stdout:
         output = _Output(shell.stdout.fileno(), ctx)
-        # Apart from the clock, so that a slow reader cannot put off the time limit or a stop.
+        # A separate task, so that a slow reader cannot delay the timeout or a stop.
         streaming = asyncio.create_task(output.stream())
         try:
             exited = in_thread(shell.wait)
@@ -51,7 +51,7 @@ async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext
             if ending:
                 with suppress(OSError):
                     os.killpg(shell.pid, signal.SIGTERM)
-                await asyncio.wait([exited], timeout=_TIDY_SECONDS)
+                await asyncio.wait([exited], timeout=_GRACE_SECONDS)
         finally:
             streaming.cancel()
             output.unwatch()
@@ -67,7 +67,7 @@ async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext
 
 
 async def _wait(exited: asyncio.Future[int], timeout: float, ctx: ToolContext) -> str | None:
-    """Wait for the command's end, or say why it must be ended."""
+    """Wait for the command to exit and return None, or return the reason to kill it."""
     clock = asyncio.get_running_loop().time
     deadline = clock() + timeout
     while not exited.done():
@@ -113,7 +113,7 @@ class _Output:
         return self._head + gap + self._tail
 
     def _read(self) -> bool:
-        """Take what is waiting, and say whether more may come."""
+        """Read the available output, and return whether more may come."""
         try:
             data = os.read(self._pipe, _READ_BYTES)
         except BlockingIOError:
@@ -134,15 +134,16 @@ def _kill_all(shell: int, mark: str) -> None:
     with suppress(OSError):
         os.killpg(shell, signal.SIGKILL)
     killed: set[int] = set()
-    while strays := _strays(shell, mark) - killed:  # Again, as one may have forked meanwhile.
+    # Repeat, because a process may have forked in the meantime.
+    while strays := _escaped_processes(shell, mark) - killed:
         for pid in strays:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         killed |= strays
 
 
-def _strays(shell: int, mark: str) -> set[int]:
-    """Descendants that left the shell's group, as `timeout` and daemons do, where /proc tells."""
+def _escaped_processes(shell: int, mark: str) -> set[int]:
+    """Find, in /proc, descendants that left the process group, as `timeout` and daemons do."""
     found = set()
     with suppress(FileNotFoundError):
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):

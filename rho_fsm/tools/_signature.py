@@ -35,19 +35,19 @@ def layers(fn: Any, *, unwrap: bool = True) -> Iterator[Any]:
 
 
 class Signature:
-    """Holds no reference to its function, so that the cache does not keep that alive."""
+    """A function's tool parameters. It does not refer to the function, so the cache can drop it."""
 
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._shapes: dict[str, Shape] = {}
         self._required: list[str] = []
-        self._defaults: dict[str, Any] = {}  # Those that Python fills in.
+        self._defaults: dict[str, Any] = {}  # Defaults that Python fills in.
         self._factories: dict[str, Callable[[], Any]] = {}  # Defaults from a pydantic Field.
         self._contexts: list[str] = []
         self._positional: dict[str, Any] = {}  # Positional-only parameters, with their defaults.
         self.description, notes = read_docstring(_docstring(fn))
         definitions: Schema = {}
         *_, function = layers(fn)
-        for parameter in _open_parameters(fn, name):
+        for parameter in _unbound_parameters(fn, name):
             subject = f"parameter '{parameter.name}' of tool '{name}'"
             hint = _hint(parameter, function, subject)
             if parameter.kind is parameter.POSITIONAL_ONLY:
@@ -73,7 +73,8 @@ class Signature:
         name, default = parameter.name, parameter.default
         if default is not parameter.empty and not _is_field(default):
             self._defaults[name] = default
-            with suppress(TypeError, ValueError):  # A sentinel, say: optional all the same.
+            # A default with no JSON form, such as a sentinel, still makes the parameter optional.
+            with suppress(TypeError, ValueError):
                 schema["default"] = msgspec.json.decode(msgspec.json.encode(default))
         elif fields := [f for f in notes_of(hint) if _is_field(f) and not f.is_required()]:
             self._factories[name] = partial(fields[-1].get_default, call_default_factory=True)
@@ -112,7 +113,8 @@ class Signature:
 
 _Cache = WeakKeyDictionary[Any, Signature]
 _of_functions: _Cache = WeakKeyDictionary()
-_of_methods: _Cache = WeakKeyDictionary()  # By function: each `obj.method` is a new object.
+# Keyed by the underlying function, because each `obj.method` is a new object.
+_of_methods: _Cache = WeakKeyDictionary()
 
 
 def signature_of(fn: Callable[..., Any], name: str) -> Signature:
@@ -143,13 +145,13 @@ def _has_json_form(default: Any) -> bool:
 
 def _docstring(fn: Callable[..., Any]) -> str:
     found = [layer for layer in layers(fn) if layer.__doc__ not in (None, partial.__doc__)]
-    # An object's `__call__` knows the parameters, so it goes before the object's class.
+    # Prefer the docstring of an object's `__call__` to its class's, since it covers the parameters.
     best = next(filter(inspect.isroutine, found), found[0] if found else None)
     return "" if best is None else inspect.cleandoc(best.__doc__ or "")
 
 
-def _open_parameters(fn: Callable[..., Any], name: str) -> list[inspect.Parameter]:
-    """Leaves out what a partial has fixed, which the model must neither see nor change."""
+def _unbound_parameters(fn: Callable[..., Any], name: str) -> list[inspect.Parameter]:
+    """The parameters, without those fixed by a partial, which the model must not see or change."""
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (NameError, TypeError, ValueError) as error:
@@ -175,7 +177,7 @@ def _hint(parameter: inspect.Parameter, function: Any, subject: str) -> Any:
         )
     if type(written) is type:  # The common case, and much quicker.
         return written
-    # One at a time, since the return type may be imported for the type checker alone.
+    # Resolve each hint separately, because the return type may be imported only for type checking.
     holder = SimpleNamespace(__annotations__={"hint": written})
     try:
         return get_type_hints(holder, *_scopes(function), include_extras=True)["hint"]

@@ -28,13 +28,13 @@ class ToolContext(Generic[Deps]):
     call_id: str = ""
     session_id: str = ""
     messages: Sequence[Message] = field(default=(), repr=False)  # The conversation so far.
-    stopping: bool = False  # Turns true when the tool should wind up.
+    stopping: bool = False  # Becomes true when the tool is asked to stop.
     budget: float | None = None  # USD that the run may still spend, if it has a cap.
     # Counts a model call that the tool made toward the run's usage and cap.
     spend: Callable[[Usage], None] = field(default=lambda usage: None, repr=False)
     # Emits `tool_execution_update`, from any thread.
     update: Callable[[Any], None] = field(default=lambda partial: None, repr=False)
-    # An async tool with much to report awaits this between updates, for a slow reader's sake.
+    # An async tool that sends many updates awaits this between them, so a slow reader can keep up.
     caught_up: Callable[[], Awaitable[None]] = field(default=_no_wait, repr=False)
 
 
@@ -53,7 +53,8 @@ class Tool:
     exclusive: bool = False
     idempotent: bool = False
     timeout: float | None = None
-    unpriced_model: str | None = None  # A model that it calls, which a cost cap could not count.
+    # A model without a price that the tool calls. A cost cap cannot count its calls.
+    unpriced_model: str | None = None
     # Turns valid arguments into JSON data as the tool receives them: converted, with defaults.
     received: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
     # If set, it decides for each call whether approval is needed, and `needs_approval` is true.

@@ -22,7 +22,7 @@ WORKSPACE_TOOLS = ("read", "write", "edit", "bash", "todo")
 READ_ONLY_TOOLS = ("read", "todo")
 _PLANS: dict[str, Callable[..., Change]] = {"write": plan_write, "edit": plan_edit}
 
-_changing = threading.Lock()  # Agents that edit one file must not undo each other's work.
+_change_lock = threading.Lock()  # Agents that edit one file must not undo each other's work.
 
 
 def workspace_tools(root: str | os.PathLike[str], names: Iterable[str] | None = None) -> list[Tool]:
@@ -50,7 +50,10 @@ def workspace_tools(root: str | os.PathLike[str], names: Iterable[str] | None = 
 
 
 def preview_change(root: str | os.PathLike[str], name: str, arguments: dict[str, Any]) -> str:
-    """What a valid call would do, for whoever approves it. Not yet safe for a terminal."""
+    """Describe what a valid call would do, for the person who approves it.
+
+    The text may hold control characters, so escape it before printing it to a terminal.
+    """
     if name == "bash" and "command" in arguments:
         return str(arguments["command"])
     if name in _PLANS:
@@ -58,7 +61,7 @@ def preview_change(root: str | os.PathLike[str], name: str, arguments: dict[str,
             change = _PLANS[name](Path(os.path.realpath(root)), **arguments)
         except (WorkspaceError, OSError) as error:
             return f"This call would fail: {_failure(error, arguments['path']).text}"
-        except TypeError:  # Another tool of the same name.
+        except TypeError:  # The arguments belong to another tool with the same name.
             pass
         else:
             return change.diff or f"{change.path}: no line changes"
@@ -120,7 +123,7 @@ class _Workspace:
 
     def _change(self, verb: str, plan: Callable[..., Change], path: str, *rest: Any) -> ToolOutput:
         try:
-            with _changing:
+            with _change_lock:
                 change = plan(self._root, path, *rest)
                 change.apply()
         except (WorkspaceError, OSError) as error:
