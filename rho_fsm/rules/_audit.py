@@ -1,4 +1,4 @@
-"""`audit`: the breaches of rules in what has already happened."""
+"""`audit`, which finds breaches of rules in recorded conversations."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ def audit(rules: Iterable[Rule], source: "Source", *, partial: bool = False) -> 
     a line. Raises `FormatError` if the source cannot be read. A tool or an argument that a rule
     names and no call has is logged as a warning.
     """
-    from rho_fsm.rules._audit_judge import find_breaches  # An agent does not need the readers.
+    # Imported late, because only an audit needs the trace readers.
+    from rho_fsm.rules._audit_judge import find_breaches
 
     return find_breaches(rules, source, partial)

@@ -7,15 +7,16 @@ from attrs import frozen
 
 @frozen
 class Breach:
-    """A call that took effect against a rule, or a run that was done while it still owed one.
+    """A call that took effect against a rule, or a run that finished without a required call.
 
-    For a debt, the call is the last that left it unpaid. There is none if it stood from the start.
+    In the second case, `kind` is "owed", and `call_id` and `tool` identify the last call that left
+    the required call outstanding. They are None if it was required from the start.
     """
 
-    conversation: int  # Its place in the file, from 1.
+    conversation: int  # The conversation's position in the file, counted from 1.
     call_id: str | None
     tool: str | None
-    rule: str  # Its name.
+    rule: str  # The rule's name.
     line: int
     kind: Literal["forbidden", "owed"] = "forbidden"
     certain: bool = True  # False if it depends on an earlier call whose outcome is unknown.

@@ -44,10 +44,11 @@ def find_breaches(given: Iterable[Rule], source: Source, partial: bool) -> list[
 
 
 class _Judge:
-    """One rule over one conversation.
+    """Checks one rule over one conversation.
 
-    Beside the machines' states it keeps the debts that have not been reported, each with the call
-    to blame. A debt is reported when a run is done, and not again until a call renews it.
+    A debt is a call that the rule requires before a run may finish. Besides the rule's states, the
+    judge keeps each unreported debt with the call that caused it. A debt is reported when a run
+    finishes, and not again until another call renews it.
     """
 
     def __init__(self, rule: Rule, conversation: int) -> None:
@@ -95,7 +96,8 @@ class _Judge:
         rule = self._rule
         self._memory = self._memory.after([rule], attempt.call, attempt.outcome)
         standing = self._memory.standing(0, key)
-        if standing.since:  # It serves to learn outcomes later. Here it would only grow.
+        # `since` exists to apply outcomes that are learned later. In an audit it would only grow.
+        if standing.since:
             machines = self._memory.of(0).changed(rule, key, replace(standing, since=()))
             self._memory = RuleMemory((machines,))
         if standing.may_end(rule):
@@ -112,7 +114,7 @@ class _Judge:
 
 
 def _names_never_seen(rules: Sequence[Rule], seen: dict[str, set[str]]) -> Iterator[str]:
-    """A recording does not list its agent's tools, so a wrong name can only be suspected."""
+    """Warn of names that no call uses. They may be right: a recording does not list all tools."""
     unnamed = seen.keys() - {tool for rule in rules for tool in rule.tools}
     for rule in rules:
         for column, tool in enumerate(rule.tools):

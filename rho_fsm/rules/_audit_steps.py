@@ -24,13 +24,14 @@ from rho_fsm.messages import (
 )
 
 _FINAL_RESULT = "final_result"
-# A session does not keep how a run ended, nor a trace a call's outcome. The core's texts tell.
-_REMINDER, _MOST_REMINDERS = "You cannot finish yet.", 3
+# A session does not record how a run ended, and a trace does not record a call's outcome. Both are
+# inferred from the texts that the core writes.
+_REMINDER, _MAX_REMINDERS = "You cannot finish yet.", 3
 
 
 @define(eq=False)
 class Attempt:
-    """A call. It is filled in as the recording tells more, and judged only after the whole."""
+    """A recorded call. Later records update it, so it is judged only once all have been read."""
 
     line: int
     call: ToolCall  # With the arguments that its tool received, as far as they were recorded.
@@ -45,7 +46,7 @@ class Prompt:
 
 @define(eq=False)
 class RunEnd:
-    """The model stopped. The run was `done` unless it turns out to have gone on."""
+    """The model stopped. `done` becomes false if later records show that the run continued."""
 
     line: int
     done: bool = True
@@ -61,19 +62,19 @@ def conversations_in(source: Source, partial: bool) -> Iterator[list[Step]]:
             for line, messages in read_conversations(cast(BinaryIO, opened)):
                 yield _from_messages(line, messages)
             return
-        readers: dict[str | None, _Trace | _Session] = {}
+        readers: dict[str | None, _TraceReader | _SessionReader] = {}
         for record in read_trace(opened, partial=partial):
             if record.caller:  # Rules do not govern a sub-agent's calls.
                 continue
             if record.session_id not in readers:
-                readers[record.session_id] = _Session() if record.stored else _Trace()
+                readers[record.session_id] = _SessionReader() if record.stored else _TraceReader()
             readers[record.session_id].see(record)
     for reader in readers.values():
         yield reader.steps
 
 
 def _in_running_order(attempts: list[Attempt]) -> list[Attempt]:
-    """A reply's calls count in their own order, except that a typed result waits for the rest."""
+    """Keep a reply's calls in order, except that `final_result` runs after all the others."""
     return sorted(attempts, key=lambda attempt: attempt.call.name == _FINAL_RESULT)
 
 
@@ -100,7 +101,7 @@ def _from_messages(line: int, messages: list[Message]) -> list[Step]:
 
 
 def _attempts_of(reply: AssistantMessage, line: int) -> dict[str, Attempt]:
-    """The reply's calls by id, in the order in which they count."""
+    """The reply's calls by id, in the order in which rules see them."""
     calls = [] if reply.failed else [Attempt(line, call, "not_happened") for call in reply.calls]
     attempts = {attempt.call.id: attempt for attempt in _in_running_order(calls)}
     if len(attempts) < len(calls):
@@ -110,9 +111,11 @@ def _attempts_of(reply: AssistantMessage, line: int) -> dict[str, Attempt]:
     return attempts
 
 
-class _Trace:
-    """One session's events. It holds the calls of the latest reply, which a later run may announce
-    again to go on with them. They are then still the same calls.
+class _TraceReader:
+    """Builds steps from one session's events.
+
+    It keeps the calls of the latest reply, because a run that resumes them announces them again,
+    and they must not be counted twice.
     """
 
     def __init__(self) -> None:
@@ -151,12 +154,14 @@ class _Trace:
             attempt.call, attempt.outcome = call, "unknown"
 
 
-class _Session:
-    """A session's last branch. A call is open from its reply until its result, and the core's own
-    `OpenCalls` reads the records in between. After that only the host can settle its outcome.
+class _SessionReader:
+    """Builds steps from a stored session's last branch.
 
-    The end of a run is in doubt until the next reply: a reminder, or a reply that no prompt came
-    before, shows that the run went on.
+    A call is open from its reply until its result, and the core's `OpenCalls` reads the records in
+    between. After the result, only a record from the host can settle the call's outcome.
+
+    Whether a run ended is uncertain until the next reply. A reminder, or a reply with no prompt
+    before it, shows that the run continued.
     """
 
     def __init__(self) -> None:
@@ -219,7 +224,7 @@ class _Session:
             self._end_run(line)
 
     def _end_run(self, line: int) -> None:
-        if self._reminders >= _MOST_REMINDERS:
+        if self._reminders >= _MAX_REMINDERS:
             self._reminders = 0  # If anything was still owed, the run ended with an error.
             return
         self._end = RunEnd(line)

@@ -77,7 +77,7 @@ def at_most(
     otherwise: Otherwise = "refuse",
     name: str | None = None,
 ) -> Rule:
-    """`tools` take effect at most `count` times between them."""
+    """`tools` may take effect at most `count` times in total."""
     if type(count) is not int or not 0 <= count <= limits.RULE_COUNT:
         raise ConfigError(
             f"at_most takes a whole number from 0 to {limits.RULE_COUNT:,} first, not {count!r}"
@@ -105,7 +105,11 @@ def must(
     otherwise: Otherwise = "refuse",
     name: str | None = None,
 ) -> Rule:
-    """One of `tools` takes effect before the run is done: after each of `after`, or else once."""
+    """One of `tools` must take effect before the run is done.
+
+    With `after`, that is required again after each call to one of those tools. Otherwise once is
+    enough.
+    """
     owed, causes = tool_names(tools, "tools"), () if after is None else tool_names(after, "after")
     if otherwise == "ask":
         raise ConfigError("must refuses no call, so there is nothing to ask about: drop otherwise=")

@@ -66,7 +66,9 @@ def machine(
         states,
         [tool for _, tool in targets],
         lambda state, tool: targets.get((state, tool)),
-        may_end_in=None if may_end_in is None else _places(may_end_in, states, chart.__name__),
+        may_end_in=None
+        if may_end_in is None
+        else _state_indexes(may_end_in, states, chart.__name__),
         hide=bool(hide),
         same=same,
         scope=scope,
@@ -100,14 +102,17 @@ def _problems(chart: type[StateChart[Any]]) -> Iterator[str]:
 
 
 def _has_callbacks(chart: type, specs: Any) -> bool:
-    """The library lists a callback for each conventional name, whether or not the chart has it."""
+    """Whether the chart really defines one of these callbacks.
+
+    python-statemachine lists a callback for every conventional name, even if it is not defined.
+    """
     return any(
         not spec.is_convention or inspect.isfunction(getattr(chart, spec.func, None))
         for spec in specs
     )
 
 
-def _places(given: Iterable[Any], states: list[str], chart: str) -> list[int]:
+def _state_indexes(given: Iterable[Any], states: list[str], chart: str) -> list[int]:
     is_list = isinstance(given, Iterable) and not isinstance(given, str)
     ids = [str(getattr(each, "id", each)) for each in (given if is_list else [given])]
     if not ids:

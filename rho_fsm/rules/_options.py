@@ -17,7 +17,7 @@ Otherwise: TypeAlias = Literal["refuse", "ask"]
 
 
 def tool_names(given: Tools, what: str) -> tuple[str, ...]:
-    """`what` is the name of the parameter that they were given as."""
+    """The names of the given tools. `what` names the parameter, for error messages."""
     is_list = isinstance(given, Iterable) and not isinstance(given, str) and not callable(given)
     items = list(given) if is_list else [given]  # type: ignore[arg-type]
     names = [_name_of(each, what) for each in items]
@@ -27,7 +27,7 @@ def tool_names(given: Tools, what: str) -> tuple[str, ...]:
 
 
 def in_words(names: Sequence[str], others: bool = False) -> str:
-    """`others` says that the rule names more tools than these."""
+    """List the names in prose. With `others`, "*" is written as "any other tool"."""
     words = [("any other tool" if others else "any tool") if n == "*" else n for n in names]
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
