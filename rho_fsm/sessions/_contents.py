@@ -1,4 +1,4 @@
-"""What a session file holds, read as far as it goes and then kept up with."""
+"""The parsed contents of a session file, updated incrementally as the file grows."""
 
 import codecs
 import zlib
@@ -22,16 +22,17 @@ class Contents:
         self.version = _lines.VERSION
         self.log = Log()
         self.end = 0  # The offset after the last whole line.
-        self.torn = b""  # What follows it.
+        self.torn = b""  # An incomplete record after that offset.
         self.lacks_newline = False
         self._line_count = 0
-        self._landmarks: list[tuple[int, int, int]] = []  # The header and the last record.
+        # The offset, length and checksum of the header and of the last record.
+        self._checksums: list[tuple[int, int, int]] = []
 
     def starts(self, file: BinaryIO) -> bool:
-        """Whether `file` still begins with what was read, going by its first and last record."""
+        """Whether `file` still begins with what was read, judging by the first and last records."""
         if self.lacks_newline or self.header is None:
             return False
-        for offset, length, checksum in self._landmarks:
+        for offset, length, checksum in self._checksums:
             file.seek(offset)
             if zlib.crc32(file.read(length)) != checksum:
                 return False
@@ -47,41 +48,41 @@ class Contents:
             try:
                 _lines.check_length(line)
                 if not blank:
-                    self._take(_lines.decode(record))
+                    self._add_record(_lines.decode(record))
             except FormatError as error:
                 if not self._is_torn(record, error):
                     raise self._refusal(error) from None
                 self.torn = line
                 return
-            self._pass(line, blank)
+            self._advance_past(line, blank)
             if self.lacks_newline:
                 return  # Whatever a writer has added since belongs to this same line.
 
     def wrote(self, lines: Sequence[bytes], entries: Sequence[Entry]) -> None:
-        """Take in lines that the store has just written, without reading them."""
+        """Record lines that the store has just written, without reading them back."""
         if self.lacks_newline:
             self.end += 1
         for line in lines:
-            self._pass(line)
+            self._advance_past(line)
         self.log.extend(entries)
         self.torn = b""
 
-    def _pass(self, line: bytes, blank: bool = False) -> None:
+    def _advance_past(self, line: bytes, blank: bool = False) -> None:
         if not blank:
-            self._landmarks[1:] = [(self.end, len(line), zlib.crc32(line))]
+            self._checksums[1:] = [(self.end, len(line), zlib.crc32(line))]
         self.end += len(line)
         self._line_count += 1
         self.lacks_newline = not line.endswith(b"\n")
 
-    def _take(self, data: Json) -> None:
+    def _add_record(self, data: Json) -> None:
         if self.header is None:
-            self._take_header(data)
+            self._set_header(data)
             return
         if self.version < _lines.VERSION:
             _lines.upgrade(data, self.version, len(self.log) + 1)
         self.log.extend((_lines.read_entry(data),))
 
-    def _take_header(self, data: Json) -> None:
+    def _set_header(self, data: Json) -> None:
         version = data.get("version", 1)
         if data.get("type") != "session":
             raise FormatError('it is not a header, with "type": "session"')
@@ -99,7 +100,7 @@ class Contents:
     def _is_torn(self, record: bytes, error: FormatError) -> bool:
         if record.endswith(b"\n") or not isinstance(error, _lines.NotJsonError):
             return False
-        # With no header yet, only the start of one shows that the file is ours to mend.
+        # Without a header, repair the file only if it begins like one. It may be some other file.
         start = _lines.HEADER_START
         return self.header is not None or start.startswith(record[: len(start)])
 

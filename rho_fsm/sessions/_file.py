@@ -19,8 +19,8 @@ from rho_fsm.sessions._contents import Contents
 
 _logger = logging.getLogger("rho_fsm")
 
-# Losing a start could repeat an action. Losing the others would drop what a person was told had
-# been accepted: a decision on a call, or a queued message.
+# Losing the record of a tool's start could make the tool run twice. Losing the others would drop a
+# decision on a call, or a queued message, after a person was told that it was accepted.
 _SYNCED_RECORDS = (TOOL_START, "rho.approval", "rho.queued")
 
 
@@ -39,7 +39,8 @@ class FileStore:
         self.torn_tail: bytes | None = None
         self._new_header = _lines.new_header()
         self._contents = Contents(self.path)
-        self._seen: os.stat_result | None = None  # The file as `_contents` has it.
+        # The file's status when `_contents` was last updated.
+        self._seen: os.stat_result | None = None
         self._writer: LockedFile | None = None
         self._unsynced_folders = {self.path.parent}
         self._mutex = threading.RLock()
@@ -52,13 +53,14 @@ class FileStore:
         return str(self._header()["id"])
 
     def load(self) -> Sequence[Entry]:
-        with self._doing("read"):
+        with self._operation("read"):
             self._refresh()
             return self._contents.log.entries
 
     def lock(self) -> None:
-        with self._doing("write"):
-            self._refresh()  # What is not a session is never opened for writing.
+        with self._operation("write"):
+            # Read first, so that a file that is not a session is never opened for writing.
+            self._refresh()
             path = self.path.resolve()
             if self._seen is None:
                 missing = [name for name in (path, *path.parents) if not name.exists()]
@@ -78,7 +80,7 @@ class FileStore:
             self._writer = writer
 
     def append(self, entries: Sequence[Entry]) -> None:
-        with self._doing("write"):
+        with self._operation("write"):
             writer = self._sole_writer()
             lines, stored = _lines.encode_entries(entries)
             self._contents.log.check(stored)
@@ -95,7 +97,7 @@ class FileStore:
                 writer.close()
 
     @contextlib.contextmanager
-    def _doing(self, verb: str) -> Iterator[None]:
+    def _operation(self, verb: str) -> Iterator[None]:
         with self._mutex:
             try:
                 yield
@@ -106,7 +108,7 @@ class FileStore:
                 raise SessionError(f"cannot {verb} the session {self.path}: {error}") from None
 
     def _header(self) -> Json:
-        with self._doing("read"):
+        with self._operation("read"):
             if self._seen is None:
                 self._refresh()
             return self._contents.header or self._new_header
@@ -159,7 +161,7 @@ class FileStore:
             writer.make_private()
             lines = [_lines.encode(self._new_header), *lines]
         data = b"".join([b"\n", *lines] if contents.lacks_newline else lines)
-        # A sync costs more than the rest of a turn, so it is kept for what must not be lost.
+        # An fsync costs more than the rest of a turn, so only records that must survive get one.
         sync = any(map(_needs_sync, entries))
         while sync and self._unsynced_folders:
             sync_folder(self._unsynced_folders.pop())
@@ -177,7 +179,7 @@ class FileStore:
         self._seen = now if now.st_size == contents.end else None
 
     def _migrate(self, writer: LockedFile) -> None:
-        """Put the session's version 3 form in its place, and the original beside it."""
+        """Rewrite the session as version 3, and keep a backup of the original beside it."""
         lines, _ = _lines.encode_entries(self._contents.log.entries)
         header = _lines.encode(header_of(self))
         with writer.replacing(b"".join([header, *lines])):

@@ -20,7 +20,8 @@ def fork(source: Place, target: Place | None = None, *, at: str | None = None) -
 
     `target` is a new path, an empty store, or None for memory. Returns its store.
     """
-    from rho_fsm.core import branch  # Here, so that reading a session does not load the chart.
+    # Imported late, so that reading a session does not load the state chart.
+    from rho_fsm.core import branch
 
     if isinstance(source, str | os.PathLike):
         source = FileStore(source)

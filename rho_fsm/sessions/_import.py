@@ -32,7 +32,7 @@ def from_messages(messages: Iterable[Any], target: Place | None = None) -> Sessi
 
     for message in _with_calls_closed(read_messages(messages)):
         if isinstance(message, ToolResultMessage) and message.content == (_NO_RESULT,):
-            # Rules would take the error alone to mean that the call never ran.
+            # Without this record, rules would take the error to mean that the call never ran.
             record = {"toolCallId": message.call_id, "outcome": "unknown"}
             entries.append(CustomEntry(*place(), OUTCOME, record))
         entries.append(MessageEntry(*place(), message))
@@ -77,7 +77,7 @@ def _results_after(messages: Sequence[Message], index: int) -> dict[str, deque[T
 
 
 class _UniqueIds:
-    """The first call with an id keeps it. A later one gets a number after it."""
+    """Makes call ids unique. The first call keeps its id, and later ones get a numeric suffix."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
         replies = (message for message in messages if isinstance(message, AssistantMessage))

@@ -18,14 +18,14 @@ from rho_fsm.errors import FormatError
 VERSION = 3
 HEADER_START = b'{"type":"session"'
 
-# Room for the entry around a value that is itself as deep as allowed.
+# Leaves room for the entry that wraps a value of the maximum depth.
 _DEPTH = 2 * limits.JSON_DEPTH
 _TOO_DEEP = f"JSON is nested more than {_DEPTH} levels deep"
 _BAD_NUMBER = "it holds a number that is not finite, or too large"
 
 
 class NotJsonError(FormatError):
-    """No whole JSON value starts the line, as when a write was cut short."""
+    """The line does not start with a complete JSON value, as after an interrupted write."""
 
 
 def check_length(line: bytes) -> None:
@@ -104,7 +104,7 @@ def read_entry(data: Json) -> Entry:
 def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
     """The lines, and the entries as a reader will find them.
 
-    Reading each line back keeps out one that would make the whole session unreadable.
+    Each line is read back, so that we never write one that would make the session unreadable.
     """
     lines, stored = [], []
     for entry in entries:
@@ -123,7 +123,7 @@ def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
 def new_header(session_id: str | None = None) -> Json:
     try:
         folder = os.getcwd()
-    except FileNotFoundError:  # It was deleted under the process.
+    except FileNotFoundError:  # The working directory has been deleted.
         folder = os.sep
     now = _pi.iso(time.time_ns() // 1_000_000)
     return {
@@ -142,7 +142,7 @@ def current_header(header: Json) -> Json:
 def upgrade(data: Json, version: int, index: int) -> None:
     """Make the `index`th entry of an older file, counting from 1, one of version 3."""
     if version < 2:
-        # Made from its place, so that every reader gives an entry the same id.
+        # Derive the id from the entry's position, so that every reader gets the same id.
         data["id"] = f"{index:08x}"
         data["parentId"] = f"{index - 1:08x}" if index > 1 else None
         if data.get("type") == "compaction" and type(data.get("firstKeptEntryIndex")) is int:

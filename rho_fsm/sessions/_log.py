@@ -7,7 +7,7 @@ from rho_fsm.errors import FormatError
 
 
 class Log:
-    """Ids are unique and a parent comes before its child, so no walk to a root can fail."""
+    """Ids are unique and a parent precedes its child, so every entry has a path to a root."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Entry] = {}

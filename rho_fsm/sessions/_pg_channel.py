@@ -19,12 +19,13 @@ from attrs import define, field
 from rho_fsm._postgres import Database, Pool
 from rho_fsm.sessions._pg_connection import LockConnection
 
-CONNECTIONS = 8  # At most, and never more than half of a pool, which the host may also need.
-QUEUE_TIMEOUTS = 6  # The longest wait behind calls that succeed, as a multiple of the timeout.
+CONNECTIONS = 8  # The maximum. At most half of a pool is used, because the host may need the rest.
+# The longest that a call may queue behind successful calls, as a multiple of the timeout.
+QUEUE_TIMEOUTS = 6
 
 
 class LostError(psycopg.OperationalError):
-    """The connection broke, and its locks went with it. Another may work at once."""
+    """The connection broke and its locks are lost. A new connection may work immediately."""
 
 
 class UnreachableError(psycopg.OperationalError):
@@ -43,11 +44,11 @@ class Wait:
 
 
 class Channel:
-    """A place for one connection, on which sessions take turns.
+    """Holds at most one connection, which sessions take turns to use.
 
-    It is empty until a turn connects. It keeps the connection while it has `writers` or a caller
-    is waiting, and then gives it back. If the connection is lost the channel is empty again, but
-    keeps its `writers`: each takes its lock anew in its next turn.
+    The first turn opens the connection. The channel keeps it while there are `writers` or waiting
+    callers, and then gives it back. If the connection is lost, the channel keeps its `writers`, and
+    each one takes its lock again in its next turn.
     """
 
     def __init__(self, database: Database) -> None:
@@ -63,7 +64,9 @@ class Channel:
         self._last_progress = 0.0
 
     def deadline(self, wait: Wait) -> float:
-        """Time spent behind other sessions' reads and writes is load, and not an outage."""
+        """When `wait` expires. Successful calls by other sessions postpone it, because queueing
+        behind them is load and not an outage.
+        """
         quiet_since = max(wait.began, self._last_progress)
         return min(quiet_since + wait.seconds, wait.began + QUEUE_TIMEOUTS * wait.seconds)
 
@@ -91,7 +94,7 @@ class Channel:
         self._released.append(key)
 
     def tidy(self, wait: Wait) -> None:
-        """Take an empty turn. If none is to be had, the turn that is under way tidies instead."""
+        """Take an empty turn to free released locks. On a timeout, the current turn frees them."""
         with contextlib.suppress(psycopg.Error), self._exclusively(wait):
             pass
 
@@ -152,7 +155,7 @@ class Channel:
             try:
                 self._connection.unlock(keys)
             except BaseException:
-                self._connection.raw.close()  # Which frees them too.
+                self._connection.raw.close()  # Closing the connection also frees its locks.
                 raise
 
     def _end_turn(self) -> None:
@@ -173,7 +176,7 @@ class Channel:
             self.database.give_back(connection.raw)
 
     def _tidy_if_needed(self) -> None:
-        """For when no turn is coming: a locked store was dropped, or the last caller gave up."""
+        """Clean up if no turn is coming: a locked store was dropped, or the last caller gave up."""
         if not (self._callers or self._turn.locked()) and (self._released or not self.writers):
             threading.Thread(target=self.tidy, args=(Wait(1),), daemon=True).start()
 
@@ -183,7 +186,7 @@ _channels_mutex = threading.Lock()
 
 
 def channel_for(source: str | Pool, key: int) -> Channel:
-    """Every store on one session gets the same channel, which is how they exclude each other."""
+    """Stores for the same session get the same channel, whose `writers` keeps all but one out."""
     database = Database(source)
     if database.pool is None:
         place: Hashable = frozenset(database.settings.items())
@@ -223,7 +226,7 @@ def _disown_inherited() -> None:
 
 
 if sys.platform != "win32":
-    # Counted on both sides, since another thread may connect between the first and the fork.
+    # Count both before and after, because another thread may connect between `before` and the fork.
     os.register_at_fork(
         before=_count_fork, after_in_parent=_count_fork, after_in_child=_disown_inherited
     )

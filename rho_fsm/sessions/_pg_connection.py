@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL, made fit to hold advisory locks for a long time."""
+"""One connection to PostgreSQL, configured to hold advisory locks for a long time."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ _SETTINGS = {
     "tcp_keepalives_idle": "10",
     "tcp_keepalives_interval": "5",
     "tcp_keepalives_count": "3",
-    # The connection is idle while a model or a tool works, and must not be closed for that.
+    # The connection is idle while a model or a tool works, so the server must not close it then.
     "idle_session_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
     "transaction_timeout": "0",
@@ -38,14 +38,17 @@ _WRITE_SETTINGS = """
 
 
 class LockConnection:
-    """It is new until `prepare`, then usable until it is `lost` or finished. It never reconnects,
-    so a statement that succeeds on it proves that every key in `locks` was still held.
+    """A connection that is usable from `prepare` until it is `lost` or finished.
 
-    Behind a pooler it is also pinned: it is always inside a transaction, because a pooler in
-    transaction mode would otherwise lend the server's side, with its locks, to another client.
+    It never reconnects, so a statement that succeeds on it proves that every key in `locks` was
+    still held.
 
-    One thread uses it at a time. A second thread watches `deadline`, and calls `when_idle` while
-    there is none.
+    Behind a pooler the connection is pinned, which means that it always stays inside a transaction.
+    A pooler in transaction mode would otherwise lend the server connection, with its locks, to
+    another client.
+
+    One thread uses it at a time. A watchdog thread enforces `deadline`, and calls `when_idle` while
+    no deadline is set.
     """
 
     def __init__(self, raw: Connection, when_idle: Callable[[], None]) -> None:
@@ -56,7 +59,8 @@ class LockConnection:
         self._pinned = False
         self._settings_before: dict[str, str] = {}
         self._statement_seconds = 0
-        # A copy, because libpq closes its own when it likes and the number is then reused.
+        # Duplicate the socket, because libpq may close its own at any time, and that descriptor's
+        # number can then be reused.
         self._socket = socket.socket(fileno=socket.dup(raw.fileno()))
         self._finished = threading.Event()
         name = "rho-fsm postgres watchdog"
@@ -64,20 +68,20 @@ class LockConnection:
 
     @property
     def lost(self) -> bool:
-        # Still active means that an interrupt left a statement half done.
+        # A transaction status of ACTIVE means that an interrupt left a statement unfinished.
         return self.raw.closed or self.raw.info.transaction_status == TransactionStatus.ACTIVE
 
     def prepare(self) -> None:
         rows = query(self.raw, _READ_SETTINGS, [*_SETTINGS, "statement_timeout"])
         self._settings_before = {name: value for _, name, value in rows if value is not None}
-        # A pooler greets its client with a process id of its own making.
+        # A pooler reports a made-up process id, which differs from the server's real one.
         if rows[0][0] != self.raw.info.backend_pid:
             self._pin()
         self._statement_seconds = self._seconds_left()
         self._set(_SETTINGS | {"statement_timeout": f"{self._statement_seconds}s"})
 
     def query(self, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
-        """Run and commit one statement. The server gives it up at the deadline."""
+        """Run and commit one statement. The server cancels it at the deadline."""
         if (seconds := self._seconds_left()) != self._statement_seconds:
             self._set({"statement_timeout": f"{seconds}s"})
             self._statement_seconds = seconds
@@ -88,7 +92,8 @@ class LockConnection:
             try:
                 [(granted,)] = self.query("SELECT pg_try_advisory_lock(%s::bigint)", key)
             except (psycopg.errors.QueryCanceled, KeyboardInterrupt):
-                self.raw.close()  # It may have been granted first, and a rollback would keep it.
+                # The lock may already have been granted, and a rollback would not release it.
+                self.raw.close()
                 raise
             if granted:
                 self.locks.add(key)
@@ -110,7 +115,7 @@ class LockConnection:
         self._socket.close()
 
     def disown(self) -> None:
-        """In a forked child: let go of the socket without a word to the server."""
+        """In a forked child, drop the socket without sending anything to the server."""
         self._socket.close()
         if not self.raw.closed:
             with open(os.devnull, "rb") as nothing:
@@ -148,7 +153,7 @@ class LockConnection:
                     self.raw.close()
 
     def _watch(self, when_idle: Callable[[], None]) -> None:
-        # A server that is frozen, or a pooler with no server to give, enforces no timeout.
+        # A frozen server, or a pooler with no free connection, does not enforce statement_timeout.
         while not self._finished.wait(_WATCH_SECONDS):
             if (deadline := self.deadline) is None:
                 when_idle()

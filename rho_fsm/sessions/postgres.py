@@ -36,17 +36,18 @@ from rho_fsm.sessions._pg_connection import LockConnection
 
 __all__ = ["PostgresStore"]
 
-# A long session is read in pages, so that each is quick and others get turns in between.
+# A long session is read in pages, so that each query is quick and other sessions get turns.
 _PAGE_ROWS = 2_000
 _PAGE_BYTES = 8 * 2**20
-_SLOWEST_BYTES_A_SECOND = 2**20  # A large write, such as an import, gets this much more time.
+# A large write, such as an import, gets an extra second for each of these.
+_SLOWEST_BYTES_A_SECOND = 2**20
 _RETRY_SECONDS = 0.1
 
 _END = "SELECT coalesce(max(position), -1) FROM rho_fsm_lines WHERE session_id = %s"
 
-# The last row that we know comes as a digest, which shows whether it is still the same session.
-# A page ends with the row that takes it to its size. With LIMIT in place of a range, a server whose
-# statistics are out of date would sort the rest of the session for every page.
+# The last known row is returned as a digest, which shows whether this is still the same session. A
+# page ends with the row that reaches the byte limit. The query uses a range and not LIMIT, because
+# with stale statistics the server would sort the rest of the session for every page.
 _FETCH = """
     SELECT position, line FROM (
         SELECT *, sum(octet_length(line)) OVER (ORDER BY position) AS bytes FROM (
@@ -57,7 +58,7 @@ _FETCH = """
     WHERE bytes - octet_length(line) < %s ORDER BY position
 """
 
-# One statement, so all or nothing. The primary key refuses a writer that is behind.
+# A single statement is atomic. The primary key refuses a writer whose copy is out of date.
 _INSERT = """
     INSERT INTO rho_fsm_lines (session_id, position, line)
     SELECT %s, %s + number, line FROM unnest(%b::bytea[]) WITH ORDINALITY AS new(line, number)
@@ -111,8 +112,9 @@ class PostgresStore:
         self._header = _lines.new_header(self.session_id)
         self._release: weakref.finalize[Any, Any] | None = None  # A writer calls it to unlock.
         self._confirmed_on: LockConnection | None = None
-        # Where the log may end if nobody else has written. Empty until a new writer has read it.
-        self._own_ends: set[_Row] = set()
+        # The rows at which the log may end if no other writer has written. The set is empty until a
+        # new writer has read the log.
+        self._expected_ends: set[_Row] = set()
         self._mutex = threading.RLock()
         self._log = Log()
         self._last = _NO_ROW  # The last row that we know.
@@ -149,16 +151,16 @@ class PostgresStore:
         fill(with_header(path, self._header), entries)
 
     def load(self) -> Sequence[Entry]:
-        with self._doing("read"):
+        with self._operation("read"):
             self._retrying(self._load)
             return self._log.entries
 
     def lock(self) -> None:
-        with self._doing("lock"):
+        with self._operation("lock"):
             self._retrying(self._lock)
 
     def append(self, entries: Sequence[Entry]) -> None:
-        with self._doing("write"):
+        with self._operation("write"):
             if not self._is_writer:
                 raise FormatError(_NOT_LOCKED)
             lines, stored = _lines.encode_entries(entries)
@@ -167,7 +169,7 @@ class PostgresStore:
             try:
                 self._retrying(partial(self._append, lines, stored, sent), extra_seconds)
             except psycopg.OperationalError as error:
-                if len(self._own_ends) > 1:
+                if len(self._expected_ends) > 1:
                     message = f"{error}. The next load shows whether this write arrived."
                     raise psycopg.OperationalError(message) from None
                 raise
@@ -182,7 +184,7 @@ class PostgresStore:
         return self._release is not None and self._key in self._channel.writers
 
     @contextlib.contextmanager
-    def _doing(self, verb: str) -> Iterator[None]:
+    def _operation(self, verb: str) -> Iterator[None]:
         with self._mutex:
             try:
                 yield
@@ -193,8 +195,8 @@ class PostgresStore:
                 raise SessionError(message) from None
 
     def _retrying(self, attempt: Callable[[Wait], None], extra_seconds: int = 0) -> None:
-        """Anyone replaces a broken connection. Only a writer, whose run would fail, waits for a
-        server that is away.
+        """Retry after a broken connection. Only a writer also waits for an unreachable server,
+        because its run would otherwise fail.
         """
         wait = Wait(self._timeout + extra_seconds)
         while True:
@@ -219,11 +221,11 @@ class PostgresStore:
                 )
             self._channel.writers.add(self._key)
             self._release = weakref.finalize(self, self._channel.release, self._key)
-        self._confirmed_on, self._own_ends = None, set()
+        self._confirmed_on, self._expected_ends = None, set()
 
     def _unlock(self, wait: Wait) -> None:
         release, self._release, self._confirmed_on = self._release, None, None
-        self._own_ends = set()
+        self._expected_ends = set()
         if release:
             release()
             self._channel.tidy(wait)
@@ -232,7 +234,8 @@ class PostgresStore:
         if not self._is_writer:
             return self._fetch(wait)
         if self._confirmed_on:
-            # The lock shows that nothing is new, even while the table itself cannot be read.
+            # Holding the lock proves that nothing new was written, even if the table cannot be
+            # read.
             with self._channel.turn(wait) as connection:
                 if connection is self._confirmed_on:
                     connection.query("SELECT")
@@ -240,17 +243,17 @@ class PostgresStore:
         self._confirm(wait)
 
     def _confirm(self, wait: Wait) -> None:
-        """End as a confirmed writer or as a reader, with the log read to its end."""
+        """Read the log to its end, and become either a confirmed writer or a reader."""
         self._confirmed_on = None
         with self._channel.turn(wait) as connection:
             granted = connection.try_lock(self._key)
         self._fetch(wait)
-        if self._own_ends and self._last not in self._own_ends:
+        if self._expected_ends and self._last not in self._expected_ends:
             self._unlock(wait)
         elif granted:
-            self._confirmed_on, self._own_ends = connection, {self._last}
+            self._confirmed_on, self._expected_ends = connection, {self._last}
         else:
-            # The holder may be the server's side of our lost connection, with a write under way.
+            # The server process of our lost connection may still hold the lock, and be writing.
             worth_waiting = time.monotonic() < wait.began + wait.seconds
             kind = UnreachableError if worth_waiting else psycopg.OperationalError
             raise kind("its lock was lost, and another connection holds it")
@@ -283,30 +286,30 @@ class PostgresStore:
         self._last = end
 
     def _insert(self, connection: LockConnection, lines: list[bytes], end: _Row) -> None:
-        self._own_ends.add(end)
+        self._expected_ends.add(end)
         try:
             connection.query(_INSERT, self._id, self._last.position, lines)
         except psycopg.Error as error:
             if not connection.lost:  # The server has said that it stored nothing.
-                self._own_ends.remove(end)
+                self._expected_ends.remove(end)
                 if not isinstance(error, psycopg.errors.UniqueViolation):
                     self._confirmed_on = connection
             raise
         self._channel.note_progress()
-        self._confirmed_on, self._own_ends = connection, {end}
+        self._confirmed_on, self._expected_ends = connection, {end}
 
     def _forget(self) -> None:
         self._log, self._last = Log(), _NO_ROW
 
     @fewer_collections()
     def _fetch(self, wait: Wait) -> None:
-        """Read on to where the log ends now, which is never in the middle of an append."""
+        """Read new rows up to the log's current end, which is never in the middle of an append."""
         with self._channel.turn(wait) as connection:
             exists = self._is_writer or has_schema(connection.query)
             [(end,)] = connection.query(_END, self._id) if exists else [(-1,)]
             rows = self._next_page(connection, end)
         while True:
-            self._take_page(rows, end)
+            self._add_page(rows, end)
             if self._last.position == end:
                 return
             wait.began = time.monotonic()  # Each page has the whole timeout.
@@ -322,21 +325,21 @@ class PostgresStore:
         self._channel.note_progress()
         return rows
 
-    def _take_page(self, rows: list[tuple[Any, ...]], end: int) -> None:
+    def _add_page(self, rows: list[tuple[Any, ...]], end: int) -> None:
         if self._last != _NO_ROW:
-            if rows[:1] != [self._last]:  # It was deleted, or restored from a backup.
+            if rows[:1] != [self._last]:  # The session was deleted, or restored from a backup.
                 return self._forget()
             rows = rows[1:]
         try:
             if not rows and self._last.position < end:
                 raise FormatError("the row is missing")
             for position, line in rows:
-                self._take(position, line)
+                self._add_row(position, line)
         except FormatError as error:
             place = self._last.position + 1
             raise FormatError(f"it is damaged at position {place}: {error}") from None
 
-    def _take(self, position: int, line: bytes) -> None:
+    def _add_row(self, position: int, line: bytes) -> None:
         if position != self._last.position + 1:
             raise FormatError("the row is missing")
         _lines.check_length(line)
