@@ -1,4 +1,4 @@
-"""The invariants, as a monitor for any run and as an exploration of every run."""
+"""Checks the invariants, by monitoring one run or by exploring every possible run."""
 
 from rho_fsm.verify._check import Checker, TraceLine, TraceReport, TraceViolation, check_trace
 from rho_fsm.verify._event_monitor import EventMonitor

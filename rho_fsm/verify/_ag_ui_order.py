@@ -1,14 +1,14 @@
-"""AG-UI's own order, as `@ag-ui/client` 1.0 enforces it, under the names of our invariants.
+"""Checks AG-UI's event order, as `@ag-ui/client` 1.0 enforces it, using our invariants' names.
 
-It is stricter in what that client lets pass: a stream that ends inside a run, a result for a call
-that nothing announced, a second result, and a run that ends under another's id.
+It also refuses four things that the client accepts: a stream that ends inside a run, a result for a
+call that was never announced, a second result, and a run that ends with another run's id.
 """
 
 from rho_fsm._traces.ag_ui_wire import Json
 from rho_fsm.verify._violation import expect
 
 _RUN, _STEP, _MESSAGE, _TOOL = "run-brackets", "turn-brackets", "message-brackets", "tool-brackets"
-# For each family of bracketed events: its invariant, the key of its id, and its space of ids.
+# For each family of start and end events: its invariant, its id field, and its id namespace.
 _FAMILIES = {
     "TEXT_MESSAGE": (_MESSAGE, "messageId", "message"),
     "REASONING_MESSAGE": (_MESSAGE, "messageId", "reasoning"),
@@ -25,16 +25,17 @@ def invariant_of(kind: str) -> str:
 
 
 class AgUiOrder:
-    """Give it a stream's events in their long form. It raises `Violation` at the first wrong one.
+    """Takes a stream's events in their long form, and raises `Violation` at the first wrong one.
 
-    It is `new`, `running`, `finished` or `failed`. Brackets and owners belong to one run, while
-    calls and interrupts outlast it, since the next run of the thread answers them.
+    Its state is `new`, `running`, `finished` or `failed`. What is open, and which sub-agent owns
+    it, is reset for each run. Calls and interrupts are kept, because the thread's next run answers
+    them.
     """
 
     def __init__(self) -> None:
         self.state = "new"
         self._run: tuple[str, str] = ("", "")
-        self._calls: set[tuple[str, str]] = set()  # With the id of their thread.
+        self._calls: set[tuple[str, str]] = set()  # Pairs of a thread id and a call id.
         self._interrupts: dict[str, set[str]] = {}
         self._reset()
 
@@ -79,7 +80,7 @@ class AgUiOrder:
         expect(self.state != "running", _RUN, "a RUN_FINISHED or RUN_ERROR before the stream ends")
 
     def pass_over(self, event: Json) -> None:
-        """Note the calls of a run that has gone wrong, so that the next run is not blamed too."""
+        """Record the calls of a run that had a violation, so that the next run can answer them."""
         if event["type"] == "TOOL_CALL_START":
             self._calls.add((self._run[0], event["toolCallId"]))
 
@@ -127,7 +128,7 @@ class AgUiOrder:
         self._expect_owner((space, name), owner, invariant)
 
     def _start_call(self, event: Json) -> None:
-        """A call belongs to whoever wrote its message."""
+        """A call belongs to the agent that wrote its message."""
         message = ("message", event.get("parentMessageId") or "")
         if message in self._owners:
             self._expect_owner(message, event.get("subagentRunId"), _TOOL)

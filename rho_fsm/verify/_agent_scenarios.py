@@ -1,4 +1,4 @@
-"""Scenarios made from one agent's tools, in which the real core meets batches and crashes."""
+"""Builds scenarios from one agent's tools, to run the real core through batches and crashes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,13 +10,13 @@ from rho_fsm.policy import Policy
 from rho_fsm.verify._call_space import Known, actions_of
 from rho_fsm.verify._scenario import ExploredTool, Scenario
 
-_TOOLS = 3  # In one scenario.
+_MAX_TOOLS = 3  # The most tools in one scenario.
 
 
 def scenarios_for(
     setup: Setup, specs: Sequence[ToolSpec], claims: Sequence[Rule], deep: bool
 ) -> Iterator[Scenario]:
-    """One for each rule alone, one for each claim under all the rules, and one for the options."""
+    """Scenarios for the tools' options, for each rule alone, and for each claim under all rules."""
     tools = [Known(info, spec) for spec in specs if (info := setup.toolset.find(spec.name))]
     base = Scenario(
         name="the tools' options",
@@ -34,7 +34,8 @@ def scenarios_for(
     for name, subject, enforced, watched in (*subjects, *claimed):
         for chosen in _tools_for(subject, [*enforced, *watched], tools):
             scenario = evolve(base, name=name, tools=chosen, rules=enforced, claims=watched)
-            # Two calls in one reply, and then in two runs. Deep has two in each of two runs.
+            # Try two calls in one reply, and then one call in each of two runs. A deep search tries
+            # two calls in each of two runs.
             yield from (
                 [scenario] if deep else [evolve(scenario, batches=1), evolve(scenario, calls=1)]
             )
@@ -43,10 +44,13 @@ def scenarios_for(
 def _tools_for(
     rule: Rule, compared_by: list[Rule], tools: list[Known]
 ) -> Iterator[tuple[ExploredTool, ...]]:
-    """One tool of each kind that the rule tells apart, a few at a time, with colliding values."""
+    """Yield small groups of tools, with one of each kind that the rule distinguishes.
+
+    All compared arguments get the same value, so that the calls affect each other.
+    """
     explored = []
     for action in actions_of([rule], tools):
         (own,) = actions_of(compared_by, [action.tool])
         explored.append(ExploredTool(action.tool.info, (dict.fromkeys(own.names, "1"),)))
-    for start in range(0, max(len(explored) - 1, bool(explored)), _TOOLS - 1):
-        yield tuple(explored[start : start + _TOOLS])
+    for start in range(0, max(len(explored) - 1, bool(explored)), _MAX_TOOLS - 1):
+        yield tuple(explored[start : start + _MAX_TOOLS])

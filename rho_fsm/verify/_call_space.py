@@ -1,7 +1,7 @@
-"""The calls that a model could make to a set of rules, with as few tools and values as suffice.
+"""The calls that a model could make under a set of rules, reduced to the fewest tools and values.
 
-Rules only compare values for equality, so values are numbered. Arguments that some rule compares
-with each other form a *family*, and draw on the same numbers.
+Rules only compare values for equality, so each value is represented by a number. Arguments that
+some rule compares with each other form a *family*, and share one range of numbers.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rho_fsm.core import Rule, ToolInfo
 from rho_fsm.model import ToolSpec
 
-OTHER = -1  # A value that is not one of those being followed.
+OTHER = -1  # Stands for any value that the search does not track.
 Value: TypeAlias = tuple[int, int]  # A family, and a number.
 Key: TypeAlias = tuple[Value | str, ...]  # With same="*", the tool's name comes first.
 
@@ -29,20 +29,20 @@ class Known(NamedTuple):
 
 
 class Touch(NamedTuple):
-    """How a tool's calls bear on one rule."""
+    """How a tool's calls affect one rule."""
 
     rule: int
     column: int
-    arguments: tuple[int, ...]  # The places, among the tool's compared arguments, of the key.
+    arguments: tuple[int, ...]  # Which of the tool's compared arguments form the key, by position.
     prefix: tuple[str, ...] = ()
 
 
 class Action(NamedTuple):
-    """A tool, standing for all the tools that the rules cannot tell from it."""
+    """A tool that represents all the tools that the rules treat the same way."""
 
     tool: Known
     alike: tuple[str, ...]
-    names: tuple[str, ...]  # Of its compared arguments.
+    names: tuple[str, ...]  # The names of its compared arguments.
     families: tuple[int, ...]
     touches: tuple[Touch, ...]
     spare: str | None  # An argument that gets a new value each time, to get past same="*".
@@ -83,7 +83,7 @@ def calls_of(actions: Sequence[Action], numbers: dict[int, list[int]]) -> Iterat
 
 
 def values_needed(actions: Sequence[Action]) -> dict[int, int]:
-    """For each family, the most values that one call can have of it."""
+    """For each family, the largest number of its values that one call can use."""
     needed: dict[int, int] = {}
     for action in actions:
         for family in action.families:
@@ -122,7 +122,7 @@ def _action(
     names = list(dict.fromkeys(named))
     spare = next((each for each in tool.parameters if each not in names), None)
     whole = [rule for rule, each in zip(rules, compared, strict=True) if each == ("*",)]
-    # A model can always get past such a rule, by changing an argument that no other compares.
+    # A model can always evade a same="*" rule by changing an argument that no other rule compares.
     evades = spare is not None and all(
         _allows_any_new_call(r, name) and r is not exact for r in whole
     )

@@ -1,4 +1,4 @@
-"""Holding a trace against the event invariants, with a monitor for each session under way."""
+"""Checks a trace against the event invariants, with one monitor for each active session."""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -18,8 +18,10 @@ from rho_fsm.verify._pi_order import PiOrder
 from rho_fsm.verify._violation import EVENT_INVARIANTS, Violation
 
 _BEFORE, _AFTER = 4, 2  # Events shown around a violation.
-_LISTED = 100
-_RESTING = 64  # Sessions between runs that are remembered, only to show their last events.
+_MAX_LISTED = 100
+_MAX_RESTING = (
+    64  # How many idle sessions are remembered, only so that their last events can be shown.
+)
 _SHOWN_BY_A_SESSION = ("tool-brackets", "results-in-call-order")
 
 
@@ -32,7 +34,7 @@ class TraceLine:
 
 @frozen
 class TraceViolation:
-    """`context` is the session's events around `line`. With `at_end`, the trace stops too soon."""
+    """`context` is the session's events around `line`. `at_end` means the trace ended too soon."""
 
     line: int
     session_id: str | None
@@ -48,8 +50,9 @@ class TraceReport:
     runs: int = 0
     violation_count: int = 0
     violations: list[TraceViolation] = field(factory=list)  # The first hundred.
-    unchecked: list[str] = field(factory=list)  # The invariants that a session cannot show.
-    ag_ui: bool = False  # Whether it is an AG-UI stream, which is held to that protocol's order.
+    # The invariants that cannot be checked in a stored session.
+    unchecked: list[str] = field(factory=list)
+    ag_ui: bool = False  # Whether the source is an AG-UI stream, checked by that protocol's order.
 
     @property
     def ok(self) -> bool:
@@ -62,23 +65,24 @@ def check_trace(source: Source, *, partial: bool = False) -> TraceReport:
     With `partial` a trace may end inside a run or a line, as a session always may. Raises
     `FormatError` if the source cannot be read.
     """
-    checker = Checker(_LISTED)
+    checker = Checker(_MAX_LISTED)
     for record in read_trace(source, partial=partial):
         checker.see(record)
     return checker.finish(partial)
 
 
 class _Watched:
-    """Events that are judged together. After a violation it is `broken` until its next run."""
+    """A sequence of events checked together. A violation makes it `broken` until the next run."""
 
     def __init__(self) -> None:
         self.recent: deque[Record] = deque(maxlen=_BEFORE + 1)
-        self.unfinished: list[TraceViolation] = []  # Those that want more context.
+        # Violations that still need later events for their context.
+        self.unfinished: list[TraceViolation] = []
         self.broken = False
 
 
 class _AgUiStream(_Watched):
-    """Only a run's first and last events name a thread, so a stream's runs follow each other."""
+    """An AG-UI stream. Its runs cannot interleave, since most events do not name a thread."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,7 +112,7 @@ class _Session(_Watched):
         self.monitor = EventMonitor()
         self.pi_order = PiOrder(self.monitor, self.pi_order.attempt)  # pi's retries span runs.
         self.pi: bool | None = None
-        # After a violation the rest of the run would only echo it, so it is passed over.
+        # After a violation, the rest of the run is skipped, since it would only repeat the error.
         self.broken = False
 
     def see(self, record: Record) -> None:
@@ -127,7 +131,7 @@ class _Session(_Watched):
 
     @property
     def resting(self) -> bool:
-        """Whether a new session would judge what follows in the same way."""
+        """Whether this can be dropped, because a new `_Session` would check later events alike."""
         return not (self.broken or self.pi_order.attempt) and self.monitor == _AT_REST
 
 
@@ -135,7 +139,7 @@ _AT_REST = EventMonitor()
 
 
 def _as_streamed(event: Event) -> Iterator[Event]:
-    """A session has no deltas and no start of a compaction, so their lack must not count."""
+    """Adjust a stored event, because a session stores no deltas and no `compaction_start`."""
     match event:
         case Compaction():
             return
@@ -176,7 +180,7 @@ class Checker:
                 session.see(record)
             except Violation as violation:
                 blamed = _in_a_session(violation) if record.stored else violation
-                self._note(session, blamed, at_end=False)
+                self._add_violation(session, blamed, at_end=False)
                 session.broken = True
             except FormatError as error:
                 raise FormatError(f"line {record.line}: {error}") from None
@@ -188,7 +192,7 @@ class Checker:
                 session.see(record)
         if not session.monitor.in_run and session.resting:
             self._resting[name] = self._active.pop(name)
-            if len(self._resting) > _RESTING:
+            if len(self._resting) > _MAX_RESTING:
                 self._resting.popitem(last=False)
 
     def _see_ag_ui(self, record: AgUiRecord) -> None:
@@ -203,7 +207,7 @@ class Checker:
         try:
             stream.see(record)
         except Violation as violation:
-            self._note(stream, violation, at_end=False)
+            self._add_violation(stream, violation, at_end=False)
             stream.broken = True
 
     def finish(self, partial: bool) -> TraceReport:
@@ -211,23 +215,23 @@ class Checker:
             try:
                 self._ag_ui.order.finish()
             except Violation as violation:
-                self._note(self._ag_ui, violation, at_end=True)
+                self._add_violation(self._ag_ui, violation, at_end=True)
         for session in self._active.values():
             if not partial and not session.broken and not session.recent[-1].stored:
                 try:
                     session.monitor.finish()
                 except Violation as violation:
-                    self._note(session, violation, at_end=True)
+                    self._add_violation(session, violation, at_end=True)
         self._report.violations.sort(key=lambda violation: violation.line)
         return self._report
 
     def _wake(self, name: str | None) -> _Session:
         return self._resting.pop(name) if name in self._resting else _Session()
 
-    def _note(self, session: _Watched, violation: Violation, at_end: bool) -> None:
+    def _add_violation(self, session: _Watched, violation: Violation, at_end: bool) -> None:
         self._report.violation_count += 1
         if len(self._report.violations) < self._listed:
-            last, context = session.recent[-1], [_shown(record) for record in session.recent]
+            last, context = session.recent[-1], [_trace_line(record) for record in session.recent]
             found = TraceViolation(
                 last.line, last.session_id, violation.invariant, violation.expected, at_end, context
             )
@@ -236,7 +240,7 @@ class Checker:
 
     def _add_context(self, session: _Watched, record: Record) -> None:
         for found in session.unfinished:
-            found.context.append(_shown(record))
+            found.context.append(_trace_line(record))
         session.unfinished = [
             found
             for found in session.unfinished
@@ -245,11 +249,14 @@ class Checker:
 
 
 def _in_a_session(violation: Violation) -> Violation:
-    """A session's runs and turns are derived, so only a stray result can fall outside them."""
+    """Restate a violation for a stored session.
+
+    Its runs and turns are derived by the reader, so only a stray result can fall outside them.
+    """
     if violation.invariant in _SHOWN_BY_A_SESSION:
         return violation
     return Violation("results-in-call-order", "a result only for a call that still lacks one")
 
 
-def _shown(record: Record) -> TraceLine:
+def _trace_line(record: Record) -> TraceLine:
     return TraceLine(record.line, record.data["type"], summary(record))

@@ -1,4 +1,4 @@
-"""The eight invariants that events alone can show. It shares no logic with the core."""
+"""Checks the eight invariants that need only events. It shares no logic with the core."""
 
 import codecs
 import operator
@@ -27,8 +27,8 @@ _NO_TEXT = (0, 0)
 
 
 def _fold(digest: tuple[int, int], text: str) -> tuple[int, int]:
-    """A checksum and a length stand for the text, so that memory does not grow with a reply."""
-    # In UTF-16, a pair split over two deltas adds up too.
+    """Add text to a checksum and a length, so that memory does not grow with the reply."""
+    # In UTF-16, a surrogate pair that is split across two deltas gives the same bytes.
     data, _ = codecs.utf_16_le_encode(text, "surrogatepass")
     return zlib.crc32(data, digest[0]), digest[1] + len(data)
 
@@ -66,7 +66,8 @@ class EventMonitor:
     owes_model_change: bool = False
 
     def see(self, event: events.Event) -> None:
-        match event.type:  # Faster than matching classes, which `check` feels.
+        # Matching on classes would make `check` noticeably slower.
+        match event.type:
             case "message_update":
                 self._update(event)
             case "message_start":
@@ -104,7 +105,7 @@ class EventMonitor:
                 self.compacting = False
 
     def finish(self) -> None:
-        """The events are over: nothing may be left open."""
+        """Check that nothing is left open after the last event."""
         expect(not self.in_run, "run-brackets", "an agent_end before the trace ends")
         self._no_open_message()
         self._no_open_compaction()
@@ -194,7 +195,8 @@ class EventMonitor:
     def _end_message(self, entry: MessageEntry | NoticeEntry) -> None:
         role = _role(entry)
         expect(self.open_role == role, "message-brackets", f"a message_start of role {role} first")
-        if role != "assistant":  # The assistant's start has an entry that is not stored.
+        # An assistant message starts with a temporary entry, which is not stored.
+        if role != "assistant":
             expect(entry.id == self.open_id, "message-brackets", "the end of the open message")
         if isinstance(entry, MessageEntry):
             if isinstance(entry.message, AssistantMessage):
@@ -221,7 +223,7 @@ class EventMonitor:
         allowed: tuple[Stage, ...],
         stage: Stage,
     ) -> None:
-        """A nested agent's call has its parent's id, a slash, and its own."""
+        """A nested agent's call id is the parent call's id, a slash, and its own id."""
         ids = [call_id for call_id, _ in self.calls]
         parent = next((each for each in ids if event.id.startswith(f"{each}/")), None)
         if parent is None or event.id in ids:
@@ -230,7 +232,7 @@ class EventMonitor:
             self._move_call(evolve(event, id=parent), ("started", "suspended"), "suspended")
 
     def _move_call(self, event: CallEvent, allowed: tuple[Stage, ...], stage: Stage | None) -> None:
-        """With no `stage`, the call stays where it is."""
+        """Check that the call is in an `allowed` stage, and move it to `stage` if one is given."""
         self._inside_turn(event.type)
         stages = dict(self.calls)
         was = stages.get(event.id)
@@ -252,7 +254,9 @@ class EventMonitor:
         self.attempt = event.attempt
 
     def _change_model(self) -> None:
-        if self.attempt:  # Any other change comes before a turn's first attempt, or after its end.
+        # A change during retries is a fallback. Any other comes before the first attempt of a turn,
+        # or after the turn.
+        if self.attempt:
             expect(not self.fell_back, "retries-bounded", "one fallback in a run")
             self.fell_back = True
         self.owes_model_change = False

@@ -1,4 +1,4 @@
-"""Trying every move from a world. Each process of a search does this for its share of them."""
+"""Tries every move from a world. Each process of a search does this for its share of the worlds."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -15,9 +15,10 @@ from rho_fsm.verify._scenario import Scenario
 from rho_fsm.verify._violation import Violation, expect
 from rho_fsm.verify._world import Choice, World
 
-# Given the state before, the input and its step, it returns False or raises AssertionError.
+# Takes the previous state, the input and its step. It fails by returning False or by raising
+# AssertionError.
 Invariant: TypeAlias = Callable[[State, inputs.Input, Step], object]
-# The way to a world from the first one: each choice, with the key of the world that it leads to.
+# The path from the first world: each choice, with the key of the world that it leads to.
 Path: TypeAlias = list[tuple[Choice, Key]]
 # A world to expand. It comes with its path unless the same process has just found it.
 Task: TypeAlias = tuple[Key, Path | None]
@@ -26,25 +27,25 @@ _STOP = inputs.Stop()
 
 
 class Expansion(Struct):
-    """What came of the moves from one world. They end at the first violation."""
+    """The results of trying the moves from one world, up to the first violation."""
 
     key: Key
     found: list[tuple[Choice, Key]] = []  # The worlds that this process had not met before.
-    answered: list[Key] = []  # Where the answers lead, as opposed to the commands.
+    answered: list[Key] = []  # The worlds that answers lead to, leaving out commands.
     steps: int = 0
     transitions: list[Transition] = []
     violation: Violation | None = None
-    last_choice: Choice | None = None  # The one that shows the violation, if a move does.
+    last_choice: Choice | None = None  # The choice that caused the violation, if there is one.
 
 
 class Expander:
-    """It keeps the worlds that it finds in one level until it is given its share of the next."""
+    """Expands worlds, and keeps those found in one level until it gets its share of the next."""
 
     def __init__(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
         self._scenario, self._invariants = scenario, invariants
         self._first = World.of(scenario)
         self._key_of = Keys(scenario.compacts).of
-        self._met: set[Key] = set()
+        self._seen: set[Key] = set()
         self._found: dict[Key, World] = {}
         self._kinds_of_step: set[Hashable] = set()
 
@@ -63,7 +64,7 @@ class Expander:
                 return
 
     def _replay(self, path: Path, replayed: dict[Key, World]) -> World:
-        """A world is quicker to make again than to send, because paths share their beginnings."""
+        """Rebuild a world from its path. That beats sending it, because paths share prefixes."""
         world = self._first
         for choice, key in path:
             if key not in replayed:
@@ -88,7 +89,7 @@ class Expander:
         for command in commands:
             self._try(world, Choice(command, after_effects=False), expansion)
         if not started.stepper.inbox:
-            # Only a stop does something else once the tools have started.
+            # Stop is the only command that behaves differently once the tools have started.
             starts_tools = any(
                 isinstance(each, effects.RunTool) for each in world.stepper.unstarted
             )
@@ -97,13 +98,13 @@ class Expander:
                 self._try(started, Choice(other), expansion)
 
     def _try(self, world: World, choice: Choice, expansion: Expansion) -> list[Key]:
-        """Make the move and, if it stores something, those in which the write fails."""
+        """Try the move. If it stores something, also try each way in which the write can fail."""
         expansion.steps += 1
         expansion.last_choice = choice
         told: list[Tell] = []
         after = world.after(choice, told)
         for each in told:
-            self._hold_users_invariants(each.before, each.input, each.step)
+            self._check_user_invariants(each.before, each.input, each.step)
             self._note_transitions(each.before, each.input, each.step, expansion)
         expansion.last_choice = None
 
@@ -114,8 +115,8 @@ class Expander:
             and not world.stepper.inbox
         )
         key = expansion.key if is_aside else self._key_of(after)
-        if key not in self._met:
-            self._met.add(key)
+        if key not in self._seen:
+            self._seen.add(key)
             self._found[key] = after
             expansion.found.append((choice, key))
         reached = [key]
@@ -129,7 +130,7 @@ class Expander:
                     reached += self._try(world, failing, expansion)
         return reached
 
-    def _hold_users_invariants(self, state: State, input: inputs.Input, step: Step) -> None:
+    def _check_user_invariants(self, state: State, input: inputs.Input, step: Step) -> None:
         for invariant in self._invariants:
             name = getattr(invariant, "__name__", repr(invariant))
             try:
@@ -141,7 +142,7 @@ class Expander:
     def _note_transitions(
         self, state: State, input: inputs.Input, step: Step, expansion: Expansion
     ) -> None:
-        # Asking the chart costs a second step, so ask once for each pattern of events.
+        # Asking the chart takes a second step, so ask only once for each pattern of events.
         kind = (state.phase, step.state.phase, *[event.type for event in step.events])
         if kind not in self._kinds_of_step:
             self._kinds_of_step.add(kind)

@@ -18,7 +18,8 @@ from rho_fsm.verify._world import Choice, Move, World
 
 Progress: TypeAlias = Callable[[Scenario, Report], None]
 
-_LARGEST_SHARE = 1.05  # Of an even one. Handing a world to another worker has a cost of its own.
+# A worker may get this multiple of an even share, because moving a world to another has a cost.
+_LARGEST_SHARE = 1.05
 
 
 def explore(
@@ -41,8 +42,8 @@ class _Search:
     """Worlds are numbered as they are found, and are expanded a level at a time. The search ends
     when a level finds nothing new, or at the first violation.
 
-    The workers share out each level. Their results are taken in the order of the worlds' numbers,
-    so the number of workers changes nothing in the report.
+    Each level is divided among the workers. Their results are read in the order of the worlds'
+    numbers, so the report does not depend on the number of workers.
     """
 
     def __init__(self, scenario: Scenario, pool: Sequence[Worker], report: Report) -> None:
@@ -54,7 +55,7 @@ class _Search:
         self.answered: list[tuple[int, ...]] = []  # Where each expanded world's answers lead.
 
     def run(self) -> Iterator[None]:
-        """Yield now and then, for progress."""
+        """Run the search, and yield regularly so that the caller can report progress."""
         self._add(Keys(self.scenario.compacts).of(World.of(self.scenario)), None, None)
         while level := range(len(self.answered), len(self.keys)):
             owners, shares = self._share_out(level)
@@ -63,7 +64,7 @@ class _Search:
             ]
             for number, owner in zip(level, owners, strict=True):
                 expansion = next(results[owner])
-                self._take(number, owner, expansion)
+                self._record(number, owner, expansion)
                 if expansion.violation:
                     last = [expansion.last_choice] if expansion.last_choice else []
                     self._fail(expansion.violation, self._choices_to(number) + last)
@@ -88,7 +89,7 @@ class _Search:
             shares[owner].append((self.keys[number], path))
         return owners, shares
 
-    def _take(self, number: int, owner: int, expansion: Expansion) -> None:
+    def _record(self, number: int, owner: int, expansion: Expansion) -> None:
         for choice, key in expansion.found:
             if key not in self.numbers:
                 self._add(key, (number, choice), owner)
@@ -104,7 +105,7 @@ class _Search:
         self.report.states += 1
 
     def _look_for_livelock(self) -> None:
-        """Peel off the worlds whose every answer leads to idle. What remains can go on for ever."""
+        """Eliminate the worlds whose answers all lead to idle. The rest can loop forever."""
         sources: list[list[int]] = [[] for _ in self.answered]
         for number, targets in enumerate(self.answered):
             for target in targets:

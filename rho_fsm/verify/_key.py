@@ -1,6 +1,7 @@
-"""What makes two worlds the same to the explorer.
+"""Computes the key by which the explorer recognises two worlds as the same.
 
-Every field counts unless its own metadata says otherwise, so a new field is explored by default.
+Every field is part of the key unless its metadata says otherwise, so a new field is explored by
+default.
 """
 
 import hashlib
@@ -19,26 +20,27 @@ from rho_fsm.entries import CustomEntry, MessageEntry
 from rho_fsm.verify._world import CALL_ID, World
 
 Key: TypeAlias = str
-Shaper: TypeAlias = Callable[[Any], Any]  # It gives JSON data.
+Shaper: TypeAlias = Callable[[Any], Any]  # Turns a value into JSON data.
 
-_REMEMBERED = 5_000
+_CACHE_SIZE = 5_000
 _LONGEST_PART = 500  # Bytes. A longer one is replaced by its digest.
 _ATOMS = frozenset({int, bool, float, type(None)})
-_EMPTY = ()  # There is only one, and many fields hold it.
+_EMPTY = ()  # The empty tuple is a singleton, and many fields hold it.
 _encode = msgspec.json.Encoder().encode
 
 
 class Keys:
     """Makes the keys of one search. They are the same in every process.
 
-    A key is the digest of a world's shape: its fields that count, as JSON. Most of a world is the
-    very objects of the world before it, so the shapes of frozen objects are remembered.
+    A key is the digest of a world's shape, which is the JSON of its relevant fields. A world shares
+    most of its objects with the previous world, so the shapes of frozen objects are cached.
     """
 
     def __init__(self, with_sizes: bool) -> None:
         self._counted = (None, "size") if with_sizes else (None,)
         self._shapers = _Shapers(self._new_shaper)
-        self._recent: dict[int, tuple[object, Any]] = {}  # It keeps the objects alive.
+        # Keyed by id(). It holds each object, so that the id is not reused.
+        self._recent: dict[int, tuple[object, Any]] = {}
 
     def of(self, world: World) -> Key:
         left = world.left
@@ -59,7 +61,7 @@ class Keys:
                     reply_id = entry.id
                     failed_reply = entry.message.failed and bool(entry.message.content)
                     break
-            elif not isinstance(entry, CustomEntry):  # What the records say is in the outline.
+            elif not isinstance(entry, CustomEntry):  # The outline already covers custom entries.
                 disk.append(entry.type)
         unanswered = world.state.outline.open is not None
         ran = [call_id for reply, call_id in monitor.ran if reply == reply_id]
@@ -76,8 +78,10 @@ class Keys:
             shape(monitor),
             _as_set(outstanding),
             (sorted(disk), _as_set(map(shape, ran))) if unanswered else None,
-            failed_reply,  # The outline leaves it out, and so must the next request.
-            left if left.runs else replace(left, crashes=0),  # With no run left, a crash ends it.
+            # The outline omits a failed reply, and the next request must omit it too.
+            failed_reply,
+            # With no runs left, a crash would only end the path, so the crashes left do not matter.
+            left if left.runs else replace(left, crashes=0),
             world.stepper.pauses,
             [type(posted.input).__name__ for posted in world.stepper.inbox],
         )
@@ -131,7 +135,7 @@ class Keys:
             )
             made = msgspec.Raw(data) if len(data) <= _LONGEST_PART else _digest(data)
             if is_frozen:
-                if len(recent) >= _REMEMBERED:
+                if len(recent) >= _CACHE_SIZE:
                     recent.clear()
                 recent[id(value)] = (value, made)
             return made
@@ -148,7 +152,7 @@ class _Shapers(dict[type, Shaper]):
 
 
 def _shape_text(text: str) -> str:
-    """A call's id becomes its place in the reply."""
+    """Reduce a call's id to its position in the reply."""
     return text.partition("#")[2] if text.startswith(CALL_ID) else text
 
 

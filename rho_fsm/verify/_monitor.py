@@ -1,6 +1,6 @@
-"""All the invariants: those of the events, and those that need inputs and effects too.
+"""Checks all the invariants: those of the events, and those that also need inputs and effects.
 
-It keeps its own account of queues, approvals, rules and cost, and never reads the core's state.
+The monitor tracks queues, approvals, rules and cost itself, and never reads the core's state.
 """
 
 from collections.abc import Sequence
@@ -37,14 +37,14 @@ from rho_fsm.verify._queue_monitor import QueueMonitor
 from rho_fsm.verify._rule_monitor import RuleMonitor
 from rho_fsm.verify._violation import Violation, expect
 
-_OF_CALL = (effects.RunTool, effects.CheckCall)
+_CALL_EFFECTS = (effects.RunTool, effects.CheckCall)
 _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
 
 
 class Monitor(Struct):
     """Give it each input with its step, and each effect as it starts. It raises `Violation`.
 
-    The fields down to `edits` are what must outlive a crash. The rest belong to one process.
+    The fields up to and including `edits` must survive a crash. The rest belong to one process.
     """
 
     policy: Annotated[Policy, NOT_IN_KEY]
@@ -52,7 +52,8 @@ class Monitor(Struct):
     # The explorer's key has its own summary of these two, and of `outstanding`.
     log: Annotated[tuple[Entry, ...], NOT_IN_KEY] = ()
     ran: Annotated[tuple[tuple[str, str], ...], NOT_IN_KEY] = ()  # Reply and call ids.
-    # From revision 2, what waits is in the log, and subscribers are heard between turns.
+    # From revision 2, queued messages and approvals are stored, and subscribers' commands are
+    # handled between turns.
     durable: bool = False
     rules: RuleMonitor = field(default_factory=lambda: RuleMonitor(()))
     queues: QueueMonitor = field(default_factory=QueueMonitor)
@@ -64,7 +65,7 @@ class Monitor(Struct):
 
     order: EventMonitor = field(default_factory=EventMonitor)
     outstanding: Annotated[tuple[effects.Effect, ...], NOT_IN_KEY] = ()
-    waived: frozenset[str] = frozenset()  # Their tools' own checks found no approval needed.
+    waived: frozenset[str] = frozenset()  # Calls whose tool's check said they need no approval.
     received: dict[str, dict[str, Any]] = {}
     given: dict[str, CallOutcome] = {}  # Results from outside, in this turn.
     stop: str | None = None
@@ -132,26 +133,26 @@ class Monitor(Struct):
             expect(quiet, "stored-before-told", "nothing stored or started after a failed store")
             self.store_failed, input = not failure.landed, failure.input
         stored = not self.store_failed
-        self._take(input, step)
+        self._see_input(input, step)
         if failure:
             self.store_failed = True
             for command in failure.arrived:
-                self._take(command, step)
+                self._see_input(command, step)
         self.log += step.entries
         turn_ended = False
         for event in step.events:
             self.order.see(event)
-            self._hear(event, stored)
+            self._see_event(event, stored)
             if self.durable and event.type == "turn_start" and event.turn > 1:
                 expect(not turn_ended, "quiet-after-stop", "subscribers to be heard between turns")
             turn_ended = turn_ended or event.type == "turn_end"
         for effect in step.effects:
             self.starts(effect)
-            self._count(effect)
-        self._settle(input, step)
+            self._see_effect(effect)
+        self._finish_step(input, step)
 
     def starts(self, effect: effects.Effect) -> None:
-        """A driver begins `effect`, perhaps some commands after the step that asked for it."""
+        """Check an effect as a driver starts it. Commands may have arrived since its step."""
         allowed = self.stop != "now" or not isinstance(effect, _WORK)
         expect(allowed, "quiet-after-stop", f"no {type(effect).__name__} to start after a stop")
 
@@ -159,9 +160,9 @@ class Monitor(Struct):
         expect(not self.busy, "always-ends", "the run to reach idle")
         self.order.finish()
 
-    def _take(self, input: inputs.Input, step: Step) -> None:
+    def _see_input(self, input: inputs.Input, step: Step) -> None:
         if isinstance(input, inputs.Outcome):
-            return self._answer(input)
+            return self._see_outcome(input)
         self.queues.take(input, step, self.busy, self.store_failed)
         match input:
             case inputs.Stop(after_turn) if self.busy and self.stop != "now":
@@ -202,7 +203,7 @@ class Monitor(Struct):
     def _give(self, call_id: str, is_error: bool) -> None:
         self.given = self.given | {call_id: "not_happened" if is_error else "happened"}
 
-    def _answer(self, outcome: inputs.Outcome) -> None:
+    def _see_outcome(self, outcome: inputs.Outcome) -> None:
         effect = next((each for each in self.outstanding if each.id == outcome.effect), None)
         self.outstanding = tuple(each for each in self.outstanding if each is not effect)
         match effect, outcome:
@@ -220,7 +221,8 @@ class Monitor(Struct):
                 arguments = call.arguments if received is None else received
                 self.received = self.received | ({call.id: arguments} if self.rules.rules else {})
             case effects.RunTool(_, call), inputs.ToolSuspended() if not self.store_failed:
-                self.ran = tuple(each for each in self.ran if each[1] != call.id)  # It goes on.
+                # The call will be resumed, so running it again is allowed.
+                self.ran = tuple(each for each in self.ran if each[1] != call.id)
                 self.rules.interrupts([call.id])
             case effects.RunTool(_, call), inputs.ToolFinished(_, output) if not self.store_failed:
                 plainly: CallOutcome = "not_happened" if output.is_error else "happened"
@@ -233,7 +235,7 @@ class Monitor(Struct):
         self.spent += cost or 0.0
         self.tokens += 0 if self.policy.max_tokens is None else tokens
 
-    def _hear(self, event: events.Event, stored: bool) -> None:
+    def _see_event(self, event: events.Event, stored: bool) -> None:
         match event.type:
             case "message_start":
                 if not (event.entry.type == "message" and event.entry.message.role == "assistant"):
@@ -253,7 +255,8 @@ class Monitor(Struct):
                 self.queues.reported = (tuple(event.steering), tuple(event.follow_up))
             case "agent_start":
                 self.queues.run_starts(not stored)
-                self.stop = self.stop and "now"  # It was stopped in the compaction before it.
+                # Keep a stop that came during the compaction before this run.
+                self.stop = self.stop and "now"
             case "turn_start":
                 first = event.turn == 1
                 expect(first or not self.stop, "quiet-after-stop", "no new turn after a stop")
@@ -271,7 +274,7 @@ class Monitor(Struct):
             self.rules.ends(call_id, self.given[call_id], conclusive=True)
         self.rules.interrupts([call_id])
         others = [
-            e for e in self.outstanding if not isinstance(e, _OF_CALL) or e.call.id != call_id
+            e for e in self.outstanding if not isinstance(e, _CALL_EFFECTS) or e.call.id != call_id
         ]
         self.outstanding = tuple(others)
 
@@ -301,13 +304,13 @@ class Monitor(Struct):
             self.rules.new_prompt()
 
     def _expect_new_ids(self, entry_id: str, reply: AssistantMessage) -> None:
-        """Otherwise an approval for an earlier call could be spent on a later one."""
+        """Check that call ids are new, or an earlier call's approval could apply to a later one."""
         earlier = [e.message for e in self.log if isinstance(e, MessageEntry) and e.id != entry_id]
         used = {call.id for each in earlier if each.role == "assistant" for call in each.calls}
         fresh = used.isdisjoint(call.id for call in reply.calls)
         expect(fresh, "approval-first", "a call's id never to be used twice in a session")
 
-    def _count(self, effect: effects.Effect) -> None:
+    def _see_effect(self, effect: effects.Effect) -> None:
         self.outstanding += (effect,)
         if isinstance(effect, effects.RunTool):
             self._run_tool(effect)
@@ -346,14 +349,14 @@ class Monitor(Struct):
         self.rules.starts(received, approved=call.id in self.approved)
 
     def _tool(self, name: str, version: int) -> ToolInfo:
-        """One with no name, if the toolset has none of this name."""
+        """The tool with this name, or a nameless placeholder if the toolset has no such tool."""
         toolset = next(each for each in reversed(self.toolsets) if each.version == version)
         return next((tool for tool in toolset.tools if tool.name == name), ToolInfo(""))
 
     def _running(self) -> list[effects.Effect]:
         return [effect for effect in self.outstanding if isinstance(effect, effects.RunTool)]
 
-    def _settle(self, input: inputs.Input, step: Step) -> None:
+    def _finish_step(self, input: inputs.Input, step: Step) -> None:
         wrote = not self.store_failed and bool(step.events or isinstance(input, inputs.Notify))
         self.queues.settle(self.busy, self.durable and self.store_failed, notices_due=wrote)
         if self.busy:
@@ -367,7 +370,7 @@ class Monitor(Struct):
 
 
 def check_context(messages: Sequence[Message]) -> None:
-    """Hold a request's messages against `valid-context`."""
+    """Check a request's messages against the invariant `valid-context`."""
     due: list[str] = []
     for message in messages:
         answers = message.call_id if isinstance(message, ToolResultMessage) else None

@@ -1,4 +1,4 @@
-"""All that could happen to a world next."""
+"""Lists every move that could come next in a world."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ _CHILD_CALL = PendingCall("child", "child_tool")
 
 
 def commands(world: World) -> Iterator[Move]:
-    """What a user, or a failing machine, may do unasked."""
+    """The moves that can come at any time: a user's commands, and a crash."""
     scenario, left, busy = world.scenario, world.left, world.monitor.busy
     if busy:
         if scenario.stops:
@@ -55,7 +55,7 @@ def during_a_write(world: World, move: Move) -> Iterator[inputs.Deferred]:
 
 
 def answers(world: World) -> Iterator[inputs.Input]:
-    """What must come sooner or later: answers to effects, and to pending calls."""
+    """The inputs that must come eventually: answers to effects and to pending calls."""
     for effect in world.monitor.outstanding:
         yield from _answers_to(world, effect)
     yield from answers_to_pending(world)
@@ -73,7 +73,7 @@ def answers_to_pending(world: World) -> Iterator[inputs.Input]:
 
 
 def asides(world: World) -> Iterator[inputs.Input]:
-    """What may come but ends no wait: deltas, progress, and answers that are too late."""
+    """Optional inputs that end no wait: deltas, progress, and answers that come too late."""
     policy = world.scenario.policy
     for effect in world.monitor.outstanding:
         if isinstance(effect, effects.RunTool):
@@ -102,7 +102,7 @@ def _notices(world: World) -> Iterator[inputs.Notify]:
 
 
 def _resumes(world: World) -> Iterator[inputs.Resume]:
-    """With no answer, and with each answer for the first call that can take one."""
+    """A `Resume` with no decision, and one for each decision on the first call that takes one."""
     state, resumes = world.state, [inputs.Resume()]
     calls = state.outline.open.calls if state.outline.open else ()
     flagged = [c for c in calls if world.scenario.tool(c.name).info.needs_approval]
@@ -197,7 +197,7 @@ def _failures(scenario: Scenario, effect_id: int) -> Iterator[inputs.ModelFailed
 
 
 def _sized(text: str, scenario: Scenario) -> str:
-    """Where compaction is explored, a message is too long to be kept, so that there is a cut."""
+    """If the scenario compacts, pad a message beyond what is kept, so there is something to cut."""
     policy = scenario.policy
     kept = min(policy.keep_recent_tokens, (policy.context_window or 2**60) // 4)
     return _padded(text, kept * 4 + 4) if scenario.compacts else text

@@ -1,4 +1,4 @@
-"""Where pi's legal order is not ours, its events are put in our order for the monitor."""
+"""Reorders pi's events for the monitor, where pi allows an order that we do not."""
 
 from attrs import evolve
 
@@ -10,13 +10,14 @@ from rho_fsm.verify._event_monitor import EventMonitor
 from rho_fsm.verify._violation import expect
 
 _NO_TEXT = events.MessageUpdate("text", "")
-# Held events are bounded: past this many, a compaction is judged where it stands.
+# If more events than this are held back, the compaction is checked where it occurred.
 _HELD_COMPACTION_EVENTS = 4
 
 
 class PiOrder:
-    """It holds back results that come early and compactions between turns, until our order has a
-    place for them. `attempt` is the number of the retry under way, or 0.
+    """Holds back early results and compactions between turns until our order allows them.
+
+    `attempt` is the number of the current retry, or 0.
     """
 
     def __init__(self, monitor: EventMonitor, attempt: int = 0) -> None:
@@ -25,7 +26,7 @@ class PiOrder:
         self.open_blocks: set[tuple[str, float]] = set()
         self.rewrites_thinking = False
         self.early_results: list[events.Event] = []
-        # A compaction between two turns, which for us belongs to the second.
+        # The events of a compaction between two turns. In our order it is part of the second.
         self.between_turns: list[events.Event] = []
 
     def see(self, data: Json, event: events.Event | None) -> None:
@@ -49,7 +50,7 @@ class PiOrder:
                 self._release(self.between_turns)
             case events.TurnEnd(entry=reply):
                 self._release(self.early_results)
-                told = reply and self._told(reply)
+                told = reply and self._as_streamed(reply)
                 monitor.see(events.TurnEnd(monitor.turn, told, event.tool_results))
             case events.AgentEnd():
                 monitor.see(event)
@@ -57,7 +58,7 @@ class PiOrder:
             case events.CompactionStart() | events.Compaction() | events.CompactionSkipped():
                 self._compaction(event)
             case events.Retry():
-                # Each of pi's attempts is a run, so they are counted by a monitor of their own.
+                # In pi each attempt is a separate run, so a separate monitor checks the count.
                 counter = EventMonitor(in_run=True, in_turn=True, open_role="assistant")
                 evolve(counter, fell_back=True, attempt=self.attempt).see(event)
                 self.attempt = event.attempt
@@ -65,7 +66,7 @@ class PiOrder:
                 monitor.see(event)
 
     def pass_over(self, data: Json, event: events.Event | None) -> None:
-        """Keep count of the retries in a broken run, so that its fault is not blamed on others."""
+        """Keep counting retries in a run with a violation, so that later runs are not blamed."""
         if isinstance(event, events.Retry):
             self.attempt = event.attempt
         elif data["type"] == "auto_retry_end":
@@ -94,7 +95,7 @@ class PiOrder:
         entry = event.entry
         message = entry.message if isinstance(entry, MessageEntry) else None
         if isinstance(message, ToolResultMessage):
-            # Running its tools one by one, pi gives each result before the next call starts.
+            # When pi runs tools one by one, each result comes before the next call starts.
             stages = dict(self.monitor.calls)
             early = stages.get(message.call_id) == "ended" and set(stages.values()) != {"ended"}
             if early and len(self.early_results) < 2 * len(stages):
@@ -106,7 +107,7 @@ class PiOrder:
             else:
                 closed = message.failed or not self.open_blocks
                 expect(closed, "message-brackets", "each content block to end in its message")
-                event = events.MessageEnd(self._told(entry))
+                event = events.MessageEnd(self._as_streamed(entry))
             self.open_blocks.clear()
         self.monitor.see(event)
 
@@ -129,8 +130,8 @@ class PiOrder:
             if edge == "end":
                 self.open_blocks.remove(block)
 
-    def _told(self, entry: MessageEntry) -> MessageEntry:
-        """The reply as its deltas tell it. Redacted thinking has a placeholder and no deltas."""
+    def _as_streamed(self, entry: MessageEntry) -> MessageEntry:
+        """The reply as its deltas showed it. Redacted thinking has a placeholder but no deltas."""
         reply = entry.message
         if not isinstance(reply, AssistantMessage) or not reply.thinking:
             return entry
@@ -143,5 +144,5 @@ class PiOrder:
         return evolve(entry, message=evolve(reply, content=content))
 
     def _comparable(self, thinking: str) -> str:
-        """For the Responses API pi joins the parts of the thinking anew, with other spacing."""
+        """Drop whitespace for the Responses API, whose thinking pi rejoins with other spacing."""
         return "".join(thinking.split()) if self.rewrites_thinking else thinking

@@ -1,8 +1,10 @@
-"""Claims, dead tools and traps, for call sequences of any length and any number of values.
+"""Proves claims and finds dead tools and traps, for any number of calls and values.
+
+A dead tool can never run, and a trap is a state from which no run can be done.
 
 Each question gets two searches, which take turns. One looks for a shortest real example in the
-exact graph. The other goes through the whole abstract graph, and if there is no example even
-there, there is none at all. If neither ends within the limit, the question is left undecided.
+exact graph. The other goes through the whole abstract graph: if that has no example, no real one
+exists. If neither ends within the limit, the question is left undecided.
 """
 
 import itertools
@@ -52,9 +54,10 @@ class _Prover:
         self.rules, self.tools, self.report, self.limit = rules, tools, report, limit
 
     def judge_claim(self, claim: Rule) -> None:
-        # A run that breaks a claim about its end has to satisfy the rules that owe from the start.
+        # To break a claim about its end, a run must be done, so it must also satisfy the rules that
+        # require a call from the start.
         owed = [r for r in self.rules if _can_owe(claim) and not r.same and 0 not in r.may_end_in]
-        rules, tools = self._bearing_on(self._tools_of([claim, *owed]))
+        rules, tools = self._relevant_to(self._tools_of([claim, *owed]))
 
         def search(kind: type[Exact], enforced: Sequence[Rule]) -> Search:
             graph = kind([*enforced, claim], actions_of([*enforced, claim], tools, claim), True)
@@ -74,7 +77,7 @@ class _Prover:
             ends = not (answer and answer[-1].breaks_claim)
             lead = f'The claim "{claim.name}" is false:'
             last = "The model stops, and the run is done." if ends else None
-            self.report.violations.append(_told(claim.name, lead, answer, last))
+            self.report.violations.append(_counterexample(claim.name, lead, answer, last))
 
     def find_dead_tools(self) -> None:
         dead: set[str] = set()
@@ -103,7 +106,7 @@ class _Prover:
             for path, name in found:
                 lead = f'After these calls, "{name}" can never be satisfied, so no run can be done:'
                 self.report.traps.append(
-                    _told(name, lead, path, None if path else "The run starts.")
+                    _counterexample(name, lead, path, None if path else "The run starts.")
                 )
             if answer == "unsure" and not found:
                 self.report.undecided.append(f'whether "{rules[0].name}" can trap a run')
@@ -133,11 +136,11 @@ class _Prover:
             if name in rule.tools or (by_wildcard and rule.column(name) is not None)
         }
 
-    def _bearing_on(self, names: set[str]) -> tuple[list[Rule], list[Known]]:
+    def _relevant_to(self, names: set[str]) -> tuple[list[Rule], list[Known]]:
         """The rules and tools that can change what these tools may do. The rest are left out."""
         while True:
             rules = [r for r in self.rules if any(r.column(name) is not None for name in names)]
-            # The other tools cannot help a call past a rule that only ever forbids more.
+            # If a rule only gets stricter, the tools that it matches by "*" cannot unblock a call.
             wider = names.union(*[self._tools_of([r], not _only_tightens(r)) for r in rules])
             if wider == names:
                 return rules, [tool for tool in self.tools if tool.info.name in names]
@@ -148,12 +151,13 @@ class _Prover:
         left = self._tools_of(self.rules)
         for tool in self.tools:
             if tool.info.name in left:
-                rules, tools = self._bearing_on({tool.info.name})
-                if any(map(_can_owe, rules)):  # Any tool may use up what a debt needs.
+                rules, tools = self._relevant_to({tool.info.name})
+                # Any tool might use up something that a required call needs.
+                if any(map(_can_owe, rules)):
                     # A rule with same="*" keeps each tool apart, so it links none.
                     linking = [r for r in rules if set(r.same) != {("*",)}]
                     own = {each.info.name for each in tools}
-                    rules, tools = self._bearing_on(own | self._tools_of(linking))
+                    rules, tools = self._relevant_to(own | self._tools_of(linking))
                 left -= {each.info.name for each in tools}
                 yield rules, tools
 
@@ -190,7 +194,10 @@ def _only_tightens(rule: Rule) -> bool:
 
 
 def _stages(rules: list[Rule]) -> list[list[Rule]]:
-    """A claim that holds without some rules holds with them, and those with "*" cost the most."""
+    """The sets of rules to try: first without the costly ones that use "*", and then all.
+
+    A claim that holds without some rules also holds with them.
+    """
     named = [rule for rule in rules if "*" not in rule.tools and ("*",) not in rule.same]
     return [named, rules] if len(named) < len(rules) else [rules]
 
@@ -198,7 +205,7 @@ def _stages(rules: list[Rule]) -> list[list[Rule]]:
 def _walk(
     graph: Exact, start: Node = _START, prompts: bool = True, dead_ends: Sequence[Node] = ()
 ) -> Iterator[tuple[Edge, Callable[[], Path], bool]]:
-    """Breadth-first: each edge, a way to get a shortest path to it, and if its target is new."""
+    """Yield, breadth-first, each edge, a function for its path, and whether its target is new."""
     first = Edge(None, start)
     seen: set[Hashable] = {graph.identity(start)}
     frontier: deque[tuple[Node, _Trail]] = deque([(start, None)])
@@ -210,13 +217,13 @@ def _walk(
             if is_new:
                 seen.add(identity)
                 frontier.append((edge.target, (trail, edge)))
-            yield edge, lambda t=(trail, edge): _unwound(t), is_new  # type: ignore[misc]
+            yield edge, lambda t=(trail, edge): _path_of(t), is_new  # type: ignore[misc]
 
 
 _Trail: TypeAlias = "tuple[_Trail, Edge] | None"
 
 
-def _unwound(trail: _Trail) -> Path:
+def _path_of(trail: _Trail) -> Path:
     path: Path = []
     while trail:
         trail, edge = trail
@@ -233,12 +240,12 @@ def _find(graph: Exact, goal: Goal, start: Node = _START, prompts: bool = True) 
 
 
 def _find_ending(graph: Exact, start: Node) -> Search:
-    """The model has to get there by itself, with no new message from the user."""
+    """Search for a way to finish the run without a new message from the user."""
     return _find(graph, lambda edge: not graph.owing(edge.target), start, prompts=False)
 
 
 def _cut_short(search: Search, found: list[tuple[Path, str]]) -> Search:
-    """Once a trap has been found, every further step counts against a small allowance."""
+    """Limit `search` to `_MORE_TRAPS_STEPS` further steps once it has found a trap."""
     steps_left = _MORE_TRAPS_STEPS
     while steps_left:
         steps_left -= bool(found)
@@ -251,7 +258,7 @@ def _cut_short(search: Search, found: list[tuple[Path, str]]) -> Search:
 
 
 def _look_for_traps(exact: Exact, found: list[tuple[Path, str]]) -> Search:
-    """Adds a shortest way into each kind of trap to `found`."""
+    """Add a shortest path into each kind of trap to `found`."""
     traps: list[Node] = []
     kinds: set[frozenset[tuple[int, int]]] = set()
     for edge, path, is_new in _walk(exact, dead_ends=traps):
@@ -270,7 +277,11 @@ def _look_for_traps(exact: Exact, found: list[tuple[Path, str]]) -> Search:
 
 
 def _rule_out_traps(exact: Exact) -> Search:
-    """If the followed values can always be settled, then so can any number, one after another."""
+    """Try to prove that there is no trap.
+
+    If the rules can always be satisfied for the tracked values, they can be satisfied for any
+    number of values, one after another.
+    """
     settled: set[Node] = set()
     for edge, _, is_new in _walk(Abstract(exact.rules, exact.actions)):
         yield
@@ -281,7 +292,7 @@ def _rule_out_traps(exact: Exact) -> Search:
     return "none"
 
 
-def _told(name: str, lead: str, path: Path, last: str | None) -> Counterexample:
+def _counterexample(name: str, lead: str, path: Path, last: str | None) -> Counterexample:
     calls, story = [], []
     for serial, edge in enumerate(path):
         if edge.call is None:

@@ -1,4 +1,4 @@
-"""`nothing-lost`: the monitor's own account of the messages that a user has sent."""
+"""Checks `nothing-lost` by tracking, apart from the core, the messages that a user has sent."""
 
 from collections.abc import Sequence
 
@@ -23,9 +23,10 @@ class QueueMonitor(Struct):
     steering: tuple[str, ...] = ()
     follow_up: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
-    unstored_notices: int = 0  # The last so many, which a failed store left in memory.
+    unstored_notices: int = 0  # How many of the last `notices` a failed write left only in memory.
     all_notices: frozenset[str] = frozenset()
-    reported: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # By the last `queue` event.
+    # The queues as the last `queue` event reported them.
+    reported: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     left_over: bool = False  # The queues hold what a crash or a failed store left in the log.
 
     @classmethod
@@ -45,7 +46,7 @@ class QueueMonitor(Struct):
         return cls(held, (), steering, follow_up, notices, left_over=bool(steering or follow_up))
 
     def after_crash(self) -> "QueueMonitor":
-        """What was accepted while the store worked must still be delivered."""
+        """The monitor after a crash. Messages that were stored must still be delivered."""
         notices = self.notices[: len(self.notices) - self.unstored_notices]
         left_over = bool(self.steering or self.follow_up)
         return QueueMonitor(
@@ -94,7 +95,7 @@ class QueueMonitor(Struct):
         setattr(self, queue, getattr(self, queue)[1:])
 
     def run_ends(self, end: events.AgentEnd, calls_wait: bool, may_stay_in_log: bool) -> None:
-        """With `may_stay_in_log`, a message that is not handed back is owed to the next run."""
+        """Check `unsent`. With `may_stay_in_log`, a message may wait for the next run instead."""
         names = _QUEUES[1:] if calls_wait else _QUEUES
         due = [text for name in names for text in getattr(self, name)]
         if not may_stay_in_log:

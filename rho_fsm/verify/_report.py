@@ -53,8 +53,8 @@ class Report:
         }
     )
     # The rest is filled in only for an agent.
-    dead_tools: list[str] = field(factory=list)  # They can never run.
-    traps: list[Counterexample] = field(factory=list)  # From there the run can never be done.
+    dead_tools: list[str] = field(factory=list)  # Tools that can never run.
+    traps: list[Counterexample] = field(factory=list)  # Paths after which no run can be done.
     proved: list[str] = field(factory=list)  # The names of the claims that hold.
     undecided: list[str] = field(factory=list)  # The questions whose search was too large.
 

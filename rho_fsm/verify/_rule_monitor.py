@@ -1,6 +1,6 @@
-"""`rules-hold`, judged from the calls that really started and how they ended.
+"""Checks `rules-hold` from the calls that really started and how they ended.
 
-It reads only the rules' tables. It keeps every call, and works the states out afresh each time.
+It reads only the rules' tables. It keeps every call, and recomputes the states each time.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -36,7 +36,7 @@ class RuleMonitor(Struct):
     calls: tuple[Started, ...] = ()
 
     def adopt(self, log: Sequence[Entry]) -> None:
-        """Take the calls in a stored session for all that has happened."""
+        """Replace the known calls with those in a stored session."""
         self.calls = tuple[Started, ...]()
         known: dict[str, ToolCall] = {}
         stated: dict[str, CallOutcome] = {}
@@ -68,7 +68,7 @@ class RuleMonitor(Struct):
     def starts(self, call: ToolCall, approved: bool) -> None:
         """`call` has the arguments that its tool receives."""
         if any(each.call.id == call.id for each in self.calls):
-            return self._change(call.id, running=True)  # It is still one call.
+            return self._change(call.id, running=True)  # A restarted call is still the same call.
         new = Started(call, approved=approved)
         running = [each for each in self.calls if each.running]
         for rule in self.rules:
@@ -85,12 +85,12 @@ class RuleMonitor(Struct):
                 self._change(call_id, running=False, outcome="unknown" if in_doubt else outcome)
 
     def resolves(self, call: ToolCall, happened: bool) -> None:
-        """The host's word stands, also for a call whose start was stored and never carried out."""
+        """Accept the host's verdict, even for a call whose start was stored but that never ran."""
         self._add(Started(call, running=False))
         self.ends(call.id, "happened" if happened else "not_happened", conclusive=True)
 
     def interrupts(self, call_ids: Collection[str] | None = None) -> None:
-        """By default, all the calls that run."""
+        """Mark these running calls as interrupted, or all of them by default."""
         for each in self.calls:
             if each.running and (call_ids is None or each.call.id in call_ids):
                 self._change(each.call.id, running=False, interrupted=True)

@@ -40,38 +40,42 @@ _STOCK = {
 
 @frozen(kw_only=True)
 class Scenario:
-    """In every scenario a command may come from a subscriber at any event, a pause while a call
-    waits, and a message during a write that then fails.
+    """The bounds of one exploration.
+
+    Every scenario includes a subscriber's command at any event, a pause while a call waits, and a
+    message during a write that then fails.
     """
 
     name: str
     policy: Policy  # Its `max_iterations` and `max_retries` are bounds too.
-    runs: int = 2  # Prompts, resumes and manual compactions, in all.
+    runs: int = 2  # The total number of prompts, resumes and manual compactions.
     crashes: int = 1
-    store_failures: int = 1  # Writes that are refused, or that land and lose their answer.
-    calls: int = 0  # In one reply.
-    tools: tuple[str | ToolInfo | ExploredTool, ...] = ()  # A text names a stock tool.
-    failures: tuple[str, ...] = ()  # Of a model call, from `FAILURES`.
-    messages: int = 0  # Steering and follow-ups, in all.
+    store_failures: int = 1  # Writes that are refused, or that succeed but are not acknowledged.
+    calls: int = 0  # The most tool calls in one reply.
+    tools: tuple[str | ToolInfo | ExploredTool, ...] = ()  # A string names a stock tool.
+    failures: tuple[str, ...] = ()  # The ways in which a model call may fail, from `FAILURES`.
+    messages: int = 0  # The total number of steering and follow-up messages.
     notices: int = 0
     model_changes: int = 0
     stop_after_turn: bool = False
-    early_pause: bool = False  # Before there is an approval to wait for.
+    early_pause: bool = False  # A pause may come before any call waits for approval.
     manual_compaction: bool = False
     deltas: bool = False
     truncation: bool = False
     typed_result: bool = False
     stops: bool = True  # A stop may come at any moment.
     rules: tuple[Rule, ...] = ()
-    claims: tuple[Rule, ...] = ()  # The monitor holds these too, and the core does not know them.
+    # The monitor checks these too, but the core does not enforce them.
+    claims: tuple[Rule, ...] = ()
     tool_failures: bool = False  # A tool may fail, with no effect or with an unknown outcome.
-    resolutions: int = 0  # Of unknown outcomes, by the host.
+    resolutions: int = 0  # How many unknown outcomes the host may resolve.
     edits: bool = False  # An approval may change a call to another of its tool's `arguments`.
     automatic_pause: bool = False  # Runs begin as `Agent.run` begins them.
     queued_prompts: bool = False  # A prompt may be given with `on_pending="queue"`.
     repeated_call_ids: bool = False  # The server numbers the calls of each reply from 0.
     reopened_without_approvals: bool = False  # The next process's tools lack `needs_approval`.
-    batches: int | None = None  # Replies with calls, in all. None leaves it to the other bounds.
+    # The total number of replies with calls. With None, only the other bounds limit it.
+    batches: int | None = None
     revision: int = LATEST_REVISION
 
     @property
@@ -88,7 +92,7 @@ class Scenario:
         return next(tool for tool in self.explored_tools if tool.info.name == name)
 
     def model(self, name: str) -> ModelInfo:
-        cap = self.policy.max_cost  # A token of output costs half of it.
+        cap = self.policy.max_cost  # Priced so that one output token costs half the cap.
         return ModelInfo(name, name, price=None if cap is None else Price(0, cap * 1e6 / 2))
 
     def toolset(self, reopened: bool = False) -> Toolset:
@@ -111,12 +115,13 @@ class Scenario:
         )
 
     def under(self, policy: Policy) -> "Scenario":
-        """This scenario with a user's policy, whose turns and retries are cut to its bounds."""
+        """This scenario with a user's policy, whose turns and retries are capped at its bounds."""
         bounded = evolve(
             policy,
             max_iterations=min(policy.max_iterations, self.policy.max_iterations),
             max_retries=min(policy.max_retries, self.policy.max_retries),
-            # Elsewhere these would only multiply the states of what is explored here anyway.
+            # Keep these limits only in the scenarios that explore them. In the others they would
+            # only multiply the states.
             context_window=policy.context_window if self.compacts else None,
             max_cost=policy.max_cost if self.failures else None,
             max_tokens=policy.max_tokens and 2 if self.failures or self.policy.max_tokens else None,

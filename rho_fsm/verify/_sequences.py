@@ -1,12 +1,12 @@
 """All the sequences of calls that a set of rules allows, as two state graphs.
 
-Calls are taken one at a time and all take effect. That loses nothing: a batch gets the verdicts of
-its calls in order, a failed call moves no machine, and an unknown outcome only forbids more.
+Calls are taken one at a time, and all take effect. This misses no case: the calls of a batch are
+judged in order, a failed call changes no rule's state, and an unknown outcome only forbids more.
 
-`Exact` follows every value that the model has used, so each of its paths is real, and it may be
-endless. `Abstract` follows only as many values as one call can have. Of all the other values it
-keeps the set of states that some machine has reached, and assumes that one is always there. So it
-is finite, and has every real path and perhaps more.
+`Exact` tracks every value that the model has used, so each of its paths is real, but it may be
+infinite. `Abstract` tracks only as many values as one call can have. For all other values it keeps
+the set of states that any of them has reached, and assumes that a value in each of those states is
+always available. So it is finite, and contains every real path and perhaps more.
 """
 
 import itertools
@@ -25,9 +25,9 @@ from rho_fsm.verify._call_space import (
     values_needed,
 )
 
-# The machines that are followed, by rule and key. One that is absent is in its first state.
+# The state of each tracked machine, by rule and key. An absent machine is in its initial state.
 Followed: TypeAlias = frozenset[tuple[tuple[int, Key], int]]
-# The states of one value that is not followed, in each rule of a group that shares its key.
+# The states of one untracked value, in each rule of a group that shares its key.
 Local: TypeAlias = tuple[int, ...]
 
 
@@ -44,7 +44,7 @@ class Edge(NamedTuple):
 
 
 class Exact:
-    """The last of `rules` is only watched, and not enforced, if `has_claim` is true."""
+    """The exact graph. If `has_claim` is true, the last of `rules` is checked but not enforced."""
 
     def __init__(
         self, rules: Sequence[Rule], actions: Sequence[Action], has_claim: bool = False
@@ -133,7 +133,7 @@ class Exact:
 
 
 class Abstract(Exact):
-    """It follows the values of `start` or, without that, as many as one call can have."""
+    """The finite graph. It tracks the values in `start`, or else as many as one call can have."""
 
     def __init__(
         self,
@@ -155,7 +155,11 @@ class Abstract(Exact):
         return node
 
     def edges(self, node: Node, prompts: bool = True) -> Iterator[Edge]:
-        """More states among the other values only allow more, so any that come free come first."""
+        """The edges from `node`, or one edge that adds states of untracked values.
+
+        Having more such states only allows more calls. So any that can be reached without changing
+        the tracked values are added first.
+        """
         edges = list(super().edges(node, prompts))
         free = [e.target.others for e in edges if e.call and e.target.followed == node.followed]
         others = node.others.union(*free)
@@ -180,7 +184,7 @@ class Abstract(Exact):
             if not reached:
                 return
             others.update((group, local) for local in reached)
-        # If some call breaks the claim, then so does one whose values are the followed ones.
+        # If some call breaks the claim, then so does a call that uses only tracked values.
         breaks = edge.breaks_claim and OTHER not in call.numbers
         yield Edge(call, edge.target._replace(others=frozenset(others)), edge.asks, breaks)
 
@@ -203,7 +207,10 @@ class Abstract(Exact):
 
 
 def _groups(rules: Sequence[Rule], actions: Sequence[Action]) -> list[int]:
-    """For each rule, the first of the rules that key every tool that they share in one way."""
+    """Group the rules that use the same key for every tool that they share.
+
+    Returns, for each rule, the index of the first rule in its group.
+    """
     keys: list[dict[int, Touch]] = [{} for _ in rules]
     for number, action in enumerate(actions):
         for touch in action.touches:

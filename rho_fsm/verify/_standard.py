@@ -165,7 +165,7 @@ _OWING = Scenario(
     tool_failures=True,
     resolutions=1,
 )
-# The rest mix features that the scenarios above explore apart.
+# The remaining scenarios combine features that those above explore separately.
 _REFUNDS = evolve(
     _RULES,
     name="rules, approvals and messages",

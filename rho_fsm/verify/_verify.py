@@ -1,4 +1,4 @@
-"""`verify`: of the loop under a policy, or of one agent with its rules and claims."""
+"""`verify`, which checks the loop under a policy, or one agent with its rules and claims."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
@@ -16,7 +16,8 @@ from rho_fsm.verify._report import Report
 from rho_fsm.verify._scenario import Scenario
 from rho_fsm.verify._standard import DEEP, STANDARD
 
-_STEPS = 1_000_000  # For each question. Far more than real rules need, and under a minute.
+# The step limit for each question. It is far more than real rules need, and takes under a minute.
+_MAX_STEPS = 1_000_000
 
 
 class _Tool(Protocol):
@@ -86,7 +87,7 @@ def _verify_agent(
     setup, specs = agent.setup, [tool.spec for tool in agent.tools]
     check_rules(claims, specs, may_lack_tools=False)
     report = Report(())
-    prove(setup, specs, claims, report, _STEPS * (10 if deep else 1))
+    prove(setup, specs, claims, report, _MAX_STEPS * (10 if deep else 1))
     proved = [claim for claim in claims if claim.name in report.proved]
     chosen = [*scenarios_for(setup, specs, proved, deep), *scenarios]
     report.bounds = tuple(each.under(setup.policy) for each in chosen)

@@ -14,24 +14,26 @@ from rho_fsm.errors import RhoError
 from rho_fsm.verify._expansion import Expander, Expansion, Invariant, Task
 from rho_fsm.verify._scenario import Scenario
 
-_SENT_TOGETHER = 100
+_BATCH_SIZE = 100
 
 
 class Worker(Protocol):
     def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None: ...
 
     def expand(self, tasks: list[Task]) -> Iterator[Expansion]:
-        """Another process begins at once, and is waited for when its first result is read."""
+        """Expand the tasks. A subprocess starts at once, and reading a result waits for it."""
 
 
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Sequence[Worker]]:
     with fewer_collections(), contextlib.ExitStack() as stack:
         others = range(count) if count > 1 else ()
-        yield [stack.enter_context(contextlib.closing(_Elsewhere())) for _ in others] or [_Here()]
+        yield [stack.enter_context(contextlib.closing(_ProcessWorker())) for _ in others] or [
+            _LocalWorker()
+        ]
 
 
-class _Here:
+class _LocalWorker:
     def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
         self._expander = Expander(scenario, invariants)
 
@@ -39,7 +41,7 @@ class _Here:
         return self._expander.expand(tasks)
 
 
-class _Elsewhere:
+class _ProcessWorker:
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -48,12 +50,12 @@ class _Elsewhere:
         theirs.close()
 
     def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
-        with self._while_it_lives():
+        with self._reporting_exit():
             self._pipe.send((scenario, invariants))
 
     def expand(self, tasks: list[Task]) -> Iterator[Expansion]:
         if tasks:
-            with self._while_it_lives():
+            with self._reporting_exit():
                 self._pipe.send(tasks)
         return self._results()
 
@@ -64,12 +66,12 @@ class _Elsewhere:
 
     def _results(self) -> Iterator[Expansion]:
         while True:
-            with self._while_it_lives():
+            with self._reporting_exit():
                 expansions = self._pipe.recv()
             yield from expansions
 
     @contextlib.contextmanager
-    def _while_it_lives(self) -> Iterator[None]:
+    def _reporting_exit(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError):
@@ -80,14 +82,16 @@ class _Elsewhere:
 
 
 def _serve(pipe: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends this one.
-    worker = _Here()
-    sender = ThreadPoolExecutor(1)  # The work goes on while the parent reads from another process.
+    # The parent also gets Ctrl-C, and kills this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    worker = _LocalWorker()
+    # Send on a thread, so that work continues while the parent reads from another process.
+    sender = ThreadPoolExecutor(1)
     with fewer_collections(), contextlib.suppress(EOFError, OSError):  # The parent has gone.
         while True:
             if isinstance(message := pipe.recv(), list):
                 expansions = worker.expand(message)
-                while some := list(itertools.islice(expansions, _SENT_TOGETHER)):
+                while some := list(itertools.islice(expansions, _BATCH_SIZE)):
                     sender.submit(pipe.send_bytes, pickle.dumps(some))
             else:
                 worker.begin(*message)

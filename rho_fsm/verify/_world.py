@@ -1,4 +1,4 @@
-"""The stepper with everything around it. The explorer is its third driver, and does no I/O."""
+"""A world is the stepper and its environment. The explorer drives it without doing any I/O."""
 
 from typing import Literal, TypeAlias
 
@@ -15,7 +15,7 @@ from rho_fsm.verify._monitor import Monitor
 from rho_fsm.verify._scenario import Scenario
 from rho_fsm.verify._violation import expect
 
-CALL_ID = "call@"  # The ids of explored calls begin so, and end with "#" and their place.
+CALL_ID = "call@"  # An explored call's id starts with this, and ends with "#" and its position.
 
 
 @frozen
@@ -70,8 +70,10 @@ class Allowance(Struct, frozen=True):
 
 
 def _stepper_at(state: State) -> Stepper:
-    """A move that stores something is tried again for each way in which its write can fail. Those
-    tries begin with the same step, so the last one is remembered.
+    """A stepper that caches its last step.
+
+    A move that stores something is tried again for each way in which its write can fail, and all
+    those tries begin with the same step.
     """
     last: tuple[State, inputs.Input, core.Step] | None = None
 
@@ -87,13 +89,14 @@ def _stepper_at(state: State) -> Stepper:
 
 
 class World(Struct, frozen=True):
-    """The moment after a step has been told, and before its effects have started."""
+    """The moment after a step's events have been emitted, and before its effects have started."""
 
     scenario: Scenario
     stepper: Stepper
     monitor: Monitor
     left: Allowance
-    superseded: tuple[effects.Effect, ...] = ()  # By the last move. Their answers may yet come.
+    # The effects that the last move superseded. Their answers may still arrive.
+    superseded: tuple[effects.Effect, ...] = ()
 
     @staticmethod
     def of(scenario: Scenario) -> "World":
@@ -108,7 +111,7 @@ class World(Struct, frozen=True):
         return self.stepper.state
 
     def with_effects_started(self) -> "World":
-        """It stops early if the stepper posts an input of its own, which is then the next move."""
+        """Start the effects until the stepper posts an input, which is then the next move."""
         driven = self.stepper.fork()
         while not driven.inbox and (action := driven.next()):
             if isinstance(action, stepper.Start):
