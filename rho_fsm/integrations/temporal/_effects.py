@@ -39,7 +39,8 @@ class Effects:
     """An effect is live from its start until it is answered, or is no longer awaited.
 
     `_checks` are the answers that came with the latest reply, by the place of each call. They are
-    good until a tool runs, since a tool may change what a validator reads.
+    dropped once a tool runs or a call waits for an answer, because what a validator reads may then
+    change, and so may the workers' hooks.
     """
 
     def __init__(
@@ -55,10 +56,9 @@ class Effects:
 
     def start(self, effect: effects.Effect, state: State, for_model: Json) -> None:
         """`for_model` is what a model call's activity needs to know beyond the effect."""
-        if not isinstance(effect, effects.CheckCall) or state.turn.recovery:
-            self._checks = {}
-        elif check := self._checks.pop(state.turn.calls.by_effect[effect.id], None):
-            return self._answer(check | {"effect": effect.id})
+        if check := self._take_early_check(effect, state):
+            self._answer(check | {"effect": effect.id})
+            return
         if isinstance(effect, effects.Wait):
             live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
         elif isinstance(effect, effects.StopTools):
@@ -84,6 +84,8 @@ class Effects:
         awaited = core.awaited(state)
         for effect_id in [each for each in self._live if each not in awaited]:
             self._live.pop(effect_id).cancel()
+        if self._checks and core.pending_calls(state):
+            self._checks = {}
 
     def hear(self, batch: Json) -> None:
         """Take a batch of progress. It may overlap the one before, whose receipt was lost."""
@@ -95,6 +97,12 @@ class Effects:
         live.heard = attempt, known + len(new)
         for input in new:
             self._answer(input)
+
+    def _take_early_check(self, effect: effects.Effect, state: State) -> Json | None:
+        if isinstance(effect, effects.CheckCall) and not state.turn.recovery:
+            return self._checks.pop(state.turn.calls.by_effect[effect.id], None)
+        self._checks = {}
+        return None
 
     def _activity(self, name: str, effect: effects.Effect, request: Json) -> _Live:
         task = workflow.start_activity(

@@ -76,3 +76,18 @@ async def test_a_hook_runs_in_an_activity(site):
 async def test_a_call_that_waits_for_another_is_checked_after_it(site):
     calls = [call("refund", order=1), call("refund", order=1)]
     assert await run(site, *calls, tools=[tool(refund, exclusive=True)]) == ([False, True], 1)
+
+
+@in_loop
+async def test_a_call_that_waits_behind_a_denied_one_is_checked_after_the_denial(site):
+    deploy = tool(lambda: "live", name="deploy", needs_approval=True, exclusive=True)
+    OPEN_ORDERS.add(1)
+    model = scripted([call("deploy"), call("refund", order=1)], "Done.", tools=[deploy, refund])
+    async with site.remote(model) as agent:
+        events = record(agent)
+        async for event in agent.stream("Go"):
+            if event.type == "tool_approval_request":
+                OPEN_ORDERS.discard(1)
+                await agent.deny(event.id)
+    refused = of_type(events, "turn_end")[0].tool_results[1].message
+    assert refused.text.startswith("Invalid arguments")
