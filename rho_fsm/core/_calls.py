@@ -58,7 +58,10 @@ def checked(draft: Draft, call: Call, answer: CallChecked) -> Call:
         return refuse(draft, call, answer.refusal)
     if call.decision and not call.decision.approved:
         return refuse(draft, call, _denial(call.decision))
-    asks = tool_of(draft, call).needs_approval and answer.needs_approval is not False
+    # The tool's own check has the last word, even if the tool gained it after the run began.
+    asks = answer.needs_approval
+    if asks is None:
+        asks = tool_of(draft, call).needs_approval
     call = moved(call, "pass", needs_approval=call.needs_approval or asks)
     if not call.started_before:
         call = with_received(draft, call, answer.received)

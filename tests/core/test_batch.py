@@ -100,3 +100,11 @@ def test_a_stop_after_the_turn_lets_the_batch_finish():
 def test_an_approval_of_the_wrong_call_is_refused():
     state = Rig().prompt().reply(a="delete", b="read").state
     assert "waiting for approval" in core.refusal(state, inputs.Approve("b"))
+
+
+def test_a_check_that_asks_for_approval_is_obeyed_though_the_tool_had_none_when_the_run_began():
+    rig = Rig().prompt()
+    reply = inputs.ModelReplied(rig.waiting[0].id, Reply((ToolCall("a", "read", {}),)))
+    step = core.step(rig.state, reply)
+    step = core.step(step.state, inputs.CallChecked(step.effects[0].id, needs_approval=True))
+    assert [call.id for call in core.pending_calls(step.state)] == ["a"]
