@@ -26,6 +26,7 @@ __all__ = ["ag_ui", "to_ag_ui", "to_vercel", "vercel"]
 class _Options(TypedDict, total=False):
     may_answer: "Callable[[Request, PendingCall], bool | str | Awaitable[bool | str]] | None"
     client_tools: bool
+    stop_on_disconnect: bool
     max_body_bytes: int
     keep_alive: float
 
@@ -33,6 +34,7 @@ class _Options(TypedDict, total=False):
 _DEFAULTS: _Options = {
     "may_answer": None,
     "client_tools": True,
+    "stop_on_disconnect": True,
     "max_body_bytes": 16 * 2**20,  # Clients post the whole conversation, with its attachments.
     "keep_alive": 15.0,  # Seconds. Proxies commonly drop a response that is silent for 60.
 }

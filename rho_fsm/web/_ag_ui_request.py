@@ -14,6 +14,11 @@ from rho_fsm.web._items import Call, Prompt
 from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid
 from rho_fsm.web._transcript import Transcript
 
+_PAYLOAD = (
+    'its payload is {"approved": true or false}, '
+    'with an object as "editedArgs" or a text as "reason" if it needs them'
+)
+
 
 class AgUiRequest:
     last_bytes = b""
@@ -104,13 +109,14 @@ def _decision(entry: protocol.ResumeEntry) -> Approve | Deny:
         return Deny()
     payload = {"approved": entry.payload} if isinstance(entry.payload, bool) else entry.payload
     match payload:
-        case {"approved": bool(approved), **rest} if rest.keys() <= {"editedArgs", "reason"}:
+        case {"approved": bool(approved), **rest}:
+            if unknown := rest.keys() - {"editedArgs", "reason"}:
+                raise invalid(
+                    f"{min(map(str, unknown))[:80]!r} is not a key of an approval: {_PAYLOAD}"
+                )
             edited = rest.get("editedArgs")
             if not approved:
                 return Deny(text_of(rest.get("reason") or ""))
             if isinstance(edited, dict | None):
                 return Approve(edited)
-    raise invalid(
-        'the payload of an approval is {"approved": true or false}, '
-        'with an object as "editedArgs" or a text as "reason" if it needs them'
-    )
+    raise invalid(f"an approval cannot be read: {_PAYLOAD}")

@@ -41,6 +41,7 @@ class Endpoint:
     make_agent: Callable[[Request, str], Any]
     may_answer: Callable[[Request, PendingCall], Any] | None
     client_tools: bool
+    stop_on_disconnect: bool
     max_body_bytes: int
     keep_alive: float
 
@@ -89,7 +90,8 @@ class Endpoint:
             refusal = JSONResponse({"detail": "The conversation is not available now."}, 503)
         else:
             async with contextlib.aclosing(batches):
-                response = _Response(request.receive, send, agent.stop, self.keep_alive)
+                on_disconnect = agent.stop if self.stop_on_disconnect else lambda: None
+                response = _Response(request.receive, send, on_disconnect, self.keep_alive)
                 return await response.stream(client, first, batches)
         await refusal(request.scope, request.receive, send)
 
@@ -130,14 +132,14 @@ async def _call_user_function(function: Callable[..., Any], *arguments: Any) -> 
 class _Response:
     """A streaming response, which is open until the client disconnects and `_gone` is set.
 
-    The run is then stopped, and its remaining events are read but not sent, so that the session is
-    left complete.
+    The run's remaining events are then read but not sent, so that the session is left complete.
     """
 
     def __init__(
-        self, receive: Receive, send: Send, stop: Callable[[], None], keep_alive: float
+        self, receive: Receive, send: Send, on_disconnect: Callable[[], None], keep_alive: float
     ) -> None:
-        self._receive, self._send, self._stop, self._keep_alive = receive, send, stop, keep_alive
+        self._receive, self._send = receive, send
+        self._on_disconnect, self._keep_alive = on_disconnect, keep_alive
         self._gone = False
 
     async def stream(
@@ -178,7 +180,7 @@ class _Response:
 
     def _disconnect(self) -> None:
         self._gone = True
-        self._stop()
+        self._on_disconnect()
 
 
 def _frames(batch: list[Json]) -> bytes:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core
-from rho_fsm.entries import TOOL_START, CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import APPROVAL, TOOL_START, CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolResultMessage, UserMessage
 from rho_fsm.web._receipts import is_receipt, message_ids, new_receipt, was_received
 from rho_fsm.web._request import Intent, Message
 from rho_fsm.web._transcript import shown_text
 
 _WOULD_FORGET = (
-    "This message cannot be edited or answered again, because a tool has acted since. "
-    "Send a new message."
+    "This message cannot be edited or answered again, because a tool has acted or a call has "
+    "been denied since. Send a new message."
 )
 
 
@@ -64,7 +64,10 @@ def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:
 
 
 def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
-    """Return the index of the last entry that shows a ruled or non-idempotent call ran."""
+    """Return the index of the last entry that a new branch must keep.
+
+    It shows that a ruled or non-idempotent call ran, or that a named person denied a call.
+    """
     names: dict[str, str] = {}
     last = None
     for at, entry in enumerate(tail):
@@ -76,6 +79,9 @@ def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
                 name = result.name
             case CustomEntry(data={"toolCallId": str(call)}) if entry.custom_type == TOOL_START:
                 name = names.get(call, "")
+            case CustomEntry(data={"approved": False, "by": _}) if entry.custom_type == APPROVAL:
+                last = at
+                continue
             case _:
                 continue
         tool = setup.toolset.find(name)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from itertools import takewhile
 
 from attrs import evolve
 from starlette.exceptions import HTTPException
@@ -15,13 +16,14 @@ from rho_fsm._threads import in_thread
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
+from rho_fsm.messages import ToolResultMessage
 from rho_fsm.runtime import Agent
 from rho_fsm.tools import external_tool
 from rho_fsm.web._branching import Plan, plan_for
 from rho_fsm.web._held_store import HeldStore
 from rho_fsm.web._items import Json
 from rho_fsm.web._request import ClientRequest, Message, invalid
-from rho_fsm.web._transcript import Transcript
+from rho_fsm.web._transcript import OUTPUT_TOOL, Transcript
 
 MayAnswer = Callable[[core.PendingCall], Awaitable[bool | str]]
 
@@ -124,7 +126,7 @@ async def _begin(
     runs = bool(plan.receipt or answers or cut_short)
     request.attach_encoder(transcript, plan.prompt, runs)
     if not runs:
-        return _empty_run(log, paused=bool(pending))
+        return _empty_run("paused" if pending else _last_ending(log))
     _add_client_tools(agent, request, pending)
     return _run(agent, plan, answers)
 
@@ -216,14 +218,23 @@ async def _resumed(
         raise invalid(str(error)) from None
 
 
-async def _empty_run(log: Sequence[Entry], paused: bool) -> AsyncGenerator[events.Event, None]:
-    """Yield an empty run that ends with the same reason as the session's last run."""
-    messages = [entry.message for entry in core.branch(log) if isinstance(entry, MessageEntry)]
-    last = getattr(messages[-1], "stop_reason", messages[-1].role) if messages else ""
-    endings: dict[str, events.EndReason] = {
-        "error": "error",
-        "aborted": "stopped",
-        "user": "stopped",
-    }
+async def _empty_run(reason: events.EndReason) -> AsyncGenerator[events.Event, None]:
     yield events.AgentStart()
-    yield events.AgentEnd("paused" if paused else endings.get(last, "done"), [])
+    yield events.AgentEnd(reason, [])
+
+
+def _last_ending(log: Sequence[Entry]) -> events.EndReason:
+    """Infer how the session's last run ended. It counts as done only if it gave an answer."""
+    messages = [entry.message for entry in core.branch(log) if isinstance(entry, MessageEntry)]
+    last = messages[-1] if messages else None
+    if last is None:
+        return "done"
+    if last.role == "assistant":
+        endings: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
+        return endings.get(last.stop_reason, "done")
+    results = takewhile(lambda message: message.role == "toolResult", reversed(messages))
+    is_answered = any(
+        isinstance(each, ToolResultMessage) and each.name == OUTPUT_TOOL and not each.is_error
+        for each in results
+    )
+    return "done" if is_answered else "stopped"

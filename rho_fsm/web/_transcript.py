@@ -18,7 +18,7 @@ from rho_fsm.web._errors import for_the_user
 from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
-_OUTPUT_TOOL = "final_result"
+OUTPUT_TOOL = "final_result"
 _EDIT_NOTE = re.compile(r"\A\[The user changed this call's arguments to .*\.\]\n")
 
 
@@ -70,7 +70,7 @@ class Transcript:
     def result(self) -> Any:
         """The typed result, if the latest reply gave one that was accepted."""
         for call in self._root.calls.values():
-            if call.name == _OUTPUT_TOOL and call.outcome and not call.outcome.is_error:
+            if call.name == OUTPUT_TOOL and call.outcome and not call.outcome.is_error:
                 return self._read_result(call.arguments)
         return None
 

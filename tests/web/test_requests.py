@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+from pathlib import Path
 
 import pytest
 
@@ -357,3 +358,71 @@ def test_a_retry_after_a_crash_finishes_the_run_and_pays_no_second_time():
     site.store = MemoryStore(log[: started + 1])
     site.events(body)
     assert (site.paid, "outcome is unknown" in site.context[-1]) == ([99], True)
+
+
+@pytest.mark.parametrize(
+    ("stop_on_disconnect", "outcome"), [(True, "cancelled"), (False, "success")]
+)
+def test_a_retry_says_what_became_of_a_run_whose_client_left(stop_on_disconnect, outcome):
+    started, left, sent = asyncio.Event(), asyncio.Event(), []
+
+    async def transfer() -> str:
+        started.set()
+        await left.wait()
+        await asyncio.sleep(0.05)
+        sent.append(1)
+        return "Sent."
+
+    site = Site(call("transfer"), "Done.", tools=[transfer], policy=Policy(stop_grace=0))
+    body = run_input(user("Pay"))
+    unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        if unread:
+            return unread.pop()
+        await started.wait()
+        left.set()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        pass
+
+    headers = [(b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/", "headers": headers}
+    asyncio.run(ag_ui(site.make_agent, stop_on_disconnect=stop_on_disconnect)(scope, receive, send))
+    assert site.events(body)[-1]["outcome"]["type"] == outcome
+    assert sent == ([] if stop_on_disconnect else [1])
+
+
+def test_a_retry_of_a_run_that_gave_a_typed_result_is_a_success():
+    site = Site(call("final_result", value=3), output=int)
+    for _ in range(2):
+        assert site.events(run_input(user("Count")))[-1]["outcome"]["type"] == "success"
+
+
+def test_no_branch_forgets_a_denial_by_a_named_person():
+    site = Site(call("pay", cents=99), "Denied.", "It was denied.")
+    site.options["may_answer"] = lambda request, call: "lead"
+    denial = resume(site.pause(), {"approved": False, "reason": "fraud"})
+    site.events(run_input(user("Pay"), resume=denial, run="r2"))
+    site.events(run_input(user("Pay"), run="r3"))
+    assert (len(site.model.requests), "fraud" in site.context[-1]) == (3, True)
+    assert site.post(run_input(user("Pay less"), run="r4")).status_code == 409
+
+
+def test_a_misspelt_key_of_an_approval_is_named():
+    site = Site(call("pay", cents=99))
+    answer = resume(site.pause(), {"approved": True, "editArgs": {"cents": 1}})
+    assert "'editArgs'" in site.post(run_input(user("Pay"), resume=answer)).json()["detail"]
+
+
+@pytest.mark.parametrize("protocol", ["/agent/", "/chat/"])
+def test_the_request_bodies_in_the_docs_approve_a_call(protocol):
+    page = (Path(__file__).parents[2] / "docs" / "web.md").read_text(encoding="utf-8")
+    bodies = page.split(f"POST {protocol}\n")[1].split("\n\n")[0].removesuffix("```")
+    message, approval = bodies.replace('"ID"', '"c1"').split("\n", 1)
+    site = Site(ToolCall("c1", "pay", {"cents": 99}), "Done.")
+    site.events(json.loads(message))
+    assert site.paid == []
+    site.events(json.loads(approval))
+    assert site.paid == [99]
