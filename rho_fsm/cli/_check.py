@@ -1,6 +1,8 @@
 """`rho-fsm check`."""
 
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import click
@@ -9,29 +11,31 @@ from rho_fsm._traces.conversations import holds_conversations, rewindable
 from rho_fsm._traces.reader import Source, Store
 from rho_fsm._traces.summary import counted
 from rho_fsm.cli._source import opened, postgres_option
-from rho_fsm.cli._terminal import Exit, print_out
+from rho_fsm.cli._terminal import Exit, print_err, print_out
+from rho_fsm.core import Rule
+from rho_fsm.errors import RhoError
 from rho_fsm.rules import Breach, audit
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
 
 
 @click.command("check")
-@click.argument("trace", metavar="FILE")
+@click.argument("trace", metavar="FILE...", nargs=-1, required=True)
 @click.option(
     "--rules", metavar="MODULE:NAME", help="Also find the breaches of this list of rules."
 )
 @click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
+@click.option("--json", "as_json", is_flag=True, help="Print each report as one line of JSON.")
 @postgres_option
 @click.pass_context
 def command(
     context: click.Context,
-    trace: str,
+    trace: tuple[str, ...],
     rules: str | None,
     partial: bool,
     as_json: bool,
     postgres: str | None,
 ) -> None:
-    """Check a trace or a session against the invariants, and against your rules.
+    """Check traces or sessions against the invariants, and against your rules.
 
     FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
     input. With --rules it may also hold any agent's conversations, one on each line, as
@@ -40,38 +44,51 @@ def command(
     \b
     Examples:
       rho-fsm check trace.jsonl
-      rho-fsm check conversations.jsonl --rules app:RULES
+      rho-fsm check chats/*.jsonl --rules app:RULES
     """
-    report: TraceReport | None
-    breaches: list[Breach] | None = None
-    with opened(trace, postgres) as source:
-        if rules is None:
-            report = check_trace(source, partial=partial)
-        else:
-            report, breaches = _check_and_audit(source, rules, partial)
-    ok = (report is None or report.ok) and not breaches
-    if as_json:
-        found = {} if breaches is None else {"breaches": [attrs.asdict(each) for each in breaches]}
-        print_out(json.dumps({"ok": ok} | (attrs.asdict(report) if report else {}) | found))
-    else:
+    audited = None if rules is None else _loaded(rules)
+    several, exits = len(trace) > 1, []
+    for name in trace:
+        if several and not as_json:
+            print_out(f"{name}:", bold=True)
+        try:
+            with opened(name, postgres) as source:
+                report, breaches = _examine(source, audited, partial)
+        except RhoError as error:
+            if not several:
+                raise
+            print_err(f"error: {name}: {error}")  # The other files are still checked.
+            exits.append(Exit.USAGE)
+            continue
+        ok = (report is None or report.ok) and not breaches
+        exits.append(Exit.OK if ok else Exit.FAILED)
+        if as_json:
+            place = {"file": name} if several else {}
+            print_out(json.dumps(place | {"ok": ok} | _as_json(report, breaches)))
+            continue
         if report:
             _show_report(report)
         if breaches is not None:
             _show_breaches(breaches)
-    context.exit(Exit.OK if ok else Exit.FAILED)
+    context.exit(max(exits))
 
 
-def _check_and_audit(
-    source: Source, target: str, partial: bool
-) -> tuple[TraceReport | None, list[Breach]]:
+def _loaded(target: str) -> Sequence[Rule]:
+    # Imported late, because it loads the whole runtime.
+    from rho_fsm.cli._loading import load_rules
+
+    return load_rules(target)
+
+
+def _examine(
+    source: Source, rules: Sequence[Rule] | None, partial: bool
+) -> tuple[TraceReport | None, list[Breach] | None]:
     """Return the report and the breaches. Other programs' conversations have no report.
 
     They hold no events, so the invariants cannot be checked.
     """
-    # Imported late, because it loads the whole runtime.
-    from rho_fsm.cli._loading import load_rules
-
-    rules = load_rules(target)
+    if rules is None:
+        return check_trace(source, partial=partial), None
     with rewindable(source) as again:
         if isinstance(again, Store):
             return check_trace(again), audit(rules, again)
@@ -79,6 +96,11 @@ def _check_and_audit(
         report = None if holds_conversations(again) else check_trace(again, partial=partial)
         again.seek(start)
         return report, audit(rules, again, partial=partial)
+
+
+def _as_json(report: TraceReport | None, breaches: list[Breach] | None) -> dict[str, Any]:
+    found = {} if breaches is None else {"breaches": [attrs.asdict(each) for each in breaches]}
+    return (attrs.asdict(report) if report else {}) | found
 
 
 def _show_breaches(breaches: list[Breach]) -> None:

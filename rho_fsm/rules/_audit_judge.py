@@ -21,26 +21,41 @@ def find_breaches(given: Iterable[Rule], source: Source, partial: bool) -> list[
     rules = as_rules(given)
     breaches: list[Breach] = []
     suspects: dict[Attempt, int] = {}
+    unknown: dict[Attempt, int] = {}
     arguments_seen: dict[str, set[str]] = defaultdict(set)
     for number, steps in enumerate(conversations_in(source, partial), 1):
         judges = [_Judge(rule, number) for rule in rules]
         for step in steps:
             if isinstance(step, Attempt):
                 arguments_seen[step.call.name].update(step.call.arguments)
+                if step.outcome == "unknown" and _is_ruled(step.call.name, rules):
+                    unknown[step] = number
             for judge in judges:
                 breaches += judge.see(step)
         suspects |= {attempt: number for judge in judges for attempt in judge.suspects}
     for warning in dict.fromkeys(_names_never_seen(rules, arguments_seen)):
         _logger.warning("%s", warning)
-    if suspects:
-        first = min(suspects, key=lambda attempt: attempt.line)
+    _warn_of(suspects, "of unknown outcome broke a rule if it took effect")
+    others = {attempt: number for attempt, number in unknown.items() if attempt not in suspects}
+    _warn_of(others, "that a rule counts may or may not have taken effect")
+    return breaches
+
+
+def _is_ruled(tool: str, rules: Sequence[Rule]) -> bool:
+    return any(rule.column(tool) is not None for rule in rules)
+
+
+def _warn_of(attempts: dict[Attempt, int], what: str) -> None:
+    """`attempts` maps each call to the number of its conversation."""
+    if attempts:
+        first = min(attempts, key=lambda attempt: attempt.line)
         _logger.warning(
-            "%s of unknown outcome broke a rule if it took effect, first in conversation %d: %s",
-            "a call" if len(suspects) == 1 else f"each of {counted(len(suspects), 'call')}",
-            suspects[first],
+            "%s %s, first in conversation %d: %s",
+            "a call" if len(attempts) == 1 else f"each of {counted(len(attempts), 'call')}",
+            what,
+            attempts[first],
             excerpt(f"{first.call.name} ({first.call.id})"),
         )
-    return breaches
 
 
 class _Judge:

@@ -138,3 +138,19 @@ class TestWithRules:
 def test_conversations_without_rules_get_the_advice_to_give_some():
     result = check("-", input=conversations(did("a", "refund")).read())
     assert result.exit_code == 2 and "pass --rules" in result.stderr
+
+
+def test_several_files_are_each_checked_and_the_worst_decides_the_exit_code(tmp_path):
+    good, bad = PI["pi-two-tools"], tmp_path / "bad.jsonl"
+    bad.write_bytes(encoded(our_trace("tour")[1:]))
+    result = check(bad, good, "--json")
+    reports = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [(each["file"], each["ok"]) for each in reports] == [
+        (str(bad), False),
+        (str(good), True),
+    ]
+    assert result.exit_code == 1
+
+    result = check(tmp_path / "missing.jsonl", good)
+    assert (result.exit_code, "missing.jsonl" in result.stderr) == (2, True)
+    assert f"{good}:\nok: 40 events" in result.stdout

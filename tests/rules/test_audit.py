@@ -103,6 +103,12 @@ def test_a_call_without_a_result_is_no_breach_but_may_make_a_later_call_one(capl
     assert "conversation 1: refund (a)" in caplog.text
 
 
+def test_an_allowed_call_of_unknown_outcome_gets_a_warning(caplog):
+    messages = [asks(("a", "refund", 1), ("b", "unruled", 1)), USER]
+    assert audit([ONCE], conversations(messages)) == []
+    assert "a call that a rule counts may or may not have taken effect" in caplog.text
+
+
 def test_a_rule_for_one_prompt_starts_afresh_at_each_user_message():
     rule = rules.at_most(1, "refund", scope="prompt", name="prompt")
     messages = [USER, *did("a", "refund"), USER, *did("b", "refund", 2), *did("c", "refund", 3)]
