@@ -1,5 +1,6 @@
 """Where a search's worlds are expanded: in this process, or in several others."""
 
+import collections
 import contextlib
 import itertools
 import multiprocessing
@@ -10,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from rho_fsm._collector import fewer_collections
-from rho_fsm.errors import RhoError
+from rho_fsm.errors import ConfigError, RhoError
 from rho_fsm.verify._expansion import Expander, Expansion, Invariant, Task
 from rho_fsm.verify._scenario import Scenario
 
 _BATCH_SIZE = 100
+_NOT_IMPORTABLE = "with several processes, each invariant must be a function that they can import"
 
 
 class Worker(Protocol):
@@ -27,10 +29,10 @@ class Worker(Protocol):
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Sequence[Worker]]:
     with fewer_collections(), contextlib.ExitStack() as stack:
-        others = range(count) if count > 1 else ()
-        yield [stack.enter_context(contextlib.closing(_ProcessWorker())) for _ in others] or [
-            _LocalWorker()
-        ]
+        if count == 1:
+            yield [_LocalWorker()]
+        else:
+            yield [stack.enter_context(contextlib.closing(_ProcessWorker())) for _ in range(count)]
 
 
 class _LocalWorker:
@@ -50,8 +52,12 @@ class _ProcessWorker:
         theirs.close()
 
     def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
+        try:
+            setting = pickle.dumps((scenario, invariants))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(f"{_NOT_IMPORTABLE}: {error}") from None
         with self._reporting_exit():
-            self._pipe.send((scenario, invariants))
+            self._pipe.send(setting)
 
     def expand(self, tasks: list[Task]) -> Iterator[Expansion]:
         if tasks:
@@ -68,6 +74,8 @@ class _ProcessWorker:
         while True:
             with self._reporting_exit():
                 expansions = self._pipe.recv()
+            if isinstance(expansions, RhoError):
+                raise expansions
             yield from expansions
 
     @contextlib.contextmanager
@@ -84,14 +92,24 @@ class _ProcessWorker:
 def _serve(pipe: Any) -> None:
     # The parent also gets Ctrl-C, and kills this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    worker = _LocalWorker()
     # Send on a thread, so that work continues while the parent reads from another process.
     sender = ThreadPoolExecutor(1)
     with fewer_collections(), contextlib.suppress(EOFError, OSError):  # The parent has gone.
-        while True:
-            if isinstance(message := pipe.recv(), list):
-                expansions = worker.expand(message)
-                while some := list(itertools.islice(expansions, _BATCH_SIZE)):
-                    sender.submit(pipe.send_bytes, pickle.dumps(some))
-            else:
-                worker.begin(*message)
+        for answer in _answers(iter(pipe.recv, None)):
+            sender.submit(pipe.send_bytes, pickle.dumps(answer))
+
+
+def _answers(messages: Iterator[bytes | list[Task]]) -> Iterator[list[Expansion] | RhoError]:
+    """Each message is a pickled scenario with its invariants, or tasks in that scenario."""
+    worker = _LocalWorker()
+    for message in messages:
+        if isinstance(message, list):
+            expansions = worker.expand(message)
+            while some := list(itertools.islice(expansions, _BATCH_SIZE)):
+                yield some
+            continue
+        try:
+            worker.begin(*pickle.loads(message))
+        except (AttributeError, ImportError) as error:
+            yield ConfigError(f"{_NOT_IMPORTABLE}: {error}")
+            collections.deque(messages, 0)  # Stay alive until the parent has read the error.

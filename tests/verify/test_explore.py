@@ -176,6 +176,18 @@ def test_a_process_that_dies_ends_the_search_with_an_error():
     assert not multiprocessing.active_children()
 
 
+def test_an_invariant_that_other_processes_cannot_import_is_refused(monkeypatch):
+    def local(state, input, step):
+        return True
+
+    with pytest.raises(ConfigError, match=r"can import.*local"):
+        verify(invariants=[local], scenarios=[SMALL], processes=2)
+    local.__qualname__ = "added_later"  # As a function in a notebook is.
+    monkeypatch.setitem(globals(), "added_later", local)
+    with pytest.raises(ConfigError, match=r"can import.*added_later"):
+        verify(invariants=[local], scenarios=[SMALL], processes=2)
+
+
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", None])
 def test_a_wrong_number_of_processes_is_refused(count):
     with pytest.raises(ConfigError, match="processes="):
