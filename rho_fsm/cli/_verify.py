@@ -66,7 +66,7 @@ def command(
     if as_json:
         print_out(json.dumps(_as_json(report) | {"cpu_seconds": seconds}))
     else:
-        _print(report, seconds)
+        _print(report, seconds, of_agent=bool(agent))
     sys.exit(Exit.OK if report.ok else Exit.FAILED)
 
 
@@ -115,7 +115,7 @@ def _violation_as_json(violation: Counterexample) -> dict[str, Any]:
     return attrs.asdict(violation, recurse=False) | {"moves": moves}
 
 
-def _print(report: Report, seconds: float) -> None:
+def _print(report: Report, seconds: float, of_agent: bool) -> None:
     print_out("Bounds", bold=True)
     for bounds in map(_bounds, report.bounds):
         name = bounds.pop("name")
@@ -133,9 +133,9 @@ def _print(report: Report, seconds: float) -> None:
     for question in report.undecided:
         print_out(f"\nThe search was too large to decide {question}. Try --deep.", fg="red")
     taken, declared = len(report.transitions_taken), len(report.transitions_declared)
-    print_out(
-        f"\n{report.states:,} states, {report.steps:,} steps, {taken} of {declared} transitions"
-    )
+    # An agent's scenarios exercise its rules, and are not meant to take every transition.
+    transitions = "" if of_agent else f", {taken} of {declared} transitions"
+    print_out(f"\n{report.states:,} states, {report.steps:,} steps{transitions}")
     if report.ok:
         print_out(
             f"Complete in {seconds} CPU seconds: all {len(INVARIANTS)} invariants hold.", fg="green"
