@@ -18,13 +18,15 @@ def fewer_collections() -> Iterator[None]:
     if not _raised.acquire(blocking=False):
         yield
         return
-    usual, *older = gc.get_threshold()
+    usual = gc.get_threshold()[0]
+    raised = usual and max(usual, _OBJECTS_BETWEEN_COLLECTIONS)  # 0 means that it is turned off.
     try:
-        gc.set_threshold(usual and max(usual, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+        gc.set_threshold(raised)
         yield
         if gc.isenabled() and 0 < usual < gc.get_count()[0]:
             # A collection is due. This kind makes the new objects old in one pass instead of two.
             gc.collect(1)
     finally:
-        gc.set_threshold(usual, *older)
+        if gc.get_threshold()[0] == raised:  # Otherwise the program has chosen its own meanwhile.
+            gc.set_threshold(usual)
         _raised.release()

@@ -17,7 +17,10 @@ __all__ = ["frozen"]
 
 @functools.cache
 def _compared(kind: Any) -> Callable[[object], object]:
-    return operator.attrgetter("__class__", *[each.name for each in attrs.fields(kind) if each.eq])
+    """Reads the fields to compare. As in attrs, a subclass with `eq=False` adds none."""
+    owner = next(each for each in kind.__mro__ if vars(each).get("__eq__") is _equal)
+    names = [each.name for each in attrs.fields(owner) if each.eq]
+    return operator.attrgetter("__class__", *names)
 
 
 def _equal(self: Any, other: Any) -> Any:
@@ -33,7 +36,8 @@ def _hash(self: Any) -> int:
 @reprlib.recursive_repr()
 def _repr(self: Any) -> str:
     shown = [each.name for each in attrs.fields(type(self)) if each.repr]
-    return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+    name = type(self).__qualname__.rsplit(">.", 1)[-1]
+    return f"{name}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
 
 
 if TYPE_CHECKING:  # mypy understands only attrs' own decorator.
@@ -41,5 +45,6 @@ if TYPE_CHECKING:  # mypy understands only attrs' own decorator.
 else:
 
     def frozen(kind):
+        assert not vars(kind).keys() & {"__eq__", "__repr__"}, "use attrs.frozen for this class"
         kind.__eq__, kind.__hash__, kind.__repr__ = _equal, _hash, _repr
         return attrs.frozen(kind)  # It leaves out the methods that a class has already.

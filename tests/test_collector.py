@@ -34,3 +34,9 @@ def test_a_program_that_collects_less_often_keeps_its_setting(chosen):
     gc.set_threshold(chosen)
     with fewer_collections():
         assert gc.get_threshold()[0] == chosen
+
+
+def test_a_setting_that_the_program_makes_meanwhile_is_kept():
+    with fewer_collections():
+        gc.set_threshold(5000, 20, 20)
+    assert gc.get_threshold()[:2] == (5000, 20)

@@ -45,3 +45,12 @@ def test_a_value_that_holds_itself_can_be_printed(decorator):
 
 def test_a_value_without_fields_survives_pickling():
     assert pickle.loads(pickle.dumps(Empty())) == Empty()
+
+
+@pytest.mark.parametrize("decorator", [frozen, attrs.frozen])
+def test_a_subclass_without_its_own_comparison_adds_no_field_to_it(decorator):
+    @attrs.frozen(eq=False)
+    class Tagged(define(decorator)):
+        tags: list = attrs.field(factory=list)
+
+    assert len({Tagged(1, tags=["a"]), Tagged(1, tags=["b"])}) == 1

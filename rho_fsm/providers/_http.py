@@ -146,7 +146,7 @@ class Exchange:
         except (httpx.NetworkError, httpx.RemoteProtocolError):
             if not self._was_reused():
                 raise
-        request.extensions["trace"] = self._trace
+        request.extensions["trace"] = self._trace  # `_trace` removed itself in the first attempt.
         return await send(request)
 
     async def _trace(self, step: str, details: dict[str, Any]) -> None:
