@@ -52,7 +52,7 @@ def command(draft: Draft, input: inputs.Command) -> None:
             setup = evolve(queues.setup or draft.setup, toolset=toolset)
             draft.queues = replace(queues, setup=setup)
         case inputs.Flush():
-            pass  # Every step that ends idle stores them.
+            pass  # Every step that ends idle stores the deferred notices and setup changes.
         case inputs.Load():
             draft.outline = input.outline
             draft.session = input.session or draft.session
@@ -66,7 +66,8 @@ def _resume(draft: Draft, input: inputs.Resume) -> None:
     outline = draft.outline
     needs_reply = outline.open is not None or outline.awaits_reply
     if not needs_reply and (debts := list(outline.memory.debts(draft.setup.rules))):
-        needs_reply = True  # The run was cut short after the model stopped with a debt.
+        # The run was cut short after the model stopped with a rule still unsatisfied.
+        needs_reply = True
         draft.defer_notice(reminder(debts))
     draft.run = replace(
         draft.run,
@@ -116,11 +117,12 @@ def outcome(draft: Draft, input: inputs.Outcome) -> None:
 
 
 def interrupt(draft: Draft) -> None:
-    """End the phase's wait, for a stop or a failed store."""
+    """Interrupt whatever the current phase waits for, after a stop or a failed write."""
     draft.turn = replace(draft.turn, awaiting=None)
     if draft.phase == "tools_running":
         _batch.interrupt(draft)
     elif draft.phase == "compacting":
         _compaction.interrupt(draft)
-    elif draft.phase == "turn_end" and draft.run.error:  # The turn's end has been told already.
+    elif draft.phase == "turn_end" and draft.run.error:
+        # `TurnEnd` was already emitted without this error, so report the error here.
         draft.emit(Error(draft.run.error))

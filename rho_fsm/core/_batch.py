@@ -89,7 +89,7 @@ def set_call(draft: Draft, index: int, call: Call) -> None:
 
 
 def interrupt(draft: Draft) -> None:
-    """Give the running calls their grace. After a failed store, not even a timer starts."""
+    """Start the running calls' grace period. After a failed write, abandon them at once."""
     if draft.run.store_failed:
         abandon(draft)
     elif any(call.status == "running" for call in draft.turn.calls):
@@ -102,7 +102,7 @@ def abandon(draft: Draft) -> None:
 
 
 def _unfinished(draft: Draft) -> Iterable[int]:
-    """The places of the calls that may be able to move, in the order in which they may run."""
+    """The indexes of the calls that may be able to advance, in the order in which they may run."""
     calls = draft.turn.calls
     if (
         draft.setup.rules
@@ -140,7 +140,7 @@ def _start(draft: Draft, call: Call, calls: Sequence[Call]) -> Call:
 
 
 def _recover(draft: Draft) -> list[Call]:
-    """Announce again the reply whose calls the log leaves open, and pick up what they did."""
+    """Emit the log's last reply again, and rebuild the state of its calls from the log."""
     open = draft.outline.open
     assert open is not None and isinstance(open.entry.message, AssistantMessage)
     empty = evolve(open.entry, message=evolve(open.entry.message, content=()))
@@ -165,7 +165,8 @@ def recovered_calls(open: OpenCalls, decisions: list[Decision]) -> list[Call]:
     for call in open.calls:
         own = [each for each in open.requests if (each.parent or each.id) == call.id]
         is_suspended = call.id in open.suspended
-        if is_suspended:  # Its own approval, if it needed one, was used when it started.
+        # If the call itself needed approval, that approval was used when the call started.
+        if is_suspended:
             requests = [each for each in own if each.parent or each.needs == "result"]
         else:
             requests = [] if call.id in started else own
@@ -202,7 +203,7 @@ def _open(draft: Draft, call: Call) -> Call:
     if _reply(draft).stop_reason == "length":
         return _calls.refuse(draft, call, _CUT_OFF)
     if toolset.find(name) is None:
-        if call.requests:  # It goes on waiting, for an agent that has the tool.
+        if call.requests:  # The call stays pending, so that an agent with this tool can resume it.
             return _calls.ask(draft, call)
         names = ", ".join(tool.name for tool in toolset.tools) or "none"
         return _calls.refuse(draft, call, f"Unknown tool {name!r}. The tools are: {names}.")

@@ -18,7 +18,8 @@ class Call(Struct, frozen=True):
 
     call: ToolCall  # With a person's edited arguments, if there are any.
     status: CallStatus = "new"
-    effect: Annotated[int | None, PRESENCE_IN_KEY] = None  # Its check, or its run.
+    # The id of the `CheckCall` or `RunTool` effect that the call is waiting for.
+    effect: Annotated[int | None, PRESENCE_IN_KEY] = None
     started_at: Annotated[int, NOT_IN_KEY] = 0
     started_before: bool = False  # It was interrupted or suspended after it had started.
     answer: Answer | None = None
@@ -26,7 +27,7 @@ class Call(Struct, frozen=True):
     needs_approval: bool = False
     decision: Decision | None = None
     requests: tuple[PendingCall, ...] = ()  # Its own request, or those of its nested agent.
-    given: tuple[Decision, ...] = ()  # The answers with which a suspended call goes on.
+    given: tuple[Decision, ...] = ()  # The answers that let a suspended call continue.
     start_told: bool = False
     outcome: CallOutcome | None = None
     received: dict[str, Any] | None = None  # The arguments as the tool gets them.
@@ -49,13 +50,14 @@ class Call(Struct, frozen=True):
 
 
 class Calls(tuple[Call, ...]):
-    """A turn's calls, with indexes that spare a step from reading all of a large batch."""
+    """A turn's calls, with lookup tables so that a step need not scan a large batch."""
 
-    # These are the indexes of an empty batch.
-    _statuses = b""  # For each call, the place of its status in `CallStatus`.
-    by_effect: Mapping[int, int] = {}  # The place of the call that awaits each effect.
-    begun = frozenset[int]()  # The places of the calls that have started and not ended.
-    unrecorded = frozenset[int]()  # The places of the calls whose answers are not yet in the log.
+    # The defaults are the lookup tables of an empty batch.
+    _statuses = b""  # For each call, the index of its status in `CallStatus`.
+    # Maps an effect's id to the index of the call that awaits it.
+    by_effect: Mapping[int, int] = {}
+    begun = frozenset[int]()  # The indexes of the calls that have started and not ended.
+    unrecorded = frozenset[int]()  # The indexes of the calls whose answers are not yet stored.
 
     def __new__(cls, calls: Iterable[Call] = ()) -> "Calls":
         made = super().__new__(cls, calls)
@@ -77,7 +79,7 @@ class Calls(tuple[Call, ...]):
         return self._statuses.count(_CODES[status])
 
     def last(self, status: CallStatus) -> int:
-        """The place of the last call with this status, or -1."""
+        """The index of the last call with this status, or -1."""
         return self._statuses.rfind(_CODES[status])
 
     def unfinished(self) -> Iterator[int]:

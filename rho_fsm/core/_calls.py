@@ -1,6 +1,6 @@
-"""The moves of one tool call, each a transition of `CALL_LIFE` with what it stores and tells.
+"""The transitions of `CALL_LIFE`, with the entries that each stores and the events it emits.
 
-Every call gets one start and one end, whether or not it runs.
+Every call gets one start event and one end event, whether or not it runs.
 """
 
 import json
@@ -58,7 +58,8 @@ def checked(draft: Draft, call: Call, answer: CallChecked) -> Call:
         return refuse(draft, call, answer.refusal)
     if call.decision and not call.decision.approved:
         return refuse(draft, call, _denial(call.decision))
-    # The tool's own check has the last word, even if the tool gained it after the run began.
+    # The tool's own approval check overrides its `needs_approval` flag, even if the check was added
+    # after the run began.
     asks = answer.needs_approval
     if asks is None:
         asks = tool_of(draft, call).needs_approval
@@ -70,7 +71,7 @@ def checked(draft: Draft, call: Call, answer: CallChecked) -> Call:
 
 
 def with_received(draft: Draft, call: Call, received: dict[str, Any] | None) -> Call:
-    """Note the arguments as the tool receives them, and so which machines judge the call."""
+    """Record the arguments as the tool receives them, and the rule machines that they select."""
     if not draft.setup.rules:
         return call
     call = replace(call, received=received)
@@ -86,7 +87,7 @@ def ask(draft: Draft, call: Call, rule: str | None = None) -> Call:
     request = PendingCall(call.call.id, call.call.name, call.call.arguments, rule=rule)
     if draft.behaviour.logs_what_waits:
         _store_request(draft, request)
-    _tell_request(draft, request)
+    _emit_request(draft, request)
     return moved(call, "ask", requests=(request,))
 
 
@@ -116,9 +117,9 @@ def run(draft: Draft, call: Call) -> Call:
     if external and not call.given:
         request = PendingCall(call.call.id, call.call.name, call.call.arguments, needs="result")
         _store_request(draft, request)
-        _tell_request(draft, request)
+        _emit_request(draft, request)
         return moved(call, "suspend", requests=(request,), started_before=True)
-    _tell_start(draft, call)
+    _emit_start(draft, call)
     toolset, tokens = draft.setup.toolset.version, draft.run.tokens_left(draft.setup.policy)
     effect = RunTool(draft.effect_id(), call.call, toolset, draft.budget, tokens, call.given)
     draft.start(effect)
@@ -126,7 +127,7 @@ def run(draft: Draft, call: Call) -> Call:
 
 
 def suspended(draft: Draft, call: Call, answer: ToolSuspended) -> Call:
-    """Its nested agent has paused. That agent's log goes into ours, so that it can go on later."""
+    """Suspend a call whose nested agent has paused, and store that agent's log for resuming."""
     draft.record(entries.CHILD_LOG, {"toolCallId": call.call.id, "entries": list(answer.entries)})
     requests = tuple(
         evolve(
@@ -140,19 +141,19 @@ def suspended(draft: Draft, call: Call, answer: ToolSuspended) -> Call:
     for request in requests:
         _store_request(draft, request)
         if request not in call.requests:
-            _tell_request(draft, request)
+            _emit_request(draft, request)
     still_wanted = {(request.id, request.needs) for request in requests}
     given = tuple(each for each in call.given if (each.call_id, each.answers) in still_wanted)
     return continued(moved(call, "suspend", requests=requests, given=given, started_before=True))
 
 
 def suspended_again(draft: Draft, call: Call) -> Call:
-    """Tell, in a recovery turn, what a suspended call still waits for."""
+    """In a recovery turn, emit again the requests that a suspended call still waits on."""
     if any(request.parent for request in call.requests):
-        _tell_start(draft, call)
+        _emit_start(draft, call)
         call = replace(call, start_told=True)
     for request in call.unanswered:
-        _tell_request(draft, request)
+        _emit_request(draft, request)
     return continued(moved(call, "suspend"))
 
 
@@ -169,7 +170,8 @@ def finished(draft: Draft, call: Call, answer: ToolFinished) -> Call:
     if outcome == "not_happened" and call.started_before and not tool_of(draft, call).external:
         outcome = "unknown"  # This attempt had no effect, but the interrupted one may have.
     if draft.behaviour.typed_result_goes_last and call.call.name == draft.setup.output_tool:
-        output = evolve(output, terminate=not output.is_error)  # Whatever a hook made of it.
+        # A valid typed result ends the run, even if a hook changed `terminate`.
+        output = evolve(output, terminate=not output.is_error)
     return _end(draft, call, "finish", output, outcome, answer.duration_ms, answer.kept_details)
 
 
@@ -188,7 +190,7 @@ def never_started(draft: Draft, call: Call) -> Call:
 
 
 def refuse(draft: Draft, call: Call, why: str, rule: str | None = None) -> Call:
-    _tell_start(draft, call)
+    _emit_start(draft, call)
     if given := _given_result(draft, call):
         return _end(draft, call, "refuse", *given)
     text, outcome = _not_run(call, why)
@@ -198,17 +200,21 @@ def refuse(draft: Draft, call: Call, why: str, rule: str | None = None) -> Call:
 
 
 def recalled(draft: Draft, call: Call) -> Call:
-    """Tell again, in a recovery turn, a result that the log already has."""
+    """In a recovery turn, emit the events for a result that is already in the log."""
     assert call.answer is not None
     known = call.answer.message
-    _tell_start(draft, call)
+    _emit_start(draft, call)
     details = plain(known.details)
     draft.emit(ToolExecutionEnd(call.call.id, known.name, known.text, known.is_error, details))
     return moved(call, "recall")
 
 
 def _given_result(draft: Draft, call: Call) -> tuple[ToolOutput, CallOutcome] | None:
-    """A result from outside that the run ended too soon to pass through `after_tool_call`."""
+    """The output and outcome of a call whose result was given from outside, if there is one.
+
+    The run ended before `after_tool_call` could see the result. That hook may redact, so the result
+    is withheld if the agent has such a hook.
+    """
     result = next((each.result for each in call.given if each.call_id == call.call.id), None)
     if result is None:
         return None
@@ -261,12 +267,12 @@ def _edit_note(call: ToolCall) -> str:
 # Events carry copies of the arguments, so that a subscriber that redacts them changes no call.
 
 
-def _tell_start(draft: Draft, call: Call) -> None:
+def _emit_start(draft: Draft, call: Call) -> None:
     if not call.start_told:
         draft.emit(ToolExecutionStart(call.call.id, call.call.name, plain(call.call.arguments)))
 
 
-def _tell_request(draft: Draft, request: PendingCall) -> None:
+def _emit_request(draft: Draft, request: PendingCall) -> None:
     event = ToolApprovalRequest if request.needs == "approval" else ToolResultRequest
     draft.emit(event(request.id, request.name, plain(request.arguments)))
 

@@ -1,6 +1,6 @@
 """The lifecycle chart read into a table, which the explorer walks because that is much faster.
 
-Real runs always use the library's engine. A test holds the two to the same steps.
+Real runs always use python-statemachine's engine. A test checks that both take the same steps.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class _Row(NamedTuple):
 
 
 def _functions(specs: Any) -> list[Callback]:
-    """The callbacks that the chart declares, without the names that the library looks up."""
+    """The callbacks that the chart declares, without those that are looked up by convention."""
     return [spec.func.on_draft for spec in specs if not spec.is_convention]
 
 
@@ -37,7 +37,7 @@ def _rows(on_event: bool) -> dict[str, list[_Row]]:
 
 
 class TableChart:
-    """It stands in for `Lifecycle`, whose only event is `advance`."""
+    """A table-driven replacement for `Lifecycle`, whose only event is `advance`."""
 
     def __init__(self) -> None:
         self.model = Draft()

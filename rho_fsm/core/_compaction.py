@@ -19,7 +19,7 @@ def asked_by_user(draft: Draft) -> bool:
 
 
 def was_manual(draft: Draft) -> bool:
-    return _job(draft).reason == "manual"
+    return _current_compaction(draft).reason == "manual"
 
 
 def over_threshold(draft: Draft) -> bool:
@@ -62,15 +62,15 @@ def leave(draft: Draft) -> None:
 
 
 def ask_for_summary(draft: Draft) -> None:
-    job, policy, model = _job(draft), draft.setup.policy, _summarizer(draft)
+    job, policy, model = _current_compaction(draft), draft.setup.policy, _summarizer(draft)
     if draft.capped:
-        if job.reason == "manual":  # In a run, the turn ends and the cap is the reason.
+        if job.reason == "manual":  # During a run, the run's end reason reports the cap instead.
             cap = "cost" if draft.budget == 0 else "token"
             draft.emit(CompactionSkipped("failed", f"the {cap} cap is reached"))
         return
     window = (draft.setup.summarizer and model.context_window) or draft.window
     if window is None and job.reason == "overflow":
-        window = draft.context_tokens  # All that is known is that this much was too much.
+        window = draft.context_tokens  # The window is unknown, but this many tokens overflowed it.
     longest = window and max(min(window // 5, _window.MAX_SUMMARY_TOKENS), 64)
     room = window and longest and max(window * 19 // 20 - longest, 256)
     draft.wait_for(
@@ -92,7 +92,7 @@ def accept(draft: Draft, reply: Reply) -> None:
     usage = draft.spend(reply.usage, _summarizer(draft))
     if draft.run.store_failed:
         return
-    job, outline = _job(draft), draft.outline
+    job, outline = _current_compaction(draft), draft.outline
     if not (summary := AssistantMessage(reply.content).text.strip()):
         _give_up(draft, "the model wrote an empty summary")
         return
@@ -119,7 +119,7 @@ def fail(draft: Draft, failure: Failure, usage: Usage) -> None:
     draft.spend(usage, _summarizer(draft))
     if draft.run.store_failed:
         return
-    job = _job(draft)
+    job = _current_compaction(draft)
     wait = _retry.wait_before_retry(draft.setup.policy, failure, job.retries)
     if wait is not None:
         draft.turn = replace(draft.turn, compaction=replace(job, retries=job.retries + 1))
@@ -132,13 +132,13 @@ def fail(draft: Draft, failure: Failure, usage: Usage) -> None:
 
 
 def interrupt(draft: Draft) -> None:
-    if was_manual(draft):  # There is no turn whose end would close it.
+    if was_manual(draft):  # A manual compaction has no `TurnEnd` to show that it is over.
         error = draft.run.error
         draft.emit(CompactionSkipped("failed" if error else "stopped", error or "it was stopped"))
 
 
 def _give_up(draft: Draft, why: str) -> None:
-    reason = _job(draft).reason
+    reason = _current_compaction(draft).reason
     optional = reason == "threshold" and draft.setup.policy.on_compaction_failure == "skip"
     if optional or reason == "manual":
         draft.emit(CompactionSkipped("failed", why))
@@ -149,7 +149,11 @@ def _give_up(draft: Draft, why: str) -> None:
 
 
 def _find_cut(draft: Draft, reason: CompactionReason) -> int:
-    """The index of the first item to keep: as many whole groups as fit, and one at least."""
+    """The index of the first item to keep.
+
+    A group is a message and any tool results that answer it. The cut keeps as many whole groups as
+    fit, and always at least one.
+    """
     keep, items = draft.setup.policy.keep_recent_tokens, draft.outline.items
     if draft.window is not None:
         keep = min(keep, draft.window // 4)
@@ -165,7 +169,7 @@ def _find_cut(draft: Draft, reason: CompactionReason) -> int:
     return cut or 0
 
 
-def _job(draft: Draft) -> Compacting:
+def _current_compaction(draft: Draft) -> Compacting:
     assert draft.turn.compaction is not None
     return draft.turn.compaction
 

@@ -17,7 +17,7 @@ from rho_fsm.messages import Text, Usage
 
 
 class Step(NamedTuple):
-    """Carry it out in this order: store the entries, tell the events, start the effects."""
+    """A step's result. Store the entries, then emit the events, then start the effects."""
 
     state: State
     entries: tuple[Entry, ...] = ()
@@ -99,7 +99,7 @@ class Draft:
         return f"{self.outline.next_id + len(unstored):08x}", parent, self.now
 
     def store(self, *entries: Entry) -> None:
-        """Every entry that is made must come here, so that the next gets another id."""
+        """Add entries to the step. Every new entry must pass through here to use up its id."""
         if self.run.store_failed:
             self.outline = evolve(self.outline, next_id=self.outline.next_id + len(entries))
         else:
@@ -135,7 +135,7 @@ class Draft:
         self.turn = replace(self.turn, awaiting=effect.id)
 
     def spend(self, usage: Usage, model: ModelInfo) -> Usage:
-        """Count `usage` toward the run, at `model`'s price if it has one, and return it so."""
+        """Add `usage` to the run's total, and return it priced at `model`'s rates if known."""
         if model.price:
             usage = model.price.charge(usage)
         self.run = self.run.plus(usage, self.setup.policy)

@@ -1,4 +1,4 @@
-"""Sending the model back to work: for a missing or invalid typed result, or for what rules owe."""
+"""Giving the model another turn when a typed result is missing or invalid, or a rule is unmet."""
 
 from rho_fsm._replace import replace
 from rho_fsm.core import _reply, _rule_texts
@@ -50,7 +50,10 @@ def send_back_if_unfinished(draft: Draft, would_be_done: bool) -> None:
 
 
 def _remind(draft: Draft, told: bool) -> bool:
-    """Returns whether anything is owed. `told` says that a refused result has said so already."""
+    """Return whether any rule is unsatisfied. If so, remind the model, or fail at the limit.
+
+    `told` means that the refusal of a typed result already contained the reminder.
+    """
     if not (debts := list(draft.outline.memory.debts(draft.setup.rules))):
         return False
     if draft.run.reminders == MAX_REMINDERS:
@@ -64,7 +67,7 @@ def _remind(draft: Draft, told: bool) -> bool:
 
 
 def _correct(draft: Draft, tool: str, problem: str | None) -> None:
-    """`problem` is None for an answer in plain text."""
+    """Ask again for the typed result. `problem` is None if the model answered in plain text."""
     if draft.run.corrections == MAX_CORRECTIONS:
         last = "it answered in plain text" if problem is None else problem
         _fail(draft, f"the model gave no valid result after {MAX_CORRECTIONS} corrections: {last}")

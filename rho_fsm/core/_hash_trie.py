@@ -12,9 +12,10 @@ _DEEPEST = 32 // _BITS
 
 
 class HashTrie(Mapping[str, V]):
-    """A node is a small dict, or a tuple of 16 nodes. A change copies only the nodes on its way.
+    """Each node is a small dict or a tuple of 16 nodes. A change copies only the path to its key.
 
-    The hash is a CRC, because Python's own differs between processes and a replay must not.
+    Keys are hashed with CRC-32, because Python's string hash differs between processes and a replay
+    must give the same result in any process.
     """
 
     __slots__ = ("_root",)
@@ -41,7 +42,7 @@ class HashTrie(Mapping[str, V]):
         return f"HashTrie({dict(self)!r})"
 
     def changed(self, key: str, value: V | None) -> Self:
-        """A copy in which `key` has `value` or, for None, is absent."""
+        """A copy in which `key` maps to `value`. If `value` is None, the key is removed."""
         if value is None and key not in self:
             return self
         copy = type(self)()

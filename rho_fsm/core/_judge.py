@@ -26,7 +26,10 @@ _ALLOW, _WAIT = Verdict("allow"), Verdict("wait")
 
 
 class Judge:
-    """Lasts for one pass over a batch, in call order. It is told of each call left unfinished."""
+    """Judges calls during one pass over a batch, in call order.
+
+    The caller reports each call that it leaves unfinished with `note_unfinished`.
+    """
 
     def __init__(self, draft: Draft) -> None:
         self._rules = draft.setup.rules
@@ -50,7 +53,8 @@ class Judge:
                 self._unfinished[index, key][column] += 1
 
     def verdict(self, call: Call) -> Verdict:
-        if call.started_before:  # It was allowed when it first started, and is still one call.
+        # The call was allowed when it first started, and continuing it is not a new call.
+        if call.started_before:
             return _ALLOW
         verdict = _ALLOW
         for index, column, key in call.machines:
@@ -60,20 +64,23 @@ class Judge:
                 return _WAIT
             if standing.allows(rule, column):
                 continue
-            if rule.otherwise == "refuse" or self._approved_unaware(call):
+            if rule.otherwise == "refuse" or self._approved_without_rule(call):
                 text = _rule_texts.refusal(rule, key, standing, call.call.name)
                 return Verdict("refuse", rule.name, text)
             verdict = Verdict("ask", verdict.rule or rule.name)
         return verdict
 
-    def _approved_unaware(self, call: Call) -> bool:
-        """A person who was told of no rule has overruled none."""
+    def _approved_without_rule(self, call: Call) -> bool:
+        """Whether the call was approved in answer to a request that named no rule.
+
+        Such an approval does not override a rule, because the person did not know about the rule.
+        """
         asked = (each for each in self._requests if each.id == call.call.id)
         return call.decision is not None and any(each.rule is None for each in asked)
 
 
 def memory_in_batch(draft: Draft, calls: list[Call]) -> RuleMemory:
-    """The log's memory, plus the calls that have ended in this step or cannot go on."""
+    """The stored rule memory, updated with calls that ended in this step or were interrupted."""
     memory = draft.outline.memory
     for call in calls:
         interrupted = call.status == "new" and call.started_before
@@ -100,7 +107,10 @@ def hidden_tools(draft: Draft) -> tuple[str, ...]:
 
 
 def _commutes(rule: Rule, states: tuple[int, ...], column: int, others: Counter[int]) -> bool:
-    """Check each other call against this one, in every state that the rest could lead to."""
+    """Whether the call in `column` commutes with each of the unfinished calls in `others`.
+
+    Each pair is checked in every state that the remaining unfinished calls could lead to.
+    """
     for other in others:
         rest = [each for each in others if others[each] > (each == other)]
         seen, frontier = set(states), set(states)

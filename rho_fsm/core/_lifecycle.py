@@ -20,13 +20,13 @@ from rho_fsm.core._draft import Draft
 
 
 def _(function: Callable[[Draft], Any]) -> Callable[[Draft], Any]:
-    """Let the chart call `function`: it passes the draft to a parameter named `model`."""
+    """Wrap `function` for the chart, which passes the draft to a parameter named `model`."""
 
     def callback(model: Draft) -> Any:
         return function(model)
 
     callback.__name__ = function.__name__
-    vars(callback)["on_draft"] = function  # For the table, which needs no such wrapper.
+    vars(callback)["on_draft"] = function  # `TableChart` calls the function without the wrapper.
     return callback
 
 
@@ -50,7 +50,8 @@ class Lifecycle(StateChart[Draft]):
     turn_end = State(enter=_(run.end_turn))
     ended = State(enter=_(run.end))
 
-    turn_start.to(streaming, cond=_(ready_for_model))  # The usual way first: each try costs time.
+    # The most common transition comes first, because each guard that is tried costs time.
+    turn_start.to(streaming, cond=_(ready_for_model))
     turn_start.to(turn_end, cond=_(run.must_halt))
     turn_start.to(tools_running, cond=_(batch.calls_unanswered))
     turn_start.to(compacting, cond=_(compaction.over_threshold))

@@ -50,7 +50,10 @@ def context_of(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def message_of(entry: Entry) -> Message | None:
-    """What `entry` says to the model, if anything. Notices and summaries speak as the user."""
+    """The message that the model sees for `entry`, if any.
+
+    Notices and summaries become user messages.
+    """
     if isinstance(entry, MessageEntry):
         return entry.message
     if isinstance(entry, NoticeEntry):
@@ -61,7 +64,8 @@ def message_of(entry: Entry) -> Message | None:
         try:
             return _message_of_pi(entry.type, entry.fields)
         except FormatError:
-            return None  # A kind that we only pass through must not make the session unusable.
+            # A malformed entry of one of pi's own kinds must not make the session unusable.
+            return None
     return None
 
 
@@ -94,7 +98,8 @@ def _edited(path: list[Entry]) -> list[Entry]:
 
 
 def _edit(entry: Entry, replacement: Any) -> Entry:
-    if not isinstance(replacement, dict):  # It keeps its place: a compaction may name it.
+    # An omitted entry leaves a placeholder, because a compaction may refer to its id.
+    if not isinstance(replacement, dict):
         return OtherEntry(entry.id, entry.parent_id, entry.timestamp, "omitted", {})
     if isinstance(entry, NoticeEntry):
         return evolve(entry, content=_pi.read_content(replacement))

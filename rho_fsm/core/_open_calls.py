@@ -19,11 +19,11 @@ _ID_OF_CALL, _ID_OF_ANSWER = attrgetter("id"), attrgetter("message.call_id")
 
 
 class Answer(Struct, frozen=True):
-    """A call's result, which becomes a message once its siblings have theirs."""
+    """A call's result. It is stored as a message once every call of the reply has a result."""
 
     message: ToolResultMessage
     terminate: bool = False
-    entry: MessageEntry | None = None  # Once it is a message in the log.
+    entry: MessageEntry | None = None  # Set once the result is stored as a message.
 
 
 class OpenCalls(Struct, frozen=True):
@@ -37,8 +37,9 @@ class OpenCalls(Struct, frozen=True):
     decisions: dict[str, Decision] = {}
     # Calls that have started and can safely go on later: outside calls, and paused nested agents.
     suspended: tuple[str, ...] = ()
-    received: dict[str, dict[str, Any]] = {}  # Where it differs from the call.
-    outcomes: dict[str, CallOutcome] = {}  # Where the result does not imply it.
+    # By call id, the arguments that the tool received, if they differ from those in the call.
+    received: dict[str, dict[str, Any]] = {}
+    outcomes: dict[str, CallOutcome] = {}  # By call id, the outcomes that results do not imply.
 
     def find(self, call_id: str) -> ToolCall | None:
         ids = list(map(_ID_OF_CALL, self.calls))
@@ -60,7 +61,8 @@ class OpenCalls(Struct, frozen=True):
                     self.received if arguments is None else self.received | {call_id: arguments}
                 )
                 suspended = tuple([each for each in self.suspended if each != call_id])
-                # A nested agent takes its answers along. They must not answer it a second time.
+                # Starting the call passes these decisions to its nested agent. Drop them, so that
+                # they cannot answer that agent a second time.
                 used = {each.id for each in self.requests if each.parent == call_id}
                 return replace(
                     self,
@@ -89,7 +91,7 @@ class OpenCalls(Struct, frozen=True):
 
 
 def implied_outcome(result: ToolResultMessage, started: bool) -> CallOutcome:
-    """The outcome of a call that has no record of it. An error alone proves nothing."""
+    """The outcome of a call that has no outcome record. A call that failed may have had effects."""
     if not result.is_error:
         return "happened"
     return "unknown" if started and result.text != NOT_RUN else "not_happened"
@@ -120,7 +122,7 @@ def child_log(log: Sequence[Entry], call_id: str) -> list[Entry]:
         if data := _record_of(entry, entries.CHILD_LOG, call_id):
             lines[:0] = data["entries"]
             if lines and lines[0].get("parentId") is None:
-                break  # Anything earlier is of an attempt that an idempotent call has replaced.
+                break  # Earlier records belong to a previous attempt at this idempotent call.
         elif _call_in(entry, call_id):
             break
     return [_pi.read_entry(line) for line in lines]

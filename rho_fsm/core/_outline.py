@@ -1,4 +1,4 @@
-"""All that the core knows of the log: sizes, places to cut, what waits, and where rules stand.
+"""The core's summary of the log: token counts, cut points, open calls, queues and rule states.
 
 A live run and a reloaded session fold the same entries with the same code, so they cannot differ.
 """
@@ -54,7 +54,7 @@ class Item(Struct, frozen=True):
     id: Annotated[str, NOT_IN_KEY]
     role: str
     tokens: int
-    opens_group: bool  # A cut before it parts no call from its result.
+    opens_group: bool  # Cutting before this item separates no call from its result.
     call_ids: Annotated[tuple[str, ...], NOT_IN_KEY] = ()
 
 
@@ -137,7 +137,7 @@ class Outline:
             retired_call_ids=self.retired_call_ids | (self.call_ids - call_ids),
             summary_tokens=estimate(summary),
             item_tokens=sum(item.tokens for item in kept),
-            measured=None,  # It counted what is now gone.
+            measured=None,  # The model's count included the items that were just removed.
         )
 
 
@@ -169,7 +169,8 @@ class _Fold:
             self._add_answer(Answer(message, entry=entry))
         else:
             opens_group, self.awaits_reply = True, message.role == "user"
-            if self.rules and self.open:  # Another program went on without answering them.
+            # Another program continued the session without answering the open calls.
+            if self.rules and self.open:
                 self.memory = with_unfinished(self.memory, self.rules, self.open, self.received)
             if isinstance(message, AssistantMessage):
                 calls, self.measured = message.calls, message.usage.total or self.measured
@@ -189,7 +190,8 @@ class _Fold:
         elif kind == OUTCOME and not (
             open and open.find(call_id) and not open.is_answered(call_id)
         ):
-            if data.get("outcome") in ("happened", "not_happened"):  # The host found it out later.
+            # The application reported the outcome later, with `resolve`.
+            if data.get("outcome") in ("happened", "not_happened"):
                 happened = data["outcome"] == "happened"
                 self.memory = self.memory.resolved(self.rules, call_id, happened)
         elif open:
@@ -232,7 +234,7 @@ class _Results:
 def with_unfinished(
     memory: RuleMemory, rules: Sequence[Rule], open: OpenCalls, received: Received | None = None
 ) -> RuleMemory:
-    """The memory if the calls that have started and have no result were never to get one."""
+    """The rule memory, assuming that started calls with no result will never get one."""
     for call in open.calls:
         if call.id in open.started and not open.is_answered(call.id):
             outcome: CallOutcome = open.outcomes.get(call.id, "unknown")
@@ -256,11 +258,12 @@ def outline_of(
     if compaction:
         outline = outline.compacted(compaction, 0)
     outline = outline.extended(recent)
-    if compaction and not _last_speaker([*kept, *recent]):  # The summary has replaced them all.
+    # The summary replaced every message, so the full branch must say who spoke last.
+    if compaction and not _last_speaker([*kept, *recent]):
         speaker = _last_speaker(branch(entries))
         outline = evolve(outline, awaits_reply=speaker in ("user", "toolResult"))
 
-    # Rules and queues remember the whole branch, also what the model no longer sees.
+    # Rules and queues depend on the whole branch, including what was summarised away.
     whole = _Fold(Outline(), rules, received)
     for entry in branch(entries):
         if rules or (isinstance(entry, CustomEntry) and entry.custom_type in (QUEUED, DEQUEUED)):

@@ -69,7 +69,7 @@ def why_not_live(state: State, decision: Decision) -> str | None:
 
 
 def why_not_on_resume(state: State, decisions: Sequence[Decision]) -> str | None:
-    """A call may also be decided before it is asked about."""
+    """Why `resume` cannot accept these decisions. A decision may precede its request."""
     open, waiting = state.outline.open, {each.id: each for each in pending_calls(state)}
     for decision in decisions:
         request = waiting.get(decision.call_id)
@@ -95,7 +95,11 @@ def answer_live(draft: Draft, decision: Decision) -> None:
 
 
 def store(draft: Draft, decision: Decision) -> None:
-    """A result from outside is stored only as the call's result, after `after_tool_call`."""
+    """Store an approval or a denial.
+
+    A result from outside is not stored here. It becomes the call's result once it has passed
+    through `after_tool_call`.
+    """
     open = draft.outline.open
     is_new = open is not None and decision.call_id not in open.decisions
     wanted = draft.behaviour.logs_what_waits or decision.arguments is not None or decision.by
@@ -120,7 +124,10 @@ def _missing_tool(state: State, call: ToolCall, decision: Decision) -> str | Non
 
 
 def _answered_before(open: OpenCalls, decision: Decision, others_wait: bool) -> str | None:
-    """The same answer is taken again only from a host that retries a `resume` cut short."""
+    """Why the decision comes too late for its call, if it does.
+
+    Repeating an earlier decision is allowed only to retry a `resume` that was cut short.
+    """
     call_id = decision.call_id
     earlier = open.decisions.get(call_id)
     if earlier is None and not open.is_answered(call_id):

@@ -1,7 +1,8 @@
 """What waits for a turn: the prompt, steering, follow-ups, notices and changes of setup.
 
-A message that is stored as waiting is in `outline.queued`, and outlives the process. `Queues` holds
-the rest: the run's prompt, and whatever could not be stored. Each queue drains whole.
+A queued message that has been stored is in `outline.queued`, and outlives the process. `Queues`
+holds the rest: the run's prompt, and whatever could not be stored. A queue is always emptied all at
+once.
 """
 
 from rho_fsm import _pi
@@ -21,7 +22,7 @@ def has_stored_messages(draft: Draft) -> bool:
 
 def add_message(draft: Draft, queue: QueueName, text: str) -> None:
     """Queue a steering message or a follow-up for the run, or the compaction, under way."""
-    before = _watched(draft)
+    before = _queue_event(draft)
     if _can_store(draft):
         draft.record(QUEUED, {"queue": queue, "text": text})
         draft.run = replace(draft.run, has_messages=True)
@@ -29,7 +30,7 @@ def add_message(draft: Draft, queue: QueueName, text: str) -> None:
         draft.queues = replace(draft.queues, steering=(*draft.queues.steering, text))
     else:
         draft.queues = replace(draft.queues, follow_up=(*draft.queues.follow_up, text))
-    _report(draft, before)
+    _emit_if_changed(draft, before)
 
 
 def add_notice(draft: Draft, text: str) -> None:
@@ -40,7 +41,7 @@ def add_notice(draft: Draft, text: str) -> None:
 
 
 def hold_prompt(draft: Draft) -> None:
-    """Store the prompt, to go in once the pending calls are answered."""
+    """Store the prompt as queued. It is delivered once the pending calls are answered."""
     if not draft.run.store_failed:
         message = _pi.write_message(_prompt(draft.queues))
         draft.record(QUEUED, {"queue": "prompt", "message": message})
@@ -54,7 +55,7 @@ def take_up_left_overs(draft: Draft) -> None:
         for text in notices:
             draft.record(QUEUED, {"queue": "notice", "text": text})
     if not draft.run.has_messages and not draft.queues.steering and not draft.queues.follow_up:
-        _report(draft, Queue([], []))
+        _emit_if_changed(draft, Queue([], []))
     stored = draft.outline.queued
     if draft.queues.prompt is not None and (stored.steering or stored.follow_up):
         draft.queues = replace(draft.queues, left_over=True)
@@ -86,7 +87,7 @@ def deliver_messages(draft: Draft) -> None:
     urgent = queues.prompt is not None or held or queues.steering or draft.outline.queued.steering
     if draft.run.needs_reply and not urgent:
         return
-    before = _watched(draft)
+    before = _queue_event(draft)
     if urgent:
         prompt = [] if queues.prompt is None else [_prompt(queues)]
         if queues.left_over:
@@ -102,7 +103,7 @@ def deliver_messages(draft: Draft) -> None:
         messages = _as_messages(before.follow_up)
         draft.queues = replace(queues, follow_up=())
         _drain(draft, "follow_up")
-    _report(draft, before)
+    _emit_if_changed(draft, before)
     for message in messages:
         draft.store(entry := MessageEntry(*draft.next_place(), message))
         draft.announce(entry)
@@ -110,20 +111,20 @@ def deliver_messages(draft: Draft) -> None:
 
 
 def take_unsent(draft: Draft) -> list[str]:
-    """Hand back what was not delivered. If the store has failed, what it holds stays there."""
-    queues, queued, before = draft.queues, draft.outline.queued, _watched(draft)
+    """Remove and return the undelivered messages. After a failed write, stored ones stay queued."""
+    queues, queued, before = draft.queues, draft.outline.queued, _queue_event(draft)
     draft.queues = Queues(notices=queues.notices, setup=queues.setup)
     if draft.run.store_failed:
         unsent = queues.messages
     else:
-        paused = draft.outline.open is not None  # Then the held prompts go on waiting.
+        paused = draft.outline.open is not None  # In a paused session, held prompts stay queued.
         held = [] if paused else [message.text for message in queued.prompt]
         prompt = [] if queues.prompt is None else [queues.prompt]
         unsent = [*held, *prompt, *before.steering, *before.follow_up]
         _drain(draft, "steering", "follow_up")
         if held:
             _drain(draft, "prompt")
-    _report(draft, before)
+    _emit_if_changed(draft, before)
     return unsent
 
 
@@ -145,11 +146,11 @@ def _drain(draft: Draft, *names: QueueName) -> None:
             draft.record(DEQUEUED, {"queue": name})
 
 
-def _watched(draft: Draft) -> Queue:
+def _queue_event(draft: Draft) -> Queue:
     stored, kept = draft.outline.queued, draft.queues
     return Queue([*stored.steering, *kept.steering], [*stored.follow_up, *kept.follow_up])
 
 
-def _report(draft: Draft, before: Queue) -> None:
-    if (now := _watched(draft)) != before:
+def _emit_if_changed(draft: Draft, before: Queue) -> None:
+    if (now := _queue_event(draft)) != before:
         draft.emit(now)

@@ -29,7 +29,7 @@ class PendingCall(ToolCall):
     via: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __eq__(self, other: object) -> bool:
-        """It also equals the plain `ToolCall` that it stands for."""
+        """A pending call also equals a plain `ToolCall` with the same id, name and arguments."""
         if not isinstance(other, ToolCall):
             return NotImplemented
         same_call = (self.id, self.name, self.arguments) == (other.id, other.name, other.arguments)
@@ -42,7 +42,7 @@ class Decision:
 
     call_id: str
     approved: bool = True
-    arguments: dict[str, Any] | None = None  # Edited ones, to run in place of the model's.
+    arguments: dict[str, Any] | None = None  # Edited arguments, which replace the model's.
     reason: str = ""
     by: str | None = None
     result: ToolOutput | None = None
@@ -54,7 +54,7 @@ class Decision:
 
 
 def start_record(call: ToolCall, received: Json | None) -> Json:
-    """`received` is kept only if the tool gets other values than the call states."""
+    """The record of a call's start. It includes `received` only if that differs from the call."""
     differs = received is not None and received != call.arguments
     return {"toolCallId": call.id} | ({"arguments": received} if differs else {})
 

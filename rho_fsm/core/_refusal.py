@@ -9,7 +9,7 @@ from rho_fsm.core._state import State
 def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:
     """Why `command` cannot be taken in `state`, if it cannot. `step` would ignore it.
 
-    `ahead` counts the commands of its kind that a driver has yet to step before it.
+    `ahead` is the number of commands of the same kind that are ahead of it in the driver's inbox.
     """
     queues, outline, queued = state.queues, state.outline, state.outline.queued
     match command:
@@ -21,7 +21,7 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
             calls = ", ".join(f"{call.id!r} ({call.name})" for call in pending)
             return f"the session has pending calls: answer {calls} with resume first"
         case inputs.Prompt(on_pending="queue"):
-            return _full("prompt", len(queued.prompt))
+            return _why_queue_full("prompt", len(queued.prompt))
         case inputs.Resume():
             has_messages = queued.steering or queued.follow_up or queued.prompt
             owes = outline.items and any(outline.memory.debts(state.setup.rules))
@@ -29,11 +29,13 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
                 return "there is nothing to resume: the session has no unanswered message or call"
             return _pending.why_not_on_resume(state, _pending.decisions_in(command))
         case inputs.Steer() if state.phase != "idle" or ahead:
-            return _full("steering", len(queued.steering) + len(queues.steering) + ahead)
+            return _why_queue_full("steering", len(queued.steering) + len(queues.steering) + ahead)
         case inputs.FollowUp() if state.phase != "idle" or ahead:
-            return _full("follow-up", len(queued.follow_up) + len(queues.follow_up) + ahead)
+            return _why_queue_full(
+                "follow-up", len(queued.follow_up) + len(queues.follow_up) + ahead
+            )
         case inputs.Notify():
-            return _full("notice", len(queued.notice) + len(queues.notices) + ahead)
+            return _why_queue_full("notice", len(queued.notice) + len(queues.notices) + ahead)
         case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
             return _pending.why_not_live(state, *_pending.decisions_in(command))
         case inputs.Resolve(call_id) if all(c.id != call_id for c in unresolved_calls(state)):
@@ -41,7 +43,7 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
     return None
 
 
-def _full(name: str, length: int) -> str | None:
+def _why_queue_full(name: str, length: int) -> str | None:
     if length < limits.QUEUED_MESSAGES:
         return None
     return f"the {name} queue is full: it holds {limits.QUEUED_MESSAGES} messages at most"

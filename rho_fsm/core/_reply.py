@@ -1,4 +1,4 @@
-"""The assistant's message: asked for, streamed, and stored however it ends."""
+"""Requesting the assistant's message, and storing it whether it completes, fails or is stopped."""
 
 import hashlib
 from collections.abc import Iterator
@@ -121,7 +121,7 @@ def _message(
 
 
 def _prompt_hash(draft: Draft) -> str:
-    """Hiding a tool changes the prompt, and so voids the thinking that was signed under it."""
+    """The prompt's hash. Hiding a tool changes it, which invalidates earlier signed thinking."""
     hidden = hidden_tools(draft) if draft.setup.rules else ()
     return draft.setup.toolset.prompt_hash + (f"-{_digest(','.join(hidden))}" if hidden else "")
 
@@ -151,7 +151,11 @@ def _contradiction(draft: Draft, whole: AssistantMessage) -> Failure | None:
 
 
 def _agreeing_with_deltas(draft: Draft, whole: AssistantMessage) -> tuple[AssistantBlock, ...]:
-    """The deltas told must add up to the message stored: tell the rest, or keep what was told."""
+    """The content to store, which must equal the sum of the deltas that were emitted.
+
+    If the final reply extends the streamed text, the remainder is emitted as one more delta.
+    Otherwise the streamed text is stored instead. Thinking is treated in the same way.
+    """
     content, told = whole.content, draft.streamed
     if not whole.thinking.startswith(told.thinking):
         content = (Thinking(told.thinking), *(b for b in content if not isinstance(b, Thinking)))
@@ -165,7 +169,7 @@ def _agreeing_with_deltas(draft: Draft, whole: AssistantMessage) -> tuple[Assist
 
 
 def _with_unique_ids(draft: Draft, content: tuple[AssistantBlock, ...]) -> Iterator[AssistantBlock]:
-    """Some servers give every call the same id, or none."""
+    """Replace missing and repeated call ids. Some servers give every call the same id, or none."""
     outline, unique = draft.outline, draft.behaviour.unique_call_ids
     taken: set[str] = set()
     used = (taken, outline.call_ids, outline.retired_call_ids if unique else ())

@@ -1,4 +1,4 @@
-"""From the log to what the model is sent. The log stays truthful; the request is always valid."""
+"""Building a model request from the log. Repairs apply to the request, never to the log."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -73,7 +73,7 @@ def build_messages(
 
 
 class _Pairing:
-    """Holds back whatever lands between a reply's calls and the last of their results."""
+    """Pairs calls with results. A user message between them is moved after the last result."""
 
     def __init__(self, model: ModelInfo, prompt_hash: str) -> None:
         self.model, self.prompt_hash = model, prompt_hash
@@ -116,7 +116,11 @@ class _Pairing:
 
 
 def without_reasoning(reply: AssistantMessage, keep_call_signatures: bool) -> AssistantMessage:
-    """Signed thinking is tied to all that came before it; a call's signature only to its model."""
+    """The reply without its thinking blocks and signatures.
+
+    Signed thinking is valid only while everything before it is unchanged. A call's signature
+    depends only on the model, so `keep_call_signatures` can preserve it.
+    """
 
     def unsigned() -> Iterator[AssistantBlock]:
         for block in reply.content:
@@ -140,7 +144,11 @@ def _older_part(entries: Sequence[Entry], effect: Summarize) -> Iterator[Entry]:
 
 
 def build_summary_request(entries: Sequence[Entry], effect: Summarize) -> Request:
-    """The older part as one text, within a budget of its own: no thinking, and results clipped."""
+    """The request for a summary of the older part of the context.
+
+    That part is sent as one text, clipped to the effect's input limit. Thinking blocks are left
+    out, and long tool results and arguments are clipped.
+    """
     text = "\n\n".join(line for entry in _older_part(entries, effect) for line in _as_lines(entry))
     limit = min(len(text), (effect.max_input_tokens or len(text)) * CHARS_PER_TOKEN)
     prompt = f"<conversation>\n{clip(text, max(limit >> effect.halvings, 1))}\n</conversation>"

@@ -20,7 +20,7 @@ def can_retry(draft: Draft) -> bool:
 
 
 def wait_before_retry(policy: Policy, failure: Failure, retries: int) -> float | None:
-    """Seconds until the same model is asked again, or None if it is not to be."""
+    """Seconds to wait before retrying on the same model, or None if it must not be retried."""
     if failure.kind != "transient" or retries >= policy.max_retries:
         return None
     if failure.retry_after is not None:

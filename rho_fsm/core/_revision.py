@@ -13,7 +13,7 @@ class Behaviour(NamedTuple):
     logs_what_waits: bool
     # A step ends after `turn_end`, so that subscribers' commands hold before the next turn.
     rests_between_turns: bool
-    # A call id is never used twice in a session, and the ids that we make name the session.
+    # A call id is never used twice in a session, and generated ids depend on the session's id.
     unique_call_ids: bool
     # A typed result waits for the other calls of its reply, and is accepted only if they worked.
     typed_result_goes_last: bool

@@ -7,12 +7,12 @@ from typing import Any, Final, Literal
 from attrs import frozen
 
 ANY: Final = "*"
-FINAL_RESULT: Final = "final_result"  # `ANY` leaves it out, so that a run can still end.
+FINAL_RESULT: Final = "final_result"  # `ANY` does not match this tool, so that a run can still end.
 
 
 @frozen(kw_only=True)
 class Rule:
-    """States are known by their place in `states`, and the machine starts in the first."""
+    """A state is identified by its index in `states`. The machine starts in state 0."""
 
     name: str
     states: tuple[str, ...]
@@ -39,13 +39,13 @@ class Rule:
                     yield source, tool, self.states[target]
 
     def column(self, tool: str) -> int | None:
-        """The tool's place in `tools`, or None if the rule leaves it alone."""
+        """The tool's index in `tools`, or None if the rule does not apply to the tool."""
         if tool in self.tools:
             return self.tools.index(tool)
         return self.tools.index(ANY) if ANY in self.tools and tool != FINAL_RESULT else None
 
     def key(self, tool: str, arguments: Mapping[str, Any]) -> str | None:
-        """Which of the rule's machines a call belongs to, or None if the rule leaves it alone."""
+        """The key of the machine that judges a call, or None if the rule does not apply to it."""
         if (column := self.column(tool)) is None:
             return None
         if not self.same:
@@ -71,7 +71,7 @@ def _canonical(values: list[Any]) -> str:
 
 
 def _whole_numbers(value: Any) -> Any:
-    """40.0 and 40 are one value."""
+    """Convert whole floats to ints, so that 40.0 and 40 select the same machine."""
     if isinstance(value, float):
         return int(value) if value.is_integer() else value
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Where the rules' machines stand. It is a fold of the calls in the log, and of their outcomes."""
+"""The current states of the rules' machines, computed from the log's calls and their outcomes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,7 +26,7 @@ class Standing(Struct, frozen=True):
     states: tuple[int, ...] = (0,)
     origin: int = 0
     since: tuple[PastCall, ...] = ()
-    maybe_unused: bool = False  # No call for its value is known to have taken effect.
+    maybe_unused: bool = False  # No call with this machine's key is known to have taken effect.
 
     def after(self, rule: Rule, call: PastCall) -> "Standing":
         moved = [rule.after(state, call.column) for state in self.states]
@@ -66,7 +66,8 @@ class Machines(Struct, frozen=True):
     """One rule's machines. Those that no call has moved are left out."""
 
     moved: Standings = Standings()
-    # The few that owe a call or rest on an unknown outcome, so that no turn has to read them all.
+    # The machines that do not allow the run to end, or whose state depends on an unknown outcome.
+    # They are listed separately so that a turn need not scan every machine.
     unsettled: Standings = Standings()
 
     def changed(self, rule: Rule, key: str, standing: Standing) -> "Machines":
@@ -82,7 +83,7 @@ _UNUSED = Machines()
 
 
 class RuleMemory(Struct, frozen=True):
-    """Every method takes the rules that the memory was folded with."""
+    """The machines of all rules. Pass each method the same rules that built the memory."""
 
     machines: tuple[Machines, ...] = ()  # One for each rule, or none before the first call.
 
@@ -93,7 +94,7 @@ class RuleMemory(Struct, frozen=True):
         return self.of(index).moved.get(key, _AT_START)
 
     def after(self, rules: Sequence[Rule], call: ToolCall, outcome: CallOutcome) -> "RuleMemory":
-        """`call` has the arguments that its tool received."""
+        """The memory after `call`, which must carry the arguments as its tool received them."""
         if outcome == "not_happened":
             return self
         machines = list(self.machines or [_UNUSED] * len(rules))
@@ -115,7 +116,8 @@ class RuleMemory(Struct, frozen=True):
                     continue
                 new = old.resolved(rules[index], call_id, happened)
                 if old.maybe_unused and not happened:
-                    if not new.since:  # Its value was never used, so it owes nothing.
+                    # No call with this key took effect, so the machine requires no further calls.
+                    if not new.since:
                         machines[index] = machines[index].without(key)
                         continue
                     new = replace(new, maybe_unused=True)

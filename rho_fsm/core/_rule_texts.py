@@ -17,8 +17,8 @@ _VALUE_CHARS = 200
 def refusal(rule: Rule, key: str, standing: Standing, tool: str) -> str:
     column = rule.column(tool)
     assert column is not None
-    lead = f'This call was not run, because of the rule "{rule.name}".{_doubt(standing)}'
-    way = _way_to(rule, standing, lambda state: rule.allows(state, column))
+    lead = f'This call was not run, because of the rule "{rule.name}".{_unknown_note(standing)}'
+    way = _shortest_path(rule, standing, lambda state: rule.allows(state, column))
     if way is None:
         # Small models are sensitive to these words: see tests/benchmarks/rules_with_a_model.py.
         return f"{lead} Calling it again will fail. Reply to the user in plain text now."
@@ -28,20 +28,24 @@ def refusal(rule: Rule, key: str, standing: Standing, tool: str) -> str:
 def reminder(debts: Sequence[tuple[Rule, str, Standing]]) -> str:
     lines = []
     for rule, key, standing in debts[:_DEBTS_LISTED]:
-        way = _way_to(rule, standing, rule.may_end_in.__contains__)
+        way = _shortest_path(rule, standing, rule.may_end_in.__contains__)
         advice = f"Call {_steps(rule, key, way)}." if way else "No call can satisfy it now."
-        lines.append(f'The rule "{rule.name}" is not yet satisfied.{_doubt(standing)} {advice}')
+        lines.append(
+            f'The rule "{rule.name}" is not yet satisfied.{_unknown_note(standing)} {advice}'
+        )
     if more := len(debts[_DEBTS_LISTED:]):
         lines.append(f"There are {more} more like these.")
     return "\n".join(["You cannot finish yet.", *lines])
 
 
-def _doubt(standing: Standing) -> str:
+def _unknown_note(standing: Standing) -> str:
     names = [past.unresolved.name for past in standing.since if past.unresolved]
     return f" The outcome of an earlier call to {names[-1]} is unknown." if names else ""
 
 
-def _way_to(rule: Rule, standing: Standing, goal: Callable[[int], bool]) -> list[list[int]] | None:
+def _shortest_path(
+    rule: Rule, standing: Standing, goal: Callable[[int], bool]
+) -> list[list[int]] | None:
     """The fewest allowed calls after which every possible state is a goal.
 
     Each step lists the columns that would do equally well.

@@ -15,13 +15,14 @@ class RuleState:
     """Where one of a rule's machines stands."""
 
     rule: str
-    values: tuple[Any, ...]  # Of the arguments named by `same`. Empty if there is one machine.
+    # The values of the arguments that the rule's `same` names. Empty if the rule has one machine.
+    values: tuple[Any, ...]
     states: tuple[str, ...]  # Several, after a call of unknown outcome.
     may_end: bool
 
 
 def rule_states(state: State) -> dict[str, list[RuleState]]:
-    """For each rule's name, its one machine or, with `same`, those that a call has moved."""
+    """The machines of each rule, by rule name. With `same`, only those that a call has moved."""
     memory, found = _memory(state), {}
     for index, rule in enumerate(state.setup.rules):
         keys = sorted(memory.of(index).moved) if rule.same else [""]

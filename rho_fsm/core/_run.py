@@ -54,7 +54,8 @@ def end_reason(draft: Draft) -> EndReason | None:
 def begin(draft: Draft) -> None:
     draft.emit(AgentStart())
     _queues.take_up_left_overs(draft)
-    if draft.run.stop:  # Asked for during a manual compaction, when there was no turn to finish.
+    # The stop was requested during a manual compaction, so there is no turn to finish first.
+    if draft.run.stop:
         draft.run = replace(draft.run, stop="now")
 
 
@@ -85,7 +86,8 @@ def end(draft: Draft) -> None:
     reason = end_reason(draft)
     assert reason is not None
     _queues.deliver_deferred(draft)
-    if draft.run.fallback == "active":  # pi takes the last reply's model for the session's.
+    # Record the primary model again, or pi would take the fallback for the session's model.
+    if draft.run.fallback == "active":
         model = draft.setup.model
         draft.store(ModelChangeEntry(*draft.next_place(), model.provider, model.id))
     draft.emit(AgentEnd(reason, _queues.take_unsent(draft)))

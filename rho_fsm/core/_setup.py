@@ -13,7 +13,7 @@ from rho_fsm.policy import Policy, Price
 class ModelInfo:
     name: str  # As the user gave it.
     # The rest follows from the name.
-    id: str = field(metadata=NOT_IN_KEY)  # As its provider knows it.
+    id: str = field(metadata=NOT_IN_KEY)  # The model's id in its provider's API.
     provider: str = field(default="", metadata=NOT_IN_KEY)
     api: str = field(default="", metadata=NOT_IN_KEY)
     price: Price | None = field(default=None, metadata=NOT_IN_KEY)
@@ -26,9 +26,9 @@ class ToolInfo:
     needs_approval: bool = False
     exclusive: bool = False
     idempotent: bool = False
-    asks_by_call: bool = False  # The check of each call says whether that one needs approval.
+    asks_by_call: bool = False  # Each call's check decides whether that call needs approval.
     external: bool = False  # Its calls wait for a result from outside.
-    nested: bool = False  # It runs an agent whose pending calls become ours.
+    nested: bool = False  # The tool runs an agent whose pending calls are passed up to this run.
 
 
 @frozen
@@ -38,7 +38,7 @@ class Toolset:
     tools: tuple[ToolInfo, ...] = field(default=(), metadata=NOT_IN_KEY)  # See `version`.
     version: int = 0  # Lets a driver tell the tools of this turn from those set since.
     prompt_tokens: int = 0  # An estimate of the system prompt and the tools' schemas.
-    prompt_hash: str = ""  # Of the same.
+    prompt_hash: str = ""  # A hash of the system prompt and the tools' schemas.
 
     def find(self, name: str) -> ToolInfo | None:
         for tool in self.tools:

@@ -52,15 +52,16 @@ class Run(Struct, frozen=True):
     end it at the end of the turn, and `pausing` as soon as only pending calls remain. After
     `store_failed` nothing more is stored or started.
 
-    A manual compaction has one too. A run of the messages queued meanwhile inherits it.
+    A manual compaction also has a `Run`. If messages are queued during the compaction, the run that
+    they start continues with the same `Run`.
     """
 
     turns: int = 0
-    iterations: int = 0  # Turns, less a recovery turn.
+    iterations: int = 0  # The number of turns, not counting a recovery turn.
     needs_reply: bool = False  # The model has something to answer.
     usage: Annotated[Usage, NOT_IN_KEY] = NO_USAGE  # Kept once the run has ended.
     spent: float = 0.0
-    failed_turns: int = 0  # In a row.
+    failed_turns: int = 0  # The number of consecutive turns that failed.
     corrections: int = 0
     fallback: Literal["unused", "active", "spent"] = "unused"
     stop: Literal["after_turn", "now"] | None = None
@@ -71,7 +72,7 @@ class Run(Struct, frozen=True):
     store_failed: bool = False
     decisions: tuple[Decision, ...] = ()  # Given with `Resume` too.
     has_messages: bool = False  # A message was stored as queued since the agent was idle.
-    reminders: int = 0  # Of what the rules are owed.
+    reminders: int = 0  # How many times the model was reminded of an unsatisfied rule.
     tokens: int = 0  # Counted only under a token cap.
 
     def plus(self, usage: Usage, policy: Policy) -> "Run":
@@ -144,8 +145,10 @@ class State:
     turn: Turn = Turn()
     streamed: Streamed = Streamed()
     last_effect: int = field(default=0, metadata=NOT_IN_KEY)
-    revision: int = 1  # Of the core's behaviour. New programs should pass `LATEST_REVISION`.
-    session: str = field(default="", metadata=NOT_IN_KEY)  # Its id, for the call ids that we make.
+    # The revision of the core's behaviour. New programs should pass `LATEST_REVISION`.
+    revision: int = 1
+    # The session's id. Generated call ids are derived from it.
+    session: str = field(default="", metadata=NOT_IN_KEY)
 
 
 STATE_FIELDS = tuple(each.name for each in fields(State))

@@ -14,7 +14,8 @@ from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values
 from rho_fsm.core.effects import Effect, RunTool
 from rho_fsm.events import MessageUpdate, ToolCallUpdate, ToolExecutionUpdate
 
-_Moving: TypeAlias = inputs.Command | inputs.Outcome | inputs.StoreFailed  # All but progress.
+# Every input except progress.
+_NonProgressInput: TypeAlias = inputs.Command | inputs.Outcome | inputs.StoreFailed
 
 _TAIL_CHARS = 2048
 _STREAMED = STATE_FIELDS.index("streamed")
@@ -23,11 +24,11 @@ _NO_TURN = Turn()
 # A chart is slow to build and holds one draft, so each step borrows one that nobody is using.
 _spare_charts: list["_Engine"] = []
 _spare_tables: list[TableChart] = []
-_spare_watched: list[tuple["_Engine", "_Entered"]] = []
+_spare_recording_charts: list[tuple["_Engine", "_PhaseRecorder"]] = []
 
 
 def step(state: State, input: inputs.Input) -> Step:
-    """The next state, and what to store, tell and do. Pure: no I/O, clock or randomness.
+    """The next state, with entries, events and effects. Pure: no I/O, clock or randomness.
 
     A refused command, or an answer to an effect that is no longer awaited, changes nothing.
     """
@@ -46,7 +47,7 @@ def step(state: State, input: inputs.Input) -> Step:
 
 
 def step_by_table(state: State, input: inputs.Input) -> Step:
-    """`step`, walking a table read from the chart in place of its engine. It is for explorers."""
+    """A faster `step` for state exploration, which uses `TableChart` instead of the engine."""
     if isinstance(input, inputs.Progress):
         return step(state, input)
     try:
@@ -69,7 +70,7 @@ def is_awaited(state: State, effect_id: int) -> bool:
 
 
 def may_start(state: State, effect: Effect) -> bool:
-    """False if a command since the effect's step has overtaken it: answer `NotStarted` then."""
+    """Whether the effect is still wanted. If not, the driver must answer with `NotStarted`."""
     if state.run.stop == "now" and isinstance(effect, RunTool):
         return False
     return is_awaited(state, effect.id)
@@ -85,16 +86,16 @@ def phases_entered(state: State, input: inputs.Input) -> list[str]:
     if isinstance(input, inputs.Progress):
         return []
     try:
-        chart, entered = _spare_watched.pop()
+        chart, entered = _spare_recording_charts.pop()
     except IndexError:
-        chart = _Engine(entered := _Entered())
+        chart = _Engine(entered := _PhaseRecorder())
     _step_on(chart, state, input)
     phases, entered.phases = entered.phases, []
-    _spare_watched.append((chart, entered))
+    _spare_recording_charts.append((chart, entered))
     return phases
 
 
-class _Entered:
+class _PhaseRecorder:
     def __init__(self) -> None:
         self.phases: list[str] = []
 
@@ -110,7 +111,7 @@ class _Engine:
         self.advance = Lifecycle(self.model, state_field="phase", listeners=list(listeners)).advance
 
 
-def _step_on(chart: _Engine | TableChart, state: State, given: _Moving) -> Step:
+def _step_on(chart: _Engine | TableChart, state: State, given: _NonProgressInput) -> Step:
     failure, input = (
         (given, given.input) if isinstance(given, inputs.StoreFailed) else (None, given)
     )
@@ -128,18 +129,20 @@ def _step_on(chart: _Engine | TableChart, state: State, given: _Moving) -> Step:
     else:
         _apply.command(draft, input)
 
-    if failure and failure.landed:  # The step stands, and the run fails straight after it.
-        _move_on(chart, state, input)
+    # The entries were written, so apply the step in full and then fail the run.
+    if failure and failure.landed:
+        _advance_until_waiting(chart, state, input)
         draft.effects.clear()
         if draft.phase == "idle":
             return _close(draft, input)
         _note_failure(draft, failure)
     if failure:
         if draft.phase == "idle" and not _wait_is_over(draft):
-            return Step(state)  # No run will carry the failure: the driver raises it to the caller.
+            # No run exists to report the failure, so the driver raises it to the caller.
+            return Step(state)
         for command in failure.arrived:
             _apply.command(draft, command)
-    _move_on(chart, state, input)
+    _advance_until_waiting(chart, state, input)
     if failure:
         draft.effects.clear()
     return _close(draft, input)
@@ -150,7 +153,7 @@ def _note_failure(draft: Draft, failure: inputs.StoreFailed) -> None:
     draft.run = replace(draft.run, store_failed=True, error=error)
 
 
-def _move_on(chart: _Engine | TableChart, before: State, input: inputs.Input) -> None:
+def _advance_until_waiting(chart: _Engine | TableChart, before: State, input: inputs.Input) -> None:
     """Take the chart's transitions until a phase has something to wait for."""
     draft = chart.model
     if draft.run.store_failed or (draft.run.stop == "now" and before.run.stop != "now"):

@@ -9,7 +9,7 @@ from rho_fsm.core._open_calls import Answer
 from rho_fsm.messages import Text
 
 MAX_SUMMARY_TOKENS = 8192
-_BYTES_PER_TOKEN = 3  # Fewer than in prose, because tools return JSON, code and numbers.
+_BYTES_PER_TOKEN = 3  # This is lower than for prose, because tools return JSON, code and numbers.
 _SMALLEST_SHARE = 400  # Bytes. Less than this would tell the model nothing.
 _NOTE = "\n[This result was clipped to fit the context window. Ask for less at a time.]"
 
@@ -35,7 +35,7 @@ def fitted(draft: Draft, answers: list[Answer]) -> list[Answer]:
 
 
 def _fair_share(sizes: list[int], room: int) -> int:
-    """The largest size for each result at which all fit. Small ones leave more for the rest."""
+    """The largest size limit per result at which all fit. Small results leave room for others."""
     for count, size in zip(range(len(sizes), 0, -1), sorted(sizes), strict=True):
         if size * count > room:
             return max(room // count, _SMALLEST_SHARE)

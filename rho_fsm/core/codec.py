@@ -60,7 +60,7 @@ def _struct_reader(kind: Any) -> Callable[[Any, Any], Any]:
 _converter = make_converter()
 _converter.register_unstructure_hook_factory(_is_struct, _struct_writer)
 _converter.register_structure_hook_factory(_is_struct, _struct_reader)
-# It is a `ToolCall`, whose hooks would drop the fields that it adds.
+# `PendingCall` subclasses `ToolCall`, whose hooks would drop the subclass's extra fields.
 _converter.register_unstructure_hook(PendingCall, make_dict_unstructure_fn(PendingCall, _converter))
 _converter.register_structure_hook(PendingCall, make_dict_structure_fn(PendingCall, _converter))
 _converter.register_structure_hook(

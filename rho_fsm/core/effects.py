@@ -33,10 +33,10 @@ class Summarize:
     id: int
     leaf: str | None
     model: ModelInfo
-    first_kept_id: str  # What comes before it is to be summarised.
+    first_kept_id: str  # The entries before this one are to be summarised.
     instructions: str | None
     max_input_tokens: int | None
-    halvings: int  # Of the input, after it was refused as too long.
+    halvings: int  # How many times to halve the input, after it was refused as too long.
     max_output_tokens: int | None
     shorter: bool = False  # The last summary was cut off.
 
@@ -76,7 +76,7 @@ class RunTool:
 
 @frozen
 class StopTools:
-    """Tell the running tools to stop, and answer with `TimerFired` once their grace is over."""
+    """Tell the running tools to stop, and answer with `TimerFired` after the grace period."""
 
     id: int
     seconds: float

@@ -63,7 +63,7 @@ class Pause(_Timed):
 @frozen
 class Approve(_Timed):
     call_id: str
-    arguments: dict[str, Any] | None = None  # Edited ones, which the driver has validated.
+    arguments: dict[str, Any] | None = None  # Edited arguments, already validated by the driver.
     by: str | None = None
 
 
@@ -118,12 +118,12 @@ class Flush(_Timed):
 
 @frozen
 class Load(_Timed):
-    """The log is not as the idle core last saw it. The other fields change only if given."""
+    """Replace an idle core's outline of the log. The other fields apply only if they are given."""
 
     outline: Outline
     session: str = ""
     setup: Setup | None = None
-    revision: int = 1  # A state moves up, and never down.
+    revision: int = 1  # The state's revision is raised to this one, and is never lowered.
 
 
 @frozen
@@ -131,7 +131,8 @@ class ModelDelta:
     effect: int
     kind: Literal["text", "thinking"]
     text: str
-    more: tuple[str, ...] = ()  # Deltas that came right behind it, which spares a step for each.
+    # Deltas that arrived right after `text`. Batching them saves a step for each.
+    more: tuple[str, ...] = ()
 
 
 @frozen
@@ -196,7 +197,8 @@ class ToolFinished(_Timed):
     output: ToolOutput
     duration_ms: int = 0
     kept_details: Any = None  # JSON, for the session.
-    outcome: CallOutcome | None = None  # By default, it happened unless the output is an error.
+    # If None, the call counts as having taken effect unless the output is an error.
+    outcome: CallOutcome | None = None
 
 
 @frozen
@@ -247,17 +249,20 @@ Outcome: TypeAlias = (
 )
 # These neither store anything nor change the phase.
 Progress: TypeAlias = ModelDelta | ArgumentsDelta | ToolProgress | ToolSpent
-# The commands that wait for a turn, and that a run which fails must therefore keep or hand back.
+# The commands that take effect at a later turn. A failing run must keep or return them.
 Deferred: TypeAlias = Steer | FollowUp | Notify | SetModel | SetEffort | SetTools
 
 
 @frozen
 class StoreFailed:
-    """The store refused the entries of the step that `input` caused. Give this to the old state."""
+    """The store failed to write the entries of the step that `input` caused.
+
+    Give this input to the state from before that step.
+    """
 
     input: Command | Outcome
     error: str = "the store refused a write"
-    landed: bool = False  # The entries are in the log all the same: only the answer was lost.
+    landed: bool = False  # The entries were written, and only the store's acknowledgement was lost.
     arrived: tuple[Deferred, ...] = ()  # Commands that were given during the write.
 
 

@@ -47,7 +47,7 @@ FAULTS = [
     ("turn-brackets", TOOLS, _run.start_turn, "TurnStart(draft.run.turns)", "TurnStart(1)"),
     ("message-brackets", SMALL, _run.end_turn, "if draft.turn.reply_open", "if False"),
     ("deltas-add-up", FAILING, _reply.discard, "draft.streamed = _NOTHING_STREAMED", "pass"),
-    ("tool-brackets", TOOLS, _calls.refuse, "_tell_start(draft, call)", "pass"),
+    ("tool-brackets", TOOLS, _calls.refuse, "_emit_start(draft, call)", "pass"),
     (
         "results-in-call-order",
         TOOLS,
