@@ -1,4 +1,4 @@
-"""All that effects are carried out with: models, tools, hooks. Any driver can use it."""
+"""The models, tools and hooks that a driver uses to carry out effects."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -32,7 +32,7 @@ class NestedTool(Tool):
 
 
 class Offer(NamedTuple):
-    """What a `Toolset` describes."""
+    """The system prompt and the actual tools that a `Toolset` describes to the core."""
 
     system: str | None
     tools: dict[str, Tool]
@@ -51,7 +51,7 @@ class Adapters:
     keep_details: KeepDetails | None
     check_input: CheckInput | None
     output: OutputType | None
-    # By version: a turn keeps the tools that it began with, whatever is set meanwhile.
+    # Keyed by toolset version, so that a turn keeps its tools even if they are changed meanwhile.
     offers: dict[int, Offer] = field(factory=dict)
 
     def __attrs_post_init__(self) -> None:

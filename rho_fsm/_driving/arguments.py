@@ -1,4 +1,4 @@
-"""Checking and mending what callers pass to an agent, whichever driver runs it."""
+"""Validating and normalising what callers pass to an agent, whichever driver runs it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, get_args

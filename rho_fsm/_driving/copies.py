@@ -17,7 +17,7 @@ from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMess
 C = TypeVar("C", bound=ToolCall)
 E = TypeVar("E", bound=Entry)
 
-# Each reply is copied twice for each listener, which is too often for `evolve`.
+# Each reply is copied twice for each listener, and `evolve` is too slow for that.
 _ALL_BUT_CONTENT = operator.attrgetter(*[each.name for each in fields(AssistantMessage)[1:]])
 
 
@@ -73,7 +73,7 @@ def copy_event(event: events.Event) -> events.Event:
 
 
 def _with_source(original: E, copied: Entry) -> E:
-    """The copy keeps the fields of the stored line that we do not know."""
+    """Give the copy the original's stored JSON, so that unknown fields are preserved."""
     if original.source is not None:
         object.__setattr__(copied, "source", original.source)
     return cast(E, copied)

@@ -31,12 +31,12 @@ _active: contextvars.ContextVar[tuple["Hook", ...]] = contextvars.ContextVar("ho
 
 
 async def resolved(value: MaybeAsync[T]) -> T:
-    """What a hook gave, whether it is sync or async."""
+    """A hook's return value, awaited if the hook is async."""
     return await value if inspect.isawaitable(value) else value
 
 
 class Hook:
-    """A function of `arity` arguments. It gets a context too, if it requires one more."""
+    """A user's function of `arity` arguments. If it requires one more, it is given the context."""
 
     def __init__(self, name: str, function: Callable[..., Any], arity: int) -> None:
         if not callable(function):
@@ -50,7 +50,7 @@ class Hook:
 
     @property
     def is_active(self) -> bool:
-        """Whether the code that asks was called, however indirectly, by this hook."""
+        """Whether the current code was called by this hook, directly or indirectly."""
         return self in _active.get()
 
     async def __call__(self, *arguments: Any, context: ToolContext[Any]) -> Any:

@@ -16,7 +16,7 @@ _COMPACTED = (Compaction, CompactionSkipped)
 
 
 class Job:
-    """It is made before its command is posted, and gathers events until it is `over`.
+    """A job is created before its command is posted, and collects events until it is `over`.
 
     It ends with an `error` if the command was refused or no result could report a failure. If its
     owner goes away first it is `abandoned`: nobody reads it any more, and it is being stopped.
@@ -24,7 +24,8 @@ class Job:
 
     def __init__(self, *, pauses: bool = False, read: bool = False) -> None:
         self.builder = ResultBuilder()
-        self.pauses = pauses  # At an approval that no subscriber answers on the spot.
+        # Whether to pause at an approval that no subscriber answers immediately.
+        self.pauses = pauses
         self.wants_arguments = False  # Its reader needs tool calls' arguments as they stream.
         self.compaction: Compaction | CompactionSkipped | None = None
         self.error: BaseException | None = None
@@ -38,7 +39,8 @@ class Job:
 
     def see(self, events: Iterable[Event]) -> None:
         for event in events:
-            if event.type != "message_update":  # Those are most events, and need no more.
+            # Most events are message updates, which need neither inspection nor copying.
+            if event.type != "message_update":
                 self.builder.see(event)
                 if self.compaction is None and isinstance(event, _COMPACTED):
                     self.compaction = event
@@ -63,7 +65,9 @@ class Job:
             await self._caught_up.wait()
 
     def more(self) -> "asyncio.Future[None]":
-        """The reader has read everything, and waits for this."""
+        """A future that resolves at the next event or the job's end, for a reader with
+        none left.
+        """
         self._caught_up.set()
         self._reader = reader = asyncio.get_running_loop().create_future()
         if self.unread or self.over:  # A signal handler has run since the reader looked.
@@ -102,7 +106,8 @@ class JobRunner(Protocol):
 class EventStream(Generic[Output]):
     """One run's events. The run begins at the first read, and stops if the stream is dropped.
 
-    It is no async generator because one of those learns of a `break` too late for the next run.
+    This is not an async generator, because a generator is closed too long after a `break`: the next
+    run could begin before this one was stopped.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Carrying out `CallModel` and `Summarize`. However the provider behaves, one input comes back."""
+"""Carrying out `CallModel` and `Summarize`. A reply and a failure each become one core input."""
 
 import asyncio
 import random
@@ -28,12 +28,12 @@ from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
 
 
 class Listener(Protocol):
-    """Hears a model call's progress."""
+    """Receives a model call's progress."""
 
     wants_arguments: bool
 
     def delta(self, kind: Literal["text", "thinking"], text: str) -> Awaitable[object] | None:
-        """It may return something to wait for, when a reader has fallen behind."""
+        """Receive a delta. If a reader is behind, this may return an awaitable to wait on."""
 
     def arguments(self, index: int, name: str, text: str) -> Awaitable[object] | None: ...
 
@@ -66,7 +66,8 @@ async def call_model(
         listener.failed(error)
         failure = valid_failure(error, random.random())
         return inputs.ModelFailed(effect.id, failure, valid_usage(error.usage))
-    except (Exception, SystemExit) as error:  # In the user's code: a retry would only repeat it.
+    except (Exception, SystemExit) as error:
+        # The error came from the user's code, so a retry would only repeat it.
         listener.failed(error)
         return inputs.ModelFailed(effect.id, Failure("fatal", describe(error)))
 
@@ -88,7 +89,9 @@ async def _request(
     if adapters.transform_context:
         copies = list(map(copy_message, messages))
         context = adapters.context(session_id, conversation.entries)
-        messages = _resigned(messages, await adapters.transform_context(copies, context=context))
+        messages = _without_stale_thinking(
+            messages, await adapters.transform_context(copies, context=context)
+        )
     system, tools = adapters.offers[effect.toolset]
     return Request(
         effect.model.id,
@@ -103,8 +106,13 @@ async def _request(
     )
 
 
-def _resigned(original: Sequence[Message], changed: Sequence[Message]) -> tuple[Message, ...]:
-    """Signed thinking is void once anything before it has been changed."""
+def _without_stale_thinking(
+    original: Sequence[Message], changed: Sequence[Message]
+) -> tuple[Message, ...]:
+    """The messages with signed thinking removed from the first changed message onwards.
+
+    A signature is invalid once anything before it has changed.
+    """
     if not isinstance(changed, Sequence) or not all(isinstance(m, Message) for m in changed):
         raise TypeError("transform_context must return a list of messages")
     pairs = enumerate(zip(original, changed, strict=False))
@@ -122,7 +130,7 @@ async def _read(
     provider: Provider, request: Request, listener: Listener | None, patience: float
 ) -> Reply:
     clock = asyncio.get_running_loop().time
-    halves = _Halves()
+    halves = _SurrogateJoiner()
     size = 0
     stream = provider.stream(request)
     try:
@@ -168,28 +176,31 @@ async def _read(
 
 
 class _Watchdog:
-    """Expires a timeout after a silence. Noting the time of each delta is cheaper than a timer."""
+    """Expires a timeout when the stream has been silent for too long.
+
+    Recording the time of each delta is cheaper than resetting a timer for each.
+    """
 
     def __init__(self, timeout: asyncio.Timeout, patience: float) -> None:
         self._loop, self._timeout, self._patience = asyncio.get_running_loop(), timeout, patience
         self.heard_at = self._loop.time()
-        self._look_later()
+        self._schedule_check()
 
     def cancel(self) -> None:
         self._timer.cancel()
 
-    def _look_later(self) -> None:
+    def _schedule_check(self) -> None:
         since = min(self.heard_at, self._loop.time())
-        self._timer = self._loop.call_at(since + self._patience, self._look, since)
+        self._timer = self._loop.call_at(since + self._patience, self._check_for_stall, since)
 
-    def _look(self, since: float) -> None:
+    def _check_for_stall(self, since: float) -> None:
         if self.heard_at > since:
-            self._look_later()
+            self._schedule_check()
         else:
             self._timeout.reschedule(self._loop.time())
 
 
-class _Halves(dict[str, str]):
+class _SurrogateJoiner(dict[str, str]):
     """Holds back the first half of a surrogate pair until the next delta brings the second."""
 
     def join(self, kind: str, text: str) -> str:

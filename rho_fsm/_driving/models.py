@@ -33,7 +33,8 @@ class Models:
         provider, model_id = self._resolve(name)
         origin = getattr(provider, "name", type(provider).__name__)
         listed_price, window = lookup(origin, model_id)
-        if listed_price:  # A list can be out of date, and the server knows what it charged.
+        # A price list can be out of date, so prefer the cost that the server reports.
+        if listed_price:
             listed_price = evolve(listed_price, prefer_reported=True)
         api_for = getattr(provider, "api_for", None)
         return ModelInfo(
@@ -46,7 +47,7 @@ class Models:
         )
 
     def is_outdated(self, model: ModelInfo) -> bool:
-        """A local model knows its window only once it is loaded."""
+        """Whether the context window has changed. A local model reports it only once loaded."""
         window = getattr(self.provider(model.name), "context_window", None)
         return bool(window) and window != model.context_window
 
@@ -54,7 +55,7 @@ class Models:
         return self._resolve(name)[0]
 
     async def aclose(self) -> None:
-        """Close the connections of the providers made here. A given one is its owner's to close."""
+        """Close the providers that were created here. The user closes a provider passed in."""
         for provider, _ in list(self._resolved.values()):
             if close := getattr(provider, "aclose", None):
                 await close()

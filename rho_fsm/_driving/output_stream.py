@@ -19,7 +19,7 @@ def require_output(output: OutputType | None) -> OutputType:
 
 
 async def partial_outputs(stream: EventStream[Any], output: OutputType) -> AsyncIterator[Any]:
-    """The result's JSON as it grows, and last the validated value.
+    """Yield the partial result as its JSON grows, and finally the validated value.
 
     The JSON starts again if the model does, after a retry or a correction.
     """
@@ -40,7 +40,7 @@ async def partial_outputs(stream: EventStream[Any], output: OutputType) -> Async
             try:
                 value = from_json(text, allow_partial="trailing-strings")
             except ValueError:
-                continue  # The model will be told, if it is still not JSON at the end.
+                continue  # If the JSON is still invalid at the end, the model is told then.
             if output.boxed and isinstance(value, dict):
                 value = value.get("value")
             if value not in (None, {}, last):

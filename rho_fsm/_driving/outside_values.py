@@ -1,4 +1,4 @@
-"""Making what providers, tools and hooks give us valid, before the core sees it.
+"""Validating the values that come from providers, tools and hooks, before the core sees them.
 
 The core's inputs are stored in journals and histories, so each field must have its declared type.
 """
@@ -36,7 +36,7 @@ def valid_output(output: ToolOutput) -> ToolOutput:
 
 
 def valid_usage(usage: object) -> Usage:
-    """A count that is missing or makes no sense becomes 0, and such a cost becomes unknown."""
+    """A missing or invalid token count becomes 0. A missing or invalid cost becomes None."""
     if usage is NO_USAGE or not isinstance(usage, Usage):
         return NO_USAGE
     parts = usage.cost_parts
@@ -59,7 +59,7 @@ def valid_failure(error: ProviderError, jitter: float) -> Failure:
 
 
 def valid_reply(reply: Reply) -> Reply:
-    """Raises if it cannot be made valid."""
+    """A normalised copy of the reply. Raises an error if the reply cannot be made valid."""
     if not isinstance(reply, Reply):
         raise TypeError(f"a provider yields Delta and Reply, not {type(reply).__name__}")
     if not isinstance(reply.usage, Usage):

@@ -1,4 +1,4 @@
-"""What a run came to, gathered from its steps."""
+"""The result of a run, collected from its steps."""
 
 from collections.abc import Callable
 from typing import Any, Generic
@@ -20,19 +20,19 @@ Output = TypeVar("Output", default=None, covariant=True)
 
 @frozen(kw_only=True)
 class Result(Generic[Output]):
-    text: str  # Of the run's last reply.
+    text: str  # The text of the run's last reply.
     truncated: bool  # That reply stopped at the limit on output.
     output: Output  # The typed result. None if the run ended before the model gave one.
     reason: events.EndReason
     error: str | None
     entries: list[Entry]  # What the run stored.
-    usage: Usage  # Of every call in the run: failed attempts, summaries and sub-agents too.
+    usage: Usage  # The total for the run, including failed attempts, summaries and sub-agents.
     unsent: list[str]
     pending: list[PendingCall]  # The calls that wait for an approval or for a result.
 
 
 class RunError(RhoError):
-    """A run ended with the reason `error`. `result` has what it came to."""
+    """A run ended with the reason `error`. `result` holds the run's partial result."""
 
     def __init__(self, result: Result[Any]) -> None:
         super().__init__(result)
@@ -55,7 +55,7 @@ class OutputType(Struct, frozen=True):
 
     @property
     def boxed(self) -> bool:
-        """Whether the value is no object, and so is the tool's one argument, `value`."""
+        """Whether the value is not a JSON object, and so is wrapped in the argument `value`."""
         parameters = self.tool.spec.parameters
         return list(parameters["properties"]) == ["value"] and "title" not in parameters
 
@@ -67,7 +67,8 @@ class ResultBuilder:
         self.output_tool: str | None = None
         self.entries: list[Entry] = []
         self.usage = NO_USAGE
-        self.pending: list[PendingCall] | None = None  # If the driver knows more than events say.
+        # Set by a driver that knows the pending calls in more detail than the events give.
+        self.pending: list[PendingCall] | None = None
         self.cause: BaseException | None = None  # What a hook, a provider or the store raised.
         self.end: events.AgentEnd | None = None
         self._output_call: ToolCall | None = None

@@ -23,7 +23,7 @@ def with_checked_text(command: Message, text: object) -> Message:
 
 
 def check_edits(tools: dict[str, Tool], edited: Iterable[PendingCall]) -> None:
-    """Raises `RefusedError`, so that the call goes on waiting."""
+    """Raise `RefusedError` if edited arguments are invalid. The call then stays pending."""
     for call in edited:
         tool = _find(tools, (*call.via, call.name))
         problem = problem_with(tool, call) if tool else f"the tool {call.name!r} is missing"

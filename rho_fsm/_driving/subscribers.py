@@ -23,7 +23,7 @@ class Subscribers:
         self._mutex = threading.RLock()
 
     def add(self, subscriber: Subscriber) -> Callable[[], None]:
-        """Returns the way to remove it."""
+        """Add a subscriber, and return a function that removes it."""
         _check(subscriber)
         own = functools.partial(subscriber)  # The same function may subscribe twice.
 
@@ -46,7 +46,7 @@ class Subscribers:
 def call_listener(
     on_exit: Callable[[BaseException], None], listener: Callable[..., object], *arguments: object
 ) -> None:
-    """A listener's failure is only logged. `on_exit` gets one that asks the program to end."""
+    """Call a listener and log its errors. `KeyboardInterrupt` and `SystemExit` go to `on_exit`."""
     try:
         listener(*arguments)
     except (KeyboardInterrupt, SystemExit) as error:

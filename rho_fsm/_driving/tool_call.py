@@ -1,4 +1,4 @@
-"""Carrying out `CheckCall` and `RunTool`. However a tool or hook behaves, one input comes back."""
+"""Carrying out `CheckCall` and `RunTool`. Success and failure each become one core input."""
 
 import asyncio
 import logging
@@ -18,10 +18,10 @@ from rho_fsm.errors import ToolError
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.tools import Tool
 
-CLEANUP_SECONDS = 0.5  # For a cancelled task to let go of what it holds.
+CLEANUP_SECONDS = 0.5  # How long a cancelled task is given to release its resources.
 
 _log = logging.getLogger("rho_fsm")
-_FAULTS = (Exception, SystemExit)  # Libraries that parse arguments like to exit.
+_FAULTS = (Exception, SystemExit)  # Argument parsers such as argparse raise `SystemExit`.
 
 
 def problem_with(tool: Tool, call: ToolCall) -> str | None:
@@ -34,7 +34,7 @@ def problem_with(tool: Tool, call: ToolCall) -> str | None:
 
 
 def needs_hooks(adapters: Adapters, effect: effects.CheckCall) -> bool:
-    """If not, `validate` is the whole check, and there is nothing to wait for."""
+    """Whether checking the call runs a hook. If not, the synchronous `validate` is enough."""
     tool = adapters.offers[effect.toolset].tools[effect.call.name]
     return adapters.before_tool_call is not None or tool.approval_check is not None
 
@@ -93,14 +93,14 @@ async def run_tool(
     context.budget, context.tokens_left = effect.budget, effect.tokens_left
     context.given = effect.given
     try:
-        invoke = _invoke if tool.timeout is None else _invoke_in_time
+        invoke = _invoke if tool.timeout is None else _invoke_with_timeout
         output, outcome = await invoke(tool, call, context)
     except ChildPausedError as paused:
         lines = tuple(map(_pi.write_entry, paused.entries))
         return inputs.ToolSuspended(effect.id, lines, tuple(paused.pending))
     output = await _after_hook(adapters, call, output, context)
     duration_ms = round((clock() - began) * 1000)
-    kept = _kept(adapters, call, output)
+    kept = _details_to_store(adapters, call, output)
     return inputs.ToolFinished(effect.id, output, duration_ms, kept, outcome)
 
 
@@ -125,10 +125,10 @@ async def _invoke(
         return _failure(describe(error)), "unknown"
 
 
-async def _invoke_in_time(
+async def _invoke_with_timeout(
     tool: Tool, call: ToolCall, context: CallContext
 ) -> tuple[ToolOutput, CallOutcome]:
-    # In a task of its own, which can be left behind if it swallows its cancellation.
+    # The tool runs in its own task, which can be abandoned if it ignores cancellation.
     task = asyncio.create_task(_invoke(tool, call, context))
     try:
         await asyncio.wait([task], timeout=tool.timeout)
@@ -161,7 +161,7 @@ def _failure(text: str) -> ToolOutput:
     return ToolOutput(text, is_error=True)
 
 
-def _kept(adapters: Adapters, call: ToolCall, output: ToolOutput) -> Any:
+def _details_to_store(adapters: Adapters, call: ToolCall, output: ToolOutput) -> Any:
     if adapters.keep_details is None or output.details is None:
         return None
     try:

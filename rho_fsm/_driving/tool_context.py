@@ -15,7 +15,7 @@ from rho_fsm.tools import ToolContext
 
 
 class MessagesSoFar(Sequence[Message]):
-    """Copies of the messages in the model's context. Few tools read them, so they are made late."""
+    """Copies of the messages in the model's context, made lazily because few tools read them."""
 
     def __init__(self, log: Sequence[Entry]) -> None:
         self._log, self._length = log, len(log)  # The log may grow before they are read.
@@ -52,13 +52,13 @@ class CallContext(ToolContext[Any]):
     on_stop: list[Callable[[], None]] = field(factory=list, repr=False)
 
     def stop(self) -> None:
-        """Tell the tool to wind up."""
+        """Tell the tool to stop."""
         was_stopping, self.stopping = self.stopping, True
         for callback in () if was_stopping else list(self.on_stop):
             callback()
 
     def report_spending_to(self, report: Callable[[Usage], None]) -> None:
-        """What the tool spends leaves its budget at once, before the core has heard of it."""
+        """Set `spend` to deduct from this context's limits at once, and then call `report`."""
 
         def spend(given: Usage) -> None:
             usage = valid_usage(given)
@@ -71,7 +71,7 @@ class CallContext(ToolContext[Any]):
         self.spend = spend
 
     def limit_to(self, budget: float | None, tokens_left: int | None) -> None:
-        """Take the run's own figures, which count what other calls have spent too."""
+        """Lower the limits to what the run has left, which reflects other calls' spending too."""
         if budget is not None and self.budget is not None:
             self.budget = min(budget, self.budget)
         if tokens_left is not None and self.tokens_left is not None:
