@@ -27,19 +27,23 @@ T = TypeVar("T")
 
 
 class Receipt:
-    """Goes with a command to the stepper, and comes back when the command has been taken."""
+    """Accompanies a command through the stepper, and reports the outcome to its sender."""
 
     def __init__(self, job: Job | None) -> None:
         self.job = job
-        self.context = contextvars.copy_context()  # A run's tasks get that of whoever began it.
+        # A run's tasks inherit the context variables of the caller that began the run.
+        self.context = contextvars.copy_context()
         self.taken = threading.Event()
         self.error: BaseException | None = None
-        self.caller_waits = True  # Once this is false, an error is for `wait` or the next run.
+        # Once this is false, `wait` or the next run raises the error instead.
+        self.caller_waits = True
 
 
 class Actions(abc.ABC):
-    """The half of the driver that does what the stepper says. `Driver` adds when, and on which
-    thread. `job` is the run under way, if somebody waits for it.
+    """The half of the driver that performs the stepper's actions.
+
+    `Driver` decides when they are performed, and on which thread. `job` is the current run, if a
+    caller is waiting for it.
     """
 
     def __init__(self, adapters: Adapters, setup: Setup, store: SessionStore) -> None:
@@ -59,7 +63,7 @@ class Actions(abc.ABC):
 
     @abc.abstractmethod
     def kick(self) -> object:
-        """See to it that the stepper's actions are carried out, here or on the right thread."""
+        """Have the stepper's actions carried out, on this thread or on the agent's loop."""
 
     @abc.abstractmethod
     def wake_waiters(self) -> None: ...
@@ -84,7 +88,7 @@ class Actions(abc.ABC):
 
     @property
     def backlogged(self) -> bool:
-        job = self.job  # Tools' threads ask too.
+        job = self.job  # Read once, because tool threads also use this property.
         return len(self.stepper.inbox) >= limits.STREAM_BACKLOG or bool(job and job.backlogged)
 
     def reader_behind(self) -> Awaitable[None] | None:
@@ -95,7 +99,7 @@ class Actions(abc.ABC):
         return Request(effect.model.id, messages, self.adapters.offers[effect.toolset].system)
 
     def post(self, input: inputs.Input) -> None:
-        """Give an input whose sender does not care what becomes of it."""
+        """Post an input without reporting its outcome. An idle agent ignores the input."""
         if self.stepper.state.phase != "idle" or self.stepper.running:
             self.stepper.post(input)
             self.kick()
@@ -127,7 +131,7 @@ class Actions(abc.ABC):
         elif isinstance(action, stepper.Screen):
             self._screen(action)
         elif isinstance(action, stepper.Reply):
-            # An answer that a stop has overtaken is no failure of the agent's.
+            # An approval, denial or result that arrives after a stop is not an agent failure.
             is_answer = isinstance(action.input, inputs.Approve | inputs.Deny | inputs.GiveResult)
             self._settle(action.sender, action.error, ends_job=True, keep_error=not is_answer)
 
@@ -137,7 +141,7 @@ class Actions(abc.ABC):
             self.stepper = Stepper(core.step(self.state, load).state, milliseconds)
 
     def load_from(self, entries: Sequence[Entry]) -> inputs.Load | None:
-        """Take over the store's log. Returns what the core must be told, if anything."""
+        """Adopt the store's log. Returns a `Load` input if the core's view is out of date."""
         known, state, self.loaded = self.conversation.entries, self.state, True
         same = len(entries) == len(known) and (not known or entries[-1] == known[-1])
         if same and state.session == self.session_id:
@@ -185,7 +189,8 @@ class Actions(abc.ABC):
 
     def _tell(self, told: stepper.Tell) -> None:
         step = told.step
-        if type(told.input) is inputs.ModelDelta:  # These come by the thousand, and end nothing.
+        # Deltas are very frequent and never end a job, so they take a shorter path.
+        if type(told.input) is inputs.ModelDelta:
             if self.job:
                 self.job.see(step.events)
         else:
@@ -240,7 +245,7 @@ class Actions(abc.ABC):
             receipt.taken.set()
 
     def _exit_later(self, error: BaseException) -> None:
-        """A listener has asked the program to end. That is honoured once the run has."""
+        """A listener raised an exit exception. Stop the run, and raise the exception afterwards."""
         self.failure = error
         self.post(inputs.Stop())
 

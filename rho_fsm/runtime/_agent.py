@@ -32,8 +32,10 @@ from rho_fsm.tools import Tool, ToolOptions
 
 
 class Agent(Controls, Generic[Output]):
-    """One conversation with a model. Its plain methods may be called from subscribers, tools,
-    other threads and signal handlers. They raise `RefusedError` for what cannot be done now.
+    """One conversation with a model.
+
+    Its non-async control methods, such as `steer` and `stop`, may be called from subscribers,
+    tools, other threads and signal handlers. They raise `RefusedError` for what cannot be done now.
     """
 
     @overload
@@ -129,7 +131,7 @@ class Agent(Controls, Generic[Output]):
     def configure(self, model: str | None = None, **changes: Unpack[Settings]) -> None:
         """Change any of the constructor's settings, such as the session, while the agent is idle.
 
-        It stays the same object, with its subscribers and instruments. Bad settings change nothing.
+        The agent keeps its subscribers and instruments. If a setting is invalid, nothing changes.
         """
         old = self._driver
         if not old.settled:
@@ -185,7 +187,7 @@ class Agent(Controls, Generic[Output]):
         files: Iterable[FileSource] = (),
         on_pending: OnPending = "cancel",
     ) -> EventStream[Output]:
-        """A run as its events, failures among them. Leaving the stream stops the run."""
+        """Stream a run's events. Failures arrive as events. Leaving the stream stops the run."""
         return self._stream(as_prompt(text, images, files, on_pending), wait_for_approval)
 
     def stream_resume(
@@ -203,7 +205,7 @@ class Agent(Controls, Generic[Output]):
         files: Iterable[FileSource] = (),
         on_pending: OnPending = "cancel",
     ) -> AsyncIterator[Any]:
-        """The typed result's JSON as it grows, and last the validated value."""
+        """Yield the partial typed result as its JSON grows, and finally the validated value."""
         output = require_output(self._driver.adapters.output)
         command = as_prompt(text, images, files, on_pending)
         return partial_outputs(self._stream(command, wait_for_approval, True), output)
@@ -216,11 +218,14 @@ class Agent(Controls, Generic[Output]):
         return job.compaction
 
     async def side_ask(self, text: str) -> str:
-        """An answer from the context, with no tools. Nothing is recorded, and a run goes on."""
+        """Answer a question from the current context, without tools.
+
+        Nothing is recorded in the session, and a run in progress is not affected.
+        """
         return (await self.side_run(text)).text
 
     async def side_run(self, text: str) -> Result[None]:
-        """`side_ask`, with the answer's usage and the rest of a result."""
+        """Like `side_ask`, but returns a full `Result`, including the usage."""
         return await _side_ask.side_ask(self._driver, as_text(text))
 
     async def load(self) -> None:
@@ -242,7 +247,7 @@ class Agent(Controls, Generic[Output]):
         return _subagent.as_tool(self._driver, nested, named)
 
     async def aclose(self) -> None:
-        """Stop, and close the connections that this agent opened. It stays usable."""
+        """Stop the run, and close the connections that the agent opened. The agent stays usable."""
         self.stop()
         try:
             await self.wait()

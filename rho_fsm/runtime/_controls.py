@@ -1,4 +1,4 @@
-"""The plain methods of `Agent`: what it shows, and the commands that need no waiting."""
+"""The synchronous part of `Agent`: its properties, and the commands that need no waiting."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -83,15 +83,15 @@ class Controls:
 
     @property
     def rule_states(self) -> dict[str, list[RuleState]]:
-        """For each rule's name, where its machines stand."""
+        """The current states of each rule's machines, by rule name."""
         return core.rule_states(self._loaded_state("rule_states"))
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
-        """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
+        """Call `subscriber(session_id, event)` for each event. Returns an unsubscribe function."""
         return self._driver.subscribers.add(subscriber)
 
     def instrument(self, instrument: Instrument) -> Callable[[], None]:
-        """Have `instrument` see each step and each effect. Returns the way to stop."""
+        """Show each step and effect to `instrument`. Returns a function that removes it."""
         if not isinstance(instrument, Instrument):
             raise ConfigError(f"expected an Instrument, not {type(instrument).__name__}")
 
@@ -120,7 +120,7 @@ class Controls:
         self._driver.interrupt(inputs.Stop(bool(after_turn)))
 
     def pause(self) -> None:
-        """End the run as soon as only pending calls stand in its way."""
+        """End the run as soon as it is waiting only for answers to pending calls."""
         self._driver.interrupt(inputs.Pause())
 
     def approve(
@@ -142,14 +142,15 @@ class Controls:
 
     def set_model(self, model: str) -> None:
         info = self._driver.adapters.models.describe(model)
-        evolve(self._driver.state.setup, model=info)  # Refuses an unknown price under a cap.
+        # Building the setup raises an error if there is a cost cap and the price is unknown.
+        evolve(self._driver.state.setup, model=info)
         self._driver.command(inputs.SetModel(info))
 
     def set_effort(self, effort: str | None) -> None:
         self._driver.command(inputs.SetEffort(given.as_optional_text(effort, "effort")))
 
     def set_tools(self, tools: Iterable[ToolLike]) -> None:
-        """Change the tools, from the next turn. The rules go on holding."""
+        """Change the tools, starting with the next turn. The rules still apply."""
         adapters = self._driver.adapters
         system = adapters.offers[self._driver.stepper.toolset.version].system
         self._driver.command(inputs.SetTools(adapters.add_toolset(tools, system)))

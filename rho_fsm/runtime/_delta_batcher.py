@@ -1,4 +1,4 @@
-"""Stepping together the deltas that arrive together. Each is still an event of its own."""
+"""Batching deltas that arrive together into one step. Each delta still gets its own event."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -11,11 +11,11 @@ _LARGEST_BATCH = 100
 
 
 class DeltaBatcher:
-    """A delta is posted at once. Those right behind it are held until the stream next waits."""
+    """Posts the first delta at once, and holds those that follow until the stream next waits."""
 
     def __init__(self, host: Host, effect_id: int) -> None:
         self._host, self._effect_id, self._job = host, effect_id, host.job
-        self._kind: Literal["text", "thinking"] | None = None  # Of the batch under way.
+        self._kind: Literal["text", "thinking"] | None = None  # The current batch's kind.
         self._held: list[str] = []
         job_wants_them = bool(host.job and host.job.wants_arguments)
         self.wants_arguments = host.adapters.policy.stream_tool_calls or job_wants_them
@@ -26,7 +26,8 @@ class DeltaBatcher:
             return None
         host, begins = self._host, self._kind is None
         self.flush()
-        # A listener may answer any one delta with a stop, which must come before the next.
+        # Do not batch if there are listeners. A listener may stop the run at any delta, and the
+        # stop must be stepped before the next delta.
         if not host.has_listeners:
             self._kind = kind
             if begins:

@@ -19,7 +19,7 @@ from rho_fsm.stepper import Posted, Stepper
 
 
 class Driver(Actions):
-    """Any thread may post, and one at a time does the work: whichever holds `_working`.
+    """Any thread may post inputs. Only the thread that holds `_working` carries out actions.
 
     While the agent is busy it belongs to one event loop, and other threads only post and wake
     that loop. While it is idle, a command that begins no run is carried out where it is given. A
@@ -32,7 +32,8 @@ class Driver(Actions):
 
     def __init__(self, adapters: Adapters, setup: Setup, store: SessionStore) -> None:
         super().__init__(adapters, setup, store)
-        self._mutex = threading.RLock()  # For choosing the loop. Never held over the user's code.
+        # Guards the choice of event loop. It is never held while the user's code runs.
+        self._mutex = threading.RLock()
         self._working = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters = Waiters()
@@ -40,9 +41,9 @@ class Driver(Actions):
     # Commands
 
     def command(self, command: inputs.Command | None, job: Job | None = None) -> None:
-        """Raises if it is refused or, having been carried out at once, it could not be stored.
+        """Post a command. Raises if it is refused, or if it ran at once and was not stored.
 
-        A job learns of either through its `error`. None only reads the log again.
+        A job receives either failure in its `error`. A command of None only reloads the log.
         """
         if command and not job and (edited := core.edited_calls(self.state, command)):
             check_edits(self.adapters.offers[self.state.setup.toolset.version].tools, edited)
@@ -73,7 +74,8 @@ class Driver(Actions):
         """Does nothing if the agent is idle."""
         self.post(command)
         if isinstance(command, inputs.Stop) and not command.after_turn and self.handle.busy:
-            self._on_loop(self.tasks.tell_tools_to_stop)  # They need not wait for a slow write.
+            # Signal the tools now, so that a slow write does not delay their stop.
+            self._on_loop(self.tasks.tell_tools_to_stop)
         self._wake_loop()
 
     def stop_soon(self) -> None:
@@ -101,7 +103,7 @@ class Driver(Actions):
         return self._loop is running_loop()
 
     async def until(self, holds: Callable[[], bool]) -> None:
-        """Wait for a condition, which is looked at again whenever the agent has been idle."""
+        """Wait for a condition, which is checked again each time the agent becomes idle."""
         while not holds():
             with self._mutex:
                 change = self._waiters.add()
@@ -112,14 +114,17 @@ class Driver(Actions):
             await change
 
     async def settle(self) -> None:
-        """Wait until the agent is idle, has stored everything, and its tasks have let go."""
+        """Wait until the agent is idle, everything is stored, and cancelled tasks have ended.
+
+        A cancelled task that does not end in time is abandoned.
+        """
         await self.until(lambda: self.settled)
         while self.tasks.winding_up:
             await self.tasks.wind_up()
             await self.until(lambda: self.settled)
 
     async def leave_loop(self) -> None:
-        """Settle, and see to it that nothing more is sent to this loop, which is about to close."""
+        """Wait for the agent to settle, then detach it from this loop, which is about to close."""
         while True:
             await self.settle()
             with self._mutex:
@@ -128,7 +133,7 @@ class Driver(Actions):
                     return
 
     async def load(self, again: bool = False) -> None:
-        """Read the log, if that is yet to be done or, with `again`, if the agent is idle."""
+        """Read the log if it has not been read. With `again`, an idle agent rereads it."""
         await self.until(lambda: self.loaded or self.settled)
         if not self.loaded or (again and self.settled):
             self.command(None, job := Job())
@@ -143,7 +148,7 @@ class Driver(Actions):
     # Getting the work done on the right thread
 
     def kick(self) -> bool:
-        """Returns whether the work was given a thread of its own."""
+        """Carry out pending actions, or hand them off. Returns whether a thread was started."""
         while not self._working.locked():
             if not self._on_its_loop():
                 with self._mutex:
@@ -190,7 +195,8 @@ class Driver(Actions):
             return False
         waiting = list(self.stepper.inbox)
         has_job = [bool(posted.sender and posted.sender.job) for posted in waiting]
-        if (here := running_loop()) and not any(has_job):  # A job stays where its owner waits.
+        # A job must run on the loop on which its owner is waiting.
+        if (here := running_loop()) and not any(has_job):
             self._loop = here if waiting else self._loop
             return True
         return not waiting or not (has_job[0] or isinstance(waiting[0].input, inputs.Opening))
@@ -201,7 +207,7 @@ class Driver(Actions):
             return False
         if self.state.phase != "idle" or self.handle.busy:
             return False
-        # A plain method has started a run, and there is no loop to run it on.
+        # A synchronous method such as `steer` has started a run, and there is no loop to run it on.
         threading.Thread(target=lambda: run_blocking(self.leave_loop()), daemon=True).start()
         return True
 
@@ -211,7 +217,7 @@ class Driver(Actions):
                 loop.call_soon_threadsafe(callback, context=contextvars.copy_context())
 
     def _wake_loop(self) -> None:
-        """A signal handler runs while the loop sleeps, and the loop must see what it scheduled."""
+        """Wake the loop, which may have been asleep while a signal handler scheduled work."""
         if self._on_its_loop() and not self._working.locked():
             self._on_loop(lambda: None)
 

@@ -1,4 +1,4 @@
-"""The one seam through which tracing, journals and monitors see more than events."""
+"""The interface through which tracing, journals and monitors observe steps and effects."""
 
 import contextlib
 from collections.abc import Sequence
@@ -25,14 +25,14 @@ class SessionView(Protocol):
 class Instrument:
     """Override the methods that you need, and pass the object to `Agent.instrument`.
 
-    An instrument is given the agent's own values, and not copies as a subscriber is, so it must
-    change nothing. An exception from `stepped` or `starting` is logged, and the run goes on.
+    A subscriber gets copies, but an instrument gets the agent's own values and must not change
+    them. An exception from `stepped` or `starting` is logged, and the run goes on.
     """
 
     def stepped(
         self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
     ) -> None:
-        """A step has been stored, and its events are about to be told. `now` is in Unix seconds."""
+        """Called after a step is stored and before subscribers see it. `now` is Unix seconds."""
 
     def starting(self, effect: effects.Effect) -> None:
         """The effect is about to start."""

@@ -71,7 +71,8 @@ class Journal(Instrument):
         with open(self._path, "a+b", 0, opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - 1, 0))
-            torn = file.read(1) not in (b"", b"\n")  # By a kill.
+            # A killed process may have left an incomplete last line.
+            torn = file.read(1) not in (b"", b"\n")
             data = memoryview(b"\n" * torn + b"".join(lines))
             try:
                 while data:
@@ -89,9 +90,10 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
     with open(path, "rb") as file:
         for number, record in read_lines(file):
             header = isinstance(record, dict) and "journal" in record
-            if torn and not header:  # A kill tears only the last line that a process writes.
+            # A killed process leaves only its last line incomplete, so a header must follow.
+            if torn and not header:
                 raise torn
-            _report(torn)
+            _warn_if_torn(torn)
             torn = None
             try:
                 if isinstance(record, FormatError) and state is not None:
@@ -109,7 +111,7 @@ def replay(path: str | os.PathLike[str]) -> Iterator[tuple[str, float, Event]]:
                 raise FormatError(f"{path}, line {number}: {error}") from None
             for event in events:
                 yield session_id, time, event
-    _report(torn)
+    _warn_if_torn(torn)
     if state is None:
         raise FormatError(f"{path} is empty; {_HOW_TO_RECORD}")
 
@@ -121,7 +123,7 @@ def _codec() -> ModuleType:
     return codec
 
 
-def _report(torn: FormatError | None) -> None:
+def _warn_if_torn(torn: FormatError | None) -> None:
     if torn:
         _log.warning("%s. It was passed over, as a line torn by a kill", torn)
 

@@ -20,7 +20,7 @@ async def _awaited(text: Awaitable[str]) -> str:
 
 
 class Runs:
-    """The driver's `JobRunner`. It is also where `check_input` sees each message."""
+    """The asyncio driver's `JobRunner`. It also passes each message through `check_input`."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -62,18 +62,24 @@ class Runs:
         except asyncio.CancelledError:
             busy = driver.state.phase != "idle"
             if job.over and driver.job is None and busy and driver.on_this_loop:
-                job = driver.job = Job()  # A run that followed on, which nobody else would stop.
+                # A queued message began another run, which no other caller would stop.
+                job = driver.job = Job()
             await self.abandon(job)
             raise
 
     async def abandon(self, job: Job) -> None:
-        """It waits for the clean-up even if cancelled again. The stop's grace bounds the wait."""
+        """Stop the job and wait for its clean-up, even if this task is cancelled again.
+
+        The stop's grace period limits how long the wait can take.
+        """
         driver, cancelled = self._driver, None
         job.stop_reading()
         if not job.over:
             driver.interrupt(inputs.Stop())
         while True:
-            try:  # Not for a run that a subscriber may begin next, which nothing bounds.
+            try:
+                # Do not wait for a run that a subscriber begins next, because it could take any
+                # time.
                 await driver.until(lambda: (driver.settled or driver.stepper.running) and job.over)
                 await driver.tasks.wind_up()
                 break
@@ -104,7 +110,7 @@ class Runs:
         text: Awaitable[str],
         earlier: "asyncio.Task[None] | None",
     ) -> None:
-        """A plain method cannot wait for an async check, so a refusal can only be logged."""
+        """Post a message after its async check. The caller has returned, so errors are logged."""
         try:
             if earlier and earlier.get_loop() is running_loop():
                 await asyncio.wait([earlier])  # Messages keep their order.

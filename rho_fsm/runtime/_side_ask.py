@@ -27,8 +27,8 @@ async def side_ask(driver: Driver, text: str) -> Result[Any]:
                 "call would run that hook again: ask another Agent"
             )
     await driver.load(again=True)
-    # The second turn is for a model that calls a tool all the same. A summary would be thrown
-    # away, so none is made while the context still fits.
+    # The second turn is for a model that calls a tool although none is offered. A summary would be
+    # thrown away, so none is made while the context still fits.
     policy = evolve(adapters.policy, max_iterations=2, max_consecutive_errors=1, reserve_tokens=0)
     entries = list(driver.log)
     if open := driver.state.outline.open:
@@ -44,7 +44,7 @@ async def side_ask(driver: Driver, text: str) -> Result[Any]:
 
 
 def _drop_queued(entries: list[Entry]) -> None:
-    """Messages that wait for the agent's next turn are not for the copy to deliver."""
+    """Empty the copy's queues, because only the original agent should deliver those messages."""
     for queue in ("steering", "follow_up", "notice", "prompt") if entries else ():
         last = entries[-1]
         place = f"aside-{len(entries)}", last.id, last.timestamp
@@ -52,7 +52,7 @@ def _drop_queued(entries: list[Entry]) -> None:
 
 
 def _close_calls(entries: list[Entry], open: OpenCalls) -> None:
-    """Otherwise the copy would recover them, and tell the model that they were interrupted."""
+    """Give each open call a result, or the copy would tell the model that it was interrupted."""
     answers = {answer.message.call_id: answer for answer in open.answers}
     for call in open.calls:
         answer, last = answers.get(call.id), entries[-1]
@@ -64,7 +64,10 @@ def _close_calls(entries: list[Entry], open: OpenCalls) -> None:
 
 
 def _why_unanswered(result: Result[Any]) -> str:
-    """It may run out of turns before its failures amount to an error."""
+    """The last model error, or else the end reason.
+
+    The copy may run out of turns before it has failed often enough to end with an error.
+    """
     for entry in reversed(result.entries):
         match entry:
             case MessageEntry(message=AssistantMessage(error=str(error))):

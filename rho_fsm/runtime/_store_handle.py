@@ -1,4 +1,4 @@
-"""A driver's hold on its session store. A remote store is called off the event loop."""
+"""A driver's access to its session store. A remote store is called on a separate thread."""
 
 import asyncio
 import contextvars
@@ -16,20 +16,24 @@ from rho_fsm.sessions import SessionStore
 T = TypeVar("T")
 
 _log = logging.getLogger("rho_fsm")
-_under_way: set["asyncio.Task[Any]"] = set()  # The loop holds its tasks only weakly.
+_running_tasks: set["asyncio.Task[Any]"] = set()  # The loop holds its tasks only weakly.
 
 
 class StoreHandle:
-    """It is unlocked, locked, or locked and `in_doubt`: a call has failed, so the lock may be
-    lost and the log may not be what the driver takes it for.
+    """A handle is unlocked, locked, or locked and `in_doubt`.
 
-    While a call to a remote store is under way it is also `busy`, and takes no other.
+    `in_doubt` means that a store call has failed, so the lock may be lost and the log may differ
+    from the driver's copy.
+
+    During a call to a remote store, the handle is also `busy` and accepts no other call.
     """
 
     def __init__(self, store: SessionStore) -> None:
         self.store = store
         self.locked = self.in_doubt = self.busy = False
-        self.loop_is_closing = False  # It will not wait for a thread, so calls have to block it.
+        # A closing loop will not wait for a thread, so store calls must then run on the loop
+        # itself.
+        self.loop_is_closing = False
         self._mutex = threading.RLock()  # A call may outlive the loop that made it.
 
     # These block, and never raise. `call` runs them in the right place.
@@ -54,7 +58,7 @@ class StoreHandle:
             return None, True
         except Exception as error:
             self.in_doubt = True
-            return error, self._has(entries)
+            return error, self._log_ends_with(entries)
 
     def unlock(self) -> None:
         with self._mutex:
@@ -65,8 +69,8 @@ class StoreHandle:
             except Exception:
                 _log.exception("the session could not be unlocked")
 
-    def _has(self, entries: Sequence[Entry]) -> bool:
-        """A store may commit a write and then lose its answer."""
+    def _log_ends_with(self, entries: Sequence[Entry]) -> bool:
+        """Whether the log ends with `entries`. A write may commit even though its call failed."""
         try:
             last = self.store.load()[-len(entries) :]
             return list(map(_pi.write_entry, last)) == list(map(_pi.write_entry, entries))
@@ -88,18 +92,18 @@ class StoreHandle:
                 outcome.set_result(work())
 
         def finish(task: "asyncio.Task[Any]") -> None:
-            _under_way.discard(task)
+            _running_tasks.discard(task)
             self.loop_is_closing = self.loop_is_closing or task.cancelled()
             result = outcome.result()  # If the loop is closing, this waits for the thread.
             self.busy = False
             done(result)
 
-        # A thread of its own: in a shared pool, calls that wait for a connection would take the
-        # threads that the calls holding one need.
+        # Each call gets its own thread. In a shared pool, calls that wait for a connection could
+        # take all the threads, and starve the calls that hold a connection.
         self.busy = True
         threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
         task = loop.create_task(_until_done(outcome))
-        _under_way.add(task)
+        _running_tasks.add(task)
         task.add_done_callback(finish)
 
 

@@ -1,4 +1,4 @@
-"""An agent as another's tool."""
+"""Running one agent as a tool of another."""
 
 import asyncio
 import contextlib
@@ -85,7 +85,7 @@ def _child(agent: Driver, context: CallContext, nested: bool) -> Driver:
     )
     if not nested:
         return copy_of(agent, policy=policy)
-    # The same call has the same session, in whichever process it goes on.
+    # Derive the session id from the call, so that it is the same in any process that resumes it.
     session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{context.session_id}/{context.call_id}"))
     log = core.child_log(context.log, context.call_id) if context.given else []
     deps = context.deps if agent.adapters.deps is None else agent.adapters.deps
@@ -132,7 +132,7 @@ class _Supervisor(Instrument):
     ) -> None:
         context = self._context
         if (usage := step.state.run.usage) != self._reported:
-            context.spend(_since(self._reported, usage))
+            context.spend(_usage_since(self._reported, usage))
             self._reported = usage
         for event in step.events:
             if event.type == "tool_approval_request" and not self._nested:
@@ -159,7 +159,7 @@ def _lower(own: N | None, parents: N | None) -> N | None:
     return min((cap for cap in (own, parents) if cap is not None), default=None)
 
 
-def _since(old: Usage, new: Usage) -> Usage:
+def _usage_since(old: Usage, new: Usage) -> Usage:
     return Usage(
         new.input - old.input,
         new.output - old.output,

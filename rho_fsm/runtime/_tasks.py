@@ -21,8 +21,11 @@ _winding_up: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only 
 
 
 class Tasks:
-    """A task is live until it posts its answer or the state stops awaiting it. In that case it is
-    cancelled, and is given a moment to wind up before the agent counts as settled.
+    """The asyncio tasks of the effects in progress.
+
+    A task is live until it posts its answer or the state stops awaiting it. A task that is no
+    longer awaited is cancelled, and gets a short time to clean up before the agent counts as
+    settled.
     """
 
     def __init__(self, host: Host) -> None:
@@ -31,7 +34,7 @@ class Tasks:
         self._tools: dict[int, CallContext] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
         self._request_cache: dict[Any, Any] = {}
-        self.context = contextvars.Context()  # That of whoever began the run.
+        self.context = contextvars.Context()  # The context of the caller that began the run.
 
     def start(self, effect: effects.Effect) -> None:
         adapters = self._host.adapters
@@ -111,7 +114,11 @@ class Tasks:
         return inputs.TimerFired(effect.id)
 
     def _ended_unanswered(self, task: "asyncio.Task[None]") -> None:
-        """The loop is shutting down, or the user's code raised what is not an `Exception`."""
+        """Post a failure for a task that ended without answering its effect.
+
+        This happens when the loop shuts down, or when the user's code raises something that is not
+        an `Exception`.
+        """
         error = None if task.cancelled() else task.exception()
         effect = next((e for each, e in list(self._live.values()) if each is task), None)
         if effect is None:
@@ -132,7 +139,7 @@ class Tasks:
             return host.backlogged or len(on_the_way) >= limits.STREAM_BACKLOG
 
         def update(partial: Any) -> None:
-            # A tool may go on changing one dict, which a reader gets to only later.
+            # Copy the value, because the tool may change it before a reader sees it.
             now = copy.copy(partial) if isinstance(partial, dict | list) else partial
             progress = inputs.ToolProgress(effect.id, now)
             if running_loop() is loop:
@@ -140,7 +147,8 @@ class Tasks:
             # A thread can be held back for a slow reader; the loop must not be.
             while behind() and not context.stopping and not loop.is_closed():
                 time.sleep(0.002)
-            # Through the loop: a thread that kept the inbox full would starve all else there.
+            # Post through the loop. A thread that posted directly could keep the inbox full and
+            # starve the loop's other tasks.
             if effect.id in self._tools:
                 on_the_way.append(progress)
                 with contextlib.suppress(RuntimeError):  # The loop is closed.
