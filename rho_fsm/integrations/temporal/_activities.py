@@ -1,4 +1,4 @@
-"""What a worker does for workflows: the asyncio driver's own adapters, behind activities."""
+"""The activities that workflows call. They use the same adapters as the asyncio driver."""
 
 import asyncio
 import functools
@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 
 CallEffect = TypeVar("CallEffect", effects.CheckCall, effects.RunTool)
 
-_STORING_GRACE = 5  # Seconds, so that a stop does not throw away an outcome that is in hand.
+# Seconds allowed for storing a finished outcome, so that a stop does not discard it.
+_STORING_GRACE = 5
 
 
 class Activities:
@@ -134,7 +135,7 @@ class Activities:
         effect: effects.CheckCall = codec.load(request["effect"], effects.Effect)
 
         async def check() -> inputs.Outcome:
-            whole, context, _ = await self._whole(effect, request)
+            whole, context, _ = await self._restore_effect(effect, request)
             return await tool_call.check_call(self._adapters, whole, context)
 
         return await self._answer(effect, check(), Relay(effect.id, self._intervals.progress))
@@ -150,7 +151,7 @@ class Activities:
         async def run() -> inputs.Outcome:
             nonlocal begun
             try:
-                whole, context, reply = await self._whole(effect, request)
+                whole, context, reply = await self._restore_effect(effect, request)
                 claim = Claim(self._database, request["session"], reply, whole)
                 async with claim.alone():
                     if not may_repeat and not await claim.is_first():
@@ -164,7 +165,7 @@ class Activities:
                 return inputs.ToolFinished(effect.id, output)
 
         async def wind_up() -> None:
-            if begun is None:  # The tool has not begun, so it needs no grace.
+            if begun is None:  # The tool has not begun, so it needs no grace period.
                 return
             context, claim = begun
             context.stop()
@@ -189,10 +190,12 @@ class Activities:
     async def _log(self, request: Json) -> Sequence[Entry]:
         return await self._database.call(self._database.session(request["session"]).load)
 
-    async def _whole(
+    async def _restore_effect(
         self, effect: CallEffect, request: Json
     ) -> tuple[CallEffect, CallContext, Entry]:
-        """The effect with its call's arguments and for this worker's tools, its context, and the
+        """Rebuild a tool effect that the workflow sent without its arguments.
+
+        Returns the effect with its arguments and this worker's toolset, the call's context, and the
         reply that made the call.
         """
         log = await self._log(request)
@@ -209,7 +212,7 @@ class Activities:
         outcome = await tool_call.run_tool(self._adapters, effect, context)
         if isinstance(outcome, inputs.ToolSuspended):
             return outcome
-        # The core would clip it in the same way, but only after all of it had been stored.
+        # Clip the text now. The core clips it too, but only after Temporal has stored all of it.
         text = clip(outcome.output.text, self._adapters.policy.max_tool_output)
         return evolve(outcome, output=evolve(outcome.output, text=text))
 
@@ -235,7 +238,7 @@ class Activities:
         return await attend(self._payloads.put_aside(_wire.payload(answer)), self._intervals, grace)
 
     def _early_check(self, call: ToolCall) -> Json | None:
-        """A check that runs no hook comes back with the reply, which spares it an activity."""
+        """Check a call now if that needs no hook, which saves a separate activity later."""
         effect = effects.CheckCall(0, call, self._toolset)
         known = call.name in self._adapters.offers[self._toolset].tools
         if not known or call.malformed or tool_call.needs_hooks(self._adapters, effect):

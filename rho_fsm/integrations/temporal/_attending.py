@@ -1,4 +1,4 @@
-"""Inside an activity: heartbeats while its work goes on, and the end of work that is cancelled."""
+"""Sending heartbeats while an activity works, and ending the work if it is cancelled."""
 
 import asyncio
 import contextlib
@@ -25,10 +25,11 @@ class SelfCancelledError(ApplicationError):
 async def attend(
     work: Coroutine[Any, Any, T], intervals: Intervals, wind_up: WindUp | None = None
 ) -> T:
-    """Do `work` while showing that this worker lives. If the activity is cancelled, the work may
-    go on until `wind_up` returns.
+    """Run `work` while sending heartbeats.
 
-    It fails only with a short message: Temporal would put a traceback in the history.
+    If the activity is cancelled, the work may continue until `wind_up` returns.
+
+    Errors are reduced to a short message, because Temporal would put a traceback in the history.
     """
     task, beating = asyncio.create_task(work), asyncio.create_task(_beat(intervals.heartbeat))
     try:
@@ -57,7 +58,10 @@ async def attend(
 
 
 def allowed_silence() -> float:
-    """The workflow sets this, and may have it from a worker with other settings than ours."""
+    """The activity's heartbeat timeout, in seconds.
+
+    The workflow sets the timeout, and may have taken it from a worker with different settings.
+    """
     timeout = activity.info().heartbeat_timeout
     assert timeout is not None
     return timeout.total_seconds()
@@ -71,6 +75,6 @@ def is_disowned() -> bool:
 
 async def _beat(interval: float) -> None:
     while True:
-        # Twice as often as the worker sends them, so that it always has one to send.
+        # Record heartbeats twice as often as the worker sends them, so that one is always ready.
         await asyncio.sleep(min(interval, allowed_silence() / 3) / 2)
         activity.heartbeat()

@@ -1,4 +1,4 @@
-"""Rows in `rho_fsm_claims` by which the attempts at one tool call keep out of each other's way.
+"""Rows in `rho_fsm_claims` that keep the attempts at one tool call from overlapping.
 
 Temporal starts another attempt whenever it loses sight of one: after a worker's death, but also
 after its own outage or a reset of the workflow, when the earlier attempt is still running.
@@ -35,19 +35,22 @@ _IS_FRESH = """
     WHERE activity = %s AND written >= now() - make_interval(secs => %s)
 """
 _RELEASE = "DELETE FROM rho_fsm_claims WHERE activity = %s"
-_LOOKS_IN_A_LEASE = 5
+_POLLS_PER_LEASE = 5
 
 
 class Claim:
-    """An attempt waits for the call's lease, holds and renews it while the tool runs, and then
-    releases it. A dead worker's lease runs out. The right to run the tool is taken only once.
+    """One attempt's claim on a tool call.
+
+    An attempt waits for the call's lease, renews the lease while the tool runs, and then releases
+    it. A dead worker's lease expires. Separately, `is_first` grants the right to run the tool to
+    only one attempt.
     """
 
     def __init__(
         self, database: "Database", session_id: str, reply: Entry, effect: effects.RunTool
     ) -> None:
-        # It is named from the log, which a reset leaves alone. A nested agent's call rightly runs
-        # again for each answer that it is given.
+        # The claim's name comes from the log, which a workflow reset does not change. The name
+        # includes the given answers, because a nested agent's call must run again for each one.
         call = [reply.id, reply.timestamp, effect.call.id, codec.dump(effect.given)]
         self._name = f"{session_id}/{hashlib.sha256(_wire.encode(call).encode()).hexdigest()[:32]}"
         self._running, self._waiting = f"{self._name}/running", f"{self._name}/waiting"
@@ -56,40 +59,41 @@ class Claim:
     @contextlib.asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
         """Wait until no other attempt is running, and hold later ones back during the block."""
-        while not await self._ask(_TAKE_IF_STALE, self._running, self._lease):
-            await self._ask(_TAKE_IF_STALE, self._waiting, 0)
-            await self._rest()
+        while not await self._count_rows(_TAKE_IF_STALE, self._running, self._lease):
+            await self._count_rows(_TAKE_IF_STALE, self._waiting, 0)
+            await self._sleep_between_polls()
         renewing = asyncio.create_task(self._renew())
         try:
             yield
         finally:
             renewing.cancel()
-            with contextlib.suppress(SessionError):  # Then the lease runs out.
-                await self._ask(_RELEASE, self._running)
+            with contextlib.suppress(SessionError):  # If the release fails, the lease expires.
+                await self._count_rows(_RELEASE, self._running)
 
     async def is_first(self) -> bool:
-        """True for one attempt alone."""
+        """Claim the right to run the tool. Returns True for only one of the call's attempts."""
         info = activity.info()
-        as_in_0_1 = f"{info.workflow_run_id}/{info.activity_id}"  # Older workers take only this.
-        return await self._ask(_CLAIM, as_in_0_1, self._name) == 2
+        # Workers of version 0.1 claim only this name, so claim it as well.
+        as_in_0_1 = f"{info.workflow_run_id}/{info.activity_id}"
+        return await self._count_rows(_CLAIM, as_in_0_1, self._name) == 2
 
     async def until_nobody_waits(self) -> None:
-        await asyncio.sleep(self._lease)  # For the next attempt to arrive.
+        await asyncio.sleep(self._lease)  # Give the next attempt time to arrive.
         with contextlib.suppress(SessionError):
-            while not activity.is_worker_shutdown() and await self._ask(
+            while not activity.is_worker_shutdown() and await self._count_rows(
                 _IS_FRESH, self._waiting, self._lease
             ):
-                await self._rest()
+                await self._sleep_between_polls()
 
     async def _renew(self) -> None:
         while True:
-            await self._rest()
+            await self._sleep_between_polls()
             with contextlib.suppress(SessionError):
-                await self._ask(_RENEW, self._running)
+                await self._count_rows(_RENEW, self._running)
 
-    async def _rest(self) -> None:
-        await asyncio.sleep(self._lease / _LOOKS_IN_A_LEASE)
+    async def _sleep_between_polls(self) -> None:
+        await asyncio.sleep(self._lease / _POLLS_PER_LEASE)
 
-    async def _ask(self, sql: LiteralString, *values: object) -> int:
-        """How many rows it returns."""
+    async def _count_rows(self, sql: LiteralString, *values: object) -> int:
+        """Run the query, and return the number of rows that it returned."""
         return len(await self._database.call(self._database.query, sql, *values))

@@ -1,4 +1,4 @@
-"""`RemoteAgent`: `Agent`'s verbs, for a session that workers run."""
+"""`RemoteAgent`: the methods of `Agent`, for a session that runs on Temporal workers."""
 
 import asyncio
 import contextlib
@@ -78,7 +78,10 @@ class RemoteAgent:
 
     @property
     def position(self) -> int:
-        """How far subscribers have been told, the event in hand included. For `connect(after=)`."""
+        """The feed position after the event most recently delivered, for `connect(after=)`.
+
+        Inside a subscriber, the event being delivered counts as delivered.
+        """
         return self._follower.told
 
     async def phase(self) -> str:
@@ -101,7 +104,7 @@ class RemoteAgent:
         return list(codec.load(await self._follower.view("unresolved"), list[ToolCall]))
 
     async def rule_states(self) -> dict[str, list[RuleState]]:
-        """For each rule's name, where its machines stand."""
+        """The current states of each rule's machines, by rule name."""
         states = await self._follower.view("rule_states")
         return dict(codec.load(states, dict[str, list[RuleState]]))
 
@@ -132,7 +135,7 @@ class RemoteAgent:
         files: Iterable[FileSource] = (),
         on_pending: OnPending = "cancel",
     ) -> EventStream[Any]:
-        """A run as its events, failures among them. Leaving the stream stops the run."""
+        """Stream a run's events. Failures arrive as events. Leaving the stream stops the run."""
         return self._stream(given.as_prompt(text, images, files, on_pending), wait_for_approval)
 
     def stream_resume(
@@ -150,7 +153,7 @@ class RemoteAgent:
         files: Iterable[FileSource] = (),
         on_pending: OnPending = "cancel",
     ) -> AsyncIterator[Any]:
-        """The typed result's JSON as it grows, and last the validated value."""
+        """Yield the partial typed result as its JSON grows, and finally the validated value."""
         if self._output is None:
             raise ConfigError("stream_output needs a typed result: pass output= to connect")
         command = given.as_prompt(text, images, files, on_pending)
@@ -163,11 +166,14 @@ class RemoteAgent:
         return job.compaction
 
     async def side_ask(self, text: str) -> str:
-        """An answer from the context, with no tools. Nothing is recorded, and a run goes on."""
+        """Answer a question from the current context, without tools.
+
+        Nothing is recorded in the session, and a run in progress is not affected.
+        """
         return (await self.side_run(text)).text
 
     async def side_run(self, text: str) -> Result[None]:
-        """`side_ask`, with the answer's usage and the rest of a result."""
+        """Like `side_ask`, but returns a full `Result`, including the usage."""
         question, choices = given.as_text(text), await self._follower.view("choices")
         return await _errands.ask(self._follower.link, question, choices)
 
@@ -176,7 +182,7 @@ class RemoteAgent:
         await self._follower.request({"load": True})
 
     async def aclose(self) -> None:
-        """Stop the session's run, whoever began it, and wait for its end. It stays usable."""
+        """Stop the session's run, whoever began it, and wait for it. The client stays usable."""
         await self.stop()
         await self.wait()
 
@@ -193,7 +199,7 @@ class RemoteAgent:
         return job.builder.result(self._output)
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
-        """Have `subscriber(session_id, event)` called with each event. Returns the way to stop."""
+        """Call `subscriber(session_id, event)` for each event. Returns an unsubscribe function."""
         unsubscribe = self._follower.subscribers.add(subscriber)
         self._follower.start()
         return unsubscribe
@@ -238,7 +244,7 @@ class RemoteAgent:
         return self._set(system=given.as_optional_text(text, "system"))
 
     def set_tools(self, names: Iterable[str]) -> Awaitable[None]:
-        """Offer only these of the workers' tools, from the next turn. The rules go on holding."""
+        """Offer only these of the workers' tools, from the next turn. The rules still apply."""
         listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
         if listed is None or not all(isinstance(name, str) for name in listed):
             raise ConfigError("set_tools takes a list of the names of the workers' tools")

@@ -1,4 +1,4 @@
-"""A worker's PostgreSQL: the sessions, the tools begun, and payloads too large for a history."""
+"""A worker's PostgreSQL database: sessions, tool claims, and payloads too large for a history."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ T = TypeVar("T")
 _CONNECTIONS = 8
 _SESSIONS_CACHED = 256
 _INLINE_BYTES = 128 * 1024
-_OUTAGE_SECONDS = 300  # How long an outcome is held for a database that is away.
+_OUTAGE_SECONDS = 300  # How long to keep trying to store an outcome while the database is down.
 _REFERENCE = b"binary/rho-fsm-reference"
 
 _CREATE = """
@@ -90,7 +90,7 @@ class Database:
         return Session(PostgresStore(self._pool, session_id))
 
     def _prepare(self) -> None:
-        """Not through the pool, which would only say that it timed out."""
+        """Create the tables. This bypasses the pool, which reports any failure as a timeout."""
         with self._direct.borrow() as connection, connection.transaction():
             lock: LiteralString = "SELECT pg_advisory_xact_lock(%s::int, %s::int)"
             _postgres.query(connection, lock, *_postgres.SCHEMA_LOCK)
@@ -109,7 +109,7 @@ class LargePayloads(PayloadCodec):
         return [each if _is_reference(each) else await self._encode(each) for each in payloads]
 
     async def put_aside(self, outcome: RawValue) -> RawValue:
-        """Store a large outcome now, through any short outage.
+        """Store a large outcome now, retrying through a short database outage.
 
         If that were left to `encode`, a failure would throw away what the call has done.
         """

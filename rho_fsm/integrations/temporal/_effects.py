@@ -16,7 +16,8 @@ from rho_fsm.core import Failure, State, codec, effects, inputs
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Intervals, Json
 
-_NO_LIMIT = timedelta(days=365)  # Temporal wants one. Tools and the policy have their own.
+# Temporal requires a timeout, but the real limits come from the tools and the policy.
+_NO_LIMIT = timedelta(days=365)
 # The core retries a model call. For a tool, a later attempt is the only way to learn whether a
 # lost one ever reached a worker; the activity sees to it that the tool does not run twice.
 _ATTEMPTS = {_wire.CALL_MODEL: 1, _wire.CHECK_CALL: 3, _wire.RUN_TOOL: 3}
@@ -27,7 +28,8 @@ class _Live:
     effect: effects.Effect
     task: "asyncio.Task[Any]"
     cancelled: bool = False
-    heard: tuple[int, int] = (0, 0)  # The attempt, and how much of its progress.
+    # The attempt's number, and how many of its inputs have arrived.
+    heard: tuple[int, int] = (0, 0)
 
     def cancel(self) -> None:
         if not self.cancelled:
@@ -38,9 +40,9 @@ class _Live:
 class Effects:
     """An effect is live from its start until it is answered, or is no longer awaited.
 
-    `_checks` are the answers that came with the latest reply, by the place of each call. They are
-    dropped once a tool runs or a call waits for an answer, because what a validator reads may then
-    change, and so may the workers' hooks.
+    `_checks` holds the check results that came with the latest reply, by call index. They are
+    dropped once a tool runs or a call waits for an answer, because the data that a validator reads
+    may then change, and so may the workers' hooks.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class Effects:
             live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
         elif isinstance(effect, effects.StopTools):
             for each in self._live.values():
-                each.cancel()  # The activity takes it as the start of the tool's grace.
+                each.cancel()  # Cancelling the activity starts the tool's grace period.
             grace = effect.seconds + self.intervals.heartbeat
             live = _Live(effect, asyncio.create_task(workflow.sleep(grace)))
         elif isinstance(effect, effects.CallModel | effects.Summarize):
@@ -88,7 +90,7 @@ class Effects:
             self._checks = {}
 
     def hear(self, batch: Json) -> None:
-        """Take a batch of progress. It may overlap the one before, whose receipt was lost."""
+        """Accept a batch of progress. After a lost acknowledgement, it repeats earlier inputs."""
         live, attempt = self._live.get(batch["effect"]), batch["attempt"]
         if live is None or attempt < live.heard[0]:
             return

@@ -1,7 +1,10 @@
-"""What a client needs a worker for, but a session's workflow has no part in: reading the log, and
-side questions. Each is a short workflow of its own, which holds up no run.
+"""Client requests that need a worker but not the session's workflow.
 
-Answers are plain bytes, because those are never moved to the database, which a client lacks.
+These are log reads and side questions. Each runs as its own short workflow, so it does not delay a
+run.
+
+Answers are plain bytes, because such payloads are never moved to the database, which a client
+cannot read.
 """
 
 import json
@@ -42,7 +45,10 @@ class ErrandWorkflow:
 
 
 def piece_of_log(log: Sequence[Entry], index: int, skip: int) -> bytes:
-    """A line with the log's length, and then its lines from `skip` characters into one of them."""
+    """One page of the log: a line with the number of entries, then the entries as JSON Lines.
+
+    The page starts `skip` characters into the entry at `index`.
+    """
     pieces, room = [f"{len(log)}\n"], PIECE_BYTES
     for entry in log[index:]:
         pieces.append(piece := (_wire.encode(to_json(entry)) + "\n")[skip : skip + room])

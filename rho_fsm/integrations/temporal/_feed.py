@@ -1,7 +1,8 @@
 """The numbered records from which clients learn what a session does.
 
-They are in no history: a replay makes them again. So those from before a continue-as-new are read
-from the workflow run that made them, bar a short tail that saves live clients the trip.
+The records are not stored in the history, because a replay recreates them. Records from before a
+continue-as-new are therefore read from the workflow run that made them. Only a short tail is
+carried over, so that clients that are up to date need not query the earlier run.
 """
 
 import threading
@@ -11,11 +12,12 @@ from typing import Any
 from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Json, encode
 
 _TAIL_BYTES = 64 * 1024
-_RUNS_REMEMBERED = 100  # Each of those remembers as many again.
+_RUNS_REMEMBERED = 100  # Each remembered run in turn remembers this many earlier runs.
 _CLOSED_BYTES = 128 * 2**20
 
-# Temporal replays a closed run for every query, so a worker keeps the feeds of the latest. Only
-# queries read them. The checksum in the key tells a feed from one whose closing was rolled back.
+# Temporal replays a closed run for every query, so a worker caches the feeds of recently closed
+# runs. Only queries read this cache. The checksum in the key distinguishes a feed from one whose
+# closing was rolled back.
 _closed: dict[tuple[str, int], "Feed"] = {}
 _closed_mutex = threading.Lock()
 
@@ -24,7 +26,7 @@ class Feed:
     def __init__(self, carried: Json) -> None:
         self._first: int = carried.get("first", 0)
         self._lines: list[str] = carried.get("lines", [])
-        # Of earlier workflow runs: the first position, the run's id, the checksum.
+        # For each earlier workflow run: its first position, its id and its checksum.
         self._earlier: list[tuple[int, str, int]] = carried.get("earlier", [])
         self._checksum = 0
         self.size = sum(map(len, self._lines))
@@ -39,7 +41,10 @@ class Feed:
         self.size += len(line)
 
     def read(self, position: int, skip: int) -> tuple[Json, str]:
-        """A piece of the text from `skip` characters into a record, or else the run to ask."""
+        """One page of the feed, starting `skip` characters into the record at `position`.
+
+        If an earlier run holds the record and is not cached, this returns that run's id instead.
+        """
         if position < self._first:
             holders = [each for each in self._earlier if each[0] <= position]
             _, run_id, checksum = holders[-1] if holders else self._earlier[0]
@@ -54,7 +59,7 @@ class Feed:
         return {}, "".join(pieces)
 
     def close(self, run_id: str) -> Json:
-        """What the next workflow run's feed begins with."""
+        """Cache this feed, and return the data with which the next workflow run's feed starts."""
         with _closed_mutex:
             _closed.pop((run_id, self._checksum), None)
             size = self.size + sum(feed.size for feed in _closed.values())

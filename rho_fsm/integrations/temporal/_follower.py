@@ -19,15 +19,18 @@ from rho_fsm.messages import Usage
 
 
 class Follower:
-    """It has read the feed up to `read`, and told subscribers up to `told`. `latest` is the job
-    that the feed last began, whoever asked for it. After `_failure` it takes no more commands.
+    """Follows one session's feed for a client.
+
+    `read` is the position up to which the feed has been read, and `told` is the position up to
+    which subscribers have been notified. `latest` is the most recent job in the feed, whichever
+    client began it. Once `_failure` is set, no more commands are accepted.
     """
 
     def __init__(self, link: Link, session_id: str, status: Json, after: int | None) -> None:
         self.link, self.session_id = link, session_id
         self.subscribers = Subscribers()
         self.latest: Job | None = None
-        self.jobs: dict[str, Job] = {}  # Our own, until they are over.
+        self.jobs: dict[str, Job] = {}  # The jobs that this client began, until they are over.
         start: int = status["end" if status["idle"] and after is None else "job"]
         self.told = start if after is None else after
         # A result needs all of a run's records, even those that subscribers have had.
@@ -43,7 +46,7 @@ class Follower:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        """Not done before the first use, so that a subscriber can be there for the first event."""
+        """Start reading and sending. This waits for first use, so no subscriber misses an event."""
         if not self._tasks and not self._failure:
             self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._send())]
             for task in self._tasks:
@@ -59,7 +62,7 @@ class Follower:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def command(self, command: inputs.Command) -> "asyncio.Future[None]":
-        """Commands go in the order given. The future ends when this one is carried out."""
+        """Queue a command to be sent in order. The future resolves once it is carried out."""
         return self.request({"input": codec.dump(command)})
 
     def request(self, message: Json) -> "asyncio.Future[None]":
@@ -136,7 +139,8 @@ class Follower:
             command_id = f"{self.link.name}:{serial}"
             try:
                 if job and not job.over:
-                    await self.link.ask_for_worker()  # Once it is sent, there is no giving up.
+                    # Check for a worker first, because a command cannot be withdrawn once sent.
+                    await self.link.ask_for_worker()
                     self._sent_jobs |= set() if job.over else {command_id}
                 if job is None or command_id in self._sent_jobs:
                     await self.link.send(serial, message)
@@ -172,7 +176,8 @@ class Follower:
         elif job and kind == "entry":
             job.builder.entries.append(cast(Entry, from_json(value)))
         elif job and kind == "blocked" and job.pauses:
-            # It follows any answer that a subscriber has just given, which makes it void.
+            # The pause is sent after any answer that a subscriber has just given. If there was such
+            # an answer, the workflow ignores the pause.
             self._post({"input": codec.dump(inputs.Pause()), "blocked_at": value})
         elif job and kind == "end":
             *counts, cost_parts = value["usage"]

@@ -1,4 +1,4 @@
-"""A client's line to one session's workflow: commands out, the feed in, across any outage."""
+"""A client's connection to a session's workflow. Commands and feed reads survive outages."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Json
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.5
-_LONGEST_REST = 3.0
+_MAX_POLL_DELAY = 3.0
 _HISTORY_ROOM = 40 * 2**20  # Temporal ends a workflow whose history passes 50 MiB.
 
 
@@ -34,12 +34,13 @@ class Link:
         self.patience = patience
         self._client, self._session_id, self._task_queue = client, session_id, task_queue
         self._handle = client.get_workflow_handle(_wire.workflow_id(session_id))
-        self._chain: str | None = None  # Tells this workflow from a later one of the same id.
+        # The id of the first run, which distinguishes this workflow from a later one with its id.
+        self._chain: str | None = None
         self._changed = asyncio.Event()
         self._ended = False
 
     async def open(self) -> Json:
-        """Start the workflow unless it is running, and say where its feed stands."""
+        """Start the workflow unless it is running, and return its status."""
 
         async def start() -> str:
             await self._client.start_workflow(
@@ -156,14 +157,14 @@ class Link:
                     continue
                 if ended:
                     raise self._gone()
-                # Queries compete with the run itself, so a busy worker gets fewer.
-                await asyncio.sleep(min(2 * took, _LONGEST_REST))
+                # Queries compete with the run itself, so wait longer when the worker is slow.
+                await asyncio.sleep(min(2 * took, _MAX_POLL_DELAY))
                 await self._changed.wait()
         finally:
             watching.cancel()
 
     async def _watch(self) -> None:
-        """A query cannot wait for news, but a read of the history can, and needs no worker."""
+        """Watch the history for changes. Unlike a query, this can long-poll and needs no worker."""
         while not self._ended:
             try:
                 async for event in self._handle.fetch_history_events(wait_new_event=True):
@@ -190,7 +191,7 @@ class Link:
     async def _retry(self, call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         while True:
             try:
-                # A query fails while a worker cannot replay, as when its database is away.
+                # A query fails while a worker cannot replay, as when its database is down.
                 with contextlib.suppress(WorkflowQueryFailedError):
                     return await call(*arguments)
             except RPCError as error:

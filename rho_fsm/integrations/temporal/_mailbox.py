@@ -1,4 +1,4 @@
-"""Clients' commands, which come in numbered pieces, and may come twice if an answer was lost."""
+"""Reassembling clients' commands from numbered pieces. A retry may deliver a piece twice."""
 
 from rho_fsm.integrations.temporal._wire import Json
 
@@ -7,7 +7,8 @@ _CLIENTS_REMEMBERED = 100
 
 class Mailbox:
     def __init__(self, carried: list[Json]) -> None:
-        self._last = {piece["client"]: piece for piece in carried}  # With the text so far.
+        # Each client's last piece, holding all the text received so far for its command.
+        self._last = {piece["client"]: piece for piece in carried}
 
     def receive(self, piece: Json) -> str | None:
         """The command's text, if this piece is new and completes it."""

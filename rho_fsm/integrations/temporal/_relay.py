@@ -15,14 +15,17 @@ from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Json
 
 _POLL_SECONDS = 0.05
-_BATCHES_BETWEEN_LOOKS = 20
-_PROGRESS_BYTES = 8 * 2**20  # Of one tool call. All of it is stored, and is in the feed.
+_BATCHES_PER_HISTORY_CHECK = 20
+# The limit for one tool call, because all progress is stored and is kept in the feed.
+_PROGRESS_BYTES = 8 * 2**20
 _CUT_SHORT = f"\n[... progress past {_PROGRESS_BYTES // 2**20} MiB is not sent ...]\n"
 
 
 class Relay:
-    """It has delivered `_sent` inputs, and holds the rest until the server has taken them. Once a
-    tool has used up its `_room`, that tool's further progress is dropped.
+    """Buffers an activity's progress and sends it to the workflow.
+
+    `_sent` counts the inputs delivered so far. The rest stay buffered until the server accepts
+    them. Once a tool has used up `_room`, its further progress is dropped.
     """
 
     def __init__(self, effect_id: int, interval: float) -> None:
@@ -41,7 +44,7 @@ class Relay:
         self.add(inputs.ArgumentsDelta(self._effect_id, index, name, text))
 
     def failed(self, error: BaseException) -> None:
-        """An exception cannot reach a client, which gets its text in the run's error."""
+        """Do nothing. A client cannot receive the exception, only its text in the run's error."""
 
     # For a tool
 
@@ -65,7 +68,7 @@ class Relay:
             await asyncio.sleep(_POLL_SECONDS)
 
     def batch(self) -> Json:
-        """All that the workflow is not known to have. The last one goes with the outcome."""
+        """All unacknowledged progress. The final batch is sent along with the outcome."""
         return {
             "effect": self._effect_id,
             "attempt": self._info.attempt,
@@ -83,17 +86,21 @@ class Relay:
             await asyncio.sleep(interval)
             while not self._unsent:
                 await asyncio.sleep(_POLL_SECONDS)
-            with contextlib.suppress(RPCError, SessionError):  # The next batch then has it all.
+            # After a failure, the next batch includes these inputs again.
+            with contextlib.suppress(RPCError, SessionError):
                 batch = self.batch()
                 await handle.signal(_wire.PROGRESS, _wire.payload(batch))
                 del self._unsent[: len(batch["inputs"])]
                 self._sent += len(batch["inputs"])
-                if count % _BATCHES_BETWEEN_LOOKS == 0 or interval > self._interval:
+                if count % _BATCHES_PER_HISTORY_CHECK == 0 or interval > self._interval:
                     info = (await handle.describe()).raw_info
                     history = info.history_length, info.history_size_bytes
                     interval = interval_at(*history, self._interval)
 
 
 def interval_at(events: int, size: int, usual: float) -> float:
-    """A workflow cannot continue as new amid an activity, so a full history gets fewer batches."""
+    """The interval between batches, which grows as the history fills.
+
+    A workflow cannot continue as new during an activity, so the history must not grow too fast.
+    """
     return usual * 2 ** max(_wire.fullness(events, size) - 1, 0)

@@ -1,4 +1,4 @@
-"""The agent that a worker serves, as it is for a session whose clients have changed its settings.
+"""The agent that a worker serves, with the settings that a session's clients have changed.
 
 A session's `choices` are JSON with any of the keys `model`, `effort`, `system` and `tools`. Its
 workflow keeps them and sends them along, so that every worker comes to the same setup.
@@ -69,7 +69,9 @@ class Served:
         return agent
 
     def _offer(self, choices: Json) -> tuple[list[Tool], str | None]:
-        """A chosen tool that the workers have dropped since is left out."""
+        """The chosen tools and system prompt. Tools that the workers no longer have are
+        left out.
+        """
         names = choices.get("tools", self._tools)
         tools = [self._tools[name] for name in names if name in self._tools]
         return tools, choices.get("system", self.adapters.offers[self.toolset].system)

@@ -10,7 +10,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from rho_fsm.errors import ConfigError, RhoError
 
 _CONNECT_SECONDS = 10
-_LASTING = {
+_PERMANENT_ERRORS = {
     RPCStatusCode.INVALID_ARGUMENT,
     RPCStatusCode.NOT_FOUND,
     RPCStatusCode.PERMISSION_DENIED,
@@ -46,4 +46,4 @@ async def client_for(temporal: str | Client) -> Client:
 
 
 def may_pass(error: RPCError) -> bool:
-    return error.status not in _LASTING
+    return error.status not in _PERMANENT_ERRORS

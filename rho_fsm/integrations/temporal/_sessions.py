@@ -1,4 +1,7 @@
-"""A worker's side of the session store. No lock outlasts an activity, so any worker can go on."""
+"""A worker's access to the session store.
+
+No lock is held between activities, so any worker can run a session's next activity.
+"""
 
 import contextlib
 import threading
@@ -34,7 +37,7 @@ class Session:
             return log
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Does nothing if an earlier attempt has landed."""
+        """Append the entries, unless an earlier attempt has already written them."""
         with self._locked() as log:
             parent = entries[0].parent_id
             later = log[0 if parent is None else self.index_of(log, parent) + 1 :]
@@ -46,7 +49,7 @@ class Session:
                 )
 
     def conversation(self, log: Sequence[Entry], leaf: str | None) -> Conversation:
-        """The log up to `leaf`, with the messages already built from it if it has only grown."""
+        """The log up to `leaf`. If the log has only grown, messages built earlier are reused."""
         wanted = log[: 0 if leaf is None else self.index_of(log, leaf) + 1]
         known = self._conversation.entries
         new = wanted[len(known) :]

@@ -40,7 +40,7 @@ HISTORY_BYTES: Final = 2 * 2**20
 
 
 class Intervals(NamedTuple):
-    """A worker's settings, in seconds. A workflow takes them up whenever it opens the log."""
+    """A worker's settings, in seconds. A workflow adopts them whenever it opens the log."""
 
     # An activity learns that it is cancelled only from the answer to a heartbeat.
     heartbeat: float = 0.5
@@ -53,12 +53,12 @@ def workflow_id(session_id: str) -> str:
 
 
 def fullness(events: int, size: int) -> float:
-    """A history's measure, on which 1 is the point to continue as new."""
+    """How full a history is. At 1 or more, the workflow should continue as new."""
     return max(events / HISTORY_EVENTS, size / HISTORY_BYTES)
 
 
 def digest_of_rules(setup: Setup) -> str:
-    """If the workers' rules are not the workflow's, the log has to be folded again."""
+    """A digest of the rules. If the workers' digest differs, the outline must be rebuilt."""
     return hashlib.sha256(encode(list(map(codec.dump, setup.rules))).encode()).hexdigest()[:16]
 
 
@@ -67,5 +67,5 @@ def encode(data: Any) -> str:
 
 
 def payload(data: Any) -> RawValue:
-    """Temporal's own converter would sort the keys, and so reorder a call's arguments."""
+    """A JSON payload that keeps key order. Temporal's converter would sort a call's arguments."""
     return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=encode(data).encode()))

@@ -19,7 +19,7 @@ from rho_fsm.integrations.temporal._wire import Intervals
 from rho_fsm.integrations.temporal._workflow import SessionWorkflow
 from rho_fsm.runtime import Agent
 
-_USUAL = Intervals()
+_DEFAULT_INTERVALS = Intervals()
 _OPTIONS: dict[str, Any] = {
     "max_concurrent_activities": 500,  # Most of them only wait for a model.
     "max_concurrent_workflow_tasks": 40,
@@ -39,8 +39,8 @@ async def serve(
     postgres: str,
     *,
     task_queue: str = _wire.TASK_QUEUE,
-    heartbeat_interval: float = _USUAL.heartbeat,
-    progress_interval: float = _USUAL.progress,
+    heartbeat_interval: float = _DEFAULT_INTERVALS.heartbeat,
+    progress_interval: float = _DEFAULT_INTERVALS.progress,
     lost_after: float | None = None,
     **worker_options: Any,
 ) -> AsyncIterator[Worker]:
@@ -82,7 +82,7 @@ def _intervals(heartbeat: float, progress: float, lost_after: float | None) -> I
     _check_seconds("the heartbeat interval", heartbeat, 0.01, 600)
     _check_seconds("the progress interval", progress, 0.01, 600)
     if lost_after is None:
-        return Intervals(heartbeat, progress, max(_USUAL.lost_after, 3 * heartbeat))
+        return Intervals(heartbeat, progress, max(_DEFAULT_INTERVALS.lost_after, 3 * heartbeat))
     what = "the silence after which a worker is lost, which must last three heartbeats,"
     _check_seconds(what, lost_after, max(3 * heartbeat, 1), 3600)
     return Intervals(heartbeat, progress, lost_after)

@@ -47,9 +47,13 @@ _FROM_CLIENTS = (
 )
 _PLACEHOLDER = State(Setup(ModelInfo("", "")))  # Until a worker has said which agent it serves.
 
-_FEED_BYTES = 8 * 2**20  # Payloads kept in the database fill the feed, but not the history.
-_OVERFULL = 10  # A history this full starts no more activities, so that those under way can end.
-# Temporal fails a workflow task that computes for 2 s, so work is counted: a delta is 1.
+# The feed has its own limit, because payloads that are moved to the database fill the feed but not
+# the history.
+_FEED_BYTES = 8 * 2**20
+# At this fullness no more activities are started, so that the running ones can finish.
+_OVERFULL = 10
+# Temporal fails a workflow task that computes for 2 s, so the workflow yields after this much work.
+# A progress input, such as a delta, counts as 1, and anything else as `_STEP_WORK`.
 _WORK_AT_ONCE = 5_000
 _STEP_WORK = 25
 # Ten attempts take longer than PostgreSQL needs to free a dead worker's lock.
@@ -64,10 +68,10 @@ _VIEWS: dict[str, Callable[[State], Any]] = {
 }
 
 
-# The sandbox would import the core afresh for each session, to guard what is pure already.
+# The sandbox is off. It would import the core again for each session, and the core is already pure.
 @workflow.defn(name=_wire.WORKFLOW, sandboxed=False)
 class SessionWorkflow:
-    """Public so that it can be given to Temporal's `Replayer`.
+    """The workflow of one session. It is public so that it can be given to Temporal's `Replayer`.
 
     Each input is posted with the JSON message that it came in. A client's message has an `id`,
     and gets an answer in the feed. `_job` is the latest run or compaction, and `_blocked_at` the
@@ -87,7 +91,8 @@ class SessionWorkflow:
         ]
         for message in start.get("inbox", ()):
             self._post(message)
-        self._stale: bool = start.get("stale", True)  # The log may not be as the state has it.
+        # Whether the log may differ from the state's outline of it.
+        self._stale: bool = start.get("stale", True)
         self._job: Json = start.get("job", {"id": None, "position": 0})
         self._blocked_at: int | None = start.get("blocked_at")
         self._feed = Feed(start.get("feed", {}))
@@ -100,7 +105,8 @@ class SessionWorkflow:
             lambda data: self._post({"input": data}),
         )
         self._cancelled = False
-        self._work = (0, 0)  # A workflow task, by the history's length, and the work done in it.
+        # The current workflow task, identified by the history's length, and the work done in it.
+        self._work = (0, 0)
 
     @workflow.run
     async def run(self, start: Json) -> None:
@@ -128,7 +134,7 @@ class SessionWorkflow:
 
     @workflow.query(name=_wire.READ)
     def read(self, position: int | None, skip: int) -> bytes:
-        """A line that says where things stand, and then a piece of the feed."""
+        """One page of the feed, preceded by a line of JSON with the session's status."""
         head, text = ({}, "") if position is None else self._feed.read(position, skip)
         head |= {
             "end": self._feed.end,
@@ -166,11 +172,11 @@ class SessionWorkflow:
     async def _drive(self) -> None:
         """Returns when it is time to continue as new or, if cancelled, to end."""
         inbox = self._stepper.inbox
-        while not self._may_leave():
+        while not self._may_end_workflow_run():
             if inbox:
                 is_progress = isinstance(inbox[0].input, inputs.Progress)
                 await self._take_one()
-                await self._pace(1 if is_progress else _STEP_WORK)
+                await self._yield_if_busy(1 if is_progress else _STEP_WORK)
             elif self._may_start_more() and (action := self._stepper.next()):
                 if isinstance(action, stepper.Start):
                     for_model = {
@@ -178,7 +184,7 @@ class SessionWorkflow:
                         "arguments": "arguments" in self._job,
                     }
                     self._effects.start(action.effect, self._stepper.state, for_model)
-                await self._pace(_STEP_WORK)
+                await self._yield_if_busy(_STEP_WORK)
             else:
                 # Subscribers are in the clients, so a client says whether to pause.
                 if self._blocked_at is None and core.blocked_on_approval(self._stepper.state):
@@ -191,7 +197,7 @@ class SessionWorkflow:
         history = _wire.fullness(info.get_current_history_length(), info.get_current_history_size())
         return max(history, info.is_continue_as_new_suggested())
 
-    def _may_leave(self) -> bool:
+    def _may_end_workflow_run(self) -> bool:
         if self._cancelled:
             return self._idle
         if self._effects.under_way:  # An activity cannot answer the next workflow run.
@@ -202,7 +208,7 @@ class SessionWorkflow:
         stopping = self._cancelled or self._stepper.state.run.stop == "now"
         return stopping or self._fullness() < _OVERFULL
 
-    async def _pace(self, work: int) -> None:
+    async def _yield_if_busy(self, work: int) -> None:
         task = workflow.info().get_current_history_length()
         self._work = task, work + (self._work[1] if task == self._work[0] else 0)
         if self._work[1] >= _WORK_AT_ONCE:
@@ -252,12 +258,12 @@ class SessionWorkflow:
             self._turn_choices = self._choices
 
     async def _open(self, to_write: bool, choosing: bool) -> None:
-        """Take up the agent that the workers serve now, and the log as it is now."""
+        """Load the workers' current setup and the current log."""
         state = self._stepper.state
         request = {
             "known": None if self._stale else [state.outline.leaf],
             "rules": _wire.digest_of_rules(state.setup),
-            # The answer is in the history, so a replay moves up at the same moment.
+            # The answer is in the history, so a replay changes revision at the same point.
             "revisions": [state.revision, LATEST_REVISION],
             "to_write": to_write,
             "choices": self._choices,
@@ -338,7 +344,7 @@ class SessionWorkflow:
             raise _ERRORS.get(kind or "", SessionError)(explain(error)) from None
 
     def _carry(self) -> Json:
-        """All that the next workflow run needs. Temporal lets no signal slip between the two."""
+        """All that the next workflow run needs. Temporal loses no signal between the two runs."""
         current = self._stepper
         return {
             "session": self._session_id,
