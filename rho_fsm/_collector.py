@@ -1,6 +1,6 @@
-"""Sparing Python's cycle collector while we build many objects that last and have no cycles.
+"""Running Python's cycle collector less often while we build many long-lived, acyclic objects.
 
-It would go over all of them again and again, which doubles the time to open a long session.
+The collector would scan them repeatedly, which doubles the time to open a long session.
 """
 
 import contextlib
@@ -24,9 +24,10 @@ def fewer_collections() -> Iterator[None]:
         gc.set_threshold(raised)
         yield
         if gc.isenabled() and 0 < usual < gc.get_count()[0]:
-            # A collection is due. This kind makes the new objects old in one pass instead of two.
+            # A collection is due. Collecting generation 1 promotes the new objects to the oldest
+            # generation in one pass instead of two.
             gc.collect(1)
     finally:
-        if gc.get_threshold()[0] == raised:  # Otherwise the program has chosen its own meanwhile.
+        if gc.get_threshold()[0] == raised:  # Keep any threshold that the program set meanwhile.
             gc.set_threshold(usual)
         _raised.release()

@@ -1,7 +1,7 @@
 """`attrs.frozen` for the hundred classes that every program loads.
 
-attrs compiles a comparison, a hash and a repr for each class, which is half of the time that it
-takes to define one. These classes share one of each.
+attrs compiles `__eq__`, `__hash__` and `__repr__` for each class, which takes half of the time to
+define the class. Classes made here share one implementation of each method.
 """
 
 import functools
@@ -47,4 +47,4 @@ else:
     def frozen(kind):
         assert not vars(kind).keys() & {"__eq__", "__repr__"}, "use attrs.frozen for this class"
         kind.__eq__, kind.__hash__, kind.__repr__ = _equal, _hash, _repr
-        return attrs.frozen(kind)  # It leaves out the methods that a class has already.
+        return attrs.frozen(kind)  # attrs does not generate methods that the class already has.

@@ -1,4 +1,4 @@
-"""Marks by which a field says how much of it tells two explored states apart.
+"""Field markers that say how much of a field the explorer uses to tell two states apart.
 
 An attrs field takes one as its `metadata`, and a struct's field takes one in `Annotated`.
 A field without a mark counts in full, so a new field is explored by default.

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_names(package: str, **homes: tuple[str, ...]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `homes` gives the names that each of its modules defines."""
+    """Make a package's `__getattr__`. `homes` maps each submodule to the names that it defines."""
 
     def load(name: str) -> Any:
         for home, names in homes.items():

@@ -1,4 +1,4 @@
-"""A file that is open for its one writer. The lock ends with the process, and stops no reader."""
+"""A file locked for a single writer. The lock ends with the process, and does not block readers."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ def open_private(path: str | Path, flags: int) -> int:
 
 
 def sync_folder(folder: Path) -> None:
-    """Put a folder's list of names on disk, where its file system and permissions allow."""
+    """Flush a folder's directory entries to disk, where its file system and permissions allow."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -27,11 +27,11 @@ def sync_folder(folder: Path) -> None:
 
 
 class _AppendedFile:
-    """What is the same on every system. It is open from its construction until `close`."""
+    """The platform-independent part of `LockedFile`. The file stays open until `close`."""
 
     path: Path
     _file: io.FileIO
-    _created: bool  # If so and it stays empty, it was made only to carry the lock.
+    _created: bool  # A file that we created and that stays empty existed only to hold the lock.
 
     @property
     def closed(self) -> bool:
@@ -50,7 +50,7 @@ class _AppendedFile:
         self._file.truncate(size)
 
     def append(self, data: bytes, *, sync: bool) -> None:
-        """Add all of `data` or, raising, none."""
+        """Append all of `data`. On an error, undo any partial write and raise."""
         size, rest = self.stat().st_size, memoryview(data)
         try:
             while rest:
@@ -63,8 +63,9 @@ class _AppendedFile:
 
     @contextlib.contextmanager
     def replacing(self, data: bytes) -> Iterator[None]:
-        """Write `data` beside the file. If the block succeeds, it takes the file's place in one
-        rename, and the lock is held throughout.
+        """Write `data` to a temporary file, which replaces this file if the block succeeds.
+
+        The replacement is a single rename, and the lock is held throughout.
         """
         draft = self.path.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
@@ -160,7 +161,8 @@ else:
                 self._file.close()  # Its last writer replaced or removed it just before we locked.
 
         def make_private(self) -> None:
-            with contextlib.suppress(PermissionError):  # Not ours, or a disk without modes.
+            # The file has another owner, or the file system has no permission modes.
+            with contextlib.suppress(PermissionError):
                 os.fchmod(self._file.fileno(), PRIVATE)
 
         def close(self) -> None:
@@ -171,11 +173,12 @@ else:
                     if self._is_unused():
                         self.path.unlink()
                 finally:
-                    # Closing would not free it while a child is between fork and exec.
+                    # Closing alone would not release the lock while a child is between fork and
+                    # exec.
                     fcntl.flock(self._file, fcntl.LOCK_UN)
 
         def _replace_with(self, draft: Path) -> None:
-            new = LockedFile(draft)  # Locked before it has the name, so no writer slips in.
+            new = LockedFile(draft)  # Lock before renaming, so that no other writer can get in.
             try:
                 os.replace(draft, self.path)
                 self._file, new._file = new._file, self._file

@@ -16,11 +16,13 @@ Query = Callable[[LiteralString], list[tuple[Any, ...]]]
 
 SCHEMA_VERSION = 1
 
-# The advisory lock around creating the schema. Sessions use one-number keys, which are apart.
+# The advisory lock for creating the schema. Sessions use single-number keys, which are in a
+# separate key space and cannot collide with this pair.
 SCHEMA_LOCK = (0x72686F, 0)
 
-# One transaction. It takes `SCHEMA_LOCK`, since IF NOT EXISTS alone fails when two first users
-# meet. A line is bytea because jsonb refuses NUL, and text depends on the database's encoding.
+# This runs as one transaction. It takes `SCHEMA_LOCK`, because IF NOT EXISTS alone fails when two
+# clients create the schema at once. A line is stored as bytea because jsonb refuses NUL, and text
+# depends on the database's encoding.
 CREATE_SCHEMA: LiteralString = f"""
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SELECT pg_advisory_xact_lock{SCHEMA_LOCK};
@@ -36,7 +38,7 @@ CREATE_SCHEMA: LiteralString = f"""
 
 CONNECT_SECONDS = 5
 
-# So that a silent server or network is an error within seconds. The URL's own settings win.
+# These turn a silent server or network into an error within seconds. The URL overrides them.
 TIMEOUTS: dict[str, Any] = {
     "connect_timeout": str(CONNECT_SECONDS),
     "keepalives_idle": "10",
@@ -108,7 +110,8 @@ def _read_url(url: str) -> dict[str, Any]:
         settings: dict[str, Any] = conninfo_to_dict(url)
     except (psycopg.Error, ValueError):
         raise ConfigError(_BAD_URL) from None  # libpq's own message quotes the URL.
-    # After a bare @ or /, libpq takes the rest of a password for one of these, and shows it.
+    # After an unescaped @ or /, libpq reads the rest of a password as the host, port or database
+    # name, and would show it in error messages.
     if any("@" in settings.get(key, "")[1:] for key in ("host", "port", "dbname")):
         raise ConfigError(_BAD_URL)
     return settings

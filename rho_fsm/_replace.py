@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 __all__ = ["replace"]
 
-if TYPE_CHECKING:  # mypy checks the changes only for this function, which takes the same ones.
+# mypy checks field names only for `dataclasses.replace`, which is called in the same way.
+if TYPE_CHECKING:
     from dataclasses import replace
 else:
     from msgspec.structs import replace

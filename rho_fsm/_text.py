@@ -24,9 +24,9 @@ def _model_or_text(value: Any) -> Any:
 
 
 def plain(value: Any, _depth: int = 0, convert: Callable[[Any], Any] = _model_or_text) -> Any:
-    """Copy `value` as JSON data with mended text.
+    """Copy `value` as JSON data, with invalid surrogates in its strings repaired by `mend`.
 
-    What JSON has no form for goes through `convert`, and by default becomes its `str`.
+    A value that JSON cannot represent goes through `convert`, and by default becomes its `str`.
     """
     if _depth > limits.JSON_DEPTH:
         raise FormatError(f"JSON is nested more than {limits.JSON_DEPTH} levels deep")

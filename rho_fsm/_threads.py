@@ -30,13 +30,13 @@ def _run(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
     try:
         result = work()
     except BaseException as error:
-        failure = _ordinary(error)
+        failure = _as_plain_exception(error)
     with suppress(RuntimeError):  # The loop has closed.
         future.get_loop().call_soon_threadsafe(_settle, future, result, failure)
 
 
-def _ordinary(error: BaseException) -> Exception:
-    """A future refuses StopIteration, and SystemExit and its kin would end the event loop."""
+def _as_plain_exception(error: BaseException) -> Exception:
+    """Wrap StopIteration, which a future rejects, and errors like SystemExit that end the loop."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError(f"the tool raised {describe(error)}")

@@ -1,4 +1,4 @@
-"""The entries of a session: an append-only log, in which each names its parent."""
+"""The entries of a session: an append-only log in which each entry names its parent."""
 
 from typing import Any, ClassVar, Final, Literal, TypeAlias
 
@@ -49,7 +49,7 @@ class MessageEntry(_Entry):
 
 @frozen
 class NoticeEntry(_Entry):
-    """Something that the model is told, which no user said."""
+    """A message to the model that does not come from the user."""
 
     type: ClassVar[Literal["custom_message"]] = "custom_message"
     content: tuple[Text | Image, ...]

@@ -25,7 +25,7 @@ class TurnStart:
 
 @frozen
 class MessageStart:
-    """The assistant's carries an empty entry that is not stored."""
+    """A message begins. For an assistant message, `entry` is an empty, unstored placeholder."""
 
     type: ClassVar[Literal["message_start"]] = "message_start"
     entry: MessageEntry | NoticeEntry
@@ -147,7 +147,7 @@ class CompactionStart:
 class Compaction:
     type: ClassVar[Literal["compaction"]] = "compaction"
     entry: CompactionEntry
-    summarized: int  # Messages.
+    summarized: int  # The number of messages that the summary replaces.
     kept: int
 
 

@@ -27,7 +27,8 @@ __all__ = [
     "UserMessage",
 ]
 
-# Vendors take between 5 and 20 MB. What a stricter one refuses is left out of its requests.
+# Vendors accept images of 5 to 20 MB. An image that is too large for a vendor is left out of the
+# requests to that vendor.
 IMAGE_BYTES = 20 * 2**20
 
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]+://|data:[\w.+-]*[/;,])", re.IGNORECASE)
@@ -157,14 +158,15 @@ class ToolCall:
 
 @frozen
 class Usage:
-    """Token counts. `input` excludes the cache's; `output` includes reasoning."""
+    """Token counts. `input` excludes cached tokens, and `output` includes reasoning tokens."""
 
     input: int = 0
     output: int = 0
     cache_read: int = 0
     cache_write: int = 0
     cost: float | None = None  # USD, or None when the price is unknown.
-    cost_parts: tuple[float, ...] = field(default=(0.0, 0.0, 0.0, 0.0), repr=False)  # By count.
+    # The cost of each of the four token counts above, in the same order.
+    cost_parts: tuple[float, ...] = field(default=(0.0, 0.0, 0.0, 0.0), repr=False)
 
     @property
     def total(self) -> int:
@@ -214,7 +216,7 @@ class AssistantMessage:
     provider: str = field(default="", metadata=NOT_IN_KEY)
     model: str = field(default="", metadata=NOT_IN_KEY)
     error: str | None = field(default=None, metadata=NOT_IN_KEY)
-    # Of the system prompt and tools, which signed thinking is tied to.
+    # A hash of the system prompt and tools. Signed thinking is valid only while they are the same.
     prompt_hash: str = field(default="", metadata=NOT_IN_KEY)
 
     @property
@@ -253,7 +255,7 @@ Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage
 
 @frozen
 class ToolOutput:
-    """A tool's answer in full. A tool that has only a value to give returns that instead."""
+    """A tool's result with all of its options. A tool may return a bare value instead."""
 
     text: str
     details: Any = field(default=None, kw_only=True)  # For subscribers, never the model.

@@ -35,12 +35,12 @@ class Request:
     # Tokens left in the context window, if known. Some servers count the output cap against it.
     room: int | None = None
     session_id: str = ""
-    # The provider's to use. It lasts as long as the conversation, whose messages stay the same
-    # objects from call to call, so what was encoded once need not be encoded again.
+    # A cache for the provider's own use. It lasts as long as the conversation, whose messages stay
+    # the same objects from call to call, so a message need only be encoded once.
     cache: dict[Any, Any] = field(factory=dict, eq=False, repr=False)
 
 
-class Delta(msgspec.Struct, frozen=True, gc=False):  # Not attrs: these come by the thousand.
+class Delta(msgspec.Struct, frozen=True, gc=False):  # Not attrs: deltas must be cheap to make.
     """A piece of the reply. "other" is output that is not shown, such as a call's arguments: it
     tells the agent that the stream has not stalled, and counts toward the limit on a reply.
     """
@@ -60,13 +60,14 @@ class Reply:
     content: tuple[AssistantBlock, ...] = field(converter=tuple[AssistantBlock, ...])
     usage: Usage = NO_USAGE
     truncated: bool = False  # It reached the output cap, so its calls will not run.
-    # What the response said of itself, if anything. An alias resolves to a model with a date.
+    # The model and id that the response reported, if any. If the request named an alias, this is
+    # the dated model that the alias resolved to.
     model: str = ""
     response_id: str = ""
 
 
 class ProviderError(RhoError):
-    """A failed model call. By its kind the core retries, falls back, compacts or gives up."""
+    """A failed model call. `kind` decides if the core retries, falls back, compacts or gives up."""
 
     def __init__(
         self,
@@ -81,7 +82,8 @@ class ProviderError(RhoError):
         self.kind: FailureKind = kind
         self.retry_after = retry_after
         self.usage = usage
-        self.request_id = request_id  # The server's, which its operator will ask for.
+        # The server's id for the request, which the server's operator needs to investigate.
+        self.request_id = request_id
 
 
 class Provider(Protocol):

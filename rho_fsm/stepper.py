@@ -1,8 +1,8 @@
 """The rules that every driver follows around `step`, as one synchronous object with no I/O.
 
-A driver posts inputs, asks for the next action, carries it out, and reports back. The stepper sees
-to the order: a step's entries are stored, then its events are told, then the commands that
-subscribers gave are stepped, and only then do its effects start.
+A driver posts inputs, asks for the next action, carries it out, and reports back. The stepper
+enforces the order: a step's entries are stored, then its events are delivered, then the commands
+that subscribers gave are stepped, and only then do its effects start.
 """
 
 from collections import deque
@@ -40,9 +40,10 @@ class Posted(Struct, eq=False):
     """An input in the inbox."""
 
     input: inputs.Input | None  # None asks only for the log to be read again.
-    sender: Any = None  # The driver's own. It comes back in the `Tell` or the `Reply`.
+    # Any value that the driver chooses. It is returned in the `Tell` or `Reply`.
+    sender: Any = None
     # For a command that begins a run: whether to pause at an approval that no subscriber answers.
-    # A run that follows on from another, and does not say, does as that one did.
+    # If None, a run that directly follows another keeps the earlier run's setting.
     pauses: bool | None = None
     text_checked: bool = True  # False if `check_input` has yet to see it.
 
@@ -69,12 +70,13 @@ class Write(Struct, frozen=True):
 
 
 class Tell(Struct, frozen=True):
-    """The step has been taken. Cancel the effects that it no longer awaits, and tell its events."""
+    """A step was taken. Cancel the effects that it no longer awaits, and deliver its events."""
 
     before: State
     input: inputs.Input
     step: Step
-    senders: tuple[Any, ...] = ()  # Of the input, and then of any that a failed write took along.
+    # The input's sender, followed by the senders of any commands included in a `StoreFailed`.
+    senders: tuple[Any, ...] = ()
     error: Exception | None = None  # A failure to store that no run's result will report.
 
     @property
@@ -99,7 +101,7 @@ class Start(Struct, frozen=True):
 
 
 class Answered(Struct, frozen=True):
-    """The stepper has posted an input of its own. There is nothing to do but ask again."""
+    """The stepper has posted an input of its own. The driver only needs to call `next` again."""
 
     input: inputs.Input
 
@@ -108,7 +110,7 @@ Action: TypeAlias = Open | Screen | Write | Tell | Reply | Start | Answered
 
 
 class Stepper:
-    """It works on the input at the head of the inbox, which stays there until its step is told.
+    """Processes the input at the head of the inbox, which stays there until its step is committed.
 
     That input goes through up to three waits, each ended by the driver's report: for the log to be
     opened (a write from idle), for it to be screened, and for its entries to be stored. `waiting`
@@ -135,7 +137,7 @@ class Stepper:
         self._due: Tell | Reply | None = None
 
     def fork(self) -> Self:
-        """An independent copy, for trying several futures."""
+        """An independent copy, for exploring different continuations from the same state."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin.inbox, twin.unstarted = self.inbox.copy(), self.unstarted.copy()
@@ -192,7 +194,7 @@ class Stepper:
     # The driver's reports
 
     def opened(self, load: inputs.Load | None) -> None:
-        """`load` is None if the log is as the state has it."""
+        """Report that the log was read. `load` is None if the state already matches the log."""
         self.waiting, self._opened, self.needs_setup = None, True, False
         if load:
             self._due = self._commit(load, self._step(self.state, load))
@@ -213,7 +215,7 @@ class Stepper:
         self._due = self._commit(input, step, (self.inbox[0].sender,))
 
     def store_failed(self, error: Exception, why: str, landed: bool = False) -> None:
-        """`why` is the cause in words. `landed` says that the log has the entries all the same."""
+        """Report a failed write. `why` describes it. `landed` means it was written anyway."""
         assert self._unstored is not None
         input, step = self._unstored
         if landed and step.state.phase == "idle":  # Nothing is left that could fail.
@@ -227,10 +229,12 @@ class Stepper:
             self.inbox.remove(each)
         senders = (self.inbox[0].sender, *(each.sender for each in arrived))
         reported = any(event.type == "agent_end" for event in step.events)
-        # What a failed flush could not store stays in memory, and the run has said so already.
+        # What a failed flush could not store stays in memory. The run has already reported a
+        # failure.
         quiet = reported or isinstance(input, inputs.Flush)
         self._due = self._commit(failed, step, senders, None if quiet else error)
-        if landed and step.state.queues.notices:  # The store works, and this process may soon end.
+        # The store still works, so store the notices now, in case this process exits soon.
+        if landed and step.state.queues.notices:
             self.post(inputs.Flush())
 
     # The work
@@ -311,9 +315,11 @@ class Stepper:
         senders: tuple[Any, ...] = (),
         error: Exception | None = None,
     ) -> Tell:
-        """With `senders`, the input at the head is done with."""
+        """Adopt the step's state. If there are `senders`, also remove the input at the head."""
         before, self.state = self.state, step.state
-        if senders:  # Only now, so that no other thread sees an idle agent with an empty inbox.
+        # Remove the input only after updating the state, so that no other thread sees an idle agent
+        # with an empty inbox while a run is starting.
+        if senders:
             self.inbox.popleft()
             self._opened = self._screened = False
         self.unstarted += step.effects
