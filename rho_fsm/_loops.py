@@ -15,17 +15,6 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
     return asyncio._get_running_loop()
 
 
-def run_now(coroutine: Coroutine[Any, Any, None]) -> None:
-    """Run a coroutine that awaits only futures. It has no task, so nothing can cancel it halfway,
-    and it needs no loop unless it suspends.
-    """
-    try:
-        future = coroutine.send(None)
-    except StopIteration:
-        return
-    future.add_done_callback(lambda _: run_now(coroutine))
-
-
 def run_blocking(
     coroutine: Coroutine[Any, Any, T],
     new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,

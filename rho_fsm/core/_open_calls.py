@@ -1,7 +1,6 @@
 """What the log says about the calls of the last reply, while some of them lack a result."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, get_args
 
 from attrs import evolve
@@ -15,7 +14,6 @@ from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import ToolCall, ToolResultMessage
 
 NOT_RUN = "This call was not run: the run ended first."
-_ID_OF_CALL, _ID_OF_ANSWER = attrgetter("id"), attrgetter("message.call_id")
 
 
 class Answer(Struct, frozen=True):
@@ -42,11 +40,10 @@ class OpenCalls(Struct, frozen=True):
     outcomes: dict[str, CallOutcome] = {}  # By call id, the outcomes that results do not imply.
 
     def find(self, call_id: str) -> ToolCall | None:
-        ids = list(map(_ID_OF_CALL, self.calls))
-        return self.calls[ids.index(call_id)] if call_id in ids else None
+        return next((call for call in self.calls if call.id == call_id), None)
 
     def is_answered(self, call_id: str) -> bool:
-        return call_id in map(_ID_OF_ANSWER, self.answers)
+        return call_id in [answer.message.call_id for answer in self.answers]
 
     def outcome_of(self, result: ToolResultMessage) -> CallOutcome:
         call_id = result.call_id

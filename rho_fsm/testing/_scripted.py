@@ -50,7 +50,7 @@ class ScriptedProvider:
             raise ProviderError(f"the script has no answer for request {len(self.requests)}")
         answer = line(request) if callable(line) else line
         blocks: list[AssistantBlock] = []
-        usage = NO_USAGE
+        usage, calls = NO_USAGE, 0
         await asyncio.sleep(0)
         for part in _parts(answer):
             if isinstance(part, BaseException):
@@ -63,7 +63,8 @@ class ScriptedProvider:
                 raise ProviderError(f"a script holds texts and call(...), not {part!r}")
             else:
                 blocks.append(block := Text(part) if isinstance(part, str) else part)
-                for delta in _deltas(block, sum(isinstance(b, ToolCall) for b in blocks) - 1):
+                calls += isinstance(block, ToolCall)
+                for delta in _deltas(block, calls - 1):
                     yield delta
                     await asyncio.sleep(0)
         yield answer if isinstance(answer, Reply) else Reply(tuple(blocks), usage)
