@@ -32,16 +32,18 @@ def plain(value: Any, _depth: int = 0, convert: Callable[[Any], Any] = _model_or
         raise FormatError(f"JSON is nested more than {limits.JSON_DEPTH} levels deep")
     kind = type(value)
     if kind is str:
-        return mend(value)
+        return value if value.isascii() else mend(value)
     if value is None or kind is int or kind is bool:
         return value
     if kind is float:
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {
-            str(plain(key, 0, convert)): plain(item, _depth + 1, convert)
-            for key, item in value.items()
-        }
+        copy = {}
+        for key, item in value.items():
+            if type(key) is not str or not key.isascii():
+                key = str(plain(key, 0, convert))
+            copy[key] = plain(item, _depth + 1, convert)
+        return copy
     if isinstance(value, list | tuple):
         return [plain(item, _depth + 1, convert) for item in value]
     return plain(msgspec.to_builtins(value, enc_hook=convert), _depth + 1, convert)
