@@ -56,6 +56,7 @@ async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext
             streaming.cancel()
             output.unwatch()
             _kill_all(shell.pid, mark)
+            await asyncio.wait([streaming])
         text = output.finish()
     status = shell.returncode
     if ending or status < 0:
