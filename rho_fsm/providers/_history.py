@@ -68,7 +68,7 @@ class History:
         Servers require a conversation to begin and end with input.
         """
         start = len(self._settled)
-        added = [(at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new)]
+        added = ((at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new))
         inputs: list[Input] = []
         for is_output, group in groupby(added, lambda item: _is_output(item[1])):
             side = list(group)
