@@ -16,7 +16,8 @@ from rho_fsm import Policy, rules
 from rho_fsm.core import ToolInfo
 from rho_fsm.verify import Scenario, verify
 
-SECONDS = 60
+# A level of the search ends about here. Within a level, the report lags behind the processes.
+STATES = 175_000
 STANDARD_SEARCH = """
 import json, time
 from rho_fsm.verify import verify
@@ -41,7 +42,7 @@ EVERYTHING = Scenario(
 )
 
 
-class OutOfTimeError(Exception):
+class FarEnoughError(Exception):
     pass
 
 
@@ -64,12 +65,13 @@ def everything(processes):
     began = time.monotonic()
 
     def progress(scenario, report):
-        if (seconds := time.monotonic() - began) > SECONDS:
-            raise OutOfTimeError(f"{report.states * 60 / seconds:,.0f} states a minute")
+        if report.states >= STATES:
+            minutes = (time.monotonic() - began) / 60
+            raise FarEnoughError(f"{report.states / minutes:,.0f} states a minute")
 
     try:
         outcome = verify(scenarios=[EVERYTHING], progress=progress, processes=processes)
-    except OutOfTimeError as error:
+    except FarEnoughError as error:
         outcome = error
     print(f"every feature, {processes} processes: {outcome}")
 
