@@ -9,6 +9,7 @@ from typing import Any, cast
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
+from sniffio import current_async_library_cvar
 
 from rho_fsm._text import describe
 from rho_fsm.errors import ConfigError
@@ -38,6 +39,24 @@ class Channel:
         proxy = _proxy_for(endpoint.url) if proxied and client is None else None
         self.route = Route(endpoint.origin, proxy)
         self.has_answered = False
+        # Built once, because httpx is slow to work out `Host` and the other automatic headers.
+        self._headers = httpx.Request("POST", endpoint.url, headers=endpoint.headers).headers
+
+    def request(self, body: bytes, extensions: dict[str, Any]) -> httpx.Request:
+        url = self.endpoint.url
+        if self.client:
+            return self.client.build_request(
+                "POST", url, headers=self.endpoint.headers, content=body, extensions=extensions
+            )
+        is_large = len(body) > _PIECE_BYTES
+        stream = _InPieces(body) if is_large else httpx.ByteStream(body)
+        request = httpx.Request(
+            "POST", url, headers=self._headers, stream=stream, extensions=extensions
+        )
+        request.headers["Content-Length"] = str(len(body))
+        if not is_large:
+            request.read()  # Libraries that instrument httpx look at `request.content`.
+        return request
 
     async def aclose(self) -> None:
         await (await Pool.of_this_loop()).close_idle(self.route, self)
@@ -55,6 +74,7 @@ class Exchange:
         self._drained = False
         self._steps: dict[str, Any] = {}  # The trace events that httpcore has reported.
         self._headers: dict[str, str] = {}  # The headers that are specific to this request.
+        self._library_before = current_async_library_cvar.get()
 
     @property
     def request_id(self) -> str | None:
@@ -66,6 +86,8 @@ class Exchange:
 
     async def open(self, body: bytes, headers: dict[str, str], renew: bool) -> AsyncIterator[bytes]:
         self._headers = headers | await self._authorization(body, renew)
+        # Unless they are told, httpcore and anyio detect the async library for each read and write.
+        current_async_library_cvar.set("asyncio")
         try:
             response = self._response = await self._send(body)
         except httpx.HTTPStatusError as error:  # From a hook of the user's client.
@@ -98,6 +120,7 @@ class Exchange:
             elif connected := self._steps.get("connection.connect_tcp.complete"):
                 await connected.aclose()  # httpcore leaves it open if cancelled in a handshake.
         finally:
+            current_async_library_cvar.set(self._library_before)
             if self._pool and self._transport:
                 if reusable:
                     self._pool.give_back(self._channel.route, self._transport, self._channel)
@@ -128,17 +151,7 @@ class Exchange:
             send = self._transport.handle_async_request
         else:
             send = partial(client.send, stream=True, follow_redirects=False)
-        in_pieces = client is None and len(body) > _PIECE_BYTES
-        request = (client.build_request if client else httpx.Request)(
-            "POST",
-            channel.endpoint.url,
-            headers=channel.endpoint.headers,
-            content=_InPieces(body) if in_pieces else body,
-            extensions={"timeout": _TIMEOUT, "trace": self._trace},
-        )
-        if in_pieces:
-            del request.headers["transfer-encoding"]
-            request.headers["content-length"] = str(len(body))
+        request = channel.request(body, {"timeout": _TIMEOUT, "trace": self._trace})
         if self._headers:
             request.headers.update(self._headers)
         try:
@@ -174,7 +187,7 @@ class Exchange:
         return bytes(rest[:limit])
 
 
-class _InPieces:
+class _InPieces(httpx.AsyncByteStream):
     """Streams a large body, which would otherwise be copied in full several times when sent."""
 
     def __init__(self, body: bytes) -> None:
