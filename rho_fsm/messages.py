@@ -136,6 +136,8 @@ def _checked(image: Image) -> Image:
 
 
 def _tool_images(sources: Iterable[ImageSource]) -> tuple[Image, ...]:
+    if sources == ():  # Most results have none.
+        return ()
     # An `Image` is kept as it is: the tool has already run, and journals replay through here.
     return tuple(item if isinstance(item, Image) else Image.load(item) for item in _listed(sources))
 

@@ -244,7 +244,7 @@ class Stepper:
         if isinstance(input, inputs.Progress):
             return self._commit(input, self._step(state, input), (self.inbox[0].sender,))
         assert not isinstance(input, inputs.StoreFailed)
-        if input is None or isinstance(input, inputs.Command):
+        if not isinstance(input, inputs.Outcome):
             if not self._opened and self._must_open(input):
                 self.waiting = Open(to_write=input is not None)
                 return self.waiting

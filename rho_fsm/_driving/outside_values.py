@@ -30,7 +30,7 @@ def valid_output(output: ToolOutput) -> ToolOutput:
         mend(text_of(output.text)),
         details=output.details,
         is_error=bool(output.is_error),
-        images=images,
+        images=tuple(images),
         terminate=bool(output.terminate),
     )
 

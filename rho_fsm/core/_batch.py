@@ -46,7 +46,19 @@ def begin(draft: Draft) -> None:
 
 def advance(draft: Draft) -> None:
     """Take each call as far as it can go now, then store what has finished."""
-    calls, interrupted = draft.turn.calls, draft.interrupted
+    calls = draft.turn.calls
+    if calls.number("done") < len(calls):
+        calls = _advanced(draft, calls)
+    if calls.number("done") == len(calls):
+        _add_results(draft, calls)
+        return
+    if calls.unrecorded:
+        calls = calls.replaced({at: _record(draft, calls[at]) for at in sorted(calls.unrecorded)})
+    draft.turn = replace(draft.turn, calls=calls)
+
+
+def _advanced(draft: Draft, calls: Calls) -> Calls:
+    interrupted = draft.interrupted
     slots = draft.setup.policy.max_tool_concurrency - calls.number("running")
     last_without_slot = len(calls) if interrupted else max(calls.last("new"), calls.last("checked"))
     judge = Judge(draft) if draft.setup.rules and not interrupted else None
@@ -75,13 +87,7 @@ def advance(draft: Draft) -> None:
                 break
             if judge:
                 judge.note_unfinished(call)
-    calls = calls.replaced(moved)
-    if calls.number("done") == len(calls):
-        _add_results(draft, calls)
-        return
-    if calls.unrecorded:
-        calls = calls.replaced({at: _record(draft, calls[at]) for at in sorted(calls.unrecorded)})
-    draft.turn = replace(draft.turn, calls=calls)
+    return calls.replaced(moved)
 
 
 def set_call(draft: Draft, index: int, call: Call) -> None:

@@ -102,8 +102,10 @@ class Calls(tuple[Call, ...]):
             if call.answer and not call.recorded:
                 unrecorded.append(place)
         self._statuses, self.by_effect = bytes(statuses), by_effect
-        self.begun = old.begun.difference(changes).union(begun)
-        self.unrecorded = old.unrecorded.difference(changes).union(unrecorded)
+        if begun or old.begun:
+            self.begun = old.begun.difference(changes).union(begun)
+        if unrecorded or old.unrecorded:
+            self.unrecorded = old.unrecorded.difference(changes).union(unrecorded)
 
 
 _CODES = {status: code for code, status in enumerate(get_args(CallStatus))}

@@ -91,6 +91,8 @@ def memory_in_batch(draft: Draft, calls: list[Call]) -> RuleMemory:
 
 def hidden_tools(draft: Draft) -> tuple[str, ...]:
     """The tools that are not offered in this turn, because a hiding rule would refuse them."""
+    if not draft.setup.rules:
+        return ()
     hiding = [
         (rule, draft.outline.memory.standing(index, ""))
         for index, rule in enumerate(draft.setup.rules)

@@ -53,21 +53,7 @@ class OpenCalls(Struct, frozen=True):
         call_id = str(data.get("toolCallId"))
         match kind:
             case entries.TOOL_START:
-                arguments = _records.read_arguments(data)
-                received = (
-                    self.received if arguments is None else self.received | {call_id: arguments}
-                )
-                suspended = tuple([each for each in self.suspended if each != call_id])
-                # Starting the call passes these decisions to its nested agent. Drop them, so that
-                # they cannot answer that agent a second time.
-                used = {each.id for each in self.requests if each.parent == call_id}
-                return replace(
-                    self,
-                    started=(*self.started, call_id),
-                    suspended=suspended,
-                    received=received,
-                    decisions={k: v for k, v in self.decisions.items() if k not in used},
-                )
+                return self._with_start(call_id, _records.read_arguments(data))
             case entries.APPROVAL_REQUEST:
                 call = self.find(call_id)
                 edited = call and effective_call(call, self.decisions.get(call_id))
@@ -85,6 +71,20 @@ class OpenCalls(Struct, frozen=True):
             case entries.OUTCOME if data.get("outcome") in get_args(CallOutcome):
                 return replace(self, outcomes=self.outcomes | {call_id: data["outcome"]})
         return self
+
+    def _with_start(self, call_id: str, arguments: Json | None) -> "OpenCalls":
+        received = self.received if arguments is None else self.received | {call_id: arguments}
+        started = replace(self, started=(*self.started, call_id), received=received)
+        if not self.requests and not self.suspended:
+            return started
+        # Starting the call passes these decisions to its nested agent. Drop them, so that they
+        # cannot answer that agent a second time.
+        used = {each.id for each in self.requests if each.parent == call_id}
+        return replace(
+            started,
+            suspended=tuple([each for each in self.suspended if each != call_id]),
+            decisions={k: v for k, v in self.decisions.items() if k not in used},
+        )
 
 
 def implied_outcome(result: ToolResultMessage, started: bool) -> CallOutcome:

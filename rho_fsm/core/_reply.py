@@ -27,9 +27,8 @@ _NOTHING_STREAMED = Streamed()
 
 
 def has_calls(draft: Draft) -> bool:
-    return draft.turn.reply is not None and any(
-        isinstance(block, ToolCall) for block in draft.turn.reply.message.content
-    )
+    reply = draft.turn.reply
+    return reply is not None and reply.message.role == "assistant" and bool(reply.message.calls)
 
 
 def no_calls(draft: Draft) -> bool:
@@ -62,7 +61,7 @@ def accept(draft: Draft, reply: Reply) -> None:
         draft.turn = replace(draft.turn, failure=failure)
         return
     content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, whole)))
-    asks = any(isinstance(block, ToolCall) for block in content)
+    asks = bool(whole.calls)
     stop_reason = "length" if reply.truncated else "toolUse" if asks else "stop"
     _finish(draft, _message(draft, content, stop_reason, usage))
     draft.run = replace(draft.run, needs_reply=asks, failed_turns=0)
@@ -122,7 +121,7 @@ def _message(
 
 def _prompt_hash(draft: Draft) -> str:
     """The prompt's hash. Hiding a tool changes it, which invalidates earlier signed thinking."""
-    hidden = hidden_tools(draft) if draft.setup.rules else ()
+    hidden = hidden_tools(draft)
     return draft.setup.toolset.prompt_hash + (f"-{_digest(','.join(hidden))}" if hidden else "")
 
 
@@ -173,11 +172,12 @@ def _with_unique_ids(draft: Draft, content: tuple[AssistantBlock, ...]) -> Itera
     outline, unique = draft.outline, draft.behaviour.unique_call_ids
     taken: set[str] = set()
     used = (taken, outline.call_ids, outline.retired_call_ids if unique else ())
-    nests = any(tool.nested for tool in draft.setup.toolset.tools)
+    tools = draft.setup.toolset.tools
     for block in content:
         if isinstance(block, ToolCall):
             # An id with a slash could be taken for that of a nested agent's call.
-            call_id, serial = "" if nests and "/" in block.id else block.id, len(taken)
+            is_ambiguous = "/" in block.id and any(tool.nested for tool in tools)
+            call_id, serial = "" if is_ambiguous else block.id, len(taken)
             while not call_id or any(call_id in ids for ids in used):
                 place = draft.next_place()[0]
                 if unique and draft.session:  # People use call ids as idempotency keys.

@@ -87,7 +87,7 @@ FAULTS = [
     (
         "caps-hold",
         evolve(TOOLS, tools=("exclusive",)),
-        _batch.advance,
+        _batch._advanced,
         "if draft.turn.exclusive and",
         "if False and",
     ),
