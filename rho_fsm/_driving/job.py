@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol, Self
 
 from rho_fsm import limits
@@ -37,19 +37,19 @@ class Job:
         self._reader: asyncio.Future[None] | None = None
         self._caught_up = asyncio.Event()
 
-    def see(self, events: Iterable[Event]) -> None:
+    def see(self, events: Sequence[Event]) -> None:
         for event in events:
-            # Most events are message updates, which need neither inspection nor copying.
-            if event.type != "message_update":
-                self.builder.see(event)
-                if self.compaction is None and isinstance(event, _COMPACTED):
-                    self.compaction = event
-                if self._read:
-                    event = copy_event(event)
-            if self._read:
-                self.unread.append(event)
-        if self._reader and self.unread:
-            self._wake_reader()
+            self.builder.see(event)
+            if self.compaction is None and isinstance(event, _COMPACTED):
+                self.compaction = event
+        self.pass_on(map(copy_event, events))
+
+    def pass_on(self, events: Iterable[Event]) -> None:
+        """Give events straight to the reader. Message updates need no inspection or copying."""
+        if self._read:
+            self.unread.extend(events)
+            if self._reader and self.unread:
+                self._wake_reader()
 
     def end(self, error: BaseException | None = None) -> None:
         self.over, self.error = True, self.error or error

@@ -25,7 +25,7 @@ CACHE_MARK = {"cache_control": {"type": "ephemeral"}}  # Anthropic's, also throu
 _ERROR_CHARS = 1_000
 # `room` is only an estimate, so never cap below this. The server decides whether it fits.
 _MIN_OUTPUT_CAP = 256
-_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_KEEP_ALIVES = {b"ping", b"keepalive", b"keep-alive", b"heartbeat"}
 
 
 class Adapter(ABC):

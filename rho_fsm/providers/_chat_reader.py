@@ -180,12 +180,16 @@ class ChatReader(Reader):
         if delta.reasoning_details:
             for detail in delta.reasoning_details:
                 self._read_detail(detail)
-        if isinstance(delta.content, list):
-            self._read_parts(delta.content)
-        elif self._tags and delta.content:
-            self._read_tagged(self._tags, delta.content)
+        content = delta.content
+        if isinstance(content, str):
+            if self._tags and content:
+                self._read_tagged(self._tags, content)
+            else:
+                self._emit("text", content or delta.refusal)
+        elif content is None:
+            self._emit("text", delta.refusal)
         else:
-            self._emit("text", delta.content or delta.refusal)
+            self._read_parts(content)
         if delta.tool_calls:
             for fragment in delta.tool_calls:
                 self._read_fragment(fragment)

@@ -14,8 +14,6 @@ from rho_fsm.model import ProviderError
 Event: TypeAlias = tuple[bytes, bytes]  # Its name, which may be empty, and its data.
 
 _BOM = b"\xef\xbb\xbf"
-# The fast path: nearly every chunk of a chat stream is exactly one event.
-_ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch
 _OTHER_FIELD = re.compile(rb"(id|retry)(:.*)?|[\w-]+:[^{}\"]*")
 
 
@@ -37,8 +35,6 @@ class Splitter:
         if self._after_cr or 13 in chunk:
             chunk = self._with_plain_line_ends(chunk)
         pending = self._pending
-        if not pending and (whole := _ONE_EVENT(chunk)) and len(chunk) <= limits.SSE_EVENT_BYTES:
-            return [(b"", whole[1])]
         if pending:
             searched = len(pending) - 1
             pending += chunk
@@ -47,6 +43,10 @@ class Splitter:
                 return []
             chunk = bytes(pending)
             pending.clear()
+        # The fast path: nearly every chunk of a chat stream is exactly one event.
+        line, _, rest = chunk.partition(b"\n")
+        if rest == b"\n" and line[:6] == b"data: " and len(chunk) <= limits.SSE_EVENT_BYTES:
+            return [(b"", line[6:])]
         blocks = chunk.split(b"\n\n")
         if len(chunk) > limits.SSE_EVENT_BYTES:
             _check_size(max(blocks, key=len))

@@ -192,7 +192,7 @@ class Actions(abc.ABC):
         # Deltas are very frequent and never end a job, so they take a shorter path.
         if type(told.input) is inputs.ModelDelta:
             if self.job:
-                self.job.see(step.events)
+                self.job.pass_on(step.events)
         else:
             self._follow(told)
         if self.instruments:
