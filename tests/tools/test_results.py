@@ -7,6 +7,7 @@ import itertools
 import json
 import sqlite3
 import types
+import weakref
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -59,7 +60,9 @@ def test_rows_keep_every_column_and_are_read_on_the_tools_thread(fetch):
         def query():
             database = sqlite3.connect(":memory:") if fetch is iter else shared
             database.row_factory = sqlite3.Row
-            return fetch(database.execute("select 1 as id, 2 as id, 'a' as name"))
+            cursor = database.execute("select 1 as id, 2 as id, 'a' as name")
+            weakref.finalize(cursor, database.close)
+            return fetch(cursor)
 
         assert given(query) == [{"id": 1, "id (2)": 2, "name": "a"}]
 

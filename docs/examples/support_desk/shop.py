@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class Shop:
     def __init__(self, path: str | Path = ":memory:") -> None:
         # Sync tools run in threads, so they take turns at the connection.
         self._db = sqlite3.connect(path, check_same_thread=False)
+        weakref.finalize(self, self._db.close)
         self._lock = threading.Lock()
         self._db.executescript(SCHEMA)
 
