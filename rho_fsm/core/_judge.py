@@ -91,16 +91,16 @@ def memory_in_batch(draft: Draft, calls: list[Call]) -> RuleMemory:
 
 def hidden_tools(draft: Draft) -> tuple[str, ...]:
     """The tools that are not offered in this turn, because a hiding rule would refuse them."""
-    if not draft.setup.rules:
-        return ()
     hiding = [
         (rule, draft.outline.memory.standing(index, ""))
         for index, rule in enumerate(draft.setup.rules)
         if rule.hide
     ]
+    if not hiding:
+        return ()
     return tuple(
         tool.name
-        for tool in (draft.setup.toolset.tools if hiding else ())
+        for tool in draft.setup.toolset.tools
         if any(
             (column := rule.column(tool.name)) is not None and not standing.allows(rule, column)
             for rule, standing in hiding
