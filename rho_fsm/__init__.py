@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rho_fsm import rules
     from rho_fsm.answers import Approve, Deny
-    from rho_fsm.codec import from_json, to_json
     from rho_fsm.errors import ToolError
+    from rho_fsm.formats.codec import from_json, to_json
     from rho_fsm.messages import ToolOutput
     from rho_fsm.policy import Policy, Price
     from rho_fsm.runtime import Agent, Result, RunError, replay
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "answers": ("Approve", "Deny"),
     "errors": ("ToolError",),
-    "codec": ("from_json", "to_json"),
+    "formats.codec": ("from_json", "to_json"),
     "messages": ("ToolOutput",),
     "policy": ("Policy", "Price"),
     "runtime": ("Agent", "Result", "RunError", "replay"),

@@ -9,7 +9,7 @@ from attrs import field
 from attrs.validators import optional
 
 from rho_fsm._frozen import frozen
-from rho_fsm._validators import AMOUNT
+from rho_fsm.base.validators import AMOUNT
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Usage
 

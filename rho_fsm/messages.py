@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 from attrs import field
 
 from rho_fsm._frozen import frozen
-from rho_fsm._key_marks import NOT_IN_KEY
+from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.errors import ConfigError
 
 __all__ = [

@@ -6,7 +6,7 @@ from attrs import field, frozen
 from attrs.validators import optional
 
 from rho_fsm._price import Price
-from rho_fsm._validators import (
+from rho_fsm.base.validators import (
     AMOUNT,
     COUNT,
     END_OR_SKIP,

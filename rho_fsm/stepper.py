@@ -13,7 +13,7 @@ from attrs import evolve
 from msgspec import Struct
 
 from rho_fsm import core
-from rho_fsm._replace import replace
+from rho_fsm.base.replace import replace
 from rho_fsm.core import PendingCall, State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError

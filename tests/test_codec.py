@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rho_fsm import from_json, to_json
-from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import FormatError
 from rho_fsm.events import ToolExecutionEnd
+from rho_fsm.formats.codec import EVENT_TYPES
 
 KEYS = ["entry", "message", "role", "content", "type", "id", "parentId", "usage", "turn", "summary"]
 JSON = st.recursive(

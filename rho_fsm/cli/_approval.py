@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal, cast
 
-from rho_fsm._threads import in_thread
+from rho_fsm.base.threads import in_thread
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import print_err

@@ -13,8 +13,6 @@ from typing import Any, TextIO
 from attrs import define, field
 
 from rho_fsm import events
-from rho_fsm._attachments import FileSource
-from rho_fsm._driving.arguments import Answer
 from rho_fsm.cli import _approval
 from rho_fsm.cli._opening import keeps_session, refusing_input
 from rho_fsm.cli._options import AgentOptions
@@ -22,7 +20,9 @@ from rho_fsm.cli._output import TextPrinter, one_line, print_json
 from rho_fsm.cli._terminal import Exit, discard_output, print_err
 from rho_fsm.core import PendingCall, State, Step, inputs
 from rho_fsm.errors import RefusedError
+from rho_fsm.formats.attachments import FileSource
 from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
+from rho_fsm.runtime.driving.arguments import Answer
 
 _EXITS = {"done": Exit.OK, "error": Exit.FAILED, "stopped": Exit.STOPPED}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

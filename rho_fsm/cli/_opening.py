@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.cli._loading import make_agent
 from rho_fsm.cli._options import POLICY_OPTIONS, AgentOptions
 from rho_fsm.errors import RefusedError, RhoError

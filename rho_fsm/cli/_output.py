@@ -5,13 +5,13 @@ import sys
 from typing import Any, NamedTuple, TextIO
 
 from rho_fsm import events
-from rho_fsm._text import text_of
-from rho_fsm._traces.nested import carried_by
-from rho_fsm._traces.record import Record
-from rho_fsm._traces.summary import counted
+from rho_fsm.base.text import text_of
 from rho_fsm.cli._terminal import print_err, print_out
-from rho_fsm.codec import to_json
+from rho_fsm.formats.codec import to_json
 from rho_fsm.messages import Usage
+from rho_fsm.recordings.nested import carried_by
+from rho_fsm.recordings.record import Record
+from rho_fsm.recordings.summary import counted
 from rho_fsm.runtime import Result
 
 _ONE_LINE_CHARS = 100

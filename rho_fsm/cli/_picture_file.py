@@ -11,8 +11,8 @@ from pathlib import Path
 
 import click
 
-from rho_fsm._traces.reader import Source
 from rho_fsm.errors import ConfigError
+from rho_fsm.recordings.reader import Source
 
 OUTPUT = click.Path(dir_okay=False, allow_dash=True, readable=False, path_type=Path)
 STDOUT = Path("-")

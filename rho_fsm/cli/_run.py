@@ -6,9 +6,7 @@ from typing import Any
 
 import click
 
-from rho_fsm._attachments import load_files
-from rho_fsm._driving.arguments import Answer
-from rho_fsm._loops import run_blocking
+from rho_fsm.base.loops import run_blocking
 from rho_fsm.cli._host import Host, exit_status, explain
 from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import (
@@ -21,8 +19,10 @@ from rho_fsm.cli._options import (
 )
 from rho_fsm.cli._session import check_resumable, session_store
 from rho_fsm.cli._terminal import print_err
+from rho_fsm.formats.attachments import load_files
 from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import Result
+from rho_fsm.runtime.driving.arguments import Answer
 
 
 @click.command()

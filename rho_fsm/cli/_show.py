@@ -2,11 +2,11 @@
 
 import click
 
-from rho_fsm._traces.reader import read_trace
 from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import print_out
 from rho_fsm.cli._transcript import transcripts
 from rho_fsm.errors import ConfigError
+from rho_fsm.recordings.reader import read_trace
 
 
 @click.command("show")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import click
 
-from rho_fsm._traces.reader import Source
 from rho_fsm.errors import ConfigError
+from rho_fsm.recordings.reader import Source
 
 _is_uuid = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE).fullmatch
 

@@ -12,11 +12,6 @@ from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 from rho_fsm import events
-from rho_fsm._traces.calls import Batch, Call
-from rho_fsm._traces.nested import with_nested
-from rho_fsm._traces.reader import Record
-from rho_fsm._traces.session_events import session_limits
-from rho_fsm._traces.summary import attachments, counted, duration, excerpt, usage_summary
 from rho_fsm.core import message_of
 from rho_fsm.entries import (
     DEQUEUED,
@@ -27,6 +22,11 @@ from rho_fsm.entries import (
     OtherEntry,
 )
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage
+from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.nested import with_nested
+from rho_fsm.recordings.reader import Record
+from rho_fsm.recordings.session_events import session_limits
+from rho_fsm.recordings.summary import attachments, counted, duration, excerpt, usage_summary
 
 Style: TypeAlias = dict[str, Any]
 Line: TypeAlias = tuple[str, Style]

@@ -12,9 +12,9 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from rho_fsm.cli._loading import load_agent, load_rules
 from rho_fsm.cli._terminal import Exit, print_err, print_out
-from rho_fsm.codec import to_json
 from rho_fsm.core import codec
 from rho_fsm.errors import ConfigError
+from rho_fsm.formats.codec import to_json
 from rho_fsm.policy import Policy
 from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, verify
 

@@ -1,22 +1,10 @@
 """The pure core. `step(state, input)` makes every decision; a driver only carries them out."""
 
 from rho_fsm.core import effects, inputs
-from rho_fsm.core._call_life import CALL_LIFE, CallTransition
 from rho_fsm.core._draft import Step
 from rho_fsm.core._lifecycle import Lifecycle
-from rho_fsm.core._log import branch, context_of, message_of
-from rho_fsm.core._open_calls import OpenCalls, child_log, stored_call
-from rho_fsm.core._outline import Outline, outline_of
-from rho_fsm.core._pending import decisions_in, edited_calls, pending_calls
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._refusal import refusal
-from rho_fsm.core._request import (
-    Conversation,
-    build_messages,
-    build_summary_request,
-    messages_to_summarize,
-    without_reasoning,
-)
 from rho_fsm.core._revision import BEHAVIOURS, LATEST_REVISION
 from rho_fsm.core._rule import Rule
 from rho_fsm.core._rule_memory import RuleMemory
@@ -31,6 +19,18 @@ from rho_fsm.core._step import (
     phases_entered,
     step,
     step_by_table,
+)
+from rho_fsm.core.calls._call_life import CALL_LIFE, CallTransition
+from rho_fsm.core.calls._pending import decisions_in, edited_calls, pending_calls
+from rho_fsm.core.log._log import branch, context_of, message_of
+from rho_fsm.core.log._open_calls import OpenCalls, child_log, stored_call
+from rho_fsm.core.log._outline import Outline, outline_of
+from rho_fsm.core.log._request import (
+    Conversation,
+    build_messages,
+    build_summary_request,
+    messages_to_summarize,
+    without_reasoning,
 )
 
 __all__ = [

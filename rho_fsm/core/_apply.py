@@ -4,11 +4,13 @@ from typing import assert_never
 
 from attrs import evolve
 
-from rho_fsm._replace import replace
-from rho_fsm.core import _batch, _calls, _compaction, _pending, _queues, _records, _reply, inputs
+from rho_fsm.base.replace import replace
+from rho_fsm.core import _records, inputs
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._rule_texts import reminder
 from rho_fsm.core._state import Compacting, Turn
+from rho_fsm.core.calls import _batch, _calls, _pending
+from rho_fsm.core.phases import _compaction, _queues, _reply
 from rho_fsm.entries import OUTCOME
 from rho_fsm.events import Error
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from rho_fsm._replace import replace
-from rho_fsm.core._outline import Outline
+from rho_fsm.base.replace import replace
 from rho_fsm.core._revision import BEHAVIOURS
 from rho_fsm.core._setup import ModelInfo, Setup
 from rho_fsm.core._state import Queues, Run, State, Streamed, Turn, values_of
 from rho_fsm.core.effects import Effect
+from rho_fsm.core.log._outline import Outline
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry, NoticeEntry
 from rho_fsm.events import Event, MessageEnd, MessageStart
 from rho_fsm.messages import Text, Usage

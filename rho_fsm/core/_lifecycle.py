@@ -8,13 +8,13 @@ left to wait for. The first transition whose guard holds is taken; if none holds
 
 from statemachine import State, StateChart
 
-from rho_fsm.core import _batch as batch
-from rho_fsm.core import _compaction as compaction
-from rho_fsm.core import _reply as reply
-from rho_fsm.core import _retry as retry
-from rho_fsm.core import _run as run
 from rho_fsm.core._chart_callbacks import Guards, action, guard
 from rho_fsm.core._draft import Draft
+from rho_fsm.core.calls import _batch as batch
+from rho_fsm.core.phases import _compaction as compaction
+from rho_fsm.core.phases import _reply as reply
+from rho_fsm.core.phases import _retry as retry
+from rho_fsm.core.phases import _run as run
 
 
 def ready_for_model(draft: Draft) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
-from rho_fsm import _pi
 from rho_fsm.errors import FormatError
+from rho_fsm.formats import pi
 from rho_fsm.messages import Message, ToolCall, ToolOutput
 
 Json: TypeAlias = dict[str, Any]
@@ -117,7 +117,7 @@ def read_arguments(data: Json) -> Json | None:
 
 def read_message(data: Json) -> Message | None:
     try:
-        return _pi.read_message(data.get("message"))
+        return pi.read_message(data.get("message"))
     except FormatError:
         return None
 

@@ -1,9 +1,10 @@
 """Which commands a state cannot take, and why."""
 
 from rho_fsm import limits
-from rho_fsm.core import _pending, inputs
+from rho_fsm.core import inputs
 from rho_fsm.core._rule_views import unresolved_calls
 from rho_fsm.core._state import State
+from rho_fsm.core.calls import _pending
 
 
 def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:

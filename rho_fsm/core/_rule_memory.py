@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from rho_fsm._replace import replace
-from rho_fsm.core._hash_trie import HashTrie
+from rho_fsm.base.hash_trie import HashTrie
+from rho_fsm.base.replace import replace
 from rho_fsm.core._records import CallOutcome
 from rho_fsm.core._rule import Rule
 from rho_fsm.messages import ToolCall

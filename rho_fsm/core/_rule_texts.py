@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from rho_fsm._text import clip
+from rho_fsm.base.text import clip
 from rho_fsm.core._rule import ANY, Rule
 from rho_fsm.core._rule_memory import Standing
 

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from rho_fsm._frozen import frozen
-from rho_fsm.core._outline import with_unfinished
 from rho_fsm.core._rule_memory import RuleMemory
 from rho_fsm.core._state import State
+from rho_fsm.core.log._outline import with_unfinished
 from rho_fsm.messages import ToolCall
 
 

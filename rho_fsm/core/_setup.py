@@ -3,7 +3,7 @@
 from attrs import field
 
 from rho_fsm._frozen import frozen
-from rho_fsm._key_marks import NOT_IN_KEY
+from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.core._rule import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price

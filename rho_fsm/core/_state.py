@@ -7,12 +7,12 @@ from attrs import field, fields
 from msgspec import Struct
 
 from rho_fsm._frozen import frozen
-from rho_fsm._key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
-from rho_fsm._replace import replace
-from rho_fsm.core._call_state import Calls
-from rho_fsm.core._outline import Outline
+from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
+from rho_fsm.base.replace import replace
 from rho_fsm.core._records import Decision
 from rho_fsm.core._setup import Setup
+from rho_fsm.core.calls._call_state import Calls
+from rho_fsm.core.log._outline import Outline
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import CompactionReason
 from rho_fsm.messages import NO_USAGE, File, Image, Usage

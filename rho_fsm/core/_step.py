@@ -4,14 +4,16 @@ from typing import Any, TypeAlias
 
 from attrs import evolve
 
-from rho_fsm._replace import replace
-from rho_fsm.core import _apply, _batch, _queues, _run, inputs
+from rho_fsm.base.replace import replace
+from rho_fsm.core import _apply, inputs
 from rho_fsm.core._chart_table import TableChart
 from rho_fsm.core._draft import Draft, Step
 from rho_fsm.core._lifecycle import Lifecycle
 from rho_fsm.core._refusal import refusal
 from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values_of
+from rho_fsm.core.calls import _batch
 from rho_fsm.core.effects import Effect, RunTool
+from rho_fsm.core.phases import _queues, _run
 from rho_fsm.events import MessageUpdate, ToolCallUpdate, ToolExecutionUpdate
 
 # Every input except progress.

@@ -8,13 +8,13 @@ import msgspec
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 from cattrs.strategies import configure_tagged_union
 
-from rho_fsm.codec import explain, make_converter
 from rho_fsm.core import inputs
-from rho_fsm.core._call_state import Call, Calls
 from rho_fsm.core._records import PendingCall
 from rho_fsm.core._rule_memory import Standing, Standings
+from rho_fsm.core.calls._call_state import Call, Calls
 from rho_fsm.core.effects import Effect
 from rho_fsm.errors import FormatError
+from rho_fsm.formats.codec import explain, make_converter
 from rho_fsm.messages import Image, ToolOutput
 
 

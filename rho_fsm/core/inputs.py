@@ -5,10 +5,10 @@ from typing import Any, Literal, TypeAlias
 from attrs import field
 
 from rho_fsm._frozen import frozen
-from rho_fsm.core._outline import Outline
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._setup import ModelInfo, Setup, Toolset
 from rho_fsm.core._state import Failure
+from rho_fsm.core.log._outline import Outline
 from rho_fsm.messages import NO_USAGE, File, Image, ToolOutput, Usage
 from rho_fsm.model import Reply
 

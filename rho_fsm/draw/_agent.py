@@ -5,12 +5,12 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from rho_fsm._traces.summary import counted
 from rho_fsm.core import Rule, Setup, ToolInfo
 from rho_fsm.draw._graph import Arrow, Node, Panel, machine, write
 from rho_fsm.draw._graphviz import INK, MUTED, Language
 from rho_fsm.draw._lifecycle import COLORS, phases, spine_first
 from rho_fsm.errors import ConfigError
+from rho_fsm.recordings.summary import counted
 from rho_fsm.runtime import Agent
 
 _ATTENTION = "#b45309"

@@ -7,14 +7,14 @@ from collections import Counter, defaultdict
 from attrs import define, field
 
 from rho_fsm import events
-from rho_fsm._traces.calls import Batch, Call
-from rho_fsm._traces.reader import Record, Source, read_trace
-from rho_fsm._traces.summary import counted, duration
 from rho_fsm.draw._graph import Arrow, Node, Panel, write
 from rho_fsm.draw._graphviz import BAD, FAINT, INK, MUTED, Language
 from rho_fsm.draw._lifecycle import COLORS, edges, phases, spine_first
 from rho_fsm.draw._phases import PhaseFollower
 from rho_fsm.errors import ConfigError
+from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.reader import Record, Source, read_trace
+from rho_fsm.recordings.summary import counted, duration
 
 # With more than these, Graphviz is slow, Mermaid refuses, and the picture is unreadable.
 _TOOLS, _ARROWS = 30, 120

@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple
 
 from attrs import define, field
 
-from rho_fsm._text import clip
-from rho_fsm._traces.calls import Call
-from rho_fsm._traces.exact_json import exact, member
-from rho_fsm._traces.reader import Record
-from rho_fsm._traces.summary import attachments, duration, usage_summary
+from rho_fsm.base.text import clip
 from rho_fsm.messages import AssistantMessage, ToolResultMessage, Usage
+from rho_fsm.recordings.calls import Call
+from rho_fsm.recordings.exact_json import exact, member
+from rho_fsm.recordings.reader import Record
+from rho_fsm.recordings.summary import attachments, duration, usage_summary
 
 DETAIL_CHARS = 100_000
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from rho_fsm import events
-from rho_fsm._traces.reader import Source, read_trace
-from rho_fsm._traces.record import is_recovery
-from rho_fsm._traces.summary import attachments, excerpt, reply_summary, signature
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import AssistantMessage, UserMessage
+from rho_fsm.recordings.reader import Source, read_trace
+from rho_fsm.recordings.record import is_recovery
+from rho_fsm.recordings.summary import attachments, excerpt, reply_summary, signature
 
 USER, AGENT, MODEL = "User", "Agent", "Model"
 _TOOL_LANES = 5

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from rho_fsm._traces.summary import excerpt
 from rho_fsm.draw._graphviz import FONT, INK, MUTED, PAPER, Language, choose, quoted
 from rho_fsm.draw._mermaid import escaped
+from rho_fsm.recordings.summary import excerpt
 
 _WIDTH = 100
 

@@ -11,15 +11,15 @@ from string import Template
 from typing import Any
 
 from rho_fsm._rule_names import as_rules
-from rho_fsm._traces.nested import with_nested
-from rho_fsm._traces.reader import Source, read_trace
-from rho_fsm._traces.record import TORN_LINE
-from rho_fsm._traces.session_events import session_limits
 from rho_fsm.core import Rule
 from rho_fsm.draw._cards import Card
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
 from rho_fsm.draw._rule_states import TRACE_LIMITS, RuleFollower
 from rho_fsm.draw._timeline import Timeline
+from rho_fsm.recordings.nested import with_nested
+from rho_fsm.recordings.reader import Source, read_trace
+from rho_fsm.recordings.record import TORN_LINE
+from rho_fsm.recordings.session_events import session_limits
 from rho_fsm.verify import Checker
 
 _SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "rules", "detail", "navigation")

@@ -4,9 +4,9 @@ Tests check this table against the state chart that the core runs.
 """
 
 from rho_fsm import events
-from rho_fsm._traces.record import is_recovery
 from rho_fsm.entries import NoticeEntry
 from rho_fsm.messages import AssistantMessage
+from rho_fsm.recordings.record import is_recovery
 
 # Message events occur in several phases, so each of those is given with the kind of its message.
 _EMITTED = {

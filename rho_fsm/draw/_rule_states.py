@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rho_fsm import events
-from rho_fsm._traces.calls import Batch, Call
-from rho_fsm._traces.outcomes import outcome_told_by
-from rho_fsm._traces.record import Record
-from rho_fsm._traces.summary import excerpt
 from rho_fsm.core import CallOutcome, OpenCalls, Rule, RuleMemory
 from rho_fsm.entries import OUTCOME, CustomEntry, MessageEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.messages import AssistantMessage, Text, ToolCall, ToolResultMessage, UserMessage
+from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.outcomes import outcome_told_by
+from rho_fsm.recordings.record import Record
+from rho_fsm.recordings.summary import excerpt
 
 TRACE_LIMITS = (
     "For the rules, a trace cannot tell a tool's exception from an error result, and lacks the "

@@ -1,10 +1,10 @@
 """One run as a sequence diagram."""
 
-from rho_fsm._traces.reader import Source
 from rho_fsm.draw._exchanges import AGENT, MODEL, USER, Exchange, Run, read_run
 from rho_fsm.draw._graphviz import FONT, INK, MUTED, PAPER, Language, choose, quoted
 from rho_fsm.draw._lifecycle import COLORS
 from rho_fsm.draw._mermaid import escaped
+from rho_fsm.recordings.reader import Source
 
 _ARROWS = {"ask": "->>", "answer": "-->>", "failure": "--x"}
 _STROKES = {

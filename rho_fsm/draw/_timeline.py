@@ -5,16 +5,16 @@ from collections.abc import Hashable
 from attrs import define
 
 from rho_fsm import events
-from rho_fsm._text import clip
-from rho_fsm._traces.calls import Batch, Call
-from rho_fsm._traces.exact_json import exact
-from rho_fsm._traces.reader import Record
-from rho_fsm._traces.summary import attachments, duration, excerpt, signature, summary
+from rho_fsm.base.text import clip
 from rho_fsm.draw import _cards
 from rho_fsm.draw._cards import DETAIL_CHARS, Card
 from rho_fsm.draw._phases import PhaseFollower
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage, UserMessage
+from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.exact_json import exact
+from rho_fsm.recordings.reader import Record
+from rho_fsm.recordings.summary import attachments, duration, excerpt, signature, summary
 
 _RUN, _TURN, _MODEL, _WAIT, _COMPACTION = "run", "turn", "model", "wait", "compaction"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from rho_fsm._locked_file import LockedFile, open_private
+from rho_fsm.base.locked_file import LockedFile, open_private
 from rho_fsm.errors import ConfigError, SessionError, SessionLockedError
 from rho_fsm.peer._frames import ROOT
 

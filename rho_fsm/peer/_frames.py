@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rho_fsm._text import plain
+from rho_fsm.base.text import plain
 from rho_fsm.errors import FormatError
 
 VERSION = 1

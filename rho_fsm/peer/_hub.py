@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from attrs import evolve
 
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError, FormatError, RefusedError, RhoError
 from rho_fsm.model import Provider
 from rho_fsm.peer import _frames, _limits, _requests, _socket, wire

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from rho_fsm._text import clip
+from rho_fsm.base.text import clip
 from rho_fsm.errors import RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.peer._requests import Mode

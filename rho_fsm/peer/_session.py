@@ -9,9 +9,7 @@ from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from rho_fsm import events
-from rho_fsm._driving.hooks import Hook
-from rho_fsm._driving.screening import with_checked_text
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.core import branch, inputs
 from rho_fsm.errors import ConfigError, RefusedError, SessionError
 from rho_fsm.messages import ToolCall, ToolOutput
@@ -22,6 +20,8 @@ from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
 from rho_fsm.peer._schedule import Compact, Resume, Run, Schedule
 from rho_fsm.runtime import Agent, Result
+from rho_fsm.runtime.driving.hooks import Hook
+from rho_fsm.runtime.driving.screening import with_checked_text
 from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
 
 _REQUEST_EVENTS: dict[str, type[_translate.RequestEvent]] = {

@@ -8,7 +8,7 @@ import os
 import select
 import sys
 
-from rho_fsm._threads import in_thread
+from rho_fsm.base.threads import in_thread
 from rho_fsm.peer._connection import CHUNK_BYTES
 
 

@@ -7,10 +7,10 @@ from typing import TypeAlias
 import msgspec
 
 from rho_fsm import events, messages
-from rho_fsm._text import text_of
-from rho_fsm.codec import to_json
+from rho_fsm.base.text import text_of
 from rho_fsm.core import context_of, message_of
 from rho_fsm.entries import Entry
+from rho_fsm.formats.codec import to_json
 from rho_fsm.peer import wire
 from rho_fsm.peer._updates import UpdateThrottle
 

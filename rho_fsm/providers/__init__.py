@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rho_fsm._lazy import lazy_names
+from rho_fsm.base.lazy import lazy_names
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request, ToolSpec
 from rho_fsm.providers import _httpx_import  # noqa: F401
 from rho_fsm.providers._catalog import lookup

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import httpx
 import msgspec
 
-from rho_fsm._text import mend
+from rho_fsm.base.text import mend
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Delta, ProviderError, Reply, Request
 from rho_fsm.providers import _effort, _failures

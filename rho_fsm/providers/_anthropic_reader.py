@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from rho_fsm._text import mend
+from rho_fsm.base.text import mend
 from rho_fsm.messages import NO_USAGE
 from rho_fsm.model import ProviderError, Reply
 from rho_fsm.providers._json import Object, bounded, decode, dump, garbled

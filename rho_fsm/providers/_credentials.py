@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias
 
-from rho_fsm._text import describe
-from rho_fsm._threads import in_thread
+from rho_fsm.base.text import describe
+from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import ProviderError
 

@@ -11,7 +11,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 from sniffio import current_async_library_cvar
 
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import ProviderError
 from rho_fsm.providers import _credentials, _failures

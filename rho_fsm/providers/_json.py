@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from rho_fsm import limits
-from rho_fsm._text import plain
+from rho_fsm.base.text import plain
 from rho_fsm.errors import FormatError
 from rho_fsm.model import ProviderError
 

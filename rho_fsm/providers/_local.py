@@ -17,7 +17,7 @@ from typing import Any
 import httpx
 from attrs import frozen
 
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.model import Delta, ProviderError, Reply, Request
 from rho_fsm.providers._chat import OpenAIChat

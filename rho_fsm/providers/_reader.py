@@ -10,7 +10,7 @@ import msgspec
 from attrs import evolve
 
 from rho_fsm import limits
-from rho_fsm._text import mend
+from rho_fsm.base.text import mend
 from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
 from rho_fsm.model import Delta, ProviderError, Reply
 from rho_fsm.providers import _failures

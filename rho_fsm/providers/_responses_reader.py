@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from rho_fsm._text import mend
+from rho_fsm.base.text import mend
 from rho_fsm.model import ProviderError
 from rho_fsm.providers import _failures
 from rho_fsm.providers._json import Object, decode, dump, garbled

@@ -5,8 +5,8 @@ to `audit` to find where a recorded conversation broke them.
 """
 
 from rho_fsm.core import Rule
-from rho_fsm.rules._audit import audit
-from rho_fsm.rules._audit_breach import Breach
+from rho_fsm.recordings.audit import audit
+from rho_fsm.recordings.breach import Breach
 from rho_fsm.rules._forms import at_most, must, never, requires
 from rho_fsm.rules._machine import machine
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from rho_fsm._text import mend
+from rho_fsm.base.text import mend
 from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools import Tool, to_tool

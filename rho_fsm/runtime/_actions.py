@@ -8,11 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from rho_fsm import core, limits, stepper
-from rho_fsm._driving.adapters import Adapters
-from rho_fsm._driving.job import Job
-from rho_fsm._driving.screening import check_edits
-from rho_fsm._driving.subscribers import Subscribers, call_listener
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.core import LATEST_REVISION, Conversation, Setup, State, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError, RhoError
@@ -20,6 +16,10 @@ from rho_fsm.model import Request
 from rho_fsm.runtime._instrument import Instrument
 from rho_fsm.runtime._store_handle import StoreHandle
 from rho_fsm.runtime._tasks import Tasks
+from rho_fsm.runtime.driving.adapters import Adapters
+from rho_fsm.runtime.driving.job import Job
+from rho_fsm.runtime.driving.screening import check_edits
+from rho_fsm.runtime.driving.subscribers import Subscribers, call_listener
 from rho_fsm.sessions import SessionStore
 from rho_fsm.stepper import Stepper
 

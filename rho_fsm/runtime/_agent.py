@@ -3,21 +3,13 @@
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Generic, Self, Unpack, cast, overload
 
-from rho_fsm import _loops
-from rho_fsm._attachments import FileSource
-from rho_fsm._driving import hooks
-from rho_fsm._driving.adapters import Adapters, ToolLike
-from rho_fsm._driving.arguments import Answer, as_optional_text, as_prompt, as_resume, as_text
-from rho_fsm._driving.hooks import Hook
-from rho_fsm._driving.job import EventStream, Job
-from rho_fsm._driving.models import Models
-from rho_fsm._driving.output_stream import partial_outputs, require_output
-from rho_fsm._driving.result import Output, OutputType, Result
 from rho_fsm._rule_names import as_rules, check_rules
+from rho_fsm.base import loops
 from rho_fsm.core import Rule, inputs
 from rho_fsm.core.inputs import OnPending
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
+from rho_fsm.formats.attachments import FileSource
 from rho_fsm.messages import ImageSource
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
@@ -27,6 +19,20 @@ from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._journal import Journal
 from rho_fsm.runtime._runs import Runs
 from rho_fsm.runtime._settings import FilePath, Settings, store_for
+from rho_fsm.runtime.driving import hooks
+from rho_fsm.runtime.driving.adapters import Adapters, ToolLike
+from rho_fsm.runtime.driving.arguments import (
+    Answer,
+    as_optional_text,
+    as_prompt,
+    as_resume,
+    as_text,
+)
+from rho_fsm.runtime.driving.hooks import Hook
+from rho_fsm.runtime.driving.job import EventStream, Job
+from rho_fsm.runtime.driving.models import Models
+from rho_fsm.runtime.driving.output_stream import partial_outputs, require_output
+from rho_fsm.runtime.driving.result import Output, OutputType, Result
 from rho_fsm.sessions import SessionStore
 from rho_fsm.tools import Tool, ToolOptions
 
@@ -104,7 +110,7 @@ class Agent(Controls, Generic[Output]):
             journal=journal,
         )
         self._output = output
-        if not (store.remote and _loops.running_loop()):
+        if not (store.remote and loops.running_loop()):
             self._driver.load_now()
         if journal is not None:
             self.instrument(Journal(journal))
@@ -280,8 +286,8 @@ class Agent(Controls, Generic[Output]):
                 if self._driver.on_this_loop:
                     await self._driver.leave_loop()
 
-        if not _loops.running_loop():
-            return _loops.run_blocking(run())
+        if not loops.running_loop():
+            return loops.run_blocking(run())
         if self._driver.on_this_loop and not self._driver.settled:
             raise RefusedError("the agent is busy on the loop that run_sync would block: await run")
-        return _loops.run_in_thread(run(), interrupt=self.stop)
+        return loops.run_in_thread(run(), interrupt=self.stop)

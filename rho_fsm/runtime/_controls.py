@@ -6,10 +6,6 @@ from typing import Any
 from attrs import evolve
 
 from rho_fsm import core
-from rho_fsm._driving import arguments as given
-from rho_fsm._driving.adapters import Adapters, ToolLike
-from rho_fsm._driving.copies import copy_call, copy_entry
-from rho_fsm._driving.subscribers import Subscriber
 from rho_fsm.core import PendingCall, RuleState, Setup, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
@@ -17,6 +13,10 @@ from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument
 from rho_fsm.runtime._runs import Runs
+from rho_fsm.runtime.driving import arguments as given
+from rho_fsm.runtime.driving.adapters import Adapters, ToolLike
+from rho_fsm.runtime.driving.copies import copy_call, copy_entry
+from rho_fsm.runtime.driving.subscribers import Subscriber
 from rho_fsm.sessions import SessionStore
 from rho_fsm.tools import Tool
 

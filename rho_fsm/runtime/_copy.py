@@ -5,9 +5,9 @@ from typing import Any
 
 from attrs import evolve
 
-from rho_fsm._driving.adapters import ToolLike
 from rho_fsm.entries import Entry
 from rho_fsm.runtime._driver import Driver
+from rho_fsm.runtime.driving.adapters import ToolLike
 from rho_fsm.sessions import MemoryStore
 
 

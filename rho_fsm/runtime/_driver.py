@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable
 
 from rho_fsm import core
-from rho_fsm._driving.adapters import Adapters
-from rho_fsm._driving.job import Job
-from rho_fsm._driving.screening import check_edits
-from rho_fsm._loops import Waiters, run_blocking, running_loop
+from rho_fsm.base.loops import Waiters, run_blocking, running_loop
 from rho_fsm.core import LATEST_REVISION, Setup, State, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.runtime._actions import Actions, Receipt, milliseconds
+from rho_fsm.runtime.driving.adapters import Adapters
+from rho_fsm.runtime.driving.job import Job
+from rho_fsm.runtime.driving.screening import check_edits
 from rho_fsm.sessions import SessionStore
 from rho_fsm.stepper import Posted, Stepper
 

@@ -3,10 +3,10 @@
 from collections.abc import Awaitable
 from typing import Protocol
 
-from rho_fsm._driving.adapters import Adapters
-from rho_fsm._driving.job import Job
 from rho_fsm.core import Conversation, inputs
 from rho_fsm.runtime._instrument import Instrument, SessionView
+from rho_fsm.runtime.driving.adapters import Adapters
+from rho_fsm.runtime.driving.job import Job
 
 
 class Host(SessionView, Protocol):

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from rho_fsm._jsonl import read_lines
 from rho_fsm.core import State, Step, inputs, step
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.events import Event
+from rho_fsm.formats.jsonl import read_lines
 from rho_fsm.runtime._instrument import Instrument, SessionView
 
 VERSION = 1

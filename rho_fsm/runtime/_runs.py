@@ -5,12 +5,12 @@ import inspect
 import logging
 from collections.abc import Awaitable
 
-from rho_fsm._driving.hooks import resolved
-from rho_fsm._driving.job import Job
-from rho_fsm._driving.screening import with_checked_text
-from rho_fsm._loops import run_blocking, running_loop
+from rho_fsm.base.loops import run_blocking, running_loop
 from rho_fsm.core import inputs
 from rho_fsm.runtime._driver import Driver
+from rho_fsm.runtime.driving.hooks import resolved
+from rho_fsm.runtime.driving.job import Job
+from rho_fsm.runtime.driving.screening import with_checked_text
 
 _log = logging.getLogger("rho_fsm")
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from rho_fsm import sessions
-from rho_fsm._driving import hooks
-from rho_fsm._driving.adapters import ToolLike
 from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
+from rho_fsm.runtime.driving import hooks
+from rho_fsm.runtime.driving.adapters import ToolLike
 from rho_fsm.sessions import MemoryStore, SessionStore
 
 FilePath = str | os.PathLike[str]

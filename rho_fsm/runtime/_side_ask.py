@@ -4,8 +4,6 @@ from typing import Any
 
 from attrs import evolve
 
-from rho_fsm._driving.job import Job
-from rho_fsm._driving.result import Result, RunError
 from rho_fsm.core import OpenCalls, inputs
 from rho_fsm.entries import DEQUEUED, CustomEntry, Entry, MessageEntry
 from rho_fsm.errors import RefusedError
@@ -13,6 +11,8 @@ from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage
 from rho_fsm.runtime._copy import copy_of
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._runs import Runs
+from rho_fsm.runtime.driving.job import Job
+from rho_fsm.runtime.driving.result import Result, RunError
 
 _NO_RESULT_YET = (Text("This call has no result yet."),)
 

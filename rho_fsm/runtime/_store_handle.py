@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from rho_fsm import _pi
-from rho_fsm._loops import running_loop
+from rho_fsm.base.loops import running_loop
 from rho_fsm.entries import Entry
+from rho_fsm.formats import pi
 from rho_fsm.sessions import SessionStore
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class StoreHandle:
         """Whether the log ends with `entries`. A write may commit even though its call failed."""
         try:
             last = self.store.load()[-len(entries) :]
-            return list(map(_pi.write_entry, last)) == list(map(_pi.write_entry, entries))
+            return list(map(pi.write_entry, last)) == list(map(pi.write_entry, entries))
         except Exception:
             return False
 

@@ -10,11 +10,7 @@ import attrs
 from attrs import evolve
 
 from rho_fsm import core
-from rho_fsm._driving.adapters import NestedTool
-from rho_fsm._driving.job import EventStream, Job
-from rho_fsm._driving.result import Result, RunError
-from rho_fsm._driving.tool_context import CallContext, ChildFailedError, ChildPausedError
-from rho_fsm._text import text_of
+from rho_fsm.base.text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
@@ -22,6 +18,10 @@ from rho_fsm.runtime._copy import copy_of
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument, SessionView
 from rho_fsm.runtime._runs import Runs
+from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.job import EventStream, Job
+from rho_fsm.runtime.driving.result import Result, RunError
+from rho_fsm.runtime.driving.tool_context import CallContext, ChildFailedError, ChildPausedError
 from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
 
 N = TypeVar("N", int, float)
@@ -100,7 +100,9 @@ def _resume(context: CallContext) -> inputs.Resume:
 
 def _progress(event: Event, session_id: str, nested: bool) -> object:
     if nested:
-        from rho_fsm.codec import to_json  # Imported here, so that other programs start sooner.
+        from rho_fsm.formats.codec import (
+            to_json,  # Imported here, so that other programs start sooner.
+        )
 
         return {**to_json(event), "session_id": session_id, "time": round(time.time(), 3)}
     if isinstance(event, MessageUpdate) and event.kind == "text":

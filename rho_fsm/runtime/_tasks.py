@@ -9,13 +9,13 @@ from collections import deque
 from typing import Any
 
 from rho_fsm import core, limits
-from rho_fsm._driving import tool_call
-from rho_fsm._driving.model_call import call_model
-from rho_fsm._driving.tool_context import CallContext
-from rho_fsm._loops import running_loop
+from rho_fsm.base.loops import running_loop
 from rho_fsm.core import State, effects, inputs
 from rho_fsm.runtime._delta_batcher import DeltaBatcher
 from rho_fsm.runtime._host import Host
+from rho_fsm.runtime.driving import tool_call
+from rho_fsm.runtime.driving.model_call import call_model
+from rho_fsm.runtime.driving.tool_context import CallContext
 
 _winding_up: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rho_fsm._lazy import lazy_names
+from rho_fsm.base.lazy import lazy_names
 from rho_fsm.sessions._memory import MemoryStore
 from rho_fsm.sessions._store import SessionStore
 

@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 from rho_fsm import limits
 from rho_fsm._collector import fewer_collections
-from rho_fsm._pi import Json
 from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError, SessionError
+from rho_fsm.formats.pi import Json
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._log import Log
 

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rho_fsm._locked_file import LockedFile, open_private, sync_folder
-from rho_fsm._pi import Json
+from rho_fsm.base.locked_file import LockedFile, open_private, sync_folder
 from rho_fsm.entries import TOOL_START, CustomEntry, Entry
 from rho_fsm.errors import FormatError, SessionError, SessionLockedError
+from rho_fsm.formats.pi import Json
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._contents import Contents
 

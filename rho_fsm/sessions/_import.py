@@ -8,8 +8,8 @@ from typing import Any
 
 from attrs import evolve
 
-from rho_fsm._foreign_messages import read_messages
 from rho_fsm.entries import OUTCOME, CustomEntry, Entry, MessageEntry
+from rho_fsm.formats.foreign_messages import read_messages
 from rho_fsm.messages import AssistantMessage, Message, Text, ToolCall, ToolResultMessage
 from rho_fsm.sessions._file import FileStore
 from rho_fsm.sessions._fork import Place, fill

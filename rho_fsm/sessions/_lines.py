@@ -9,11 +9,12 @@ from typing import Any
 
 import msgspec
 
-from rho_fsm import _pi, limits
-from rho_fsm._pi import Json
-from rho_fsm._text import mend
+from rho_fsm import limits
+from rho_fsm.base.text import mend
 from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError
+from rho_fsm.formats import pi
+from rho_fsm.formats.pi import Json
 
 VERSION = 3
 HEADER_START = b'{"type":"session"'
@@ -98,7 +99,7 @@ def _check_depth(data: Json) -> None:
 def read_entry(data: Json) -> Entry:
     if data.get("type") == "session":
         raise FormatError("it is a second session header")
-    return _pi.read_entry(data)
+    return pi.read_entry(data)
 
 
 def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
@@ -109,7 +110,7 @@ def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
     lines, stored = [], []
     for entry in entries:
         try:
-            line = encode(entry.source or _pi.write_entry(entry))
+            line = encode(entry.source or pi.write_entry(entry))
         except RecursionError:
             raise FormatError(_TOO_DEEP) from None
         except (TypeError, OverflowError) as error:
@@ -125,7 +126,7 @@ def new_header(session_id: str | None = None) -> Json:
         folder = os.getcwd()
     except FileNotFoundError:  # The working directory has been deleted.
         folder = os.sep
-    now = _pi.iso(time.time_ns() // 1_000_000)
+    now = pi.iso(time.time_ns() // 1_000_000)
     return {
         "type": "session",
         "version": VERSION,

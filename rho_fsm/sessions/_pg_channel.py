@@ -16,7 +16,7 @@ from collections.abc import Hashable, Iterator
 import psycopg
 from attrs import define, field
 
-from rho_fsm._postgres import Database, Pool
+from rho_fsm.base.postgres import Database, Pool
 from rho_fsm.sessions._pg_connection import LockConnection
 
 CONNECTIONS = 8  # The maximum. At most half of a pool is used, because the host may need the rest.

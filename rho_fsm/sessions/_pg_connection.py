@@ -12,7 +12,7 @@ from typing import Any, LiteralString
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from rho_fsm._postgres import Connection, query
+from rho_fsm.base.postgres import Connection, query
 
 # How long past its deadline a statement may go unanswered before the connection is cut.
 GRACE_SECONDS = 3.0

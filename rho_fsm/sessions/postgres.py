@@ -30,7 +30,7 @@ try:
 except ImportError as error:
     raise MissingExtraError("postgres") from error
 
-from rho_fsm._postgres import CREATE_SCHEMA, Pool, has_schema
+from rho_fsm.base.postgres import CREATE_SCHEMA, Pool, has_schema
 from rho_fsm.sessions._pg_channel import LostError, UnreachableError, Wait, channel_for
 from rho_fsm.sessions._pg_connection import LockConnection
 

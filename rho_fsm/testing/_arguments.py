@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rho_fsm._driving.tool_call import problem_with
 from rho_fsm.messages import ToolCall
 from rho_fsm.model import ToolSpec
+from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.testing._patterns import texts_matching
 from rho_fsm.tools import Tool
 

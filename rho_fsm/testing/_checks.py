@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rho_fsm._driving.copies import copy_event
-from rho_fsm.codec import from_json
 from rho_fsm.core import LATEST_REVISION, State, Step, effects, inputs
 from rho_fsm.events import Event
+from rho_fsm.formats.codec import from_json
 from rho_fsm.runtime import Agent, Instrument, SessionView
+from rho_fsm.runtime.driving.copies import copy_event
 from rho_fsm.verify import EventMonitor, Monitor, Violation
 
 

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
-from rho_fsm._driving.adapters import NestedTool
-from rho_fsm._driving.tool_call import problem_with
-from rho_fsm._text import plain
+from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolCall
 from rho_fsm.model import Delta, ProviderError, Reply, Request, ToolSpec
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.testing._arguments import Supplied, arguments_for, names_in
 from rho_fsm.testing._scripted import Line, ScriptedProvider
 from rho_fsm.tools import Tool

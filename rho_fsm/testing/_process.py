@@ -9,11 +9,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from rho_fsm import _pi
-from rho_fsm._loops import run_blocking
+from rho_fsm.base.loops import run_blocking
 from rho_fsm.core import State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import SessionError
+from rho_fsm.formats import pi
 from rho_fsm.runtime import Instrument, SessionView
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing._story import Story, signature
@@ -135,7 +135,7 @@ class Process(Instrument):
 class _Store(MemoryStore):
     def __init__(self, process: Process, stored: Sequence[Entry]) -> None:
         # Copy through JSON, so that this process has only what a file would have given it.
-        super().__init__(_pi.read_entry(json.loads(json.dumps(_pi.write_entry(e)))) for e in stored)
+        super().__init__(pi.read_entry(json.loads(json.dumps(pi.write_entry(e)))) for e in stored)
         self.session_id, self._process = _SESSION_ID, process
 
     def append(self, entries: Sequence[Entry]) -> None:

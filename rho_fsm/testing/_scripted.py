@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from rho_fsm._text import plain
+from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
 from rho_fsm.model import Delta, ProviderError, Reply, Request

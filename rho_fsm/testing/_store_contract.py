@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from attrs import evolve
 
-from rho_fsm import _pi
 from rho_fsm.entries import (
     CompactionEntry,
     CustomEntry,
@@ -19,6 +18,7 @@ from rho_fsm.entries import (
     NoticeEntry,
 )
 from rho_fsm.errors import SessionError, SessionLockedError
+from rho_fsm.formats import pi
 from rho_fsm.messages import (
     AssistantMessage,
     Image,
@@ -80,13 +80,13 @@ class StoreContract(abc.ABC):
 
     def test_unknown_types_and_fields_are_kept(self) -> None:
         store = self.new_store()
-        place = {"parentId": None, "timestamp": _pi.iso(_TIME)}
+        place = {"parentId": None, "timestamp": pi.iso(_TIME)}
         lines = [
             {"type": "from_the_future", "id": "a", **place, "shape": [1, {"x": None}]},
             {"type": "custom", "id": "b", **place, "customType": "note", "extra": 1.5},
         ]
-        _write(store, [_pi.read_entry(line) for line in lines])
-        found = [_pi.write_entry(entry) for entry in self.reopen(store).load()]
+        _write(store, [pi.read_entry(line) for line in lines])
+        found = [pi.write_entry(entry) for entry in self.reopen(store).load()]
         _require(found == lines, f"fields were lost or changed: {found}")
 
     def test_an_append_is_visible_before_the_unlock(self) -> None:

@@ -12,7 +12,6 @@ from typing import Protocol, TypeAlias, TypeVar
 from attrs import frozen
 
 from rho_fsm import core, stepper
-from rho_fsm._driving.adapters import ToolLike
 from rho_fsm.core import (
     Decision,
     Failure,
@@ -31,6 +30,7 @@ from rho_fsm.messages import AssistantBlock, Text, Thinking, ToolCall, ToolOutpu
 from rho_fsm.model import FailureKind, Reply, ToolSpec
 from rho_fsm.policy import Policy, Price
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.adapters import ToolLike
 from rho_fsm.testing._arguments import arguments_for
 from rho_fsm.testing._scripted import ScriptedProvider
 from rho_fsm.tools import Tool

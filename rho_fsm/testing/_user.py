@@ -6,15 +6,15 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from rho_fsm._driving.adapters import NestedTool
-from rho_fsm._driving.arguments import Answer
-from rho_fsm._driving.tool_call import problem_with
 from rho_fsm.answers import Approve
 from rho_fsm.core import PendingCall
 from rho_fsm.errors import RefusedError, SessionError
 from rho_fsm.events import Event
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.arguments import Answer
+from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.testing._arguments import Supplied, arguments_for
 from rho_fsm.testing._story import Story, signature
 

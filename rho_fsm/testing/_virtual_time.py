@@ -7,7 +7,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from rho_fsm._loops import run_blocking
+from rho_fsm.base.loops import run_blocking
 
 T = TypeVar("T")
 

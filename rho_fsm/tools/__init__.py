@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rho_fsm._lazy import lazy_names
+from rho_fsm.base.lazy import lazy_names
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._function import ToolOptions, to_tool, tool
 from rho_fsm.tools._output import output_tool, takes_prose

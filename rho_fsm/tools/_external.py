@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rho_fsm._text import plain
-from rho_fsm._tool_schema import located, name_problems, plain_object, read_against, summary
+from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError, FormatError, ToolError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.tools._canonical import canonical
+from rho_fsm.schemas import located, name_problems, plain_object, read_against, summary
+from rho_fsm.schemas.canonical import canonical
 from rho_fsm.tools._function import to_tool
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
 

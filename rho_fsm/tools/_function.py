@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from rho_fsm._text import describe
-from rho_fsm._threads import in_thread
-from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH
+from rho_fsm.base.text import describe
+from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
+from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH
 from rho_fsm.tools._results import as_output, collect
 from rho_fsm.tools._signature import layers, signature_of
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext

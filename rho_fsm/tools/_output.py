@@ -5,12 +5,12 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from rho_fsm._tool_schema import name_problems, summary
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.tools._canonical import canonical
-from rho_fsm.tools._hints import aliased
-from rho_fsm.tools._shape import Schema, Shape, object_schema
+from rho_fsm.schemas import name_problems, summary
+from rho_fsm.schemas.canonical import canonical
+from rho_fsm.schemas.hints import aliased
+from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext
 
 NAME = "final_result"

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from attrs import evolve
 
-from rho_fsm._text import describe, plain
+from rho_fsm.base.text import describe, plain
 from rho_fsm.messages import Image, ToolOutput
 
 ITERATED_ITEMS = 100_000  # An iterator may never end. This is far more than a model is shown.

@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from rho_fsm._threads import in_thread
+from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._tool import ToolContext

@@ -13,13 +13,13 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from rho_fsm._tool_schema import name_problems, summary
 from rho_fsm.errors import ConfigError
-from rho_fsm.tools._canonical import canonical
+from rho_fsm.schemas import name_problems, summary
+from rho_fsm.schemas.canonical import canonical
+from rho_fsm.schemas.hints import notes_of
+from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._docstring import read_docstring
-from rho_fsm.tools._hints import notes_of
 from rho_fsm.tools._results import as_data
-from rho_fsm.tools._shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import ToolContext
 
 

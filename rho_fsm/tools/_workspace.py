@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from rho_fsm._text import plain
+from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._files import Change, WorkspaceError, plan_edit, plan_write, read_page

@@ -1,14 +1,20 @@
 """Checks the invariants, by monitoring one run or by exploring every possible run."""
 
-from rho_fsm.verify._check import Checker, TraceLine, TraceReport, TraceViolation, check_trace
-from rho_fsm.verify._event_monitor import EventMonitor
-from rho_fsm.verify._expansion import Invariant
-from rho_fsm.verify._monitor import Monitor, check_context
+from rho_fsm.recordings.check._check import (
+    Checker,
+    TraceLine,
+    TraceReport,
+    TraceViolation,
+    check_trace,
+)
 from rho_fsm.verify._report import Counterexample, Report
-from rho_fsm.verify._scenario import ExploredTool, Scenario
 from rho_fsm.verify._verify import verify
-from rho_fsm.verify._violation import EVENT_INVARIANTS, INVARIANTS, Violation, expect
-from rho_fsm.verify._world import Crash
+from rho_fsm.verify.explorer._expansion import Invariant
+from rho_fsm.verify.explorer._scenario import ExploredTool, Scenario
+from rho_fsm.verify.explorer._world import Crash
+from rho_fsm.verify.monitor._event_monitor import EventMonitor
+from rho_fsm.verify.monitor._monitor import Monitor, check_context
+from rho_fsm.verify.monitor._violation import EVENT_INVARIANTS, INVARIANTS, Violation, expect
 
 __all__ = [
     "EVENT_INVARIANTS",

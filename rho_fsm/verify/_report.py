@@ -7,8 +7,8 @@ from attrs import define, field, frozen
 
 from rho_fsm.core import Lifecycle
 from rho_fsm.events import Event
-from rho_fsm.verify._scenario import Scenario
-from rho_fsm.verify._world import Move
+from rho_fsm.verify.explorer._scenario import Scenario
+from rho_fsm.verify.explorer._world import Move
 
 Transition: TypeAlias = tuple[str, str]
 

@@ -8,13 +8,13 @@ from rho_fsm.core import Rule, Setup
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import ToolSpec
 from rho_fsm.policy import Policy
-from rho_fsm.verify._agent_scenarios import scenarios_for
-from rho_fsm.verify._expansion import Invariant
-from rho_fsm.verify._explore import Progress, explore
 from rho_fsm.verify._proof import prove
 from rho_fsm.verify._report import Report
-from rho_fsm.verify._scenario import Scenario
-from rho_fsm.verify._standard import DEEP, STANDARD
+from rho_fsm.verify.explorer._agent_scenarios import scenarios_for
+from rho_fsm.verify.explorer._expansion import Invariant
+from rho_fsm.verify.explorer._explore import Progress, explore
+from rho_fsm.verify.explorer._scenario import Scenario
+from rho_fsm.verify.explorer._standard import DEEP, STANDARD
 
 # The step limit for each question. It is far more than real rules need, and takes under a minute.
 _MAX_STEPS = 1_000_000

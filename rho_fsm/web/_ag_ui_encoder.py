@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rho_fsm._text import text_of
+from rho_fsm.base.text import text_of
 from rho_fsm.entries import Entry
 from rho_fsm.events import EndReason, Event
 from rho_fsm.web._errors import RUN_FAILURES

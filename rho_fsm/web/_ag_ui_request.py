@@ -5,10 +5,10 @@ from typing import Any
 import pydantic
 from ag_ui import core as protocol
 
-from rho_fsm._driving.arguments import Answer
-from rho_fsm._text import text_of
 from rho_fsm.answers import Approve, Deny
+from rho_fsm.base.text import text_of
 from rho_fsm.messages import File, ToolOutput
+from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.web._ag_ui_encoder import AgUiEncoder
 from rho_fsm.web._items import Call, Prompt
 from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid

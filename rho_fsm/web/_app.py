@@ -18,11 +18,11 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rho_fsm._driving.hooks import resolved
-from rho_fsm._text import plain
+from rho_fsm.base.text import plain
 from rho_fsm.core import PendingCall
 from rho_fsm.errors import ConfigError, FormatError, SessionError
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.hooks import resolved
 from rho_fsm.web._exchange import exchange
 from rho_fsm.web._items import Json
 from rho_fsm.web._request import ClientRequest

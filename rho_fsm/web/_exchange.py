@@ -9,15 +9,15 @@ from attrs import evolve
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core, events
-from rho_fsm._driving.arguments import Answer
-from rho_fsm._driving.job import EventStream
-from rho_fsm._text import plain
-from rho_fsm._threads import in_thread
 from rho_fsm.answers import Approve, Deny
+from rho_fsm.base.text import plain
+from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
 from rho_fsm.messages import ToolResultMessage
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.arguments import Answer
+from rho_fsm.runtime.driving.job import EventStream
 from rho_fsm.tools import external_tool
 from rho_fsm.web._branching import Plan, plan_for
 from rho_fsm.web._held_store import HeldStore

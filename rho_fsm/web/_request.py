@@ -6,9 +6,9 @@ from typing import Any, Protocol
 from attrs import define, field, frozen
 from starlette.exceptions import HTTPException
 
-from rho_fsm._driving.arguments import Answer
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import File
+from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.tools import Tool, external_tool
 from rho_fsm.web._items import Call
 from rho_fsm.web._transcript import Transcript

@@ -8,12 +8,12 @@ from typing import Any
 from attrs import define, field
 
 from rho_fsm import core, events
-from rho_fsm._traces.calls import DENIED
-from rho_fsm._traces.nested import carried_by
-from rho_fsm._traces.record import Record, is_recovery
-from rho_fsm._traces.summary import attachments
 from rho_fsm.entries import APPROVAL, TOOL_RESULT, CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
+from rho_fsm.recordings.calls import DENIED
+from rho_fsm.recordings.nested import carried_by
+from rho_fsm.recordings.record import Record, is_recovery
+from rho_fsm.recordings.summary import attachments
 from rho_fsm.web._errors import for_the_user
 from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids

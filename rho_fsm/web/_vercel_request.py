@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from rho_fsm._driving.arguments import Answer
-from rho_fsm._text import text_of
 from rho_fsm.answers import Approve, Deny
+from rho_fsm.base.text import text_of
 from rho_fsm.messages import ToolOutput
+from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.web._items import Call, Json
 from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid
 from rho_fsm.web._transcript import Transcript

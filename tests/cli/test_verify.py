@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from rho_fsm.cli import main
-from rho_fsm.core import _queues
+from rho_fsm.core.phases import _queues
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from rho_fsm.core import Failure, ModelInfo, Setup, State, ToolInfo, Toolset, ef
 from rho_fsm.messages import NO_USAGE, Text, ToolCall, ToolOutput
 from rho_fsm.model import Reply
 from rho_fsm.policy import Policy, Price
-from rho_fsm.verify._monitor import Monitor
+from rho_fsm.verify.monitor._monitor import Monitor
 
 DOLLAR_A_TOKEN = Price(0, 1e6)
 TOOLS = (

@@ -2,7 +2,7 @@ from attrs import evolve
 
 from rho_fsm import core, from_json
 from rho_fsm.core import inputs
-from rho_fsm.core._request import Conversation
+from rho_fsm.core.log._request import Conversation
 from rho_fsm.messages import Text, Thinking, ToolCall
 from rho_fsm.model import Reply
 from tests.core.rig import Rig, model

@@ -11,10 +11,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from rho_fsm import core
 from rho_fsm.core import Lifecycle, State, codec, effects, inputs
-from rho_fsm.core._request import Conversation
+from rho_fsm.core.log._request import Conversation
 from rho_fsm.testing._strategies import picker
 from rho_fsm.testing._streams import StreamTools, World
-from rho_fsm.verify._monitor import Monitor
+from rho_fsm.verify.monitor._monitor import Monitor
 from tests.core.rig import Rig, model
 
 PHASE_TABLE = {

@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 from rho_fsm import Agent, Policy, Price, Result, ToolContext, entries, messages
 from rho_fsm.cli import main
-from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import MissingExtraError
+from rho_fsm.formats.codec import EVENT_TYPES
 from rho_fsm.model import Delta, Reply
 from rho_fsm.testing import Ordeal, ScriptedProvider, call
 from rho_fsm.verify import INVARIANTS, ExploredTool, Scenario

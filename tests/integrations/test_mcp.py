@@ -15,12 +15,12 @@ from click.testing import CliRunner
 from mcp import Client
 
 from rho_fsm import Agent, Policy
-from rho_fsm._tool_schema import plain_object
 from rho_fsm.cli import main as command_line
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.integrations.mcp import mcp_tools
 from rho_fsm.integrations.mcp._server import CallLostError
 from rho_fsm.messages import Image
+from rho_fsm.schemas import plain_object
 from rho_fsm.tools import ToolContext
 from tests.support.server import Call, Say, Server
 from tests.tools.calling import CallsOnce, acall, posix_only, until

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rho_fsm import limits
-from rho_fsm._text import mend
+from rho_fsm.base.text import mend
 from rho_fsm.messages import Usage
 from tests.providers.rig import ask, assistant, collect, every_api, play, playing
 from tests.support import wire

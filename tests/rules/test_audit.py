@@ -346,5 +346,5 @@ def test_a_pipe_is_read():
 
 
 def test_importing_rules_loads_no_reader():
-    code = "import sys, rho_fsm.rules; sys.exit('rho_fsm._traces.reader' in sys.modules)"
+    code = "import sys, rho_fsm.rules; sys.exit('rho_fsm.recordings.reader' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

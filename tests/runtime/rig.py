@@ -5,7 +5,7 @@ import functools
 import threading
 
 from rho_fsm import Agent, tool
-from rho_fsm._loops import run_blocking
+from rho_fsm.base.loops import run_blocking
 from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import SessionError
 from rho_fsm.sessions import MemoryStore

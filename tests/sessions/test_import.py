@@ -7,8 +7,8 @@ import json
 import pytest
 
 from rho_fsm import Agent, rules
-from rho_fsm._foreign_messages import read_messages
 from rho_fsm.errors import ConfigError, FormatError, SessionError
+from rho_fsm.formats.foreign_messages import read_messages
 from rho_fsm.messages import File, Image, Text, Thinking
 from rho_fsm.sessions import FileStore, MemoryStore, from_messages
 from rho_fsm.testing import ScriptedProvider

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from rho_fsm import _pi
-from rho_fsm.core._log import context_of
+from rho_fsm.core.log._log import context_of
 from rho_fsm.errors import SessionError, SessionLockedError
+from rho_fsm.formats import pi
 from rho_fsm.sessions import FileStore
 from tests.sessions.samples import HEADER, ROOT, TIME, is_private, jsonl, record, said, write
 
@@ -86,7 +86,7 @@ def test_branches_and_what_we_do_not_know_are_kept(path):
     records = [record(1, mood="glad"), record(2), record(3, parentId="1", type="hologram")]
     path.write_bytes(jsonl(HEADER, *records))
     entries = carry_on(FileStore(path)).load()
-    assert [_pi.write_entry(entry) for entry in entries[:3]] == records
+    assert [pi.write_entry(entry) for entry in entries[:3]] == records
     assert path.read_bytes().startswith(jsonl(HEADER, *records))
 
 
@@ -96,7 +96,7 @@ def test_a_recording_gives_what_pi_reports(path, name):
     expected = json.loads((RECORDINGS / f"{name}.expected.json").read_text())
     shutil.copyfile(RECORDINGS / f"{name}.jsonl", path)
     entries = FileStore(path).load()
-    lines = [_pi.write_entry(entry) for entry in context_of(entries)]
+    lines = [pi.write_entry(entry) for entry in context_of(entries)]
     roles = [
         line["message"]["role"] if line["type"] == "message" else "compactionSummary"
         for line in lines

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rho_fsm import _pi, limits
+from rho_fsm import limits
 from rho_fsm.entries import CustomEntry
 from rho_fsm.errors import SessionError
+from rho_fsm.formats import pi
 from rho_fsm.sessions import FileStore, _lines
 from tests.sessions.samples import HEADER, SESSION_ID, is_private, jsonl, record, said, texts, write
 
@@ -237,5 +238,5 @@ def test_any_bytes_give_entries_that_continue_or_our_error(path, saved):
         return
     added = CustomEntry("added", None, 0, "note")
     write(store, added)
-    expected = [_pi.write_entry(entry) for entry in (*entries, added)]
-    assert [_pi.write_entry(entry) for entry in FileStore(path).load()] == expected
+    expected = [pi.write_entry(entry) for entry in (*entries, added)]
+    assert [pi.write_entry(entry) for entry in FileStore(path).load()] == expected

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from rho_fsm import Agent, RunError, to_json
-from rho_fsm.core import _queues
+from rho_fsm.core.phases import _queues
 from rho_fsm.testing import (
     Ordeal,
     ScriptedProvider,

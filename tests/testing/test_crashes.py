@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from rho_fsm import Agent, rules
-from rho_fsm.core import _batch
+from rho_fsm.core.calls import _batch
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import Ordeal, ScriptedProvider, call
 from rho_fsm.verify import Violation

@@ -8,7 +8,7 @@ from pydantic import AfterValidator
 from statemachine import State, StateChart
 
 from rho_fsm import Agent, rules
-from rho_fsm.core import _judge
+from rho_fsm.core.calls import _judge
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import Ordeal, ScriptedProvider, call, ordeals
 from rho_fsm.verify import Violation, _verify, verify

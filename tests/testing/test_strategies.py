@@ -4,9 +4,9 @@ import pytest
 from hypothesis import Phase, find, given, seed, settings
 
 from rho_fsm import from_json, to_json
-from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason
+from rho_fsm.formats.codec import EVENT_TYPES
 from rho_fsm.testing import assert_valid, event_streams, sample_streams
 from rho_fsm.tools import to_tool
 from tests.testing import chat_window

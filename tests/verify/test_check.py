@@ -6,9 +6,9 @@ import tracemalloc
 import pytest
 
 from rho_fsm import from_json
-from rho_fsm._traces.reader import read_trace
-from rho_fsm.codec import EVENT_TYPES
 from rho_fsm.errors import FormatError
+from rho_fsm.formats.codec import EVENT_TYPES
+from rho_fsm.recordings.reader import read_trace
 from rho_fsm.verify import check_trace
 from tests.verify.traces import SCENARIOS, as_file, encoded, our_trace
 

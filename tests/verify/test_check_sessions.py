@@ -8,11 +8,11 @@ import json
 import pytest
 
 from rho_fsm import to_json
-from rho_fsm._traces.reader import read_trace
 from rho_fsm.core import branch
 from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.events import MessageEnd
+from rho_fsm.recordings.reader import read_trace
 from rho_fsm.sessions import FileStore, MemoryStore
 from rho_fsm.verify import check_trace
 from tests.verify.traces import SCENARIOS, SESSION, as_file, encoded, record

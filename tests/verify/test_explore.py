@@ -8,8 +8,9 @@ from attrs import evolve, frozen
 
 from rho_fsm import Policy, core, rules
 from rho_fsm.errors import ConfigError, RhoError
-from rho_fsm.verify import Scenario, _expansion, _key, _moves, verify
-from rho_fsm.verify._world import Choice, World
+from rho_fsm.verify import Scenario, verify
+from rho_fsm.verify.explorer import _expansion, _key, _moves
+from rho_fsm.verify.explorer._world import Choice, World
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, calls=1, tools=("plain",))
 

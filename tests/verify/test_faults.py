@@ -7,23 +7,10 @@ import pytest
 from attrs import evolve
 
 from rho_fsm import Policy, rules
-from rho_fsm.core import (
-    ToolInfo,
-    _apply,
-    _batch,
-    _calls,
-    _compaction,
-    _draft,
-    _judge,
-    _queues,
-    _reply,
-    _request,
-    _retry,
-    _revision,
-    _rule_memory,
-    _run,
-    _step,
-)
+from rho_fsm.core import ToolInfo, _apply, _draft, _revision, _rule_memory, _step
+from rho_fsm.core.calls import _batch, _calls, _judge
+from rho_fsm.core.log import _request
+from rho_fsm.core.phases import _compaction, _queues, _reply, _retry, _run
 from rho_fsm.stepper import Stepper
 from rho_fsm.verify import INVARIANTS, Scenario, verify
 

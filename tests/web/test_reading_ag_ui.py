@@ -9,10 +9,10 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 
 from rho_fsm import rules
-from rho_fsm._traces.reader import read_trace
 from rho_fsm.cli import main
 from rho_fsm.draw import aggregate, page
 from rho_fsm.errors import FormatError
+from rho_fsm.recordings.reader import read_trace
 from rho_fsm.testing import assert_valid, event_streams
 from rho_fsm.verify import check_trace
 from rho_fsm.web import to_ag_ui

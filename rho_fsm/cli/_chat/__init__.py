@@ -9,8 +9,7 @@ from typing import Any
 
 import click
 
-from rho_fsm._attachments import FileSource, load_files
-from rho_fsm._loops import run_blocking
+from rho_fsm.base.loops import run_blocking
 from rho_fsm.cli._chat._lines import next_prompt
 from rho_fsm.cli._host import Host, exit_status, explain
 from rho_fsm.cli._opening import open_agent
@@ -23,6 +22,7 @@ from rho_fsm.cli._options import (
 )
 from rho_fsm.cli._session import check_resumable, session_store
 from rho_fsm.cli._terminal import Exit
+from rho_fsm.formats.attachments import FileSource, load_files
 from rho_fsm.runtime import Agent
 
 

@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from rho_fsm import events
-from rho_fsm._attachments import FileSource, load_file
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.cli import _approval
 from rho_fsm.cli._chat._display import Display, messages_of
@@ -22,6 +21,7 @@ from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import safe
 from rho_fsm.core import PendingCall, outline_of
 from rho_fsm.errors import ConfigError, RefusedError, RhoError
+from rho_fsm.formats.attachments import FileSource, load_file
 from rho_fsm.messages import ToolOutput, UserMessage
 from rho_fsm.runtime import Agent, Result, RunError
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rho_fsm import events
-from rho_fsm._text import text_of
-from rho_fsm._traces.summary import attachments, counted
+from rho_fsm.base.text import text_of
 from rho_fsm.cli._chat._screen import DIM, Screen
 from rho_fsm.cli._output import (
     Note,
@@ -20,6 +19,7 @@ from rho_fsm.cli._output import (
 from rho_fsm.core import State, Step, branch, inputs
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import NO_USAGE, AssistantMessage, Message, UserMessage
+from rho_fsm.recordings.summary import attachments, counted
 from rho_fsm.runtime import Agent, Instrument, Result, SessionView
 
 _RECAP_MESSAGES = 6

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from rho_fsm._threads import in_thread
+from rho_fsm.base.threads import in_thread
 
 
 async def next_prompt() -> str | None:

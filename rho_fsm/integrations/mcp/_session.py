@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 from mcp import Client, types
 
-from rho_fsm._text import describe
+from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError
 from rho_fsm.integrations.mcp._transport import Delivery, Transport, delivery
 

@@ -11,11 +11,11 @@ from typing import Any, Self
 from attrs import evolve
 from mcp import types
 
-from rho_fsm._text import plain
-from rho_fsm._tool_schema import NAME_CHARS, NAME_LENGTH, read_against
+from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.integrations.mcp._server import Server
 from rho_fsm.messages import ToolOutput
+from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH, read_against
 from rho_fsm.tools import Tool, ToolContext, external_tool, to_tool
 
 _log = logging.getLogger("rho_fsm")

@@ -9,16 +9,11 @@ from attrs import evolve
 from temporalio import activity
 from temporalio.common import RawValue
 
-from rho_fsm._driving import model_call, tool_call
-from rho_fsm._driving.hooks import resolved
-from rho_fsm._driving.screening import check_edits, with_checked_text
-from rho_fsm._driving.tool_call import failed_outcome
-from rho_fsm._driving.tool_context import CallContext
-from rho_fsm._text import clip, describe
-from rho_fsm.codec import from_json
+from rho_fsm.base.text import clip, describe
 from rho_fsm.core import LATEST_REVISION, PendingCall, State, codec, effects, inputs, stored_call
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError, SessionError
+from rho_fsm.formats.codec import from_json
 from rho_fsm.integrations.temporal import _errands, _wire
 from rho_fsm.integrations.temporal._attending import SelfCancelledError, WindUp, attend, is_disowned
 from rho_fsm.integrations.temporal._claims import Claim
@@ -26,6 +21,11 @@ from rho_fsm.integrations.temporal._relay import Relay
 from rho_fsm.integrations.temporal._served import Served
 from rho_fsm.integrations.temporal._wire import Intervals, Json
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
+from rho_fsm.runtime.driving import model_call, tool_call
+from rho_fsm.runtime.driving.hooks import resolved
+from rho_fsm.runtime.driving.screening import check_edits, with_checked_text
+from rho_fsm.runtime.driving.tool_call import failed_outcome
+from rho_fsm.runtime.driving.tool_context import CallContext
 
 if TYPE_CHECKING:
     from rho_fsm.integrations.temporal._database import Database, LargePayloads

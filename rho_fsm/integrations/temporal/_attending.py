@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from rho_fsm._driving.tool_call import CLEANUP_SECONDS
-from rho_fsm._text import clip, describe
+from rho_fsm.base.text import clip, describe
 from rho_fsm.errors import ConfigError, RefusedError, RhoError
 from rho_fsm.integrations.temporal._sessions import OvertakenError
 from rho_fsm.integrations.temporal._wire import Intervals
+from rho_fsm.runtime.driving.tool_call import CLEANUP_SECONDS
 
 T = TypeVar("T")
 WindUp = Callable[[], Awaitable[None]]

@@ -8,24 +8,24 @@ from typing import Any
 
 from temporalio.client import Client
 
-from rho_fsm._attachments import FileSource
-from rho_fsm._driving import arguments as given
-from rho_fsm._driving.arguments import Answer
-from rho_fsm._driving.job import EventStream, Job
-from rho_fsm._driving.output_stream import partial_outputs
-from rho_fsm._driving.result import OutputType
-from rho_fsm._driving.subscribers import Subscriber
 from rho_fsm.core import PendingCall, RuleState, codec, inputs
 from rho_fsm.core.inputs import OnPending
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
+from rho_fsm.formats.attachments import FileSource
 from rho_fsm.integrations.temporal import _errands, _wire
 from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
 from rho_fsm.messages import ImageSource, ToolCall, ToolOutput
 from rho_fsm.runtime import Result
+from rho_fsm.runtime.driving import arguments as given
+from rho_fsm.runtime.driving.arguments import Answer
+from rho_fsm.runtime.driving.job import EventStream, Job
+from rho_fsm.runtime.driving.output_stream import partial_outputs
+from rho_fsm.runtime.driving.result import OutputType
+from rho_fsm.runtime.driving.subscribers import Subscriber
 
 
 @contextlib.asynccontextmanager

@@ -22,7 +22,7 @@ try:
 except ImportError as error:
     raise MissingExtraError("temporal") from error
 
-from rho_fsm import _postgres
+from rho_fsm.base import postgres
 from rho_fsm.sessions.postgres import PostgresStore
 
 T = TypeVar("T")
@@ -53,9 +53,9 @@ _GET = "SELECT payload FROM rho_fsm_payloads WHERE digest = %b"
 
 class Database:
     def __init__(self, url: str) -> None:
-        self._direct = _postgres.Database(url)
+        self._direct = postgres.Database(url)
         self._pool = ConnectionPool(
-            kwargs={**_postgres.TIMEOUTS, **self._direct.settings, "autocommit": True},
+            kwargs={**postgres.TIMEOUTS, **self._direct.settings, "autocommit": True},
             min_size=1,
             max_size=_CONNECTIONS,
             timeout=5,
@@ -84,7 +84,7 @@ class Database:
 
     def query(self, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
         with self._pool.connection() as connection:
-            return _postgres.query(connection, sql, *values)
+            return postgres.query(connection, sql, *values)
 
     def _new_session(self, session_id: str) -> Session:
         return Session(PostgresStore(self._pool, session_id))
@@ -93,9 +93,9 @@ class Database:
         """Create the tables. This bypasses the pool, which reports any failure as a timeout."""
         with self._direct.borrow() as connection, connection.transaction():
             lock: LiteralString = "SELECT pg_advisory_xact_lock(%s::int, %s::int)"
-            _postgres.query(connection, lock, *_postgres.SCHEMA_LOCK)
+            postgres.query(connection, lock, *postgres.SCHEMA_LOCK)
             # Only the first worker needs the right to create them.
-            if _postgres.query(connection, "SELECT to_regclass('rho_fsm_claims') IS NULL")[0][0]:
+            if postgres.query(connection, "SELECT to_regclass('rho_fsm_claims') IS NULL")[0][0]:
                 connection.execute(_CREATE, prepare=False)
 
 

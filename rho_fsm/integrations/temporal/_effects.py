@@ -11,10 +11,10 @@ from temporalio import exceptions, workflow
 from temporalio.common import RetryPolicy
 
 from rho_fsm import core
-from rho_fsm._driving.tool_call import failed_outcome
 from rho_fsm.core import Failure, State, codec, effects, inputs
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Intervals, Json
+from rho_fsm.runtime.driving.tool_call import failed_outcome
 
 # Temporal requires a timeout, but the real limits come from the tools and the policy.
 _NO_LIMIT = timedelta(days=365)

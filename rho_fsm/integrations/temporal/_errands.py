@@ -16,15 +16,15 @@ import attrs
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from rho_fsm._driving.result import Result, RunError
-from rho_fsm.codec import from_json, to_json
 from rho_fsm.core import codec
 from rho_fsm.entries import Entry
+from rho_fsm.formats.codec import from_json, to_json
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Intervals, Json
 from rho_fsm.messages import Usage
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.result import Result, RunError
 
 
 @workflow.defn(name=_wire.ERRAND, sandboxed=False)

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from rho_fsm import errors
-from rho_fsm._driving.job import Job
-from rho_fsm._driving.subscribers import Subscribers
-from rho_fsm.codec import from_json
 from rho_fsm.core import PendingCall, codec, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.events import Event
+from rho_fsm.formats.codec import from_json
 from rho_fsm.integrations.temporal._link import Link, error_from
 from rho_fsm.integrations.temporal._wire import Json
 from rho_fsm.messages import Usage
+from rho_fsm.runtime.driving.job import Job
+from rho_fsm.runtime.driving.subscribers import Subscribers
 
 
 class Follower:

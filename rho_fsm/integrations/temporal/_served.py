@@ -9,12 +9,12 @@ from typing import Any
 
 from attrs import evolve
 
-from rho_fsm._driving.adapters import Adapters
 from rho_fsm.core import Setup, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
 from rho_fsm.integrations.temporal._wire import Json
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.tools import Tool
 

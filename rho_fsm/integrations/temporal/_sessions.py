@@ -8,10 +8,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rho_fsm.codec import to_json
 from rho_fsm.core import Conversation
 from rho_fsm.entries import Entry
 from rho_fsm.errors import SessionError
+from rho_fsm.formats.codec import to_json
 from rho_fsm.sessions import SessionStore
 
 

@@ -18,7 +18,6 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from rho_fsm import core, stepper
-from rho_fsm.codec import to_json
 from rho_fsm.core import LATEST_REVISION, ModelInfo, Setup, State, codec, effects, inputs
 from rho_fsm.errors import (
     ConfigError,
@@ -28,6 +27,7 @@ from rho_fsm.errors import (
     SessionError,
     SessionLockedError,
 )
+from rho_fsm.formats.codec import to_json
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._effects import Effects, explain
 from rho_fsm.integrations.temporal._feed import Feed

@@ -1,0 +1,1 @@
+"""The tool calls of one reply, from their check to their results."""

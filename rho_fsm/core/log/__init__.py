@@ -1,0 +1,1 @@
+"""What the core reads from a session's log."""

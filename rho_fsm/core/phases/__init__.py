@@ -1,0 +1,1 @@
+"""What each phase does on entry, and the guards between the phases."""

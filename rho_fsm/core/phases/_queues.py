@@ -1,0 +1,156 @@
+"""What waits for a turn: the prompt, steering, follow-ups, notices and changes of setup.
+
+A queued message that has been stored is in `outline.queued`, and outlives the process. `Queues`
+holds the rest: the run's prompt, and whatever could not be stored. A queue is always emptied all at
+once.
+"""
+
+from rho_fsm.base.replace import replace
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._records import QueueName
+from rho_fsm.core._state import Queues
+from rho_fsm.entries import DEQUEUED, QUEUED, EffortChangeEntry, MessageEntry, ModelChangeEntry
+from rho_fsm.events import ModelChange, Queue
+from rho_fsm.formats import pi
+from rho_fsm.messages import Text, UserMessage
+
+
+def has_stored_messages(draft: Draft) -> bool:
+    queued = draft.outline.queued
+    return bool(queued.steering or queued.follow_up or queued.prompt)
+
+
+def add_message(draft: Draft, queue: QueueName, text: str) -> None:
+    """Queue a steering message or a follow-up for the run, or the compaction, under way."""
+    before = _queue_event(draft)
+    if _can_store(draft):
+        draft.record(QUEUED, {"queue": queue, "text": text})
+        draft.run = replace(draft.run, has_messages=True)
+    elif queue == "steering":
+        draft.queues = replace(draft.queues, steering=(*draft.queues.steering, text))
+    else:
+        draft.queues = replace(draft.queues, follow_up=(*draft.queues.follow_up, text))
+    _emit_if_changed(draft, before)
+
+
+def add_notice(draft: Draft, text: str) -> None:
+    if draft.phase != "idle" and _can_store(draft):
+        draft.record(QUEUED, {"queue": "notice", "text": text})
+    else:
+        draft.defer_notice(text)
+
+
+def hold_prompt(draft: Draft) -> None:
+    """Store the prompt as queued. It is delivered once the pending calls are answered."""
+    if not draft.run.store_failed:
+        message = pi.write_message(_prompt(draft.queues))
+        draft.record(QUEUED, {"queue": "prompt", "message": message})
+        draft.queues = replace(draft.queues, prompt=None, images=(), files=())
+
+
+def take_up_left_overs(draft: Draft) -> None:
+    """Tell a new run's subscribers of the messages that an earlier run left in the log."""
+    if draft.queues.notices and _can_store(draft):  # A failed store left them in memory.
+        notices, draft.queues = draft.queues.notices, replace(draft.queues, notices=())
+        for text in notices:
+            draft.record(QUEUED, {"queue": "notice", "text": text})
+    if not draft.run.has_messages and not draft.queues.steering and not draft.queues.follow_up:
+        _emit_if_changed(draft, Queue([], []))
+    stored = draft.outline.queued
+    if draft.queues.prompt is not None and (stored.steering or stored.follow_up):
+        draft.queues = replace(draft.queues, left_over=True)
+
+
+def deliver_deferred(draft: Draft) -> None:
+    """Apply a change of setup and add the notices. Both keep waiting if the store has failed."""
+    queues, stored = draft.queues, draft.outline.queued.notice
+    if draft.run.store_failed or not (queues.setup or queues.notices or stored):
+        return
+    draft.queues = replace(queues, setup=None, notices=())
+    old, new = draft.setup, queues.setup or draft.setup
+    draft.setup = new
+    if new.model.name != old.model.name:
+        draft.store(ModelChangeEntry(*draft.next_place(), new.model.provider, new.model.id))
+        draft.emit(ModelChange(new.model.name))
+        if draft.run.fallback == "active":
+            draft.run = replace(draft.run, fallback="spent")
+    if new.effort != old.effort:
+        draft.store(EffortChangeEntry(*draft.next_place(), new.effort))
+    _drain(draft, "notice")
+    for text in (*stored, *queues.notices):
+        draft.add_notice(text)
+
+
+def deliver_messages(draft: Draft) -> None:
+    """Add prompts and steering or, if the model would have nothing to answer, the follow-ups."""
+    queues, held = draft.queues, draft.outline.queued.prompt
+    urgent = queues.prompt is not None or held or queues.steering or draft.outline.queued.steering
+    if draft.run.needs_reply and not urgent:
+        return
+    before = _queue_event(draft)
+    if urgent:
+        prompt = [] if queues.prompt is None else [_prompt(queues)]
+        if queues.left_over:
+            messages = [*held, *_as_messages(before.steering + before.follow_up), *prompt]
+            _drain(draft, "follow_up")
+        else:
+            messages = [*held, *prompt, *_as_messages(before.steering)]
+        draft.queues = Queues(
+            follow_up=queues.follow_up, notices=queues.notices, setup=queues.setup
+        )
+        _drain(draft, "prompt", "steering")
+    else:
+        messages = _as_messages(before.follow_up)
+        draft.queues = replace(queues, follow_up=())
+        _drain(draft, "follow_up")
+    _emit_if_changed(draft, before)
+    for message in messages:
+        draft.store(entry := MessageEntry(*draft.next_place(), message))
+        draft.announce(entry)
+    draft.run = replace(draft.run, needs_reply=True)
+
+
+def take_unsent(draft: Draft) -> list[str]:
+    """Remove and return the undelivered messages. After a failed write, stored ones stay queued."""
+    queues, queued, before = draft.queues, draft.outline.queued, _queue_event(draft)
+    draft.queues = Queues(notices=queues.notices, setup=queues.setup)
+    if draft.run.store_failed:
+        unsent = queues.messages
+    else:
+        paused = draft.outline.open is not None  # In a paused session, held prompts stay queued.
+        held = [] if paused else [message.text for message in queued.prompt]
+        prompt = [] if queues.prompt is None else [queues.prompt]
+        unsent = [*held, *prompt, *before.steering, *before.follow_up]
+        _drain(draft, "steering", "follow_up")
+        if held:
+            _drain(draft, "prompt")
+    _emit_if_changed(draft, before)
+    return unsent
+
+
+def _can_store(draft: Draft) -> bool:
+    return draft.behaviour.logs_what_waits and not draft.run.store_failed
+
+
+def _as_messages(texts: list[str]) -> list[UserMessage]:
+    return [UserMessage((Text(text),)) for text in texts]
+
+
+def _prompt(queues: Queues) -> UserMessage:
+    return UserMessage((Text(queues.prompt or ""), *queues.images, *queues.files))
+
+
+def _drain(draft: Draft, *names: QueueName) -> None:
+    for name in names:
+        if getattr(draft.outline.queued, name):
+            draft.record(DEQUEUED, {"queue": name})
+
+
+def _queue_event(draft: Draft) -> Queue:
+    stored, kept = draft.outline.queued, draft.queues
+    return Queue([*stored.steering, *kept.steering], [*stored.follow_up, *kept.follow_up])
+
+
+def _emit_if_changed(draft: Draft, before: Queue) -> None:
+    if (now := _queue_event(draft)) != before:
+        draft.emit(now)

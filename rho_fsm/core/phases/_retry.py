@@ -1,0 +1,44 @@
+"""Whether a failed model call is tried again: when, and on which model."""
+
+from rho_fsm.base.replace import replace
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._state import Failure
+from rho_fsm.core.effects import Wait
+from rho_fsm.core.phases import _reply, _run
+from rho_fsm.events import ModelChange, Retry
+from rho_fsm.policy import Policy
+
+
+def can_retry(draft: Draft) -> bool:
+    failure = draft.turn.failure
+    if failure is None or _run.must_halt(draft):
+        return False
+    if wait_before_retry(draft.setup.policy, failure, draft.turn.retries) is not None:
+        return True
+    unused_fallback = draft.setup.fallback is not None and draft.run.fallback == "unused"
+    return unused_fallback and failure.kind in ("transient", "quota")
+
+
+def wait_before_retry(policy: Policy, failure: Failure, retries: int) -> float | None:
+    """Seconds to wait before retrying on the same model, or None if it must not be retried."""
+    if failure.kind != "transient" or retries >= policy.max_retries:
+        return None
+    if failure.retry_after is not None:
+        return failure.retry_after if failure.retry_after <= policy.max_retry_wait else None
+    backoff = min(policy.retry_base * 2.0 ** min(retries, 64), policy.max_retry_wait)
+    return backoff * (1 - failure.jitter / 4)
+
+
+def schedule(draft: Draft) -> None:
+    policy, failure = draft.setup.policy, draft.turn.failure
+    assert failure is not None
+    _reply.discard(draft)
+    wait = wait_before_retry(policy, failure, draft.turn.retries)
+    attempt = 1 if wait is None else draft.turn.retries + 1
+    most = max(policy.max_retries, 1)  # A fallback counts as a retry even where none is allowed.
+    draft.emit(Retry(attempt, most, round((wait or 0) * 1000), failure.message))
+    if wait is None:
+        draft.run = replace(draft.run, fallback="active")
+        draft.emit(ModelChange(draft.model.name))
+    draft.turn = replace(draft.turn, retries=attempt, failure=None)
+    draft.wait_for(Wait(draft.effect_id(), wait or 0.0))

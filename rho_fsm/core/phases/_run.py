@@ -1,0 +1,94 @@
+"""How runs and turns begin and end, and why."""
+
+from rho_fsm.base.replace import replace
+from rho_fsm.core._draft import Draft
+from rho_fsm.core._state import Turn
+from rho_fsm.core.effects import NextTurn
+from rho_fsm.core.phases import _ending, _queues, _reply
+from rho_fsm.entries import ModelChangeEntry
+from rho_fsm.events import AgentEnd, AgentStart, EndReason, Error, TurnEnd, TurnStart
+
+
+def has_work(draft: Draft) -> bool:
+    return draft.run.resuming or draft.run.has_messages or not nothing_queued(draft)
+
+
+def nothing_queued(draft: Draft) -> bool:
+    queues = draft.queues
+    return queues.prompt is None and not queues.steering and not queues.follow_up
+
+
+def must_halt(draft: Draft) -> bool:
+    return draft.interrupted or draft.run.error is not None or draft.capped
+
+
+def may_call_model(draft: Draft) -> bool:
+    return not must_halt(draft)
+
+
+def more_to_do(draft: Draft) -> bool:
+    return end_reason(draft) is None
+
+
+def has_end_reason(draft: Draft) -> bool:
+    return end_reason(draft) is not None
+
+
+def end_reason(draft: Draft) -> EndReason | None:
+    run = draft.run
+    if run.error is not None:
+        return "error"
+    if run.stop:
+        return "stopped"
+    if draft.turn.calls and not draft.turn.results:
+        return "paused"
+    if not run.needs_reply and nothing_queued(draft) and not _queues.has_stored_messages(draft):
+        return "done"
+    if run.iterations >= draft.setup.policy.max_iterations:
+        return "max_iterations"
+    if draft.budget == 0:
+        return "cost_cap"
+    return "token_cap" if draft.capped else None
+
+
+def begin(draft: Draft) -> None:
+    draft.emit(AgentStart())
+    _queues.take_up_left_overs(draft)
+    # The stop was requested during a manual compaction, so there is no turn to finish first.
+    if draft.run.stop:
+        draft.run = replace(draft.run, stop="now")
+
+
+def start_turn(draft: Draft) -> None:
+    run = draft.run
+    recovery = draft.outline.open is not None
+    draft.run = replace(run, turns=run.turns + 1, iterations=run.iterations + (not recovery))
+    draft.turn = Turn(recovery=recovery)
+    draft.emit(TurnStart(draft.run.turns))
+    if not recovery and not must_halt(draft):
+        _queues.deliver_deferred(draft)
+        _queues.deliver_messages(draft)
+
+
+def end_turn(draft: Draft) -> None:
+    if draft.run.store_failed and draft.run.error:
+        draft.emit(Error(draft.run.error))
+    error = _reply.give_up(draft) if draft.turn.reply_open else None
+    if (draft.setup.output_tool or draft.setup.rules) and not (draft.run.stop or draft.run.error):
+        _ending.send_back_if_unfinished(draft, would_be_done=end_reason(draft) == "done")
+    turn = draft.turn = replace(draft.turn, compaction=None)
+    draft.emit(TurnEnd(draft.run.turns, turn.reply, list(turn.results), draft.run.error or error))
+    if draft.behaviour.rests_between_turns and more_to_do(draft):
+        draft.wait_for(NextTurn(draft.effect_id()))
+
+
+def end(draft: Draft) -> None:
+    reason = end_reason(draft)
+    assert reason is not None
+    _queues.deliver_deferred(draft)
+    # Record the primary model again, or pi would take the fallback for the session's model.
+    if draft.run.fallback == "active":
+        model = draft.setup.model
+        draft.store(ModelChangeEntry(*draft.next_place(), model.provider, model.id))
+    draft.emit(AgentEnd(reason, _queues.take_unsent(draft)))
+    draft.run = replace(draft.run, resuming=False, has_messages=False)

@@ -1,0 +1,150 @@
+"""Judging recorded steps with the evaluator that enforces rules."""
+
+import difflib
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from rho_fsm._rule_names import as_rules
+from rho_fsm.base.replace import replace
+from rho_fsm.core import Rule, RuleMemory
+from rho_fsm.errors import FormatError
+from rho_fsm.recordings.audit_steps import Attempt, Prompt, Step, conversations_in
+from rho_fsm.recordings.breach import Breach
+from rho_fsm.recordings.reader import Source
+from rho_fsm.recordings.summary import counted, excerpt
+
+_logger = logging.getLogger("rho_fsm")
+
+
+def find_breaches(given: Iterable[Rule], source: Source, partial: bool) -> list[Breach]:
+    rules = as_rules(given)
+    breaches: list[Breach] = []
+    suspects: dict[Attempt, int] = {}
+    unknown: dict[Attempt, int] = {}
+    arguments_seen: dict[str, set[str]] = defaultdict(set)
+    for number, steps in enumerate(conversations_in(source, partial), 1):
+        judges = [_Judge(rule, number) for rule in rules]
+        for step in steps:
+            if isinstance(step, Attempt):
+                arguments_seen[step.call.name].update(step.call.arguments)
+                if step.outcome == "unknown" and _is_ruled(step.call.name, rules):
+                    unknown[step] = number
+            for judge in judges:
+                breaches += judge.see(step)
+        suspects |= {attempt: number for judge in judges for attempt in judge.suspects}
+    for warning in dict.fromkeys(_names_never_seen(rules, arguments_seen)):
+        _logger.warning("%s", warning)
+    _warn_of(suspects, "of unknown outcome broke a rule if it took effect")
+    others = {attempt: number for attempt, number in unknown.items() if attempt not in suspects}
+    _warn_of(others, "that a rule counts may or may not have taken effect")
+    return breaches
+
+
+def _is_ruled(tool: str, rules: Sequence[Rule]) -> bool:
+    return any(rule.column(tool) is not None for rule in rules)
+
+
+def _warn_of(attempts: dict[Attempt, int], what: str) -> None:
+    """`attempts` maps each call to the number of its conversation."""
+    if attempts:
+        first = min(attempts, key=lambda attempt: attempt.line)
+        _logger.warning(
+            "%s %s, first in conversation %d: %s",
+            "a call" if len(attempts) == 1 else f"each of {counted(len(attempts), 'call')}",
+            what,
+            attempts[first],
+            excerpt(f"{first.call.name} ({first.call.id})"),
+        )
+
+
+class _Judge:
+    """Checks one rule over one conversation.
+
+    A debt is a call that the rule requires before a run may finish. Besides the rule's states, the
+    judge keeps each unreported debt with the call that caused it. A debt is reported when a run
+    finishes, and not again until another call renews it.
+    """
+
+    def __init__(self, rule: Rule, conversation: int) -> None:
+        self._rule, self._conversation = rule, conversation
+        self._memory = RuleMemory()
+        self._debts = self._first_debts()
+        self.suspects: list[Attempt] = []  # Forbidden calls whose own outcome is unknown.
+
+    def see(self, step: Step) -> Iterator[Breach]:
+        if isinstance(step, Attempt):
+            yield from self._see_call(step)
+        elif isinstance(step, Prompt):
+            self._memory = self._memory.at_new_prompt([self._rule])
+            if self._rule.scope == "prompt":
+                self._debts = self._first_debts()
+        elif step.done:
+            yield from self._report_debts(step.line)
+
+    def _first_debts(self) -> dict[str, Attempt | None]:
+        return {key: None for _, key, _ in RuleMemory().debts([self._rule])}
+
+    def _see_call(self, attempt: Attempt) -> Iterator[Breach]:
+        rule, call = self._rule, attempt.call
+        column = rule.column(call.name)
+        if column is None or attempt.outcome == "not_happened":
+            return
+        try:
+            key = rule.key(call.name, call.arguments)
+        except RecursionError:
+            raise FormatError(f"line {attempt.line}: its JSON is nested too deeply") from None
+        if key is None:
+            return
+        before = self._memory.standing(0, key)
+        overruled = attempt.approved and rule.otherwise == "ask"
+        if not before.allows(rule, column) and not overruled:
+            if attempt.outcome == "happened":
+                certain = not any(rule.allows(state, column) for state in before.states)
+                place = self._conversation, call.id, call.name, rule.name, attempt.line
+                yield Breach(*place, "forbidden", certain)
+            else:
+                self.suspects.append(attempt)
+        self._advance(attempt, key)
+
+    def _advance(self, attempt: Attempt, key: str) -> None:
+        rule = self._rule
+        self._memory = self._memory.after([rule], attempt.call, attempt.outcome)
+        standing = self._memory.standing(0, key)
+        # `since` exists to apply outcomes that are learned later. In an audit it would only grow.
+        if standing.since:
+            machines = self._memory.of(0).changed(rule, key, replace(standing, since=()))
+            self._memory = RuleMemory((machines,))
+        if standing.may_end(rule):
+            self._debts.pop(key, None)
+        elif attempt.outcome == "happened":
+            self._debts[key] = attempt
+
+    def _report_debts(self, line: int) -> Iterator[Breach]:
+        debts, self._debts = self._debts, {}
+        for key, cause in debts.items():
+            certain = self._rule.may_end_in.isdisjoint(self._memory.standing(0, key).states)
+            call_id, tool = (cause.call.id, cause.call.name) if cause else (None, None)
+            yield Breach(self._conversation, call_id, tool, self._rule.name, line, "owed", certain)
+
+
+def _names_never_seen(rules: Sequence[Rule], seen: dict[str, set[str]]) -> Iterator[str]:
+    """Warn of names that no call uses. They may be right: a recording does not list all tools."""
+    unnamed = seen.keys() - {tool for rule in rules for tool in rule.tools}
+    for rule in rules:
+        for column, tool in enumerate(rule.tools):
+            if tool != "*" and tool not in seen:
+                yield f"a rule names the tool {tool!r}, which is never called{_hint(tool, unnamed)}"
+                continue
+            called = [name for name in seen if rule.column(name) == column]
+            known = {argument for name in called for argument in seen[name]}
+            for name in rule.same[column] if rule.same and called else ():
+                if name != "*" and name not in known:
+                    which = "no call" if tool == "*" else f"no call to {tool!r}"
+                    hint = _hint(name, known)
+                    yield f"a rule compares the argument {name!r}, which {which} has{hint}"
+
+
+def _hint(name: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return f": the nearest is {nearest[0]!r}" if nearest else ""

@@ -1,0 +1,1 @@
+"""Checking the order of a recording's events."""

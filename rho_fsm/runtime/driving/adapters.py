@@ -1,0 +1,145 @@
+"""The models, tools and hooks that a driver uses to carry out effects."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+from attrs import define, field, frozen
+
+from rho_fsm._collector import fewer_collections
+from rho_fsm._rule_names import check_rules
+from rho_fsm.base.text import plain
+from rho_fsm.core import Outline, Rule, Setup, ToolInfo, Toolset, check_cap, outline_of
+from rho_fsm.entries import Entry
+from rho_fsm.errors import ConfigError
+from rho_fsm.messages import ToolCall
+from rho_fsm.policy import Policy
+from rho_fsm.runtime.driving.hooks import CheckInput, Hook, KeepDetails
+from rho_fsm.runtime.driving.models import Models
+from rho_fsm.runtime.driving.result import OutputType
+from rho_fsm.runtime.driving.tool_context import CallContext, MessagesSoFar
+from rho_fsm.tools import Tool, to_tool
+
+ToolLike: TypeAlias = Tool | Callable[..., Any]
+
+
+@frozen(kw_only=True)
+class NestedTool(Tool):
+    """A tool that runs an agent as part of its parent's run."""
+
+    child_tools: Callable[[], dict[str, Tool]] = field(repr=False)
+
+
+class Offer(NamedTuple):
+    """The system prompt and the actual tools that a `Toolset` describes to the core."""
+
+    system: str | None
+    tools: dict[str, Tool]
+
+
+@define(kw_only=True, repr=False)
+class Adapters:
+    models: Models
+    policy: Policy
+    deps: Any
+    rules: tuple[Rule, ...]
+    before_tool_call: Hook | None
+    after_tool_call: Hook | None
+    transform_context: Hook | None
+    summarize: Hook | None
+    keep_details: KeepDetails | None
+    check_input: CheckInput | None
+    output: OutputType | None
+    # Keyed by toolset version, so that a turn keeps its tools even if they are changed meanwhile.
+    offers: dict[int, Offer] = field(factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.policy, Policy):
+            raise ConfigError(f"policy= takes a Policy(...), not {type(self.policy).__name__}")
+        for name in ("keep_details", "check_input"):
+            if (hook := getattr(self, name)) is not None and not callable(hook):
+                raise ConfigError(f"{name}= takes a function, not {type(hook).__name__}")
+
+    def own_tools(self, version: int) -> list[Tool]:
+        """The user's tools: all but the one for the typed result."""
+        ours = self.output and self.output.tool
+        return [tool for tool in self.offers[version].tools.values() if tool is not ours]
+
+    def setup(
+        self, model: str, tools: Iterable[ToolLike], system: str | None, effort: str | None
+    ) -> Setup:
+        fallback, summarizer = self.policy.fallback_model, self.policy.compaction_model
+        return Setup(
+            self.models.describe(model),
+            self.policy,
+            self.add_toolset(tools, system),
+            effort,
+            self.models.describe(fallback) if fallback else None,
+            self.models.describe(summarizer) if summarizer else None,
+            self.output.tool.name if self.output else None,
+            takes_prose=bool(self.output and self.output.takes_prose),
+            rules=self.rules,
+            checks_input=self.check_input is not None,
+            changes_results=self.after_tool_call is not None,
+        )
+
+    def add_toolset(self, given: Iterable[ToolLike], system: str | None) -> Toolset:
+        if not isinstance(given, Iterable):
+            raise ConfigError("tools takes a list: write tools=[function]")
+        tools: dict[str, Tool] = {}
+        for tool in map(to_tool, [*given, *([self.output.tool] if self.output else [])]):
+            if tool.name in tools:
+                raise ConfigError(
+                    f"two tools are named {tool.name!r}: rename one, with @tool(name=...)"
+                )
+            check_cap(self.policy, tool.unpriced_model)
+            tools[tool.name] = tool
+        check_rules(self.rules, [tool.spec for tool in tools.values()], may_lack_tools=True)
+        version = max(self.offers, default=-1) + 1
+        self.offers[version] = Offer(system, tools)
+        prompt = msgspec.json.encode([system, [tool.spec for tool in tools.values()]])
+        infos = tuple(map(_info, tools.values()))
+        return Toolset(infos, version, len(prompt) // 4, hashlib.sha256(prompt).hexdigest()[:12])
+
+    def forget_toolsets_before(self, version: int) -> None:
+        for old in [each for each in list(self.offers) if each < version]:
+            del self.offers[old]
+
+    @fewer_collections()
+    def outline_of(self, log: Sequence[Entry], toolset: int) -> Outline:
+        """The outline of a stored session, in which this agent's rules judge the earlier calls."""
+        tools = self.offers[toolset].tools
+
+        def received(call: ToolCall) -> dict[str, Any]:
+            try:
+                return self.received(tools[call.name], call) or call.arguments
+            except Exception:  # The tool is gone, or no longer takes such arguments.
+                return call.arguments
+
+        return outline_of(log, self.rules, received)
+
+    def received(self, tool: Tool, call: ToolCall) -> dict[str, Any] | None:
+        """Valid arguments as the tool receives them, if a rule compares them."""
+        if any(rule.same and rule.column(call.name) is not None for rule in self.rules):
+            received: dict[str, Any] = plain(tool.received(plain(call.arguments)))
+            return received
+        return None
+
+    def context(self, session_id: str, log: Sequence[Entry], call_id: str = "") -> CallContext:
+        messages = MessagesSoFar(log)
+        return CallContext(
+            deps=self.deps, call_id=call_id, session_id=session_id, messages=messages, log=log
+        )
+
+
+def _info(tool: Tool) -> ToolInfo:
+    return ToolInfo(
+        tool.name,
+        bool(tool.needs_approval or tool.approval_check),
+        bool(tool.exclusive),
+        bool(tool.idempotent),
+        asks_by_call=tool.approval_check is not None,
+        external=bool(tool.external),
+        nested=isinstance(tool, NestedTool),
+    )

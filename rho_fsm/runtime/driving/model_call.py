@@ -1,0 +1,210 @@
+"""Carrying out `CallModel` and `Summarize`. A reply and a failure each become one core input."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Sequence
+from typing import Any, Literal, Protocol
+
+from rho_fsm import limits
+from rho_fsm.base.text import describe, mend
+from rho_fsm.core import (
+    Conversation,
+    Failure,
+    build_summary_request,
+    effects,
+    inputs,
+    messages_to_summarize,
+    without_reasoning,
+)
+from rho_fsm.messages import (
+    AssistantMessage,
+    Message,
+    Text,
+)
+from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
+from rho_fsm.runtime.driving.adapters import Adapters
+from rho_fsm.runtime.driving.copies import copy_message
+from rho_fsm.runtime.driving.outside_values import valid_failure, valid_reply, valid_usage
+
+
+class Listener(Protocol):
+    """Receives a model call's progress."""
+
+    wants_arguments: bool
+
+    def delta(self, kind: Literal["text", "thinking"], text: str) -> Awaitable[object] | None:
+        """Receive a delta. If a reader is behind, this may return an awaitable to wait on."""
+
+    def arguments(self, index: int, name: str, text: str) -> Awaitable[object] | None: ...
+
+    def failed(self, error: BaseException) -> None:
+        """The call ends with this exception, from the provider or from a hook."""
+
+
+async def call_model(
+    adapters: Adapters,
+    conversation: Conversation,
+    effect: effects.CallModel | effects.Summarize,
+    listener: Listener,
+    session_id: str,
+    cache: dict[Any, Any],
+) -> inputs.ModelReplied | inputs.ModelFailed:
+    patience = adapters.policy.stream_idle_timeout
+    try:
+        if isinstance(effect, effects.CallModel):
+            request = await _request(adapters, conversation, effect, session_id, cache)
+        elif adapters.summarize:
+            older = list(map(copy_message, messages_to_summarize(conversation.entries, effect)))
+            context = adapters.context(session_id, conversation.entries)
+            return _as_summary(effect, await adapters.summarize(older, context=context))
+        else:
+            request = build_summary_request(conversation.entries, effect)
+        provider = adapters.models.provider(effect.model.name)
+        hearer = listener if isinstance(effect, effects.CallModel) else None
+        return inputs.ModelReplied(effect.id, await _read(provider, request, hearer, patience))
+    except ProviderError as error:
+        listener.failed(error)
+        failure = valid_failure(error, random.random())
+        return inputs.ModelFailed(effect.id, failure, valid_usage(error.usage))
+    except (Exception, SystemExit) as error:
+        # The error came from the user's code, so a retry would only repeat it.
+        listener.failed(error)
+        return inputs.ModelFailed(effect.id, Failure("fatal", describe(error)))
+
+
+def _as_summary(effect: effects.Summarize, text: object) -> inputs.ModelReplied:
+    if not isinstance(text, str):
+        raise TypeError(f"summarize must return a text, not {type(text).__name__}")
+    return inputs.ModelReplied(effect.id, valid_reply(Reply((Text(text),))))
+
+
+async def _request(
+    adapters: Adapters,
+    conversation: Conversation,
+    effect: effects.CallModel,
+    session_id: str,
+    cache: dict[Any, Any],
+) -> Request:
+    messages = conversation.messages(effect.model, effect.prompt_hash)
+    if adapters.transform_context:
+        copies = list(map(copy_message, messages))
+        context = adapters.context(session_id, conversation.entries)
+        messages = _without_stale_thinking(
+            messages, await adapters.transform_context(copies, context=context)
+        )
+    system, tools = adapters.offers[effect.toolset]
+    return Request(
+        effect.model.id,
+        messages,
+        system,
+        tuple([tool.spec for name, tool in tools.items() if name not in effect.hidden]),
+        effect.effort,
+        effect.max_output_tokens,
+        effect.room,
+        session_id,
+        cache,
+    )
+
+
+def _without_stale_thinking(
+    original: Sequence[Message], changed: Sequence[Message]
+) -> tuple[Message, ...]:
+    """The messages with signed thinking removed from the first changed message onwards.
+
+    A signature is invalid once anything before it has changed.
+    """
+    if not isinstance(changed, Sequence) or not all(isinstance(m, Message) for m in changed):
+        raise TypeError("transform_context must return a list of messages")
+    pairs = enumerate(zip(original, changed, strict=False))
+    same = next((at for at, (old, new) in pairs if old != new), len(original))
+    return (
+        *original[: min(same, len(changed))],  # The provider has these objects encoded already.
+        *[
+            without_reasoning(m, True) if isinstance(m, AssistantMessage) else m
+            for m in changed[same:]
+        ],
+    )
+
+
+async def _read(
+    provider: Provider, request: Request, listener: Listener | None, patience: float
+) -> Reply:
+    clock = asyncio.get_running_loop().time
+    halves = _SurrogateJoiner()
+    size = 0
+    stream = provider.stream(request)
+    try:
+        async with asyncio.timeout(None) as timeout:
+            watchdog = _Watchdog(timeout, patience)
+            try:
+                async for item in stream:
+                    if not isinstance(item, Delta):
+                        return valid_reply(item)
+                    kind, text = item.kind, item.text
+                    if not text:
+                        continue
+                    watchdog.heard_at = clock()
+                    if (size := size + len(text)) > limits.REPLY_CHARS:
+                        raise ProviderError(f"the reply passed {limits.REPLY_CHARS} characters")
+                    if listener is None:
+                        continue
+                    if kind == "text" or kind == "thinking":
+                        if halves or not text.isascii() or type(text) is not str:
+                            text = halves.join(kind, text)
+                        reader = listener.delta(kind, text)
+                    elif listener.wants_arguments and type(item.call) is int:
+                        text = halves.join(f"call {item.call}", text)
+                        reader = listener.arguments(item.call, mend(str(item.name)), text)
+                    else:
+                        continue
+                    if reader:
+                        watchdog.heard_at = float("inf")  # The reader is slow, not the model.
+                        await reader
+                        watchdog.heard_at = clock()
+            finally:
+                watchdog.cancel()
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+        raise ProviderError(
+            f"the stream stalled: no output for {patience:g} s", "transient"
+        ) from None
+    finally:
+        if close := getattr(stream, "aclose", None):
+            await close()
+    raise ProviderError("the stream ended without a reply", "transient")
+
+
+class _Watchdog:
+    """Expires a timeout when the stream has been silent for too long.
+
+    Recording the time of each delta is cheaper than resetting a timer for each.
+    """
+
+    def __init__(self, timeout: asyncio.Timeout, patience: float) -> None:
+        self._loop, self._timeout, self._patience = asyncio.get_running_loop(), timeout, patience
+        self.heard_at = self._loop.time()
+        self._schedule_check()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _schedule_check(self) -> None:
+        since = min(self.heard_at, self._loop.time())
+        self._timer = self._loop.call_at(since + self._patience, self._check_for_stall, since)
+
+    def _check_for_stall(self, since: float) -> None:
+        if self.heard_at > since:
+            self._schedule_check()
+        else:
+            self._timeout.reschedule(self._loop.time())
+
+
+class _SurrogateJoiner(dict[str, str]):
+    """Holds back the first half of a surrogate pair until the next delta brings the second."""
+
+    def join(self, kind: str, text: str) -> str:
+        text = self.pop(kind, "") + text
+        if "\ud800" <= text[-1] <= "\udbff":
+            text, self[kind] = text[:-1], text[-1]
+        return mend(text)

@@ -1,0 +1,105 @@
+"""Validating the values that come from providers, tools and hooks, before the core sees them.
+
+The core's inputs are stored in journals and histories, so each field must have its declared type.
+"""
+
+import math
+from typing import Any, get_args
+
+from rho_fsm import limits
+from rho_fsm.base.text import mend, plain, text_of
+from rho_fsm.core import Failure
+from rho_fsm.messages import (
+    NO_USAGE,
+    AssistantBlock,
+    Image,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolOutput,
+    Usage,
+)
+from rho_fsm.model import FailureKind, ProviderError, Reply
+
+_LARGEST = 1e15  # Far above any count or cost, and below what a session file can hold.
+
+
+def valid_output(output: ToolOutput) -> ToolOutput:
+    images = [Image(mend(image.data), mend(image.mime_type)) for image in output.images]
+    return ToolOutput(
+        mend(text_of(output.text)),
+        details=output.details,
+        is_error=bool(output.is_error),
+        images=tuple(images),
+        terminate=bool(output.terminate),
+    )
+
+
+def valid_usage(usage: object) -> Usage:
+    """A missing or invalid token count becomes 0. A missing or invalid cost becomes None."""
+    if usage is NO_USAGE or not isinstance(usage, Usage):
+        return NO_USAGE
+    parts = usage.cost_parts
+    if parts is not NO_USAGE.cost_parts:
+        given = parts if isinstance(parts, tuple | list) else ()
+        parts = tuple([_amount(part) or 0.0 for part in (*given, 0, 0, 0, 0)[:4]])
+    return Usage(
+        input=_count(usage.input),
+        output=_count(usage.output),
+        cache_read=_count(usage.cache_read),
+        cache_write=_count(usage.cache_write),
+        cost=None if usage.cost is None else _amount(usage.cost),
+        cost_parts=parts,
+    )
+
+
+def valid_failure(error: ProviderError, jitter: float) -> Failure:
+    kind = error.kind if error.kind in get_args(FailureKind) else "fatal"
+    return Failure(kind, mend(str(error)), _amount(error.retry_after), jitter)
+
+
+def valid_reply(reply: Reply) -> Reply:
+    """A normalised copy of the reply. Raises an error if the reply cannot be made valid."""
+    if not isinstance(reply, Reply):
+        raise TypeError(f"a provider yields Delta and Reply, not {type(reply).__name__}")
+    if not isinstance(reply.usage, Usage):
+        raise TypeError(f"a reply's usage is a Usage, not {type(reply.usage).__name__}")
+    if sum([isinstance(block, ToolCall) for block in reply.content]) > limits.TOOL_CALLS:
+        raise ProviderError(f"the reply has more than {limits.TOOL_CALLS} tool calls")
+    content = tuple([_valid_block(block) for block in reply.content])
+    usage = valid_usage(reply.usage)
+    return Reply(content, usage, bool(reply.truncated), reply.model, reply.response_id)
+
+
+def _valid_block(block: AssistantBlock) -> AssistantBlock:
+    if not isinstance(block, AssistantBlock):
+        raise TypeError(f"a reply holds Text, Thinking and ToolCall, not {type(block).__name__}")
+    signature = None if block.signature is None else _text(block.signature)
+    if isinstance(block, Text):
+        return Text(_text(block.text), signature)
+    if isinstance(block, Thinking):
+        return Thinking(_text(block.thinking), signature, bool(block.redacted))
+    arguments = plain(block.arguments)
+    malformed = None if block.malformed is None else mend(str(block.malformed))
+    if not isinstance(arguments, dict):
+        arguments, malformed = {}, "they are not a JSON object"
+    call_id = "" if block.id is None else mend(str(block.id))
+    return ToolCall(call_id, _text(block.name), arguments, signature, malformed)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"a reply has {type(value).__name__} where a text should be")
+    return mend(str.__str__(value))
+
+
+def _count(value: object) -> int:
+    return int(_amount(value) or 0)
+
+
+def _amount(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) and 0 <= number < _LARGEST else None

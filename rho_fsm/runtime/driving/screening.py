@@ -1,0 +1,38 @@
+"""Carrying out `Screen`: the user's `check_input`, and the validation of edited arguments."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from attrs import evolve
+
+from rho_fsm.base.text import mend
+from rho_fsm.core import PendingCall, inputs
+from rho_fsm.errors import ConfigError, RefusedError
+from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.tool_call import problem_with
+from rho_fsm.tools import Tool
+
+Message = TypeVar("Message", bound=inputs.Prompt | inputs.Steer | inputs.FollowUp)
+
+
+def with_checked_text(command: Message, text: object) -> Message:
+    """`text` is what `check_input` returned."""
+    if not isinstance(text, str):
+        raise ConfigError(f"check_input must return the text to use, not {type(text).__name__}")
+    return evolve(command, text=mend(str.__str__(text)))
+
+
+def check_edits(tools: dict[str, Tool], edited: Iterable[PendingCall]) -> None:
+    """Raise `RefusedError` if edited arguments are invalid. The call then stays pending."""
+    for call in edited:
+        tool = _find(tools, (*call.via, call.name))
+        problem = problem_with(tool, call) if tool else f"the tool {call.name!r} is missing"
+        if problem:
+            raise RefusedError(f"the edited arguments of call {call.id!r} are invalid: {problem}")
+
+
+def _find(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:
+    tool = tools.get(path[0])
+    if len(path) == 1:
+        return tool
+    return _find(tool.child_tools(), path[1:]) if isinstance(tool, NestedTool) else None

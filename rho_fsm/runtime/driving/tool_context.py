@@ -1,0 +1,90 @@
+"""The `ToolContext` of a call or a hook, and the ways in which a nested agent's call can end."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+from attrs import define, field
+
+from rho_fsm.core import Decision, PendingCall, context_of, message_of
+from rho_fsm.entries import Entry
+from rho_fsm.messages import Message, Usage
+from rho_fsm.runtime.driving.copies import copy_message
+from rho_fsm.runtime.driving.outside_values import valid_usage
+from rho_fsm.tools import ToolContext
+
+
+class MessagesSoFar(Sequence[Message]):
+    """Copies of the messages in the model's context, made lazily because few tools read them."""
+
+    def __init__(self, log: Sequence[Entry]) -> None:
+        self._log, self._length = log, len(log)  # The log may grow before they are read.
+
+    @cached_property
+    def _messages(self) -> list[Message]:
+        messages = filter(None, map(message_of, context_of(self._log[: self._length])))
+        return [copy_message(m) for m in messages if m.role != "assistant" or not m.failed]
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Message]: ...
+    def __getitem__(self, index: int | slice) -> Message | Sequence[Message]:
+        return self._messages[index]
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._messages == list(other)
+
+    def __repr__(self) -> str:
+        return repr(self._messages)
+
+
+@define(kw_only=True)
+class CallContext(ToolContext[Any]):
+    """What a running tool is given. The fields beyond `ToolContext`'s are for sub-agents."""
+
+    log: Sequence[Entry] = field(default=(), repr=False)
+    tokens_left: int | None = field(default=None, repr=False)
+    given: tuple[Decision, ...] = field(default=(), repr=False)
+    on_stop: list[Callable[[], None]] = field(factory=list, repr=False)
+
+    def stop(self) -> None:
+        """Tell the tool to stop."""
+        was_stopping, self.stopping = self.stopping, True
+        for callback in () if was_stopping else list(self.on_stop):
+            callback()
+
+    def report_spending_to(self, report: Callable[[Usage], None]) -> None:
+        """Set `spend` to deduct from this context's limits at once, and then call `report`."""
+
+        def spend(given: Usage) -> None:
+            usage = valid_usage(given)
+            if self.budget is not None:
+                self.budget = max(self.budget - (usage.cost or 0.0), 0.0)
+            if self.tokens_left is not None:
+                self.tokens_left = max(self.tokens_left - usage.total, 0)
+            report(usage)
+
+        self.spend = spend
+
+    def limit_to(self, budget: float | None, tokens_left: int | None) -> None:
+        """Lower the limits to what the run has left, which reflects other calls' spending too."""
+        if budget is not None and self.budget is not None:
+            self.budget = min(budget, self.budget)
+        if tokens_left is not None and self.tokens_left is not None:
+            self.tokens_left = min(tokens_left, self.tokens_left)
+
+
+class ChildPausedError(Exception):
+    """A nested agent waits for answers. `entries` are those that its session has gained."""
+
+    def __init__(self, entries: Sequence[Entry], pending: Sequence[PendingCall]) -> None:
+        super().__init__("the nested agent has paused")
+        self.entries, self.pending = entries, pending
+
+
+class ChildFailedError(Exception):
+    """A sub-agent did not finish, so nobody knows what it did. The text is for the model."""

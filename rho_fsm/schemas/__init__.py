@@ -1,0 +1,23 @@
+"""Tools' JSON schemas: what providers demand of them, and how arguments are read against them."""
+
+from rho_fsm.schemas._form import (
+    NAME_CHARS,
+    NAME_LENGTH,
+    declare_items,
+    name_problems,
+    plain_object,
+)
+from rho_fsm.schemas._reading import Fault, Path, located, read_against, summary
+
+__all__ = [
+    "NAME_CHARS",
+    "NAME_LENGTH",
+    "Fault",
+    "Path",
+    "declare_items",
+    "located",
+    "name_problems",
+    "plain_object",
+    "read_against",
+    "summary",
+]

@@ -1,0 +1,1 @@
+"""Every order of commands, answers and faults within a scenario's bounds."""

@@ -1,0 +1,206 @@
+"""Lists every move that could come next in a world."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from rho_fsm import core
+from rho_fsm.base.replace import replace
+from rho_fsm.core import Decision, Failure, PendingCall, effects, inputs
+from rho_fsm.messages import Text, ToolCall, ToolOutput, Usage
+from rho_fsm.model import Reply
+from rho_fsm.verify.explorer._scenario import Scenario
+from rho_fsm.verify.explorer._world import CALL_ID, Crash, Move, World
+
+_RESULT = ToolOutput("result")
+_ERROR = ToolOutput("invalid", is_error=True)
+_CHILD_CALL = PendingCall("child", "child_tool")
+
+
+def commands(world: World) -> Iterator[Move]:
+    """The moves that can come at any time: a user's commands, and a crash."""
+    scenario, left, busy = world.scenario, world.left, world.monitor.busy
+    if busy:
+        if scenario.stops:
+            yield inputs.Stop()
+        if scenario.stop_after_turn:
+            yield inputs.Stop(after_turn=True)
+        if scenario.early_pause or core.pending_calls(world.state):
+            yield inputs.Pause()
+    elif left.runs:
+        yield inputs.Prompt(_sized("prompt", scenario))
+        if scenario.queued_prompts and core.pending_calls(world.state):
+            yield inputs.Prompt(f"prompt {left.runs}", on_pending="queue")
+        yield from _resumes(world)
+        if scenario.manual_compaction:
+            yield inputs.Compact()
+    if busy or left.runs:
+        yield from _messages(world)
+    yield from _notices(world)
+    if left.model_changes:
+        yield inputs.SetModel(scenario.model(f"other {left.model_changes}"))
+    for call in core.unresolved_calls(world.state) if left.resolutions else ():
+        yield from (inputs.Resolve(call.id, True), inputs.Resolve(call.id, False))
+    reopens = scenario.reopened_without_approvals and world.state.outline.open
+    if left.crashes and left.runs and (busy or reopens):
+        yield Crash()
+
+
+def during_a_write(world: World, move: Move) -> Iterator[inputs.Deferred]:
+    """The commands that may arrive while the entries of `move` are being written."""
+    after = replace(world, left=world.left.less(move, not world.monitor.busy))
+    if world.monitor.busy or isinstance(move, inputs.Opening):
+        yield from itertools.islice(_messages(after), 1)
+        yield from _notices(after)
+
+
+def answers(world: World) -> Iterator[inputs.Input]:
+    """The inputs that must come eventually: answers to effects and to pending calls."""
+    for effect in world.monitor.outstanding:
+        yield from _answers_to(world, effect)
+    yield from answers_to_pending(world)
+
+
+def answers_to_pending(world: World) -> Iterator[inputs.Input]:
+    for call in core.pending_calls(world.state) if world.monitor.busy else ():
+        for decision in _decisions(world.scenario, call):
+            if decision.result:
+                yield inputs.GiveResult(call.id, decision.result)
+            elif decision.approved:
+                yield inputs.Approve(call.id, decision.arguments)
+            else:
+                yield inputs.Deny(call.id)
+
+
+def asides(world: World) -> Iterator[inputs.Input]:
+    """Optional inputs that end no wait: deltas, progress, and answers that come too late."""
+    policy = world.scenario.policy
+    for effect in world.monitor.outstanding:
+        if isinstance(effect, effects.RunTool):
+            yield inputs.ToolProgress(effect.id, "some")
+            if policy.max_cost and world.monitor.spent < policy.max_cost:
+                yield inputs.ToolSpent(effect.id, Usage(cost=policy.max_cost / 2))
+        elif isinstance(effect, effects.CallModel):
+            if world.scenario.deltas and not world.state.streamed.text:
+                yield inputs.ModelDelta(effect.id, "text", "o")
+            if policy.stream_tool_calls:
+                yield inputs.ArgumentsDelta(effect.id, 0, "tool", "{")
+    for effect in world.superseded:
+        yield next(_answers_to(world, effect))
+
+
+def _messages(world: World) -> Iterator[inputs.Steer | inputs.FollowUp]:
+    if world.left.messages:
+        number = world.scenario.messages - world.left.messages + 1
+        text = _sized(f"message {number}", world.scenario)
+        yield from (inputs.Steer(text), inputs.FollowUp(text))
+
+
+def _notices(world: World) -> Iterator[inputs.Notify]:
+    if world.left.notices:
+        yield inputs.Notify(f"notice {world.left.notices}")
+
+
+def _resumes(world: World) -> Iterator[inputs.Resume]:
+    """A `Resume` with no decision, and one for each decision on the first call that takes one."""
+    state, resumes = world.state, [inputs.Resume()]
+    calls = state.outline.open.calls if state.outline.open else ()
+    flagged = [c for c in calls if world.scenario.tool(c.name).info.needs_approval]
+    unasked = [PendingCall(call.id, call.name, call.arguments) for call in flagged]
+    for call in [*core.pending_calls(state), *unasked][:1]:
+        for each in _decisions(world.scenario, call):
+            plain = each.result is None and each.arguments is None
+            resumes.append(
+                inputs.Resume({call.id: each.approved}) if plain else inputs.Resume({}, (each,))
+            )
+    return (resume for resume in resumes if core.refusal(state, resume) is None)
+
+
+def _decisions(scenario: Scenario, call: PendingCall) -> Iterator[Decision]:
+    if call.needs == "result":
+        yield Decision(call.id, result=_RESULT)
+        return
+    yield from (Decision(call.id), Decision(call.id, approved=False))
+    if scenario.edits and call.parent is None:
+        others = (each for each in scenario.tool(call.name).arguments if each != call.arguments)
+        yield from (Decision(call.id, arguments=each) for each in others)
+
+
+def _answers_to(world: World, effect: effects.Effect) -> Iterator[inputs.Outcome]:
+    scenario = world.scenario
+    match effect:
+        case effects.CallModel():
+            yield from (inputs.ModelReplied(effect.id, r) for r in _replies(world, effect))
+            yield from _failures(scenario, effect.id)
+        case effects.Summarize():
+            for truncated in {False, scenario.truncation}:
+                summary = Reply((Text("summary"),), _usages(scenario)[0], truncated)
+                yield inputs.ModelReplied(effect.id, summary)
+            yield from _failures(scenario, effect.id)
+        case effects.CheckCall(_, call):
+            tool = scenario.tool(call.name)
+            yield inputs.CallChecked(effect.id, "no" if tool.blocked else None)
+            if tool.info.asks_by_call:
+                yield inputs.CallChecked(effect.id, needs_approval=False)
+        case effects.RunTool():
+            yield from _tool_outcomes(scenario, effect)
+        case effects.Wait() | effects.StopTools() | effects.NextTurn():
+            yield inputs.TimerFired(effect.id)
+
+
+def _tool_outcomes(scenario: Scenario, effect: effects.RunTool) -> Iterator[inputs.Outcome]:
+    tool = scenario.tool(effect.call.name)
+    if scenario.typed_result or scenario.tool_failures:
+        yield inputs.ToolFinished(effect.id, _ERROR)
+    yield inputs.ToolFinished(effect.id, ToolOutput("result", terminate=tool.terminates))
+    if scenario.tool_failures:
+        yield inputs.ToolFinished(effect.id, _ERROR, outcome="unknown")
+    if tool.info.nested and not effect.given:
+        yield inputs.ToolSuspended(effect.id, (), (_CHILD_CALL,))
+
+
+def _replies(world: World, effect: effects.CallModel) -> Iterator[Reply]:
+    scenario = world.scenario
+    reply_id = "" if scenario.repeated_call_ids else f"{len(world.monitor.log)}.{effect.id}"
+    options = [
+        (tool.info.name, each) for tool in scenario.explored_tools for each in tool.arguments
+    ]
+
+    def calls(chosen: tuple[tuple[str, dict[str, object]], ...]) -> list[ToolCall]:
+        return [ToolCall(f"{CALL_ID}{reply_id}#{at}", *call) for at, call in enumerate(chosen)]
+
+    for usage in _usages(scenario):
+        yield Reply((Text("ok"),), usage)
+        for count in () if world.left.batches == 0 else range(1, scenario.calls + 1):
+            for chosen in itertools.product(options, repeat=count):
+                yield Reply(tuple(calls(chosen)), usage)
+    if scenario.truncation:
+        yield Reply((Text("ok"), *calls(tuple(options[:1]))), truncated=True)
+
+
+def _usages(scenario: Scenario) -> list[Usage]:
+    policy = scenario.policy
+    output = int(policy.max_cost is not None or policy.max_tokens is not None)
+    full = [Usage(policy.context_window, output)] if policy.context_window else []
+    return [Usage(0, output), *full]
+
+
+def _failures(scenario: Scenario, effect_id: int) -> Iterator[inputs.ModelFailed]:
+    by_name = {
+        "transient": Failure("transient", "busy"),
+        "long_wait": Failure("transient", "busy", retry_after=scenario.policy.max_retry_wait + 1),
+        "quota": Failure("quota", "no credit"),
+        "fatal": Failure("fatal", "bad request"),
+        "overflow": Failure("overflow", "too long"),
+    }
+    return (inputs.ModelFailed(effect_id, by_name[name]) for name in scenario.failures)
+
+
+def _sized(text: str, scenario: Scenario) -> str:
+    """If the scenario compacts, pad a message beyond what is kept, so there is something to cut."""
+    policy = scenario.policy
+    kept = min(policy.keep_recent_tokens, (policy.context_window or 2**60) // 4)
+    return _padded(text, kept * 4 + 4) if scenario.compacts else text
+
+
+_padded = functools.cache(str.ljust)

@@ -1,0 +1,189 @@
+"""A world is the stepper and its environment. The explorer drives it without doing any I/O."""
+
+from typing import Literal, TypeAlias
+
+from attrs import evolve, frozen
+from msgspec import Struct
+
+from rho_fsm import core, stepper
+from rho_fsm.base.replace import replace
+from rho_fsm.core import State, effects, inputs
+from rho_fsm.errors import SessionError
+from rho_fsm.messages import ToolCall
+from rho_fsm.stepper import Posted, Stepper, Tell
+from rho_fsm.verify.explorer._scenario import Scenario
+from rho_fsm.verify.monitor._monitor import Monitor
+from rho_fsm.verify.monitor._violation import expect
+
+CALL_ID = "call@"  # An explored call's id starts with this, and ends with "#" and its position.
+
+
+@frozen
+class Crash:
+    """The process dies. The next one has the log, and nothing else."""
+
+
+Move: TypeAlias = inputs.Input | Crash
+
+
+class Choice(Struct, frozen=True):
+    """A move, and how the world treats it."""
+
+    move: Move
+    # Whether the last step's effects start first. If not, the move is a subscriber's command.
+    after_effects: bool = True
+    write: Literal["stored", "refused", "answer lost"] = "stored"
+    during_write: inputs.Deferred | None = None
+
+
+class Allowance(Struct, frozen=True):
+    """What is left of a scenario's bounds."""
+
+    runs: int
+    crashes: int
+    store_failures: int
+    messages: int
+    notices: int
+    model_changes: int
+    resolutions: int
+    batches: int | None
+
+    def less(self, move: Move, idle: bool) -> "Allowance":
+        match move:
+            case Crash():
+                return replace(self, crashes=self.crashes - 1)
+            case inputs.Steer() | inputs.FollowUp():
+                return replace(self, messages=self.messages - 1, runs=self.runs - idle)
+            case inputs.Prompt() | inputs.Resume() | inputs.Compact() if idle:
+                return replace(self, runs=self.runs - 1)
+            case inputs.Notify():
+                return replace(self, notices=self.notices - 1)
+            case inputs.SetModel():
+                return replace(self, model_changes=self.model_changes - 1)
+            case inputs.Resolve():
+                return replace(self, resolutions=self.resolutions - 1)
+            case inputs.ModelReplied(_, reply) if self.batches and isinstance(
+                reply.content[-1], ToolCall
+            ):
+                return replace(self, batches=self.batches - 1)
+        return self
+
+
+def _stepper_at(state: State) -> Stepper:
+    """A stepper that caches its last step.
+
+    A move that stores something is tried again for each way in which its write can fail, and all
+    those tries begin with the same step.
+    """
+    last: tuple[State, inputs.Input, core.Step] | None = None
+
+    def step(state: State, input: inputs.Input) -> core.Step:
+        nonlocal last
+        if type(input) is inputs.StoreFailed:
+            return core.step_by_table(state, input)
+        if last is None or last[0] is not state or last[1] is not input:
+            last = state, input, core.step_by_table(state, input)
+        return last[2]
+
+    return Stepper(state, step=step)
+
+
+class World(Struct, frozen=True):
+    """The moment after a step's events have been emitted, and before its effects have started."""
+
+    scenario: Scenario
+    stepper: Stepper
+    monitor: Monitor
+    left: Allowance
+    # The effects that the last move superseded. Their answers may still arrive.
+    superseded: tuple[effects.Effect, ...] = ()
+
+    @staticmethod
+    def of(scenario: Scenario) -> "World":
+        setup = scenario.setup()
+        left = Allowance(*(getattr(scenario, name) for name in Allowance.__struct_fields__))
+        watched = evolve(setup, rules=(*scenario.rules, *scenario.claims))
+        monitor = Monitor.of(watched, revision=scenario.revision)
+        return World(scenario, _stepper_at(State(setup, revision=scenario.revision)), monitor, left)
+
+    @property
+    def state(self) -> State:
+        return self.stepper.state
+
+    def with_effects_started(self) -> "World":
+        """Start the effects until the stepper posts an input, which is then the next move."""
+        driven = self.stepper.fork()
+        while not driven.inbox and (action := driven.next()):
+            if isinstance(action, stepper.Start):
+                self.monitor.starts(action.effect)
+            elif isinstance(action, stepper.Answered) and self._is_too_late(action.input):
+                driven.next()
+        return replace(self, stepper=driven)
+
+    def after_choosing(self, choice: Choice, told: list[Tell]) -> "World":
+        """`after`, with the effects started first if the choice says so."""
+        return (self.with_effects_started() if choice.after_effects else self).after(choice, told)
+
+    def after(self, choice: Choice, told: list[Tell]) -> "World":
+        """The world after a move, whose steps are added to `told`. Raises `Violation`."""
+        move, idle = choice.move, not self.monitor.busy
+        left = self.left if self.stepper.inbox else self.left.less(move, idle)
+        if isinstance(move, Crash):
+            return self._reopened(left)
+        if choice.write != "stored":
+            left = replace(left, store_failures=left.store_failures - 1)
+        if choice.during_write:
+            left = left.less(choice.during_write, idle=False)
+        driven, monitor = self.stepper.fork(), self.monitor.fork()
+        if not driven.inbox:
+            driven.inbox.append(Posted(move, pauses=self.scenario.automatic_pause))
+        self._drive(driven, monitor, choice, told)
+        settled = {effect.id for effect in monitor.outstanding} | {getattr(move, "effect", None)}
+        superseded = tuple(each for each in self.monitor.outstanding if each.id not in settled)
+        return World(self.scenario, driven, monitor, left, superseded)
+
+    def _drive(self, driven: Stepper, monitor: Monitor, choice: Choice, told: list[Tell]) -> None:
+        """Carry out the stepper's actions until the move has been told, or refused."""
+        written: tuple[object, ...] = ()
+        while not isinstance(action := driven.next(), stepper.Reply):
+            match action:
+                case stepper.Open():
+                    driven.opened(None)  # No other writer is explored.
+                case stepper.Screen(command):
+                    driven.screened(command)
+                case stepper.Write(entries):
+                    written = () if choice.write == "refused" else entries
+                    if choice.during_write:
+                        driven.post(choice.during_write)
+                    if choice.write == "stored":
+                        driven.stored()
+                    else:
+                        why = "the store refused a write"
+                        driven.store_failed(SessionError(why), why, landed=bool(written))
+                case Tell(_, input, step):
+                    told.append(action)
+                    monitor.see(input, step)
+                    expect(
+                        step.entries == written, "nothing-lost", "the step to be what was stored"
+                    )
+                    run_failed = isinstance(input, inputs.StoreFailed) and action.error is None
+                    stranded = run_failed and any(
+                        isinstance(each.input, inputs.Deferred) for each in driven.inbox
+                    )
+                    expect(
+                        not stranded, "nothing-lost", "a failed run to account for every message"
+                    )
+                    return
+                case _:
+                    raise AssertionError(f"the stepper gave {action} with a move in its inbox")
+
+    def _reopened(self, left: Allowance) -> "World":
+        setup = evolve(self.state.setup, toolset=self.scenario.toolset(reopened=True))
+        outline = core.outline_of(self.monitor.log, setup.rules)
+        state = State(setup, outline, revision=self.state.revision)
+        return World(
+            self.scenario, _stepper_at(state), self.monitor.after_crash(setup.toolset), left
+        )
+
+    def _is_too_late(self, input: inputs.Input) -> bool:
+        return isinstance(input, inputs.Outcome) and input.effect not in core.awaited(self.state)

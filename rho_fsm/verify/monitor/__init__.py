@@ -1,0 +1,1 @@
+"""The invariants, checked on one run. Nothing here shares logic with the core."""

@@ -1,0 +1,383 @@
+"""Checks all the invariants: those of the events, and those that also need inputs and effects.
+
+The monitor tracks queues, approvals, rules and cost itself, and never reads the core's state.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from msgspec import Struct, field
+
+from rho_fsm import events
+from rho_fsm.base.key_marks import NOT_IN_KEY
+from rho_fsm.base.replace import replace
+from rho_fsm.core import (
+    CallOutcome,
+    Setup,
+    Step,
+    ToolInfo,
+    Toolset,
+    build_messages,
+    effects,
+    inputs,
+    stored_call,
+)
+from rho_fsm.entries import (
+    APPROVAL,
+    APPROVAL_REQUEST,
+    CustomEntry,
+    Entry,
+    MessageEntry,
+    NoticeEntry,
+)
+from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
+from rho_fsm.policy import Policy
+from rho_fsm.verify.monitor._event_monitor import EventMonitor, fork
+from rho_fsm.verify.monitor._queue_monitor import QueueMonitor
+from rho_fsm.verify.monitor._rule_monitor import RuleMonitor
+from rho_fsm.verify.monitor._violation import Violation, expect
+
+_CALL_EFFECTS = (effects.RunTool, effects.CheckCall)
+_WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
+
+
+class Monitor(Struct):
+    """Give it each input with its step, and each effect as it starts. It raises `Violation`.
+
+    The fields up to and including `edits` must survive a crash. The rest belong to one process.
+    """
+
+    policy: Annotated[Policy, NOT_IN_KEY]
+    toolsets: tuple[Toolset, ...]
+    # The explorer's key has its own summary of these two, and of `outstanding`.
+    log: Annotated[tuple[Entry, ...], NOT_IN_KEY] = ()
+    ran: Annotated[tuple[tuple[str, str], ...], NOT_IN_KEY] = ()  # Reply and call ids.
+    # From revision 2, queued messages and approvals are stored, and subscribers' commands are
+    # handled between turns.
+    durable: bool = False
+    rules: RuleMonitor = field(default_factory=lambda: RuleMonitor(()))
+    queues: QueueMonitor = field(default_factory=QueueMonitor)
+    asked: frozenset[str] = (
+        frozenset()
+    )  # These calls run only if approved, whatever their tools say.
+    approved: frozenset[str] = frozenset()
+    edits: dict[str, dict[str, Any]] = {}
+
+    order: EventMonitor = field(default_factory=EventMonitor)
+    outstanding: Annotated[tuple[effects.Effect, ...], NOT_IN_KEY] = ()
+    waived: frozenset[str] = frozenset()  # Calls whose tool's check said they need no approval.
+    received: dict[str, dict[str, Any]] = {}
+    given: dict[str, CallOutcome] = {}  # Results from outside, in this turn.
+    stop: str | None = None
+    pausing: bool = False
+    calls_wait: bool = False  # The last turn left its calls without results.
+    store_failed: bool = False
+    asked_model: bool = False
+    free_turns: int = 0
+    spent: float = 0.0
+    tokens: int = 0
+
+    @classmethod
+    def of(cls, setup: Setup, log: Sequence[Entry] = (), revision: int = 1) -> Self:
+        rules = RuleMonitor(setup.rules)
+        monitor = cls(setup.policy, (setup.toolset,), durable=revision > 1, rules=rules)
+        monitor.adopt(log)
+        return monitor
+
+    def adopt(self, log: Sequence[Entry]) -> None:
+        """Take over a log that this monitor may not have seen being written."""
+        if len(log) == len(self.log):
+            return
+        unstored = self.queues.notices[len(self.queues.notices) - self.queues.unstored_notices :]
+        self.log, self.queues = tuple(log), QueueMonitor.of(log)
+        self.queues.notices += unstored
+        self.rules.adopt(log)
+        for entry in log:
+            if isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL_REQUEST:
+                self.asked |= (
+                    {entry.data["toolCallId"]} if entry.data["needs"] == "approval" else set()
+                )
+            elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
+                data = entry.data
+                self._decide(data["toolCallId"], data["approved"], data.get("arguments"))
+
+    @property
+    def busy(self) -> bool:
+        return self.order.in_run or self.order.compacting
+
+    @property
+    def asking(self) -> list[str]:
+        """The calls of the turn's reply that wait for approval."""
+        asked = (call_id for call_id, stage in self.order.calls if stage == "asked")
+        return [call_id for call_id in asked if call_id not in self.approved]
+
+    def fork(self) -> Self:
+        order, queues, rules = fork(self.order), replace(self.queues), replace(self.rules)
+        return replace(self, order=order, queues=queues, rules=rules)
+
+    def after_crash(self, toolset: Toolset | None = None) -> Self:
+        """A monitor for the next process, which has only the log, and perhaps other tools."""
+        toolsets = self.toolsets if toolset is None else (toolset,)
+        rules = replace(self.rules)
+        rules.interrupts()
+        twin = type(self)(self.policy, toolsets, self.log, self.ran, self.durable, rules)
+        if self.durable:
+            twin.queues = self.queues.after_crash()
+            twin.asked, twin.approved, twin.edits = self.asked, self.approved, self.edits
+        return twin
+
+    def see(self, input: inputs.Input, step: Step) -> None:
+        failure = input if isinstance(input, inputs.StoreFailed) else None
+        if failure:
+            quiet = not step.effects and (failure.landed or not step.entries)
+            expect(quiet, "stored-before-told", "nothing stored or started after a failed store")
+            self.store_failed, input = not failure.landed, failure.input
+        stored = not self.store_failed
+        self._see_input(input, step)
+        if failure:
+            self.store_failed = True
+            for command in failure.arrived:
+                self._see_input(command, step)
+        self.log += step.entries
+        turn_ended = False
+        for event in step.events:
+            self.order.see(event)
+            self._see_event(event, stored)
+            if self.durable and event.type == "turn_start" and event.turn > 1:
+                expect(not turn_ended, "quiet-after-stop", "subscribers to be heard between turns")
+            turn_ended = turn_ended or event.type == "turn_end"
+        for effect in step.effects:
+            self.starts(effect)
+            self._see_effect(effect)
+        self._finish_step(input, step)
+
+    def starts(self, effect: effects.Effect) -> None:
+        """Check an effect as a driver starts it. Commands may have arrived since its step."""
+        allowed = self.stop != "now" or not isinstance(effect, _WORK)
+        expect(allowed, "quiet-after-stop", f"no {type(effect).__name__} to start after a stop")
+
+    def finish(self) -> None:
+        expect(not self.busy, "always-ends", "the run to reach idle")
+        self.order.finish()
+
+    def _see_input(self, input: inputs.Input, step: Step) -> None:
+        if isinstance(input, inputs.Outcome):
+            return self._see_outcome(input)
+        self.queues.take(input, step, self.busy, self.store_failed)
+        match input:
+            case inputs.Stop(after_turn) if self.busy and self.stop != "now":
+                self.stop = "after_turn" if after_turn else "now"
+                if not after_turn:
+                    self.outstanding = tuple(self._running())
+            case inputs.Pause() if self.busy:
+                self.pausing = True
+            case inputs.Approve(call_id, arguments) if call_id in self.asking:
+                self._decide(call_id, True, arguments)
+            case inputs.Resume(approvals, decisions) if not self.busy and step.events:
+                for call_id, approved in approvals.items():
+                    self._decide(call_id, approved, None)
+                for each in decisions:
+                    if each.result is None:
+                        self._decide(each.call_id, each.approved, each.arguments)
+                    else:
+                        self._give(each.call_id, each.result.is_error)
+            case inputs.GiveResult(call_id, output) if self.busy:
+                self._give(call_id, output.is_error)
+            case inputs.Resolve(call_id, happened) if step.entries:
+                self.rules.resolves(stored_call(self.log, call_id), happened)
+            case inputs.ToolSpent(effect, usage) if any(e.id == effect for e in self._running()):
+                self._spend(usage.cost, usage.total)
+            case inputs.SetTools(toolset):
+                self.toolsets += (toolset,)
+
+    def _decide(self, call_id: str, approved: bool, arguments: dict[str, Any] | None) -> None:
+        if self.store_failed:
+            return
+        if approved:
+            self.approved |= {call_id}
+        else:
+            self.asked |= {call_id}
+        if arguments is not None:
+            self.edits = self.edits | {call_id: arguments}
+
+    def _give(self, call_id: str, is_error: bool) -> None:
+        self.given = self.given | {call_id: "not_happened" if is_error else "happened"}
+
+    def _see_outcome(self, outcome: inputs.Outcome) -> None:
+        effect = next((each for each in self.outstanding if each.id == outcome.effect), None)
+        self.outstanding = tuple(each for each in self.outstanding if each is not effect)
+        match effect, outcome:
+            case (effects.CallModel() | effects.Summarize(), _):
+                assert isinstance(outcome, inputs.ModelReplied | inputs.ModelFailed)
+                usage = (
+                    outcome.usage
+                    if isinstance(outcome, inputs.ModelFailed)
+                    else outcome.reply.usage
+                )
+                price = effect.model.price
+                self._spend((price.charge(usage) if price else usage).cost, usage.total)
+            case effects.CheckCall(_, call), inputs.CallChecked(_, _, needs_approval, received):
+                self.waived |= {call.id} if needs_approval is False else set()
+                arguments = call.arguments if received is None else received
+                self.received = self.received | ({call.id: arguments} if self.rules.rules else {})
+            case effects.RunTool(_, call), inputs.ToolSuspended() if not self.store_failed:
+                # The call will be resumed, so running it again is allowed.
+                self.ran = tuple(each for each in self.ran if each[1] != call.id)
+                self.rules.interrupts([call.id])
+            case effects.RunTool(_, call), inputs.ToolFinished(_, output) if not self.store_failed:
+                plainly: CallOutcome = "not_happened" if output.is_error else "happened"
+                from_outside = self._tool(call.name, effect.toolset).external
+                self.rules.ends(call.id, outcome.outcome or plainly, from_outside)
+            case effects.RunTool(_, call), inputs.NotStarted() if not self.store_failed:
+                self.rules.ends(call.id, "not_happened")
+
+    def _spend(self, cost: float | None, tokens: int) -> None:
+        self.spent += cost or 0.0
+        self.tokens += 0 if self.policy.max_tokens is None else tokens
+
+    def _see_event(self, event: events.Event, stored: bool) -> None:
+        match event.type:
+            case "message_start":
+                if not (event.entry.type == "message" and event.entry.message.role == "assistant"):
+                    self._expect_stored(event.entry)
+            case "message_end":
+                self._expect_stored(event.entry)
+                self._deliver(event.entry, stored)
+            case "compaction":
+                self._expect_stored(event.entry)
+            case "tool_approval_request" if stored and self.durable:
+                self.asked |= {event.id}
+            case "tool_result_request" if stored and event.id in self.received:
+                self._start_call(ToolCall(event.id, event.name, event.arguments))
+            case "tool_execution_end":
+                self._end_call(event.id, stored)
+            case "queue":
+                self.queues.reported = (tuple(event.steering), tuple(event.follow_up))
+            case "agent_start":
+                self.queues.run_starts(not stored)
+                # Keep a stop that came during the compaction before this run.
+                self.stop = self.stop and "now"
+            case "turn_start":
+                first = event.turn == 1
+                expect(first or not self.stop, "quiet-after-stop", "no new turn after a stop")
+                most = self.policy.max_iterations + self.free_turns
+                expect(event.turn <= most, "caps-hold", f"at most {most} turns")
+            case "turn_end":
+                self._end_turn(event)
+            case "agent_end":
+                self.queues.run_ends(event, self.calls_wait, self.durable and self.store_failed)
+                if event.reason == "done":
+                    self.rules.run_is_done()
+
+    def _end_call(self, call_id: str, stored: bool) -> None:
+        if stored and call_id in self.given:
+            self.rules.ends(call_id, self.given[call_id], conclusive=True)
+        self.rules.interrupts([call_id])
+        others = [
+            e for e in self.outstanding if not isinstance(e, _CALL_EFFECTS) or e.call.id != call_id
+        ]
+        self.outstanding = tuple(others)
+
+    def _end_turn(self, event: events.TurnEnd) -> None:
+        may_pause = self.pausing and self.stop != "now" and not self.store_failed
+        whole = may_pause or not self.order.paused
+        expect(whole, "tool-brackets", "every call to start and end, unless paused")
+        self.calls_wait = self.order.paused
+        self.outstanding, self.waived, self.received, self.given = (), frozenset(), {}, {}
+        if not self.durable or (event.tool_results and event.tool_results[-1] in self.log[::-1]):
+            self.asked, self.approved, self.edits = frozenset(), frozenset(), {}
+
+    def _expect_stored(self, entry: Entry) -> None:
+        if not self.store_failed and entry not in reversed(self.log):
+            raise Violation("stored-before-told", f"entry {entry.id} in the log before it is told")
+
+    def _deliver(self, entry: MessageEntry | NoticeEntry, stored: bool) -> None:
+        if isinstance(entry, NoticeEntry):
+            self.queues.deliver_notice(entry.text)
+        elif isinstance(entry.message, AssistantMessage):
+            self.free_turns += not self.asked_model  # A recovery turn.
+            if self.durable and self.asked_model and entry.message.calls:
+                self._expect_new_ids(entry.id, entry.message)
+        elif isinstance(entry.message, UserMessage):
+            expect(stored, "nothing-lost", "a message not stored to come back unsent")
+            self.queues.deliver(entry.message.text)
+            self.rules.new_prompt()
+
+    def _expect_new_ids(self, entry_id: str, reply: AssistantMessage) -> None:
+        """Check that call ids are new, or an earlier call's approval could apply to a later one."""
+        earlier = [e.message for e in self.log if isinstance(e, MessageEntry) and e.id != entry_id]
+        used = {call.id for each in earlier if each.role == "assistant" for call in each.calls}
+        fresh = used.isdisjoint(call.id for call in reply.calls)
+        expect(fresh, "approval-first", "a call's id never to be used twice in a session")
+
+    def _see_effect(self, effect: effects.Effect) -> None:
+        self.outstanding += (effect,)
+        if isinstance(effect, effects.RunTool):
+            self._run_tool(effect)
+        elif isinstance(effect, effects.CallModel | effects.Summarize):
+            cap, most = self.policy.max_cost, self.policy.max_tokens
+            expect(cap is None or self.spent < cap, "caps-hold", "no call once max_cost is reached")
+            expect(most is None or self.tokens < most, "caps-hold", "no call past max_tokens")
+        if isinstance(effect, effects.CallModel):
+            self.asked_model = True
+            check_context(build_messages(self.log, effect.model, effect.prompt_hash))
+
+    def _run_tool(self, effect: effects.RunTool) -> None:
+        call, reply = effect.call, self.order.reply
+        tool = self._tool(call.name, effect.toolset)
+        started = dict(self.order.calls).get(call.id) in ("started", "suspended")
+        expect(started and tool.name, "tool-brackets", "a known, started call to run")
+        assert reply is not None and isinstance(reply.message, AssistantMessage)
+
+        waived = (tool.asks_by_call and call.id in self.waived) or effect.given
+        needs_approval = call.id in self.asked or (tool.needs_approval and not waived)
+        allowed = not needs_approval or call.id in self.approved
+        expect(allowed, "approval-first", f"call {call.id!r} to be approved before it runs")
+        as_approved = self.edits.get(call.id, call.arguments) == call.arguments
+        expect(as_approved, "approval-first", f"call {call.id!r} to run with the edited arguments")
+        if not (tool.idempotent or tool.external):
+            first = (reply.id, call.id) not in self.ran
+            expect(first, "at-most-once", f"call {call.id!r} not to run again")
+            self.ran += ((reply.id, call.id),)
+        alone = any(self._tool(c.name, effect.toolset).exclusive for c in reply.message.calls)
+        most = 1 if alone else self.policy.max_tool_concurrency
+        expect(len(self._running()) <= most, "caps-hold", f"at most {most} tools to run at once")
+        self._start_call(call)
+
+    def _start_call(self, call: ToolCall) -> None:
+        received = ToolCall(call.id, call.name, self.received.get(call.id, call.arguments))
+        self.rules.starts(received, approved=call.id in self.approved)
+
+    def _tool(self, name: str, version: int) -> ToolInfo:
+        """The tool with this name, or a nameless placeholder if the toolset has no such tool."""
+        toolset = next(each for each in reversed(self.toolsets) if each.version == version)
+        return next((tool for tool in toolset.tools if tool.name == name), ToolInfo(""))
+
+    def _running(self) -> list[effects.Effect]:
+        return [effect for effect in self.outstanding if isinstance(effect, effects.RunTool)]
+
+    def _finish_step(self, input: inputs.Input, step: Step) -> None:
+        wrote = not self.store_failed and bool(step.events or isinstance(input, inputs.Notify))
+        self.queues.settle(self.busy, self.durable and self.store_failed, notices_due=wrote)
+        if self.busy:
+            outside = any(stage in ("sent", "suspended") for _, stage in self.order.calls)
+            waiting = self.outstanding or self.asking or outside
+            expect(waiting, "always-ends", "a busy agent to wait for an effect or an approval")
+            return
+        self.outstanding = ()
+        self.pausing = self.calls_wait = self.store_failed = self.asked_model = False
+        self.stop, self.free_turns, self.spent, self.tokens = None, 0, 0.0, 0
+
+
+def check_context(messages: Sequence[Message]) -> None:
+    """Check a request's messages against the invariant `valid-context`."""
+    due: list[str] = []
+    for message in messages:
+        answers = message.call_id if isinstance(message, ToolResultMessage) else None
+        wanted = due.pop(0) if due else None
+        expected = "no result without its call" if wanted is None else f"the result of {wanted!r}"
+        expect(answers == wanted, "valid-context", expected)
+        if isinstance(message, AssistantMessage):
+            expect(not message.failed, "valid-context", "no failed reply in a request")
+            due = [call.id for call in message.calls]
+    expect(not due, "valid-context", "each call to be followed by its result")
