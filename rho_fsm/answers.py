@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rho_fsm._frozen import frozen
+from attrs import frozen
 
 
 @frozen

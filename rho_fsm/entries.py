@@ -2,9 +2,8 @@
 
 from typing import Any, ClassVar, Final, Literal, TypeAlias
 
-from attrs import field
+from attrs import field, frozen
 
-from rho_fsm._frozen import frozen
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.messages import NO_USAGE, Image, Message, Text, Usage
 

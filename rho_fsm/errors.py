@@ -29,6 +29,10 @@ class ToolError(RhoError):
     """A tool raises this to say that it failed and changed nothing. The model sees the message."""
 
 
+class UnknownOutcomeError(RhoError):
+    """A tool raises this to say that it failed, and may have acted. The model sees the message."""
+
+
 class MissingExtraError(RhoError, ImportError):
     """An optional dependency is not installed."""
 

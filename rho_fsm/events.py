@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from rho_fsm._frozen import frozen
+from attrs import frozen
+
 from rho_fsm.entries import CompactionEntry, MessageEntry, NoticeEntry
 
 EndReason: TypeAlias = Literal[

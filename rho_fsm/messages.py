@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from attrs import field
+from attrs import field, frozen
 
-from rho_fsm._frozen import frozen
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.errors import ConfigError
 
@@ -264,3 +263,5 @@ class ToolOutput:
     is_error: bool = field(default=False, kw_only=True)
     images: tuple[Image, ...] = field(default=(), kw_only=True, converter=_tool_images)
     terminate: bool = field(default=False, kw_only=True)  # End the run after this batch.
+    # JSON that rules read in place of `text`, such as an MCP tool's structured content.
+    structured: str | None = field(default=None, kw_only=True)

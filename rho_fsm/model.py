@@ -4,9 +4,8 @@ from collections.abc import AsyncIterator
 from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
-from attrs import field
+from attrs import field, frozen
 
-from rho_fsm._frozen import frozen
 from rho_fsm.errors import RhoError
 from rho_fsm.messages import NO_USAGE, AssistantBlock, Message, Usage
 

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from rho_fsm._frozen import frozen
+from attrs import frozen
+
 from rho_fsm.core._rule_memory import RuleMemory
 from rho_fsm.core._state import State
 from rho_fsm.core.log._outline import with_unfinished

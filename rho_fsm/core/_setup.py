@@ -1,8 +1,7 @@
 """What the core is told about the agent: descriptions only, never a function or a key."""
 
-from attrs import field
+from attrs import field, frozen
 
-from rho_fsm._frozen import frozen
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.core._rule import Rule
 from rho_fsm.errors import ConfigError

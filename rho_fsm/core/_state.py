@@ -3,10 +3,9 @@
 import operator
 from typing import Annotated, Literal
 
-from attrs import field, fields
+from attrs import field, fields, frozen
 from msgspec import Struct
 
-from rho_fsm._frozen import frozen
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
 from rho_fsm.base.replace import replace
 from rho_fsm.core._records import Decision

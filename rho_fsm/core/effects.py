@@ -5,7 +5,8 @@ Start one only if `may_start` allows it. Cancel it once its id has left `awaited
 
 from typing import TypeAlias
 
-from rho_fsm._frozen import frozen
+from attrs import frozen
+
 from rho_fsm.core._records import Decision
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.messages import ToolCall

@@ -2,9 +2,8 @@
 
 from typing import Any, Literal, TypeAlias
 
-from attrs import field
+from attrs import field, frozen
 
-from rho_fsm._frozen import frozen
 from rho_fsm.core._records import CallOutcome, Decision, PendingCall
 from rho_fsm.core._setup import ModelInfo, Setup, Toolset
 from rho_fsm.core._state import Failure

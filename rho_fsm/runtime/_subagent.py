@@ -12,6 +12,7 @@ from attrs import evolve
 from rho_fsm import core
 from rho_fsm.base.text import text_of
 from rho_fsm.core import State, Step, inputs
+from rho_fsm.errors import UnknownOutcomeError
 from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
 from rho_fsm.runtime._copy import copy_of
@@ -21,7 +22,7 @@ from rho_fsm.runtime._runs import Runs
 from rho_fsm.runtime.driving.adapters import NestedTool
 from rho_fsm.runtime.driving.job import EventStream, Job
 from rho_fsm.runtime.driving.result import Result, RunError
-from rho_fsm.runtime.driving.tool_context import CallContext, ChildFailedError, ChildPausedError
+from rho_fsm.runtime.driving.tool_context import CallContext, ChildPausedError
 from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
 
 N = TypeVar("N", int, float)
@@ -70,7 +71,7 @@ async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: b
                 await context.caught_up()
         result = stream.result()
     except RunError as error:
-        raise ChildFailedError(f"The sub-agent failed: {error}") from error
+        raise UnknownOutcomeError(f"The sub-agent failed: {error}") from error
     if nested and result.reason == "paused":
         raise ChildPausedError(child.log[known:], result.pending)
     return _as_output(result, typed=child.adapters.output is not None)
@@ -151,7 +152,7 @@ class _Supervisor(Instrument):
 
 def _as_output(result: Result[Any], typed: bool) -> ToolOutput:
     if result.reason != "done":
-        raise ChildFailedError(
+        raise UnknownOutcomeError(
             f"The sub-agent did not finish ({result.reason}). Its last words: {result.text}"
         )
     return ToolOutput(text_of(result.output) if typed else result.text)

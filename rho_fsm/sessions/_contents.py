@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rho_fsm import limits
-from rho_fsm._collector import fewer_collections
 from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError, SessionError
 from rho_fsm.formats.pi import Json
@@ -38,7 +37,6 @@ class Contents:
                 return False
         return True
 
-    @fewer_collections()
     def read_on(self, file: BinaryIO) -> None:
         file.seek(self.end)
         self.torn = b""

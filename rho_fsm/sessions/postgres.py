@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from rho_fsm._collector import fewer_collections
 from rho_fsm.entries import Entry
 from rho_fsm.errors import (
     ConfigError,
@@ -301,7 +300,6 @@ class PostgresStore:
     def _forget(self) -> None:
         self._log, self._last = Log(), _NO_ROW
 
-    @fewer_collections()
     def _fetch(self, wait: Wait) -> None:
         """Read new rows up to the log's current end, which is never in the middle of an append."""
         with self._channel.turn(wait) as connection:

@@ -55,10 +55,15 @@ class Tool:
     timeout: float | None = None
     # A model without a price that the tool calls. A cost cap cannot count its calls.
     unpriced_model: str | None = None
+    # It can have no effect, so a call that fails or is cut short is never in doubt.
+    read_only: bool = False
     # Turns valid arguments into JSON data as the tool receives them: converted, with defaults.
     received: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
     # If set, it decides for each call whether approval is needed, and `needs_approval` is true.
     approval_check: ApprovalCheck | None = field(default=None, repr=False)
+    # Turns valid arguments into the Python values that the tool receives. By default, `received`.
+    values: Callable[[dict[str, Any]], dict[str, Any]] | None = field(default=None, repr=False)
+    returns: Any = field(default=Any, repr=False)  # The type hint of its result.
     external: bool = False  # Something else runs it, and gives its result later.
 
     @property

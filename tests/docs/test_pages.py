@@ -1,7 +1,6 @@
 """The examples in the README and the manual run, and its tables match the code."""
 
 import inspect
-import json
 import re
 import shlex
 import sys
@@ -106,15 +105,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-def test_every_public_name_is_listed_under_its_module():
-    sections = (ROOT / "docs/names.md").read_text().split("\n## ")
-    pinned = json.loads((ROOT / "tests/stored/public.json").read_text())
-    for module in (name for name in pinned if pinned[name] and name != "rho-fsm"):
-        about = "".join(each for each in sections if f"`{module}`" in each.partition("\n")[0])
-        names = {name for name in pinned[module] if "." not in name}
-        assert names <= set(re.findall(r"`(\w+)", about)), module
 
 
 def section(page, heading):

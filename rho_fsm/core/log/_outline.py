@@ -7,10 +7,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Final, TypeAlias
 
-from attrs import evolve, field
+from attrs import evolve, field, frozen
 from msgspec import Struct
 
-from rho_fsm._frozen import frozen
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
 from rho_fsm.base.replace import replace
 from rho_fsm.core import _records

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from attrs import define, field, frozen
 
-from rho_fsm._collector import fewer_collections
 from rho_fsm._rule_names import check_rules
 from rho_fsm.base.text import plain
 from rho_fsm.core import Outline, Rule, Setup, ToolInfo, Toolset, check_cap, outline_of
@@ -106,7 +105,6 @@ class Adapters:
         for old in [each for each in list(self.offers) if each < version]:
             del self.offers[old]
 
-    @fewer_collections()
     def outline_of(self, log: Sequence[Entry], toolset: int) -> Outline:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""
         tools = self.offers[toolset].tools

@@ -8,14 +8,14 @@ from attrs import evolve
 
 from rho_fsm.base.text import describe, mend, plain
 from rho_fsm.core import CallOutcome, Failure, effects, inputs
-from rho_fsm.errors import ToolError
+from rho_fsm.errors import ToolError, UnknownOutcomeError
 from rho_fsm.formats import pi
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.copies import copy_call
 from rho_fsm.runtime.driving.hooks import resolved
 from rho_fsm.runtime.driving.outside_values import valid_output
-from rho_fsm.runtime.driving.tool_context import CallContext, ChildFailedError, ChildPausedError
+from rho_fsm.runtime.driving.tool_context import CallContext, ChildPausedError
 from rho_fsm.tools import Tool
 
 CLEANUP_SECONDS = 0.5  # How long a cancelled task is given to release its resources.
@@ -118,7 +118,7 @@ async def _invoke(
         raise
     except ToolError as error:
         return _failure(mend(str(error)) or "The tool failed."), "not_happened"
-    except ChildFailedError as error:
+    except UnknownOutcomeError as error:
         return _failure(str(error)), "unknown"
     except _FAULTS as error:
         _log.debug("the tool %s failed", tool.name, exc_info=True)

@@ -84,7 +84,3 @@ class ChildPausedError(Exception):
     def __init__(self, entries: Sequence[Entry], pending: Sequence[PendingCall]) -> None:
         super().__init__("the nested agent has paused")
         self.entries, self.pending = entries, pending
-
-
-class ChildFailedError(Exception):
-    """A sub-agent did not finish, so nobody knows what it did. The text is for the model."""

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-from rho_fsm._collector import fewer_collections
 from rho_fsm.errors import ConfigError, RhoError
 from rho_fsm.verify.explorer._expansion import Expander, Expansion, Invariant, Task
 from rho_fsm.verify.explorer._scenario import Scenario
@@ -28,7 +27,7 @@ class Worker(Protocol):
 
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Sequence[Worker]]:
-    with fewer_collections(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         if count == 1:
             yield [_LocalWorker()]
         else:
@@ -94,7 +93,7 @@ def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Send on a thread, so that work continues while the parent reads from another process.
     sender = ThreadPoolExecutor(1)
-    with fewer_collections(), contextlib.suppress(EOFError, OSError):  # The parent has gone.
+    with contextlib.suppress(EOFError, OSError):  # The parent has gone.
         for answer in _answers(iter(pipe.recv, None)):
             sender.submit(pipe.send_bytes, pickle.dumps(answer))
 
