@@ -1,80 +1,53 @@
-"""Decodes well-formed events several times faster than `from_json`.
+"""Decodes the events of a trace, in about four fifths of the time that `from_json` takes.
 
-Anything else falls back to `from_json`, which alone decides what is refused and with which message.
+It is the codec's own converter, without the work of explaining a fault, and it reads each entry
+once. `from_json` alone says why an event is refused.
 """
 
-from collections.abc import Callable
 from typing import Any, cast
 
-import attrs
-import msgspec
-
-from rho_fsm import events
 from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
-from rho_fsm.formats.codec import EVENT_TYPES, from_json
+from rho_fsm.events import Event
+from rho_fsm.formats.codec import EVENT_TYPES, from_json, make_converter
 from rho_fsm.formats.pi import Json, read_entry
 
 _RECENT = 64
 
 
-class _TurnEnd(msgspec.Struct):
-    turn: int
-    entry: Any
-    tool_results: list[Any]
-    error: str | None
+def _already_read(entry: object, kind: Any) -> object:
+    if not isinstance(entry, kind):
+        raise TypeError
+    return entry
 
 
-def _plain_reader(kind: Any) -> Callable[[Json], Any]:
-    """Decode through an equivalent struct, since msgspec caches structs but not attrs classes."""
-    struct = msgspec.defstruct(
-        kind.__name__, [(each.name, each.type) for each in attrs.fields(kind)]
-    )
-    convert, values = msgspec.convert, msgspec.structs.astuple
-    return lambda data: kind(*values(convert(data, struct)))
-
-
-_PLAIN_READERS = {
-    name: _plain_reader(kind) for name, kind in EVENT_TYPES.items() if not hasattr(kind, "entry")
-}
+_converter = make_converter().copy(detailed_validation=False)
+for _kind in (MessageEntry, MessageEntry | NoticeEntry):
+    _converter.register_structure_hook(_kind, _already_read)
 
 
 class EventDecoder:
-    """Decodes the events of one trace, with a small cache of recent entries."""
+    """Keeps the recent entries, since each appears in a start, an end and a `turn_end` event."""
 
     def __init__(self) -> None:
         self._recent: dict[str, Entry] = {}
-        self._readers: dict[str, Callable[[Json], Any]] = {
-            **_PLAIN_READERS,
-            "message_start": lambda data: events.MessageStart(self._cached_entry(data["entry"])),
-            "message_end": lambda data: events.MessageEnd(self._cached_entry(data["entry"])),
-            "turn_end": self._turn_end,
-            "compaction": from_json,
-        }
 
-    def decode(self, kind: str, data: Json) -> events.Event:
+    def decode(self, kind: str, data: Json) -> Event:
         try:
-            event: events.Event = self._readers[kind](data)
-        except (msgspec.ValidationError, ValueError, KeyError, TypeError):
-            event = cast(events.Event, from_json(data))
-        return event
+            return _converter.structure(self._with_entries_read(data), EVENT_TYPES[kind])
+        except Exception:  # Without detailed validation, cattrs lets any error through.
+            return cast(Event, from_json(data))
 
-    def _turn_end(self, data: Json) -> events.TurnEnd:
-        end = msgspec.convert(data, _TurnEnd)
-        reply = None if end.entry is None else self._message(end.entry)
-        return events.TurnEnd(end.turn, reply, [*map(self._message, end.tool_results)], end.error)
+    def _with_entries_read(self, data: Json) -> Json:
+        if data.get("entry"):
+            data = data | {"entry": self._entry(data["entry"])}
+        if data.get("tool_results"):
+            data = data | {"tool_results": [*map(self._entry, data["tool_results"])]}
+        return data
 
-    def _message(self, data: Json) -> MessageEntry:
-        if isinstance(entry := self._cached_entry(data), MessageEntry):
-            return entry
-        raise TypeError
-
-    def _cached_entry(self, data: Json) -> MessageEntry | NoticeEntry:
-        """Read an entry through the cache. It appears in a start, an end and a `turn_end` event."""
+    def _entry(self, data: Json) -> Entry:
         entry = self._recent.get(data["id"])
         if entry is None or entry.source != data:
             if len(self._recent) == _RECENT:
                 self._recent.clear()
             entry = self._recent[data["id"]] = read_entry(data)
-        if isinstance(entry, (MessageEntry, NoticeEntry)):
-            return entry
-        raise TypeError
+        return entry
