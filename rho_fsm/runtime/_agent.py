@@ -140,7 +140,7 @@ class Agent(Controls, Generic[Output]):
         The agent keeps its subscribers and instruments. If a setting is invalid, nothing changes.
         """
         old = self._driver
-        if not old.settled:
+        if self._is_hosted or not old.settled:
             raise RefusedError("the agent is busy: configure it while it is idle")
         new = Agent(self.model if model is None else model, **{**self.settings, **changes})
         self._output = new._output

@@ -1,6 +1,7 @@
 """The synchronous part of `Agent`: its properties, and the commands that need no waiting."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import evolve
@@ -28,6 +29,7 @@ class Controls:
 
     _driver: Driver
     _runs: Runs
+    _is_hosted = False
 
     @property
     def phase(self) -> str:
@@ -52,9 +54,24 @@ class Controls:
 
     @store.setter
     def store(self, store: SessionStore) -> None:
-        if not self._driver.settled:
+        if self._is_hosted or not self._driver.settled:
             raise RefusedError("the agent is busy: wait for it before you change its store")
         self._driver.handle.store = store
+
+    @contextmanager
+    def hosted(self, store: SessionStore) -> Iterator[None]:
+        """Lend the idle agent to one host, which wraps its session in `store` for the block.
+
+        Meanwhile nobody else can host the agent, configure it or give it another session.
+        """
+        handle = self._driver.handle
+        if self._is_hosted or not self._driver.settled:
+            raise RefusedError("the agent is busy")
+        own, handle.store, self._is_hosted = handle.store, store, True
+        try:
+            yield
+        finally:
+            handle.store, self._is_hosted = own, False
 
     @property
     def setup(self) -> Setup:

@@ -37,9 +37,13 @@ class Settings(TypedDict, total=False):
     summarize: hooks.Summarize | None
 
 
+class DefaultStore(MemoryStore):
+    """The session of an agent that was given none. A host that needs one can tell by this."""
+
+
 def store_for(session: FilePath | SessionStore | None) -> SessionStore:
     if session is None:
-        return MemoryStore()
+        return DefaultStore()
     if isinstance(session, str | os.PathLike):
         return sessions.FileStore(session)
     if not all(hasattr(session, name) for name in ("load", "lock", "append", "unlock", "remote")):

@@ -44,7 +44,12 @@ def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
     made = evolve(
         to_tool(tool(delegate, **options)), unpriced_model=next(filter(None, unpriced), None)
     )
-    return NestedTool(**attrs.asdict(made, recurse=False), child_tools=tools) if nested else made
+    if not nested:
+        return made
+    changes_results = agent.state.setup.changes_results
+    return NestedTool(
+        **attrs.asdict(made, recurse=False), child_tools=tools, changes_results=changes_results
+    )
 
 
 async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: bool) -> ToolOutput:

@@ -75,11 +75,9 @@ def _transcript_for(agent: Agent[object]) -> Transcript:
 
 def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore:
     """Take over the agent until `stack` closes, then restore it, since the caller may reuse it."""
-    if isinstance(agent.store, HeldStore):
-        raise HTTPException(409, _BUSY)
     held = HeldStore(agent.store)
     try:
-        agent.store = held
+        stack.enter_context(agent.hosted(held))
     except RefusedError:
         raise HTTPException(409, _BUSY) from None
     own_tools = agent.tools
@@ -90,7 +88,6 @@ def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore
             agent.set_tools(t for t in agent.tools if t.name in names or not t.external)
             await agent.wait()
 
-    stack.callback(setattr, agent, "store", held.store)
     stack.push_async_callback(in_thread, held.release)
     stack.push_async_callback(restore_tools)
     stack.push_async_callback(agent.aclose)

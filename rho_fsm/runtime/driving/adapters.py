@@ -28,6 +28,7 @@ class NestedTool(Tool):
     """A tool that runs an agent as part of its parent's run."""
 
     child_tools: Callable[[], dict[str, Tool]] = field(repr=False)
+    changes_results: bool = False  # Whether that agent has `after_tool_call`.
 
 
 class Offer(NamedTuple):

@@ -25,14 +25,14 @@ def with_checked_text(command: Message, text: object) -> Message:
 def check_edits(tools: dict[str, Tool], edited: Iterable[PendingCall]) -> None:
     """Raise `RefusedError` if edited arguments are invalid. The call then stays pending."""
     for call in edited:
-        tool = _find(tools, (*call.via, call.name))
+        tool = find_tool(tools, (*call.via, call.name))
         problem = problem_with(tool, call) if tool else f"the tool {call.name!r} is missing"
         if problem:
             raise RefusedError(f"the edited arguments of call {call.id!r} are invalid: {problem}")
 
 
-def _find(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:
+def find_tool(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:
     tool = tools.get(path[0])
     if len(path) == 1:
         return tool
-    return _find(tool.child_tools(), path[1:]) if isinstance(tool, NestedTool) else None
+    return find_tool(tool.child_tools(), path[1:]) if isinstance(tool, NestedTool) else None
