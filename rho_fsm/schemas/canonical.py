@@ -45,7 +45,7 @@ def canonical(value: Any) -> Any:
         return hashlib.sha256(repr(value.get_secret_value()).encode()).hexdigest()
     if getattr(value, "__pydantic_root_model__", False):
         return canonical(value.root)
-    if (fields := _fields(value)) is not None:
+    if (fields := fields_in(value)) is not None:
         return canonical({key: item for key, item in fields.items() if item is not msgspec.UNSET})
     return plain(value)
 
@@ -81,7 +81,7 @@ def _in_utc(value: datetime.datetime) -> Any:
         return value.isoformat()
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def fields_in(value: Any) -> dict[str, Any] | None:
     """An object's fields, under the names that its schema gives them."""
     kind = type(value)
     if isinstance(value, msgspec.Struct):

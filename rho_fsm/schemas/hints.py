@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
+from types import UnionType
 from typing import (
     Annotated,
     Any,
@@ -13,6 +14,7 @@ from typing import (
     NotRequired,
     Required,
     TypeVar,
+    Union,
     get_args,
     get_origin,
     get_type_hints,
@@ -99,6 +101,15 @@ def walk(hint: Any) -> Iterator[Any]:
                 waiting += [field.hint for field in fields_of(hint)] if meant is None else [meant]
         elif origin is not Literal:
             waiting += get_args(hint)
+
+
+def members_of(hint: Any) -> list[Any]:
+    """The types that a value of this hint may have, without aliases and annotations."""
+    origin = get_origin(hint)
+    if origin in (Union, UnionType):
+        return [member for part in get_args(hint) for member in members_of(part)]
+    meant = get_args(hint)[0] if origin is Annotated else aliased(hint)
+    return [hint] if meant is None else members_of(meant)
 
 
 def notes_of(hint: Any) -> tuple[Any, ...]:

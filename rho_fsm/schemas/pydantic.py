@@ -10,7 +10,8 @@ import collections.abc
 import datetime
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
@@ -22,6 +23,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
+from rho_fsm.base.text import describe
 from rho_fsm.schemas import Path, hints, located
 
 # These are all read as lists. pydantic does not support `Collection`, and it validates the items of
@@ -53,14 +55,55 @@ class PydanticType:
         return self._adapter.validate_json(data, extra=extra)
 
     def explain(self, error: Exception, value: Any, path: Path) -> list[str] | None:
-        if not isinstance(error, pydantic.ValidationError):
-            return None
-        return [
-            located(
-                path + _path_in_data(item["loc"], value, item["type"] == "missing"), item["msg"]
-            )
-            for item in error.errors(include_url=False)
-        ]
+        return _explain(error, value, path)
+
+
+def result_reader(hint: Any) -> Callable[[Any], Any]:
+    """A function that reads what `model_dump` wrote, and ignores unknown fields."""
+    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_Translator().translate(hint))
+    adapter.json_schema(schema_generator=_Generator)  # Raises for a type that has no JSON form.
+    renamed = list(_written_names(adapter.core_schema))
+
+    def read(data: Any) -> Any:
+        text = msgspec.json.encode(_by_name(data, renamed) if renamed else data)
+        with suppress(Exception):  # The classes' own settings first, so that extras are kept.
+            return adapter.validate_json(text, by_name=True, by_alias=True)
+        try:
+            return adapter.validate_json(text, by_name=True, by_alias=True, extra="ignore")
+        except Exception as error:  # A class's own validators can raise anything.
+            raise ValueError("; ".join(_explain(error, data, ()) or [describe(error)])) from error
+
+    return read
+
+
+def _written_names(schema: CoreSchema) -> Iterator[dict[str, str]]:
+    """For each model that is written with names that it cannot read, its fields by those names."""
+    for node in _nodes(schema):
+        if node.get("type") == "model" and node["cls"].model_config.get("serialize_by_alias"):
+            fields = {n: f for n, f in node["cls"].model_fields.items() if not f.exclude}
+            if any(
+                f.serialization_alias not in (None, f.validation_alias) for f in fields.values()
+            ):
+                yield {field.serialization_alias or name: name for name, field in fields.items()}
+
+
+def _by_name(data: Any, models: list[dict[str, str]]) -> Any:
+    """Rename the keys of each object that has all the written names of one of `models`."""
+    if isinstance(data, list):
+        return [_by_name(item, models) for item in data]
+    if not isinstance(data, dict):
+        return data
+    names = next((names for names in models if names.keys() <= data.keys()), {})
+    return {names.get(key, key): _by_name(item, models) for key, item in data.items()}
+
+
+def _explain(error: Exception, value: Any, path: Path) -> list[str] | None:
+    if not isinstance(error, pydantic.ValidationError):
+        return None
+    return [
+        located(path + _path_in_data(item["loc"], value, item["type"] == "missing"), item["msg"])
+        for item in error.errors(include_url=False)
+    ]
 
 
 class _Generator(GenerateJsonSchema):

@@ -143,7 +143,7 @@ class _MsgspecType:
 
     def __init__(self, hint: Any) -> None:
         self._hint = hint
-        self._decoder = msgspec.json.Decoder(hint, dec_hook=_path_value)
+        self._decoder = msgspec.json.Decoder(hint, dec_hook=path_value)
         self._first_schema = self._describe("#/$defs/")  # Raises for a class that it does not know.
 
     def schema(self, ref_prefix: str) -> Schema:
@@ -151,7 +151,7 @@ class _MsgspecType:
 
     def _describe(self, ref_prefix: str) -> Schema:
         template = ref_prefix + "{name}"
-        return msgspec.json.schema(self._hint, schema_hook=_path_schema, ref_template=template)
+        return msgspec.json.schema(self._hint, schema_hook=path_schema, ref_template=template)
 
     def decode(self, data: bytes) -> Any:
         return self._decoder.decode(data)
@@ -164,13 +164,13 @@ class _MsgspecType:
         return [located((place.removeprefix("."),) if place else (), what)]
 
 
-def _path_schema(kind: type) -> Schema:
+def path_schema(kind: type) -> Schema:
     if issubclass(kind, PurePath):
         return {"type": "string"}
     raise TypeError(f"{kind.__qualname__} has no JSON form")
 
 
-def _path_value(kind: type, value: Any) -> Any:
+def path_value(kind: type, value: Any) -> Any:
     return kind(msgspec.convert(value, str))
 
 

@@ -19,6 +19,7 @@ def external_tool(
     parameters: Mapping[str, Any],
     *,
     needs_approval: bool | ApprovalCheck = False,
+    read_only: bool = False,
 ) -> Tool:
     """Declare a tool that something else runs, such as a browser, a person or a long job.
 
@@ -29,6 +30,7 @@ def external_tool(
         description: What the model is told of it.
         parameters: The JSON schema of its arguments, which describes an object.
         needs_approval: As for `tool`. A call is approved before it is handed over.
+        read_only: As for `tool`.
     """
     if not isinstance(description, str):
         raise ConfigError(f"the description of tool {name!r} must be a str")
@@ -62,6 +64,7 @@ def external_tool(
             invoke=invoke,
             received=received,
             external=True,
+            read_only=read_only,
             needs_approval=bool(needs_approval),
             approval_check=needs_approval if callable(needs_approval) else None,
         )

@@ -34,6 +34,7 @@ class ToolOptions(TypedDict, total=False):
     needs_approval: bool | ApprovalCheck
     exclusive: bool
     idempotent: bool
+    read_only: bool
     timeout: float | None
 
 
@@ -51,12 +52,13 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
             `ToolContext`, sync or async, decides that for each call.
         exclusive: A batch that includes it runs one call at a time, in order.
         idempotent: A call that a crash interrupted may run again.
+        read_only: It can have no effect, so a call that fails is never of unknown outcome.
         timeout: Seconds after which a call ends with an error.
     """
     if unknown := options.keys() - ToolOptions.__annotations__.keys():
         known = ", ".join(ToolOptions.__annotations__)
         raise ConfigError(f"@tool has no option '{min(unknown)}': use {known}")
-    for flag in ("exclusive", "idempotent"):
+    for flag in ("exclusive", "idempotent", "read_only"):
         if callable(options.get(flag)):
             raise ConfigError(f"{flag} is True or False; before_tool_call can judge each call")
     if fn is None:
@@ -105,6 +107,8 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
         validate=signature.validate,
         invoke=invoke,
         received=signature.received,
+        values=signature.values,
+        returns=signature.returns,
         **options,
     )
 

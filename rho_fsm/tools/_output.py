@@ -8,7 +8,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.schemas import name_problems, summary
-from rho_fsm.schemas.canonical import canonical
+from rho_fsm.schemas.canonical import canonical, fields_in
 from rho_fsm.schemas.hints import aliased
 from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext
@@ -47,8 +47,21 @@ def output_tool(output_type: Any) -> tuple[Tool, Callable[[dict[str, Any]], Any]
         value = canonical(value_of(arguments))
         return value if isinstance(value, dict) and not boxed else {"value": value}
 
-    spec = ToolSpec(NAME, _DESCRIPTION, object_schema(root, definitions))
-    made = Tool(spec=spec, validate=validate, invoke=_accept, received=received, idempotent=True)
+    def values(arguments: dict[str, Any]) -> dict[str, Any]:
+        value = value_of(arguments)
+        if boxed:
+            return {"value": value}
+        fields = value if isinstance(value, dict) else fields_in(value)
+        return {"value": value} if fields is None else dict(fields)
+
+    made = Tool(
+        spec=ToolSpec(NAME, _DESCRIPTION, object_schema(root, definitions)),
+        validate=validate,
+        invoke=_accept,
+        received=received,
+        values=values,
+        idempotent=True,
+    )
     return made, value_of
 
 

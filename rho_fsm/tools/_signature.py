@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace, UnionType
@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from rho_fsm.errors import ConfigError
+from rho_fsm.messages import ToolOutput
 from rho_fsm.schemas import name_problems, summary
 from rho_fsm.schemas.canonical import canonical
-from rho_fsm.schemas.hints import notes_of
+from rho_fsm.schemas.hints import members_of, notes_of
 from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._docstring import read_docstring
 from rho_fsm.tools._results import as_data
@@ -47,6 +48,7 @@ class Signature:
         self.description, notes = read_docstring(_docstring(fn))
         definitions: Schema = {}
         *_, function = layers(fn)
+        self.returns = _return_hint(fn, function)
         for parameter in _unbound_parameters(fn, name):
             subject = f"parameter '{parameter.name}' of tool '{name}'"
             hint = _hint(parameter, function, subject)
@@ -94,17 +96,21 @@ class Signature:
             for key, default in self._defaults.items()
             if key not in arguments and _has_json_form(default)
         }
-        result: dict[str, Any] = canonical(defaults | self._values(arguments))
+        result: dict[str, Any] = canonical(defaults | self._given(arguments))
         return result
 
-    def _values(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def values(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        values = self._defaults | self._given(arguments)
+        return {key: values[key] for key in self._shapes}
+
+    def _given(self, arguments: dict[str, Any]) -> dict[str, Any]:
         values = {key: make() for key, make in self._factories.items() if key not in arguments}
         return values | {key: self._shapes[key].read(item) for key, item in arguments.items()}
 
     def bind(
         self, fn: Callable[..., Any], arguments: dict[str, Any], context: ToolContext
     ) -> Callable[[], Any]:
-        values = self._values(arguments)
+        values = self._given(arguments)
         for key in self._contexts:
             values[key] = context
         positional = [values.pop(key, default) for key, default in self._positional.items()]
@@ -175,12 +181,8 @@ def _hint(parameter: inspect.Parameter, function: Any, subject: str) -> Any:
         raise ConfigError(
             f"{subject} has no type hint: add one, as in `{parameter.name}: {likely}`"
         )
-    if type(written) is type:  # The common case, and much quicker.
-        return written
-    # Resolve each hint separately, because the return type may be imported only for type checking.
-    holder = SimpleNamespace(__annotations__={"hint": written})
     try:
-        return get_type_hints(holder, *_scopes(function), include_extras=True)["hint"]
+        return _resolved(written, function)
     except Exception as error:  # A hint in a string can be any expression.
         if re.match(r"(\w+\.)*ToolContext\b", str(written)):
             return ToolContext
@@ -188,6 +190,28 @@ def _hint(parameter: inspect.Parameter, function: Any, subject: str) -> Any:
             f"cannot resolve the type hint of {subject} ({error}): "
             "define or import that type at module level, outside `if TYPE_CHECKING`"
         ) from error
+
+
+def _return_hint(fn: Callable[..., Any], function: Any) -> Any:
+    """The type of the function's result, or `Any` if that is not known."""
+    if inspect.isclass(function):
+        return function
+    try:
+        hint = _resolved(inspect.signature(fn).return_annotation, function)
+        if get_origin(hint) in (Awaitable, Coroutine):
+            hint = get_args(hint)[-1]
+        is_known = hint is not inspect.Signature.empty and ToolOutput not in members_of(hint)
+    except Exception:  # It may name a type that is imported only for type checking.
+        return Any
+    return hint if is_known else Any
+
+
+def _resolved(written: Any, function: Any) -> Any:
+    """Resolve one hint by itself, so that a fault in another does not matter."""
+    if type(written) is type:  # The common case, and much quicker.
+        return written
+    holder = SimpleNamespace(__annotations__={"hint": written})
+    return get_type_hints(holder, *_scopes(function), include_extras=True)["hint"]
 
 
 def _scopes(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:

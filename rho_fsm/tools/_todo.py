@@ -15,7 +15,7 @@ class Todo(TypedDict):
     status: Literal["pending", "in_progress", "completed"]
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 async def todo(todos: list[Todo]) -> ToolOutput:
     """Replace your task list. Send the whole list each time, with each task's present status."""
     lines = [f"{_MARKS[item['status']]} {item['content']}" for item in todos]

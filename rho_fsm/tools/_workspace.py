@@ -79,7 +79,7 @@ class _Workspace:
             raise ConfigError(f"the workspace {root} is not a folder: give one that exists")
         self._root = Path(os.path.realpath(root))
 
-    @tool(idempotent=True)
+    @tool(idempotent=True, read_only=True)
     def read(
         self,
         ctx: ToolContext,

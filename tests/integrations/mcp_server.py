@@ -23,7 +23,11 @@ cancelled = []
 async def list_tools(ctx, params):
     start = int(params.cursor or 0) if params else 0
     page = [
-        types.Tool(name=name, input_schema=ADD if name == "add" else {"type": "object"})
+        types.Tool(
+            name=name,
+            input_schema=ADD if name == "add" else {"type": "object"},
+            annotations=types.ToolAnnotations(read_only_hint=name == "pid"),
+        )
         for name in NAMES[start : start + 5]
     ]
     more = start + 5 < len(NAMES)

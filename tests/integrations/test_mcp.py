@@ -71,6 +71,7 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
             originals = [(await acall(made)).text for made in listed[1:4]]
             assert originals == ["files.list", "files_list", "x" * 80]
             assert listed[2].name == "files_list"
+            assert [made.name for made in listed if made.read_only] == ["pid"]
 
             assert tools["add"].validate({}) == "missing required argument `a`"
             assert (await acall(tools["add"], a="1")).text == "2"
@@ -81,6 +82,7 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
             assert "audio/wav" in picture.text
             data = await acall(tools["data"])
             assert (data.text, data.details) == ('{"n":1}', {"n": 1})
+            assert data.structured == data.text
             failed = await acall(tools["fail"])
             assert (failed.text, failed.is_error) == ("no luck", True)
             with pytest.raises(CallLostError):

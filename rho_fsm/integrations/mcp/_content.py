@@ -22,7 +22,11 @@ def output_of(result: types.CallToolResult) -> ToolOutput:
             images.append(Image(data, item.mime_type))
         else:
             texts.append(f"[Content of type {item.mime_type} cannot be shown.]")
-    structured = result.structured_content
-    if structured is not None and not texts:
-        texts.append(json.dumps(structured, ensure_ascii=False, separators=(",", ":")))
-    return ToolOutput("\n".join(texts), details=structured, is_error=result.is_error, images=images)
+    data = result.structured_content
+    structured = (
+        None if data is None else json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+    )
+    text = "\n".join(texts) if texts else structured or ""
+    return ToolOutput(
+        text, details=data, is_error=result.is_error, images=images, structured=structured
+    )

@@ -85,8 +85,11 @@ class _ToolMaker:
         tools = []
         for item in listed:
             description = item.description or item.title or ""
+            read_only = bool(item.annotations and item.annotations.read_only_hint)
             try:
-                declared = external_tool(self._names[item.name], description, item.input_schema)
+                declared = external_tool(
+                    self._names[item.name], description, item.input_schema, read_only=read_only
+                )
             except ConfigError as error:  # Skip a faulty tool and keep the others.
                 _log.warning("a tool of %s is left out: %s", self._server.label, error)
             else:
