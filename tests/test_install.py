@@ -17,17 +17,14 @@ def output(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def test_importing_it_loads_no_extra_and_no_command_line():
+def test_importing_it_loads_no_extra_and_httpx_only_for_an_adapter():
     def loaded_by(code):
         return set(output(sys.executable, "-c", f"import sys; {code}; print(*sys.modules)").split())
 
     loaded = loaded_by("from rho_fsm import *; from rho_fsm.providers import OpenAIChat")
-    assert not loaded & {*EXTRAS, "hypothesis", "click", "rich"}
-
-
-def test_httpx_keeps_its_own_command_line():
-    code = "import rho_fsm.providers, httpx; print(type(httpx.main).__name__)"
-    assert output(sys.executable, "-c", code) == "Command\n"
+    assert not loaded & {*EXTRAS, "hypothesis", "rho_fsm.cli"}
+    loaded = loaded_by("from rho_fsm import *; from rho_fsm.providers import Reply")
+    assert not loaded & {"httpx", "click", "rich"}
 
 
 @pytest.mark.slow

@@ -6,12 +6,16 @@ from typing import Any
 
 
 def lazy_names(package: str, **homes: tuple[str, ...]) -> Callable[[str], Any]:
-    """Make a package's `__getattr__`. `homes` maps each submodule to the names that it defines."""
+    """Make a package's `__getattr__`. `homes` maps each submodule to the names that it defines.
+
+    The submodule's own name loads it too.
+    """
 
     def load(name: str) -> Any:
         for home, names in homes.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{package}.{home}"), name)
+            if name == home or name in names:
+                module = importlib.import_module(f"{package}.{home}")
+                return module if name == home else getattr(module, name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return load

@@ -66,7 +66,7 @@ def command(
         raise click.UsageError("a terminal cannot show a PNG: give a file with -o")
     if trace is None and (run or aggregate or session_id or postgres):
         raise click.UsageError("--run, --aggregate, --session-id and --postgres need --trace")
-    if calls + (trace is not None) + (agent is not None) > 1:
+    if [calls, trace is not None, agent is not None].count(True) > 1:
         raise click.UsageError("--agent, --calls and --trace are different pictures: give one")
     if run and aggregate:
         raise click.UsageError("--aggregate draws all the runs, so it takes no --run")

@@ -13,7 +13,10 @@ import click
 from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import AgentOptions, agent_options
 from rho_fsm.cli._terminal import Exit, print_err
-from rho_fsm.peer import MAX_WORKERS, Hub, Stdio, provider_at
+from rho_fsm.peer import Hub
+from rho_fsm.peer._limits import MAX_WORKERS
+from rho_fsm.peer._roster import provider_at
+from rho_fsm.peer._stdio import Stdio
 from rho_fsm.runtime import Agent
 from rho_fsm.tools import READ_ONLY_TOOLS
 

@@ -9,7 +9,7 @@ import click
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.core import outline_of
 from rho_fsm.errors import ConfigError
-from rho_fsm.sessions import FileStore, file_in_folder, folder_of
+from rho_fsm.sessions._file import FileStore, file_in_folder, folder_of
 from rho_fsm.tools import WORKSPACE_TOOLS
 
 

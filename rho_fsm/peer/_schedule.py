@@ -95,7 +95,7 @@ class Schedule:
         # Results go ahead of other jobs, in order of arrival, since a new run would cancel their
         # calls.
         ahead = (
-            sum(isinstance(each, Resume) for each in self._waiting)
+            len([each for each in self._waiting if isinstance(each, Resume)])
             if isinstance(job, Resume)
             else len(self._waiting)
         )

@@ -4,22 +4,18 @@ from typing import TYPE_CHECKING
 
 from rho_fsm.base.lazy import lazy_names
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request, ToolSpec
-from rho_fsm.providers import _httpx_import  # noqa: F401
-from rho_fsm.providers._catalog import lookup
 
 if TYPE_CHECKING:
     from rho_fsm.providers._anthropic import Anthropic
     from rho_fsm.providers._chat import OpenAIChat
     from rho_fsm.providers._clouds import Azure, Bedrock, Vertex
-    from rho_fsm.providers._registry import resolve
     from rho_fsm.providers._responses import OpenAIResponses
-else:
+else:  # The adapters import httpx, which a program with a provider of its own does without.
     __getattr__ = lazy_names(
         __name__,
         _anthropic=("Anthropic",),
         _chat=("OpenAIChat",),
         _clouds=("Azure", "Bedrock", "Vertex"),
-        _registry=("resolve",),
         _responses=("OpenAIResponses",),
     )
 
@@ -36,6 +32,4 @@ __all__ = [
     "Request",
     "ToolSpec",
     "Vertex",
-    "lookup",
-    "resolve",
 ]

@@ -32,7 +32,7 @@ from rho_fsm.providers._endpoint import (
 )
 from rho_fsm.providers._event_stream import EventStream
 from rho_fsm.providers._json import Object
-from rho_fsm.providers._registry import ADAPTERS
+from rho_fsm.providers._protocols import ADAPTERS
 from rho_fsm.providers._vendors import CLOUDS, Api, dialect_of
 
 

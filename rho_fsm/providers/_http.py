@@ -9,7 +9,6 @@ from typing import Any, cast
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
-from sniffio import current_async_library_cvar
 
 from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError
@@ -74,7 +73,6 @@ class Exchange:
         self._drained = False
         self._steps: dict[str, Any] = {}  # The trace events that httpcore has reported.
         self._headers: dict[str, str] = {}  # The headers that are specific to this request.
-        self._library_before = current_async_library_cvar.get()
 
     @property
     def request_id(self) -> str | None:
@@ -86,8 +84,6 @@ class Exchange:
 
     async def open(self, body: bytes, headers: dict[str, str], renew: bool) -> AsyncIterator[bytes]:
         self._headers = headers | await self._authorization(body, renew)
-        # Unless they are told, httpcore and anyio detect the async library for each read and write.
-        current_async_library_cvar.set("asyncio")
         try:
             response = self._response = await self._send(body)
         except httpx.HTTPStatusError as error:  # From a hook of the user's client.
@@ -120,7 +116,6 @@ class Exchange:
             elif connected := self._steps.get("connection.connect_tcp.complete"):
                 await connected.aclose()  # httpcore leaves it open if cancelled in a handshake.
         finally:
-            current_async_library_cvar.set(self._library_before)
             if self._pool and self._transport:
                 if reusable:
                     self._pool.give_back(self._channel.route, self._transport, self._channel)

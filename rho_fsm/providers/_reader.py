@@ -93,7 +93,8 @@ class Reader(ABC):
             self._response_id = mend(response_id[:_NAME_CHARS])
 
     def _open(self, kind: Literal["text", "thinking", "call"]) -> Block:
-        self._calls += kind == "call"
+        if kind == "call":
+            self._calls += 1
         if self._calls > limits.TOOL_CALLS:
             raise ProviderError(f"the reply passed the limit of {limits.TOOL_CALLS} tool calls")
         block = self._latest[kind] = Block(kind)
@@ -129,7 +130,7 @@ class Reader(ABC):
     def _emit_arguments(self, call: Block, text: str) -> None:
         if call.place is None:  # A call that has neither a name nor arguments is dropped.
             earlier = self._blocks[: self._blocks.index(call)]
-            call.place = sum(b.kind == "call" and bool(b.name or b.pieces) for b in earlier)
+            call.place = len([b for b in earlier if b.kind == "call" and (b.name or b.pieces)])
         self.deltas.append(Delta("other", text, call.place, call.name))
 
 

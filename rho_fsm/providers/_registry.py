@@ -2,18 +2,10 @@
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
-from rho_fsm.providers._adapter import Adapter
-from rho_fsm.providers._anthropic import Anthropic
-from rho_fsm.providers._chat import OpenAIChat
-from rho_fsm.providers._responses import OpenAIResponses
-from rho_fsm.providers._vendors import CLOUDS, VENDORS, Api
+from rho_fsm.providers._protocols import ADAPTERS
+from rho_fsm.providers._vendors import CLOUDS, VENDORS
 
 PREFIXES = (*VENDORS, *CLOUDS, "local")
-ADAPTERS: dict[Api, type[Adapter]] = {
-    "chat": OpenAIChat,
-    "responses": OpenAIResponses,
-    "anthropic": Anthropic,
-}
 
 
 def resolve(model: str) -> tuple[Provider, str]:

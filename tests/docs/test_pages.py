@@ -51,7 +51,7 @@ def _offline(monkeypatch, tmp_path):
     def resolve(model):
         return ScriptedProvider(default=stand_in_model), model.partition(":")[2]
 
-    monkeypatch.setattr("rho_fsm.providers.resolve", resolve)
+    monkeypatch.setattr("rho_fsm.providers._registry.resolve", resolve)
     monkeypatch.setattr("builtins.input", lambda prompt: "y")
     monkeypatch.chdir(tmp_path)
 

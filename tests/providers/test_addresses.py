@@ -9,7 +9,8 @@ import pytest
 
 from rho_fsm import Agent
 from rho_fsm.errors import ConfigError, MissingExtraError
-from rho_fsm.providers import Azure, Bedrock, OpenAIChat, Vertex, _http, resolve
+from rho_fsm.providers import Azure, Bedrock, OpenAIChat, Vertex, _http
+from rho_fsm.providers._registry import resolve
 from tests.providers.cloud_rig import Transport, answer, aws_frame
 from tests.providers.rig import ask, request, sent
 from tests.support.server import Say

@@ -10,7 +10,6 @@ from shutil import which
 
 import httpx
 import pytest
-import sniffio
 
 from rho_fsm import Agent
 from rho_fsm.providers import OpenAIChat, _pool
@@ -88,16 +87,6 @@ def test_a_reused_connection_that_closes_gets_one_resend(make_client):
     with Server("a", Drop(), "b", Drop(), Drop()) as server:
         _, second, third = run_with(make_client, server, in_turn(3))
     assert (second.said("text"), third.error.kind, len(server.requests)) == ("b", "transient", 5)
-
-
-@pytest.mark.parametrize("reply", ["a", Fail(429), Drop()])
-def test_a_callers_threads_are_not_taken_for_async_code_after_a_request(reply, make_client):
-    async def work(provider):
-        await collect(provider)
-        await asyncio.to_thread(sniffio.current_async_library)
-
-    with Server(reply) as server, pytest.raises(sniffio.AsyncLibraryNotFoundError):
-        run_with(make_client, server, work)
 
 
 def test_a_large_body_arrives_whole_when_it_is_sent_again(make_client):

@@ -6,7 +6,7 @@ from rho_fsm import Agent, Policy, Price
 from rho_fsm.core import ModelInfo, codec
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Usage
-from rho_fsm.providers import lookup
+from rho_fsm.providers._catalog import lookup
 from rho_fsm.providers._vendors import CLOUDS, EFFORTS, RULES, VENDORS, Dialect
 from tests.providers.rig import answering, ask, every_api, mocked, play, request, sent
 from tests.support.server import Fail, Raw, Server
@@ -165,7 +165,7 @@ def test_a_reported_cost_is_read(fields, cost):
 def test_the_users_price_beats_a_reported_cost_which_beats_the_list(
     reported, prices, cost, monkeypatch
 ):
-    monkeypatch.setattr("rho_fsm.providers.lookup", lambda *_: (Price(1, 1), None))
+    monkeypatch.setattr("rho_fsm.providers._catalog.lookup", lambda *_: (Price(1, 1), None))
     with Server(Raw([sse(costing(**reported))])) as server:
         agent = Agent("m", provider=server.provider(), prices=prices, policy=Policy(max_cost=99))
         assert agent.run_sync("Hello").usage.cost == cost

@@ -28,7 +28,7 @@ class Models:
         if not isinstance(name, str) or not name.strip():
             raise ConfigError(f"a model is named by a text like 'openai:gpt-5', not {name!r}")
         # Imported here so that `import rho_fsm` does not load httpx.
-        from rho_fsm.providers import lookup
+        from rho_fsm.providers._catalog import lookup
 
         provider, model_id = self._resolve(name)
         origin = getattr(provider, "name", type(provider).__name__)
@@ -64,7 +64,7 @@ class Models:
         if self._given is not None:
             return self._given, name
         if name not in self._resolved:
-            from rho_fsm.providers import resolve
+            from rho_fsm.providers._registry import resolve
 
             self._resolved[name] = resolve(name)
         return self._resolved[name]

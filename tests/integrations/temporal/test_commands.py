@@ -130,7 +130,7 @@ async def test_100_sessions_at_once_share_two_workers(site):
 @pytest.mark.slow
 def test_the_page_on_temporal_runs(site, monkeypatch, capsys):
     provider = ScriptedProvider(default="Scripted.")
-    monkeypatch.setattr("rho_fsm.providers.resolve", lambda name: (provider, name))
+    monkeypatch.setattr("rho_fsm.providers._registry.resolve", lambda name: (provider, name))
     monkeypatch.setenv("TEMPORAL_ADDRESS", site.address)
     monkeypatch.setenv("DATABASE_URL", site.url)
     monkeypatch.chdir(site.folder)
