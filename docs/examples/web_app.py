@@ -1,23 +1,25 @@
-"""A FastAPI back end. In this folder: uvicorn web_app:from_environment --factory
+"""A FastAPI console for staff. Here: STAFF_KEY=... uvicorn web_app:from_environment --factory
 
 POST /chats/ID/messages {"text"}           streams a run's events as server-sent events
 POST /chats/ID/steer {"text"}, /stop       reach the run that is under way
 POST /chats/ID/approvals {CALL_ID: bool}   goes on after a run that ended "paused"
 
-It shows the events as they are. For CopilotKit or useChat, use `rho_fsm.web` instead.
-It has no authentication: put yours in front of it.
+It shows the events as they are, with errors' texts, and lets its user approve calls. So every
+request needs the header `Authorization: Bearer STAFF_KEY`. For customers, use `rho_fsm.web`.
+A run goes on if its client leaves, and a stop lets running tools finish.
 """
 
 import asyncio
 import contextlib
 import json
 import os
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Body, FastAPI, HTTPException
+from fastapi import Body, Depends, FastAPI, Header, HTTPException
 from fastapi.responses import StreamingResponse
 
 from rho_fsm import Agent, RunError, to_json, tool
@@ -33,8 +35,13 @@ def refund(order: int) -> str:
     return f"Order {order} is refunded."
 
 
-def create_app(make_agent: Callable[[UUID], Agent]) -> FastAPI:
-    app = FastAPI()
+def create_app(make_agent: Callable[[UUID], Agent], staff_key: str) -> FastAPI:
+    def staff_only(authorization: Annotated[str, Header()] = "") -> None:
+        if not secrets.compare_digest(authorization.encode(), f"Bearer {staff_key}".encode()):
+            raise HTTPException(401, "this console is for staff")
+
+    app = FastAPI(dependencies=[Depends(staff_only)])
+    tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
     running: dict[UUID, Agent] = {}  # Between runs, a chat is only its session file.
 
     async def respond(chat: UUID, start: Callable[[Agent], Awaitable[object]]) -> StreamingResponse:
@@ -54,14 +61,12 @@ def create_app(make_agent: Callable[[UUID], Agent]) -> FastAPI:
                 events.put_nowait(None)
 
         async def relay(event: Event | None) -> AsyncIterator[str]:
-            try:
-                while event:
-                    yield f"data: {json.dumps(to_json(event))}\n\n"
-                    event = await events.get()
-            finally:
-                task.cancel()  # If the client has gone, this stops the run cleanly.
+            while event:
+                yield f"data: {json.dumps(to_json(event))}\n\n"
+                event = await events.get()
 
-        task = asyncio.create_task(run())
+        tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(tasks.discard)
         if (first := await events.get()) is None:
             try:
                 await task
@@ -88,11 +93,15 @@ def create_app(make_agent: Callable[[UUID], Agent]) -> FastAPI:
 
     @app.post("/chats/{chat}/stop", status_code=202)
     async def stop(chat: UUID) -> None:
-        under_way(chat).stop()
+        agent = under_way(chat)
+        agent.stop(after_turn=agent.phase == "tools_running")
 
     return app
 
 
 def from_environment() -> FastAPI:
     model, folder = os.environ.get("RHO_MODEL", "anthropic:claude-sonnet-5-5"), Path("chats")
-    return create_app(lambda chat: Agent(model, tools=[refund], session=folder / f"{chat}.jsonl"))
+    return create_app(
+        lambda chat: Agent(model, tools=[refund], session=folder / f"{chat}.jsonl"),
+        os.environ["STAFF_KEY"],
+    )

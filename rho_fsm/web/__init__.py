@@ -43,8 +43,9 @@ _DEFAULTS: _Options = {
 def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
     """An ASGI application for CopilotKit and `@ag-ui/client`, which answers a POST at its root.
 
-    `make_agent(request, thread_id)` returns the agent on that thread's session. The id is the
-    client's own text, so never use it as a path.
+    `make_agent(request, thread_id)` returns the agent on that thread's session. The client
+    chooses the id, so name the session after the user too. Unless `may_answer(request, call)`
+    allows it, a page can answer only the calls to tools that it declared.
     """
     try:
         from rho_fsm.web._ag_ui_request import AgUiRequest

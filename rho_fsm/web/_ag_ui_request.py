@@ -1,17 +1,26 @@
 """Reads an AG-UI `RunAgentInput`."""
 
-from typing import Any
+from typing import Any, Literal
 
-import pydantic
-from ag_ui import core as protocol
+import msgspec
 
 from rho_fsm.answers import Approve, Deny
-from rho_fsm.base.text import text_of
+from rho_fsm.base.text import mend, text_of
 from rho_fsm.messages import File, ToolOutput
-from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.web._ag_ui_encoder import AgUiEncoder
-from rho_fsm.web._items import Call, Prompt
-from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid
+from rho_fsm.web._items import Call, Json, Prompt
+from rho_fsm.web._request import (
+    Intent,
+    Message,
+    PageAnswer,
+    attachment,
+    checked_id,
+    checked_thread_id,
+    client_tools,
+    invalid,
+    json_value,
+    read_as,
+)
 from rho_fsm.web._transcript import Transcript
 
 _PAYLOAD = (
@@ -20,95 +29,138 @@ _PAYLOAD = (
 )
 
 
+# Only the fields that the server uses. The protocol's own pydantic models collect every fault of a
+# body, which lets a client that has not signed in spend gigabytes.
+
+
+class _Source(msgspec.Struct):
+    value: str
+
+
+class _Part(msgspec.Struct):
+    type: Literal["text", "image", "audio", "video", "document"]
+    text: str | None = None
+    source: _Source | None = None
+
+
+class _Message(msgspec.Struct, rename="camel"):
+    id: str
+    role: Literal["developer", "system", "assistant", "user", "tool", "activity", "reasoning"]
+    content: str | list[_Part] | Json | None = None
+    tool_call_id: str | None = None
+    error: str | None = None
+    subagent_run_id: str | None = None
+
+
+class _Tool(msgspec.Struct):
+    name: str
+    description: str
+    parameters: Json | None = None
+
+
+class _ResumeEntry(msgspec.Struct, rename="camel"):
+    interrupt_id: str
+    status: Literal["resolved", "cancelled"]
+    payload: Any = None
+
+
+class _Body(msgspec.Struct, rename="camel"):
+    thread_id: str
+    run_id: str
+    messages: list[_Message]
+    tools: list[_Tool] | None = None
+    resume: list[_ResumeEntry] | None = None
+
+
 class AgUiRequest:
     last_bytes = b""
 
     def __init__(self, body: Any) -> None:
-        try:
-            given = self._given = protocol.RunAgentInput.model_validate(body)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"])) or "the body"
-            raise invalid(f"not a RunAgentInput: {place}: {first['msg']}") from None
+        given = read_as(_Body, body, "a RunAgentInput")
+        thread_id = checked_thread_id(given.thread_id, "threadId")
+        self._run_id = checked_id(given.run_id, "runId")
+        tools = client_tools((t.name, t.description, t.parameters) for t in given.tools or ())
         said = [m for m in given.messages if m.role in ("user", "assistant", "tool")]
-        newest = next((m for m in reversed(said) if isinstance(m, protocol.UserMessage)), None)
+        newest = next((m for m in reversed(said) if m.role == "user"), None)
         self.headers: dict[str, str] = {}
         self.intent = Intent(
-            checked_id(given.thread_id, "threadId"),
+            thread_id,
             None if newest is None else _message(newest),
-            checked_id(given.run_id, "runId"),
+            self._run_id,
             starts_over=bool(said) and said[-1] is newest and not given.resume,
-            tools=client_tools((t.name, t.description, t.parameters) for t in given.tools or ()),
+            tools=tools,
         )
+        self._shown = given.messages
         self._resumed = {entry.interrupt_id: entry for entry in given.resume or ()}
-        self._results = {m.tool_call_id: m for m in said if isinstance(m, protocol.ToolMessage)}
+        self._results = {m.tool_call_id: m for m in said if m.role == "tool"}
 
-    def answer_to(self, call: Call) -> Answer | None:
+    def answer_to(self, call: Call) -> PageAnswer | None:
         entry, result = self._resumed.get(call.call_id), self._results.get(call.id)
         if call.needs == "approval":
             return None if entry is None else _decision(entry)
         if result is None:
             return None
         if result.error:
-            return ToolOutput(result.error, is_error=True)
-        content = result.content
-        return ToolOutput(content if isinstance(content, str) else _result_text(content))
+            return ToolOutput(mend(result.error), is_error=True)
+        text, files = _content(result)
+        if files:
+            raise invalid("a tool's result must be text")
+        return ToolOutput(mend(text))
 
     def attach_encoder(
         self, transcript: Transcript, new_message: Message | None, runs: bool
     ) -> None:
-        given = self._given
-        page_has = [message.id for message in given.messages if message.role != "tool"]
-        encoder = AgUiEncoder(transcript, given.thread_id, given.run_id, page_has)
+        page_has = [mend(message.id) for message in self._shown if message.role != "tool"]
+        encoder = AgUiEncoder(transcript, self.intent.thread_id, self._run_id, page_has)
         encoder.expected = Prompt(new_message.id, new_message.text) if new_message else None
         transcript.encoder = self._encoder = encoder
         # A response that continues earlier calls needs a snapshot, so that it is self-contained.
         goes_on = any(call.outcome is None for call in transcript.open_calls)
-        shown = [message.model_dump(by_alias=True) for message in given.messages]
-        self._is_behind = goes_on or not runs or _outline(shown) != _outline(encoder.messages())
+        stored = msgspec.convert(encoder.messages(), list[_Message])
+        self._is_behind = goes_on or not runs or _outline(self._shown) != _outline(stored)
 
     def catch_up(self) -> None:
         if self._is_behind:
             self._encoder.snapshot()
 
 
-def _outline(messages: list[dict[str, Any]]) -> list[tuple[str, Any]]:
+def _outline(messages: list[_Message]) -> list[tuple[str, Any]]:
     """Return what a page and the session must agree on, ignoring the order of results."""
-    own = [message for message in messages if "subagentRunId" not in message]
+    own = [message for message in messages if message.subagent_run_id is None]
     said = [
-        (message["id"], message.get("content") or "" if message["role"] == "assistant" else "")
+        (message.id, message.content or "" if message.role == "assistant" else "")
         for message in own
-        if message["role"] in ("user", "assistant")
+        if message.role in ("user", "assistant")
     ]
-    return [*said, ("results", {m["toolCallId"] for m in own if m["role"] == "tool"})]
+    return [*said, ("results", {m.tool_call_id for m in own if m.role == "tool"})]
 
 
-def _message(message: protocol.UserMessage) -> Message:
-    message_id = checked_id(message.id, "a message's id")
+def _message(message: _Message) -> Message:
+    return Message(checked_id(message.id, "a message's id"), *_content(message))
+
+
+def _content(message: _Message) -> tuple[str, list[File]]:
     if isinstance(message.content, str):
-        return Message(message_id, message.content)
-    texts: list[str] = []
-    files: list[File] = []
+        return message.content, []
+    if not isinstance(message.content, list):
+        raise invalid(f"the content of a {message.role} message is a text or a list of parts")
+    texts, files = [], []
     for part in message.content:
-        if isinstance(part, protocol.TextPart):
+        if part.type == "text" and part.text is not None:
             texts.append(part.text)
-        else:
+        elif part.type != "text" and part.source:
             files.append(attachment(part.source.value))
-    return Message(message_id, "\n".join(texts), files)
+        else:
+            raise invalid("a text part needs a text, and any other part a source")
+    return "\n".join(texts), files
 
 
-def _result_text(parts: list[Any]) -> str:
-    if not all(isinstance(part, protocol.TextPart) for part in parts):
-        raise invalid("a tool's result must be text")
-    return "\n".join(part.text for part in parts)
-
-
-def _decision(entry: protocol.ResumeEntry) -> Approve | Deny:
+def _decision(entry: _ResumeEntry) -> Approve | Deny:
     """Read an approval. Refuse unknown keys, or a misspelt edit would run the original call."""
     if entry.status == "cancelled":
         return Deny()
     payload = {"approved": entry.payload} if isinstance(entry.payload, bool) else entry.payload
-    match payload:
+    match json_value(payload):
         case {"approved": bool(approved), **rest}:
             if unknown := rest.keys() - {"editedArgs", "reason"}:
                 raise invalid(

@@ -7,9 +7,11 @@ from starlette.exceptions import HTTPException
 
 from rho_fsm import core
 from rho_fsm.entries import APPROVAL, TOOL_START, CustomEntry, Entry, MessageEntry
-from rho_fsm.messages import AssistantMessage, ToolResultMessage, UserMessage
+from rho_fsm.errors import ConfigError
+from rho_fsm.formats.attachments import load_files
+from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage, UserMessage
 from rho_fsm.web._receipts import is_receipt, message_ids, new_receipt, was_received
-from rho_fsm.web._request import Intent, Message
+from rho_fsm.web._request import Intent, Message, invalid
 from rho_fsm.web._transcript import shown_text
 
 _WOULD_FORGET = (
@@ -37,7 +39,7 @@ def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup) -> Plan:
     for at, entry in enumerate(branch):
         stored = entry.message if isinstance(entry, MessageEntry) else None
         if isinstance(stored, UserMessage) and ids[entry.id] == message.id:
-            if message.text in (stored.text, shown_text(stored)):
+            if _is_unchanged(message, stored):
                 parent = _regenerate_after(branch[at:], setup)
                 return Plan(new_receipt(parent, message.id, request_id, False))
             if _last_action(branch[at:], setup) is not None:
@@ -45,6 +47,18 @@ def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup) -> Plan:
             before = branch[at - 1] if at and is_receipt(branch[at - 1]) else entry
             return Plan(new_receipt(before.parent_id, message.id, request_id, True), message)
     return Plan()  # The message is on an abandoned branch.
+
+
+def _is_unchanged(message: Message, stored: UserMessage) -> bool:
+    """After a snapshot, the page's text names the attachments, and it no longer has their data."""
+    if not message.files:
+        return message.text == shown_text(stored)
+    try:
+        given = {block.data for block in load_files(message.files)}
+    except ConfigError as error:
+        raise invalid(str(error)) from None
+    attached = {block.data for block in stored.content if not isinstance(block, Text)}
+    return (message.text, given) == (stored.text, attached)
 
 
 def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:

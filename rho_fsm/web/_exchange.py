@@ -1,48 +1,54 @@
 """Handles one request for one agent, from locking the session to unlocking it."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from itertools import takewhile
 
-from attrs import evolve
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core, events
-from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import plain
 from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
 from rho_fsm.messages import ToolResultMessage
 from rho_fsm.runtime import Agent
-from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.runtime.driving.job import EventStream
-from rho_fsm.tools import external_tool
+from rho_fsm.web import _page_tools
+from rho_fsm.web._answers import MayAnswer, accepted
 from rho_fsm.web._branching import Plan, plan_for
 from rho_fsm.web._held_store import HeldStore
 from rho_fsm.web._items import Json
-from rho_fsm.web._request import ClientRequest, Message, invalid
+from rho_fsm.web._leaving import stopping_after
+from rho_fsm.web._pages import Page, latest_page, tools_of_last_reply
+from rho_fsm.web._request import ClientRequest, Message, PageAnswer, invalid, needs_own_session
 from rho_fsm.web._transcript import OUTPUT_TOOL, Transcript
-
-MayAnswer = Callable[[core.PendingCall], Awaitable[bool | str]]
+from rho_fsm.web._withheld import withheld_by
 
 _log = logging.getLogger("rho_fsm")
 _BUSY = "This thread has a run under way."
 
 
 async def exchange(
-    agent: Agent[object], request: ClientRequest, may_answer: MayAnswer
+    agent: Agent[object],
+    request: ClientRequest,
+    may_answer: MayAnswer | None,
+    left: "asyncio.Future[None] | None",
 ) -> AsyncGenerator[list[Json], None]:
     """Yield the response's events in batches. `HTTPException` is raised only before the first.
 
     The last batch comes after the session is unlocked, since a client may post again on seeing it.
+    Once `left` is resolved, the run is stopped as soon as that is safe.
     """
     transcript, reason = _transcript_for(agent), None
     started = False
     try:
         async with contextlib.AsyncExitStack() as stack:
             held = _borrow(agent, stack)
+            if left is not None:
+                stack.enter_context(stopping_after(left, agent))
             stream = await _begin(agent, held, request, transcript, may_answer)
             async for event in await stack.enter_async_context(contextlib.aclosing(stream)):
                 if isinstance(event, events.Error):
@@ -70,6 +76,7 @@ def _transcript_for(agent: Agent[object]) -> Transcript:
     return Transcript(
         ids_by_place=agent.setup.policy.stream_tool_calls,
         read_result=lambda arguments: plain(output.read(plain(arguments))) if output else None,
+        is_withheld=withheld_by(agent),
     )
 
 
@@ -99,69 +106,54 @@ async def _begin(
     held: HeldStore,
     request: ClientRequest,
     transcript: Transcript,
-    may_answer: MayAnswer,
+    may_answer: MayAnswer | None,
 ) -> AsyncGenerator[events.Event, None]:
     """Decide what the request means, and return the events that answer it."""
     intent = request.intent
-    log = await in_thread(held.load)
+    log = await _thread_log(held, intent.thread_id)
     if intent.message or core.outline_of(log).open:  # Otherwise the request can change nothing.
         try:
             await in_thread(held.hold)
         except SessionLockedError:
             raise HTTPException(409, _BUSY) from None
-        log = await in_thread(held.load)
+        log = await _thread_log(held, intent.thread_id)
     plan = plan_for(intent, log, agent.setup)
     if plan.receipt:
-        held.staged, log = plan.receipt, [*log, plan.receipt]
+        held.staged, log = [plan.receipt], [*log, plan.receipt]
     await agent.load()
     transcript.restore(log)
     transcript.wait_for(pending := agent.pending)
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
-    answers = await _answers(request, transcript, pending, may_answer)
+    page_tools = _page_tools.not_the_servers(agent, tools_of_last_reply(log))
+    waiting = {call.call_id: call for call in transcript.waiting}
+    answers = {
+        call.id: await accepted(agent, call, answer, may_answer, page_tools)
+        for call in pending
+        if call.id in waiting and (answer := request.answer_to(waiting[call.id])) is not None
+    }
     # After a crash, calls may be open without being pending. The client's retry finishes them.
     cut_short = bool(intent.message and not pending and core.outline_of(log).open)
     runs = bool(plan.receipt or answers or cut_short)
     request.attach_encoder(transcript, plan.prompt, runs)
     if not runs:
         return _empty_run("paused" if pending else _last_ending(log))
-    _add_client_tools(agent, request, pending)
+    offered = await _page_tools.offer(agent, intent.tools, page_tools, pending)
+    if (page := Page(held.session_id, intent.thread_id, offered)) != latest_page(log):
+        held.staged.append(page.record(log[-1].id))
     return _run(agent, plan, answers)
 
 
-async def _answers(
-    request: ClientRequest,
-    transcript: Transcript,
-    pending: list[core.PendingCall],
-    may_answer: MayAnswer,
-) -> dict[str, Answer]:
-    answers: dict[str, Answer] = {}
-    waiting = {call.call_id: call for call in transcript.waiting}
-    for call in pending:
-        if call.id not in waiting or (answer := request.answer_to(waiting[call.id])) is None:
-            continue
-        if not (who := await may_answer(call)):
-            raise HTTPException(403, f"You may not answer the call to {call.name}.")
-        signed = isinstance(who, str) and isinstance(answer, Approve | Deny)
-        answers[call.id] = evolve(answer, by=who) if signed else answer  # type: ignore[misc]
-    return answers
-
-
-def _add_client_tools(
-    agent: Agent[object], request: ClientRequest, pending: list[core.PendingCall]
-) -> None:
-    """Add the client's tools, except any whose name the server's tools or rules already use."""
-    # A client need not declare a tool again merely to give its result.
-    awaited = [external_tool(c.name, "", {}) for c in pending if c.needs == "result" and not c.via]
-    tools = {tool.name: tool for tool in [*awaited, *request.intent.tools]}
-    setup = agent.setup
-    taken = {setup.output_tool, *(tool.name for tool in agent.tools)}
-    taken.update(name for rule in setup.rules for name in rule.tools)
-    if new := [t for name, t in tools.items() if name not in taken]:
-        agent.set_tools([*agent.tools, *new])
+async def _thread_log(held: HeldStore, thread_id: str) -> Sequence[Entry]:
+    """Read the session, unless it belongs to another thread."""
+    log = await in_thread(held.load)
+    page = latest_page(log)
+    if page and page.session_id == held.session_id and page.thread_id != thread_id:
+        raise needs_own_session("an agent on the session of another thread")
+    return log
 
 
 async def _run(
-    agent: Agent[object], plan: Plan, answers: dict[str, Answer]
+    agent: Agent[object], plan: Plan, answers: dict[str, PageAnswer]
 ) -> AsyncGenerator[events.Event, None]:
     if plan.prompt and answers:  # The message waits in the session until the answers are in.
         async with contextlib.aclosing(_prompted(agent, plan.prompt, queue=True)) as queueing:
@@ -205,7 +197,7 @@ async def _prompted(
 
 
 async def _resumed(
-    agent: Agent[object], answers: dict[str, Answer]
+    agent: Agent[object], answers: dict[str, PageAnswer]
 ) -> AsyncGenerator[events.Event, None]:
     try:
         async with contextlib.aclosing(agent.stream_resume(answers)) as stream:

@@ -13,13 +13,13 @@ class HeldStore:
     `lock` and `unlock`, which the agent calls, do nothing. No other process can therefore write
     between the decision on what a request means and the run that carries it out.
 
-    The `staged` entry is loaded as part of the log at once, but is written only with the agent's
-    first entries.
+    The `staged` entries are loaded as part of the log at once, but are written only with the
+    agent's first entries.
     """
 
     def __init__(self, store: SessionStore) -> None:
         self.store = store
-        self.staged: Entry | None = None
+        self.staged: list[Entry] = []
         self._mutex = threading.Lock()  # A cancelled request may call `release` during `hold`.
         self._state = "new"
 
@@ -44,11 +44,11 @@ class HeldStore:
         return self.store.remote
 
     def load(self) -> Sequence[Entry]:
-        return [*self.store.load(), self.staged] if self.staged else self.store.load()
+        return [*self.store.load(), *self.staged] if self.staged else self.store.load()
 
     def append(self, entries: Sequence[Entry]) -> None:
-        self.store.append([self.staged, *entries] if self.staged else entries)
-        self.staged = None
+        self.store.append([*self.staged, *entries])
+        self.staged = []
 
     def lock(self) -> None:
         pass

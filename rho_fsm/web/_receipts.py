@@ -19,8 +19,12 @@ def new_receipt(
     parent_id: str | None, message_id: str, request_id: str | None, brings_message: bool
 ) -> CustomEntry:
     data = {"messageId": message_id, "requestId": request_id, "bringsMessage": brings_message}
+    return new_record(parent_id, _RECEIPT, data)
+
+
+def new_record(parent_id: str | None, custom_type: str, data: dict[str, Any]) -> CustomEntry:
     now = time.time_ns() // 1_000_000
-    return CustomEntry(f"web-{uuid.uuid4().hex[:16]}", parent_id, now, _RECEIPT, data)
+    return CustomEntry(f"web-{uuid.uuid4().hex[:16]}", parent_id, now, custom_type, data)
 
 
 def is_receipt(entry: Entry) -> TypeGuard[CustomEntry]:

@@ -1,20 +1,34 @@
 """The contents of a client's request, in a form that both protocols share."""
 
+import json
+import logging
+import re
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias, TypeVar
 
+import msgspec
 from attrs import define, field, frozen
 from starlette.exceptions import HTTPException
 
-from rho_fsm.errors import ConfigError
-from rho_fsm.messages import File
-from rho_fsm.runtime.driving.arguments import Answer
-from rho_fsm.tools import Tool, external_tool
-from rho_fsm.web._items import Call
+from rho_fsm.answers import Approve, Deny
+from rho_fsm.base.text import mend, plain
+from rho_fsm.errors import ConfigError, FormatError
+from rho_fsm.messages import File, ToolOutput
+from rho_fsm.model import ToolSpec
+from rho_fsm.tools import external_tool
+from rho_fsm.web._items import Call, Json
 from rho_fsm.web._transcript import Transcript
+
+T = TypeVar("T")
+PageAnswer: TypeAlias = Approve | Deny | ToolOutput
 
 ID_CHARS = 1_000  # The longest id of a thread, a run or a message.
 CLIENT_TOOLS = 128  # No provider takes more in a request.
+CLIENT_TOOL_CHARS = 2**20  # Of all of a page's tools as JSON. They are screened and stored.
+
+_log = logging.getLogger("rho_fsm")
+# A separator, a control character, a Windows drive, or a name for this folder or its parent.
+_leaves_a_folder = re.compile(r"[/\\\x00-\x1f]|\A[A-Za-z]:|\A\.\.?\Z").search
 
 
 @frozen
@@ -22,7 +36,7 @@ class Message:
     """The newest of the user's messages."""
 
     id: str
-    text: str
+    text: str = field(converter=mend)
     files: list[File] = field(factory=list)
 
 
@@ -36,7 +50,7 @@ class Intent:
     request_id: str | None
     # Whether the page has dropped what followed the message, and wants another answer to it.
     starts_over: bool
-    tools: list[Tool]
+    tools: list[ToolSpec]
 
 
 class ClientRequest(Protocol):
@@ -46,7 +60,7 @@ class ClientRequest(Protocol):
     headers: dict[str, str]
     last_bytes: bytes
 
-    def answer_to(self, call: Call) -> Answer | None:
+    def answer_to(self, call: Call) -> PageAnswer | None:
         """Return the client's answer to a pending call, if the request has one."""
 
     def attach_encoder(
@@ -62,25 +76,68 @@ def invalid(why: str) -> HTTPException:
     return HTTPException(422, why)
 
 
-def checked_id(value: Any, what: str) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= ID_CHARS:
+def needs_own_session(what: str) -> HTTPException:
+    """The refusal of what `make_agent` returned. It is the host's mistake, so it is logged too."""
+    why = (
+        f"make_agent returned {what}. Return a new Agent with a session for each user and thread, "
+        'such as Agent(..., session=f"chats/{user.id}/{thread_id}.jsonl")'
+    )
+    _log.error(why)
+    return HTTPException(500, why)
+
+
+def read_as(shape: type[T], body: Any, what: str) -> T:
+    """Check a body's shape, stopping at its first fault. Its values are still the client's own:
+    pass those that are used through `mend` or `json_value`.
+    """
+    try:
+        return msgspec.convert(body, shape)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise invalid(f"not {what}: {error}") from None
+
+
+def json_value(value: Any) -> Any:
+    try:
+        return plain(value)
+    except FormatError as error:
+        raise invalid(str(error)) from None
+
+
+def checked_id(value: str, what: str) -> str:
+    if not 0 < len(value) <= ID_CHARS:
         raise invalid(f"{what} must be a text of 1 to {ID_CHARS:,} characters")
-    return value
+    return mend(value)
+
+
+def checked_thread_id(value: str, what: str) -> str:
+    """A host may put the id in a file's name, so it must not name another folder."""
+    if _leaves_a_folder(thread_id := checked_id(value, what)):
+        raise invalid(f"{what} must not be a path, or have a slash or a control character")
+    return thread_id
 
 
 def attachment(data: str, name: str = "") -> File:
     """Read base64, bare or in a data URL. The agent refuses other URLs, so nothing is fetched."""
     head, comma, rest = data.partition(",")
     is_data_url = comma and head.startswith("data:") and head.endswith(";base64")
-    return File(rest if is_data_url else data, "", name)
+    return File(mend(rest if is_data_url else data), "", name)
 
 
-def client_tools(declared: Iterable[tuple[Any, Any, Any]]) -> list[Tool]:
-    """Make external tools from names, descriptions and schemas."""
+def client_tools(declared: Iterable[tuple[str, str, Json | None]]) -> list[ToolSpec]:
+    """Read tools from their names, descriptions and schemas."""
     declared = list(declared)
     if len(declared) > CLIENT_TOOLS:
         raise invalid(f"a request may declare {CLIENT_TOOLS} tools at most")
     try:
-        return [external_tool(name, about or "", schema or {}) for name, about, schema in declared]
+        size = len(json.dumps(declared, ensure_ascii=False))
+    except RecursionError:
+        raise invalid("a tool's schema is nested too deeply") from None
+    if size > CLIENT_TOOL_CHARS:
+        raise invalid(f"a request's tools may have {CLIENT_TOOL_CHARS:,} characters at most")
+    try:
+        return [
+            external_tool(name, about, schema or {}).spec
+            for name, about, schema in json_value(declared)
+        ]
     except ConfigError as error:
         raise invalid(str(error)) from None

@@ -11,7 +11,7 @@ from rho_fsm import core, events
 from rho_fsm.entries import APPROVAL, TOOL_RESULT, CustomEntry, Entry, MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
 from rho_fsm.recordings.calls import DENIED
-from rho_fsm.recordings.nested import carried_by
+from rho_fsm.recordings.nested import carried_by, with_nested
 from rho_fsm.recordings.record import Record, is_recovery
 from rho_fsm.recordings.summary import attachments
 from rho_fsm.web._errors import for_the_user
@@ -19,6 +19,7 @@ from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, Text
 from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 OUTPUT_TOOL = "final_result"
+_WITHHELD = "The result is withheld."
 _EDIT_NOTE = re.compile(r"\A\[The user changed this call's arguments to .*\.\]\n")
 
 
@@ -42,16 +43,25 @@ class Transcript:
 
     A reply joins `items` at its first delta, and is removed if it is discarded. A sub-agent's
     events may stop at any point, so whatever it has open is closed when its call or the run ends.
+
+    Of a tool that `is_withheld` names, no progress is shown, and so nothing of its sub-agents. The
+    exception is a sub-agent's call that waits for an answer, which is lifted into its own reply.
     """
 
     def __init__(
-        self, *, ids_by_place: bool = False, read_result: Callable[[Json], Any] = lambda x: x
+        self,
+        *,
+        ids_by_place: bool = False,
+        read_result: Callable[[Json], Any] = lambda x: x,
+        is_withheld: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.encoder = Encoder()
         self.items: list[Prompt | Reply] = []
         self.prompt_ids: list[str] = []  # The page's own ids for the messages that are to come.
         self._ids_by_place, self._read_result = ids_by_place, read_result
+        self._is_withheld = is_withheld
         self._root = _Agent()
+        self._lifted: dict[str, Call] = {}  # By `call_id`.
         self._has_replied = False  # Whether a reply has begun in this run.
 
     @property
@@ -60,7 +70,10 @@ class Transcript:
         agents = [self._root]
         for agent in agents:
             agents += agent.children.values()
-        return [call for agent in agents for call in agent.calls.values()]
+        return [
+            *(call for agent in agents for call in agent.calls.values()),
+            *self._lifted.values(),
+        ]
 
     @property
     def waiting(self) -> list[Call]:
@@ -84,11 +97,11 @@ class Transcript:
         self._restore(self._root, branch := core.branch(log))
         self.prompt_ids = queued_ids(branch)
 
-    def wait_for(self, pending: Iterable[core.PendingCall]) -> None:
+    def wait_for(self, pending: Sequence[core.PendingCall]) -> None:
         """Mark which of the restored calls are pending."""
-        needs = {call.id: call.needs for call in pending}
-        for call in self.open_calls:
-            call.needs = needs.get(call.call_id)
+        for each in pending:
+            if call := self._waiting_call(each.id, each.name, each.arguments):
+                call.needs = each.needs
 
     def _restore(self, agent: _Agent, branch: list[Entry]) -> None:
         ids = message_ids(branch)
@@ -107,7 +120,8 @@ class Transcript:
             for answer in open.answers if open else ():
                 self._restore_result(agent, answer.message)
         for call_id, call in agent.calls.items():
-            if call.outcome is None and (child_log := core.child_log(branch, call_id)):
+            is_shown = call.outcome is None and not self._is_withheld(call.name)
+            if is_shown and (child_log := core.child_log(branch, call_id)):
                 self._restore(agent.children.setdefault(call_id, _Agent(call)), child_log)
 
     def _restore_result(self, agent: _Agent, result: ToolResultMessage) -> None:
@@ -200,6 +214,8 @@ class Transcript:
 
     def _end_reply(self, agent: _Agent, message: AssistantMessage) -> None:
         agent.calls, agent.children = {}, {}
+        if agent.caller is None:
+            self._lifted = {}
         calls = () if message.failed else message.calls
         failed = message.stop_reason == "error"
         if failed or (agent.reply and not _streamed_as(agent.reply, calls)):
@@ -234,11 +250,38 @@ class Transcript:
         """
         if agent.caller is not None:
             return
-        call = agent.calls.get(request.id)
-        if call := call or next((c for c in self.open_calls if c.call_id == request.id), None):
+        if call := self._waiting_call(request.id, request.name, request.arguments):
             self._edit(call, request.arguments)
             call.needs = needs
             self.encoder.call_waits(call)
+
+    def _waiting_call(self, call_id: str, name: str, arguments: Json) -> Call | None:
+        shown = self._root.calls.get(call_id)
+        if shown := shown or next((c for c in self.open_calls if c.call_id == call_id), None):
+            return shown
+        for caller in self._root.calls.values():
+            if call_id.startswith(f"{caller.call_id}/"):
+                page_id = caller.id + call_id.removeprefix(caller.call_id)
+                reply = Reply(f"{page_id}-reply", None)
+                call = self._lifted[call_id] = Call(page_id, name, reply, call_id, arguments)
+                reply.calls.append(call)
+                self.items.append(reply)
+                self.encoder.reply_ended(reply)
+                return call
+        return None
+
+    def _follow_lifted(self, update: events.ToolExecutionUpdate) -> None:
+        """From withheld progress, take only that a lifted call has ended, and whether it failed."""
+        *carriers, last = [record.event for record in with_nested([Record(0, None, {}, update)])]
+        if isinstance(last, events.ToolExecutionEnd):
+            path = [each.id for each in carriers if isinstance(each, events.ToolExecutionUpdate)]
+            if call := self._lifted.get("/".join([*path, last.id])):
+                self._end_lifted(call, last.is_error)
+
+    def _end_lifted(self, call: Call, is_error: bool) -> None:
+        if call.outcome is None:
+            call.needs, call.outcome = None, Outcome(_WITHHELD, is_error)
+            self.encoder.call_ended(call)
 
     def _edit(self, call: Call, arguments: Json) -> None:
         if call.outcome is None and arguments != call.arguments:
@@ -246,6 +289,8 @@ class Transcript:
             self.encoder.call_edited(call)
 
     def _progress(self, agent: _Agent, call: Call, update: events.ToolExecutionUpdate) -> None:
+        if agent.caller is None and self._is_withheld(call.name):
+            return self._follow_lifted(update)
         inner = carried_by(Record(0, None, {}, update))
         if inner is None or inner.event is None:
             return self.encoder.call_progressed(call, update.partial)
@@ -263,6 +308,9 @@ class Transcript:
             for inner_id, inner in child.calls.items():
                 cut_short = "The sub-agent ended before this call did."
                 self._end_call(child, inner, events.ToolExecutionEnd(inner_id, "", cut_short, True))
+        for lifted in self._lifted.values():
+            if lifted.call_id.startswith(f"{call.call_id}/"):
+                self._end_lifted(lifted, is_error=True)
         call.needs, call.outcome = None, _outcome(end)
         self.encoder.call_ended(call)
 

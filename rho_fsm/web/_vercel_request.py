@@ -7,9 +7,19 @@ import msgspec
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import text_of
 from rho_fsm.messages import ToolOutput
-from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.web._items import Call, Json
-from rho_fsm.web._request import Intent, Message, attachment, checked_id, client_tools, invalid
+from rho_fsm.web._request import (
+    Intent,
+    Message,
+    PageAnswer,
+    attachment,
+    checked_id,
+    checked_thread_id,
+    client_tools,
+    invalid,
+    json_value,
+    read_as,
+)
 from rho_fsm.web._transcript import Transcript
 from rho_fsm.web._vercel_encoder import SdkVersion, VercelEncoder
 
@@ -37,16 +47,14 @@ class VercelRequest:
     last_bytes = b"data: [DONE]\n\n"
 
     def __init__(self, body: Any, sdk_version: SdkVersion) -> None:
-        try:
-            given = msgspec.convert(body, _Body)
-        except msgspec.ValidationError as error:
-            raise invalid(f"not a request of useChat: {error}") from None
+        given = read_as(_Body, body, "a request of useChat")
+        thread_id = checked_thread_id(given.id, "id")
+        tools = client_tools((n, t.description, t.parameters) for n, t in given.tools.items())
         said = [message for message in given.messages if message.role != "system"]
         newest = next((message for message in reversed(said) if message.role == "user"), None)
         replies = [message for message in said if message.role == "assistant"]
         # The SDK adds the response to the last message, if that is the assistant's.
         self._continued = said[-1].parts if said and said[-1] is not newest else []
-        self._parts = _tool_parts(replies[-1].parts if replies else [])
         self._sdk_version = sdk_version
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
         names_prompt = newest is not None and given.message_id == newest.id
@@ -57,15 +65,16 @@ class VercelRequest:
         else:
             request_id = None
         self.intent = Intent(
-            checked_id(given.id, "id"),
+            thread_id,
             None if newest is None else _message(newest),
             request_id,
             starts_over=bool(said) and said[-1] is newest and (regenerates or names_prompt),
-            tools=client_tools((n, t.description, t.parameters) for n, t in given.tools.items()),
+            tools=tools,
         )
+        self._parts = _tool_parts(replies[-1].parts if replies else [])
 
-    def answer_to(self, call: Call) -> Answer | None:
-        part = self._parts.get(call.id, {})
+    def answer_to(self, call: Call) -> PageAnswer | None:
+        part = json_value(self._parts.get(call.id, {}))
         match call.needs, part:
             case "approval", {"state": "approval-responded", "approval": dict(approval)}:
                 return _decision(call, approval, part.get("input", call.arguments))
@@ -103,7 +112,7 @@ def _message(message: _UiMessage) -> Message:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "file", "url": str(url)}:
-                files.append(attachment(url, text_of(part.get("filename") or "")))
+                files.append(attachment(url, text_of(json_value(part.get("filename") or ""))))
             case {"type": "text" | "file"}:
                 raise invalid("a text part needs a text, and a file part a url")
     return Message(checked_id(message.id, "a message's id"), "\n".join(texts), files)

@@ -112,12 +112,13 @@ def chat(tmp_path, model):
     def make_agent(chat):
         return Agent("m", provider=model, tools=[recipe["refund"]], session=tmp_path / str(chat))
 
-    server = uvicorn.Server(uvicorn.Config(recipe["create_app"](make_agent), log_level="warning"))
+    app, staff = recipe["create_app"](make_agent, "key"), {"authorization": "Bearer key"}
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/chats/{uuid.uuid4()}"
-        with httpx.Client(base_url=url, trust_env=False, timeout=30) as client:
+        with httpx.Client(base_url=url, headers=staff, trust_env=False, timeout=30) as client:
             yield client
         server.should_exit = True
         thread.join()
@@ -131,6 +132,8 @@ def test_the_web_app_carries_an_approval_across_two_requests(chat, model):
     model.script += [call("refund", order=7), lambda request: request.messages[-1].text]
     first = list(events_of(chat.post("/messages", json={"text": "Refund 7"})))
     asked = next(event for event in first if event["type"] == "tool_approval_request")
+    stranger = {"authorization": "Bearer guess"}
+    assert chat.post("/approvals", json={asked["id"]: True}, headers=stranger).status_code == 401
     second = list(events_of(chat.post("/approvals", json={asked["id"]: True})))
     assert_valid(first + second)
     assert first[-1]["reason"] == "paused"

@@ -8,7 +8,7 @@ from rho_fsm import Agent, tool
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider
 from rho_fsm.web import ag_ui, vercel
-from tests.web.support import events_in, of_type, run_input, user, violations
+from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user, violations
 
 
 class Site:
@@ -26,7 +26,8 @@ class Site:
             given = {"tools": [pay, *tools], "system": "Be kind.", **settings}
             return Agent("m", provider=self.model, session=self.store, **given)
 
-        self.make_agent, self.options = make_agent, options or {}
+        self.make_agent = make_agent
+        self.options = {"may_answer": lambda request, call: True} | (options or {})
 
     def send(self, protocol=ag_ui, **request):
         async def post():
@@ -79,3 +80,51 @@ def approved_part(id, **arguments):
 
 def last_snapshot(events):
     return [m.get("content") for m in of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"]]
+
+
+class AgUiPage:
+    """The bodies that a page posts in one protocol. `waiting` gives the page's ids of calls."""
+
+    app = staticmethod(ag_ui)
+
+    def say(self, text, id="u1", thread="t", tools=()):
+        return run_input(user(text, id), thread=thread, tools=list(tools))
+
+    def approve(self, id, arguments):
+        return run_input(resume=resume(id, {"approved": True, "editedArgs": arguments}))
+
+    def deny(self, id, reason=""):
+        return run_input(resume=resume(id, {"approved": False, "reason": reason}))
+
+    def give(self, id, text, tools=()):
+        return run_input(tool_message(id, text), tools=list(tools))
+
+    def waiting(self, events):
+        outcome = events[-1]["outcome"]
+        asked = [each["toolCallId"] for each in outcome.get("interrupts", ())]
+        return asked or outcome.get("pendingToolCallIds", [])
+
+
+class UseChatPage:
+    app = staticmethod(vercel)
+
+    def say(self, text, id="u1", thread="t", tools=()):
+        return chat_input(ui_user(text, id), thread=thread, tools={t["name"]: t for t in tools})
+
+    def approve(self, id, arguments):
+        return chat_input(ui_reply(approved_part(id, **arguments)))
+
+    def deny(self, id, reason=""):
+        approval = {"id": id, "approved": False, "reason": reason}
+        return chat_input(ui_reply(approved_part(id) | {"approval": approval}))
+
+    def give(self, id, text, tools=()):
+        part = {"toolCallId": id, "state": "output-available", "output": text}
+        return chat_input(ui_reply(part), tools={t["name"]: t for t in tools})
+
+    def waiting(self, events):
+        return [
+            event["toolCallId"]
+            for event in events
+            if event["type"] == "tool-approval-request" or event.get("providerExecuted") is False
+        ]

@@ -11,13 +11,12 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import httpx
 import pytest
 
 from rho_fsm.messages import Text
 from rho_fsm.model import Delta, Reply
 from tests.draw.conftest import browser  # noqa: F401
-from tests.web.support import clients_folder, run_input, serving, user
+from tests.web.support import clients_folder, serving
 
 pytestmark = pytest.mark.slow
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -35,9 +34,10 @@ def page(browser):  # noqa: F811
 
 
 @pytest.fixture
-def desk(tmp_path):
+def desk(tmp_path, monkeypatch):
     """The address of the desk, started as its docstring says."""
     clients_folder()
+    monkeypatch.setenv("DESK_STAFF_KEY", "open")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = subprocess.Popen([sys.executable, SCRIPT, "--port", str(port)], cwd=tmp_path)
@@ -72,7 +72,14 @@ def test_a_complaint_is_settled_with_a_reload_in_every_pause(page, desk, tmp_pat
     reload_at("Approve the call to claim_from_carrier?")
     expect(page.locator(".nested.call").last).to_contain_text("claim_from_carrier")
     page.get_by_role("button", name="Approve").click()
+    expect(page.get_by_role("status")).to_contain_text("You may not answer")
+    page.get_by_label("Staff key").fill("open")
+    page.get_by_role("button", name="Approve").click()
     reload_at("What does the warehouse report?")
+    page.get_by_label("Staff key").fill("wrong")
+    page.get_by_role("button", name="Report").click()
+    expect(page.get_by_role("status")).to_contain_text("You may not answer")
+    page.get_by_label("Staff key").fill("open")
     page.get_by_role("button", name="Report").click()
     reload_at(question := "Approve the call to refund?")
     page.get_by_label(question).fill('{"order_id": 1042, "cents": -1}')
@@ -84,14 +91,6 @@ def test_a_complaint_is_settled_with_a_reload_in_every_pause(page, desk, tmp_pat
     with closing(sqlite3.connect(tmp_path / "desk" / "shop.db")) as shop:
         ledger = shop.execute("SELECT action, cents FROM ledger").fetchall()
     assert ledger == [("claim", 12000), ("refund", 9000), ("email", 0)]
-
-
-def test_a_thread_id_cannot_name_a_file(desk, tmp_path):
-    for thread in ("../x", str(tmp_path / "x"), "a\0b"):
-        body = run_input(user("Hello"), thread=thread)
-        assert "RUN_FINISHED" in httpx.post(f"{desk}/agent/", json=body, trust_env=False).text
-    assert [path.name for path in tmp_path.iterdir()] == ["desk"]
-    assert len(list((tmp_path / "desk").glob("*.jsonl"))) == 3
 
 
 def test_a_reply_is_shown_as_it_streams_and_its_html_stays_text(page, tmp_path, monkeypatch):
@@ -107,7 +106,8 @@ def test_a_reply_is_shown_as_it_streams_and_its_html_stays_text(page, tmp_path, 
 
     monkeypatch.syspath_prepend(SCRIPT.parent)
     create_app = runpy.run_path(str(SCRIPT))["create_app"]
-    with serving(create_app(tmp_path, clients_folder() / "client.js", None, Model())) as (url, _):
+    app = create_app(tmp_path, clients_folder() / "client.js", "open", None, Model())
+    with serving(app) as (url, _):
         page.goto(url)
         say(page, "Hello")
         expect(page.locator(".assistant")).to_have_text(markup)

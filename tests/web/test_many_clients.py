@@ -19,7 +19,6 @@ from tests.web.support import chat_input, events_in, run_input, serving, ui_user
 
 pytestmark = pytest.mark.slow
 fastapi = pytest.importorskip("fastapi")
-pytest.importorskip("ag_ui")
 
 
 def new_client():

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
@@ -35,7 +36,7 @@ class Desk:
     """One conversation that has everything in it."""
 
     def __init__(self, path, streams_arguments):
-        self.path, self.done = path, []
+        self.path, self.done, self.after_tool_call = path, [], None
         self.policy = Policy(retry_base=0, stream_tool_calls=streams_arguments)
         dropped = ProviderError("the connection dropped", kind="transient")
         self.model = ScriptedProvider(
@@ -85,6 +86,7 @@ class Desk:
             output=Closing | str,
             policy=self.policy,
             session=self.path,
+            after_tool_call=self.after_tool_call,
         )
 
     def assert_all_ran_once(self):
@@ -94,8 +96,12 @@ class Desk:
 
 @pytest.fixture(params=[False, True], ids=["whole arguments", "streamed arguments"])
 def desk(request, tmp_path):
-    pytest.importorskip("ag_ui")
+    pytest.importorskip("starlette")
     return Desk(tmp_path / "t.jsonl", request.param)
+
+
+def anyone(request, call):
+    return True
 
 
 def in_short(message):
@@ -107,7 +113,7 @@ def in_short(message):
 
 
 def test_the_ag_ui_client_ends_with_the_right_messages(desk):
-    with serving(ag_ui(desk.make_agent)) as (url, _):
+    with serving(ag_ui(desk.make_agent, may_answer=anyone)) as (url, _):
         seen = in_node("talkAgUi", {"url": url, **TALK})
     shown = [in_short(message) for message in seen["messages"]]
     shown[3:5] = sorted(shown[3:5])
@@ -154,7 +160,7 @@ def part_in_short(part):
 
 @pytest.mark.parametrize("version", [6, 7])
 def test_the_ai_sdk_ends_with_the_right_messages(desk, version):
-    with serving(vercel(desk.make_agent, sdk_version=version)) as (url, _):
+    with serving(vercel(desk.make_agent, may_answer=anyone, sdk_version=version)) as (url, _):
         seen = in_node("talkVercel", {"url": url, "version": version, **TALK})
     shown = [
         [part_in_short(part) for part in message["parts"] if part["type"] != "step-start"]
@@ -185,6 +191,18 @@ def test_the_ai_sdk_ends_with_the_right_messages(desk, version):
     ]
     assert (seen["errors"], seen["pageCalls"]) == ([FAILED], ["locate"])
     assert seen["requests"] == len(PROMPTS) + 3  # Two approvals and the page's tool.
+    desk.assert_all_ran_once()
+
+
+@pytest.mark.parametrize("version", [None, 6, 7], ids=["ag_ui", "ai 6", "ai 7"])
+def test_each_client_can_answer_a_sub_agent_whose_events_are_withheld(desk, version):
+    desk.after_tool_call = lambda call, output: None
+    app = partial(vercel, sdk_version=version) if version else ag_ui
+    with serving(app(desk.make_agent, may_answer=anyone)) as (url, _):
+        task = "talkVercel" if version else "talkAgUi"
+        seen = in_node(task, {"url": url, "version": version, **TALK})
+    assert (seen["errors"], seen.get("warnings", [])) == ([FAILED], [])
+    assert "Claiming." not in json.dumps(seen) and "Filed" not in json.dumps(seen)
     desk.assert_all_ran_once()
 
 

@@ -17,7 +17,6 @@ from rho_fsm.web import ag_ui, vercel
 from tests.web.site import Site, approved_part, last_snapshot, resume, tool_message, ui_reply
 from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user
 
-pytest.importorskip("ag_ui")
 HTTPException = pytest.importorskip("starlette.exceptions").HTTPException
 
 
@@ -329,13 +328,13 @@ def test_a_message_that_waits_behind_a_call_keeps_its_id_and_goes_in_once():
     assert (site.context.count("Thanks"), site.paid) == (1, [98, 99])
 
 
-def test_a_thread_id_is_passed_on_as_text_and_a_kept_agent_that_runs_is_busy():
+def test_a_thread_id_is_passed_on_and_a_kept_agent_that_runs_is_busy():
     site, seen = Site(["Slowly", 600]), []
     agent = site.make_agent(None, "t")
     site.make_agent = lambda request, thread_id: seen.append(thread_id) or agent
     agent.steer("Start.")
-    assert site.post(run_input(user("Hi"), thread="../x")).status_code == 409
-    assert (seen, agent.phase != "idle") == (["../x"], True)
+    assert site.post(run_input(user("Hi"), thread="user:7 é")).status_code == 409
+    assert (seen, agent.phase != "idle") == (["user:7 é"], True)
     agent.stop()
 
 
@@ -358,40 +357,6 @@ def test_a_retry_after_a_crash_finishes_the_run_and_pays_no_second_time():
     site.store = MemoryStore(log[: started + 1])
     site.events(body)
     assert (site.paid, "outcome is unknown" in site.context[-1]) == ([99], True)
-
-
-@pytest.mark.parametrize(
-    ("stop_on_disconnect", "outcome"), [(True, "cancelled"), (False, "success")]
-)
-def test_a_retry_says_what_became_of_a_run_whose_client_left(stop_on_disconnect, outcome):
-    started, left, sent = asyncio.Event(), asyncio.Event(), []
-
-    async def transfer() -> str:
-        started.set()
-        await left.wait()
-        await asyncio.sleep(0.05)
-        sent.append(1)
-        return "Sent."
-
-    site = Site(call("transfer"), "Done.", tools=[transfer], policy=Policy(stop_grace=0))
-    body = run_input(user("Pay"))
-    unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
-
-    async def receive():
-        if unread:
-            return unread.pop()
-        await started.wait()
-        left.set()
-        return {"type": "http.disconnect"}
-
-    async def send(message):
-        pass
-
-    headers = [(b"content-type", b"application/json")]
-    scope = {"type": "http", "method": "POST", "path": "/", "headers": headers}
-    asyncio.run(ag_ui(site.make_agent, stop_on_disconnect=stop_on_disconnect)(scope, receive, send))
-    assert site.events(body)[-1]["outcome"]["type"] == outcome
-    assert sent == ([] if stop_on_disconnect else [1])
 
 
 def test_a_retry_of_a_run_that_gave_a_typed_result_is_a_success():
@@ -426,3 +391,27 @@ def test_the_request_bodies_in_the_docs_approve_a_call(protocol):
     assert site.paid == []
     site.events(json.loads(approval))
     assert site.paid == [99]
+
+
+def test_changing_only_an_attachment_is_an_edit():
+    site = Site("One.", "Two.", "Three.", "Four.")
+
+    def attached(*contents):
+        message = ui_user("Read")
+        for content in contents:
+            url = f"data:text/plain;base64,{base64.b64encode(content).decode()}"
+            message["parts"].append({"type": "file", "url": url, "filename": "a.txt"})
+        site.events(chat_input(message, messageId="u1"))
+        blocks = site.model.requests[-1].messages[0].content
+        return [base64.b64decode(block.data) for block in blocks if isinstance(block, File)]
+
+    assert [attached(b"wrong"), attached(b"right"), attached()] == [[b"wrong"], [b"right"], []]
+
+
+def test_an_approval_of_a_regenerated_call_does_not_pass_to_one_with_its_id():
+    site = Site(*(ToolCall("c1", "pay", {"cents": cents}) for cents in (60, 9_000)), "Done.")
+    stale = site.pause()
+    site.events(run_input(user("Pay"), run="r2"))
+    site.post(run_input(user("Pay"), resume=resume(stale), run="r3"))
+    waiting = site.make_agent(None, "t").pending
+    assert (site.paid, [each.arguments for each in waiting]) == ([], [{"cents": 9_000}])

@@ -1,0 +1,124 @@
+"""A client that leaves, or stops reading, never leaves work half done."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from rho_fsm import Agent, Policy, ToolContext, rules, tool
+from rho_fsm.testing import ScriptedProvider, call
+from tests.web.site import Site
+from tests.web.support import run_input
+
+NO_GRACE = Policy(stop_grace=0)
+
+
+class Bank:
+    """The client leaves while `debit` is running."""
+
+    def __init__(self):
+        self.done, self.leaves = [], asyncio.Event()
+
+    async def debit(self) -> str:
+        self.leaves.set()
+        await asyncio.sleep(0.02)
+        self.done.append("debit")
+        return "Debited."
+
+    def credit(self) -> str:
+        self.done.append("credit")
+        return "Credited."
+
+    def site(self, *script, **settings):
+        tools = [tool(self.debit, exclusive=True), self.credit]
+        return Site(*script, tools=tools, policy=NO_GRACE, **settings)
+
+
+def visit(client, site, leaves, how="disconnects"):
+    """Send a message. Once `leaves` is set, the server learns of it as `how` says."""
+    unread = [{"type": "http.request", "body": json.dumps(client.say("Go")).encode()}]
+
+    async def receive():
+        if unread:
+            return unread.pop()
+        await (leaves if how == "disconnects" else asyncio.Event()).wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        if how == "stalls":
+            await leaves.wait()
+
+    async def main():
+        headers = [(b"content-type", b"application/json")]
+        scope = {"type": "http", "method": "POST", "path": "/", "headers": headers}
+        app = client.app(site.make_agent, **site.options)
+        request = asyncio.create_task(app(scope, receive, send))
+        if how == "cancels":
+            await leaves.wait()
+            request.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await request
+
+    asyncio.run(asyncio.wait_for(main(), 20))
+
+
+def ending(site):
+    return site.events(run_input())[-1]["outcome"]["type"]
+
+
+@pytest.mark.parametrize("how", ["disconnects", "cancels"])
+def test_the_calls_of_a_reply_finish_and_the_model_is_not_asked_again(client, how):
+    bank = Bank()
+    site = bank.site([call("debit"), call("credit")], "Unwanted.")
+    visit(client, site, bank.leaves, how)
+    assert (bank.done, len(site.model.requests)) == (["debit", "credit"], 1)
+    assert ending(site) == "cancelled"
+
+
+@pytest.mark.parametrize("how", ["disconnects", "cancels"])
+def test_the_run_goes_on_until_no_call_is_owed(client, how):
+    bank = Bank()
+    owed = rules.must("credit", after="debit")
+    site = bank.site(call("debit"), "Forgot.", call("credit"), "Unwanted.", rules=[owed])
+    visit(client, site, bank.leaves, how)
+    assert (bank.done, list(site.model.script)) == (["debit", "credit"], ["Unwanted."])
+
+
+def test_a_sub_agent_finishes(client):
+    bank, model = Bank(), ScriptedProvider([call("debit"), call("credit"), "Moved."])
+    child = Agent("m", provider=model, tools=[bank.debit, bank.credit], policy=NO_GRACE)
+    move = child.as_tool("move", "Moves money.", nested=True)
+    visit(client, Site(call("move", task="Go"), tools=[move], policy=NO_GRACE), bank.leaves)
+    assert bank.done == ["debit", "credit"]
+
+
+def test_a_reply_is_cut_at_once_when_nothing_is_owed(client):
+    leaves = asyncio.Event()
+    site = Site(lambda request: leaves.set() or ["Slowly", 600])
+    visit(client, site, leaves)
+    assert ending(site) == "cancelled"
+
+
+def test_stop_on_disconnect_can_be_turned_off(client):
+    bank = Bank()
+    site = bank.site(call("debit"), "Done.", options={"stop_on_disconnect": False})
+    visit(client, site, bank.leaves)
+    assert ending(site) == "success"
+
+
+def test_a_client_that_stops_reading_holds_up_no_tool_and_counts_as_gone(client, monkeypatch):
+    monkeypatch.setattr("rho_fsm.web._response.UNREAD_BYTES", 1_000)
+    finished = asyncio.Event()
+
+    async def chatty(context: ToolContext) -> str:
+        for _ in range(1_500):
+            context.update("working")
+            await context.caught_up()
+            await asyncio.sleep(0)
+        finished.set()
+        return "Done."
+
+    site = Site(call("chatty"), "Unwanted.", tools=[chatty])
+    visit(client, site, finished, "stalls")
+    assert (finished.is_set(), ending(site)) == (True, "cancelled")
