@@ -76,6 +76,7 @@ class ProviderError(RhoError):
         retry_after: float | None = None,
         usage: Usage = NO_USAGE,
         request_id: str | None = None,
+        status: int | None = None,
     ) -> None:
         super().__init__(message)
         self.kind: FailureKind = kind
@@ -83,6 +84,7 @@ class ProviderError(RhoError):
         self.usage = usage
         # The server's id for the request, which the server's operator needs to investigate.
         self.request_id = request_id
+        self.status = status  # The HTTP status, if the server gave one.
 
 
 class Provider(Protocol):

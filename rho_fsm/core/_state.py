@@ -25,6 +25,8 @@ class Failure:
     message: str
     retry_after: float | None = None
     jitter: float = 0.0  # From 0 to 1.
+    status: int | None = None
+    request_id: str | None = None
 
 
 class Queues(Struct, frozen=True):

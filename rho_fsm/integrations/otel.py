@@ -41,8 +41,8 @@ def instrument(
 ) -> Callable[[], None]:
     """Trace the agent's runs and tools, and trace and measure its model calls.
 
-    Messages, arguments and results are left out unless `capture_content` is true. Returns a
-    function that removes the instrumentation.
+    Messages, arguments, results and errors' texts are left out unless `capture_content` is true.
+    Returns a function that removes the instrumentation.
     """
     tracer = trace.get_tracer("rho_fsm", tracer_provider=tracer_provider)
     meter = metrics.get_meter("rho_fsm", meter_provider=meter_provider)
@@ -142,6 +142,8 @@ class _Spans(Instrument):
             case events.AgentStart():
                 self._run = self._start("invoke_agent", "", _about(session, state.setup.model))
             case events.ToolExecutionStart(call_id, name, arguments):
+                if not (self._capture or state.setup.toolset.find(name)):
+                    name = "unknown"  # The model wrote this name, so it may hold anything.
                 about = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
                 about["gen_ai.tool.type"] = "function"
                 self._tools[call_id] = self._start("execute_tool", name, about)
@@ -149,18 +151,18 @@ class _Spans(Instrument):
             case events.ToolExecutionEnd(call_id, _, text, is_error) if call_id in self._tools:
                 span = self._tools.pop(call_id)
                 self._content(span, "gen_ai.tool.call.result", lambda: text)
-                if is_error:  # The text may quote the conversation.
-                    _fail(span, "tool_error", text if self._capture else None)
+                if is_error:
+                    self._fail(span, "tool_error", text)
                 span.end()
             case events.Retry(attempt, most, delay_ms, error) if self._run:
-                details = {"attempt": attempt, "max": most, "delay_ms": delay_ms, "error": error}
-                self._run.add_event("retry", details)  # type: ignore[arg-type]
+                details = {"attempt": attempt, "max": most, "delay_ms": delay_ms}
+                self._run.add_event("retry", details | self._if_captured(error=error))
             case events.TurnEnd(error=str(error)) if self._run:
-                self._run.add_event("error", {"message": error})
+                self._run.add_event("error", self._if_captured(message=error))
             case events.AgentEnd(reason) if self._run:
                 self._run.set_attributes({"rho_fsm.end_reason": reason, **_counts(state.run.usage)})
                 if reason == "error":
-                    _fail(self._run, "run_error", None)
+                    self._fail(self._run, "run_error", None)
                 self.end_all()
 
     def _start(self, operation: str, subject: str, attributes: dict[str, Any]) -> trace.Span:
@@ -206,10 +208,21 @@ class _Spans(Instrument):
             self._content(span, "gen_ai.output.messages", lambda: output)
         elif isinstance(answer, inputs.ModelFailed):
             span.set_attributes(_counts(charge(answer.usage)))
-            _fail(span, answer.failure.kind, answer.failure.message)
+            failure = answer.failure
+            span.set_attributes(_known({"http.response.status_code": failure.status}))
+            span.set_attributes(_known({"rho_fsm.request_id": failure.request_id}))
+            self._fail(span, failure.kind, failure.message)
         else:
             span.set_attribute("gen_ai.response.finish_reasons", ["aborted"])
         span.end()
+
+    def _fail(self, span: trace.Span, kind: str, text: str | None) -> None:
+        """An error's text counts as content, since it may quote the conversation."""
+        span.set_attribute("error.type", kind)
+        span.set_status(trace.StatusCode.ERROR, text if self._capture else None)
+
+    def _if_captured(self, **attributes: str) -> dict[str, Any]:
+        return attributes if self._capture else {}
 
     def _content(self, span: trace.Span, name: str, make: Callable[[], object]) -> None:
         if self._capture:
@@ -228,13 +241,8 @@ def _about_model(model: ModelInfo) -> dict[str, str]:
     }
 
 
-def _known(attributes: dict[str, str]) -> dict[str, str]:
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value}
-
-
-def _fail(span: trace.Span, kind: str, description: str | None) -> None:
-    span.set_attribute("error.type", kind)
-    span.set_status(trace.StatusCode.ERROR, description)
 
 
 def _input_tokens(usage: Usage) -> int:
@@ -242,6 +250,8 @@ def _input_tokens(usage: Usage) -> int:
 
 
 def _counts(usage: Usage) -> dict[str, Any]:
+    if not usage.total and not usage.cost:  # The server gave no counts, which does not mean zero.
+        return {}
     counts = {
         "gen_ai.usage.input_tokens": _input_tokens(usage),
         "gen_ai.usage.output_tokens": usage.output,

@@ -249,6 +249,7 @@ class _Call:
             retry_after=error.retry_after,
             usage=self.reader.usage,
             request_id=request_id or None,
+            status=error.status,
         )
 
 
@@ -273,6 +274,11 @@ def checked_extra_body(extra_body: Mapping[str, Any] | None, history_field: str)
         raise ConfigError(f"extra_body must be a JSON object: {error}") from None
     if taken := sorted(fields.keys() & {history_field, "stream"}):
         raise ConfigError(f"extra_body cannot set {taken[0]!r}, which the adapter writes")
+    if fields.get("n") not in (None, 1):  # The replies' chunks would be read as one reply.
+        raise ConfigError("extra_body cannot ask for several replies: leave out 'n'")
+    for name in ("tools", "include"):
+        if not isinstance(fields.get(name), list | None):
+            raise ConfigError(f"extra_body's {name!r} must be a list, to add to the agent's own")
     return fields
 
 
@@ -287,11 +293,13 @@ def _read(reader: Reader, events: list[Event]) -> None:
 
 
 def _merged(fields: Object, extra: Object) -> Object:
-    """Merge `extra` into `fields` recursively. A value of None removes the field."""
+    """Merge `extra` into `fields` recursively. A list is added to, and None removes a field."""
     merged = fields | extra
     for key, value in extra.items():
         if isinstance(value, dict) and isinstance(fields.get(key), dict):
             merged[key] = _merged(fields[key], value)
+        elif isinstance(value, list) and isinstance(fields.get(key), list):
+            merged[key] = fields[key] + [item for item in value if item not in fields[key]]
     return {key: value for key, value in merged.items() if value is not None}
 
 

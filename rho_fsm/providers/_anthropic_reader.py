@@ -9,7 +9,14 @@ from rho_fsm.base.text import mend
 from rho_fsm.messages import NO_USAGE
 from rho_fsm.model import ProviderError, Reply
 from rho_fsm.providers._json import Object, bounded, decode, dump, garbled
-from rho_fsm.providers._reader import Block, Reader, event_type, parse_arguments, usage
+from rho_fsm.providers._reader import (
+    Block,
+    Reader,
+    event_type,
+    parse_arguments,
+    second_reply,
+    usage,
+)
 
 
 class _Usage(Struct):
@@ -76,6 +83,7 @@ class AnthropicReader(Reader):
         self._first_inputs: dict[Block, str] = {}
         self._signatures: dict[Block, list[str]] = {}
         self._counts: list[int | None] = [None] * 4
+        self._message_ids: list[Any] = []  # Of each `message_start` since the last pause.
 
     def read(self, data: bytes) -> None:
         match event_type(data):
@@ -87,6 +95,9 @@ class AnthropicReader(Reader):
                 self._start(event.index, event.content_block or _Content(), data)
             case "message_start":
                 message = decode(_EVENT, data).message or _Message()
+                self._message_ids.append(message.id)
+                if message.id and self._message_ids[0] not in (None, message.id):
+                    raise second_reply()
                 self._identify(message.model, message.id)
                 self._read_usage(message.usage)
             case "message_delta":
@@ -112,7 +123,7 @@ class AnthropicReader(Reader):
         self._pauses += 1
         if self._pauses > _MAX_PAUSES:
             raise ProviderError(f"the server paused the turn more than {_MAX_PAUSES} times")
-        self.stop_reason, self.ended, self._by_index = None, False, {}
+        self.stop_reason, self.ended, self._by_index, self._message_ids = None, False, {}, []
         self._earlier_usage, self._counts = self.usage, [None] * 4
         return [{"role": "assistant", "content": content}]
 
@@ -140,6 +151,9 @@ class AnthropicReader(Reader):
         return self._server_blocks.get(block, call) | streamed
 
     def _start(self, index: int | None, content: _Content, data: bytes) -> None:
+        # A repeated `message_start` is harmless, unless the blocks then start over.
+        if len(self._message_ids) > 1 and index in self._by_index:
+            raise second_reply()
         self._emit_hidden(content.type or "block")
         if content.type == "text":
             block = self._open("text")

@@ -14,6 +14,7 @@ from rho_fsm.providers._reader import (
     CacheCounts,
     Reader,
     parse_arguments,
+    second_reply,
     usage_with_cache_in_input,
     with_reported_cost,
 )
@@ -43,6 +44,7 @@ class _Part(Struct):
 
 
 class _Delta(Struct, gc=False):
+    role: Any = None
     content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -92,6 +94,7 @@ class _Groq(Struct):
 
 
 class _Chunk(Struct, gc=False):
+    id: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
@@ -123,6 +126,9 @@ class ChatReader(Reader):
         # Every chunk repeats the model and the response id, but Azure leaves them blank in the
         # first.
         self._identity_tries = 3
+        self._chunk_id: Any = None
+        self._steady = False  # A chunk has repeated the id, and left out the role.
+        self._seam = 0  # The number of blocks when a second reply may last have begun.
 
     def read(self, data: bytes) -> None:
         if data[0] != 123 and data.strip() in (b"[DONE]", b""):  # 123 is "{".
@@ -136,6 +142,10 @@ class ChatReader(Reader):
         if chunk.choices:
             choice = chunk.choices[0]
             if delta := choice.delta or (None if self._blocks else choice.message):
+                if delta.role or chunk.id != self._chunk_id:
+                    self._read_opening(chunk.id, delta, bool(choice.finish_reason or chunk.usage))
+                else:
+                    self._steady = True
                 self._read_delta(delta)
             if choice.finish_reason:
                 self.stop_reason = choice.finish_reason
@@ -164,6 +174,19 @@ class ChatReader(Reader):
             if signed := next(calls, self._latest.get("text")):
                 signed.signature = signed.signature or self._loose_signature
         return super().reply()
+
+    def _read_opening(self, chunk_id: Any, delta: _Delta, closes: bool) -> None:
+        """Look for a second reply, whose first chunk would have a new id and name the role.
+
+        Some servers do one or the other in every chunk, so one sign alone only marks a seam.
+        """
+        new_id = chunk_id and self._chunk_id and chunk_id != self._chunk_id
+        role_again = delta.role and self._steady
+        if new_id and role_again and self.has_output and not closes:
+            raise second_reply()
+        if new_id or (role_again and not delta.tool_calls):
+            self._seam, self._steady = len(self._blocks), False
+        self._chunk_id = chunk_id or self._chunk_id
 
     def _read_status(self, holder: _Chunk | _Choice | _Groq) -> None:
         if holder.usage and (counted := holder.usage.counted()).total:
@@ -246,7 +269,13 @@ class ChatReader(Reader):
         function = fragment.function or _Function()
         if not (fragment.id or function.name or function.arguments or fragment.extra_content):
             return
-        call = self._continued_by(fragment, function) or self._open("call")
+        if (call := self._continued_by(fragment, function)) is None:
+            replaced = None if fragment.index is None else self._by_index.get(fragment.index)
+            if replaced and replaced in self._blocks[: self._seam]:
+                raise second_reply()
+            call = self._open("call")
+        elif self._starts_over(call, function):
+            raise second_reply()
         if fragment.index is not None and (not call.pieces or fragment.index in self._by_index):
             self._by_index[fragment.index] = call
         if fragment.id and not call.id:
@@ -256,6 +285,10 @@ class ChatReader(Reader):
         if fragment.extra_content:
             call.signature = self._emit_hidden(dump(fragment.extra_content))
         self._add_arguments(call, function.arguments)
+
+    def _starts_over(self, call: Block, function: _Function) -> bool:
+        opens = _opens(function.arguments) and not call.provisional
+        return opens and call in self._blocks[: self._seam] and _is_complete(call)
 
     def _continued_by(self, fragment: _Fragment, function: _Function) -> Block | None:
         """The call that a fragment belongs to. Servers omit and reuse both indexes and ids."""
@@ -278,13 +311,16 @@ class ChatReader(Reader):
         if call.provisional and fragment.id and fragment.index is not None and arguments != "{}":
             # The id, index and name match, so these are the real arguments that replace "{}".
             return call
-        opens = isinstance(arguments, dict) or (isinstance(arguments, str) and arguments[:1] == "{")
-        return None if function.name and opens and _is_complete(call) else call
+        return None if function.name and _opens(arguments) and _is_complete(call) else call
 
 
 def _text_key(detail: Object) -> str:
     kind = detail.get("type")
     return _DETAIL_TEXT.get(kind, "") if isinstance(kind, str) else ""
+
+
+def _opens(arguments: Any) -> bool:
+    return isinstance(arguments, dict) or (isinstance(arguments, str) and arguments[:1] == "{")
 
 
 def _is_complete(call: Block) -> bool:

@@ -62,7 +62,8 @@ class Unauthorized(ProviderError):
 def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ProviderError:
     if 300 <= status < 400:
         target = headers.get("location", "another address")
-        return ProviderError(f"HTTP {status}: redirects are not followed; set base_url ({target})")
+        message = f"HTTP {status}: redirects are not followed; set base_url ({target})"
+        return ProviderError(message, status=status)
     return _failure(_parse(body), status, headers)
 
 
@@ -97,6 +98,7 @@ def _failure(body: Any, status: int | None, headers: Mapping[str, str]) -> Provi
         kind,
         retry_after=_retry_after(headers, named),
         request_id=str(named.get("request_id", "")) or None,
+        status=code,
     )
     if isinstance(error, Rejection):
         error.said = said

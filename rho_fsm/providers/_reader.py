@@ -84,6 +84,10 @@ class Reader(ABC):
             if block.provisional:
                 self._emit_arguments(block, "{}")
         content = tuple(filter(None, [block.finish() for block in self._blocks]))
+        # Servers do reuse an id, so only a call that is the same in every way counts as a replay.
+        calls = [(b.id, b.name, b.text) for b in self._blocks if b.kind == "call" and b.id]
+        if len(set(calls)) < len(calls):
+            raise ProviderError("the stream sent one tool call twice", "transient")
         return Reply(content, self.usage, reason in _TRUNCATED, self._model, self._response_id)
 
     def _identify(self, model: Any, response_id: Any) -> None:
@@ -134,6 +138,11 @@ class Reader(ABC):
         self.deltas.append(Delta("other", text, call.place, call.name))
 
 
+def second_reply() -> ProviderError:
+    """A gateway may retry upstream in mid-stream. Merged, the two replies would act twice."""
+    return ProviderError("the stream began a second reply inside the first", "transient")
+
+
 _NAME_CHARS = 256
 # All protocols share these stop reasons, because gateways forward the upstream model's reason.
 _FINISHED = {
@@ -175,10 +184,12 @@ class CacheCounts(msgspec.Struct):
 def usage(*counts: int | None) -> Usage:
     """Build usage from the counts of input, output, cache reads and cache writes.
 
-    A missing count is zero, and a count that is out of range is clamped.
+    A missing count is zero, and a count that is out of range is clamped. No call is free of
+    tokens, so counts that are all zero are no report.
     """
     fresh, output, read, written = (min(max(count or 0, 0), 2**53) for count in counts)
-    return Usage(fresh, output, read, written)
+    counted = Usage(fresh, output, read, written)
+    return counted if counted.total else NO_USAGE
 
 
 def usage_with_cache_in_input(prompt: int | None, output: int | None, cache: CacheCounts) -> Usage:
@@ -194,7 +205,8 @@ def with_reported_cost(counted: Usage, cost: Any, is_byok: Any, details: Any) ->
     """
     upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
     amounts: list[Any] = [cost, upstream] if is_byok is True else [cost]
-    if all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts):
+    valid = all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts)
+    if valid and (counted.total or sum(amounts)):  # Zero beside no tokens is only a placeholder.
         return evolve(counted, cost=float(sum(amounts)))
     return counted
 

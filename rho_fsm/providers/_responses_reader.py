@@ -16,6 +16,7 @@ from rho_fsm.providers._reader import (
     Reader,
     event_type,
     parse_arguments,
+    second_reply,
     usage_with_cache_in_input,
     with_reported_cost,
 )
@@ -99,6 +100,8 @@ class ResponsesReader(Reader):
                 event = decode(_EVENT, data)
                 if event.item and event.item.type in _KINDS:
                     self._read_item(event.item, event.output_index, kind == "output_item.done")
+            case "created" if self.has_output:
+                raise second_reply()
             case "completed" | "incomplete" | "failed":
                 self._end(kind, decode(_EVENT, data).response or _Response())
 
@@ -191,6 +194,8 @@ class ResponsesReader(Reader):
     def _read_output(self, items: list[_Item]) -> None:
         """Fill in whatever the stream left out from the final event's copy of the output."""
         streamed = {kind: [b for b in self._blocks if b.kind == kind] for kind in _KINDS.values()}
+        if 0 < [item.type for item in items].count("function_call") < len(streamed["call"]):
+            raise second_reply()  # Some of the streamed calls belong to another response.
         seen: Counter[_Kind] = Counter()
         for item in items:
             if (kind := _KINDS.get(item.type)) is None:

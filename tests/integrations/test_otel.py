@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from rho_fsm import Agent, Policy, Price, RunError
 from rho_fsm.messages import Text, Usage
 from rho_fsm.model import ProviderError, Reply
 from rho_fsm.testing import ScriptedProvider, call
+from tests.support.server import Fail, Say, Server
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace")
 
@@ -124,6 +126,38 @@ def test_content_is_left_out_unless_asked_for(tracing, capture):
     text = json.dumps([span.to_json() for span in tracing.spans() if span.name != "query"])
     for secret in ("prompt", "system", "argument", "failure", "answer"):
         assert (f"secret {secret}" in text) is capture
+
+
+@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize(
+    "script",
+    [
+        [ProviderError("a secret", "transient"), "ok"],
+        [ProviderError("a secret")],
+        [ValueError("a secret")],
+        [call("a secret"), "ok"],
+    ],
+    ids=["retried", "fatal", "raised", "invented tool"],
+)
+def test_an_errors_text_and_an_invented_name_are_content(tracing, script, capture):
+    agent = Agent("m", provider=ScriptedProvider(script), policy=Policy(retry_base=0))
+    instrument(agent, tracing, capture_content=capture)
+    with contextlib.suppress(RunError):
+        agent.run_sync("hi")
+    assert any("secret" in span.to_json() for span in tracing.spans()) is capture
+
+
+def test_a_failed_call_has_its_kind_status_and_request_id_and_no_usage_is_not_zero(tracing):
+    refusal = Fail(503, "a secret", headers={"x-request-id": "req_7"})
+    with Server(refusal, Say("ok", usage=None)) as server:
+        settings = {"policy": Policy(retry_base=0), "prices": {"m": Price(1, 1)}}
+        agent = Agent("m", provider=server.provider("chat"), **settings)
+        instrument(agent, tracing)
+        agent.run_sync("hi")
+    failed, uncounted, _ = (span.attributes for span in tracing.spans())
+    names = ("error.type", "http.response.status_code", "rho_fsm.request_id")
+    assert [failed[name] for name in names] == ["transient", 503, "req_7"]
+    assert not {"gen_ai.usage.input_tokens", "rho_fsm.cost_usd"} & {*uncounted}
 
 
 def test_a_stop_and_a_failure_end_every_span(tracing):

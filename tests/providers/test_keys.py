@@ -77,6 +77,8 @@ def test_a_users_own_header_stands_in_for_the_key():
         {"base_url": "http://localhost:99999"},
         {"extra_body": {"a": object()}},
         {"extra_body": {"stream": False}},
+        {"extra_body": {"n": 2}},
+        {"extra_body": {"tools": {"type": "web_search"}}},
         {"client": KEY},
     ],
 )

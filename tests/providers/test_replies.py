@@ -85,8 +85,9 @@ def test_an_empty_object_ahead_of_the_arguments_is_dropped(repeated):
     assert streamed_calls(fragments("{}")) == {(0, "f"): "{}"}
 
 
-def test_two_calls_without_arguments_stay_two_though_they_share_an_id():
-    assert fragments("{}", "{}", name="f").calls == [("f", {}), ("f", {})]
+def test_calls_that_share_an_id_stay_two_unless_they_are_the_same_call():
+    assert fragments('{"a":1}', '{"a":2}', name="f").calls == [("f", {"a": 1}), ("f", {"a": 2})]
+    assert fragments("{}", "{}", name="f").error.kind == "transient"
 
 
 @every_api

@@ -254,3 +254,17 @@ def test_any_history_is_accepted_and_the_cache_changes_nothing(api, groups, drop
             assert history_fault(api, json.loads(seen[-1].content)) is None
 
     asyncio.run(grow_then_compact())
+
+
+@every_api
+def test_extra_body_adds_to_the_agents_own_tools(api):
+    asked, hosted = request(tools=(TOOL,)), {"type": "web_search"}
+    own = sent(api, asked)["tools"]
+    assert sent(api, asked, extra_body={"tools": [hosted]})["tools"] == [*own, hosted]
+
+
+def test_extra_body_adds_to_what_a_response_includes():
+    ours, theirs = "reasoning.encrypted_content", "web_search_call.results"
+    for extra in ([theirs], [theirs, ours]):
+        body = sent("responses", request(model="gpt-5"), extra_body={"include": extra})
+        assert body["include"] == [ours, theirs]

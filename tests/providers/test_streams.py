@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rho_fsm import limits
 from rho_fsm.base.text import mend
-from rho_fsm.messages import Usage
+from rho_fsm.messages import NO_USAGE, Usage
 from tests.providers.rig import ask, assistant, collect, every_api, play, playing
 from tests.support import wire
 from tests.support.server import Call, Raw, Say, Server
@@ -179,3 +179,10 @@ def test_any_values_in_any_order_give_a_reply_or_our_error(api, data):
         holder[key] = data.draw(JSON)
     outcome = play(api, *map(json.dumps, events))
     assert outcome.reply or outcome.error
+
+
+@pytest.mark.parametrize("usage", [None, (0, 0)])
+def test_a_server_that_counts_nothing_gives_no_usage_and_no_cost(api, usage):
+    data = b"".join(wire.events(api, Say("ok", usage=usage)))
+    for stream in (data, data.replace(b'"usage": {', b'"usage": {"cost": 0, ')):
+        assert play(api, stream).reply.usage is NO_USAGE

@@ -55,7 +55,9 @@ def valid_usage(usage: object) -> Usage:
 
 def valid_failure(error: ProviderError, jitter: float) -> Failure:
     kind = error.kind if error.kind in get_args(FailureKind) else "fatal"
-    return Failure(kind, mend(str(error)), _amount(error.retry_after), jitter)
+    status = int(error.status) if isinstance(error.status, int) else None
+    request_id = mend(error.request_id) if isinstance(error.request_id, str) else None
+    return Failure(kind, mend(str(error)), _amount(error.retry_after), jitter, status, request_id)
 
 
 def valid_reply(reply: Reply) -> Reply:
