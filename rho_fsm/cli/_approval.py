@@ -1,6 +1,7 @@
 """Asks the person at the terminal whether a tool call may run."""
 
 import asyncio
+import getpass
 import io
 import json
 import sys
@@ -20,6 +21,14 @@ _COLOURS = {"+": "green", "-": "red"}
 
 def can_ask() -> bool:
     return all(f and f.isatty() for f in (sys.stdin, sys.stderr))
+
+
+def login_name() -> str | None:
+    """Return the name to record with a person's approval or denial."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError, ImportError):  # The user may have no name, as in some containers.
+        return None
 
 
 def question(call: PendingCall, options: AgentOptions | None) -> Iterator[Note]:
@@ -46,6 +55,10 @@ def verdict(answer: str) -> Literal[True] | str:
 
 async def ask(call: PendingCall, options: AgentOptions | None) -> bool | str | None:
     """Ask about a call. Returns the `verdict`, or None if the input has ended."""
+    if sys.platform != "win32":
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead is no answer to this.
     for note in question(call, options):
         print_err(note.text, fg=note.colour or "reset")
     print_err("Allow? [y, n, or why not] ", end="", bold=True)

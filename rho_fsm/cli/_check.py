@@ -23,6 +23,12 @@ from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_
 @click.option(
     "--rules", metavar="MODULE:NAME", help="Also find the breaches of this list of rules."
 )
+@click.option(
+    "--absent",
+    multiple=True,
+    metavar="NAME",
+    help="A name in the rules that is right, though no call has it. May be repeated.",
+)
 @click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print each report as one line of JSON.")
 @postgres_option
@@ -31,6 +37,7 @@ def command(
     context: click.Context,
     trace: tuple[str, ...],
     rules: str | None,
+    absent: tuple[str, ...],
     partial: bool,
     as_json: bool,
     postgres: str | None,
@@ -53,7 +60,7 @@ def command(
             print_out(f"{name}:", bold=True)
         try:
             with opened(name, postgres) as source:
-                report, breaches = _examine(source, audited, partial)
+                report, breaches = _examine(source, audited, partial, absent)
         except RhoError as error:
             if not several:
                 raise
@@ -81,7 +88,7 @@ def _loaded(target: str) -> Sequence[Rule]:
 
 
 def _examine(
-    source: Source, rules: Sequence[Rule] | None, partial: bool
+    source: Source, rules: Sequence[Rule] | None, partial: bool, absent: Sequence[str]
 ) -> tuple[TraceReport | None, list[Breach] | None]:
     """Return the report and the breaches. Other programs' conversations have no report.
 
@@ -91,11 +98,11 @@ def _examine(
         return check_trace(source, partial=partial), None
     with rewindable(source) as again:
         if isinstance(again, Store):
-            return check_trace(again), audit(rules, again)
+            return check_trace(again), audit(rules, again, absent=absent)
         start = again.tell()
         report = None if holds_conversations(again) else check_trace(again, partial=partial)
         again.seek(start)
-        return report, audit(rules, again, partial=partial)
+        return report, audit(rules, again, partial=partial, absent=absent)
 
 
 def _as_json(report: TraceReport | None, breaches: list[Breach] | None) -> dict[str, Any]:

@@ -84,4 +84,5 @@ def command(
                 text = draw.aggregate(source, language, session_id=session_id)
             else:
                 text = draw.sequence(source, language, run=run or 1, session_id=session_id)
-    write_whole(draw.render(text, format) if format in ("svg", "png") else text.encode(), output)
+    picture = draw.render(text, format) if format in ("svg", "png") else text.encode()
+    write_whole(picture, output, private=trace is not None)

@@ -18,11 +18,12 @@ from rho_fsm.cli._opening import keeps_session, refusing_input
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import TextPrinter, one_line, print_json
 from rho_fsm.cli._terminal import Exit, discard_output, print_err
-from rho_fsm.core import PendingCall, State, Step, inputs
+from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.formats.attachments import FileSource
 from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
 from rho_fsm.runtime.driving.arguments import Answer
+from rho_fsm.runtime.yes import YES, yes_answers
 
 _EXITS = {"done": Exit.OK, "error": Exit.FAILED, "stopped": Exit.STOPPED}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -37,7 +38,7 @@ class Host:
     """
 
     as_json: bool
-    approves_all: bool
+    yes: bool
     options: AgentOptions | None  # None if the agent runs on a Temporal worker.
     agent: Any = None
     output_error: OSError | None = None
@@ -70,7 +71,7 @@ class Host:
 
     @property
     def _can_answer(self) -> bool:
-        return self.approves_all or _approval.can_ask()
+        return self.yes or _approval.can_ask()
 
     async def _await_run(self, running: Awaitable[Result[Any]]) -> Result[Any]:
         loop = asyncio.get_running_loop()
@@ -109,42 +110,49 @@ class Host:
             discard_output(self._output)
             self.output_error = error
             self._stop()
-        if isinstance(event, events.ToolApprovalRequest):
-            self._call_soon(self._decide, event)
+        if isinstance(event, events.ToolApprovalRequest) and self._can_answer:
+            self._call_soon(self._decide, event.id)
 
     def _stop(self) -> None:
         if self._asking.locked():
             print_err()  # End the line of the open question.
         self._call_soon(self.agent.stop)
 
-    async def _decide(self, request: events.ToolApprovalRequest) -> None:
-        if not self._can_answer:
-            return
-        # Prefer the pending call, because the event does not name the rule or the nested agent.
-        known = self.agent.pending if isinstance(self.agent, Agent) else []
-        call = PendingCall(request.id, request.name, request.arguments)
-        call = next((each for each in known if each.id == call.id), call)
+    async def _decide(self, call_id: str) -> None:
         async with self._asking:
-            answer = self.approves_all or await _approval.ask(call, self.options)
-        if answer is None:
-            self._call_soon(self.agent.pause)
-        elif answer is True:
-            self._call_soon(self.agent.approve, request.id)
-        else:
-            self._call_soon(self.agent.deny, request.id, answer)
+            agent = self.agent
+            pending = agent.pending if isinstance(agent, Agent) else await agent.pending()
+            if (call := next((each for each in pending if each.id == call_id), None)) is None:
+                return
+            if self.yes and yes_answers(call):
+                await _send(agent.approve, call.id, None, YES)
+                return
+            answer = await _approval.ask(call, self.options) if _approval.can_ask() else None
+            if answer is None:
+                self._call_soon(self._pause)
+            elif answer is True:
+                await _send(agent.approve, call.id, None, _approval.login_name())
+            else:
+                await _send(agent.deny, call.id, answer, _approval.login_name())
+
+    async def _pause(self) -> None:
+        async with self._asking:  # The other calls of the batch get their answers first.
+            await _send(self.agent.pause)
 
     def _call_soon(self, verb: Callable[..., object], *arguments: object) -> None:
-        async def call() -> None:
-            # The run was stopped before the answer arrived.
-            with contextlib.suppress(RefusedError):
-                if inspect.isawaitable(pending := verb(*arguments)):
-                    await pending
-
-        self._tasks.add(task := asyncio.create_task(call()))
+        self._tasks.add(task := asyncio.create_task(_send(verb, *arguments)))
         task.add_done_callback(self._tasks.discard)
 
 
+async def _send(verb: Callable[..., object], *arguments: object) -> None:
+    with contextlib.suppress(RefusedError):  # The run was stopped before the answer arrived.
+        if inspect.isawaitable(sent := verb(*arguments)):
+            await sent
+
+
 def exit_status(result: Result[Any]) -> Exit:
+    if result.reason == "done" and result.truncated:
+        return Exit.HELD
     return _EXITS.get(result.reason, Exit.HELD)
 
 
@@ -157,16 +165,23 @@ def explain(result: Result[Any], session: str | None, kept: bool) -> None:
     for call in result.pending:
         what = "approval" if call.needs == "approval" else "its result"
         print_err(f"waiting for {what}: {call.id} {call.name} {one_line(call.arguments)}")
+        if call.rule:
+            print_err(f'  against the rule "{call.rule}", which --yes does not overrule')
     needs = {call.needs for call in result.pending}
+    yes_will_do = not any(call.rule for call in result.pending)
     if kept:
         again = f"--session {shlex.quote(session)} --resume" if session else "--resume"
-        ways = {"approval": "--approve ID, --deny ID or --yes", "result": "--result ID TEXT"}
+        approving = (
+            "--approve ID, --deny ID or --yes" if yes_will_do else "--approve ID or --deny ID"
+        )
+        ways = {"approval": approving, "result": "--result ID TEXT"}
         answers = ", and ".join(ways[need] for need in sorted(needs))
         print_err(f"to go on, run with the same options, {again} and {answers}")
     elif "result" in needs:
         print_err("nothing is kept: pass --session FILE to give the result later")
     else:
-        print_err("nobody approved, and nothing is kept: pass --yes, or --session FILE to resume")
+        yes = "--yes, or " if yes_will_do else ""
+        print_err(f"nobody approved, and nothing is kept: pass {yes}--session FILE to resume")
 
 
 class _TimedEvents(Instrument):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
@@ -89,7 +89,9 @@ _OPTIONS = [
     click.option(
         "--mcp-oauth", is_flag=True, help="Sign in through the browser if an MCP server asks."
     ),
-    click.option("--yes", is_flag=True, help="Approve every tool call."),
+    click.option(
+        "--yes", is_flag=True, help="Approve each call that its tool asks about. A rule still asks."
+    ),
     click.option(
         "--max-iterations",
         type=_COUNT,
@@ -241,8 +243,7 @@ class AgentOptions:
                     f"an MCP server has a tool named {min(both)} too: "
                     "leave ours out of --tools, or pass --tools none"
                 )
-            tools = ours + theirs
-            return [evolve(tool, needs_approval=False) for tool in tools] if self.yes else tools
+            return ours + theirs
 
         async with contextlib.AsyncExitStack() as stack:
             for server in self.mcp:

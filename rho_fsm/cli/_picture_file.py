@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from rho_fsm.base.locked_file import PRIVATE
 from rho_fsm.errors import ConfigError
 from rho_fsm.recordings.reader import Source
 
@@ -34,8 +35,11 @@ def refuse_to_overwrite(source: Source, output: Path) -> None:
             )
 
 
-def write_whole(content: bytes, output: Path) -> None:
-    """Write `content`. A regular file is replaced atomically, so a failure leaves it unchanged."""
+def write_whole(content: bytes, output: Path, *, private: bool) -> None:
+    """Write `content`. A regular file is replaced atomically, so a failure leaves it unchanged.
+
+    What is drawn from a session or a trace is `private`: only its owner may read the file.
+    """
     if output == STDOUT:
         sys.stdout.buffer.write(content)
         sys.stdout.buffer.flush()
@@ -43,15 +47,17 @@ def write_whole(content: bytes, output: Path) -> None:
         output.write_bytes(content)
     else:
         try:
-            _replace(content, Path(os.path.realpath(output)))
+            _replace(content, Path(os.path.realpath(output)), private)
         except OSError as error:
             raise ConfigError(f"cannot write {output}: {error.strerror}") from None
 
 
-def _replace(content: bytes, target: Path) -> None:
+def _replace(content: bytes, target: Path, private: bool) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".rho-fsm-") as folder:
         draft = Path(folder, "draft")
         draft.write_bytes(content)
-        if target.exists():
+        if private:
+            draft.chmod(PRIVATE)
+        elif target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
+from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.loops import run_blocking
+from rho_fsm.cli._approval import login_name
 from rho_fsm.cli._host import Host, exit_status, explain
 from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import (
@@ -65,7 +67,7 @@ def command(
 ) -> None:
     """Run an agent on PROMPT (- reads it from standard input).
 
-    Exit status: 0 done; 1 failed; 2 bad usage; 3 a cap or a pause; 130 stopped.
+    Exit status: 0 done; 1 failed; 2 bad usage; 3 a cap, a pause or a cut-off answer; 130 stopped.
 
     \b
     Examples:
@@ -94,8 +96,8 @@ def command(
     settings = AgentOptions(**options)
     attached = load_files(files)
     answers: dict[str, Answer] = {
-        **dict.fromkeys(approve, True),
-        **dict.fromkeys(deny, False),
+        **dict.fromkeys(approve, Approve(by=login_name())),
+        **dict.fromkeys(deny, Deny(by=login_name())),
         **{call_id: ToolOutput(text) for call_id, text in results},
     }
     if temporal:

@@ -43,13 +43,13 @@ from rho_fsm.tools import READ_ONLY_TOOLS
 @click.option(
     "--max-workers",
     type=click.IntRange(min=0),
-    default=MAX_WORKERS,
     metavar="N",
-    help="The most workers that clients may define.",
+    help=f"The most workers that clients may define: by default {MAX_WORKERS:,}, or none if the "
+    "agent has rules.",
 )
 @agent_options
 def command(
-    socket: Path | None, sessions: Path | None, events: str, max_workers: int, **options: Any
+    socket: Path | None, sessions: Path | None, events: str, max_workers: int | None, **options: Any
 ) -> None:
     """Speak the peer protocol, in JSON lines, on stdio or a socket.
 

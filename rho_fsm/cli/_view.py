@@ -34,6 +34,7 @@ def command(
     with opened(trace, postgres) as source:
         refuse_to_overwrite(source, output)
         title = "standard input" if trace == "-" else Path(trace).name
-        write_whole(draw.page(source, title=title, partial=partial, rules=loaded).encode(), output)
+        page = draw.page(source, title=title, partial=partial, rules=loaded)
+        write_whole(page.encode(), output, private=True)
     if output != STDOUT:
         print_err(f"wrote {output}")

@@ -49,7 +49,7 @@ class Hub:
         events: Literal["peer", "native"] = "peer",
         read_only_tools: Collection[str] = READ_ONLY_TOOLS,
         worker_provider: WorkerProvider = provider_at,
-        max_workers: int = _limits.MAX_WORKERS,
+        max_workers: int | None = None,
         approve_all: bool = False,
     ) -> None:
         """`model` is a model's name, or an agent of your own. An agent becomes the root session,

@@ -6,10 +6,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from rho_fsm.base.text import clip
-from rho_fsm.errors import RhoError
+from rho_fsm.errors import RhoError, SessionError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.peer._requests import Mode
-from rho_fsm.peer._session import Session
+from rho_fsm.peer._session import InputRefusedError, Session
 from rho_fsm.tools import Tool, to_tool, tool
 
 NAME = "message"
@@ -33,6 +33,10 @@ def message_tool(address: str, sessions: Mapping[str, Session]) -> Tool:
         assert chain is not None
         try:
             target.deliver(mode, address, content, chain.extended() if mode == "wake" else chain)
+        except InputRefusedError:
+            return ToolOutput("Not delivered: the message was refused.", is_error=True)
+        except SessionError:  # Its text may name a path or a server.
+            return ToolOutput("Not delivered: the message could not be stored.", is_error=True)
         except RhoError as error:
             return ToolOutput(f"Not delivered: {error}", is_error=True)
         return ToolOutput(f"Delivered to {target.address}.")

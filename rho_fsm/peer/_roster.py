@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rho_fsm.errors import ConfigError, MissingExtraError, RefusedError
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
-from rho_fsm.peer import _message_tool
+from rho_fsm.peer import _limits, _message_tool
 from rho_fsm.peer._folder import Profile, address_of
 from rho_fsm.peer._frames import ROOT
 from rho_fsm.peer._requests import Define
@@ -38,7 +38,7 @@ class Roster:
     settings: Mapping[str, Any]  # The root's arguments to `Agent`. A worker overrides some.
     worker_provider: WorkerProvider
     read_only_tools: Collection[str]
-    max_workers: int
+    max_workers: int | None  # None if the host has not chosen.
     sessions: dict[str, Session] = field(factory=dict)
     own_providers: list[Provider] = field(factory=list)
 
@@ -60,6 +60,7 @@ class Roster:
         self.sessions[ROOT] = self._session(ROOT, root, self.provider, agent=own_root)
         for address, profile in profiles.items():
             try:
+                self._require_workers_allowed()
                 if profile.had_secret:
                     raise ConfigError("its key, or a base_url that may hold one, was not stored")
                 session = self._session(address, profile, self._provider(profile.base_url, None))
@@ -69,6 +70,7 @@ class Roster:
             self.sessions[address] = session
 
     def define(self, worker: Define) -> str:
+        self._require_workers_allowed()
         address = self._unused_address() if worker.name is None else address_of(worker.name)
         old = self._check_room_for(address)
         offered = [*(tool.name for tool in self.tools), _message_tool.NAME]
@@ -95,6 +97,13 @@ class Roster:
         self.sessions[address] = session
         return address
 
+    def _require_workers_allowed(self) -> None:
+        if self.max_workers is None and self.settings.get("rules"):
+            raise ConfigError(
+                "rules count within one session, so each worker would get their allowance anew. "
+                "To allow that, pass max_workers=N to the Hub (to the command, --max-workers N)"
+            )
+
     def _unused_address(self) -> str:
         taken = {address.lower() for address in self.sessions}
         addresses = (address_of(f"w{number}") for number in itertools.count(1))
@@ -107,8 +116,9 @@ class Roster:
         for taken in self.sessions:
             if taken.lower() == address.lower():  # Some file systems ignore case.
                 raise RefusedError(f"{taken} exists already")
-        if len(self.sessions) > self.max_workers:
-            raise RefusedError(f"this server takes {self.max_workers:,} workers at most")
+        most = _limits.MAX_WORKERS if self.max_workers is None else self.max_workers
+        if len(self.sessions) > most:
+            raise RefusedError(f"this server takes {most:,} workers at most")
         return None
 
     def _provider(self, base_url: str | None, api_key: str | None) -> Provider | None:

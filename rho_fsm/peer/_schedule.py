@@ -22,6 +22,7 @@ from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Connection, Responder
 from rho_fsm.peer._requests import Mode
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.yes import YES, yes_answers
 
 _RESULT_WITHDRAWN = "the request was cancelled, and the call still waits for its result"
 
@@ -248,8 +249,10 @@ class Schedule:
                 self._agent.deny(call.id, reason)
 
     def _approve(self, call_id: str) -> None:
-        with contextlib.suppress(RefusedError):  # The call has been answered already.
-            self._agent.approve(call_id)
+        if any(call.id == call_id and yes_answers(call) for call in self.approvals):
+            with contextlib.suppress(RefusedError):  # The run is ending.
+                self._agent.approve(call_id, by=YES)
+        self.advance()
 
     def _on_event(self, _: str, event: events.Event) -> None:
         match event:

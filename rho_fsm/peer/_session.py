@@ -22,6 +22,7 @@ from rho_fsm.peer._schedule import Compact, Resume, Run, Schedule
 from rho_fsm.runtime import Agent, Result
 from rho_fsm.runtime.driving.hooks import Hook
 from rho_fsm.runtime.driving.screening import with_checked_text
+from rho_fsm.runtime.yes import yes_answers
 from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
 
 _REQUEST_EVENTS: dict[str, type[_translate.RequestEvent]] = {
@@ -29,6 +30,10 @@ _REQUEST_EVENTS: dict[str, type[_translate.RequestEvent]] = {
     "result": events.ToolResultRequest,
 }
 _PLAN_MODE = "plan mode is on, so tools that change things are withheld"
+
+
+class InputRefusedError(RefusedError):
+    """`check_input` raised. The text is the host's, and is for a client and not for a model."""
 
 
 @frozen
@@ -187,7 +192,16 @@ class Session:
 
     def _on_event(self, _: str, event: events.Event) -> None:
         self._announce_arrival()
-        self._translator.see(event)
+        if not self._is_answered_by_yes(event):
+            self._translator.see(event)
+
+    def _is_answered_by_yes(self, event: events.Event) -> bool:
+        """Clients are not asked what the server itself is about to approve."""
+        return (
+            self._hub.approve_all
+            and isinstance(event, events.ToolApprovalRequest)
+            and any(call.id == event.id and yes_answers(call) for call in self.schedule.approvals)
+        )
 
     def _announce_arrival(self) -> None:
         arrival, self._arrival = self._arrival, None
@@ -208,7 +222,7 @@ class Session:
         try:
             checked = self._check_input(text)
         except Exception as error:
-            raise RefusedError(f"the message was refused: {describe(error)}") from None
+            raise InputRefusedError(f"the message was refused: {describe(error)}") from None
         return with_checked_text(inputs.Steer(text), checked).text
 
     def _require_pending(self, call_id: str, needs: str) -> str:

@@ -8,33 +8,40 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from rho_fsm._rule_names import as_rules
 from rho_fsm.base.replace import replace
 from rho_fsm.core import Rule, RuleMemory
-from rho_fsm.errors import FormatError
+from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.recordings.audit_steps import Attempt, Prompt, Step, conversations_in
 from rho_fsm.recordings.breach import Breach
+from rho_fsm.recordings.near_miss import is_near_miss
 from rho_fsm.recordings.reader import Source
 from rho_fsm.recordings.summary import counted, excerpt
 
 _logger = logging.getLogger("rho_fsm")
 
 
-def find_breaches(given: Iterable[Rule], source: Source, partial: bool) -> list[Breach]:
+def find_breaches(
+    given: Iterable[Rule], source: Source, partial: bool, absent: Collection[str]
+) -> list[Breach]:
     rules = as_rules(given)
     breaches: list[Breach] = []
     suspects: dict[Attempt, int] = {}
     unknown: dict[Attempt, int] = {}
     arguments_seen: dict[str, set[str]] = defaultdict(set)
+    real_names: set[str] = set()  # A call that never ran may hold the model's own slip.
     for number, steps in enumerate(conversations_in(source, partial), 1):
         judges = [_Judge(rule, number) for rule in rules]
         for step in steps:
             if isinstance(step, Attempt):
                 arguments_seen[step.call.name].update(step.call.arguments)
+                if step.outcome != "not_happened":
+                    real_names.update([step.call.name, *step.call.arguments])
                 if step.outcome == "unknown" and _is_ruled(step.call.name, rules):
                     unknown[step] = number
             for judge in judges:
                 breaches += judge.see(step)
         suspects |= {attempt: number for judge in judges for attempt in judge.suspects}
-    for warning in dict.fromkeys(_names_never_seen(rules, arguments_seen)):
-        _logger.warning("%s", warning)
+    for what, name, known in dict.fromkeys(_names_never_seen(rules, arguments_seen)):
+        if name not in absent:
+            _report_name(what, name, known, known & real_names)
     _warn_of(suspects, "of unknown outcome broke a rule if it took effect")
     others = {attempt: number for attempt, number in unknown.items() if attempt not in suspects}
     _warn_of(others, "that a rule counts may or may not have taken effect")
@@ -128,23 +135,30 @@ class _Judge:
             yield Breach(self._conversation, call_id, tool, self._rule.name, line, "owed", certain)
 
 
-def _names_never_seen(rules: Sequence[Rule], seen: dict[str, set[str]]) -> Iterator[str]:
-    """Warn of names that no call uses. They may be right: a recording does not list all tools."""
-    unnamed = seen.keys() - {tool for rule in rules for tool in rule.tools}
+def _names_never_seen(
+    rules: Sequence[Rule], seen: dict[str, set[str]]
+) -> Iterator[tuple[str, str, frozenset[str]]]:
+    """For each name that no call uses, yield a message, the name, and those that it may mean."""
+    unnamed = frozenset(seen) - {tool for rule in rules for tool in rule.tools}
     for rule in rules:
         for column, tool in enumerate(rule.tools):
             if tool != "*" and tool not in seen:
-                yield f"a rule names the tool {tool!r}, which is never called{_hint(tool, unnamed)}"
+                yield f"a rule names the tool {tool!r}, which is never called", tool, unnamed
                 continue
             called = [name for name in seen if rule.column(name) == column]
-            known = {argument for name in called for argument in seen[name]}
+            known = frozenset(argument for name in called for argument in seen[name])
             for name in rule.same[column] if rule.same and called else ():
                 if name != "*" and name not in known:
                     which = "no call" if tool == "*" else f"no call to {tool!r}"
-                    hint = _hint(name, known)
-                    yield f"a rule compares the argument {name!r}, which {which} has{hint}"
+                    yield f"a rule compares the argument {name!r}, which {which} has", name, known
 
 
-def _hint(name: str, known: Collection[str]) -> str:
+def _report_name(what: str, name: str, known: Collection[str], real: Collection[str]) -> None:
+    """Only a near miss is an error, because a recording does not list all tools."""
+    if meant := [other for other in real if is_near_miss(name, other)]:
+        raise ConfigError(
+            f"{what}: did you mean {min(meant)!r}? If the name is right, pass absent=[{name!r}] "
+            f"(to the command, --absent {name})"
+        )
     nearest = difflib.get_close_matches(name, known, n=1)
-    return f": the nearest is {nearest[0]!r}" if nearest else ""
+    _logger.warning("%s%s", what, f": the nearest is {nearest[0]!r}" if nearest else "")

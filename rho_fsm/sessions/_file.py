@@ -21,7 +21,8 @@ _logger = logging.getLogger("rho_fsm")
 
 # Losing the record of a tool's start could make the tool run twice. Losing the others would drop a
 # decision on a call, or a queued message, after a person was told that it was accepted.
-_SYNCED_RECORDS = (TOOL_START, "rho.approval", "rho.queued")
+# A request that was lost would hand an external call out a second time.
+_SYNCED_RECORDS = (TOOL_START, "rho.approval_request", "rho.approval", "rho.queued")
 
 
 class FileStore:

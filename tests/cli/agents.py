@@ -75,6 +75,22 @@ def asking():
     return make(rules=[rules.at_most(0, "noisy", otherwise="ask", name="Keep quiet")])
 
 
+def asking_in_a_batch():
+    script = [[call("write", amount=1), call("noisy"), call("write", amount=2)]]
+    rule = rules.at_most(0, "noisy", otherwise="ask")
+    return Agent("m", provider=ScriptedProvider(script), tools=[write, noisy], rules=[rule])
+
+
+def asking_below():
+    rule = rules.at_most(0, "write", otherwise="ask", name="Write nothing")
+    clerk = Agent("m", provider=ScriptedProvider(default=obedient), tools=[write], rules=[rule])
+    return make(tools=[clerk.as_tool("clerk", "Ask the clerk.", nested=True)])
+
+
+def deciders(entries):
+    return [e.data.get("by") for e in entries if getattr(e, "custom_type", "") == "rho.approval"]
+
+
 def no_secrets(text):
     if "secret" in text:
         raise ValueError("it holds a secret")

@@ -211,3 +211,14 @@ def test_a_streamed_reply_is_printed_as_the_whole_would_be(size):
 def test_markdown_cannot_write_a_control_character_or_a_link():
     shown = rendered("&#x202e; &#13; &#27;[2J \x1b[2J [a](http://b)", 60)
     assert not set(shown) & set("\u202e\r") and "\x1b]" not in shown and "\x1b[2J" not in shown
+
+
+@at_a_terminal
+def test_yes_leaves_a_rule_to_the_person():
+    with chat("asking", "--yes") as terminal:
+        terminal.expect(READY)
+        terminal.enter("call noisy")
+        terminal.expect("Keep quiet", "Allow?")
+        terminal.enter("y")
+        terminal.expect("done: 2")
+        assert terminal.leave() == 0

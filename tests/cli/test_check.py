@@ -104,6 +104,13 @@ class TestWithRules:
         assert (result.exit_code, result.stdout) == (0, "ok: no rule was broken\n")
         assert "'refund', which is never called: the nearest is 'refunds'" in result.stderr
 
+    def test_a_near_miss_exits_2_unless_the_name_is_said_to_be_absent(self):
+        calls = [*did("a", "lookup"), *did("b", "refnud")]
+        result = audited(conversations(calls))
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert "did you mean 'refnud'" in result.stderr
+        assert audited(conversations(calls), "--absent", "refund").exit_code == 0
+
     def test_json_lists_the_breaches(self):
         result = audited(conversations(did("a", "refund")), "--json")
         breach = {"conversation": 1, "call_id": "a", "tool": "refund", "rule": "look"}

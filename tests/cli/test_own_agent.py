@@ -5,10 +5,11 @@ import re
 
 import pytest
 
+from rho_fsm.sessions import FileStore
 from rho_fsm.testing import assert_valid
-from tests.cli.agents import NESTED
+from tests.cli.agents import NESTED, deciders
 from tests.cli.test_run import _in_an_empty_folder, rho  # noqa: F401
-from tests.support.server import Server
+from tests.support.server import Call, Say, Server
 
 KEPT = ("--session", "s.jsonl")
 
@@ -83,9 +84,36 @@ def test_a_nested_agents_call_is_approved_by_its_id_or_by_yes():
         assert "\n  < write done: wrote 3\n" in done.stderr and "session_id" not in done.stderr
 
 
-def test_a_rule_that_asks_waits_like_any_approval():
+def stored_deciders():
+    return deciders(FileStore("s.jsonl").load())
+
+
+def test_yes_does_not_overrule_a_rule_but_a_named_person_does():
     assert waiting(run("asking", "call noisy"))
-    assert run("asking", "call noisy", "--yes").exit_code == 0
+    paused = run("asking", "call noisy", "--yes", *KEPT)
+    assert '"Keep quiet"' in paused.stderr and "or --yes" not in paused.stderr
+    assert waiting(run("asking", "--resume", "--yes", *KEPT)) == waiting(paused)
+    done = run("asking", "--resume", "--approve", waiting(paused), *KEPT, env={"LOGNAME": "ada"})
+    assert (done.exit_code, stored_deciders()) == (0, ["ada"])
+
+
+def test_yes_does_not_overrule_a_nested_agents_rule():
+    paused = run("asking_below", NESTED, "--yes")
+    assert "/" in waiting(paused) and '"Write nothing"' in paused.stderr
+
+
+def test_yes_answers_the_rest_of_a_batch_in_which_a_rule_asks():
+    paused = run("asking_in_a_batch", "go", "--yes", *KEPT)
+    assert re.findall(r"waiting for approval: \S+ (\w+)", paused.stderr) == ["noisy"]
+    assert stored_deciders() == ["--yes", "--yes"]
+
+
+def test_yes_is_recorded_for_a_workspace_tool_too():
+    done = run("shop", "Refund order 7", "--yes", *KEPT)
+    assert (done.exit_code, stored_deciders()) == (0, ["--yes"])
+    with Server(Say(calls=[Call("write", {"path": "a", "content": "b"})]), "ok") as server:
+        rho("run", "hi", "--base-url", server.base_url(), "--tools", "write", "--yes", *KEPT)
+    assert stored_deciders() == ["--yes", "--yes"]
 
 
 def test_a_token_cap_and_a_typed_result_are_shown():

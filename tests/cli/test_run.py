@@ -92,7 +92,8 @@ def test_a_resume_that_forgets_the_tools_or_the_folder_is_refused(tmp_path):
 
 def test_a_reply_that_is_cut_off_is_said_to_be():
     with Server(Say("half a sen", truncated=True), "whole") as server:
-        assert ["cut off" in run(server, "hi").stderr for _ in range(2)] == [True, False]
+        runs = [run(server, "hi") for _ in range(2)]
+    assert [("cut off" in done.stderr, done.exit_code) for done in runs] == [(True, 3), (False, 0)]
 
 
 def test_a_failure_and_a_cap_have_their_exit_statuses():
@@ -158,6 +159,7 @@ def test_ctrl_c_is_a_clean_stop(tmp_path):
 )
 def test_at_a_terminal_each_approval_is_asked_with_its_diff(tmp_path, typed, status, written):
     ours, theirs = os.openpty()
+    os.write(ours, b"y\n")  # Typed before the call is shown, so it answers nothing.
     with Server(WRITE, "ok") as server:
         command = [*RHO, "run", "hi", "--base-url", server.base_url(), "--tools", "write"]
         with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:

@@ -23,12 +23,25 @@ def test_it_writes_one_page_and_needs_no_graphviz(tmp_path, monkeypatch):
 
 
 @pytest.mark.posix
-def test_it_reads_standard_input_and_replaces_a_page_with_its_mode(tmp_path):
+def test_it_reads_standard_input_and_replaces_a_page_with_a_private_one(tmp_path):
     (page := tmp_path / "page.html").write_text("old")
-    page.chmod(0o600)
+    page.chmod(0o644)
     assert view("-", "-o", page, input=TRACE.read_bytes()).exit_code == 0
     assert page.read_text().startswith("<!doctype html>")
     assert page.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.posix
+def test_only_what_is_drawn_from_a_recording_is_private(tmp_path):
+    def mode_of(*arguments):
+        output = tmp_path / str(len(list(tmp_path.iterdir())))
+        assert CliRunner().invoke(main, [*map(str, arguments), "-o", str(output)]).exit_code == 0
+        return output.stat().st_mode & 0o777
+
+    (tmp_path / "usual").touch()
+    assert mode_of("diagram") == (tmp_path / "usual").stat().st_mode & 0o777
+    assert mode_of("view", TRACE) == mode_of("diagram", "--trace", TRACE) == 0o600
+    assert mode_of("diagram", "--trace", TRACE, "--aggregate") == 0o600
 
 
 @pytest.mark.parametrize("link", [os.link, pytest.param(os.symlink, marks=pytest.mark.posix)])

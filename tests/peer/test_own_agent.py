@@ -31,7 +31,7 @@ async def test_its_rules_and_hooks_hold_for_the_root_and_for_each_worker():
         return "Blocked." if call.name == "write" and context.deps == "mine" else None
 
     agent = agents.make(rules=[rules.at_most(1, "noisy")], before_tool_call=hook, deps="mine")
-    async with serving(agent) as client:
+    async with serving(agent, max_workers=2) as client:
         await client.define("w")
         for session in ("root", "agent:w"):
             for text in ("call noisy", "call noisy", 'call write {"amount": 1}'):
@@ -152,3 +152,42 @@ def test_the_command_serves_an_agent_and_yes_reaches_nested_calls():
         child.stdin.close()
         assert child.wait() == 0
         line.reader.join()
+
+
+@on_loop
+async def test_workers_cannot_multiply_a_rules_allowance_unless_the_host_chose_so(tmp_path):
+    def ruled():
+        return agents.make(rules=[rules.at_most(1, "noisy")])
+
+    async with serving(ruled(), sessions=tmp_path, max_workers=1) as client:
+        await client.define("w")
+        await client.submit("hi", session="agent:w")
+    async with serving(ruled(), sessions=tmp_path) as client:
+        assert await client.said("agent:w") == ["hi"]
+        for request in (client.define("x"), client.submit("call noisy", session="agent:w")):
+            with pytest.raises(PeerError, match="--max-workers N"):
+                await request
+
+
+@on_loop
+async def test_approve_all_is_recorded_and_leaves_a_rule_to_a_client():
+    agent = agents.asking()
+    async with serving(agent, approve_all=True) as client:
+        await client.submit('call write {"amount": 1}')
+        submitted = client.submit("call noisy")
+        await client.deny((await client.next(wire.ToolApprovalRequest)).call_id, by="ada")
+        await submitted
+    assert agents.deciders(agent.entries) == ["--yes", "ada"]
+
+
+@on_loop
+async def test_an_agent_is_not_told_the_text_of_check_inputs_exception():
+    def check(text):
+        if text == "hello":
+            raise ConnectionError("postgres://app:pw@db")
+        return text
+
+    async with serving(agents.make(check_input=check)) as client:
+        await client.define("w")
+        await client.submit('call message {"to": "w", "content": "hello"}')
+        assert results(client) == ["Not delivered: the message was refused."]

@@ -141,14 +141,34 @@ def test_a_debt_that_no_call_caused_names_no_call(scope, count):
     assert breaches == [Breach(1, None, None, "n", 1, "owed")] * count
 
 
-def test_a_name_that_no_call_has_is_a_warning(caplog):
-    checked = [rules.at_most(1, "refnud"), rules.at_most(1, "lookup", same="ordr")]
-    assert audit(checked, conversations([*did("a", "lookup"), *did("b", "refund")])) == []
-    assert caplog.messages == [
-        "a rule names the tool 'refnud', which is never called: the nearest is 'refund'",
-        "a rule compares the argument 'ordr', which no call to 'lookup' has: "
-        "the nearest is 'order'",
-    ]
+@pytest.mark.parametrize("typed", ["refnud", "refun", "reffund", "refumd", "Refund", "re_fund"])
+def test_a_near_miss_for_a_tool_is_an_error_unless_it_is_said_to_be_absent(typed, caplog):
+    checked, calls = [rules.at_most(1, typed)], did("a", "refund")
+    with pytest.raises(ConfigError, match=f"did you mean 'refund'.*--absent {typed}"):
+        audit(checked, conversations(calls))
+    assert (audit(checked, conversations(calls), absent=[typed]), caplog.messages) == ([], [])
+
+
+def test_a_near_miss_for_an_argument_is_an_error():
+    with pytest.raises(ConfigError, match=r"argument 'ordr'.*did you mean 'order'"):
+        audit([rules.at_most(1, "lookup", same="ordr")], conversations(did("a", "lookup")))
+
+
+@pytest.mark.parametrize(
+    ("named", "called", "failed"),
+    [
+        ("get_order", "get_orders", False),
+        ("getOrders", "getOrder", False),
+        ("get_order", "cancel_order", False),
+        ("set_order", "get_order", False),
+        ("lock_card", "unlock_card", False),
+        ("pay_2030", "pay_2031", False),
+        ("refund", "refnud", True),  # The slip is the model's.
+    ],
+)
+def test_a_sibling_that_is_never_called_is_only_a_warning(named, called, failed, caplog):
+    assert audit([rules.at_most(1, named)], conversations(did("a", called, failed=failed))) == []
+    assert f"a rule names the tool {named!r}, which is never called" in caplog.text
 
 
 # Our own traces and sessions

@@ -55,7 +55,9 @@ def test_a_disk_that_fills_halfway_stores_nothing_and_recovers(path, monkeypatch
     assert texts(FileStore(path)) == texts(store) == ["m1", "again"]
 
 
-@pytest.mark.parametrize("kind", ["rho.tool_start", "rho.approval", "rho.queued"])
+@pytest.mark.parametrize(
+    "kind", ["rho.tool_start", "rho.approval_request", "rho.approval", "rho.queued"]
+)
 def test_what_must_not_be_lost_is_synced_with_its_folder_and_nothing_else_is(
     kind, path, monkeypatch
 ):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import getpass
 import json
 import re
 import signal
@@ -24,6 +23,7 @@ from rho_fsm.errors import ConfigError, RefusedError, RhoError
 from rho_fsm.formats.attachments import FileSource, load_file
 from rho_fsm.messages import ToolOutput, UserMessage
 from rho_fsm.runtime import Agent, Result, RunError
+from rho_fsm.runtime.yes import YES, yes_answers
 
 _HELP = """\
 Enter sends a message, and during a run steers it. Alt-Enter starts a new line.
@@ -255,15 +255,17 @@ class Conversation:
     def _ask(self) -> None:
         """Show the first question that can be answered now, or remove one that no longer can."""
         call = self._next_question()
-        if self._leaving or (call and call.id) == (self._question and self._question.id):
+        # A call that is asked about again, under another rule, is a new question.
+        asked = self._question
+        if self._leaving or (call == asked and (call and call.rule) == (asked and asked.rule)):
             return
         if self._question is None:
             self._interrupted_draft = self._screen.draft
         self._question, self._editing = call, False
         self._screen.draft = "" if call else self._interrupted_draft
-        if call and call.needs == "approval" and self._options.yes and self._agent.phase != "idle":
+        if call and self._options.yes and yes_answers(call) and self._agent.phase != "idle":
             with self._reporting(""):
-                self._decide(call, Approve())
+                self._decide(call, Approve(by=YES))
         elif call:
             self._screen.note(*_approval.question(call, self._options))
         self._screen.refresh()
@@ -282,15 +284,15 @@ class Conversation:
         if call.needs == "result":
             self._decide(call, ToolOutput(text))
         elif self._editing:
-            self._decide(call, Approve(_arguments_in(text), by=_user()))
+            self._decide(call, Approve(_arguments_in(text), by=_approval.login_name()))
         elif text.strip().lower() in ("e", "edit"):
             shown = json.dumps(call.arguments, ensure_ascii=False)
             self._editing = True
             self._screen.draft = shown if safe(shown) == shown else json.dumps(call.arguments)
         elif (verdict := _approval.verdict(text)) is True:
-            self._decide(call, Approve(by=_user()))
+            self._decide(call, Approve(by=_approval.login_name()))
         else:
-            self._decide(call, Deny(verdict, by=_user()))
+            self._decide(call, Deny(verdict, by=_approval.login_name()))
 
     def _decide(self, call: PendingCall, answer: Approve | Deny | ToolOutput) -> None:
         if self._agent.phase == "idle":
@@ -310,11 +312,3 @@ def _arguments_in(text: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ConfigError("the arguments must be a JSON object")
     return arguments
-
-
-def _user() -> str | None:
-    """Return the login name to record with an approval or a denial."""
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError, ImportError):  # The user may have no name, as in some containers.
-        return None
