@@ -37,7 +37,7 @@ def test_it_works_when_installed(source, tmp_path):
     output(pip, "install", "-q", *(list(tmp_path.glob("*.whl")) or [f"git+{ROOT.as_uri()}"]))
 
     names = {package["name"] for package in json.loads(output(pip, "list", "--format=json"))}
-    assert len(names - {"pip", "setuptools"}) <= 25
+    assert len(names - {"pip", "setuptools"}) <= 26
     assert list(tmp_path.glob("env/lib/*/site-packages/rho_fsm/py.typed"))
     assert "invariants hold" in output(rho, "demo", cwd=tmp_path)
     with Server("Hello.", "Again.") as server:

@@ -7,7 +7,7 @@ from rho_fsm.schemas._form import (
     name_problems,
     plain_object,
 )
-from rho_fsm.schemas._reading import Fault, Path, located, read_against, summary
+from rho_fsm.schemas._reading import Fault, Path, for_the_model, located, read_against, summary
 
 __all__ = [
     "NAME_CHARS",
@@ -15,6 +15,7 @@ __all__ = [
     "Fault",
     "Path",
     "declare_items",
+    "for_the_model",
     "located",
     "name_problems",
     "plain_object",

@@ -7,6 +7,7 @@ field. Bounds, lengths and patterns are not checked here.
 """
 
 import json
+import logging
 import math
 import re
 import sys
@@ -15,7 +16,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from rho_fsm.base.text import clip
+from rho_fsm.base.text import clip, mend
+from rho_fsm.errors import FormatError, ToolError
 
 Schema: TypeAlias = dict[str, Any]
 Path: TypeAlias = tuple[str | int, ...]
@@ -63,6 +65,14 @@ def located(path: Path, text: str) -> str:
     return f"`{steps.removeprefix('.')}`: {text}" if path else text
 
 
+def for_the_model(error: Exception) -> str:
+    """An error's text if it was written for the model. Otherwise its type, with a log line."""
+    if isinstance(error, ToolError | FormatError):
+        return mend(str(error))
+    logging.getLogger("rho_fsm").warning("a tool's value could not be read", exc_info=error)
+    return type(error).__name__
+
+
 def summary(problems: Sequence[str]) -> str | None:
     """The problems as one text for the model, or None if there are none."""
     distinct = list(dict.fromkeys(problems))
@@ -89,7 +99,7 @@ class _Reader:
                 return reading
         if not taking or _passes_for_a_number(value, options):
             reading = Reading(value, [_wrong_kind(value, options)])
-        for meant in _other_spelling(value):
+        for meant in other_spellings(value):
             if taking := [option for option in options if _takes(option, meant)]:
                 best = self._best(meant, taking)
                 if best.faults and not isinstance(meant, list | dict):
@@ -223,7 +233,7 @@ def _takes(schema: Schema, value: Any) -> bool:
     return kind in kinds or (kind == "integer" and "number" in kinds)
 
 
-def _other_spelling(value: Any) -> Iterator[Any]:
+def other_spellings(value: Any) -> Iterator[Any]:
     """What else the model may have meant by a value, with the nearest first."""
     if isinstance(value, str):
         if (word := value.strip().lower()) in _WORDS:

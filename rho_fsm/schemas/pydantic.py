@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import UnionType
-from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
+from typing import Annotated, Any, LiteralString, Union, get_args, get_origin
 
 import attrs
 import msgspec
@@ -25,6 +25,7 @@ from pydantic_core import CoreSchema, core_schema
 
 from rho_fsm.base.text import describe
 from rho_fsm.schemas import Path, hints, located
+from rho_fsm.schemas._dropped import dropped_fields
 
 # These are all read as lists. pydantic does not support `Collection`, and it validates the items of
 # the others lazily, when the tool is already running.
@@ -32,6 +33,10 @@ _COLLECTIONS = (collections.abc.Collection, collections.abc.Iterable)
 _ITERATORS = (collections.abc.Iterator, collections.abc.Generator)
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
 _ABSENT = object()  # Marks an item that the model left out, so that its class uses the default.
+
+
+class _DroppedFieldsError(Exception):
+    pass
 
 
 class PydanticType:
@@ -51,10 +56,19 @@ class PydanticType:
         )
 
     def decode(self, data: bytes) -> Any:
-        extra: Literal["forbid"] | None = "forbid" if self.refuses_unknown_fields else None
-        return self._adapter.validate_json(data, extra=extra)
+        if self.refuses_unknown_fields:
+            return self._adapter.validate_json(data, extra="forbid")
+        # What is invalid for one class of a union may pass as another, which drops some fields.
+        # The search uses up iterators, so it gets a value of its own.
+        typed = self._adapter.validate_json(data)
+        if dropped := list(dropped_fields(msgspec.json.decode(data), typed)):
+            raise _DroppedFieldsError(dropped)
+        return self._adapter.validate_json(data)
 
     def explain(self, error: Exception, value: Any, path: Path) -> list[str] | None:
+        if isinstance(error, _DroppedFieldsError):
+            text = "unknown field, or one of a class for which this value is not valid"
+            return [located(path + place, text) for place in error.args[0]]
         return _explain(error, value, path)
 
 

@@ -14,9 +14,9 @@ from typing import Any, Protocol, TypeAlias, get_args, get_origin
 import attrs
 import msgspec
 
-from rho_fsm.base.text import describe, plain
+from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
-from rho_fsm.schemas import Path, declare_items, hints, located, read_against
+from rho_fsm.schemas import Path, declare_items, for_the_model, hints, located, read_against
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -81,7 +81,8 @@ class Shape:
         try:
             typed = library.decode(msgspec.json.encode(reading.value))
         except Exception as error:  # The user's own validators can raise anything.
-            told = library.explain(error, reading.value, path) or [located(path, describe(error))]
+            told = library.explain(error, reading.value, path)
+            told = told or [located(path, for_the_model(error))]
             raise InvalidValueError(told + problems) from error
         if problems:
             raise InvalidValueError(problems)

@@ -6,57 +6,56 @@ Hypothesis has `from_regex`, but the tools are known only after an ordeal has be
 
 import re
 import string
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from collections.abc import Iterator
 
 _CHARACTERS = "abc123ABC" + string.printable
-_CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
+# One piece of a pattern, with the count that follows it.
+_PIECE = re.compile(
+    r"""(?sx)
+    (?P<piece> \(\?[a-zA-Z]+\) | \((?:\?(?:P?<\w+>|<?[=!]|[a-z-]*:|>))? | \[\^?\]?(?:\\.|[^]])*\]
+        | \\x.. | \\u.... | \\. | . )
+    (?: (?P<sign>[*+?]) | \{ (?P<fewest>\d*) (?P<comma>,?) (?P<most>\d*) \} )? [?+]?"""
+)
 
 
 def texts_matching(pattern: str, least: int) -> list[str]:
     """Return up to three matches of at least `least` characters, or none for a complex pattern."""
-    try:
-        parsed = _parser.parse(pattern)
-    except re.error:
-        return []
     for repeats in range(1, least + 2):
-        made = dict.fromkeys(_text(parsed, choice, repeats) for choice in range(3))
-        if texts := [text for text in made if len(text) >= least and re.search(pattern, text)]:
-            return texts
+        try:
+            made = [_group(_PIECE.finditer(pattern), choice, repeats) for choice in range(3)]
+            texts = [text for text in made if len(text) >= least and re.search(pattern, text)]
+        except re.error:
+            return []
+        if texts:
+            return list(dict.fromkeys(texts))
     return []
 
 
-def _text(nodes: Any, choice: int, repeats: int) -> str:
-    text = ""
-    for kind, value in nodes:
-        match str(kind):
-            case "LITERAL":
-                text += chr(value)
-            case "IN" | "ANY" | "NOT_LITERAL":
-                fitting = [each for each in _CHARACTERS if _admits(kind, value, each)]
-                text += fitting[choice % len(fitting)] if fitting else ""
-            case "BRANCH":
-                text += _text(value[1][choice % len(value[1])], choice, repeats)
-            case "SUBPATTERN":
-                text += _text(value[-1], choice, repeats)
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                fewest, most, part = value
-                text += _text(part, choice, repeats) * min(max(fewest, repeats), int(most))
-    return text
+def _group(pieces: Iterator[re.Match[str]], choice: int, repeats: int) -> str:
+    """A text for the pieces up to the end of the pattern, or of the group that has been opened."""
+    branches, count = [""], 1
+    for found in pieces:
+        piece = found["piece"]
+        if piece == ")":
+            count = _count(found, repeats)
+            break
+        if piece == "|":
+            branches.append("")
+        elif piece.startswith("(") and not piece.endswith(")"):
+            inner = _group(pieces, choice, repeats)
+            is_lookaround = piece.endswith(("=", "!"))
+            branches[-1] += "" if is_lookaround else inner
+        elif fitting := [each for each in _CHARACTERS + piece if re.fullmatch(piece, each)]:
+            distinct = list(dict.fromkeys(fitting))
+            branches[-1] += distinct[choice % len(distinct)] * _count(found, repeats)
+    return branches[choice % len(branches)] * count
 
 
-def _admits(kind: Any, value: Any, character: str) -> bool:
-    match str(kind):
-        case "IN":
-            negated = str(value[0][0]) == "NEGATE"
-            return negated != any(_admits(k, v, character) for k, v in value[negated:])
-        case "LITERAL":
-            return character == chr(value)
-        case "NOT_LITERAL":
-            return character != chr(value)
-        case "RANGE":
-            return chr(value[0]) <= character <= chr(value[1])
-        case "CATEGORY":
-            name = str(value)
-            return ("NOT" in name) != bool(re.match(_CATEGORIES[name.split("_")[-1]], character))
-    return True
+def _count(found: re.Match[str], repeats: int) -> int:
+    """The number nearest to `repeats` that the piece's count allows."""
+    if found["sign"] in ("*", "+"):
+        return repeats
+    if not found["comma"]:
+        return int(found["fewest"] or 1)
+    wanted = max(int(found["fewest"] or 0), repeats)
+    return min(wanted, int(found["most"] or wanted))

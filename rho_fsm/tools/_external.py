@@ -1,16 +1,17 @@
 """Tools that a JSON schema declares, and that something other than this process runs."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rho_fsm.base.text import plain
-from rho_fsm.errors import ConfigError, FormatError, ToolError
+from rho_fsm.errors import ConfigError, ToolError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.schemas import located, name_problems, plain_object, read_against, summary
-from rho_fsm.schemas.canonical import canonical
-from rho_fsm.tools._function import to_tool
+from rho_fsm.tools._function import tool
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
+
+if TYPE_CHECKING:
+    from rho_fsm.schemas.declared import DeclaredSchema
 
 
 def external_tool(
@@ -34,44 +35,24 @@ def external_tool(
     """
     if not isinstance(description, str):
         raise ConfigError(f"the description of tool {name!r} must be a str")
-    schema = _checked(name, parameters)
-    defaults = {
-        key: form["default"]
-        for key, form in schema["properties"].items()
-        if isinstance(form, dict) and "default" in form
-    }
-    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
-
-    def validate(arguments: dict[str, Any]) -> str | None:
-        known = schema["properties"] if is_closed else arguments
-        if problems := name_problems(arguments, known, schema["required"]):
-            return summary(problems)
-        faults = read_against(plain(arguments), schema, schema).faults
-        return summary([located(fault.path, fault.text) for fault in faults])
-
-    def received(arguments: dict[str, Any]) -> dict[str, Any]:
-        converted = read_against(plain(arguments), schema, schema).value
-        result: dict[str, Any] = canonical(defaults | converted)
-        return result
+    schema = _declared(name, parameters)
 
     async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
         raise ToolError(f"{name} is an external tool, so it cannot run here")
 
-    return to_tool(
-        Tool(
-            spec=ToolSpec(name, description, schema),
-            validate=validate,
-            invoke=invoke,
-            received=received,
-            external=True,
-            read_only=read_only,
-            needs_approval=bool(needs_approval),
-            approval_check=needs_approval if callable(needs_approval) else None,
-        )
+    declared = Tool(
+        spec=ToolSpec(name, description, schema.shown),
+        validate=schema.problem,
+        invoke=invoke,
+        received=schema.received,
+        external=True,
     )
+    return tool(declared, needs_approval=needs_approval, read_only=read_only)
 
 
-def _checked(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _declared(name: str, parameters: Mapping[str, Any]) -> "DeclaredSchema":
+    from rho_fsm.schemas.declared import DeclaredSchema  # Slow to import.
+
     subject = f"the parameters of tool {name!r}"
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise ConfigError(
@@ -79,6 +60,6 @@ def _checked(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
             'such as {"type": "object", "properties": {}}'
         )
     try:
-        return plain_object(plain(dict(parameters)))
-    except (FormatError, TypeError) as error:
+        return DeclaredSchema(plain(dict(parameters)))
+    except (ValueError, TypeError, RecursionError) as error:
         raise ConfigError(f"{subject} are not a valid JSON schema: {error}") from error

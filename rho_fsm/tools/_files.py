@@ -1,5 +1,6 @@
 """Reading and changing the files of a workspace."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -7,17 +8,18 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
 from attrs import frozen
 
-from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.errors import ConfigError, ToolError
 from rho_fsm.messages import Image, ToolOutput
 from rho_fsm.tools import _lines
 from rho_fsm.tools._tool import ToolContext
+from rho_fsm.tools._versions import Stamp
 
 PAGE_CHARS = 40_000  # Below the default `max_tool_output`, so that no page has its middle cut out.
 IMAGE_BYTES = 3_750_000  # 5 MB in base64, the most that every provider takes.
@@ -26,7 +28,7 @@ _BOM = "\ufeff"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The surrogates stand for bytes that are not UTF-8.
 
 
-class WorkspaceError(RhoError):
+class WorkspaceError(ToolError):
     """A call cannot be carried out. The message is for the model."""
 
 
@@ -53,8 +55,18 @@ def locate(root: Path, path: str) -> Path:
     return file
 
 
-def read_page(root: Path, path: str, offset: int, limit: int, ctx: ToolContext) -> ToolOutput:
-    file = locate(root, path)
+def stamp_of(root: Path, file: Path) -> Stamp | None:
+    """The file's present version, or None if it is too large ever to be changed."""
+    path = file.relative_to(root).as_posix()
+    if not file.exists():
+        return Stamp.of(path, None)
+    if file.stat().st_size > CHANGED_FILE_BYTES:
+        return None
+    with file.open("rb") as stream:
+        return Stamp.of(path, hashlib.file_digest(stream, "sha256").digest())
+
+
+def read_page(file: Path, path: str, offset: int, limit: int, ctx: ToolContext) -> ToolOutput:
     if _is_image(file):
         _check_size(file, path, IMAGE_BYTES)
         return ToolOutput(f"{path} is an image.", images=[file])
@@ -125,12 +137,17 @@ class Change:
     before: str
     after: str
 
-    @property
-    def diff(self) -> str:
+    @cached_property
+    def diff(self) -> str | None:
+        """None if the change is too large to compare."""
         before, after = self.before.removeprefix(_BOM), self.after.removeprefix(_BOM)
         if _NOT_TEXT.search(before):
             before = "[content that is not UTF-8 text]\n"
         return _lines.unified_diff(before, after, self.path)
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp.of(self.path, hashlib.sha256(self.after.encode()).digest())
 
     def apply(self) -> None:
         """Replace the file in one step, so that a failure leaves the old one whole."""

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
+from attrs import evolve
+
 from rho_fsm.base.text import describe
 from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import ConfigError
@@ -39,11 +41,15 @@ class ToolOptions(TypedDict, total=False):
 
 
 @overload
+def tool(fn: Tool, /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
 def tool(fn: F, /, **options: Unpack[ToolOptions]) -> F: ...
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
 def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Give a function options as a tool. It can still be called as before.
+
+    Given a `Tool`, such as a workspace tool or an MCP server's, it returns a changed copy.
 
     Args:
         name: What the model calls it. By default, the function's name.
@@ -63,10 +69,12 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
             raise ConfigError(f"{flag} is True or False; before_tool_call can judge each call")
     if fn is None:
         return partial(tool, **options)
+    if isinstance(fn, Tool):
+        return _with_options(fn, dict(options))
     _check_callable(fn)
     merged = {**_options_of(fn), **options}
     name = merged.setdefault("name", _name_of(fn))
-    _check_options(name, merged.get("timeout"))
+    _check_options(name, merged.get("timeout"), merged.get("needs_approval"))
     marked = _wrapper_for(fn)
     setattr(marked, _OPTIONS, merged)
     if "<locals>" in marked.__qualname__:
@@ -79,12 +87,12 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
 def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
     if isinstance(fn, Tool):
-        _check_options(fn.name, fn.timeout)
+        _check_options(fn.name, fn.timeout, fn.approval_check)
         return fn
     _check_callable(fn)
     options = _options_of(fn)
     name = options.pop("name", None) or _name_of(fn)
-    _check_options(name, options.get("timeout"))
+    _check_options(name, options.get("timeout"), options.get("needs_approval"))
     signature = signature_of(fn, name)
     is_async = _is_async(fn)
 
@@ -99,18 +107,24 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
         except SystemExit as error:  # Uncaught, it would stop the event loop.
             raise RuntimeError(f"the tool raised {describe(error)}") from error
 
-    spec = ToolSpec(name, options.pop("description", signature.description), signature.schema)
-    if callable(check := options.get("needs_approval")):
-        options |= {"needs_approval": True, "approval_check": check}
-    return Tool(
-        spec=spec,
+    made = Tool(
+        spec=ToolSpec(name, signature.description, signature.schema),
         validate=signature.validate,
         invoke=invoke,
         received=signature.received,
         values=signature.values,
         returns=signature.returns,
-        **options,
     )
+    return _with_options(made, options) if options else made
+
+
+def _with_options(made: Tool, options: dict[str, Any]) -> Tool:
+    told = {key: options.pop(key) for key in ("name", "description") if key in options}
+    if "needs_approval" in options:
+        given = options["needs_approval"]
+        options["needs_approval"] = bool(given)
+        options["approval_check"] = given if callable(given) else None
+    return to_tool(evolve(made, spec=evolve(made.spec, **told), **options))
 
 
 def _call_and_convert(call: Callable[[], Any]) -> Any:
@@ -164,7 +178,7 @@ def _check_callable(fn: Any) -> None:
             )
 
 
-def _check_options(name: object, timeout: Any) -> None:
+def _check_options(name: object, timeout: Any, approval: object) -> None:
     if not isinstance(name, str) or not _LEGAL_NAME.fullmatch(name):
         raise ConfigError(
             f"providers refuse the tool name {name!r}: use 1 to {NAME_LENGTH} ASCII letters, "
@@ -175,3 +189,19 @@ def _check_options(name: object, timeout: Any) -> None:
         raise ConfigError(
             f"the timeout of tool '{name}' is {timeout!r}: give seconds above 0, or None"
         )
+    if callable(approval):
+        _check_approval_function(name, approval)
+
+
+def _check_approval_function(name: str, check: Callable[..., Any]) -> None:
+    try:
+        # A decorator's wrapper is what gets called, unless it only passes its arguments on.
+        signature = inspect.signature(check, follow_wrapped=False)
+        if any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
+            signature = inspect.signature(check)
+        signature.bind("call", "ctx")
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"needs_approval of tool '{name}' must take the call and its context ({error}): "
+            'write needs_approval=lambda call, ctx: call.arguments["cents"] > 5000'
+        ) from error

@@ -1,17 +1,12 @@
 """Changing and comparing text whose lines end in LF, CRLF, CR or a mixture."""
 
+import difflib
 import re
-from collections.abc import Iterator
-from difflib import SequenceMatcher
 from io import StringIO
-from itertools import chain, groupby, islice, zip_longest
 
-_CONTEXT_LINES = 3
-_MATCHED_LINES = 2_000  # Past this, difflib's quadratic search is too slow.
-# A line as an object costs some 60 bytes, so a large text is never split all at once.
-_BATCH_LINES = 2_000
+COMPARED_LINES = 5_000  # From the first change to the last. Past this, difflib is too slow.
+_MARGIN_LINES = 50  # Unchanged lines that are compared too, so that each hunk has its context.
 _BLOCK_CHARS = 2**16
-_LINE_END = re.compile(r"\r\n?|\n")
 
 
 def with_lf(text: str) -> str:
@@ -28,14 +23,23 @@ def rewritten(before: str, after: str, end: str | None) -> str:
     """Return `after`. Lines kept from `before` keep their endings, and the others get `end`."""
     if end is None:
         return after
-    if end == "\n" and "\r" not in before and "\r" not in after:
-        return after
-    old, new, result = _lines(before), _lines(after), StringIO(newline="")
-    for same, removed, added in _runs(with_lf(before), with_lf(after)):
-        kept = _take(old, _line_count(removed))
-        written = _take(new, _line_count(added))
-        result.write(kept if same else written.replace("\r\n", "\n").replace("\n", end))
-    return result.getvalue()
+    ended = after.replace("\r\n", "\n").replace("\n", end)
+    if with_lf(before).replace("\n", end) == before:
+        return ended
+    old, new = with_lf(before), with_lf(after)
+    skipped, old_span, new_span = _changed_span(old, new)
+    original, result = _lines(before), _lines(after)
+    result = [line.replace("\r\n", "\n").replace("\n", end) for line in result]
+    removed, added = _lines(old_span), _lines(new_span)
+    if max(len(removed), len(added)) <= COMPARED_LINES:
+        kept = [*map(tuple, difflib.SequenceMatcher(None, removed, added).get_matching_blocks())]
+    else:
+        kept = [(n, n, 1) for n, (a, b) in enumerate(zip(removed, added, strict=False)) if a == b]
+    for source, target, count in kept:
+        source, target = source + skipped, target + skipped
+        result[target : target + count] = original[source : source + count]
+    middle = result[skipped : skipped + len(added)]
+    return "".join(original[:skipped] + middle + original[skipped + len(removed) :])
 
 
 def replaced(text: str, old: str, new: str) -> str:
@@ -64,59 +68,29 @@ def _advance(text: str, start: int, length: int) -> int:
     return start
 
 
-def unified_diff(before: str, after: str, path: str) -> str:
+def unified_diff(before: str, after: str, path: str) -> str | None:
+    """The diff, or None if the changes span more than `COMPARED_LINES` lines."""
+    skipped, old, new = _changed_span(with_lf(before), with_lf(after))
+    if max(old.count("\n"), new.count("\n")) > COMPARED_LINES:
+        return None
     diff = StringIO()
-    hunk: _Hunk | None = None
-    gap = ""  # The unchanged lines since the last change.
-    old_line = new_line = 0
-    for same, removed, added in _runs(with_lf(before), with_lf(after)):
-        if same:
-            gap += removed
-            if hunk and _line_count(gap) > 2 * _CONTEXT_LINES:
-                diff.write(hunk.finish(gap))
-                hunk = None
-            gap = gap if hunk else _last_lines(gap)
+    for line in difflib.unified_diff(_lines(old), _lines(new), f"a/{path}", f"b/{path}"):
+        if line.startswith("@@"):
+            diff.write(re.sub(r"(?<=[-+])\d+", lambda start: str(int(start[0]) + skipped), line))
         else:
-            hunk = hunk or _Hunk(old_line - _line_count(gap), new_line - _line_count(gap))
-            hunk.add(gap, removed, added)
-            gap = ""
-        old_line, new_line = old_line + _line_count(removed), new_line + _line_count(added)
-    body = diff.getvalue() + (hunk.finish(gap) if hunk else "")
-    return body and f"--- a/{path}\n+++ b/{path}\n{body}"
+            diff.write(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
+    return diff.getvalue()
 
 
-class _Hunk:
-    """One hunk of a diff. It is buffered until `finish`, because its header counts the lines."""
-
-    def __init__(self, old_start: int, new_start: int) -> None:
-        self._old_start, self._new_start = old_start, new_start
-        self._old_count = self._new_count = 0
-        self._body = StringIO()
-
-    def add(self, context: str, removed: str = "", added: str = "") -> None:
-        self._old_count += _line_count(context) + _line_count(removed)
-        self._new_count += _line_count(context) + _line_count(added)
-        for sign, lines in ((" ", context), ("-", removed), ("+", added)):
-            if lines:
-                self._body.write(sign + lines.removesuffix("\n").replace("\n", "\n" + sign))
-                self._body.write("\n" if lines[-1] == "\n" else "\n\\ No newline at end of file\n")
-
-    def finish(self, following: str) -> str:
-        self.add(_take(_lines(following), _CONTEXT_LINES))
-        old = f"{self._old_start + bool(self._old_count)},{self._old_count}"
-        new = f"{self._new_start + bool(self._new_count)},{self._new_count}"
-        return f"@@ -{old} +{new} @@\n{self._body.getvalue()}"
-
-
-def _runs(old: str, new: str) -> Iterator[tuple[bool, str, str]]:
-    """Compare two texts with LF endings. Yield (same, old lines, new lines) for each run."""
-    head = old.rfind("\n", 0, _shared_length(old, new)) + 1
-    tail = min(_shared_length(old[::-1], new[::-1]), len(old) - head, len(new) - head)
-    if any(len(text) - tail > head and text[-tail - 1] != "\n" for text in (old, new)):
-        tail = len(old) - (old.find("\n", len(old) - tail) + 1 or len(old))
-    yield (True, start := old[:head], start)
-    yield from _compare(old[head : len(old) - tail], new[head : len(new) - tail])
-    yield (True, end := old[len(old) - tail :], end)
+def _changed_span(old: str, new: str) -> tuple[int, str, str]:
+    """Cut the lines that two texts begin and end with. Also says how many were cut at the start."""
+    start = _shared_length(old, new)
+    shared_end = min(_shared_length(old[::-1], new[::-1]), len(old) - start, len(new) - start)
+    stop = len(old) - shared_end
+    for _ in range(_MARGIN_LINES):
+        start = old.rfind("\n", 0, max(start - 1, 0)) + 1
+        stop = old.find("\n", stop) + 1 or len(old)
+    return old.count("\n", 0, start), old[start:stop], new[start : stop + len(new) - len(old)]
 
 
 def _shared_length(a: str, b: str) -> int:
@@ -130,52 +104,5 @@ def _shared_length(a: str, b: str) -> int:
     return shared
 
 
-def _compare(old: str, new: str) -> Iterator[tuple[bool, str, str]]:
-    """Compare with difflib, or, if the change is too large for that, line by line in order."""
-    if max(_line_count(old), _line_count(new)) <= _MATCHED_LINES:
-        a, b = list(_lines(old)), list(_lines(new))
-        for tag, i, j, k, m in SequenceMatcher(None, a, b).get_opcodes():
-            yield tag == "equal", "".join(a[i:j]), "".join(b[k:m])
-        return
-    for a, b in zip_longest(_batches(old), _batches(new), fillvalue=list[str]()):
-        start = 0
-        for same, run in groupby(map(str.__eq__, a, b)):
-            stop = start + len(list(run))
-            yield same, "".join(a[start:stop]), "".join(b[start:stop])
-            start = stop
-        if len(a) != len(b):
-            yield False, "".join(a[start:]), "".join(b[start:])
-
-
-def _lines(text: str) -> Iterator[str]:
-    return chain.from_iterable(StringIO(block, newline="").readlines() for block in _blocks(text))
-
-
-def _blocks(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        end = _LINE_END.search(text, start + _BLOCK_CHARS)
-        stop = end.end() if end else len(text)
-        yield text[start:stop]
-        start = stop
-
-
-def _batches(text: str) -> Iterator[list[str]]:
-    lines = _lines(text)
-    return iter(lambda: list(islice(lines, _BATCH_LINES)), [])
-
-
-def _take(lines: Iterator[str], count: int) -> str:
-    sizes = (min(_BATCH_LINES, count - done) for done in range(0, count, _BATCH_LINES))
-    return "".join("".join(islice(lines, size)) for size in sizes)
-
-
-def _line_count(lines: str) -> int:
-    return lines.count("\n") + (lines[-1:] not in ("", "\n"))
-
-
-def _last_lines(lines: str) -> str:
-    start = len(lines) - 1
-    for _ in range(_CONTEXT_LINES):
-        start = lines.rfind("\n", 0, max(start, 0))
-    return lines[start + 1 :]
+def _lines(text: str) -> list[str]:
+    return StringIO(text, newline="").readlines()

@@ -11,8 +11,10 @@ from typing import Any
 import msgspec
 from attrs import evolve
 
-from rho_fsm.base.text import describe, plain
+from rho_fsm.base.text import plain
+from rho_fsm.errors import ToolError, UnknownOutcomeError
 from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.schemas import for_the_model
 
 ITERATED_ITEMS = 100_000  # An iterator may never end. This is far more than a model is shown.
 _TOO_MANY = f"has more than {ITERATED_ITEMS} items"
@@ -21,11 +23,11 @@ _TOO_MANY = f"has more than {ITERATED_ITEMS} items"
 _LIST_METHODS = ("to_pylist", "to_dicts", "tolist", "to_list")
 
 
-class ResultError(Exception):
+class ResultError(UnknownOutcomeError):
     """The tool ran, and may have taken effect, but its result cannot be given to the model."""
 
     def __init__(self, error: Exception) -> None:
-        super().__init__(f"the tool ran, but its result cannot be read: {describe(error)}")
+        super().__init__(f"the tool ran, but its result cannot be read: {for_the_model(error)}")
 
 
 def as_output(value: Any) -> ToolOutput:
@@ -42,7 +44,7 @@ async def collect(items: AsyncIterable[Any]) -> list[Any]:
         async for item in items:
             found.append(item)
             if len(found) > ITERATED_ITEMS:
-                raise ValueError(f"this {_type_name(items)} {_TOO_MANY}")
+                raise ToolError(f"this {_type_name(items)} {_TOO_MANY}")
     except Exception as error:
         raise ResultError(error) from error
     return found
@@ -105,11 +107,11 @@ def _items_or_text(value: Any) -> Any:
     if isinstance(value, Iterable) and not has_text:
         items = list(islice(value, ITERATED_ITEMS + 1))
         if len(items) > ITERATED_ITEMS:
-            raise ValueError(f"this {_type_name(value)} {_TOO_MANY}")
+            raise ToolError(f"this {_type_name(value)} {_TOO_MANY}")
         return items
     text = str(value)
     if text.startswith("<") and (not has_text or " at 0x" in text):  # Such as <Response [200]>.
-        raise TypeError(
+        raise ToolError(
             f"{_type_name(value)} has no JSON form: return text, JSON's types, a dataclass or a "
             "pydantic model"
         )

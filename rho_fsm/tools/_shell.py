@@ -5,11 +5,12 @@ import codecs
 import os
 import signal
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from rho_fsm.base.threads import in_thread
-from rho_fsm.errors import RhoError
+from rho_fsm.errors import UnknownOutcomeError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.tools._tool import ToolContext
 
@@ -18,21 +19,36 @@ _READ_BYTES = 2**16
 _PIPE_READS = 16  # Enough to empty the largest pipe.
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5  # Between SIGTERM and SIGKILL.
-_KEY_VARIABLES = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN")  # Matched as suffixes of a name.
+# What a command needs to find its programs and to show text. None of these holds a secret.
+_INHERITED = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "NO_COLOR", "CI"),
+    *(
+        "LANG",
+        "LANGUAGE",
+        "LC_ALL",
+        "LC_CTYPE",
+        "LC_COLLATE",
+        "LC_MESSAGES",
+        "LC_NUMERIC",
+        "LC_TIME",
+    ),
+    *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "JAVA_HOME", "GOPATH", "GOROOT"),
+    *("CARGO_HOME", "RUSTUP_HOME", "NVM_DIR", "LD_LIBRARY_PATH"),
+)
 
 
-class CommandKilledError(RhoError):
-    """The command was killed, so it is unknown how much of its work was done."""
-
-
-async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext) -> ToolOutput:
+async def run_command(
+    root: Path, command: str, timeout: float, env: Mapping[str, str], ctx: ToolContext
+) -> ToolOutput:
+    """A command that fails may have done part of its work, so that raises `UnknownOutcomeError`."""
     mark = f"RHO_FSM_COMMAND_{os.urandom(8).hex()}"
-    inherited = {key: text for key, text in os.environ.items() if not key.endswith(_KEY_VARIABLES)}
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     try:
         shell = subprocess.Popen(
             ["bash", "-c", command],
             cwd=root,
-            env={**inherited, mark: "1"},
+            env={**inherited, **env, mark: "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -59,11 +75,11 @@ async def run_command(root: Path, command: str, timeout: float, ctx: ToolContext
             await asyncio.wait([streaming])
         text = output.finish()
     status = shell.returncode
-    if ending or status < 0:
-        ending = ending or f"Ended by signal {-status}."
-        raise CommandKilledError(f"outcome unknown\n{text}\n[{ending}]")
-    if status:
-        return ToolOutput(f"{text}\n[Exit status {status}.]".lstrip("\n"), is_error=True)
+    if ending or status:
+        ending = ending or (
+            f"Ended by signal {-status}." if status < 0 else f"Exit status {status}."
+        )
+        raise UnknownOutcomeError(f"{text}\n[{ending}]".lstrip("\n"))
     return ToolOutput(text or "[No output.]")
 
 

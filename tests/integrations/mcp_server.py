@@ -41,7 +41,7 @@ def text(value, **options):
 async def call_tool(ctx, params):
     match params.name:
         case "add":
-            return text(params.arguments["a"] + 1)
+            return text(params.arguments["a"] + 1, structured_content=params.arguments)
         case "picture":
             image = types.ImageContent(data="iVBORw==", mime_type="image/png")
             sound = types.AudioContent(data="AAAA", mime_type="audio/wav")
@@ -53,7 +53,7 @@ async def call_tool(ctx, params):
         case "raise":
             raise ValueError("broken")
         case "refuse":
-            raise MCPError(types.INVALID_PARAMS, "no such order")
+            raise MCPError(params.arguments["code"], "no such order")
         case "grow":
             NAMES.append(params.arguments["name"])
             await bus.publish(ToolsListChanged())

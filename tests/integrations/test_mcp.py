@@ -16,9 +16,8 @@ from mcp import Client
 
 from rho_fsm import Agent, Policy
 from rho_fsm.cli import main as command_line
-from rho_fsm.errors import ConfigError, MissingExtraError
+from rho_fsm.errors import ConfigError, MissingExtraError, ToolError, UnknownOutcomeError
 from rho_fsm.integrations.mcp import mcp_tools
-from rho_fsm.integrations.mcp._server import CallLostError
 from rho_fsm.messages import Image
 from rho_fsm.schemas import plain_object
 from rho_fsm.tools import ToolContext
@@ -74,7 +73,8 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
             assert [made.name for made in listed if made.read_only] == ["pid"]
 
             assert tools["add"].validate({}) == "missing required argument `a`"
-            assert (await acall(tools["add"], a="1")).text == "2"
+            sent = await acall(tools["add"], a="1")
+            assert (sent.text, sent.details) == ("2", tools["add"].received({"a": "1"}))
             assert tools["add"].received({"a": 1.0}) == {"a": 1, "b": 1}
             assert (await acall(tools["_2fa"])).text == "2fa"
             picture = await acall(tools["picture"])
@@ -83,11 +83,15 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
             data = await acall(tools["data"])
             assert (data.text, data.details) == ('{"n":1}', {"n": 1})
             assert data.structured == data.text
-            failed = await acall(tools["fail"])
-            assert (failed.text, failed.is_error) == ("no luck", True)
-            with pytest.raises(CallLostError):
+            with pytest.raises(UnknownOutcomeError, match=r"^no luck$"):
+                await acall(tools["fail"])
+            with pytest.raises(UnknownOutcomeError):
                 await acall(tools["raise"])
-            assert (await acall(tools["refuse"])).text.endswith("was not run: no such order")
+            for code in (-32602, -32600):
+                with pytest.raises(UnknownOutcomeError, match="no such order"):
+                    await acall(tools["refuse"], code=code)
+            with pytest.raises(ToolError, match="was not run"):
+                await acall(tools["refuse"], code=-32021)
 
             (await start_hanging(tools)).cancel()
             while (await acall(tools["cancelled"])).text != "1":
@@ -95,11 +99,12 @@ def test_a_server_is_listed_called_cancelled_and_survived(server, mode, monkeypa
 
             waiting = await start_hanging(tools)
             for lost in (acall(tools["die"]), waiting):
-                with pytest.raises(CallLostError, match="outcome unknown"):
+                with pytest.raises(UnknownOutcomeError, match="gave no result"):
                     await lost
             if isinstance(server, Address):
                 server.process.wait(30)  # Until then, its port may still accept a call.
-            assert (await acall(tools["add"], a=1)).is_error
+            with pytest.raises(ToolError):
+                await acall(tools["add"], a=1)
 
     asyncio.run(asyncio.wait_for(main(), 60))
 
@@ -117,9 +122,10 @@ def test_the_blocks_exception_comes_out_as_it_is_and_ends_open_calls(server):
 
         with pytest.raises(KeyError, match="mine"):
             await block()
-        with pytest.raises(CallLostError):
+        with pytest.raises(UnknownOutcomeError):
             await seen["open"]
-        assert "is closed" in (await acall(seen["add"], a=1)).text
+        with pytest.raises(ToolError, match="is closed"):
+            await acall(seen["add"], a=1)
         assert len(asyncio.all_tasks()) == 2  # This one and wait_for's.
 
     asyncio.run(asyncio.wait_for(main(), 60))
@@ -146,7 +152,7 @@ def test_an_agent_uses_the_tools_and_its_stop_reaches_the_server(server):
     async def main():
         async with mcp_tools(server) as tools:
             agent = Agent("m", provider=CallsOnce(add={"a": 1}, fail={}), tools=tools)
-            assert (await agent.run("Go.")).text == "2|no luck"
+            assert "2|no luck" in (await agent.run("Go.")).text
 
             policy = Policy(stop_grace=0.01)
             agent = Agent("m", provider=CallsOnce(hang={}), tools=tools, policy=policy)
@@ -178,7 +184,7 @@ def test_a_changed_list_holds_from_the_next_turn_and_no_name_moves(server, mode,
             (new,) = offered[1] - offered[0]
             assert (await acall(by_name(tools)[new])).text == "_2fa"
             assert (await acall(by_name(tools)["_2fa"])).text == "2fa"
-            assert by_name(tools)["die"].needs_approval
+            assert [made.name for made in tools if made.needs_approval] == ["die", new]
             assert len(changes) == 1
 
             # With no list after the call, only the server's notification can tell.

@@ -16,9 +16,8 @@ from click.testing import CliRunner
 from mcp.client import oauth
 
 from rho_fsm.cli import main as command_line
-from rho_fsm.errors import ConfigError
+from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
 from rho_fsm.integrations.mcp import mcp_tools
-from rho_fsm.integrations.mcp._server import CallLostError
 from tests.support.server import Server as ModelServer
 from tests.tools.calling import acall
 
@@ -36,7 +35,7 @@ class Deployment(ThreadingHTTPServer):
         self.tokens = None  # If it is a set, a request needs one of its members.
         self.unknown_session = 404
         self.refusal = None  # A status for every request.
-        self.after_paying = None  # A status in place of the result, or "hang up".
+        self.after_paying = None  # A status or a reply in place of the result, or "hang up".
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -103,6 +102,8 @@ class Handler(BaseHTTPRequestHandler):
             server.payments += 1
             if server.after_paying is None:
                 self.answer(200, reply | {"result": {"content": [{"type": "text", "text": "ok"}]}})
+            elif isinstance(server.after_paying, dict):
+                self.answer(200, reply | server.after_paying)
             elif server.after_paying != "hang up":
                 self.answer(server.after_paying)
 
@@ -158,7 +159,7 @@ def test_a_restarted_servers_new_tools_are_told_without_the_faulty_one(server, c
 def test_a_call_that_may_have_run_raises_and_is_not_sent_again(server, ending):
     async def work(tools):
         server.after_paying = ending
-        with pytest.raises(CallLostError, match="outcome unknown") as caught:
+        with pytest.raises(UnknownOutcomeError, match="gave no result") as caught:
             await pay(tools)
         assert server.payments == 1
         assert ending not in (408, 500, 502, 504) or f"HTTP {ending}" in str(caught.value)
@@ -172,8 +173,8 @@ def test_a_call_that_may_have_run_raises_and_is_not_sent_again(server, ending):
 def test_a_refusal_gives_its_status_when_connecting_and_when_calling(server, status):
     async def work(tools):
         server.refusal = status
-        output = await pay(tools)
-        assert output.is_error and f"HTTP {status}" in output.text
+        with pytest.raises(ToolError, match=f"HTTP {status}"):
+            await pay(tools)
         server.refusal = None
         assert (await pay(tools)).text == "ok"
 
@@ -196,6 +197,22 @@ def test_a_token_goes_as_a_header_or_as_auth_and_no_error_shows_it(server):
         with pytest.raises(ConfigError) as caught:
             using(server, pay, **options)
         assert "secret" not in str(caught.value)
+
+
+QUOTED = "GET https://bank?key=in-the-url failed for in-a-header"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"error": {"code": -32603, "message": QUOTED}},
+        {"result": {"isError": True, "content": [{"type": "text", "text": QUOTED}]}},
+    ],
+)
+def test_a_servers_error_does_not_give_the_model_our_keys(server, reply):
+    server.after_paying, server.url = reply, f"{server.url}?key=in-the-url"
+    with pytest.raises(UnknownOutcomeError, match=r"\[hidden\] failed for \[hidden\]"):
+        using(server, pay, headers={"Authorization": "Bearer in-a-header"})
 
 
 def test_an_oauth_token_that_ends_in_mid_run_is_renewed(server):

@@ -46,18 +46,18 @@ def test_rules_hold_before_and_after_the_list_of_tools_changes():
     assert told == ["2", "once", "grow", "once", "3", "later", "files_list", "last"]
 
 
-def test_a_call_that_the_server_refused_does_not_count():
-    script = [call("refuse"), call("fail"), call("data"), call("data")]
-    enforced = [rules.at_most(1, ["refuse", "fail", "data"], name="once")]
+def test_a_call_that_the_server_turned_away_does_not_count():
+    script = [call("refuse", code=-32021), call("data"), call("data")]
+    enforced = [rules.at_most(1, ["refuse", "data"], name="once")]
     agent, told = asyncio.run(results(script, enforced))
-    assert told[1:] == ["no luck", '{"n":1}', "once"]
+    assert told[1:] == ['{"n":1}', "once"]
     assert agent.unresolved == []
 
 
 def test_a_call_during_which_the_server_died_is_not_sent_to_its_successor(tmp_path):
     enforced, session = [rules.at_most(1, "die", name="once")], tmp_path / "session.jsonl"
     agent, (lost, repeated) = asyncio.run(results([call("die"), call("die")], enforced, session))
-    assert "outcome unknown" in lost and repeated == "once"
+    assert "gave no result" in lost and repeated == "once"
     assert [each.name for each in agent.unresolved] == ["die"]
 
     _, told = asyncio.run(results([call("die"), call("add", a=1)], enforced, session))

@@ -6,6 +6,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from attrs import evolve
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools import _files, _lines, workspace_tools
@@ -24,7 +25,8 @@ def file(tmp_path):
 @pytest.fixture
 def use(file):
     def use(name, path="f", **arguments):
-        return call(*workspace_tools(file.parent, [name]), path=path, **arguments)
+        output = call(*workspace_tools(file.parent, [name]), path=path, **arguments)
+        return evolve(output, text=output.text.partition("\n[Version ")[0])
 
     return use
 
@@ -128,7 +130,7 @@ def test_write_makes_folders_and_gives_the_diff_that_was_previewed(file, use):
     shown = preview_change(file.parent, "write", {"path": "a/b", "content": "x\n"})
     assert not file.with_name("a").exists()
     assert use("write", "a/b", content="x\n").details == {"diff": shown, "path": "a/b"}
-    assert shown == "--- a/a/b\n+++ b/a/b\n@@ -0,0 +1,1 @@\n+x\n"
+    assert shown == "--- a/a/b\n+++ b/a/b\n@@ -0,0 +1 @@\n+x\n"
     assert (file.parent / "a/b").read_bytes() == b"x\n"
 
 
@@ -235,6 +237,21 @@ def test_a_change_to_a_file_of_short_lines_takes_a_small_multiple_of_its_size(
     assert peak < 12 * size
 
 
+@pytest.mark.parametrize("count", [300, _lines.COMPARED_LINES + 300])
+def test_a_write_keeps_each_unchanged_line_of_a_file_with_mixed_ends(file, use, count):
+    lines = [f"{n}\r\n" if n % 3 == 0 else f"{n}\n" for n in range(count)]
+    file.write_bytes("".join(lines).encode())
+    lines[100] = lines[-100] = "new\n"
+    use("write", content="".join(lines).replace("\r", ""))
+    assert file.read_bytes() == "".join(lines).encode()
+
+
+def test_a_change_too_large_to_compare_is_previewed_by_its_arguments(file):
+    file.write_text("a\n" * (_lines.COMPARED_LINES + 1))
+    arguments = {"path": "f", "old": "a", "new": "b", "replace_all": True}
+    assert "old: 'a'\nnew: 'b'" in preview_change(file.parent, "edit", arguments)
+
+
 def test_edits_from_several_agents_all_land(file, use):
     file.write_text("".join(f"<{n}>" for n in range(8)))
     with ThreadPoolExecutor(8) as pool:
@@ -243,10 +260,8 @@ def test_edits_from_several_agents_all_land(file, use):
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-@pytest.mark.parametrize("matched_lines", [0, 1000])
-def test_diffs_apply_as_patches(file, monkeypatch, matched_lines):
-    monkeypatch.setattr(_lines, "_MATCHED_LINES", matched_lines)
-    monkeypatch.setattr(_lines, "_BATCH_LINES", 7)
+@pytest.mark.parametrize("around", ["", "same\n" * 70], ids=["short", "long"])
+def test_diffs_apply_as_patches(file, monkeypatch, around):
     monkeypatch.setattr(_lines, "_BLOCK_CHARS", 4)
     draw = random.Random(1)
     for _ in range(15):
@@ -254,6 +269,7 @@ def test_diffs_apply_as_patches(file, monkeypatch, matched_lines):
         after = (
             "".join(c if draw.random() < 0.95 else draw.choice(["", "x\n"]) for c in before) + "z"
         )
+        before, after = around + before + around, around + after + around
         file.write_bytes(before.encode())
         diff = _lines.unified_diff(before, after, "f")
         subprocess.run(["git", "apply"], input=diff.encode(), cwd=file.parent, check=True)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from rho_fsm.errors import UnknownOutcomeError
 from rho_fsm.tools import ToolContext, workspace_tools
-from rho_fsm.tools._shell import CommandKilledError
 from tests.tools.calling import acall, call, posix_only, until
 
 pytestmark = posix_only
@@ -18,15 +18,20 @@ def bash(tmp_path):
 
 def test_output_and_status_come_back(bash, tmp_path):
     assert call(bash, command="pwd -P; cat").text == f"{tmp_path.resolve()}\n"
-    failed = call(bash, command=r"printf 'a\xff' >&2; exit 3")
-    assert (failed.text, failed.is_error) == ("a\ufffd\n[Exit status 3.]", True)
+    with pytest.raises(UnknownOutcomeError) as failed:
+        call(bash, command=r"printf 'a\xff' >&2; exit 3")
+    assert str(failed.value) == "a\ufffd\n[Exit status 3.]"
     assert "cannot run" in call(bash, command="a\0").text
 
 
-def test_provider_keys_are_not_inherited(bash, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "secret")
-    monkeypatch.setenv("OTHER", "kept")
-    assert call(bash, command="echo $OPENAI_API_KEY$OTHER").text == "kept\n"
+@pytest.mark.parametrize(
+    ("env", "seen"), [((), ""), (["DATABASE_URL", "UNSET"], "db"), ({"GITHUB_TOKEN": "own"}, "own")]
+)
+def test_only_listed_variables_are_inherited(tmp_path, monkeypatch, env, seen):
+    for name, value in {"GITHUB_TOKEN": "secret", "DATABASE_URL": "db", "TZ": "UTC"}.items():
+        monkeypatch.setenv(name, value)
+    (bash,) = workspace_tools(tmp_path, ["bash"], env=env)
+    assert call(bash, command="echo $TZ:$GITHUB_TOKEN$DATABASE_URL").text == f"UTC:{seen}\n"
 
 
 def test_all_output_is_streamed_and_its_ends_are_kept(bash):
@@ -42,13 +47,13 @@ def test_all_output_is_streamed_and_its_ends_are_kept(bash):
 def test_a_stalled_reader_holds_back_output_but_not_the_time_limit(bash):
     updates = []
     context = ToolContext(deps=None, update=updates.append, caught_up=asyncio.Event().wait)
-    with pytest.raises(CommandKilledError, match=r"Timed out after 0\.2 seconds"):
+    with pytest.raises(UnknownOutcomeError, match=r"Timed out after 0\.2 seconds"):
         call(bash, context, command="yes", timeout=0.2)
     assert len("".join(updates)) < 2_000_000
 
 
 def test_a_killed_command_has_an_unknown_outcome_and_keeps_its_output(bash):
-    with pytest.raises(CommandKilledError, match=r"(?s)outcome unknown.paid.*Ended by signal 9"):
+    with pytest.raises(UnknownOutcomeError, match=r"(?s)paid.*Ended by signal 9"):
         call(bash, command="echo paid; kill -9 $$")
 
 
@@ -84,7 +89,7 @@ def test_no_process_is_left_behind(bash, tmp_path, ending):
             await asyncio.wait([task])
         elif ending == "stop":
             context.stopping = True
-            with pytest.raises(CommandKilledError, match="Stopped"):
+            with pytest.raises(UnknownOutcomeError, match="Stopped"):
                 await task
         else:
             assert not (await task).is_error

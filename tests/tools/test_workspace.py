@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -23,7 +24,8 @@ def test_an_agent_works_in_a_folder_and_its_todos_return_with_the_session(tmp_pa
         lambda _, event: event.type == "tool_approval_request" and agent.approve(event.id)
     )
     assert todos_of(agent.entries) == []
-    assert agent.run_sync("Go.").text == "Wrote f.|Edited f.|two|[x] Write it"
+    told = re.sub(r"\n\[Version .*?\]", "", agent.run_sync("Go.").text)
+    assert told == "Wrote f.|Edited f.|two|[x] Write it"
     assert todos_of(Agent("m", provider=provider, session=session).entries) == todos
     assert "+++" not in session.read_text()
 

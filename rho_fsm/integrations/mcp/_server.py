@@ -6,12 +6,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import httpx2
+from attrs import evolve
 from mcp import types
 from mcp.client.oauth import OAuthError
 from mcp.client.subscriptions import ListenNotSupportedError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
 from rho_fsm.integrations.mcp._content import output_of
 from rho_fsm.integrations.mcp._session import Session, cause_of
 from rho_fsm.integrations.mcp._transport import Delivery, Transport, delivery
@@ -20,12 +21,14 @@ from rho_fsm.tools import ToolContext
 
 _log = logging.getLogger("rho_fsm")
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
-_BAD_CALL = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+# The errors with which a server turns a request away before any tool runs.
+_TURNED_AWAY = (
+    types.METHOD_NOT_FOUND,
+    types.HEADER_MISMATCH,
+    types.MISSING_REQUIRED_CLIENT_CAPABILITY,
+    types.UNSUPPORTED_PROTOCOL_VERSION,
+)
 _LISTEN_AGAIN_SECONDS = (1, 60)  # The first wait, which doubles, and the longest.
-
-
-class CallLostError(RhoError):
-    """A call may have reached its tool, and no result came back."""
 
 
 class Server:
@@ -62,29 +65,34 @@ class Server:
             await asyncio.wait(ending)
 
     async def call(self, name: str, arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
-        """Call a tool. An error result means no effect. If the outcome is unknown, this raises."""
+        """Call a tool. Without a result, it raises `ToolError` or `UnknownOutcomeError`."""
 
         async def report(progress: float, total: float | None, message: str | None) -> None:
+            record.progressed = True
             ctx.update({"progress": progress, "total": total, "message": message})
 
         if asyncio.get_running_loop() is not self._loop and not self._closed:
-            raise ConfigError("MCP tools work on the loop that opened them: use `await agent.run`")
+            raise ToolError("MCP tools work on the loop that opened them: use `await agent.run`")
         for is_last_try in (False, True):
             try:
                 session = await self._session()
             except ConfigError as error:
-                return ToolOutput(str(error), is_error=True)
+                _log.warning("%s", error)
+                closed = f"the connection to {self.label} is closed"
+                status = self._sessions[-1].handshake.explain()
+                raise ToolError(f"{closed}: {status}" if status else closed) from error
             token = delivery.set(record := Delivery())
             try:
-                return output_of(await session.call(name, arguments, report))
+                output = output_of(await session.call(name, arguments, report))
+                hide = self._transport.without_secrets
+                return evolve(output, text=hide(output.text)) if output.is_error else output
             except Exception as error:
-                why = cause_of(error, record)
+                why = self._reason(error, record)
                 if isinstance(error, ConnectionClosedError) and not self._transport.is_http:
                     session.retire()
                 if not _had_no_effect(error, record):
-                    raise CallLostError(
-                        f"outcome unknown: the call to {self.label} may have taken effect, "
-                        f"but gave no result ({why})"
+                    raise UnknownOutcomeError(
+                        f"the call reached {self.label}, or may have, but gave no result ({why})"
                     ) from error
                 if not _session_expired(error, record):
                     break
@@ -93,7 +101,15 @@ class Server:
                     break
             finally:
                 delivery.reset(token)
-        return ToolOutput(f"the call to {self.label} was not run: {why}", is_error=True)
+        raise ToolError(f"the call to {self.label} was not run: {why}")
+
+    def _reason(self, error: Exception, record: Delivery) -> str:
+        """Why a call failed, for the model. Only the protocol's own errors keep their text."""
+        cause = self._transport.without_secrets(cause_of(error, record))
+        if type(error) is MCPError and error.__cause__ is None:
+            return cause
+        _log.warning("a call to %s failed: %s", self.label, cause)
+        return record.explain() or type(error.__cause__ or error).__name__
 
     async def _session(self) -> Session:
         if not self._closed and self._transport.is_http:
@@ -137,7 +153,7 @@ class Server:
                 async with asyncio.timeout(self._connect_timeout):
                     on_list(await (await self._session()).list_tools())
             except Exception as error:
-                why = cause_of(error, record)
+                why = self._transport.without_secrets(cause_of(error, record))
                 _log.warning("cannot list the tools of %s, so they stay: %s", self.label, why)
 
     async def _listen(self) -> None:
@@ -170,7 +186,13 @@ class Server:
 
 def _had_no_effect(error: Exception, record: Delivery) -> bool:
     """True only with evidence that the tool did not start."""
-    if type(error) is MCPError and error.code in _BAD_CALL and (record.status or 0) < 500:
+    code = error.code if type(error) is MCPError else None
+    # A handler's own error may come with the status 400, except in a protocol with sessions.
+    if record.progressed or code == types.INVALID_PARAMS:
+        return False
+    if code in (types.INVALID_REQUEST, types.PARSE_ERROR) and not record.had_session:
+        return False
+    if code in _TURNED_AWAY and (record.status or 0) < 500:
         return True
     if record.accepted:
         return False

@@ -30,10 +30,10 @@ class Session:
                 on_tools_changed()
 
         self.client = Client(transport.open(), message_handler=on_message, cache=None)
-        self._label = transport.label
+        self._transport, self._label = transport, transport.label
         self._calls = 0
         self._retired = False
-        self._handshake = Delivery()
+        self.handshake = Delivery()
         self._listed: asyncio.Future[list[types.Tool]] = asyncio.Future()
         self._closing = asyncio.Event()
         self._opening = anyio.CancelScope()
@@ -54,7 +54,7 @@ class Session:
         if self._listed.done():
             return self._listed.result()
         if self.holder.done() and (error := self.holder.result()):
-            why = cause_of(error, self._handshake)
+            why = self._transport.without_secrets(cause_of(error, self.handshake))
             raise ConfigError(f"cannot connect to {self._label}: {why}") from error
         raise ConfigError(
             f"{self._label} did not answer in {timeout:g} seconds: "
@@ -93,7 +93,7 @@ class Session:
             self._opening.cancel()  # Unlike Task.cancel, this lets the SDK end its process.
 
     async def _hold(self) -> Exception | None:
-        delivery.set(self._handshake)
+        delivery.set(self.handshake)
         try:
             with self._opening:
                 async with self.client:

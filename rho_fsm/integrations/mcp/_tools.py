@@ -11,11 +11,10 @@ from typing import Any, Self
 from attrs import evolve
 from mcp import types
 
-from rho_fsm.base.text import plain
-from rho_fsm.errors import ConfigError
+from rho_fsm.errors import ConfigError, UnknownOutcomeError
 from rho_fsm.integrations.mcp._server import Server
 from rho_fsm.messages import ToolOutput
-from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH, read_against
+from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH
 from rho_fsm.tools import Tool, ToolContext, external_tool, to_tool
 
 _log = logging.getLogger("rho_fsm")
@@ -40,8 +39,8 @@ class McpTools(list[Tool]):
         needs_approval: bool | Collection[str],
         timeout: float | None,
     ) -> Self:
-        guarded = _checked_approval(needs_approval, [item.name for item in listed])
-        maker = _ToolMaker(server, prefix, guarded, timeout)
+        asks = _approval_by_name(needs_approval, [item.name for item in listed])
+        maker = _ToolMaker(server, prefix, asks, timeout)
         tools = cls(maker.make_all(listed))
         tools._server, tools._maker, tools._listed, tools._listeners = server, maker, listed, []
         return tools
@@ -75,9 +74,9 @@ class _ToolMaker:
     """Makes tools and remembers their names, which must not change because rules use them."""
 
     def __init__(
-        self, server: Server, prefix: str, guarded: bool | Collection[str], timeout: float | None
+        self, server: Server, prefix: str, asks: Callable[[str], bool], timeout: float | None
     ) -> None:
-        self._server, self._prefix, self._guarded, self._timeout = server, prefix, guarded, timeout
+        self._server, self._prefix, self._asks, self._timeout = server, prefix, asks, timeout
         self._names: dict[str, str] = {}  # Each tool's name, by its name on the server.
 
     def make_all(self, listed: list[types.Tool]) -> list[Tool]:
@@ -114,31 +113,41 @@ class _ToolMaker:
         return changed if re.match("[A-Za-z_]", changed) else f"_{changed}"
 
     def _runnable(self, declared: Tool, name: str) -> Tool:
-        schema, timeout = declared.spec.parameters, self._timeout
+        timeout = self._timeout
 
         async def invoke(arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
             clock = asyncio.get_running_loop().time
-            began, converted = clock(), read_against(plain(arguments), schema, schema).value
-            output = await self._server.call(name, converted, ctx)
+            began = clock()
+            output = await self._server.call(name, declared.received(arguments), ctx)
             # Use only half the remaining time, so that the time limit cannot discard the result.
             spare = _CATCH_UP_SECONDS if timeout is None else (began + timeout - clock()) / 2
             if not ctx.stopping:
                 await self._server.catch_up(min(spare, _CATCH_UP_SECONDS))
+            # The SDKs report any exception of a handler in this way, whatever it had done by then.
+            if output.is_error and not declared.read_only:
+                raise UnknownOutcomeError(output.text or "The tool reported an error.")
             return output
 
-        guarded = self._guarded if isinstance(self._guarded, bool) else name in self._guarded
+        guarded = self._asks(name)
         return to_tool(
             evolve(declared, external=False, invoke=invoke, needs_approval=guarded, timeout=timeout)
         )
 
 
-def _checked_approval(
+def _approval_by_name(
     needs_approval: bool | Collection[str], names: Collection[str]
-) -> bool | Collection[str]:
+) -> Callable[[str], bool]:
+    """Says whether a tool needs approval, given its name on the server."""
     if isinstance(needs_approval, bool):
-        return needs_approval
+        return lambda name: needs_approval
+    if callable(needs_approval):
+        raise ConfigError(
+            "needs_approval of mcp_tools is True, False or a list of names: "
+            "give a function to one tool with tool(tools[0], needs_approval=check)"
+        )
     wanted = [needs_approval] if isinstance(needs_approval, str) else list(needs_approval)
     for name in wanted:
         if name not in names:  # A typo must not leave a tool without its approval.
             raise ConfigError(f"needs_approval names {name!r}; the server has {', '.join(names)}")
-    return wanted
+    # Whoever chose these names has not seen a tool that the server adds later.
+    return lambda name: name in wanted or name not in names

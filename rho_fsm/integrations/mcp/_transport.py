@@ -8,10 +8,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
-from attrs import define, frozen
+from attrs import define, field, frozen
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
@@ -25,6 +25,7 @@ _GAVE_UP = (408, 499)
 # A call sent as the server closes an idle connection has an unknown outcome. Common servers close
 # one after 2 to 5 seconds, so ours are dropped sooner.
 _POOL = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=1)
+_SHORTEST_SECRET = 8  # Shorter values, such as "true", would be found in ordinary words.
 _ADVICE = {
     401: "the server wants other credentials",
     403: "the credentials do not allow this",
@@ -38,6 +39,13 @@ class Transport:
     label: str  # The server's name in error messages. It holds no secret.
     open: Callable[[], AbstractAsyncContextManager[Any]]
     is_http: bool
+    secrets: Sequence[str] = field(repr=False)  # What the host gave us that may be a key.
+
+    def without_secrets(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "[hidden]")
+        return text
 
 
 @define
@@ -52,6 +60,7 @@ class Delivery:
     accepted: bool = False
     status: int | None = None  # The latest status.
     had_session: bool = False
+    progressed: bool = False  # The tool reported progress, over any transport.
 
     def explain(self) -> str | None:
         if self.status is None or self.status < 400 or self.unanswered:
@@ -76,7 +85,8 @@ def over_stdio(
     )
     # Use the real stderr. A notebook's replacement has no descriptor for a process to inherit.
     errors = sys.__stderr__ or sys.stderr
-    return Transport(f"the MCP server {words[0]}", lambda: stdio_client(launch, errors), False)
+    label = f"the MCP server {words[0]}"
+    return Transport(label, lambda: stdio_client(launch, errors), False, list(env.values()))
 
 
 def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> Transport:
@@ -107,7 +117,10 @@ def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) ->
         ):
             yield streams
 
-    return Transport(label, connect, True)
+    parts = urlsplit(url)
+    in_url = [url, parts.password or "", parts.query, *dict(parse_qsl(parts.query)).values()]
+    tokens = [value.rpartition(" ")[2] for value in checked.values()]  # Without "Bearer".
+    return Transport(label, connect, True, [*in_url, parts.path, *tokens])
 
 
 def _host(url: str) -> str:
