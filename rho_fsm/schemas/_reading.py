@@ -38,9 +38,10 @@ _NOT_FINITE = re.compile(r"(?i)\s*[+-]?(s?nan\d*|inf|infinity)\s*")
 
 
 class Fault(NamedTuple):
-    # Every library refuses a "misfit". Some would drop an "unknown" field without a word, or
-    # take a "misread" value for something that the model did not say, such as `true` for 1.
-    kind: Literal["misfit", "unknown", "misread"]
+    # Every library refuses a "misfit", and a "no_choice" of those listed. Some would drop an
+    # "unknown" field without a word, or take a "misread" value for something that the model did
+    # not say, such as `true` for 1.
+    kind: Literal["misfit", "no_choice", "unknown", "misread"]
     text: str
     path: Path = ()
 
@@ -155,7 +156,7 @@ class _Reader:
 
     def _read_as(self, value: Any, schema: Schema) -> Reading:
         if (choices := _choices(schema)) is not None and value not in choices:
-            return Reading(value, [Fault("misfit", f"expected one of {_shown(choices)}")])
+            return Reading(value, [Fault("no_choice", f"expected one of {_shown(choices)}")])
         if isinstance(value, dict):
             return self._read_object(value, schema)
         if isinstance(value, list):
@@ -211,8 +212,8 @@ def _within(step: str | int, part: Reading) -> list[Fault]:
 
 def _distance(reading: Reading) -> tuple[bool, int, int, bool]:
     """Orders the readings of a union. A wrong tag says the most against an alternative."""
-    wrong_tags = sum(fault.text.startswith("expected one of") for fault in reading.faults)
-    return bool(reading.faults), wrong_tags, len(reading.faults), reading.converted
+    wrong_tags = [fault for fault in reading.faults if fault.kind == "no_choice"]
+    return bool(reading.faults), len(wrong_tags), len(reading.faults), reading.converted
 
 
 def _choices(schema: Schema) -> list[Any] | None:
