@@ -1,8 +1,15 @@
-"""What a person can say about a call that waits for approval, beyond `True` and `False`."""
+"""Calls that wait, and what a person can say about them beyond `True` and `False`."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, Final, Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
+
+from rho_fsm.messages import ToolOutput
+
+Need: TypeAlias = Literal["approval", "result"]
+
+USER: Final = "user"  # The role of the person in the conversation.
 
 
 @frozen
@@ -11,6 +18,7 @@ class Approve:
 
     arguments: dict[str, Any] | None = None
     by: str | None = None
+    role: str | None = None
 
 
 @frozen
@@ -19,3 +27,43 @@ class Deny:
 
     reason: str = ""
     by: str | None = None
+
+
+@frozen
+class PendingCall:
+    """A call that waits for a person's approval, or for its result from outside."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(factory=dict)  # As the tool would receive them.
+    needs: Need = field(default="approval", kw_only=True)
+    rules: tuple[str, ...] = field(default=(), kw_only=True)  # Those that approving would overrule.
+    roles: tuple[str, ...] = field(default=(), kw_only=True)  # Those that have yet to approve.
+    since: datetime | None = field(default=None, kw_only=True, eq=False)
+    expires: datetime | None = field(default=None, kw_only=True)
+    # For a nested agent's call: the parent's call, and the tools that lead to that agent.
+    parent: str | None = field(default=None, kw_only=True)
+    via: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def rule(self) -> str | None:
+        """The names of `rules` in one text."""
+        return "; ".join(self.rules) or None
+
+
+@frozen
+class Decision:
+    """The answer to a pending call: an approval, a denial, or a result from outside."""
+
+    call_id: str
+    approved: bool = True
+    arguments: dict[str, Any] | None = None  # Edited arguments, which replace the model's.
+    reason: str = ""
+    by: str | None = None
+    result: ToolOutput | None = None
+    nobody_to_ask: bool = False  # It was denied because no person could be reached.
+    role: str | None = None
+
+    @property
+    def answers(self) -> Need:
+        return "approval" if self.result is None else "result"

@@ -1,6 +1,6 @@
 """The entries of a session: an append-only log in which each entry names its parent."""
 
-from typing import Any, ClassVar, Final, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from attrs import field, frozen
 
@@ -17,16 +17,6 @@ __all__ = [
     "NoticeEntry",
     "OtherEntry",
 ]
-
-# The `custom_type`s of the records from which another process picks a session up.
-TOOL_START: Final = "rho.tool_start"
-TOOL_RESULT: Final = "rho.tool_result"
-OUTCOME: Final = "rho.outcome"
-APPROVAL_REQUEST: Final = "rho.approval_request"
-APPROVAL: Final = "rho.approval"
-CHILD_LOG: Final = "rho.child_log"
-QUEUED: Final = "rho.queued"
-DEQUEUED: Final = "rho.dequeued"
 
 
 @frozen
@@ -53,6 +43,7 @@ class NoticeEntry(_Entry):
     type: ClassVar[Literal["custom_message"]] = "custom_message"
     content: tuple[Text | Image, ...]
     custom_type: str = "notice"
+    details: Any = None  # JSON for programs. It is never sent to the model.
 
     @property
     def text(self) -> str:

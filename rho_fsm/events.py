@@ -1,10 +1,16 @@
 """What an agent tells its subscribers. A run holds turns; a turn holds messages and tools."""
 
-from typing import Any, ClassVar, Literal, TypeAlias
+from datetime import datetime
+from typing import Any, ClassVar, Final, Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from rho_fsm.entries import CompactionEntry, MessageEntry, NoticeEntry
+from rho_fsm.messages import ToolResultMessage
+from rho_fsm.outcomes import Approval, Cause, Objection, Outcome
+
+# A field with this mark is left out of an event's JSON while it has its default.
+IF_SET: Final = {"if_set": True}
 
 EndReason: TypeAlias = Literal[
     "done", "stopped", "error", "max_iterations", "cost_cap", "paused", "token_cap"
@@ -30,6 +36,8 @@ class MessageStart:
 
     type: ClassVar[Literal["message_start"]] = "message_start"
     entry: MessageEntry | NoticeEntry
+    # A stored reply is announced again, because this run goes on with its calls.
+    again: bool = field(default=False, metadata=IF_SET)
 
 
 @frozen
@@ -53,6 +61,7 @@ class ToolCallUpdate:
 class MessageEnd:
     type: ClassVar[Literal["message_end"]] = "message_end"
     entry: MessageEntry | NoticeEntry
+    again: bool = field(default=False, metadata=IF_SET)
 
 
 @frozen
@@ -61,6 +70,11 @@ class ToolApprovalRequest:
     id: str
     name: str
     arguments: dict[str, Any]
+    # These are as in `PendingCall`.
+    rules: tuple[str, ...] = field(default=(), metadata=IF_SET)
+    roles: tuple[str, ...] = field(default=(), metadata=IF_SET)
+    since: datetime | None = field(default=None, eq=False, metadata=IF_SET)
+    expires: datetime | None = field(default=None, metadata=IF_SET)
 
 
 @frozen
@@ -71,6 +85,7 @@ class ToolResultRequest:
     id: str
     name: str
     arguments: dict[str, Any]
+    approvals: tuple[Approval, ...] = field(default=(), metadata=IF_SET)
 
 
 @frozen
@@ -80,7 +95,20 @@ class ToolExecutionStart:
     type: ClassVar[Literal["tool_execution_start"]] = "tool_execution_start"
     id: str
     name: str
+    arguments: dict[str, Any]  # As the tool receives them, unless they are invalid.
+    approvals: tuple[Approval, ...] = field(default=(), metadata=IF_SET)
+
+
+@frozen
+class ChildCall:
+    """A call by a sub-agent, at any depth. Its id is the ids that lead to it, joined by slashes."""
+
+    id: str
+    name: str
     arguments: dict[str, Any]
+    via: tuple[str, ...]  # The tools that lead to its agent.
+    approvals: tuple[Approval, ...] = ()
+    result: ToolResultMessage | None = None  # None as the call starts.
 
 
 @frozen
@@ -89,6 +117,8 @@ class ToolExecutionUpdate:
     id: str
     name: str
     partial: Any
+    # For a sub-agent that is not nested, whose own events are not passed on.
+    child: ChildCall | None = field(default=None, metadata=IF_SET)
 
 
 @frozen
@@ -100,6 +130,10 @@ class ToolExecutionEnd:
     is_error: bool
     details: Any = None
     duration_ms: int | None = None  # None if the call did not run.
+    # These two are None only in a recording by another program or an older release.
+    outcome: Outcome | None = field(default=None, metadata=IF_SET)
+    cause: Cause | None = field(default=None, metadata=IF_SET)
+    objections: tuple[Objection, ...] = field(default=(), metadata=IF_SET)  # If it was refused.
 
 
 @frozen

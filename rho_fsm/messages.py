@@ -11,6 +11,7 @@ from attrs import field, frozen
 
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.errors import ConfigError
+from rho_fsm.outcomes import Cause, Objection, Outcome
 
 __all__ = [
     "AssistantMessage",
@@ -245,10 +246,24 @@ class ToolResultMessage:
     content: tuple[Text | Image, ...] = field(metadata=NOT_IN_KEY)
     is_error: bool = False
     details: Any = None  # What `keep_details` kept. Never sent to the model.
+    # How the call ended. These two are None in a message from another program or an older release.
+    outcome: Outcome | None = field(default=None, kw_only=True, eq=False)
+    cause: Cause | None = field(default=None, kw_only=True, eq=False)
+    objections: tuple[Objection, ...] = field(default=(), kw_only=True, eq=False, repr=False)
+    # The result as rules read it, if the model is shown something else.
+    whole: str | None = field(default=None, kw_only=True, repr=False, metadata=NOT_IN_KEY)
+    clipped: bool = field(default=False, kw_only=True, eq=False, repr=False)  # With no `whole`.
 
     @property
     def text(self) -> str:
         return _joined(self.content)
+
+    @property
+    def result(self) -> str | None:
+        """What a rule's facts read of it."""
+        if self.is_error or self.clipped:
+            return None
+        return self.text if self.whole is None else self.whole
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage

@@ -91,6 +91,7 @@ class Policy:
     on_compaction_failure: Literal["end", "skip"] = field(default="end", validator=END_OR_SKIP)
 
     max_tool_concurrency: int = field(default=4, validator=POSITIVE_COUNT)
+    condition_timeout: float = field(default=10.0, validator=POSITIVE_AMOUNT)
     stop_grace: float = field(default=2.0, validator=AMOUNT)
     max_tool_output: int = field(default=50000, validator=POSITIVE_COUNT)  # Characters.
     stream_tool_calls: bool = field(default=False, validator=true_or_false)

@@ -7,16 +7,18 @@ that subscribers gave are stepped, and only then do its effects start.
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from attrs import evolve
 from msgspec import Struct
 
 from rho_fsm import core
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.replace import replace
-from rho_fsm.core import PendingCall, State, Step, effects, inputs
+from rho_fsm.core import State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError
+from rho_fsm.messages import ToolCall
 
 __all__ = [
     "Action",
@@ -30,6 +32,8 @@ __all__ = [
     "Tell",
     "Write",
 ]
+
+Timed = TypeVar("Timed", bound=inputs.Command | inputs.Outcome)
 
 _WRITES = inputs.Opening | inputs.Deferred | inputs.Resolve | inputs.Flush
 _ANSWERS = inputs.Approve | inputs.Deny | inputs.GiveResult
@@ -55,12 +59,13 @@ class Open(Struct, frozen=True):
 
 
 class Screen(Struct, frozen=True):
-    """Run `check_input` on the message, or validate the edited calls. Report with `screened`,
-    or with `reject`.
+    """Run `check_input` on the message, validate the edited calls, and run `after_tool_call` on
+    the results of the late ones. Report with `screened`, or with `reject`.
     """
 
     command: inputs.Command
     edited: list[PendingCall]
+    late: list[ToolCall] = []
 
 
 class Write(Struct, frozen=True):
@@ -153,7 +158,8 @@ class Stepper:
             isinstance(each, _ANSWERS) and each.call_id == command.call_id for each in ahead
         ):
             return f"the call {command.call_id!r} has already been answered"
-        return core.refusal(self.state, command, sum(type(each) is type(command) for each in ahead))
+        of_its_kind = [each for each in ahead if type(each) is type(command)]
+        return core.refusal(self.state, self._timed(command), len(of_its_kind))
 
     @property
     def running(self) -> bool:
@@ -218,7 +224,8 @@ class Stepper:
         """Report a failed write. `why` describes it. `landed` means it was written anyway."""
         assert self._unstored is not None
         input, step = self._unstored
-        if landed and step.state.phase == "idle":  # Nothing is left that could fail.
+        pauses = step.state.phase == "turn_end" and core.pending_calls(step.state)
+        if landed and (pauses or step.state.phase == "idle"):  # Nothing is left that could fail.
             return self.stored()
         self._unstored = self.waiting = None
         arrived = self._arrived_during_write(input)
@@ -244,6 +251,7 @@ class Stepper:
         if isinstance(input, inputs.Progress):
             return self._commit(input, self._step(state, input), (self.inbox[0].sender,))
         assert not isinstance(input, inputs.StoreFailed)
+        input = input and self._timed(input)
         if not isinstance(input, inputs.Outcome):
             if not self._opened and self._must_open(input):
                 self.waiting = Open(to_write=input is not None)
@@ -257,22 +265,28 @@ class Stepper:
                 return screen
             if state.phase == "idle" and posted.pauses is not None:
                 self.pauses = posted.pauses
-        if self._clock:
-            input = evolve(input, at=self._clock())
         step = self._step(state, input)
         if not step.entries:
             return self._commit(input, step, (self.inbox[0].sender,))
         self._unstored, self.waiting = (input, step), Write(step.entries)
         return self.waiting
 
+    def _timed(self, input: Timed) -> Timed:
+        return evolve(input, at=self._clock()) if self._clock else input
+
     def _must_open(self, command: inputs.Command | None) -> bool:
         """Between runs nobody holds the session, so another writer may have added to it."""
         reads_or_writes = command is None or isinstance(command, _WRITES)
+        if isinstance(command, inputs.GiveResult):  # It may be late, and then it is stored.
+            reads_or_writes = core.BEHAVIOURS[self.state.revision].tracks_doubt
         return self.needs_setup or (self.state.phase == "idle" and reads_or_writes)
 
     def _screen(self, posted: Posted, command: inputs.Command) -> Screen | None:
         edited = core.edited_calls(self.state, command)
-        return Screen(command, edited) if edited or self._text_unchecked(posted) else None
+        decisions = core.decisions_in(command) if self.state.setup.changes_results else ()
+        late = core.late_calls(self.state, decisions)
+        needed = edited or late or self._text_unchecked(posted)
+        return Screen(command, edited, late) if needed else None
 
     def _text_unchecked(self, posted: Posted) -> bool:
         is_message = isinstance(posted.input, _MESSAGES)

@@ -37,6 +37,7 @@ from rho_fsm import (
     verify,
     web,
 )
+from rho_fsm.answers import PendingCall
 from rho_fsm.entries import Entry
 from rho_fsm.integrations import mcp, otel, temporal
 from rho_fsm.messages import Message, Text, ToolCall
@@ -253,7 +254,7 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     outside = external_tool("ask", "Ask a person.", {"type": "object"})
     agent = Agent("model", tools=[outside], rules=stated, check_input=str.strip)
     agent.instrument(Steps())()
-    assert_type(agent.pending, list[core.PendingCall])
+    assert_type(agent.pending, list[PendingCall])
     assert_type(agent.rule_states, dict[str, list[core.RuleState]])
     await agent.resume({"a": Approve({"n": 1}, by="me"), "b": Deny("no"), "c": ToolOutput("x")})
     assert_type(verify.verify(agent, claims=stated).dead_tools, list[str])
@@ -268,7 +269,7 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     assert_type(core.outline_of(session.log, stated), core.Outline)
     assert_type(core.stored_call(core.child_log(session.log, "a"), "b"), ToolCall)
     assert_type(core.decisions_in(core.inputs.Approve("a")), list[core.Decision])
-    assert_type(core.edited_calls(state, core.inputs.Stop()), list[core.PendingCall])
+    assert_type(core.edited_calls(state, core.inputs.Stop()), list[PendingCall])
     outcome: core.CallOutcome = "unknown"
     print(core.pending_calls(state), core.rule_states(state), core.unresolved_calls(state))
     print(core.BEHAVIOURS[core.LATEST_REVISION], core.messages_to_summarize, core.Rule)

@@ -15,7 +15,7 @@ def lazy_names(package: str, **homes: tuple[str, ...]) -> Callable[[str], Any]:
         for home, names in homes.items():
             if name == home or name in names:
                 module = importlib.import_module(f"{package}.{home}")
-                return module if name == home else getattr(module, name)
+                return getattr(module, name) if name in names else module
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return load

@@ -67,7 +67,12 @@ def clip(text: str, limit: int) -> str:
     return text[: room - room // 2] + mark + text[len(text) - room // 2 :]
 
 
+def kind_of(error: BaseException) -> str:
+    """An exception as a model may be told of it. Its text can hold secrets, and is for the log."""
+    return type(error).__name__
+
+
 def describe(error: BaseException) -> str:
-    """An exception in one phrase, for an event or a tool result."""
+    """An exception in one phrase, for the host."""
     name = type(error).__name__
     return mend(f"{name}: {error}" if str(error) else name)

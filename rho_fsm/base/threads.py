@@ -16,12 +16,18 @@ from rho_fsm.base.text import describe
 
 T = TypeVar("T")
 
+# Set it to a list to learn of the threads that `in_thread` starts in this context.
+STARTED: contextvars.ContextVar[list[threading.Thread]] = contextvars.ContextVar("threads")
+
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """Start `work` with the caller's context variables. If cancelled, its result is dropped."""
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     job = partial(contextvars.copy_context().run, work)
-    threading.Thread(target=_run, args=(job, future), name="rho-fsm tool", daemon=True).start()
+    thread = threading.Thread(target=_run, args=(job, future), name="rho-fsm tool", daemon=True)
+    thread.start()
+    if (started := STARTED.get(None)) is not None:
+        started.append(thread)
     return future
 
 

@@ -9,12 +9,11 @@ import click
 
 from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import Exit, print_err, print_out
-from rho_fsm.core import Rule
 from rho_fsm.errors import RhoError
 from rho_fsm.recordings.conversations import holds_conversations, rewindable
 from rho_fsm.recordings.reader import Source, Store
 from rho_fsm.recordings.summary import counted
-from rho_fsm.rules import Breach, audit
+from rho_fsm.rules import Breach, Rule, audit
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
 
 

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from rho_fsm._rule_names import as_rules
 from rho_fsm.base.text import describe
-from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.rules import Rule
+from rho_fsm.rules.binding import as_rules
 from rho_fsm.runtime import Agent
 
 T = TypeVar("T")

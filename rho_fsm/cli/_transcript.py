@@ -13,14 +13,8 @@ from typing import Any, TypeAlias
 
 from rho_fsm import events
 from rho_fsm.core import message_of
-from rho_fsm.entries import (
-    DEQUEUED,
-    QUEUED,
-    EffortChangeEntry,
-    MessageEntry,
-    NoticeEntry,
-    OtherEntry,
-)
+from rho_fsm.entries import EffortChangeEntry, MessageEntry, NoticeEntry, OtherEntry
+from rho_fsm.formats.records import Dequeued, Queued
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage
 from rho_fsm.recordings.calls import Batch, Call
 from rho_fsm.recordings.nested import with_nested
@@ -162,9 +156,9 @@ class Transcript:
     def _lines_for_entry(self, record: Record) -> Iterator[Line]:
         """Yield the lines for a session entry that has no corresponding event."""
         entry = record.entry
-        if data := record.custom(QUEUED):
+        if data := record.custom(Queued.kind):
             self._queues.setdefault(str(data.get("queue")), []).append(str(data.get("text")))
-        elif (data := record.custom(DEQUEUED)) and isinstance(data.get("count"), int):
+        elif (data := record.custom(Dequeued.kind)) and isinstance(data.get("count"), int):
             del self._queues.get(str(data.get("queue")), [])[: data["count"]]
         elif isinstance(entry, EffortChangeEntry):
             yield from _note(f"effort: {entry.effort or 'off'}")

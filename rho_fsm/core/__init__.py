@@ -3,12 +3,8 @@
 from rho_fsm.core import effects, inputs
 from rho_fsm.core._draft import Step
 from rho_fsm.core._lifecycle import Lifecycle
-from rho_fsm.core._records import CallOutcome, Decision, PendingCall
-from rho_fsm.core._refusal import refusal
+from rho_fsm.core._refusal import refusal, why_not_labels
 from rho_fsm.core._revision import BEHAVIOURS, LATEST_REVISION
-from rho_fsm.core._rule import Rule
-from rho_fsm.core._rule_memory import RuleMemory
-from rho_fsm.core._rule_views import RuleState, rule_states, unresolved_calls
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset, check_cap
 from rho_fsm.core._state import Failure, State
 from rho_fsm.core._step import (
@@ -20,10 +16,12 @@ from rho_fsm.core._step import (
     step,
     step_by_table,
 )
+from rho_fsm.core._views import rule_states, unresolved_calls
 from rho_fsm.core.calls._call_life import CALL_LIFE, CallTransition
-from rho_fsm.core.calls._pending import decisions_in, edited_calls, pending_calls
+from rho_fsm.core.calls._call_state import Guest
+from rho_fsm.core.calls._pending import decisions_in, edited_calls, late_calls, pending_calls
 from rho_fsm.core.log._log import branch, context_of, message_of
-from rho_fsm.core.log._open_calls import OpenCalls, child_log, stored_call
+from rho_fsm.core.log._open_calls import OpenCalls, child_call_ids, child_log, stored_call
 from rho_fsm.core.log._outline import Outline, outline_of
 from rho_fsm.core.log._request import (
     Conversation,
@@ -37,19 +35,14 @@ __all__ = [
     "BEHAVIOURS",
     "CALL_LIFE",
     "LATEST_REVISION",
-    "CallOutcome",
     "CallTransition",
     "Conversation",
-    "Decision",
     "Failure",
+    "Guest",
     "Lifecycle",
     "ModelInfo",
     "OpenCalls",
     "Outline",
-    "PendingCall",
-    "Rule",
-    "RuleMemory",
-    "RuleState",
     "Setup",
     "State",
     "Step",
@@ -61,6 +54,7 @@ __all__ = [
     "build_messages",
     "build_summary_request",
     "check_cap",
+    "child_call_ids",
     "child_log",
     "context_of",
     "decisions_in",
@@ -68,6 +62,7 @@ __all__ = [
     "effects",
     "inputs",
     "is_awaited",
+    "late_calls",
     "may_start",
     "message_of",
     "messages_to_summarize",
@@ -80,5 +75,6 @@ __all__ = [
     "step_by_table",
     "stored_call",
     "unresolved_calls",
+    "why_not_labels",
     "without_reasoning",
 ]

@@ -5,27 +5,23 @@ from typing import assert_never
 from attrs import evolve
 
 from rho_fsm.base.replace import replace
-from rho_fsm.core import _records, inputs
+from rho_fsm.core import inputs
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._rule_texts import reminder
 from rho_fsm.core._state import Compacting, Turn
-from rho_fsm.core.calls import _batch, _calls, _pending
+from rho_fsm.core.calls import _batch, _guests, _pending
 from rho_fsm.core.phases import _compaction, _queues, _reply
-from rho_fsm.entries import OUTCOME
 from rho_fsm.events import Error
+from rho_fsm.formats import records
+from rho_fsm.rules.wording import reminder
 
 
 def command(draft: Draft, input: inputs.Command) -> None:
     idle, queues = draft.phase == "idle", draft.queues
     match input:
-        case inputs.Prompt(text, images, files, on_pending):
-            waits = on_pending == "queue" and _pending.pending_calls(draft.close().state)
-            draft.queues = replace(queues, prompt=text, images=images, files=files)
-            if waits:
-                _queues.hold_prompt(draft)
-                draft.run = replace(draft.run, resuming=True, needs_reply=True)
+        case inputs.Prompt():
+            _prompt(draft, input)
         case inputs.Steer(text) | inputs.FollowUp(text) if idle and not queues.messages:
-            draft.queues = replace(queues, prompt=text)
+            _prompt(draft, inputs.Prompt(text))
         case inputs.Steer(text):
             _queues.add_message(draft, "steering", text)
         case inputs.FollowUp(text):
@@ -44,8 +40,11 @@ def command(draft: Draft, input: inputs.Command) -> None:
         case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
             _pending.answer_live(draft, *_pending.decisions_in(input))
         case inputs.Resolve(call_id, happened):
-            outcome: _records.CallOutcome = "happened" if happened else "not_happened"
-            draft.record(OUTCOME, _records.outcome_record(call_id, outcome))
+            # While its batch is open, the call's own result will tell the model.
+            tell = draft.behaviour.tracks_doubt and call_id in draft.outline.memory.unresolved
+            draft.record(
+                records.Resolved(call_id, "took_effect" if happened else "no_effect", tell=tell)
+            )
         case inputs.SetModel(model):
             draft.queues = replace(queues, setup=evolve(queues.setup or draft.setup, model=model))
         case inputs.SetEffort(effort):
@@ -56,47 +55,44 @@ def command(draft: Draft, input: inputs.Command) -> None:
         case inputs.Flush():
             pass  # Every step that ends idle stores the deferred notices and setup changes.
         case inputs.Load():
-            draft.outline = input.outline
             draft.session = input.session or draft.session
             draft.setup = input.setup or draft.setup
+            draft.setup.rulebook.check(input.outline.memory)
+            draft.outline = input.outline.with_starts(draft.setup.rulebook)
             draft.revision = max(input.revision, draft.revision)
         case _:
             assert_never(input)
 
 
+def _prompt(draft: Draft, input: inputs.Prompt) -> None:
+    waits = _pending.holds_back(draft.close().state, input.on_pending, draft.now)
+    draft.queues = replace(draft.queues, prompt=input.text, images=input.images, files=input.files)
+    if waits:
+        _queues.hold_prompt(draft)
+        draft.run = replace(draft.run, resuming=True, needs_reply=True)
+
+
 def _resume(draft: Draft, input: inputs.Resume) -> None:
     outline = draft.outline
     needs_reply = outline.open is not None or outline.awaits_reply
-    if not needs_reply and (debts := list(outline.memory.debts(draft.setup.rules))):
-        # The run was cut short after the model stopped with a rule still unsatisfied.
-        needs_reply = True
-        draft.defer_notice(reminder(debts))
     draft.run = replace(
-        draft.run,
-        resuming=True,
-        needs_reply=needs_reply,
-        approvals=input.approvals,
-        decisions=input.decisions,
+        draft.run, resuming=True, needs_reply=needs_reply, decisions=input.decisions
     )
-    for decision in _pending.decisions_in(input):
-        _pending.store(draft, decision)
+    for decision in input.decisions:
+        if not _pending.store_late(draft, decision):
+            _pending.store(draft, decision)
+    if not draft.run.needs_reply and (debts := list(draft.setup.rulebook.debts(outline.memory))):
+        # The run was cut short after the model stopped with a rule still unsatisfied.
+        draft.run = replace(draft.run, needs_reply=True)
+        draft.defer_notice(reminder(debts))
 
 
 def outcome(draft: Draft, input: inputs.Outcome) -> None:
     """Apply the answer to an effect that is still awaited."""
     if (index := draft.turn.calls.by_effect.get(input.effect)) is not None:
-        call = draft.turn.calls[index]
-        match input:
-            case inputs.CallChecked():
-                _batch.set_call(draft, index, _calls.checked(draft, call, input))
-            case inputs.ToolFinished():
-                _batch.set_call(draft, index, _calls.finished(draft, call, input))
-            case inputs.ToolSuspended():
-                _batch.set_call(draft, index, _calls.suspended(draft, call, input))
-            case inputs.NotStarted():
-                _batch.set_call(draft, index, _calls.never_started(draft, call))
-        return
-
+        return _batch.answered(draft, index, input)
+    if guest := next((each for each in draft.turn.guests if each.effect == input.effect), None):
+        return _guests.answered(draft, guest, input)
     draft.turn = replace(draft.turn, awaiting=None)
     match draft.phase, input:
         case "streaming", inputs.ModelReplied(_, reply):

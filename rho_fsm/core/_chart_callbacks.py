@@ -1,50 +1,22 @@
-"""The core's functions of a draft, in the forms that python-statemachine calls.
-
-Each form keeps its function in `on_draft`, which `TableChart` calls directly.
-"""
+"""The core's functions of a draft, in the form that python-statemachine calls."""
 
 from collections.abc import Callable
-from functools import cache
-
-from statemachine import StateChart
+from typing import TypeVar
 
 from rho_fsm.core._draft import Draft
 
+T = TypeVar("T")
 
-class Guards:
-    """A listener of the chart that has one property for each guard.
 
-    The engine reads a property faster than it calls a function, whose parameters it has to match.
+def on_draft(function: Callable[[Draft], T]) -> Callable[[Draft], T]:
+    """Wrap a guard or an action for the chart, which passes the draft as `model`.
+
+    `TableChart` calls the function itself, which is kept as the attribute `on_draft`.
     """
 
-    def setup(self, chart: StateChart[Draft]) -> None:
-        self.draft = chart.model
+    def callback(model: Draft) -> T:
+        return function(model)
 
-
-class _Guard(property):
-    def __init__(self, function: Callable[[Draft], bool]) -> None:
-        def holds(guards: Guards) -> bool:
-            return function(guards.draft)
-
-        self.__name__ = holds.__name__ = function.__name__
-        self.on_draft = function
-        super().__init__(holds)
-
-
-@cache
-def guard(function: Callable[[Draft], bool]) -> property:
-    """Add `function` to `Guards` under its own name, and return the property."""
-    assert not hasattr(Guards, function.__name__), "two guards have the same name"
-    setattr(Guards, function.__name__, added := _Guard(function))
-    return added
-
-
-def action(function: Callable[[Draft], None]) -> Callable[[Draft], None]:
-    """Wrap `function` for the chart, which passes the draft to a parameter named `model`."""
-
-    def callback(model: Draft) -> None:
-        function(model)
-
-    callback.__name__ = function.__name__
+    callback.__name__, callback.__doc__ = function.__name__, function.__doc__
     vars(callback)["on_draft"] = function
     return callback

@@ -1,7 +1,7 @@
 """The step being written: the chart's model, and the only mutable thing in the core."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attrs import evolve
 
@@ -11,9 +11,11 @@ from rho_fsm.core._setup import ModelInfo, Setup
 from rho_fsm.core._state import Queues, Run, State, Streamed, Turn, values_of
 from rho_fsm.core.effects import Effect
 from rho_fsm.core.log._outline import Outline
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry, NoticeEntry
+from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
 from rho_fsm.events import Event, MessageEnd, MessageStart
+from rho_fsm.formats.records import Record, as_entry
 from rho_fsm.messages import Text, Usage
+from rho_fsm.rules.judge import Finding
 
 
 class Step(NamedTuple):
@@ -57,6 +59,8 @@ class Draft:
         self.entries: list[Entry] = []
         self.events: list[Event] = []
         self.effects: list[Effect] = []
+        # By call id. They are good for this step alone, since time passes and back ends change.
+        self.findings: dict[str, tuple[Finding, ...]] = {}
 
     def close(self) -> Step:
         state = State(*values_of(self))
@@ -104,10 +108,10 @@ class Draft:
             self.outline = evolve(self.outline, next_id=self.outline.next_id + len(entries))
         else:
             self.entries += entries
-            self.outline = self.outline.extended(entries, self.setup.rules)
+            self.outline = self.outline.extended(entries, self.setup.rulebook)
 
-    def record(self, kind: str, data: dict[str, Any]) -> None:
-        self.store(CustomEntry(*self.next_place(), kind, data))
+    def record(self, record: Record) -> None:
+        self.store(as_entry(record, *self.next_place()))
 
     def emit(self, event: Event) -> None:
         self.events.append(event)
@@ -136,7 +140,7 @@ class Draft:
 
     def spend(self, usage: Usage, model: ModelInfo) -> Usage:
         """Add `usage` to the run's total, and return it priced at `model`'s rates if known."""
-        if model.price:
+        if model.price and (usage.total or not self.behaviour.estimates_usage):
             usage = model.price.charge(usage)
         self.run = self.run.plus(usage, self.setup.policy)
         return usage

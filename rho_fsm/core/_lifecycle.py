@@ -8,7 +8,7 @@ left to wait for. The first transition whose guard holds is taken; if none holds
 
 from statemachine import State, StateChart
 
-from rho_fsm.core._chart_callbacks import Guards, action, guard
+from rho_fsm.core._chart_callbacks import on_draft
 from rho_fsm.core._draft import Draft
 from rho_fsm.core.calls import _batch as batch
 from rho_fsm.core.phases import _compaction as compaction
@@ -27,38 +27,37 @@ class Lifecycle(StateChart[Draft]):
     allow_event_without_transition = False
     catch_errors_as_events = False
     atomic_configuration_update = True
-    listeners = (Guards,)
 
     idle = State(initial=True)
-    turn_start = State(enter=action(run.start_turn))
-    streaming = State(enter=action(reply.ask_model))
-    compacting = State(enter=action(compaction.begin))
-    retrying = State(enter=action(retry.schedule))
-    tools_running = State(enter=action(batch.begin))
-    turn_end = State(enter=action(run.end_turn))
-    ended = State(enter=action(run.end))
+    turn_start = State(enter=on_draft(run.start_turn))
+    streaming = State(enter=on_draft(reply.ask_model))
+    compacting = State(enter=on_draft(compaction.begin))
+    retrying = State(enter=on_draft(retry.schedule))
+    tools_running = State(enter=on_draft(batch.begin))
+    turn_end = State(enter=on_draft(run.end_turn))
+    ended = State(enter=on_draft(run.end))
 
     # The most common transition comes first, because each guard that is tried costs time.
-    turn_start.to(streaming, cond=guard(ready_for_model))
-    turn_start.to(turn_end, cond=guard(run.must_halt))
-    turn_start.to(tools_running, cond=guard(batch.calls_unanswered))
-    turn_start.to(compacting, cond=guard(compaction.over_threshold))
+    turn_start.to(streaming, cond=on_draft(ready_for_model))
+    turn_start.to(turn_end, cond=on_draft(run.must_halt))
+    turn_start.to(tools_running, cond=on_draft(batch.calls_unanswered))
+    turn_start.to(compacting, cond=on_draft(compaction.over_threshold))
 
-    ended.to(idle, cond=guard(run.nothing_queued))
+    ended.to(idle, cond=on_draft(run.nothing_queued))
 
     advance = (
-        idle.to(compacting, cond=guard(compaction.asked_by_user))
-        | idle.to(turn_start, cond=guard(run.has_work), on=action(run.begin))
-        | streaming.to(tools_running, cond=guard(reply.has_calls))
-        | streaming.to(retrying, cond=guard(retry.can_retry))
-        | streaming.to(compacting, cond=guard(compaction.first_overflow))
-        | streaming.to(turn_end, cond=guard(reply.no_calls))
-        | compacting.to(idle, cond=guard(compaction.was_manual), on=action(compaction.leave))
-        | compacting.to(streaming, cond=guard(run.may_call_model))
-        | compacting.to(turn_end, cond=guard(run.must_halt))
-        | retrying.to(streaming, cond=guard(run.may_call_model))
-        | retrying.to(turn_end, cond=guard(run.must_halt))
-        | tools_running.to(turn_end, cond=guard(batch.answered_or_paused))
-        | turn_end.to(turn_start, cond=guard(run.more_to_do))
-        | turn_end.to(ended, cond=guard(run.has_end_reason))
+        idle.to(compacting, cond=on_draft(compaction.asked_by_user))
+        | idle.to(turn_start, cond=on_draft(run.has_work), on=on_draft(run.begin))
+        | streaming.to(tools_running, cond=on_draft(reply.has_calls))
+        | streaming.to(retrying, cond=on_draft(retry.can_retry))
+        | streaming.to(compacting, cond=on_draft(compaction.first_overflow))
+        | streaming.to(turn_end, cond=on_draft(reply.no_calls))
+        | compacting.to(idle, cond=on_draft(compaction.was_manual), on=on_draft(compaction.leave))
+        | compacting.to(streaming, cond=on_draft(run.may_call_model))
+        | compacting.to(turn_end, cond=on_draft(run.must_halt))
+        | retrying.to(streaming, cond=on_draft(run.may_call_model))
+        | retrying.to(turn_end, cond=on_draft(run.must_halt))
+        | tools_running.to(turn_end, cond=on_draft(batch.answered_or_paused))
+        | turn_end.to(turn_start, cond=on_draft(run.more_to_do))
+        | turn_end.to(ended, cond=on_draft(run.has_end_reason))
     )

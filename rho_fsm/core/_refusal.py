@@ -2,9 +2,11 @@
 
 from rho_fsm import limits
 from rho_fsm.core import inputs
-from rho_fsm.core._rule_views import unresolved_calls
+from rho_fsm.core._setup import Setup
 from rho_fsm.core._state import State
+from rho_fsm.core._views import unresolved_calls
 from rho_fsm.core.calls import _pending
+from rho_fsm.core.log._outline import Outline
 
 
 def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:
@@ -13,22 +15,26 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
     `ahead` is the number of commands of the same kind that are ahead of it in the driver's inbox.
     """
     queues, outline, queued = state.queues, state.outline, state.outline.queued
+    now = command.at
+    if isinstance(command, inputs.Opening) and (why := why_not_labels(state.setup, outline)):
+        return why
     match command:
         case inputs.Prompt() | inputs.Resume() | inputs.Compact() | inputs.Load() if (
             state.phase != "idle"
         ):
             return f"the agent is busy ({state.phase}): wait for it, or use steer or follow_up"
-        case inputs.Prompt(on_pending="refuse") if pending := _pending.pending_calls(state):
+        case inputs.Prompt(on_pending="refuse") if pending := _pending.pending_calls(state, now):
             calls = ", ".join(f"{call.id!r} ({call.name})" for call in pending)
             return f"the session has pending calls: answer {calls} with resume first"
-        case inputs.Prompt(on_pending="queue"):
+        case inputs.Prompt(on_pending="queue" | None):
             return _why_queue_full("prompt", len(queued.prompt))
         case inputs.Resume():
             has_messages = queued.steering or queued.follow_up or queued.prompt
-            owes = outline.items and any(outline.memory.debts(state.setup.rules))
-            if outline.open is None and not (outline.awaits_reply or has_messages or owes):
+            owes = outline.items and any(state.setup.rulebook.debts(outline.memory))
+            late = _pending.late_calls(state, command.decisions)
+            if outline.open is None and not (outline.awaits_reply or has_messages or owes or late):
                 return "there is nothing to resume: the session has no unanswered message or call"
-            return _pending.why_not_on_resume(state, _pending.decisions_in(command))
+            return _pending.why_not_on_resume(state, command.decisions, now)
         case inputs.Steer() if state.phase != "idle" or ahead:
             return _why_queue_full("steering", len(queued.steering) + len(queues.steering) + ahead)
         case inputs.FollowUp() if state.phase != "idle" or ahead:
@@ -38,9 +44,16 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
         case inputs.Notify():
             return _why_queue_full("notice", len(queued.notice) + len(queues.notices) + ahead)
         case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
-            return _pending.why_not_live(state, *_pending.decisions_in(command))
+            return _pending.why_not_live(state, _pending.decisions_in(command)[0], now)
         case inputs.Resolve(call_id) if all(c.id != call_id for c in unresolved_calls(state)):
-            return f"no call {call_id!r} has an unknown outcome that matters to a rule"
+            return f"no call {call_id!r} has an unknown outcome"
+    return None
+
+
+def why_not_labels(setup: Setup, outline: Outline) -> str | None:
+    for name, value in setup.labels.items():
+        if (stored := outline.labels.get(name, value)) != value:
+            return f"the label {name!r} of this session is {stored!r}, and cannot be {value!r}"
     return None
 
 

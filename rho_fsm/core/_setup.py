@@ -1,11 +1,16 @@
 """What the core is told about the agent: descriptions only, never a function or a key."""
 
+from functools import cached_property
+from typing import Literal
+
 from attrs import field, frozen
 
 from rho_fsm.base.key_marks import NOT_IN_KEY
-from rho_fsm.core._rule import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price
+from rho_fsm.rules.binding import check_labels
+from rho_fsm.rules.engine import Rulebook
+from rho_fsm.rules.rule import Label, Rule
 
 
 @frozen
@@ -28,6 +33,8 @@ class ToolInfo:
     asks_by_call: bool = False  # Each call's check decides whether that call needs approval.
     external: bool = False  # Its calls wait for a result from outside.
     nested: bool = False  # The tool runs an agent whose pending calls are passed up to this run.
+    delegates: bool = False  # The tool runs an agent, nested or not, whose calls our rules judge.
+    read_only: bool = False
 
 
 @frozen
@@ -59,9 +66,22 @@ class Setup:
     rules: tuple[Rule, ...] = field(default=(), metadata=NOT_IN_KEY)
     checks_input: bool = False  # The driver has a `check_input` for each message from the user.
     changes_results: bool = False  # The driver has an `after_tool_call`, which may redact.
+    labels: dict[str, Label] = field(factory=dict, metadata=NOT_IN_KEY, hash=False)
+    # Who else has a say in each call, through `Reserve`, and learns its end through `Settle`.
+    gate: Literal["ledger", "parent"] | None = None
 
     def __attrs_post_init__(self) -> None:
         check_cap(self.policy, self.unpriced_model)
+        check_labels(self.rules, self.labels)
+        if self.gate != "ledger" and (shared := [r for r in self.rules if r.scope == "shared"]):
+            raise ConfigError(
+                f'the rule "{shared[0].name}" holds across sessions, so it needs a ledger: pass '
+                'ledger="shop.ledger", or a PostgreSQL URL'
+            )
+
+    @cached_property
+    def rulebook(self) -> Rulebook:
+        return Rulebook(self.rules, self.labels)
 
     @property
     def unpriced_model(self) -> str | None:

@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 from attrs import field, fields, frozen
 from msgspec import Struct
 
+from rho_fsm.answers import Decision
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
 from rho_fsm.base.replace import replace
-from rho_fsm.core._records import Decision
+from rho_fsm.core._revision import LATEST_REVISION
 from rho_fsm.core._setup import Setup
-from rho_fsm.core.calls._call_state import Calls
+from rho_fsm.core.calls._call_state import Calls, CallState
 from rho_fsm.core.log._outline import Outline
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import CompactionReason
@@ -68,10 +69,9 @@ class Run(Struct, frozen=True):
     stop: Literal["after_turn", "now"] | None = None
     pausing: bool = False
     resuming: bool = False
-    approvals: dict[str, bool] = {}  # Given with `Resume`.
     error: str | None = None
     store_failed: bool = False
-    decisions: tuple[Decision, ...] = ()  # Given with `Resume` too.
+    decisions: tuple[Decision, ...] = ()  # Given with `Resume`.
     has_messages: bool = False  # A message was stored as queued since the agent was idle.
     reminders: int = 0  # How many times the model was reminded of an unsatisfied rule.
     tokens: int = 0  # Counted only under a token cap.
@@ -118,6 +118,8 @@ class Turn(Struct, frozen=True):
     calls: Calls = Calls()
     exclusive: bool = False  # The calls go one at a time.
     results: tuple[MessageEntry, ...] = ()
+    guests: tuple[CallState, ...] = ()  # The unfinished calls of sub-agents, oldest first.
+    closing: bool = False  # A recovery turn that only ends the calls which a stop left waiting.
 
 
 class Streamed(Struct, frozen=True):
@@ -146,8 +148,7 @@ class State:
     turn: Turn = Turn()
     streamed: Streamed = Streamed()
     last_effect: int = field(default=0, metadata=NOT_IN_KEY)
-    # The revision of the core's behaviour. New programs should pass `LATEST_REVISION`.
-    revision: int = 1
+    revision: int = LATEST_REVISION  # Of the core's behaviour.
     # The session's id. Generated call ids are derived from it.
     session: str = field(default="", metadata=NOT_IN_KEY)
 

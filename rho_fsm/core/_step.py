@@ -12,7 +12,7 @@ from rho_fsm.core._lifecycle import Lifecycle
 from rho_fsm.core._refusal import refusal
 from rho_fsm.core._state import STATE_FIELDS, Run, State, Streamed, Turn, values_of
 from rho_fsm.core.calls import _batch
-from rho_fsm.core.effects import Effect, RunTool
+from rho_fsm.core.effects import AnswerChild, Effect, RunTool
 from rho_fsm.core.phases import _queues, _run
 from rho_fsm.events import MessageUpdate, ToolCallUpdate, ToolExecutionUpdate
 
@@ -64,23 +64,27 @@ def step_by_table(state: State, input: inputs.Input) -> Step:
 def awaited(state: State) -> set[int]:
     """The ids of the effects whose answers still matter. The rest are superseded."""
     turn = state.turn
-    return set(turn.calls.by_effect) | (set() if turn.awaiting is None else {turn.awaiting})
+    others = [turn.awaiting, *(guest.effect for guest in turn.guests)]
+    return {*turn.calls.by_effect, *(each for each in others if each is not None)}
 
 
 def is_awaited(state: State, effect_id: int) -> bool:
-    return effect_id == state.turn.awaiting or effect_id in state.turn.calls.by_effect
+    turn = state.turn
+    if effect_id == turn.awaiting or effect_id in turn.calls.by_effect:
+        return True
+    return any(guest.effect == effect_id for guest in turn.guests)
 
 
 def may_start(state: State, effect: Effect) -> bool:
     """Whether the effect is still wanted. If not, the driver must answer with `NotStarted`."""
     if state.run.stop == "now" and isinstance(effect, RunTool):
         return False
-    return is_awaited(state, effect.id)
+    return is_awaited(state, effect.host if isinstance(effect, AnswerChild) else effect.id)
 
 
 def blocked_on_approval(state: State) -> bool:
     """Whether the run can go no further until a pending call is answered."""
-    return _batch.only_pending_remain(state.turn)
+    return state.phase == "tools_running" and _batch.only_pending_remain(state.turn)
 
 
 def phases_entered(state: State, input: inputs.Input) -> list[str]:
@@ -124,6 +128,8 @@ def _step_on(chart: _Engine | TableChart, state: State, given: _NonProgressInput
     draft.open(state, input.at)
     if state.phase == "idle":
         draft.run = _NEW_RUN
+        if not isinstance(input, inputs.Load):
+            state.setup.rulebook.check(state.outline.memory)
     if failure and not failure.landed:
         _note_failure(draft, failure)
     if isinstance(input, inputs.Outcome):

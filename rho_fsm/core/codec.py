@@ -1,21 +1,27 @@
 """States, inputs and effects to and from JSON data, for journals and remote drivers."""
 
 from collections.abc import Callable
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 import cattrs
 import msgspec
+from attrs import evolve
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 from cattrs.strategies import configure_tagged_union
 
+from rho_fsm.base.trail import Trail
 from rho_fsm.core import inputs
-from rho_fsm.core._records import PendingCall
-from rho_fsm.core._rule_memory import Standing, Standings
-from rho_fsm.core.calls._call_state import Call, Calls
+from rho_fsm.core._state import State
+from rho_fsm.core._stored import UPGRADES
+from rho_fsm.core.calls._call_state import Calls, CallState
 from rho_fsm.core.effects import Effect
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.codec import explain, make_converter
 from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.rules import amounts
+from rho_fsm.rules.engine import Registers
+from rho_fsm.rules.registers import Mark, Register, Step
+from rho_fsm.rules.rule import Function, Label
 
 
 def dump(value: Any) -> Any:
@@ -29,11 +35,14 @@ def dump(value: Any) -> Any:
 def load(data: Any, kind: Any) -> Any:
     """Reverse `dump`. `kind` is `State`, `inputs.Input` or `effects.Effect`."""
     try:
-        return _converter.structure(data, kind)
+        value = _converter.structure(data, kind)
     except cattrs.BaseValidationError as error:
         raise FormatError(explain(error)) from None
     except (KeyError, TypeError, AttributeError):
         raise FormatError("expected an object of a known 'type'") from None
+    if isinstance(value, State):
+        return evolve(value, outline=value.outline.with_starts(value.setup.rulebook))
+    return value
 
 
 def _is_struct(kind: Any) -> bool:
@@ -57,12 +66,45 @@ def _struct_reader(kind: Any) -> Callable[[Any, Any], Any]:
     )
 
 
+def _upgrading_reader(kind: Any) -> Callable[[Any, Any], Any]:
+    read = _struct_reader(kind) if _is_struct(kind) else make_dict_structure_fn(kind, _converter)
+    return lambda data, _: read(UPGRADES[kind](data), kind)
+
+
+def _register_as(kind: Any, form: Any) -> None:
+    """Write a collection as the plain one of type `form`."""
+    plain, build = get_origin(form), get_origin(kind) or kind
+    _converter.register_unstructure_hook_func(
+        lambda each: each == kind, lambda value: _converter.unstructure(plain(value), form)
+    )
+    _converter.register_structure_hook_func(
+        lambda each: each == kind, lambda data, _: build(_converter.structure(data, form))
+    )
+
+
 _converter = make_converter()
 _converter.register_unstructure_hook_factory(_is_struct, _struct_writer)
 _converter.register_structure_hook_factory(_is_struct, _struct_reader)
-# `PendingCall` subclasses `ToolCall`, whose hooks would drop the subclass's extra fields.
-_converter.register_unstructure_hook(PendingCall, make_dict_unstructure_fn(PendingCall, _converter))
-_converter.register_structure_hook(PendingCall, make_dict_structure_fn(PendingCall, _converter))
+_converter.register_structure_hook_factory(lambda kind: kind in list(UPGRADES), _upgrading_reader)
+for _number in (amounts.Number, amounts.Number | None):
+    _converter.register_unstructure_hook(_number, lambda n: n if n is None else amounts.stored(n))
+    _converter.register_structure_hook(
+        _number, lambda n, _: n if n is None else amounts.restored(n)
+    )
+for _scalar in (Label, int | str):
+    _converter.register_structure_hook(_scalar, lambda value, _: value)
+_register_as(Registers, dict[str, Register])
+_register_as(Calls, list[CallState])
+for _item in (str, Mark, Step):
+    _register_as(Trail[_item], list[_item])  # type: ignore[valid-type]
+_converter.register_unstructure_hook(Step, lambda step: [step.at, amounts.stored(step.before)])
+_no_code = override(omit=True)
+_converter.register_unstructure_hook(
+    Function, make_dict_unstructure_fn(Function, _converter, run=_no_code)
+)
+_converter.register_structure_hook(
+    Function, make_dict_structure_fn(Function, _converter, run=_no_code)
+)
 _converter.register_structure_hook(
     ToolOutput,
     make_dict_structure_fn(
@@ -71,15 +113,5 @@ _converter.register_structure_hook(
         images=override(struct_hook=lambda data, _: _converter.structure(data, list[Image])),
     ),
 )
-_converter.register_unstructure_hook(
-    Standings, lambda machines: _converter.unstructure(dict(machines), dict[str, Standing])
-)
-_converter.register_structure_hook(
-    Standings, lambda data, _: Standings(_converter.structure(data, dict[str, Standing]))
-)
-_converter.register_unstructure_hook(Calls, lambda calls: _converter.unstructure(calls, list[Call]))
-_converter.register_structure_hook(
-    Calls, lambda data, _: Calls(_converter.structure(data, list[Call]))
-)
-for _union in (inputs.Deferred, inputs.Command | inputs.Outcome, inputs.Input, Effect):
+for _union in (Register, inputs.Deferred, inputs.Command | inputs.Outcome, inputs.Input, Effect):
     configure_tagged_union(_union, _converter, tag_name="type")

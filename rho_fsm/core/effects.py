@@ -3,13 +3,18 @@
 Start one only if `may_start` allows it. Cancel it once its id has left `awaited(state)`.
 """
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import frozen
 
-from rho_fsm.core._records import Decision
+from rho_fsm.answers import Decision
 from rho_fsm.core._setup import ModelInfo
-from rho_fsm.messages import ToolCall
+from rho_fsm.core.calls._call_state import Guest
+from rho_fsm.messages import ToolCall, ToolResultMessage
+from rho_fsm.outcomes import Approval, Objection
+from rho_fsm.rules.engine import Attempt
+from rho_fsm.rules.judge import Finding, Question
+from rho_fsm.rules.rule import Label
 
 
 @frozen
@@ -57,13 +62,66 @@ class CheckCall:
     id: int
     call: ToolCall
     toolset: int
+    # What the tool was to receive when a person was asked. It is to receive the same, if it can.
+    shown: dict[str, Any] | None = None
+
+
+@frozen
+class Evaluate:
+    """Call the rules' functions that the questions name. Answer with `Evaluated`."""
+
+    id: int
+    call: Attempt
+    via: tuple[str, ...]  # For a sub-agent's call, the tools that lead to that agent.
+    toolset: int
+    questions: tuple[Question, ...]
+    now: int
+
+
+@frozen
+class Reserve:
+    """Put the call to the ledger or the parent agent. Answer with `Reserved`.
+
+    If `request.hold` is true and its approvals overrule every objection, the call now counts there
+    as started, until a `Settle` says how it ended.
+    """
+
+    id: int
+    call: Attempt
+    request: Guest
+    findings: tuple[Finding, ...]
+    labels: dict[str, Label]
+    now: int
+
+
+@frozen
+class Settle:
+    """Tell the ledger or the parent how a call ended. Answer with `Settled`, even if that fails."""
+
+    id: int
+    call: Attempt
+    via: tuple[str, ...]
+    message: ToolResultMessage
+    now: int
+
+
+@frozen
+class AnswerChild:
+    """Give a sub-agent the answer to its `ChildAsks`. This effect itself gets no answer."""
+
+    id: int
+    host: int  # The `RunTool` effect in which the sub-agent runs.
+    ticket: int
+    objections: tuple[Objection, ...]
+    unavailable: str | None
 
 
 @frozen
 class RunTool:
     """Answer with any number of `ToolProgress` and `ToolSpent`, then `ToolFinished`.
 
-    A nested agent that has paused answers with `ToolSuspended` instead.
+    A sub-agent also sends `ChildAsks` and `ChildEnded`. A nested one that has paused answers with
+    `ToolSuspended` in place of `ToolFinished`.
     """
 
     id: int
@@ -73,6 +131,8 @@ class RunTool:
     tokens_left: int | None = None
     # For a call that was suspended: its result from outside, or the answers for its nested agent.
     given: tuple[Decision, ...] = ()
+    received: dict[str, Any] | None = None  # What was checked, if not the call's own arguments.
+    approvals: tuple[Approval, ...] = ()
 
 
 @frozen
@@ -90,4 +150,16 @@ class NextTurn:
     id: int
 
 
-Effect: TypeAlias = CallModel | Summarize | Wait | CheckCall | RunTool | StopTools | NextTurn
+Effect: TypeAlias = (
+    CallModel
+    | Summarize
+    | Wait
+    | CheckCall
+    | Evaluate
+    | Reserve
+    | Settle
+    | AnswerChild
+    | RunTool
+    | StopTools
+    | NextTurn
+)

@@ -4,14 +4,21 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
-from rho_fsm.core._records import CallOutcome, Decision, PendingCall
+from rho_fsm import outcomes
+from rho_fsm.answers import Decision, PendingCall
+from rho_fsm.core._revision import LATEST_REVISION
 from rho_fsm.core._setup import ModelInfo, Setup, Toolset
 from rho_fsm.core._state import Failure
+from rho_fsm.core.calls._call_state import Guest
 from rho_fsm.core.log._outline import Outline
-from rho_fsm.messages import NO_USAGE, File, Image, ToolOutput, Usage
+from rho_fsm.messages import NO_USAGE, File, Image, ToolOutput, ToolResultMessage, Usage
 from rho_fsm.model import Reply
+from rho_fsm.outcomes import Cause, Objection
+from rho_fsm.rules.engine import Attempt
+from rho_fsm.rules.judge import Finding
 
-OnPending: TypeAlias = Literal["cancel", "refuse", "queue"]
+# None means "queue" if a call waits only for other roles than the user, and "cancel" otherwise.
+OnPending: TypeAlias = Literal["cancel", "refuse", "queue"] | None
 
 
 @frozen
@@ -24,13 +31,12 @@ class Prompt(_Timed):
     text: str
     images: tuple[Image, ...] = ()
     files: tuple[File, ...] = ()
-    on_pending: OnPending = "cancel"  # What to do if calls wait for an answer.
+    on_pending: OnPending = None  # What to do if calls wait for an answer.
 
 
 @frozen
 class Resume(_Timed):
-    approvals: dict[str, bool] = field(factory=dict)
-    decisions: tuple[Decision, ...] = ()  # Answers that say more than yes or no.
+    decisions: tuple[Decision, ...] = ()
 
 
 @frozen
@@ -64,6 +70,7 @@ class Approve(_Timed):
     call_id: str
     arguments: dict[str, Any] | None = None  # Edited arguments, already validated by the driver.
     by: str | None = None
+    role: str | None = None
 
 
 @frozen
@@ -76,7 +83,7 @@ class Deny(_Timed):
 
 @frozen
 class GiveResult(_Timed):
-    """The result of a call to an external tool."""
+    """The result of a call to an external tool, which may have been closed meanwhile."""
 
     call_id: str
     output: ToolOutput
@@ -122,7 +129,7 @@ class Load(_Timed):
     outline: Outline
     session: str = ""
     setup: Setup | None = None
-    revision: int = 1  # The state's revision is raised to this one, and is never lowered.
+    revision: int = LATEST_REVISION  # The state's is raised to this one, and is never lowered.
 
 
 @frozen
@@ -173,7 +180,45 @@ class CallChecked(_Timed):
     effect: int
     refusal: str | None = None  # Why the call must not run, in words for the model.
     needs_approval: bool | None = None  # For a tool that decides this for each call.
-    received: dict[str, Any] | None = None  # The arguments as the tool gets them, for rules.
+    received: dict[str, Any] | None = None  # The arguments as the tool gets them.
+    cause: Cause = "invalid"  # Of the refusal.
+
+
+@frozen
+class Evaluated(_Timed):
+    effect: int
+    findings: tuple[Finding, ...]  # One for each question.
+
+
+@frozen
+class Reserved(_Timed):
+    effect: int
+    objections: tuple[Objection, ...] = ()  # With those that are overruled.
+    unavailable: str | None = None  # Why there is no verdict, in words for the model.
+
+
+@frozen
+class Settled(_Timed):
+    effect: int
+
+
+@frozen
+class ChildAsks(_Timed):
+    """The sub-agent that a tool runs has a `Reserve`. The tool's effect goes on."""
+
+    effect: int
+    call: Attempt
+    request: Guest
+
+
+@frozen
+class ChildEnded(_Timed):
+    """The sub-agent that a tool runs has a `Settle`. The tool's effect goes on."""
+
+    effect: int
+    call: Attempt
+    via: tuple[str, ...]
+    message: ToolResultMessage
 
 
 @frozen
@@ -197,7 +242,8 @@ class ToolFinished(_Timed):
     duration_ms: int = 0
     kept_details: Any = None  # JSON, for the session.
     # If None, the call counts as having taken effect unless the output is an error.
-    outcome: CallOutcome | None = None
+    outcome: outcomes.Outcome | None = None
+    cause: Cause | None = None
 
 
 @frozen
@@ -242,6 +288,11 @@ Outcome: TypeAlias = (
     | ModelFailed
     | TimerFired
     | CallChecked
+    | Evaluated
+    | Reserved
+    | Settled
+    | ChildAsks
+    | ChildEnded
     | ToolFinished
     | ToolSuspended
     | NotStarted

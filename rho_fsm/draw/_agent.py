@@ -5,12 +5,15 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from rho_fsm.core import Rule, Setup, ToolInfo
+from attrs import evolve
+
+from rho_fsm.core import Setup, ToolInfo
 from rho_fsm.draw._graph import Arrow, Node, Panel, machine, write
 from rho_fsm.draw._graphviz import INK, MUTED, Language
 from rho_fsm.draw._lifecycle import COLORS, phases, spine_first
 from rho_fsm.errors import ConfigError
 from rho_fsm.recordings.summary import counted
+from rho_fsm.rules import Rule
 from rho_fsm.runtime import Agent
 
 _ATTENTION = "#b45309"
@@ -32,6 +35,11 @@ def agent(agent: Agent[Any], format: Language = "mermaid") -> str:
 
 
 def _rule(number: int, rule: Rule) -> Panel:
+    if rule.form == "at_most":
+        counts = range(int(rule.limit or 0) + 1)
+        table = tuple((n + 1 if rule.allows(n, 0) else None,) * len(rule.tools) for n in counts)
+        states = tuple(f"{n} used" for n in counts)
+        rule = evolve(rule, states=states, table=table, may_end_in=frozenset(counts))
     boxes = _boxes(rule)
     named = {tool: _tool_in_words(rule, tool) for tool in rule.tools}
     moves = dict.fromkeys(

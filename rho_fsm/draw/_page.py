@@ -10,8 +10,6 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from rho_fsm._rule_names import as_rules
-from rho_fsm.core import Rule
 from rho_fsm.draw._cards import Card
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
 from rho_fsm.draw._rule_states import TRACE_LIMITS, RuleFollower
@@ -20,6 +18,8 @@ from rho_fsm.recordings.nested import with_nested
 from rho_fsm.recordings.reader import Source, read_trace
 from rho_fsm.recordings.record import TORN_LINE
 from rho_fsm.recordings.session_events import session_limits
+from rho_fsm.rules import Rule
+from rho_fsm.rules.binding import as_rules
 from rho_fsm.verify import Checker
 
 _SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "rules", "detail", "navigation")
@@ -63,7 +63,7 @@ def page(
         "notes": notes,
         "phases": {phase: COLORS[phase] for phase in phases()},
         "edges": edges(),
-        "rules": [(r.name, bool(r.same), r.states[0], 0 in r.may_end_in) for r in rules],
+        "rules": [(r.name, bool(r.same), (*r.states, "0 used")[0], r.may_end(0)) for r in rules],
         "sessions": [
             {"id": name, "caller": callers.get(name), "violations": violations[name]}
             | {"mentions": followers[name].mentions if name in followers else None}

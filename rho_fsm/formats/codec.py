@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, get_args
 
+import attrs
 import cattrs
+from cattrs.gen import make_dict_unstructure_fn, override
 
 from rho_fsm.base.text import plain
 from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
 from rho_fsm.errors import FormatError
-from rho_fsm.events import Event
+from rho_fsm.events import IF_SET, Event
 from rho_fsm.formats import pi
 from rho_fsm.messages import AssistantBlock, File, Image, Message, Text
 
@@ -72,7 +75,16 @@ def make_converter() -> cattrs.Converter:
         for kind in kinds:
             converter.register_unstructure_hook(kind, write)
             converter.register_structure_hook(kind, _expecting(kind, read))
+    converter.register_unstructure_hook(datetime, datetime.isoformat)
+    converter.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
+    converter.register_unstructure_hook_factory(lambda kind: kind in get_args(Event), _event_writer)
     return converter
+
+
+def _event_writer(kind: Any, converter: cattrs.BaseConverter) -> Callable[[Any], Any]:
+    omitted = override(omit_if_default=True)
+    marked: Any = {each.name: omitted for each in attrs.fields(kind) if each.metadata == IF_SET}
+    return make_dict_unstructure_fn(kind, converter, **marked)
 
 
 def _expecting(kind: Any, read: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:

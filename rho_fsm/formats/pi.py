@@ -1,9 +1,13 @@
 """Converts entries to and from the lines of pi's session format, version 3."""
 
 import copy
-from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from datetime import datetime
+from typing import Any, TypeVar, get_args
 
+import attrs
+import msgspec
+
+from rho_fsm.base.times import to_datetime, to_milliseconds
 from rho_fsm.entries import (
     CompactionEntry,
     CustomEntry,
@@ -28,20 +32,19 @@ from rho_fsm.messages import (
     Usage,
     UserMessage,
 )
+from rho_fsm.outcomes import Cause, Objection, Outcome
 
 Json = dict[str, Any]
 Block = Text | Thinking | Image | File | ToolCall
 T = TypeVar("T")
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
+_OUTCOMES, _CAUSES = get_args(Outcome), get_args(Cause)
 _COUNTS = ("input", "output", "cacheRead", "cacheWrite")
 _PLACE = ("type", "id", "parentId", "timestamp")
 
 
 def iso(timestamp: int) -> str:
-    moment = _EPOCH + timestamp * _MILLISECOND
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return to_datetime(timestamp).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def write_entry(entry: Entry) -> Json:
@@ -58,7 +61,8 @@ def _write_fields(entry: Entry) -> Json:
         case NoticeEntry():
             text_alone = entry.content == (Text(entry.text),)
             content = entry.text if text_alone else [write_block(b) for b in entry.content]
-            return {"customType": entry.custom_type, "content": content, "display": True}
+            details = _present(details=copy.deepcopy(entry.details))
+            return {"customType": entry.custom_type, "content": content, "display": True} | details
         case CompactionEntry():
             return {
                 "summary": entry.summary,
@@ -94,6 +98,11 @@ def write_message(message: Message) -> Json:
             toolName=message.name,
             isError=message.is_error,
             details=copy.deepcopy(message.details),
+            outcome=message.outcome,
+            cause=message.cause,
+            objections=[attrs.asdict(each) for each in message.objections] or None,
+            whole=message.whole,
+            clipped=message.clipped or None,
         )
     return data
 
@@ -153,7 +162,8 @@ def _read_fields(kind: str, data: Json, place: tuple[str, str | None, int]) -> E
         case "message" if message := read_message(_need(data, "message", dict)):
             return MessageEntry(*place, message)
         case "custom_message":
-            return NoticeEntry(*place, read_content(data), _get(data, "customType", str) or "")
+            custom_type = _get(data, "customType", str) or ""
+            return NoticeEntry(*place, read_content(data), custom_type, data.get("details"))
         case "compaction":
             return CompactionEntry(
                 *place,
@@ -197,8 +207,26 @@ def read_message(data: Any) -> Message | None:
                 read_content(data),
                 bool(data.get("isError")),
                 data.get("details"),
+                outcome=_one_of(_OUTCOMES, data.get("outcome")),
+                cause=_one_of(_CAUSES, data.get("cause")),
+                objections=_read_objections(data),
+                whole=_get(data, "whole", str),
+                clipped=data.get("clipped") is True,
             )
     return None
+
+
+def _one_of(words: tuple[Any, ...], word: Any) -> Any:
+    return word if word in words else None
+
+
+def _read_objections(data: Json) -> tuple[Objection, ...]:
+    if not (objections := data.get("objections")):
+        return ()
+    try:
+        return msgspec.convert(objections, tuple[Objection, ...])
+    except msgspec.ValidationError as error:
+        raise FormatError(f"'objections' is not valid: {error}") from None
 
 
 def read_content(data: Json) -> tuple[Text | Image, ...]:
@@ -252,7 +280,7 @@ def _read_time(value: Any) -> int:
         moment = datetime.fromisoformat(value)
     except (TypeError, ValueError):
         return 0  # Nothing depends on the time, and the entry's source keeps the original value.
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MILLISECOND
+    return to_milliseconds(moment)
 
 
 def _number(data: Json, key: str) -> float:

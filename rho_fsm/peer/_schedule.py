@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from rho_fsm import events
-from rho_fsm.core import PendingCall
+from rho_fsm.answers import PendingCall
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.peer import _limits, _translate, wire

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from rho_fsm.core import Rule
 from rho_fsm.recordings.breach import Breach
+from rho_fsm.rules import Rule
 
 if TYPE_CHECKING:
     from rho_fsm.recordings.reader import Source

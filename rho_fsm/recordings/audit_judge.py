@@ -5,15 +5,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from rho_fsm._rule_names import as_rules
-from rho_fsm.base.replace import replace
-from rho_fsm.core import Rule, RuleMemory
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.recordings.audit_steps import Attempt, Prompt, Step, conversations_in
 from rho_fsm.recordings.breach import Breach
 from rho_fsm.recordings.near_miss import is_near_miss
 from rho_fsm.recordings.reader import Source
 from rho_fsm.recordings.summary import counted, excerpt
+from rho_fsm.rules import Rule, engine
+from rho_fsm.rules.binding import as_rules
+from rho_fsm.rules.engine import Ending, Memory, Rulebook
+from rho_fsm.rules.judge import Judge
 
 _logger = logging.getLogger("rho_fsm")
 
@@ -32,7 +33,7 @@ def find_breaches(
         for step in steps:
             if isinstance(step, Attempt):
                 arguments_seen[step.call.name].update(step.call.arguments)
-                if step.outcome != "not_happened":
+                if step.outcome != "no_effect":
                     real_names.update([step.call.name, *step.call.arguments])
                 if step.outcome == "unknown" and _is_ruled(step.call.name, rules):
                     unknown[step] = number
@@ -75,7 +76,7 @@ class _Judge:
 
     def __init__(self, rule: Rule, conversation: int) -> None:
         self._rule, self._conversation = rule, conversation
-        self._memory = RuleMemory()
+        self._book, self._memory = Rulebook([rule]), Memory()
         self._debts = self._first_debts()
         self.suspects: list[Attempt] = []  # Forbidden calls whose own outcome is unknown.
 
@@ -83,54 +84,46 @@ class _Judge:
         if isinstance(step, Attempt):
             yield from self._see_call(step)
         elif isinstance(step, Prompt):
-            self._memory = self._memory.at_new_prompt([self._rule])
+            self._memory = self._book.prompted(self._memory, "")
             if self._rule.scope == "prompt":
                 self._debts = self._first_debts()
         elif step.done:
             yield from self._report_debts(step.line)
 
     def _first_debts(self) -> dict[str, Attempt | None]:
-        return {key: None for _, key, _ in RuleMemory().debts([self._rule])}
+        return {"": None} if any(self._book.debts(Memory())) else {}
 
     def _see_call(self, attempt: Attempt) -> Iterator[Breach]:
-        rule, call = self._rule, attempt.call
-        column = rule.column(call.name)
-        if column is None or attempt.outcome == "not_happened":
-            return
+        rule, book = self._rule, self._book
+        call = engine.Attempt(attempt.call.id, attempt.call.name, attempt.call.arguments)
         try:
-            key = rule.key(call.name, call.arguments)
+            touches = book.touches(call)
         except RecursionError:
             raise FormatError(f"line {attempt.line}: its JSON is nested too deeply") from None
-        if key is None:
+        if not touches or attempt.outcome == "no_effect":
             return
-        before = self._memory.standing(0, key)
-        overruled = attempt.approved and rule.otherwise == "ask"
-        if not before.allows(rule, column) and not overruled:
-            if attempt.outcome == "happened":
-                certain = not any(rule.allows(state, column) for state in before.states)
+        for each in Judge(book, self._memory, 0).verdict(call).objections:
+            if attempt.approved and each.asks:
+                continue
+            if attempt.outcome == "took_effect":
                 place = self._conversation, call.id, call.name, rule.name, attempt.line
-                yield Breach(*place, "forbidden", certain)
+                yield Breach(*place, "forbidden", each.certain)
             else:
                 self.suspects.append(attempt)
-        self._advance(attempt, key)
-
-    def _advance(self, attempt: Attempt, key: str) -> None:
-        rule = self._rule
-        self._memory = self._memory.after([rule], attempt.call, attempt.outcome)
-        standing = self._memory.standing(0, key)
-        # `since` exists to apply outcomes that are learned later. In an audit it would only grow.
-        if standing.since:
-            machines = self._memory.of(0).changed(rule, key, replace(standing, since=()))
-            self._memory = RuleMemory((machines,))
-        if standing.may_end(rule):
+        self._memory = book.ended(
+            book.started(self._memory, call), call.id, Ending(attempt.outcome)
+        )
+        key = touches[0].key or ""
+        if not rule.can_owe or book.register(self._memory, 0, key).may_end(rule):
             self._debts.pop(key, None)
-        elif attempt.outcome == "happened":
+        elif attempt.outcome == "took_effect":
             self._debts[key] = attempt
 
     def _report_debts(self, line: int) -> Iterator[Breach]:
         debts, self._debts = self._debts, {}
         for key, cause in debts.items():
-            certain = self._rule.may_end_in.isdisjoint(self._memory.standing(0, key).states)
+            states = self._book.register(self._memory, 0, key).states(self._rule, 0)
+            certain = self._rule.may_end_in.isdisjoint(states)
             call_id, tool = (cause.call.id, cause.call.name) if cause else (None, None)
             yield Breach(self._conversation, call_id, tool, self._rule.name, line, "owed", certain)
 

@@ -7,9 +7,10 @@ from typing import BinaryIO, TypeAlias, cast
 from attrs import define, frozen
 
 from rho_fsm import events
-from rho_fsm.core import CallOutcome, OpenCalls
-from rho_fsm.entries import OUTCOME, CustomEntry, MessageEntry, NoticeEntry
+from rho_fsm.core import OpenCalls
+from rho_fsm.entries import CustomEntry, MessageEntry, NoticeEntry
 from rho_fsm.errors import FormatError
+from rho_fsm.formats import records
 from rho_fsm.messages import (
     AssistantMessage,
     Message,
@@ -18,6 +19,7 @@ from rho_fsm.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from rho_fsm.outcomes import Outcome
 from rho_fsm.recordings.conversations import holds_conversations, read_conversations, rewindable
 from rho_fsm.recordings.outcomes import outcome_told_by
 from rho_fsm.recordings.reader import Record, Source, read_trace
@@ -35,7 +37,7 @@ class Attempt:
 
     line: int
     call: ToolCall  # With the arguments that its tool received, as far as they were recorded.
-    outcome: CallOutcome
+    outcome: Outcome
     approved: bool = False
 
 
@@ -86,7 +88,7 @@ def _from_messages(line: int, messages: list[Message]) -> list[Step]:
             steps.append(Prompt())
         elif isinstance(message, ToolResultMessage):
             attempt = unanswered[message.call_id].popleft()
-            attempt.outcome = "not_happened" if message.is_error else "happened"
+            attempt.outcome = "no_effect" if message.is_error else "took_effect"
             if attempt.call.name == _FINAL_RESULT and not message.is_error:
                 steps.append(RunEnd(line))
         else:
@@ -102,7 +104,7 @@ def _from_messages(line: int, messages: list[Message]) -> list[Step]:
 
 def _attempts_of(reply: AssistantMessage, line: int) -> dict[str, Attempt]:
     """The reply's calls by id, in the order in which rules see them."""
-    calls = [] if reply.failed else [Attempt(line, call, "not_happened") for call in reply.calls]
+    calls = [] if reply.failed else [Attempt(line, call, "no_effect") for call in reply.calls]
     attempts = {attempt.call.id: attempt for attempt in _in_running_order(calls)}
     if len(attempts) < len(calls):
         raise FormatError(
@@ -141,16 +143,16 @@ class _TraceReader:
             case events.ToolExecutionStart(call_id, name, arguments):
                 self._start(record.line, ToolCall(call_id, name, arguments))
             case events.ToolExecutionEnd(call_id) as end if call_id in self._batch:
-                if self._batch[call_id].outcome != "happened":
+                if self._batch[call_id].outcome != "took_effect":
                     self._batch[call_id].outcome = outcome_told_by(end)
             case events.AgentEnd("done"):
                 self.steps.append(RunEnd(record.line))
 
     def _start(self, line: int, call: ToolCall) -> None:
         if (attempt := self._batch.get(call.id)) is None:  # The trace lacks its reply.
-            attempt = self._batch[call.id] = Attempt(line, call, "not_happened")
+            attempt = self._batch[call.id] = Attempt(line, call, "no_effect")
             self.steps.append(attempt)
-        if attempt.outcome == "not_happened":
+        if attempt.outcome == "no_effect":
             attempt.call, attempt.outcome = call, "unknown"
 
 
@@ -203,11 +205,13 @@ class _SessionReader:
         if (attempt := self._attempts.get(call_id)) is None:
             return
         if call_id not in self._open:
-            found_out = entry.data.get("outcome") if entry.custom_type == OUTCOME else None
-            if attempt.outcome == "unknown" and found_out in ("happened", "not_happened"):
+            found_out = getattr(records.record_in(entry), "outcome", None)
+            if attempt.outcome == "unknown" and found_out in ("took_effect", "no_effect"):
                 attempt.outcome = found_out
             return
-        open = self._open[call_id] = self._open[call_id].with_record(entry.custom_type, entry.data)
+        if (stored := records.record_in(entry)) is None:
+            return
+        open = self._open[call_id] = self._open[call_id].with_record(stored)
         arguments = attempt.call.arguments
         if decision := open.decisions.get(call_id):
             attempt.approved = decision.approved
@@ -218,7 +222,8 @@ class _SessionReader:
 
     def _see_result(self, end: events.ToolExecutionEnd, line: int) -> None:
         result = ToolResultMessage(end.id, end.name, (Text(end.text),), end.is_error)
-        self._attempts[end.id].outcome = self._open.pop(end.id).outcome_of(result)
+        self._attempts[end.id].outcome = end.outcome or self._open.pop(end.id).ending_of(result)[0]
+        self._open.pop(end.id, None)
         if end.name == _FINAL_RESULT and not end.is_error:
             self._reminders = 0
             self._end_run(line)

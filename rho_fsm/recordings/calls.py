@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeAlias, cast
 from attrs import define, frozen
 
 from rho_fsm import events
-from rho_fsm.entries import APPROVAL, APPROVAL_REQUEST, MessageEntry
+from rho_fsm.entries import MessageEntry
+from rho_fsm.formats import records
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.recordings.nested import carried_by
 from rho_fsm.recordings.record import LATEST, Record, is_recovery
@@ -97,12 +98,12 @@ class Batch:
     def see(self, record: Record) -> Call | None:
         """Apply a record, and return the call that it is about, if there is one."""
         event: Any = record.event
-        if (data := record.custom(APPROVAL_REQUEST)) is not None:
+        if (data := record.custom(records.Asked.kind)) is not None:
             arguments = data["arguments"] if isinstance(data.get("arguments"), dict) else None
             call = self._find(str(data.get("toolCallId")), _text(data, "name") or "", arguments)
             call.rule = _text(data, "rule")
             return self._wait(call, _text(data, "needs") or "approval")
-        if (data := record.custom(APPROVAL)) is not None:
+        if (data := record.custom(records.Decided.kind)) is not None:
             return self._decide(self._find(str(data.get("toolCallId"))), data)
         match event:
             case None | events.MessageUpdate():

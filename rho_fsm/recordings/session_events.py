@@ -10,10 +10,6 @@ from attrs import evolve
 
 from rho_fsm import events
 from rho_fsm.entries import (
-    APPROVAL,
-    APPROVAL_REQUEST,
-    TOOL_RESULT,
-    TOOL_START,
     CompactionEntry,
     CustomEntry,
     Entry,
@@ -24,6 +20,7 @@ from rho_fsm.entries import (
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.codec import to_json
 from rho_fsm.formats.pi import Json, read_message
+from rho_fsm.formats.records import Asked, Decided, ToolResult, ToolStart
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage
 from rho_fsm.recordings.record import SESSION_HEADER, Record
 from rho_fsm.recordings.summary import counted
@@ -153,7 +150,7 @@ class _EventBuilder:
     def _see_custom(self, entry: CustomEntry) -> Iterator[Record]:
         """Yield a call's events, only once even if a restart asked about it or started it again."""
         data: Json = entry.data
-        if entry.custom_type == TOOL_RESULT:
+        if entry.custom_type == ToolResult.kind:
             result = _stored_result(data)
             if result and result.call_id in self._calls and result.call_id not in self._ended:
                 yield from self._end_call(result, entry)
@@ -161,11 +158,11 @@ class _EventBuilder:
         call = self._calls.get(str(data.get("toolCallId")))
         if call is None or call.id in self._started:
             return
-        if entry.custom_type == TOOL_START:
+        if entry.custom_type == ToolStart.kind:
             yield self._start_call(call, entry)
-        elif entry.custom_type == APPROVAL and isinstance(data.get("arguments"), dict):
+        elif entry.custom_type == Decided.kind and isinstance(data.get("arguments"), dict):
             self._calls[call.id] = evolve(call, arguments=data["arguments"])
-        elif entry.custom_type == APPROVAL_REQUEST and call.id not in self._asked:
+        elif entry.custom_type == Asked.kind and call.id not in self._asked:
             self._asked.add(call.id)
             if data.get("needs") != "result":
                 request = events.ToolApprovalRequest(call.id, call.name, call.arguments)
@@ -181,7 +178,12 @@ class _EventBuilder:
             yield self._start_call(call, None)
         self._ended.add(call.id)
         outcome = result.text, result.is_error, result.details
-        yield self._record(events.ToolExecutionEnd(call.id, call.name, *outcome), entry)
+        yield self._record(
+            events.ToolExecutionEnd(
+                call.id, call.name, *outcome, None, result.outcome, result.cause, result.objections
+            ),
+            entry,
+        )
 
     def _open_turn(self) -> Iterator[Record]:
         if self._reply:  # The previous reply's calls never got all their results.

@@ -3,13 +3,14 @@
 import difflib
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from statemachine import StateChart
-
-from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError
-from rho_fsm.rules._options import Otherwise, Same, Scope, make_rule
+from rho_fsm.rules._options import Otherwise, Same, as_machine, with_options
+from rho_fsm.rules.rule import Rule, Scope
+
+if TYPE_CHECKING:
+    from statemachine import StateChart
 
 _GENERAL_CALLBACKS = (
     "before_transition",
@@ -23,7 +24,7 @@ _GENERAL_CALLBACKS = (
 
 
 def machine(
-    chart: type[StateChart[Any]],
+    chart: "type[StateChart[Any]]",
     may_end_in: Iterable[str] | None = None,
     hide: bool = False,
     *,
@@ -39,6 +40,8 @@ def machine(
         may_end_in: The ids of the states in which a run may be done. By default, all.
         hide: Do not offer the model a tool that cannot run in the turn's state.
     """
+    from statemachine import StateChart  # Whoever has a chart has loaded it already.
+
     if not (isinstance(chart, type) and issubclass(chart, StateChart) and list(chart.states)):
         raise ConfigError(f"machine takes a StateChart class with states, not {chart!r}")
     if problem := next(_problems(chart), None):
@@ -48,7 +51,7 @@ def machine(
         )
     if hide and same is not None:
         raise ConfigError("hide=True cannot be used with same=, since each value has its own state")
-    if hide and otherwise == "ask":
+    if hide and otherwise != "refuse":
         raise ConfigError("hide=True cannot be used with otherwise='ask': nobody would be asked")
     states = [state.id for state in sorted(chart.states, key=lambda state: not state.initial)]
     targets: dict[tuple[int, str], int] = {}
@@ -61,23 +64,17 @@ def machine(
                         f"in the chart {chart.__name__}, {event.id!r} leads from {state.id!r} to "
                         "two states: a rule needs one"
                     )
-    return make_rule(
-        f"follow {chart.__name__}",
+    fields = as_machine(
         states,
         [tool for _, tool in targets],
         lambda state, tool: targets.get((state, tool)),
-        may_end_in=None
-        if may_end_in is None
-        else _state_indexes(may_end_in, states, chart.__name__),
-        hide=bool(hide),
-        same=same,
-        scope=scope,
-        otherwise=otherwise,
-        name=name,
+        None if may_end_in is None else _state_indexes(may_end_in, states, chart.__name__),
     )
+    rule = Rule(name=f"follow {chart.__name__}", hide=bool(hide), **fields)
+    return with_options(rule, same, scope, otherwise, name)
 
 
-def _problems(chart: type[StateChart[Any]]) -> Iterator[str]:
+def _problems(chart: "type[StateChart[Any]]") -> Iterator[str]:
     for name in _GENERAL_CALLBACKS:
         if hasattr(chart, name):
             yield f"it has the action {name}"

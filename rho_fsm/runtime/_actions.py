@@ -1,15 +1,20 @@
 """Carrying out the stepper's actions in this process: the store, the listeners and the tasks."""
 
 import abc
+import asyncio
 import contextvars
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from attrs import evolve
+
 from rho_fsm import core, limits, stepper
+from rho_fsm.base import times
+from rho_fsm.base.loops import run_blocking, running_loop
 from rho_fsm.base.text import describe
-from rho_fsm.core import LATEST_REVISION, Conversation, Setup, State, effects, inputs
+from rho_fsm.core import Conversation, Setup, State, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.model import Request
@@ -20,6 +25,7 @@ from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.job import Job
 from rho_fsm.runtime.driving.screening import check_edits
 from rho_fsm.runtime.driving.subscribers import Subscribers, call_listener
+from rho_fsm.runtime.driving.tool_call import with_late_results_seen
 from rho_fsm.sessions import SessionStore
 from rho_fsm.stepper import Stepper
 
@@ -48,7 +54,7 @@ class Actions(abc.ABC):
 
     def __init__(self, adapters: Adapters, setup: Setup, store: SessionStore) -> None:
         self.adapters = adapters
-        self.stepper = Stepper(State(setup, revision=LATEST_REVISION), milliseconds)
+        self.stepper = Stepper(State(setup), times.now)
         self.handle = StoreHandle(store)
         self.conversation = Conversation()
         self.subscribers = Subscribers()
@@ -56,6 +62,7 @@ class Actions(abc.ABC):
         self.tasks = Tasks(self)
         self.job: Job | None = None
         self.loaded = False
+        self._screening: asyncio.Task[inputs.Command] | None = None  # A loop holds it only weakly.
         # An error from background work. The next wait() or run() raises it.
         self.failure: BaseException | None = None
 
@@ -135,10 +142,12 @@ class Actions(abc.ABC):
             is_answer = isinstance(action.input, inputs.Approve | inputs.Deny | inputs.GiveResult)
             self._settle(action.sender, action.error, ends_job=True, keep_error=not is_answer)
 
-    def load_now(self) -> None:
+    def load_now(self, used_ids: frozenset[str] = frozenset()) -> None:
         """Read the log on this thread. It must be done before the driver is in use."""
         if load := self.load_from(self.handle.store.load()):
-            self.stepper = Stepper(core.step(self.state, load).state, milliseconds)
+            retired = load.outline.retired_call_ids | used_ids
+            load = evolve(load, outline=evolve(load.outline, retired_call_ids=retired))
+            self.stepper = Stepper(core.step(self.state, load).state, times.now)
 
     def load_from(self, entries: Sequence[Entry]) -> inputs.Load | None:
         """Adopt the store's log. Returns a `Load` input if the core's view is out of date."""
@@ -147,7 +156,7 @@ class Actions(abc.ABC):
         if same and state.session == self.session_id:
             return None
         self.conversation = Conversation(entries)
-        outline = self.adapters.outline_of(entries, state.setup.toolset.version)
+        outline = self.adapters.outline_of(entries, state.setup)
         return inputs.Load(outline, self.session_id)
 
     def _report(self, report: Callable[[T], None]) -> Callable[[T], None]:
@@ -180,12 +189,24 @@ class Actions(abc.ABC):
         self.stepper.store_failed(error, why, landed)
 
     def _screen(self, action: stepper.Screen) -> None:
-        """Messages were checked when they were given, so only edits come here."""
+        """Messages were checked when they were given, so only answers come here."""
         try:
             check_edits(self.adapters.offers[self.state.setup.toolset.version].tools, action.edited)
         except RefusedError as error:
             return self.stepper.reject(error)
-        self.stepper.screened(action.command)
+        if not action.late:
+            return self.stepper.screened(action.command)
+        context = self.adapters.context(self.session_id, self.log)
+        seen = with_late_results_seen(self.adapters, action.command, action.late, context)
+        if (loop := running_loop()) is None:
+            return self.stepper.screened(run_blocking(seen))
+        self._screening = loop.create_task(seen)
+        self._screening.add_done_callback(self._report(self._screened))
+
+    def _screened(self, task: "asyncio.Task[inputs.Command]") -> None:
+        if task.cancelled():
+            return self.stepper.reject(RefusedError("the result was not stored: its loop closed"))
+        self.stepper.screened(task.result())
 
     def _tell(self, told: stepper.Tell) -> None:
         step = told.step
@@ -219,7 +240,7 @@ class Actions(abc.ABC):
             if state.run.stop == "now":
                 job.release_writers()
             if state.phase == "idle":
-                builder.pending, self.job = core.pending_calls(state), None
+                builder.pending, self.job = core.pending_calls(state, times.now()), None
                 job.end(error)
                 error = None
                 self.wake_waiters()
@@ -248,7 +269,3 @@ class Actions(abc.ABC):
         """A listener raised an exit exception. Stop the run, and raise the exception afterwards."""
         self.failure = error
         self.post(inputs.Stop())
-
-
-def milliseconds() -> int:
-    return time.time_ns() // 1_000_000

@@ -3,9 +3,8 @@
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Generic, Self, Unpack, cast, overload
 
-from rho_fsm._rule_names import as_rules, check_rules
 from rho_fsm.base import loops
-from rho_fsm.core import Rule, inputs
+from rho_fsm.core import inputs
 from rho_fsm.core.inputs import OnPending
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped
@@ -13,6 +12,8 @@ from rho_fsm.formats.attachments import FileSource
 from rho_fsm.messages import ImageSource
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
+from rho_fsm.rules.binding import as_labels, as_rules, check_rules
+from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.runtime import _side_ask, _subagent
 from rho_fsm.runtime._controls import Controls
 from rho_fsm.runtime._driver import Driver
@@ -20,7 +21,7 @@ from rho_fsm.runtime._journal import Journal
 from rho_fsm.runtime._runs import Runs
 from rho_fsm.runtime._settings import FilePath, Settings, store_for
 from rho_fsm.runtime.driving import hooks
-from rho_fsm.runtime.driving.adapters import Adapters, ToolLike
+from rho_fsm.runtime.driving.adapters import Adapters, ToolLike, tools_in_tree
 from rho_fsm.runtime.driving.arguments import (
     Answer,
     as_optional_text,
@@ -77,6 +78,7 @@ class Agent(Controls, Generic[Output]):
         rules: Iterable[Rule] = (),
         check_input: hooks.CheckInput | None = None,
         summarize: hooks.Summarize | None = None,
+        labels: Mapping[str, Label] | None = None,
     ) -> None:
         adapters = Adapters(
             models=Models(provider, prices),
@@ -90,11 +92,12 @@ class Agent(Controls, Generic[Output]):
             keep_details=keep_details,
             check_input=check_input,
             output=OutputType.of(output),
+            labels=as_labels(labels),
         )
         system, effort = as_optional_text(system, "system"), as_optional_text(effort, "effort")
         setup = adapters.setup(model, tools, system, effort)
         offered = adapters.offers[setup.toolset.version].tools.values()
-        check_rules(adapters.rules, [tool.spec for tool in offered], may_lack_tools=False)
+        check_rules(adapters.rules, tools_in_tree(offered), may_lack_tools=False)
         store = store_for(session)
         self._driver = Driver(adapters, setup, store)
         self._runs = Runs(self._driver)
@@ -132,6 +135,7 @@ class Agent(Controls, Generic[Output]):
             "effort": self.setup.effort,
             "output": self._output,
             "rules": adapters.rules,
+            "labels": dict(adapters.labels),
         }
 
     def configure(self, model: str | None = None, **changes: Unpack[Settings]) -> None:
@@ -155,7 +159,7 @@ class Agent(Controls, Generic[Output]):
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = False,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> Result[Output]:
         """Run until the agent is idle. Raises `RunError` if the run ends in an error."""
         return await self._run(as_prompt(text, images, files, on_pending), wait_for_approval)
@@ -167,7 +171,7 @@ class Agent(Controls, Generic[Output]):
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = False,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> Result[Output]:
         """`run`, for code that is not async."""
         return self._run_blocking(as_prompt(text, images, files, on_pending), wait_for_approval)
@@ -191,7 +195,7 @@ class Agent(Controls, Generic[Output]):
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = True,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> EventStream[Output]:
         """Stream a run's events. Failures arrive as events. Leaving the stream stops the run."""
         return self._stream(as_prompt(text, images, files, on_pending), wait_for_approval)
@@ -209,7 +213,7 @@ class Agent(Controls, Generic[Output]):
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = False,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> AsyncIterator[Any]:
         """Yield the partial typed result as its JSON grows, and finally the validated value."""
         output = require_output(self._driver.adapters.output)

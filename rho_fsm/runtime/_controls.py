@@ -7,15 +7,18 @@ from typing import Any
 from attrs import evolve
 
 from rho_fsm import core
-from rho_fsm.core import PendingCall, RuleState, Setup, inputs
+from rho_fsm.answers import PendingCall
+from rho_fsm.base import times
+from rho_fsm.core import Setup, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.rules.views import RuleState
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument
 from rho_fsm.runtime._runs import Runs
 from rho_fsm.runtime.driving import arguments as given
-from rho_fsm.runtime.driving.adapters import Adapters, ToolLike
+from rho_fsm.runtime.driving.adapters import Adapters, ToolLike, tools_in_tree
 from rho_fsm.runtime.driving.copies import copy_call, copy_entry
 from rho_fsm.runtime.driving.subscribers import Subscriber
 from rho_fsm.sessions import SessionStore
@@ -84,6 +87,12 @@ class Controls:
         return self._driver.adapters.own_tools(self._driver.stepper.toolset.version)
 
     @property
+    def ruled_tools(self) -> list[Tool]:
+        """Every tool whose calls the rules judge: with the typed result's and sub-agents' tools."""
+        offer = self._driver.adapters.offers[self._driver.stepper.toolset.version]
+        return tools_in_tree(offer.tools.values())
+
+    @property
     def adapters(self) -> Adapters:
         """The providers, tools and hooks, for a driver that runs this agent elsewhere."""
         return self._driver.adapters
@@ -91,17 +100,17 @@ class Controls:
     @property
     def pending(self) -> list[PendingCall]:
         """The calls that wait for an approval or for a result."""
-        return list(map(copy_call, core.pending_calls(self._loaded_state("pending"))))
+        return list(map(copy_call, core.pending_calls(self._loaded_state("pending"), times.now())))
 
     @property
     def unresolved(self) -> list[ToolCall]:
-        """The calls of unknown outcome that matter to a rule."""
+        """The calls of unknown outcome, with those of sub-agents."""
         return list(map(copy_call, core.unresolved_calls(self._loaded_state("unresolved"))))
 
     @property
     def rule_states(self) -> dict[str, list[RuleState]]:
         """The current states of each rule's machines, by rule name."""
-        return core.rule_states(self._loaded_state("rule_states"))
+        return core.rule_states(self._loaded_state("rule_states"), times.now())
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         """Call `subscriber(session_id, event)` for each event. Returns an unsubscribe function."""
@@ -141,20 +150,24 @@ class Controls:
         self._driver.interrupt(inputs.Pause())
 
     def approve(
-        self, call_id: str, arguments: Mapping[str, Any] | None = None, by: str | None = None
+        self,
+        call_id: str,
+        arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        role: str | None = None,
     ) -> None:
         """Let a waiting call run, with edited `arguments` if they are given."""
-        self._driver.command(given.as_approve(call_id, arguments, by))
+        self._driver.command(given.as_approve(call_id, arguments, by, role))
 
     def deny(self, call_id: str, reason: str = "", by: str | None = None) -> None:
         self._driver.command(given.as_deny(call_id, reason, by))
 
     def give_result(self, call_id: str, output: ToolOutput) -> None:
-        """Answer a call to an external tool before the run pauses. After that, use `resume`."""
+        """Answer a call to an external tool before the run pauses, or one that is `unresolved`."""
         self._driver.command(given.as_result(call_id, output))
 
-    def resolve(self, call_id: str, happened: bool = True) -> None:
-        """Store whether a call in `unresolved` took effect."""
+    def resolve(self, call_id: str, happened: bool) -> None:
+        """Store whether a call in `unresolved` took effect. The model is told."""
         self._driver.command(given.as_resolve(call_id, happened))
 
     def set_model(self, model: str) -> None:

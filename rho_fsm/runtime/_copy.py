@@ -16,9 +16,13 @@ def copy_of(
     entries: Sequence[Entry] = (),
     tools: Iterable[ToolLike] | None = None,
     session_id: str | None = None,
+    used_ids: frozenset[str] = frozenset(),
     **changes: Any,
 ) -> Driver:
-    """A driver like this one, with `changes` to its adapters and a session in memory."""
+    """A driver like this one, with `changes` to its adapters and a session in memory.
+
+    It gives no call one of the `used_ids`.
+    """
     version, old = driver.stepper.toolset.version, driver.state.setup
     adapters = evolve(driver.adapters, offers={}, **changes)
     tools = driver.adapters.own_tools(version) if tools is None else tools
@@ -26,6 +30,6 @@ def copy_of(
     store = MemoryStore(entries)
     store.session_id = session_id or store.session_id
     twin = Driver(adapters, adapters.setup(old.model.name, tools, system, old.effort), store)
-    twin.load_now()
+    twin.load_now(used_ids)
     twin.instruments = tuple(filter(None, [each.for_child() for each in driver.instruments]))
     return twin

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable
 
 from rho_fsm import core
+from rho_fsm.base import times
 from rho_fsm.base.loops import Waiters, run_blocking, running_loop
-from rho_fsm.core import LATEST_REVISION, Setup, State, inputs
+from rho_fsm.core import Setup, State, inputs
 from rho_fsm.errors import RefusedError
-from rho_fsm.runtime._actions import Actions, Receipt, milliseconds
+from rho_fsm.runtime._actions import Actions, Receipt
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.job import Job
 from rho_fsm.runtime.driving.screening import check_edits
@@ -52,9 +53,10 @@ class Driver(Actions):
             self._forget_dead_loop()
             if job and self.stepper.running:
                 raise RefusedError("the agent is busy: wait for it, or use steer or follow_up")
-            # An idle agent can judge a resume or a resolution only once it has read the log again.
+            # An idle agent can judge a resume or a late answer only once it has read the log again.
             reads_first = job or (
-                isinstance(command, inputs.Resolve) and self.state.phase == "idle"
+                isinstance(command, inputs.Resolve | inputs.GiveResult)
+                and self.state.phase == "idle"
             )
             if command and not reads_first and (why := self.stepper.refusal(command)):
                 raise RefusedError(why)
@@ -165,7 +167,7 @@ class Driver(Actions):
                 self._working.release()
             if self.stepper.state.phase == "idle":
                 self.wake_waiters()
-            if not self.stepper.inbox or self.handle.busy:
+            if not self.stepper.inbox or self.handle.busy or self.stepper.waiting:
                 break
         return False
 
@@ -178,7 +180,7 @@ class Driver(Actions):
                         return
             if (action := stepper.next()) is not None:
                 self.perform(action)
-            elif stepper.state.phase == "idle" and handle.locked:
+            elif stepper.state.phase == "idle" and handle.locked and not stepper.waiting:
                 self.adapters.forget_toolsets_before(stepper.state.setup.toolset.version)
                 handle.call(handle.unlock, lambda _: self.kick())
             else:
@@ -233,12 +235,11 @@ class Driver(Actions):
         setup = old.state.queues.setup or old.state.setup
         state = State(
             setup,
-            self.adapters.outline_of(self.log, setup.toolset.version),
+            self.adapters.outline_of(self.log, setup),
             last_effect=old.state.last_effect,
-            revision=LATEST_REVISION,
             session=old.state.session,
         )
-        self.stepper = Stepper(state, milliseconds)
+        self.stepper = Stepper(state, times.now)
         self.tasks.follow(state)
         receipts: list[Receipt] = [posted.sender for posted in list(old.inbox) if posted.sender]
         for job in filter(None, [self.job, *(receipt.job for receipt in receipts)]):

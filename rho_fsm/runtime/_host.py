@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import Protocol
 
-from rho_fsm.core import Conversation, inputs
+from rho_fsm.core import Conversation, State, inputs
 from rho_fsm.runtime._instrument import Instrument, SessionView
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.job import Job
@@ -14,6 +14,9 @@ class Host(SessionView, Protocol):
     conversation: Conversation
     instruments: tuple[Instrument, ...]
     job: Job | None
+
+    @property
+    def state(self) -> State: ...
 
     @property
     def has_listeners(self) -> bool: ...

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from rho_fsm import sessions
-from rho_fsm.core import Rule
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
+from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.runtime.driving import hooks
 from rho_fsm.runtime.driving.adapters import ToolLike
 from rho_fsm.sessions import MemoryStore, SessionStore
@@ -35,6 +35,7 @@ class Settings(TypedDict, total=False):
     rules: Iterable[Rule]
     check_input: hooks.CheckInput | None
     summarize: hooks.Summarize | None
+    labels: Mapping[str, Label] | None
 
 
 class DefaultStore(MemoryStore):

@@ -1,12 +1,13 @@
 """A question about a conversation, put to a copy of its agent."""
 
-from typing import Any
+from typing import Any, get_args
 
 from attrs import evolve
 
 from rho_fsm.core import OpenCalls, inputs
-from rho_fsm.entries import DEQUEUED, CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import RefusedError
+from rho_fsm.formats import records
 from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage
 from rho_fsm.runtime._copy import copy_of
 from rho_fsm.runtime._driver import Driver
@@ -34,7 +35,9 @@ async def side_ask(driver: Driver, text: str) -> Result[Any]:
     if open := driver.state.outline.open:
         _close_calls(entries, open)
     _drop_queued(entries)
-    aside = copy_of(driver, entries, (), policy=policy, output=None, rules=(), check_input=None)
+    aside = copy_of(
+        driver, entries, (), policy=policy, output=None, rules=(), check_input=None, gate=None
+    )
     await Runs(aside).complete(inputs.Prompt(text), job := Job(pauses=True))
     result = job.builder.result(None)
     if result.reason != "done":
@@ -45,10 +48,10 @@ async def side_ask(driver: Driver, text: str) -> Result[Any]:
 
 def _drop_queued(entries: list[Entry]) -> None:
     """Empty the copy's queues, because only the original agent should deliver those messages."""
-    for queue in ("steering", "follow_up", "notice", "prompt") if entries else ():
+    for queue in get_args(records.QueueName) if entries else ():
         last = entries[-1]
         place = f"aside-{len(entries)}", last.id, last.timestamp
-        entries.append(CustomEntry(*place, DEQUEUED, {"queue": queue}))
+        entries.append(records.as_entry(records.Dequeued(queue), *place))
 
 
 def _close_calls(entries: list[Entry], open: OpenCalls) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 import uuid
 from typing import Any, TypeVar
@@ -12,14 +13,14 @@ from attrs import evolve
 from rho_fsm import core
 from rho_fsm.base.text import text_of
 from rho_fsm.core import State, Step, inputs
-from rho_fsm.errors import UnknownOutcomeError
-from rho_fsm.events import Event, MessageUpdate, ToolExecutionStart
+from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
+from rho_fsm.events import Event, MessageUpdate
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
 from rho_fsm.runtime._copy import copy_of
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument, SessionView
 from rho_fsm.runtime._runs import Runs
-from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.adapters import AgentTool
 from rho_fsm.runtime.driving.job import EventStream, Job
 from rho_fsm.runtime.driving.result import Result, RunError
 from rho_fsm.runtime.driving.tool_context import CallContext, ChildPausedError
@@ -27,6 +28,8 @@ from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
 
 N = TypeVar("N", int, float)
 
+_log = logging.getLogger("rho_fsm")
+_CUT_OFF = "\n[The sub-agent's answer was cut off here, at the limit on output.]"
 _NOBODY_TO_ASK = ToolOutput(
     "This call was not run: its result must come from outside, and nobody could be asked.",
     is_error=True,
@@ -44,11 +47,11 @@ def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
     made = evolve(
         to_tool(tool(delegate, **options)), unpriced_model=next(filter(None, unpriced), None)
     )
-    if not nested:
-        return made
-    changes_results = agent.state.setup.changes_results
-    return NestedTool(
-        **attrs.asdict(made, recurse=False), child_tools=tools, changes_results=changes_results
+    return AgentTool(
+        **attrs.asdict(made, recurse=False),
+        child_tools=tools,
+        nested=nested,
+        changes_results=agent.state.setup.changes_results,
     )
 
 
@@ -59,7 +62,10 @@ async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: b
         if isinstance(given, CallContext)
         else CallContext(**attrs.asdict(given, recurse=False))
     )
-    child = _child(agent, context, nested)
+    try:
+        child = _child(agent, context, nested)
+    except ConfigError as error:
+        raise ToolError(f"The sub-agent cannot run: {error}") from error
     known, supervisor = len(child.log), _Supervisor(child, context, nested)
     child.instruments += (supervisor,)
     context.on_stop.append(supervisor.stop)
@@ -76,7 +82,8 @@ async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: b
                 await context.caught_up()
         result = stream.result()
     except RunError as error:
-        raise UnknownOutcomeError(f"The sub-agent failed: {error}") from error
+        _log.warning("a sub-agent failed: %s", error, exc_info=error.__cause__)
+        raise UnknownOutcomeError("The sub-agent failed.") from error
     if nested and result.reason == "paused":
         raise ChildPausedError(child.log[known:], result.pending)
     return _as_output(result, typed=child.adapters.output is not None)
@@ -89,13 +96,20 @@ def _child(agent: Driver, context: CallContext, nested: bool) -> Driver:
         max_cost=_lower(policy.max_cost, context.budget),
         max_tokens=_lower(policy.max_tokens, context.tokens_left),
     )
+    # An earlier attempt at this call may have used ids that people were asked about.
+    used_ids = core.child_call_ids(context.log, context.call_id)
+    own: dict[str, Any] = {
+        "used_ids": used_ids,
+        "policy": policy,
+        "gate": context.gate or agent.adapters.gate,
+    }
     if not nested:
-        return copy_of(agent, policy=policy)
+        return copy_of(agent, **own)
     # Derive the session id from the call, so that it is the same in any process that resumes it.
     session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{context.session_id}/{context.call_id}"))
     log = core.child_log(context.log, context.call_id) if context.given else []
     deps = context.deps if agent.adapters.deps is None else agent.adapters.deps
-    return copy_of(agent, log, session_id=session_id, policy=policy, deps=deps)
+    return copy_of(agent, log, session_id=session_id, deps=deps, **own)
 
 
 def _resume(context: CallContext) -> inputs.Resume:
@@ -113,7 +127,7 @@ def _progress(event: Event, session_id: str, nested: bool) -> object:
         return {**to_json(event), "session_id": session_id, "time": round(time.time(), 3)}
     if isinstance(event, MessageUpdate) and event.kind == "text":
         return event.delta
-    return f"\n[{event.name}]\n" if isinstance(event, ToolExecutionStart) else None
+    return None  # The parent's core announces its calls.
 
 
 class _ChildRuns(Runs):
@@ -160,7 +174,8 @@ def _as_output(result: Result[Any], typed: bool) -> ToolOutput:
         raise UnknownOutcomeError(
             f"The sub-agent did not finish ({result.reason}). Its last words: {result.text}"
         )
-    return ToolOutput(text_of(result.output) if typed else result.text)
+    text = text_of(result.output) if typed else result.text
+    return ToolOutput(text + _CUT_OFF if result.truncated else text)
 
 
 def _lower(own: N | None, parents: N | None) -> N | None:

@@ -8,12 +8,16 @@ import time
 from collections import deque
 from typing import Any
 
+from attrs import evolve
+
 from rho_fsm import core, limits
 from rho_fsm.base.loops import running_loop
+from rho_fsm.base.text import kind_of
 from rho_fsm.core import State, effects, inputs
 from rho_fsm.runtime._delta_batcher import DeltaBatcher
 from rho_fsm.runtime._host import Host
-from rho_fsm.runtime.driving import tool_call
+from rho_fsm.runtime.driving import judging, tool_call
+from rho_fsm.runtime.driving.gates import ParentGate
 from rho_fsm.runtime.driving.model_call import call_model
 from rho_fsm.runtime.driving.tool_context import CallContext
 
@@ -33,6 +37,8 @@ class Tasks:
         self._live: dict[int, tuple[asyncio.Task[None], effects.Effect]] = {}
         self._tools: dict[int, CallContext] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
+        # By the id of a sub-agent's `RunTool` and the ticket of its question.
+        self._child_waits: dict[tuple[int, int], asyncio.Future[effects.AnswerChild]] = {}
         self._request_cache: dict[Any, Any] = {}
         self.context = contextvars.Context()  # The context of the caller that began the run.
 
@@ -41,6 +47,12 @@ class Tasks:
         if isinstance(effect, effects.CheckCall) and not tool_call.needs_hooks(adapters, effect):
             self._host.post(tool_call.validate(adapters, effect))
             return
+        if isinstance(effect, effects.Evaluate) and (
+            found := judging.evaluate_at_once(adapters, effect)
+        ):
+            return self._host.post(found)
+        if isinstance(effect, effects.AnswerChild):
+            return self._answer_child(effect)
         if isinstance(effect, effects.RunTool):
             self._tools[effect.id] = self._tool_context(effect)
         elif isinstance(effect, effects.StopTools):
@@ -109,7 +121,9 @@ class Tasks:
         if isinstance(effect, effects.CheckCall):
             context = host.adapters.context(host.session_id, host.log, effect.call.id)
             return await tool_call.check_call(host.adapters, effect, context)
-        assert not isinstance(effect, effects.NextTurn)  # The stepper answers that itself.
+        if isinstance(effect, effects.Evaluate | effects.Reserve | effects.Settle):
+            return await judging.judge(host.adapters, host.session_id, effect)
+        assert isinstance(effect, effects.Wait | effects.StopTools)
         await asyncio.sleep(effect.seconds)
         return inputs.TimerFired(effect.id)
 
@@ -127,8 +141,14 @@ class Tasks:
         self._tools.pop(effect.id, None)
         if task.cancelling() or isinstance(error, KeyboardInterrupt):
             self._host.loop_is_closing()
-        why = "it was cancelled" if error is None else f"it raised {error!r}"
+        why = "it was cancelled" if error is None else f"it raised {kind_of(error)}"
         self._host.post(tool_call.failed_outcome(effect, why))
+
+    def _answer_child(self, answer: effects.AnswerChild) -> None:
+        if self._host.state.run.stop == "now":  # The stop has overtaken the verdict.
+            answer = evolve(answer, unavailable="the run ended first")
+        if (waiting := self._child_waits.get((answer.host, answer.ticket))) and not waiting.done():
+            waiting.set_result(answer)
 
     def _tool_context(self, effect: effects.RunTool) -> CallContext:
         host, loop = self._host, asyncio.get_running_loop()
@@ -158,6 +178,12 @@ class Tasks:
             if not context.stopping and (reader := host.reader_behind()):
                 await reader
 
+        def answer_to(ticket: int) -> "asyncio.Future[effects.AnswerChild]":
+            waiting = self._child_waits[effect.id, ticket] = loop.create_future()
+            waiting.add_done_callback(lambda _: self._child_waits.pop((effect.id, ticket)))
+            return waiting
+
         context.update, context.caught_up = update, caught_up
+        context.gate = ParentGate(effect.id, host.post, answer_to)
         context.report_spending_to(lambda usage: host.post(inputs.ToolSpent(effect.id, usage)))
         return context

@@ -1,6 +1,6 @@
 """What `--yes` approves, at the terminal and in a hub."""
 
-from rho_fsm.core import PendingCall
+from rho_fsm.answers import PendingCall
 
 YES = "--yes"  # The name that its approvals are recorded under.
 

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rho_fsm.base.locked_file import LockedFile, open_private, sync_folder
-from rho_fsm.entries import TOOL_START, CustomEntry, Entry
+from rho_fsm.entries import CustomEntry, Entry
 from rho_fsm.errors import FormatError, SessionError, SessionLockedError
 from rho_fsm.formats.pi import Json
+from rho_fsm.formats.records import Asked, ChildStart, Decided, Queued, ToolStart
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._contents import Contents
 
@@ -22,7 +23,7 @@ _logger = logging.getLogger("rho_fsm")
 # Losing the record of a tool's start could make the tool run twice. Losing the others would drop a
 # decision on a call, or a queued message, after a person was told that it was accepted.
 # A request that was lost would hand an external call out a second time.
-_SYNCED_RECORDS = (TOOL_START, "rho.approval_request", "rho.approval", "rho.queued")
+_SYNCED_RECORDS = {each.kind for each in (ToolStart, ChildStart, Asked, Decided, Queued)}
 
 
 class FileStore:

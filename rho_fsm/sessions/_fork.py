@@ -3,25 +3,37 @@
 import os
 import uuid
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from rho_fsm.entries import Entry
+from rho_fsm.base import times
+from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import SessionError
+from rho_fsm.messages import Text, ToolResultMessage
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._file import FileStore, with_header
 from rho_fsm.sessions._memory import MemoryStore
 from rho_fsm.sessions._store import SessionStore
 
+if TYPE_CHECKING:
+    from rho_fsm.core import OpenCalls
+
 Place: TypeAlias = SessionStore | str | os.PathLike[str]
+
+_NOT_RUN = "This call was not run."
+_IN_DOUBT = (
+    "This conversation was forked while the call was open, so its outcome is unknown. Check before "
+    "you repeat it."
+)
 
 
 def fork(source: Place, target: Place | None = None, *, at: str | None = None) -> SessionStore:
     """Copy the branch of `source` that ends at the entry with id `at` (by default, the last).
 
-    `target` is a new path, an empty store, or None for memory. Returns its store.
+    `target` is a new path, an empty store, or None for memory. Returns its store. A call that is
+    open at that entry is closed in the copy, as of unknown outcome.
     """
     # Imported late, so that reading a session does not load the state chart.
-    from rho_fsm.core import branch
+    from rho_fsm.core import branch, outline_of
 
     if isinstance(source, str | os.PathLike):
         source = FileStore(source)
@@ -37,8 +49,32 @@ def fork(source: Place, target: Place | None = None, *, at: str | None = None) -
         if isinstance(source, FileStore):
             header["parentSession"] = str(source.path)
         target = with_header(target, header)
-    fill(target, branch(entries, at))
+    copied = branch(entries, at)
+    if open := outline_of(copied).open:
+        _close(open, copied, branch(entries))
+    fill(target, copied)
     return target
+
+
+def _close(open: "OpenCalls", copied: list[Entry], source: Sequence[Entry]) -> None:
+    """End the open calls, which the source may have run since, or may yet run."""
+    answers = {answer.message.call_id: answer for answer in open.answers}
+    later = [e.message for e in source if isinstance(e, MessageEntry)]
+    did_not_act = {m.call_id for m in later if m.role == "toolResult" and m.outcome == "no_effect"}
+    for call in open.calls:
+        if (answer := answers.get(call.id)) and answer.entry:
+            continue
+        never_acts = call.id in did_not_act
+        closed = ToolResultMessage(
+            call.id,
+            call.name,
+            (Text(_NOT_RUN if never_acts else _IN_DOUBT),),
+            is_error=True,
+            outcome="no_effect" if never_acts else "unknown",
+            cause="cancelled" if never_acts else "interrupted",
+        )
+        place = f"fork-{uuid.uuid4().hex[:12]}", copied[-1].id, times.now()
+        copied.append(MessageEntry(*place, answer.message if answer else closed))
 
 
 def fill(target: SessionStore, entries: Sequence[Entry]) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from attrs import evolve
 
-from rho_fsm.entries import OUTCOME, CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.formats.foreign_messages import read_messages
+from rho_fsm.formats.old_results import reports_failure
 from rho_fsm.messages import AssistantMessage, Message, Text, ToolCall, ToolResultMessage
 from rho_fsm.sessions._file import FileStore
 from rho_fsm.sessions._fork import Place, fill
@@ -31,10 +32,6 @@ def from_messages(messages: Iterable[Any], target: Place | None = None) -> Sessi
         return f"{len(entries) + 1:08x}", entries[-1].id if entries else None, now
 
     for message in _with_calls_closed(read_messages(messages)):
-        if isinstance(message, ToolResultMessage) and message.content == (_NO_RESULT,):
-            # Without this record, rules would take the error to mean that the call never ran.
-            record = {"toolCallId": message.call_id, "outcome": "unknown"}
-            entries.append(CustomEntry(*place(), OUTCOME, record))
         entries.append(MessageEntry(*place(), message))
     if target is None:
         target = MemoryStore()
@@ -60,9 +57,18 @@ def _with_calls_closed(messages: Sequence[Message]) -> Iterator[Message]:
             results = _results_after(messages, index)
             for original, call in zip(message.calls, reply.calls, strict=True):
                 if results[original.id]:
-                    yield evolve(results[original.id].popleft(), call_id=call.id)
+                    result = evolve(results[original.id].popleft(), call_id=call.id)
+                    in_doubt = not result.is_error and reports_failure(result)
+                    yield evolve(result, outcome="unknown", cause="failed") if in_doubt else result
                 else:
-                    yield ToolResultMessage(call.id, call.name, (_NO_RESULT,), is_error=True)
+                    yield ToolResultMessage(
+                        call.id,
+                        call.name,
+                        (_NO_RESULT,),
+                        True,
+                        outcome="unknown",
+                        cause="interrupted",
+                    )
         elif not isinstance(message, ToolResultMessage):
             yield message
 

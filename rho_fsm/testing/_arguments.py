@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rho_fsm.messages import ToolCall
 from rho_fsm.model import ToolSpec
 from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.testing._patterns import texts_matching
@@ -52,7 +51,7 @@ def arguments_for(
         return _chosen(_Values(schema, supplied, text_format).fields(schema, ()) or {}, choices)
 
     def problem(arguments: dict[str, Any]) -> str:
-        return (tool and problem_with(tool, ToolCall("", spec.name, arguments))) or ""
+        return (tool and problem_with(tool, arguments)) or ""
 
     arguments = made("")
     for text_format in _UNSTATED_FORMATS:

@@ -11,7 +11,7 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolCall
 from rho_fsm.model import Delta, ProviderError, Reply, Request, ToolSpec
 from rho_fsm.runtime import Agent
-from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.adapters import AgentTool
 from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.testing._arguments import Supplied, arguments_for, names_in
 from rho_fsm.testing._scripted import Line, ScriptedProvider
@@ -94,7 +94,7 @@ class CallGenerator:
             raise ConfigError(f"arguments= names {name!r}, which no tool takes{hint}")
         for tool in tools:
             tries = [[0], [1], [2], [0, 1], [1, 0]]
-            problems = (problem_with(tool, self._call(tool.spec, each)) for each in tries)
+            problems = (problem_with(tool, self._call(tool.spec, each).arguments) for each in tries)
             first = next(problems)
             if first and all(problems) and not any(name in first for name in self.values):
                 raise ConfigError(
@@ -124,5 +124,5 @@ class CallGenerator:
 def _with_nested(tools: list[Tool]) -> Iterator[Tool]:
     for tool in tools:
         yield tool
-        if isinstance(tool, NestedTool):
+        if isinstance(tool, AgentTool):
             yield from _with_nested(list(tool.child_tools().values()))

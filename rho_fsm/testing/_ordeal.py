@@ -248,5 +248,5 @@ class _OrdealRun(Instrument):
 
 
 def _can_resume(agent: Agent[Any]) -> bool:
-    state = State(agent.setup, core.outline_of(agent.entries), revision=core.LATEST_REVISION)
+    state = State(agent.setup, core.outline_of(agent.entries, agent.setup.rules))
     return core.refusal(state, inputs.Resume()) is None

@@ -1,13 +1,14 @@
 """Describes an ordeal for a person to read, with one sentence for each notable event."""
 
 from rho_fsm import events
+from rho_fsm.answers import PendingCall
 from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import AssistantMessage, ToolCall, UserMessage
 
 _QUOTED_CHARS = 100
 
 
-def signature(call: ToolCall) -> str:
+def signature(call: ToolCall | PendingCall) -> str:
     arguments = ", ".join(f"{name}={value!r}" for name, value in call.arguments.items())
     return f"{call.name}({_short(arguments)})"
 

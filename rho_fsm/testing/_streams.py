@@ -12,18 +12,8 @@ from typing import Protocol, TypeAlias, TypeVar
 from attrs import frozen
 
 from rho_fsm import core, stepper
-from rho_fsm.core import (
-    Decision,
-    Failure,
-    ModelInfo,
-    PendingCall,
-    Setup,
-    State,
-    ToolInfo,
-    Toolset,
-    effects,
-    inputs,
-)
+from rho_fsm.answers import Decision, PendingCall
+from rho_fsm.core import Failure, ModelInfo, Setup, State, ToolInfo, Toolset, effects, inputs
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import Event
 from rho_fsm.messages import AssistantBlock, Text, Thinking, ToolCall, ToolOutput, Usage
@@ -213,7 +203,7 @@ class Stream:
         self._pick, self._world = pick, World(pick, tools)
         self._events: list[Event] = []
         self._due: dict[int, list[inputs.Input]] = {}
-        state = State(self._world.setup(), revision=core.LATEST_REVISION, session=session)
+        state = State(self._world.setup(), session=session)
         self._stepper = stepper.Stepper(state, lambda: _time_of(len(self._events)))
 
     def play(self, max_runs: int) -> list[Event]:

@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from rho_fsm.answers import Approve
-from rho_fsm.core import PendingCall
+from rho_fsm.answers import Approve, PendingCall
 from rho_fsm.errors import RefusedError, SessionError
 from rho_fsm.events import Event
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.runtime import Agent
-from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.adapters import AgentTool
 from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.testing._arguments import Supplied, arguments_for
@@ -123,11 +122,11 @@ class User:
         tools = {tool.name: tool for tool in agent.tools}
         for name in call.via:
             parent = tools.get(name)
-            tools = parent.child_tools() if isinstance(parent, NestedTool) else {}
+            tools = parent.child_tools() if isinstance(parent, AgentTool) else {}
         if (tool := tools.get(call.name)) is None:
             return None
         arguments = arguments_for(tool.spec, [choice], self._values, tool)
-        return None if problem_with(tool, ToolCall("", call.name, arguments)) else arguments
+        return None if problem_with(tool, arguments) else arguments
 
 
 def _describe_answer(call: PendingCall, answer: Answer) -> str:

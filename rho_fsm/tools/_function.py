@@ -10,6 +10,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from attrs import evolve
 
+from rho_fsm.base.callables import OPTIONS, layers, name_of, options_of
 from rho_fsm.base.text import describe
 from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import ConfigError
@@ -17,12 +18,11 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH
 from rho_fsm.tools._results import as_output, collect
-from rho_fsm.tools._signature import layers, signature_of
+from rho_fsm.tools._signature import signature_of
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS = "_rho_fsm_options"
 _LEGAL_NAME = re.compile(f"[{NAME_CHARS}]{{1,{NAME_LENGTH}}}")
 _HINT_BY_TYPE = {
     "Agent": ": use its as_tool(name, description)",
@@ -72,11 +72,11 @@ def tool(fn: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     if isinstance(fn, Tool):
         return _with_options(fn, dict(options))
     _check_callable(fn)
-    merged = {**_options_of(fn), **options}
-    name = merged.setdefault("name", _name_of(fn))
+    merged = {**options_of(fn), **options}
+    name = merged.setdefault("name", name_of(fn))
     _check_options(name, merged.get("timeout"), merged.get("needs_approval"))
     marked = _wrapper_for(fn)
-    setattr(marked, _OPTIONS, merged)
+    setattr(marked, OPTIONS, merged)
     if "<locals>" in marked.__qualname__:
         # Read the signature now, because its hints may name locals that will soon be gone. This can
         # fail for a method, which can be described only once it is bound.
@@ -90,8 +90,8 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
         _check_options(fn.name, fn.timeout, fn.approval_check)
         return fn
     _check_callable(fn)
-    options = _options_of(fn)
-    name = options.pop("name", None) or _name_of(fn)
+    options = options_of(fn)
+    name = options.pop("name", None) or name_of(fn)
     _check_options(name, options.get("timeout"), options.get("needs_approval"))
     signature = signature_of(fn, name)
     is_async = _is_async(fn)
@@ -153,19 +153,6 @@ def _is_async(fn: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, layers(fn, unwrap=False)))
 
 
-def _options_of(fn: Callable[..., Any]) -> dict[str, Any]:
-    for layer in layers(fn):
-        if options := getattr(layer, _OPTIONS, None):
-            return dict(options)
-    return {}
-
-
-def _name_of(fn: Callable[..., Any]) -> str:
-    if isinstance(fn, partial) and not hasattr(fn, "__name__"):
-        return _name_of(fn.func)
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
 def _check_callable(fn: Any) -> None:
     if not callable(fn):
         kind = type(fn).__name__
@@ -173,7 +160,7 @@ def _check_callable(fn: Any) -> None:
     for layer in layers(fn, unwrap=False):
         if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
             raise ConfigError(
-                f"tool '{_name_of(fn)}' is a generator: return its result, "
+                f"tool '{name_of(fn)}' is a generator: return its result, "
                 "and report progress with ToolContext.update"
             )
 

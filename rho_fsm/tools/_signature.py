@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from rho_fsm.base.callables import layers
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.schemas import name_problems, summary
@@ -22,17 +23,6 @@ from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._docstring import read_docstring
 from rho_fsm.tools._results import as_data
 from rho_fsm.tools._tool import ToolContext
-
-
-def layers(fn: Any, *, unwrap: bool = True) -> Iterator[Any]:
-    """`fn`, then what it calls, down through decorators, partials and callable objects."""
-    yield fn
-    if isinstance(fn, partial):
-        yield from layers(fn.func, unwrap=unwrap)
-    elif unwrap and hasattr(fn, "__wrapped__"):
-        yield from layers(fn.__wrapped__)
-    elif not inspect.isroutine(fn) and not inspect.isclass(fn):
-        yield from layers(fn.__call__, unwrap=unwrap)
 
 
 class Signature:

@@ -7,6 +7,7 @@ from attrs import define, field, frozen
 
 from rho_fsm.messages import Message, ToolCall, ToolOutput, Usage
 from rho_fsm.model import ToolSpec
+from rho_fsm.outcomes import Approval
 
 if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under strict mypy.
     import typing_extensions
@@ -29,6 +30,7 @@ class ToolContext(Generic[Deps]):
     session_id: str = ""
     messages: Sequence[Message] = field(default=(), repr=False)  # The conversation so far.
     stopping: bool = False  # Becomes true when the tool is asked to stop.
+    approvals: Sequence[Approval] = ()  # Who approved the call, in which role, against which rules.
     budget: float | None = None  # USD that the run may still spend, if it has a cap.
     # Counts a model call that the tool made toward the run's usage and cap.
     spend: Callable[[Usage], None] = field(default=lambda usage: None, repr=False)

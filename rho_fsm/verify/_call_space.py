@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from rho_fsm.core import Rule, ToolInfo
+from rho_fsm.core import ToolInfo
 from rho_fsm.model import ToolSpec
+from rho_fsm.rules import Rule
 
 OTHER = -1  # Stands for any value that the search does not track.
 Value: TypeAlias = tuple[int, int]  # A family, and a number.
@@ -144,8 +145,8 @@ def _action(
 
 
 def _allows_any_new_call(rule: Rule, tool: str) -> bool:
-    target = rule.table[0][rule.column(tool) or 0]
-    return target is not None and target in rule.may_end_in
+    column = rule.column(tool) or 0
+    return rule.allows(0, column) and rule.may_end(rule.after(0, column))
 
 
 def _families(rules: Sequence[Rule], tools: Sequence[Known]) -> dict[tuple[str, str], int]:

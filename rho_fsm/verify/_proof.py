@@ -12,8 +12,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from rho_fsm.core import Rule, Setup, ToolInfo
+from rho_fsm.core import Setup, ToolInfo
 from rho_fsm.model import ToolSpec
+from rho_fsm.rules import Rule
 from rho_fsm.verify._call_space import Known, actions_of, arguments_of
 from rho_fsm.verify._report import Counterexample, Report
 from rho_fsm.verify._sequences import Abstract, Edge, Exact, Node
@@ -56,7 +57,7 @@ class _Prover:
     def judge_claim(self, claim: Rule) -> None:
         # To break a claim about its end, a run must be done, so it must also satisfy the rules that
         # require a call from the start.
-        owed = [r for r in self.rules if _can_owe(claim) and not r.same and 0 not in r.may_end_in]
+        owed = [r for r in self.rules if _can_owe(claim) and not r.same and not r.may_end(0)]
         rules, tools = self._relevant_to(self._tools_of([claim, *owed]))
 
         def search(kind: type[Exact], enforced: Sequence[Rule]) -> Search:
@@ -181,7 +182,7 @@ def _ends_with(result: str) -> Rule:
 
 
 def _can_owe(rule: Rule) -> bool:
-    return len(rule.may_end_in) < len(rule.states)
+    return rule.can_owe
 
 
 def _only_tightens(rule: Rule) -> bool:

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from rho_fsm.core import Rule
+from rho_fsm.rules import Rule
 from rho_fsm.verify._call_space import (
     OTHER,
     Action,
@@ -84,7 +84,7 @@ class Exact:
             rule, machine = self.rules[touch.rule], (touch.rule, call.key(touch))
             state = states.get(machine, 0)
             target = rule.after(state, touch.column)
-            if target != state or (machine not in states and state not in rule.may_end_in):
+            if target != state or (machine not in states and not rule.may_end(state)):
                 changes[machine] = target
             if rule.allows(state, touch.column):
                 continue
@@ -109,9 +109,7 @@ class Exact:
         """The rules that do not allow a run to be done, each with its state."""
         states = {(index, ()): 0 for index, rule in enumerate(self.rules) if not rule.same}
         machines = (states | dict(node.followed)).items()
-        return {
-            (index, at) for (index, _), at in machines if at not in self.rules[index].may_end_in
-        }
+        return {(index, at) for (index, _), at in machines if not self.rules[index].may_end(at)}
 
     def identity(self, node: Node) -> Hashable:
         """The same for most nodes that differ only in which number a value was given."""
@@ -129,7 +127,7 @@ class Exact:
 
     def _is_worth_keeping(self, machine: tuple[int, Key], state: int) -> bool:
         rule = self.rules[machine[0]]
-        return state != 0 or (bool(rule.same) and 0 not in rule.may_end_in)
+        return state != 0 or (bool(rule.same) and not rule.may_end(0))
 
 
 class Abstract(Exact):

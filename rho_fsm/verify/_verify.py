@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
-from rho_fsm._rule_names import as_rules, check_rules
-from rho_fsm.core import Rule, Setup
+from rho_fsm.core import Setup
 from rho_fsm.errors import ConfigError
-from rho_fsm.model import ToolSpec
 from rho_fsm.policy import Policy
+from rho_fsm.rules import Rule
+from rho_fsm.rules.binding import RuledTool, as_rules, check_rules
 from rho_fsm.verify._proof import prove
 from rho_fsm.verify._report import Report
 from rho_fsm.verify.explorer._agent_scenarios import scenarios_for
@@ -20,11 +20,6 @@ from rho_fsm.verify.explorer._standard import DEEP, STANDARD
 _MAX_STEPS = 1_000_000
 
 
-class _Tool(Protocol):
-    @property
-    def spec(self) -> ToolSpec: ...
-
-
 @runtime_checkable
 class Described(Protocol):
     """What `verify` reads of an `Agent`."""
@@ -33,7 +28,7 @@ class Described(Protocol):
     def setup(self) -> Setup: ...
 
     @property
-    def tools(self) -> Sequence[_Tool]: ...
+    def ruled_tools(self) -> Sequence[RuledTool]: ...
 
 
 def verify(
@@ -84,8 +79,11 @@ def _verify_agent(
     progress: Progress,
     processes: int,
 ) -> Report:
-    setup, specs = agent.setup, [tool.spec for tool in agent.tools]
-    check_rules(claims, specs, may_lack_tools=False)
+    setup, specs = (
+        agent.setup,
+        [t.spec for t in agent.ruled_tools if t.spec.name != agent.setup.output_tool],
+    )
+    check_rules(claims, agent.ruled_tools, may_lack_tools=False)
     report = Report(())
     prove(setup, specs, claims, report, _MAX_STEPS * (10 if deep else 1))
     proved = [claim for claim in claims if claim.name in report.proved]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from starlette.requests import Request
     from starlette.types import ASGIApp
 
-    from rho_fsm.core import PendingCall
+    from rho_fsm.answers import PendingCall
     from rho_fsm.runtime import Agent
 
     _MakeAgent = Callable[[Request, str], Agent[Any] | Awaitable[Agent[Any]]]

@@ -6,12 +6,12 @@ from typing import Any
 from attrs import evolve
 from starlette.exceptions import HTTPException
 
-from rho_fsm.answers import Approve, Deny
+from rho_fsm.answers import Approve, Deny, PendingCall
 from rho_fsm.base.text import plain
-from rho_fsm.core import PendingCall
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.runtime import Agent
-from rho_fsm.runtime.driving.screening import check_edits, find_tool
+from rho_fsm.runtime.driving.adapters import find_tool
+from rho_fsm.runtime.driving.screening import check_edits
 from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.web._request import PageAnswer, invalid
 from rho_fsm.web._screening import screened_text
@@ -72,6 +72,6 @@ def _as_it_would_run(agent: Agent[object], call: PendingCall, answer: PageAnswer
         except RefusedError as error:
             raise invalid(str(error)) from None
     tool = find_tool(tools, (*call.via, call.name))
-    if tool is None or problem_with(tool, call):
+    if tool is None or problem_with(tool, call.arguments):
         return call  # The tool has gone or changed since the call was made, so it cannot run.
     return evolve(call, arguments=plain(tool.received(plain(call.arguments))))

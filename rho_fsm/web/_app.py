@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rho_fsm.core import PendingCall
+from rho_fsm.answers import PendingCall
 from rho_fsm.errors import ConfigError, SessionError
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime._settings import DefaultStore

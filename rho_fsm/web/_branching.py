@@ -6,8 +6,9 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core
-from rho_fsm.entries import APPROVAL, TOOL_START, CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.errors import ConfigError
+from rho_fsm.formats import records
 from rho_fsm.formats.attachments import load_files
 from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage, UserMessage
 from rho_fsm.web._receipts import is_receipt, message_ids, new_receipt, was_received
@@ -91,9 +92,13 @@ def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
                 continue
             case MessageEntry(message=ToolResultMessage(is_error=False) as result):
                 name = result.name
-            case CustomEntry(data={"toolCallId": str(call)}) if entry.custom_type == TOOL_START:
+            case CustomEntry(data={"toolCallId": str(call)}) if (
+                entry.custom_type == records.ToolStart.kind
+            ):
                 name = names.get(call, "")
-            case CustomEntry(data={"approved": False, "by": _}) if entry.custom_type == APPROVAL:
+            case CustomEntry(data={"approved": False, "by": _}) if (
+                entry.custom_type == records.Decided.kind
+            ):
                 last = at
                 continue
             case _:

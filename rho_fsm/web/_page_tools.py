@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rho_fsm.core import PendingCall
+from rho_fsm.answers import PendingCall
 from rho_fsm.model import ToolSpec
 from rho_fsm.runtime import Agent
 from rho_fsm.tools import external_tool

@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
-from rho_fsm.entries import QUEUED, CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.formats.records import Queued
 
 _RECEIPT = "rho.web_request"
 
@@ -74,6 +75,6 @@ def queued_ids(entries: Sequence[Entry]) -> list[str]:
 
 
 def _queues_a_prompt(entry: Entry) -> bool:
-    if not isinstance(entry, CustomEntry) or entry.custom_type != QUEUED:
+    if not isinstance(entry, CustomEntry) or entry.custom_type != Queued.kind:
         return False
     return isinstance(entry.data, dict) and entry.data.get("queue") == "prompt"

@@ -8,7 +8,9 @@ from typing import Any
 from attrs import define, field
 
 from rho_fsm import core, events
-from rho_fsm.entries import APPROVAL, TOOL_RESULT, CustomEntry, Entry, MessageEntry
+from rho_fsm.answers import PendingCall
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.formats import records
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
 from rho_fsm.recordings.calls import DENIED
 from rho_fsm.recordings.nested import carried_by, with_nested
@@ -97,7 +99,7 @@ class Transcript:
         self._restore(self._root, branch := core.branch(log))
         self.prompt_ids = queued_ids(branch)
 
-    def wait_for(self, pending: Sequence[core.PendingCall]) -> None:
+    def wait_for(self, pending: Sequence[PendingCall]) -> None:
         """Mark which of the restored calls are pending."""
         for each in pending:
             if call := self._waiting_call(each.id, each.name, each.arguments):
@@ -113,9 +115,11 @@ class Transcript:
                 self._on_event(agent, events.MessageEnd(entry))
                 if isinstance(entry.message, ToolResultMessage):
                     self._restore_result(agent, entry.message)
-            elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
+            elif isinstance(entry, CustomEntry) and entry.custom_type == records.Decided.kind:
                 self._restore_edit(agent, entry.data if isinstance(entry.data, dict) else {})
-        if any(isinstance(e, CustomEntry) and e.custom_type == TOOL_RESULT for e in branch):
+        if any(
+            isinstance(e, CustomEntry) and e.custom_type == records.ToolResult.kind for e in branch
+        ):
             open = core.outline_of(branch).open
             for answer in open.answers if open else ():
                 self._restore_result(agent, answer.message)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rho_fsm.runtime import Agent
-from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.adapters import AgentTool
 from rho_fsm.tools import Tool
 
 
@@ -18,7 +18,7 @@ def withheld_by(agent: Agent[object]) -> Callable[[str], bool]:
 
 def _changes_results(tool: Tool, callers: tuple[int, ...]) -> bool:
     """Whether a nested agent at any depth has the hook. An agent may be its own descendant."""
-    if not isinstance(tool, NestedTool) or id(tool) in callers:
+    if not (isinstance(tool, AgentTool) and tool.nested) or id(tool) in callers:
         return False
     children = tool.child_tools().values()
     return tool.changes_results or any(_changes_results(c, (*callers, id(tool))) for c in children)

@@ -1,6 +1,7 @@
 """Drives the core by hand, under the monitor, and spells its events for comparison."""
 
 from rho_fsm import core
+from rho_fsm.answers import Decision
 from rho_fsm.core import Failure, ModelInfo, Setup, State, ToolInfo, Toolset, effects, inputs
 from rho_fsm.messages import NO_USAGE, Text, ToolCall, ToolOutput
 from rho_fsm.model import Reply
@@ -18,6 +19,10 @@ TOOLS = (
 
 def model(name):
     return ModelInfo(name, name, "vendor", "api", DOLLAR_A_TOKEN)
+
+
+def resume(**approvals):
+    return inputs.Resume(tuple(Decision(*each) for each in approvals.items()))
 
 
 def spell(event):
@@ -84,6 +89,8 @@ class Rig:
         for effect in step.effects:
             if isinstance(effect, effects.CheckCall):
                 self.give(inputs.CallChecked(effect.id))
+            elif isinstance(effect, effects.NextTurn):
+                self.give(inputs.TimerFired(effect.id))
         return self
 
     def prompt(self, text="hi"):

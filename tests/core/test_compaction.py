@@ -118,9 +118,14 @@ def test_at_the_threshold_the_summarizer_sees_all_that_it_replaces():
     assert all(f"<{number}>" in text for number in range(replaced))
 
 
-def test_a_summary_that_was_cut_off_says_so():
-    rig = Rig(keep_recent_tokens=1).with_history().give(inputs.Compact())
-    assert "cut off" in rig.reply("The goal is", truncated=True).last("compaction").entry.summary
+def test_a_summary_that_is_cut_off_twice_is_kept_only_after_an_overflow():
+    def cut_off_twice(rig):
+        return rig.reply("The goal is", truncated=True).reply("The goal", truncated=True)
+
+    rig = cut_off_twice(Rig(keep_recent_tokens=1).with_history().give(inputs.Compact()))
+    assert "cut off" in rig.last("compaction_skipped").reason
+    rig = cut_off_twice(Rig(keep_recent_tokens=1).with_history().prompt().fail("overflow"))
+    assert "cut off" in rig.last("compaction").entry.summary
 
 
 def test_compaction_is_not_repeated_when_the_prompt_is_larger_than_it_was_estimated():

@@ -2,7 +2,7 @@
 
 from rho_fsm.core import inputs
 from rho_fsm.messages import Usage
-from tests.core.rig import Rig, lines
+from tests.core.rig import Rig, lines, resume
 
 OPENING = """
     agent_start
@@ -159,7 +159,7 @@ def test_a_pause_and_its_recovery_turn():
         tool_execution_end a
       turn_end
     agent_end paused""")
-    rig.crash().give(inputs.Resume({"b": True})).finish("b")
+    rig.crash().give(resume(b=True)).finish("b")
     assert rig.told() == lines("""
     agent_start
       turn_start

@@ -2,7 +2,7 @@ import pytest
 
 from rho_fsm import core
 from rho_fsm.core import inputs
-from tests.core.rig import Rig, model
+from tests.core.rig import Rig, model, resume
 
 
 def crashed():
@@ -31,15 +31,15 @@ def test_a_new_prompt_runs_nothing_and_waits_for_the_next_turn():
     assert rig.messages[-1] == ("user", "next")
 
 
-def test_an_approval_does_not_outlive_its_run():
+def test_an_approval_holds_after_a_crash():
     rig = Rig(max_tool_concurrency=1).prompt().reply(a="read", b="delete")
     rig.give(inputs.Approve("b")).crash().give(inputs.Resume())
-    assert (rig.running, rig.last("tool_approval_request").id) == ([], "b")
+    assert rig.running == ["b"] and "tool_approval_request b" not in rig.told()
 
 
 def test_a_notice_during_a_pause_is_sent_after_the_results():
     rig = Rig().prompt().give(inputs.Pause()).reply(a="delete").give(inputs.Notify("note"))
-    rig.give(inputs.Resume({"a": False}))
+    rig.give(resume(a=False))
     sent = core.build_messages(rig.log, model("main"))
     assert [message.role for message in sent] == ["user", "assistant", "toolResult", "user"]
 
@@ -55,7 +55,7 @@ def test_resume_needs_something_unanswered():
     assert core.refusal(Rig().prompt().fail("fatal").state, inputs.Resume()) is None
     for rig in (Rig(), Rig().prompt().reply("done").give(inputs.Notify("note"))):
         assert "nothing to resume" in core.refusal(rig.state, inputs.Resume())
-    assert "'z'" in core.refusal(crashed().state, inputs.Resume({"z": True}))
+    assert "'z'" in core.refusal(crashed().state, resume(z=True))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_prompt_that_could_not_be_stored_comes_back():
 
 def test_a_call_denied_on_resume_does_not_run_even_if_it_needs_no_approval():
     rig = Rig().prompt().reply(a="delete", b="edit").give(inputs.Pause())
-    rig.give(inputs.Resume({"a": False, "b": False}))
+    rig.give(resume(a=False, b=False))
     assert results(rig) == ["The user denied this call."] * 2
 
 

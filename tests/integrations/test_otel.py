@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rho_fsm import Agent, Policy, Price, RunError
+from rho_fsm.errors import ToolError
 from rho_fsm.messages import Text, Usage
 from rho_fsm.model import ProviderError, Reply
 from rho_fsm.testing import ScriptedProvider, call
@@ -79,7 +80,7 @@ def lineage(tracing):
 def busy_agent(tracing):
     def lookup(word: str) -> str:
         with tracing.get_tracer("app").start_as_current_span("query"):
-            raise KeyError("secret failure")
+            raise ToolError("secret failure")
 
     script = [
         ProviderError("overloaded", "transient"),

@@ -146,7 +146,7 @@ def test_a_call_is_judged_before_it_is_asked_about_and_again_after_an_edit():
     (waiting,) = run(agent).pending
     with monitored(agent):
         result = agent.resume_sync({waiting.id: Approve({"order": 3})})
-    assert (waiting.arguments, shop.ran) == ({"order": 1}, [("look_up", 1)])
+    assert (waiting.arguments["order"], shop.ran) == (1, [("look_up", 1)])
     assert refusers(result.entries) == [None, "look first", "look first"]
 
 
@@ -241,7 +241,8 @@ def test_an_approval_overrules_no_rule_that_the_person_was_not_told_of():
     agent = shop.agent([call("refund", order=7), call("refund", order=8)], rules=[asks])
     first, second = run(agent).pending
     result = agent.resume_sync({first.id: Approve({"order": 8}), second.id: True})
-    assert (shop.ran, refusers(result.entries)) == ([("refund", 8)], [None, "asks"])
+    assert shop.ran == [("refund", 8)]
+    assert [(call.id, call.rules) for call in result.pending] == [(second.id, ("asks",))]
 
 
 def test_a_value_whose_only_call_did_not_happen_owes_nothing():

@@ -4,8 +4,9 @@ import pytest
 from statemachine import State, StateChart, StateMachine
 
 from rho_fsm import rules
-from rho_fsm.core import Rule, codec
+from rho_fsm.core import codec
 from rho_fsm.errors import ConfigError
+from rho_fsm.rules import Rule
 from tests.rules.rig import Checkout, Shop
 
 FORMS = {
@@ -51,12 +52,12 @@ def test_a_tool_may_be_given_as_itself():
         (lambda: [rules.at_most(1, "refund", same="order_id")], "the nearest is 'order'"),
         (lambda: [rules.at_most(1, "*", same="customer")], "no other tool has"),
         (lambda: [rules.at_most("refund", 1)], "whole number"),
-        (lambda: [rules.at_most(10**9, "refund")], "from 0 to 10,000"),
+        (lambda: [rules.at_most(-1, "refund")], "0 or more"),
         (lambda: [rules.never([], after="pay")], "at least one tool"),
         (lambda: [rules.never("pay", after=None)], "not None"),
         (lambda: [rules.must("test", otherwise="ask")], "nothing to ask"),
         (lambda: [rules.must("test", same="order")], "needs after="),
-        (lambda: [rules.at_most(1, "pay", scope="run")], "'session' or 'prompt'"),
+        (lambda: [rules.at_most(1, "pay", scope="run")], "'prompt' or 'shared'"),
         (lambda: [rules.requires("pay", "edit", same={"pay": "order"})], "argument of 'edit'"),
         (lambda: [rules.requires("pay", "edit", same="*")], "keeps each tool apart"),
         (lambda: [rules.machine(Checkout, may_end_in=["shiped"])], "the nearest is 'shipped'"),

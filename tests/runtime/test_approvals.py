@@ -334,7 +334,7 @@ async def test_a_call_goes_on_waiting_through_a_compaction(watched, paid):
 def test_the_function_is_given_the_calls_context(watched):
     seen = []
 
-    @tool(needs_approval=lambda call, context: seen.append(context))
+    @tool(needs_approval=lambda call, context: seen.append(context) or False)
     async def tip(context: ToolContext) -> None: ...
 
     agent, _, events = watched(call("tip"), "ok", tools=[tip], deps="deps")

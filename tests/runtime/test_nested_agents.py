@@ -167,9 +167,11 @@ def test_an_idempotent_child_that_starts_again_after_a_crash_asks_again(watched,
     went_on_at = len(whole.entries) + 2  # The decision and the call's second start are stored.
     whole.resume_sync({"p/c": True})
     agent, _, _ = watched(session=MemoryStore(whole.entries[:went_on_at]), deps=paid, **settings)
-    for _ in range(2):
-        assert (waiting(agent.resume_sync()), paid) == ([("p/c", "approval")], [])
-    assert agent.resume_sync({"p/c": Approve(LOWER)}).text.endswith("refunded 40")
+    (asked,) = agent.resume_sync({"p/c": True}).pending  # A retry of the answer that was cut short.
+    assert (asked.id != "p/c", agent.resume_sync().pending, paid) == (True, [asked], [])
+    with pytest.raises(RefusedError):
+        agent.resume_sync({"p/c": True})
+    assert agent.resume_sync({asked.id: Approve(LOWER)}).text.endswith("refunded 40")
 
 
 @on_loop
@@ -273,7 +275,7 @@ def test_without_nested_the_child_has_only_its_own_deps_and_shows_only_text(desk
 
     agent, _, events = desk(specialist(call("whose"), nested=False, tools=[whose]), asking("p"))
     agent.run_sync("Go.")
-    assert [e.partial for e in only(events, "tool_execution_update")] == ["\n[whose]\n", "None"]
+    assert [e.partial for e in only(events, "tool_execution_update")] == ["\n[whose]\n", "", "None"]
 
 
 def step_in_a_process(folder, *answers, **environment):

@@ -43,7 +43,7 @@ def test_each_call_has_a_fresh_conversation_and_shows_its_progress():
     ("script", "settings", "text", "is_error"),
     [
         ([call("final_result", value=[1])], {"output": list[int]}, "[1]", False),
-        ([ProviderError("no such model")], {}, "no such model", True),
+        ([ProviderError("no such model")], {}, "The sub-agent failed", True),
         ([call("unknown")], {"policy": Policy(max_iterations=1)}, "max_iterations", True),
         ([call("pay", amount=1), lambda r: r.messages[-1].text], {"tools": [pay]}, "denied", False),
     ],
@@ -84,7 +84,9 @@ async def test_no_child_starts_a_call_past_the_parents_cap_and_none_goes_uncount
         return ["Adding", 0.1 + len(model.requests) / 7, "up", call("add", a=1, b=1), Usage(1)]
 
     child, model = scripted(default=spend, tools=[add], **PRICED)
-    parent, own = parent_of(child, [ASK] * children, policy=Policy(max_cost=5), **PRICED)
+    parent, own = parent_of(
+        child, [*[ASK] * children, Usage(output=1)], policy=Policy(max_cost=5), **PRICED
+    )
     with monitored(parent):
         result = await parent.run("Go")
     under_way = min(children, 4) - 1

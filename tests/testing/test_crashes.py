@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from rho_fsm import Agent, rules
-from rho_fsm.core.calls import _batch
+from rho_fsm.core.calls import _recovery
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import Ordeal, ScriptedProvider, call
 from rho_fsm.verify import Violation
@@ -56,7 +56,7 @@ def test_nothing_of_a_crashed_agent_is_run_told_or_stored(moment, done):
     assert outcome.result.text == "Over."
 
 
-def test_a_crash_also_halts_the_other_calls_of_the_batch():
+def test_a_crash_also_halts_the_other_calls_of_the_recovery():
     probe = Probe()
     Ordeal(crashes=[("before_tool", 1)]).run(probe.make_agent, [[call("work")] * 3])
     assert probe.done == ["began", 2]
@@ -123,12 +123,12 @@ def test_a_paused_session_is_answered_in_a_new_process():
 
 
 def test_a_call_that_runs_again_in_the_next_process_is_a_violation(monkeypatch):
-    recovered = _batch.recovered_calls
+    recovered = _recovery.recovered_calls
 
-    def forgetting_starts(open, decisions):
+    def forgetting_starts(open, decisions=()):
         return recovered(msgspec.structs.replace(open, started=type(open.started)()), decisions)
 
-    monkeypatch.setattr(_batch, "recovered_calls", forgetting_starts)
+    monkeypatch.setattr(_recovery, "recovered_calls", forgetting_starts)
     with pytest.raises(Violation, match="at-most-once"):
         Ordeal(crashes=[("after_tool", 0)]).run(Shop().factory(), [REFUND])
 

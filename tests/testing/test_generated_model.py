@@ -8,8 +8,8 @@ from pydantic import AfterValidator
 from statemachine import State, StateChart
 
 from rho_fsm import Agent, rules
-from rho_fsm.core.calls import _judge
 from rho_fsm.errors import ConfigError
+from rho_fsm.rules import judge
 from rho_fsm.testing import Ordeal, ScriptedProvider, call, ordeals
 from rho_fsm.verify import Violation, _verify, verify
 from tests.testing.shop import SHIP, Shop
@@ -187,7 +187,7 @@ def test_under_a_script_the_answer_is_approve_and_there_is_one_run():
 
 
 def test_a_fault_in_the_rules_is_a_violation_that_comes_with_its_story(monkeypatch):
-    monkeypatch.setattr(_judge.Judge, "verdict", lambda judge, call: _judge.Verdict("allow"))
+    monkeypatch.setattr(judge.Judge, "verdict", lambda *arguments: judge.Verdict())
     with pytest.raises(Violation, match="rules-hold") as caught:
         Ordeal(replies=[[(1, [0])], [(1, [0])]]).run(Shop().factory(rules=[ONCE]))
     assert "The model calls refund(order_id='a')." in caught.value.__notes__[0]

@@ -7,10 +7,11 @@ import pytest
 from attrs import evolve
 
 from rho_fsm import Policy, rules
-from rho_fsm.core import ToolInfo, _apply, _draft, _revision, _rule_memory, _step
-from rho_fsm.core.calls import _batch, _calls, _judge
+from rho_fsm.core import ToolInfo, _apply, _draft, _revision, _step
+from rho_fsm.core.calls import _batch, _calls, _recovery, _results, _ruling
 from rho_fsm.core.log import _request
 from rho_fsm.core.phases import _compaction, _queues, _reply, _retry, _run
+from rho_fsm.rules import engine, judge
 from rho_fsm.stepper import Stepper
 from rho_fsm.verify import INVARIANTS, Scenario, verify
 
@@ -34,7 +35,7 @@ FAULTS = [
     ("turn-brackets", TOOLS, _run.start_turn, "TurnStart(draft.run.turns)", "TurnStart(1)"),
     ("message-brackets", SMALL, _run.end_turn, "if draft.turn.reply_open", "if False"),
     ("deltas-add-up", FAILING, _reply.discard, "draft.streamed = _NOTHING_STREAMED", "pass"),
-    ("tool-brackets", TOOLS, _calls.refuse, "_emit_start(draft, call)", "pass"),
+    ("tool-brackets", TOOLS, _results.refuse, "emit_start(draft, call)", "pass"),
     (
         "results-in-call-order",
         TOOLS,
@@ -53,14 +54,14 @@ FAULTS = [
     (
         "approval-first",
         evolve(TOOLS, tools=("approval",)),
-        _calls.admit,
-        "if call.needs_approval and",
-        "if False and",
+        _calls.needs_answer,
+        "call.needs_approval and",
+        "False and",
     ),
     (
         "at-most-once",
         CRASHING,
-        _batch.recovered_calls,
+        _recovery.recovered_calls,
         "started_before=call.id in started",
         "started_before=False",
     ),
@@ -113,22 +114,29 @@ READ_THEN_SEND = evolve(
 )
 OWING = evolve(RULED, calls=1, rules=(rules.must("refund"),))
 FAULTS += [
-    ("rules-hold", RULED, _judge.Judge.verdict, "if others and not", "if False and not"),
-    ("rules-hold", RULED, _rule_memory.RuleMemory.after, '== "not_happened"', '!= "happened"'),
-    ("rules-hold", RULED, _rule_memory.Standing.allows, "all(", "any("),
-    ("rules-hold", RULED, _judge.memory_in_batch, "if not call.recorded and", "if False and"),
+    ("rules-hold", RULED, judge.Judge._must_wait, "if not others or", "if True or"),
+    (
+        "rules-hold",
+        RULED,
+        engine.Rulebook.mark,
+        'if outcome == "no_effect":',
+        'if ending and outcome != "took_effect":',
+    ),
+    ("rules-hold", READ_THEN_SEND, judge.objection, "if all(allowed)", "if any(allowed)"),
+    ("rules-hold", RULED, judge._over_limit, "if most + amount", "if least + amount"),
+    ("rules-hold", RULED, _ruling.note, "if not call.answer", "if False"),
     (
         "rules-hold",
         READ_THEN_SEND,
-        _judge._swap_changes_nothing,
+        judge._swap_changes_nothing,
         "and rule.allows(state, other) == rule.allows(after_one, other)",
         "",
     ),
     (
         "rules-hold",
         OWING,
-        _rule_memory.RuleMemory.debts,
-        "yield rule, key, standing",
+        engine.Rulebook.debts,
+        "yield rule, machine",
         "yield from ()",
     ),
 ]
@@ -154,7 +162,7 @@ def test_a_fault_is_caught_under_its_name(monkeypatch, name, scenario, function,
     assert not report.ok
 
 
-@pytest.mark.parametrize("scenario", {fault[1]: None for fault in FAULTS})
+@pytest.mark.parametrize("scenario", {id(fault[1]): fault[1] for fault in FAULTS}.values())
 def test_without_the_fault_nothing_is_found(scenario):
     assert verify(scenarios=[scenario]).ok
 

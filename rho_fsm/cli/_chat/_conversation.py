@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from rho_fsm import events
-from rho_fsm.answers import Approve, Deny
+from rho_fsm.answers import Approve, Deny, PendingCall
 from rho_fsm.cli import _approval
 from rho_fsm.cli._chat._display import Display, messages_of
 from rho_fsm.cli._chat._screen import DIM, Controls, Screen
@@ -18,7 +18,7 @@ from rho_fsm.cli._opening import keeps_session, refusing_input
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import safe
-from rho_fsm.core import PendingCall, outline_of
+from rho_fsm.core import outline_of
 from rho_fsm.errors import ConfigError, RefusedError, RhoError
 from rho_fsm.formats.attachments import FileSource, load_file
 from rho_fsm.messages import ToolOutput, UserMessage

@@ -4,12 +4,25 @@ A call is `checking` while its arguments are validated and `before_tool_call` ru
 approval, it stays `checked` until the rules can judge it. It is `ready` until there is a slot and
 the rules let it run. It is `suspended` while it waits for a result from outside, or while its
 nested agent waits for an answer.
+
+It is `judging` while the rules' functions run. With a ledger or a parent agent, it is `reserving`
+while they judge it, and `settling` while they are told how it ended.
 """
 
 from typing import Final, Literal, NamedTuple, TypeAlias
 
 CallStatus: TypeAlias = Literal[
-    "new", "checking", "checked", "asking", "ready", "running", "suspended", "done"
+    "new",
+    "checking",
+    "checked",
+    "judging",
+    "reserving",
+    "asking",
+    "ready",
+    "running",
+    "suspended",
+    "settling",
+    "done",
 ]
 Trigger: TypeAlias = Literal[
     "check",
@@ -17,7 +30,13 @@ Trigger: TypeAlias = Literal[
     "ask",
     "allow",
     "approve",
-    "edit",
+    "recheck",
+    "judge",
+    "find",
+    "reserve",
+    "hear",
+    "settle",
+    "settled",
     "run",
     "suspend",
     "answer",
@@ -39,11 +58,22 @@ CALL_LIFE: Final = (
     CallTransition("checked", "allow", "ready"),
     CallTransition("checked", "ask", "asking"),
     CallTransition("asking", "approve", "ready"),
-    CallTransition("asking", "edit", "checking"),
     CallTransition("ready", "run", "running"),
     CallTransition("running", "finish", "done"),
     # A rule with otherwise="ask" does not allow the call.
     CallTransition("ready", "ask", "asking"),
+    # After a wait or an edit, the hook and the rules see the call again.
+    CallTransition("asking", "recheck", "checking"),
+    CallTransition("ready", "recheck", "checking"),
+    # Conditions, and the say of a ledger or a parent.
+    CallTransition("checked", "judge", "judging"),
+    CallTransition("ready", "judge", "judging"),
+    CallTransition("judging", "find", "checked"),
+    CallTransition("checked", "reserve", "reserving"),
+    CallTransition("ready", "reserve", "reserving"),
+    CallTransition("reserving", "hear", "ready"),
+    CallTransition("done", "settle", "settling"),
+    CallTransition("settling", "settled", "done"),
     # Outside calls and nested agents.
     CallTransition("ready", "suspend", "suspended"),
     CallTransition("running", "suspend", "suspended"),
@@ -56,6 +86,8 @@ CALL_LIFE: Final = (
     CallTransition("new", "refuse", "done"),
     CallTransition("checking", "refuse", "done"),
     CallTransition("checked", "refuse", "done"),
+    CallTransition("judging", "refuse", "done"),
+    CallTransition("reserving", "refuse", "done"),
     CallTransition("asking", "refuse", "done"),
     CallTransition("ready", "refuse", "done"),
     CallTransition("suspended", "refuse", "done"),

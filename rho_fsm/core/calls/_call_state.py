@@ -1,25 +1,49 @@
 """The state of the tool calls of one reply."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, get_args
 
 from msgspec import Struct
 
+from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY
-from rho_fsm.core._records import CallOutcome, Decision, PendingCall
-from rho_fsm.core.calls._call_life import CallStatus
+from rho_fsm.base.replace import replace
+from rho_fsm.core.calls._call_life import CallStatus, Trigger, next_status
+from rho_fsm.core.log._call_fold import attempt_of
 from rho_fsm.core.log._open_calls import Answer
 from rho_fsm.messages import ToolCall
+from rho_fsm.outcomes import Approval, Cause, Objection, Outcome
+from rho_fsm.rules.amounts import Number
+from rho_fsm.rules.engine import Attempt, Touch
+from rho_fsm.rules.judge import Question
 
 
-class Call(Struct, frozen=True):
-    """One call of the turn's reply. `CALL_LIFE` says how its status may change."""
+class Ruling(Struct, frozen=True):
+    """All that the rules say of a call."""
+
+    objections: tuple[Objection, ...] = ()
+    amounts: dict[str, Number] = {}
+    unavailable: str | None = None  # Why the ledger or the parent gave no verdict.
+
+
+class Guest(Struct, frozen=True):
+    """What a sub-agent says about one of its calls when it asks to run it."""
+
+    via: tuple[str, ...] = ()  # The tools that lead to its agent.
+    approvals: tuple[Approval, ...] = ()
+    hold: bool = True  # It will run the call if it may. Otherwise it only wants the verdict.
+    read_only: bool = False
+    lasting: bool = False  # The call is external, or runs an agent, so no other guest waits for it.
+    ticket: Annotated[int, NOT_IN_KEY] = 0  # Names this request in the answer.
+    attempt: int = 1  # A driver that starts the sub-agent again, for one effect, counts up.
+
+
+class CallState(Struct, frozen=True):
+    """One call of the turn's reply, or of a sub-agent. `CALL_LIFE` says how it may change."""
 
     call: ToolCall  # With a person's edited arguments, if there are any.
     status: CallStatus = "new"
-    # The id of the `CheckCall` or `RunTool` effect that the call is waiting for.
-    effect: Annotated[int | None, PRESENCE_IN_KEY] = None
+    effect: Annotated[int | None, PRESENCE_IN_KEY] = None  # The effect that it waits for.
     started_at: Annotated[int, NOT_IN_KEY] = 0
     started_before: bool = False  # It was interrupted or suspended after it had started.
     answer: Answer | None = None
@@ -29,84 +53,95 @@ class Call(Struct, frozen=True):
     requests: tuple[PendingCall, ...] = ()  # Its own request, or those of its nested agent.
     given: tuple[Decision, ...] = ()  # The answers that let a suspended call continue.
     start_told: bool = False
-    outcome: CallOutcome | None = None
-    received: dict[str, Any] | None = None  # The arguments as the tool gets them.
-    machines: tuple[tuple[int, int, str], ...] = ()  # See `machines_of`.
+    outcome: Outcome | None = None
+    cause: Cause | None = None
+    received: dict[str, Any] | None = None  # The arguments as the tool gets them, if they differ.
+    touches: Annotated[tuple[Touch, ...] | None, NOT_IN_KEY] = None  # Worked out once, for speed.
+    questions: tuple[Question, ...] = ()  # Those that were last put to the rules' functions.
+    ruling: Ruling | None = None  # While it is reserving: what this agent's own rules said.
+    reserved: bool = False  # The ledger or the parent may be holding a place for it.
+    guest: Guest | None = None
 
     @property
-    def as_received(self) -> ToolCall:
-        arguments = self.call.arguments if self.received is None else self.received
-        return ToolCall(self.call.id, self.call.name, arguments)
+    def attempt(self) -> Attempt:
+        return attempt_of(self.call, self.received)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.call.arguments if self.received is None else self.received
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether other calls must reckon with it, wherever it stands in the reply."""
+        return self.status in ("running", "reserving") or (self.started_before and not self.answer)
 
     @property
     def unanswered(self) -> list[PendingCall]:
         """The requests that wait for an answer now."""
-        if self.status == "asking" and not self.requests:  # In a state stored at revision 1.
-            return [PendingCall(self.call.id, self.call.name, self.call.arguments)]
-        if self.status in ("checking", "checked"):  # A recovery turn has yet to ask again.
+        if self.status in ("checking", "checked", "judging", "reserving"):  # It may ask again.
             return []
         answered = {decision.call_id for decision in self.given}
         return [request for request in self.requests if request.id not in answered]
 
+    def moved(self, trigger: Trigger, /, effect: int | None = None, **changes: Any) -> "CallState":
+        return replace(self, status=next_status(self.status, trigger), effect=effect, **changes)
 
-class Calls(tuple[Call, ...]):
+
+class Calls(tuple[CallState, ...]):
     """A turn's calls, with lookup tables so that a step need not scan a large batch."""
 
     # The defaults are the lookup tables of an empty batch.
-    _statuses = b""  # For each call, the index of its status in `CallStatus`.
-    # Maps an effect's id to the index of the call that awaits it.
-    by_effect: Mapping[int, int] = {}
-    begun = frozenset[int]()  # The indexes of the calls that have started and not ended.
+    statuses: dict[CallStatus, int] = dict.fromkeys(get_args(CallStatus), 0)
+    by_effect: Mapping[
+        int, int
+    ] = {}  # From an effect's id to the index of the call that awaits it.
+    begun = frozenset[int]()
     unrecorded = frozenset[int]()  # The indexes of the calls whose answers are not yet stored.
+    first_unfinished = 0
 
-    def __new__(cls, calls: Iterable[Call] = ()) -> "Calls":
+    def __new__(cls, calls: Iterable[CallState] = ()) -> "Calls":
         made = super().__new__(cls, calls)
-        made._index(made, bytearray(len(made)), {}, dict(enumerate(made)))
+        made._index(made, cls.statuses.copy(), {}, dict(enumerate(made)))
         return made
 
-    def replaced(self, changes: Mapping[int, Call]) -> "Calls":
+    def replaced(self, changes: Mapping[int, CallState]) -> "Calls":
         if not changes:
             return self
-        calls, by_effect = list(self), {**self.by_effect}
+        calls, statuses, by_effect = list(self), self.statuses.copy(), {**self.by_effect}
         for place, call in changes.items():
+            statuses[calls[place].status] -= 1
             by_effect.pop(calls[place].effect or 0, None)
             calls[place] = call
         made = tuple.__new__(Calls, calls)
-        made._index(self, bytearray(self._statuses), by_effect, changes)
+        made._index(self, statuses, by_effect, changes)
         return made
 
-    def number(self, status: CallStatus) -> int:
-        return self._statuses.count(_CODES[status])
-
-    def last(self, status: CallStatus) -> int:
-        """The index of the last call with this status, or -1."""
-        return self._statuses.rfind(_CODES[status])
-
-    def unfinished(self) -> Iterator[int]:
-        return map(re.Match.start, _UNFINISHED.finditer(self._statuses))
+    @property
+    def all_done(self) -> bool:
+        return self.first_unfinished == len(self)
 
     def _index(
         self,
         old: "Calls",
-        statuses: bytearray,
+        statuses: dict[CallStatus, int],
         by_effect: dict[int, int],
-        changes: Mapping[int, Call],
+        changes: Mapping[int, CallState],
     ) -> None:
         begun, unrecorded = [], []
         for place, call in changes.items():
-            statuses[place] = _CODES[call.status]
+            statuses[call.status] += 1
             if call.effect is not None:
                 by_effect[call.effect] = place
-            if call.status == "running" or (call.started_before and call.status != "done"):
+            if call.has_begun:
                 begun.append(place)
             if call.answer and not call.recorded:
                 unrecorded.append(place)
-        self._statuses, self.by_effect = bytes(statuses), by_effect
+        self.statuses, self.by_effect = statuses, by_effect
         if begun or old.begun:
             self.begun = old.begun.difference(changes).union(begun)
         if unrecorded or old.unrecorded:
             self.unrecorded = old.unrecorded.difference(changes).union(unrecorded)
-
-
-_CODES = {status: code for code, status in enumerate(get_args(CallStatus))}
-_UNFINISHED = re.compile(b"[^%c]" % _CODES["done"])
+        first = old.first_unfinished
+        while first < len(self) and self[first].status == "done":
+            first += 1
+        self.first_unfinished = first

@@ -5,6 +5,7 @@ from attrs import evolve
 from rho_fsm.base.replace import replace
 from rho_fsm.base.text import clip
 from rho_fsm.core._draft import Draft
+from rho_fsm.core.calls._results import keeping
 from rho_fsm.core.log._open_calls import Answer
 from rho_fsm.messages import Text
 
@@ -29,7 +30,7 @@ def fitted(draft: Draft, answers: list[Answer]) -> list[Answer]:
     sizes = [len(answer.message.text.encode(errors="replace")) for answer in answers]
     share = _fair_share(sizes, room)
     return [
-        _clipped(answer, share / size) if size > share and answer.entry is None else answer
+        _clipped(draft, answer, share / size) if size > share and answer.entry is None else answer
         for answer, size in zip(answers, sizes, strict=True)
     ]
 
@@ -43,8 +44,11 @@ def _fair_share(sizes: list[int], room: int) -> int:
     return max(sizes, default=0)
 
 
-def _clipped(answer: Answer, fraction: float) -> Answer:
+def _clipped(draft: Draft, answer: Answer, fraction: float) -> Answer:
     message = answer.message
     text = clip(message.text, max(int(len(message.text) * fraction) - len(_NOTE), 1)) + _NOTE
     images = [block for block in message.content if not isinstance(block, Text)]
-    return replace(answer, message=evolve(message, content=(Text(text), *images)))
+    clipped = evolve(message, content=(Text(text), *images))
+    if draft.behaviour.states_facts and message.whole is None and not message.clipped:
+        clipped = keeping(draft, clipped, message.text)
+    return replace(answer, message=clipped)

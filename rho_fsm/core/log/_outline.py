@@ -3,31 +3,21 @@
 A live run and a reloaded session fold the same entries with the same code, so they cannot differ.
 """
 
+import operator
 import re
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Final, TypeAlias
+from collections.abc import Sequence
+from typing import Annotated, Final
 
 from attrs import evolve, field, frozen
 from msgspec import Struct
 
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
 from rho_fsm.base.replace import replace
-from rho_fsm.core import _records
-from rho_fsm.core._records import CallOutcome, Json
-from rho_fsm.core._rule import Rule
-from rho_fsm.core._rule_memory import RuleMemory
+from rho_fsm.core.log._call_fold import CallFold, Complete
 from rho_fsm.core.log._log import branch, message_of, window_of
-from rho_fsm.core.log._open_calls import Answer, OpenCalls, effective_call, read_result
-from rho_fsm.entries import (
-    DEQUEUED,
-    OUTCOME,
-    QUEUED,
-    TOOL_RESULT,
-    CompactionEntry,
-    CustomEntry,
-    Entry,
-    MessageEntry,
-)
+from rho_fsm.core.log._open_calls import Answer, OpenCalls
+from rho_fsm.entries import CompactionEntry, CustomEntry, Entry, MessageEntry, NoticeEntry
+from rho_fsm.formats import records
 from rho_fsm.messages import (
     AssistantMessage,
     File,
@@ -38,9 +28,8 @@ from rho_fsm.messages import (
     ToolResultMessage,
     UserMessage,
 )
-
-# Gives a call's arguments as its tool receives them, for calls that were stored without rules.
-Received: TypeAlias = Callable[[ToolCall], dict[str, Any]]
+from rho_fsm.rules.engine import Memory, Rulebook
+from rho_fsm.rules.rule import Label, Rule
 
 CHARS_PER_TOKEN: Final = 4
 _ATTACHMENT_CHARS: Final = 4800
@@ -65,16 +54,20 @@ class Queued(Struct, frozen=True):
     notice: tuple[str, ...] = ()
     prompt: tuple[UserMessage, ...] = ()  # They wait until the pending calls are answered.
 
-    def with_record(self, kind: str, data: Json) -> "Queued":
-        queue = data.get("queue")
-        if queue not in ("steering", "follow_up", "notice", "prompt"):
+    def with_record(self, record: records.Queued | records.Dequeued) -> "Queued":
+        if isinstance(record, records.Dequeued):
+            return replace(self, **{record.queue: ()})
+        item = record.message if record.queue == "prompt" else record.text
+        if item is None:
             return self
-        if kind == DEQUEUED:
-            return replace(self, **{queue: ()})
-        item = _records.read_message(data) if queue == "prompt" else data.get("text")
-        if not isinstance(item, UserMessage if queue == "prompt" else str):
-            return self
-        return replace(self, **{queue: (*getattr(self, queue), item)})
+        return replace(self, **{record.queue: (*getattr(self, record.queue), item)})
+
+
+class Untold(Struct, frozen=True):
+    """A resolution that the model has yet to hear of."""
+
+    tool: str
+    record: records.Resolved
 
 
 @frozen
@@ -92,12 +85,14 @@ class Outline:
     # The ids of the calls that were summarised away, or are on another branch.
     retired_call_ids: frozenset[str] = field(default=frozenset(), metadata=PRESENCE_IN_KEY)
     queued: Queued = Queued()
-    memory: RuleMemory = RuleMemory()
+    memory: Memory = Memory()
+    untold: tuple[Untold, ...] = ()
+    labels: dict[str, Label] = field(factory=dict, metadata=NOT_IN_KEY)
 
     def extended(
-        self, entries: Sequence[Entry], rules: Sequence[Rule] = (), received: Received | None = None
+        self, entries: Sequence[Entry], book: Rulebook, complete: Complete | None = None
     ) -> "Outline":
-        fold = _Fold(self, rules, received)
+        fold = _Fold(self, book, complete)
         for entry in entries:
             fold.add(entry)
         items, call_ids, tokens = self.items, self.call_ids, self.item_tokens
@@ -115,11 +110,25 @@ class Outline:
             item_tokens=tokens,
             measured=fold.measured,
             awaits_reply=fold.awaits_reply,
-            open=fold.open,
+            open=fold.calls.open,
             retired_call_ids=self.retired_call_ids,
             queued=fold.queued,
-            memory=fold.memory,
+            memory=fold.calls.memory,
+            untold=fold.untold,
+            labels=fold.labels,
         )
+
+    def with_starts(self, book: Rulebook) -> "Outline":
+        """An outline stored at revision 2 counted a call only once it had ended."""
+        if self.open is None or self.memory.rules is not None:
+            return self
+        fold = CallFold(book, self.open, self.memory, None)
+        for call_id in self.open.started:
+            if not self.open.is_answered(call_id):
+                fold.start_own(call_id, {}, 0)
+                if outcome := self.open.outcomes.get(call_id):
+                    fold.add_record(records.Resolved(call_id, outcome), 0)
+        return evolve(self, memory=fold.memory)
 
     def compacted(self, entry: CompactionEntry, cut: int) -> "Outline":
         """The outline once the summary in `entry` stands for the items before index `cut`."""
@@ -143,17 +152,17 @@ class Outline:
 class _Fold:
     """The parts of an outline that change from entry to entry."""
 
-    def __init__(self, outline: Outline, rules: Sequence[Rule], received: Received | None) -> None:
-        self.rules, self.received = rules, received
+    def __init__(self, outline: Outline, book: Rulebook, complete: Complete | None) -> None:
         self.measured, self.awaits_reply = outline.measured, outline.awaits_reply
-        self.open, self.queued, self.memory = outline.open, outline.queued, outline.memory
+        self.queued, self.untold, self.labels = outline.queued, outline.untold, outline.labels
+        self.calls = CallFold(book, outline.open, outline.memory, complete)
         self.items: list[Item] = []
-        self._results: _Results | None = None
+        self._book = book
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, CustomEntry):
-            if isinstance(entry.data, dict):
-                self._add_record(entry.custom_type, entry.data)
+            if record := records.record_in(entry):
+                self._add_record(record, entry.timestamp)
             return
         message = message_of(entry)
         if message is None or (message.role == "assistant" and message.failed):
@@ -162,125 +171,63 @@ class _Fold:
         self.measured = self.measured and self.measured + tokens
         calls: tuple[ToolCall, ...] = ()
         if not isinstance(entry, MessageEntry):  # A notice, which may land among open calls.
-            opens_group = self.open is None
+            opens_group = self.calls.open is None
+            if isinstance(entry, NoticeEntry) and entry.custom_type == records.RESOLVED_NOTICE:
+                self.untold = self.untold[1:]
         elif isinstance(message, ToolResultMessage):
             opens_group, self.awaits_reply = False, True
-            self._add_answer(Answer(message, entry=entry))
+            self.calls.add_answer(Answer(message, entry=entry), entry.timestamp)
         else:
             opens_group, self.awaits_reply = True, message.role == "user"
-            # Another program continued the session without answering the open calls.
-            if self.rules and self.open:
-                self.memory = with_unfinished(self.memory, self.rules, self.open, self.received)
             if isinstance(message, AssistantMessage):
                 calls, self.measured = message.calls, message.usage.total or self.measured
-            elif self.rules:
-                self.memory = self.memory.at_new_prompt(self.rules)
-            self.open, self._results = OpenCalls(entry, calls) if calls else None, None
+            self.calls.begin_batch(entry, calls)
+            if message.role == "user":
+                self.calls.memory = self._book.prompted(self.calls.memory, message.text)
         ids = tuple([call.id for call in calls])
         self.items.append(Item(entry.id, message.role, tokens, opens_group, ids))
 
-    def _add_record(self, kind: str, data: Json) -> None:
-        open, call_id = self.open, str(data.get("toolCallId"))
-        if kind in (QUEUED, DEQUEUED):
-            self.queued = self.queued.with_record(kind, data)
-        elif kind == TOOL_RESULT:
-            if answer := read_result(data):
-                self._add_answer(answer)
-        elif kind == OUTCOME and not (
-            open and open.find(call_id) and not open.is_answered(call_id)
-        ):
-            # The application reported the outcome later, with `resolve`.
-            if data.get("outcome") in ("happened", "not_happened"):
-                happened = data["outcome"] == "happened"
-                self.memory = self.memory.resolved(self.rules, call_id, happened)
-        elif open:
-            self.open = open.with_record(kind, data)
-
-    def _add_answer(self, answer: Answer) -> None:
-        open, call_id = self.open, answer.message.call_id
-        if open is None:
-            return
-        if answer.entry and self._results is None:
-            self._results = _Results(open)
-        results = self._results
-        is_first = self.rules and not (
-            call_id in results.answered if results else open.is_answered(call_id)
-        )
-        if is_first and (call := open.find(call_id)):
-            call = _as_received(open, call, self.received)
-            self.memory = self.memory.after(self.rules, call, open.outcome_of(answer.message))
-        self.open = replace(open, answers=(*open.answers, answer))
-        if results and results.add(answer):
-            self.open = self._results = None
-
-
-class _Results:
-    """Which of the open calls have answers, kept while a whole batch of results is folded."""
-
-    def __init__(self, open: OpenCalls) -> None:
-        self.answered = {answer.message.call_id for answer in open.answers}
-        in_log = {answer.message.call_id for answer in open.answers if answer.entry}
-        self._missing = {call.id for call in open.calls} - in_log
-
-    def add(self, answer: Answer) -> bool:
-        """Returns whether every call now has its result message."""
-        self.answered.add(answer.message.call_id)
-        if answer.entry:
-            self._missing.discard(answer.message.call_id)
-        return not self._missing
-
-
-def with_unfinished(
-    memory: RuleMemory, rules: Sequence[Rule], open: OpenCalls, received: Received | None = None
-) -> RuleMemory:
-    """The rule memory, assuming that started calls with no result will never get one."""
-    for call in open.calls:
-        if call.id in open.started and not open.is_answered(call.id):
-            outcome: CallOutcome = open.outcomes.get(call.id, "unknown")
-            memory = memory.after(rules, _as_received(open, call, received), outcome)
-    return memory
-
-
-def _as_received(open: OpenCalls, call: ToolCall, received: Received | None) -> ToolCall:
-    if call.id in open.received:
-        return ToolCall(call.id, call.name, open.received[call.id])
-    call = effective_call(call, open.decisions.get(call.id))
-    return ToolCall(call.id, call.name, received(call) if received else call.arguments)
+    def _add_record(self, record: records.Record, at: int) -> None:
+        if isinstance(record, records.Queued | records.Dequeued):
+            self.queued = self.queued.with_record(record)
+        elif isinstance(record, records.Labelled):
+            self.labels = self.labels | record.labels
+        else:
+            unresolved = self.calls.memory.unresolved
+            if (
+                isinstance(record, records.Resolved)
+                and record.tell
+                and record.call_id in unresolved
+            ):
+                self.untold += (Untold(unresolved[record.call_id].call.name, record),)
+            self.calls.add_record(record, at)
 
 
 def outline_of(
-    entries: Sequence[Entry], rules: Sequence[Rule] = (), received: Received | None = None
+    entries: Sequence[Entry], rules: Sequence[Rule] = (), complete: Complete | None = None
 ) -> Outline:
     """The outline of a stored session, for a state whose setup has these `rules`."""
-    compaction, kept, recent = window_of(entries)
-    outline = Outline().extended(kept)
-    if compaction:
-        outline = outline.compacted(compaction, 0)
-    outline = outline.extended(recent)
-    # The summary replaced every message, so the full branch must say who spoke last.
-    if compaction and not _last_speaker([*kept, *recent]):
-        speaker = _last_speaker(branch(entries))
-        outline = evolve(outline, awaits_reply=speaker in ("user", "toolResult"))
-
+    path, (compaction, kept, recent) = branch(entries), window_of(entries)
     # Rules and queues depend on the whole branch, including what was summarised away.
-    whole = _Fold(Outline(), rules, received)
-    for entry in branch(entries):
-        if rules or (isinstance(entry, CustomEntry) and entry.custom_type in (QUEUED, DEQUEUED)):
-            whole.add(entry)
-    if rules and received and (open := outline.open):
-        started = [call for call in open.calls if call.id in open.started]
-        arguments = {call.id: _as_received(open, call, received).arguments for call in started}
-        outline = evolve(outline, open=replace(open, received=arguments))
-
+    outline = whole = Outline().extended(path, Rulebook(rules), complete)
+    if len(recent) < len(path) or not all(map(operator.is_, recent, path)):
+        context = Outline().extended(kept, no_rules := Rulebook(()))
+        context = context.compacted(compaction, 0) if compaction else context
+        context = context.extended(recent, no_rules)
+        # The summary replaced every message, so the full branch must say who spoke last.
+        if compaction and not _last_speaker([*kept, *recent]):
+            context = evolve(context, awaits_reply=_last_speaker(path) in ("user", "toolResult"))
+        outline = evolve(
+            context,
+            queued=whole.queued,
+            memory=whole.memory,
+            untold=whole.untold,
+            labels=whole.labels,
+        )
     # New ids count up from the largest, so none collides with an entry on any branch.
     largest = max((int(entry.id, 16) for entry in entries if _is_hex(entry.id)), default=0)
-    return evolve(
-        outline,
-        next_id=largest + 1,
-        retired_call_ids=_call_ids(entries) - outline.call_ids,
-        queued=whole.queued,
-        memory=whole.memory,
-    )
+    retired = _call_ids(entries) - outline.call_ids
+    return evolve(outline, next_id=largest + 1, retired_call_ids=retired)
 
 
 def _last_speaker(entries: Sequence[Entry]) -> str | None:

@@ -90,7 +90,7 @@ def ask_for_summary(draft: Draft) -> None:
 
 
 def accept(draft: Draft, reply: Reply) -> None:
-    usage = draft.spend(reply.usage, _summarizer(draft))
+    usage = draft.spend(_reply.usage_of(draft, reply), _summarizer(draft))
     if draft.run.store_failed:
         return
     job, outline = _current_compaction(draft), draft.outline

@@ -1,53 +1,60 @@
 """Giving the model another turn when a typed result is missing or invalid, or a rule is unmet."""
 
 from rho_fsm.base.replace import replace
-from rho_fsm.core import _rule_texts
 from rho_fsm.core._draft import Draft
-from rho_fsm.core.calls._call_state import Call
-from rho_fsm.core.calls._judge import memory_in_batch
+from rho_fsm.core.calls import _results
+from rho_fsm.core.calls._call_state import CallState
+from rho_fsm.core.calls._ruling import memory_now
 from rho_fsm.core.phases import _reply
 from rho_fsm.events import Error
-from rho_fsm.messages import ToolResultMessage
+from rho_fsm.formats import records
+from rho_fsm.outcomes import Objection
+from rho_fsm.rules import wording
+from rho_fsm.rules.engine import Ending
 
 MAX_CORRECTIONS = 3
 MAX_REMINDERS = 3
 
 
-def goes_last(draft: Draft, call: Call) -> bool:
+def goes_last(draft: Draft, call: CallState) -> bool:
     """Whether the call is a typed result that has to wait for the other calls of its reply."""
     waits = draft.behaviour.typed_result_goes_last or bool(draft.setup.rules)
     return waits and call.call.name == draft.setup.output_tool
 
 
-def objection_to_result(
-    draft: Draft, call: Call, others: list[Call]
-) -> tuple[str, str | None] | None:
-    """Why a typed result is not accepted beside these calls, and the rule that says so, if any."""
-    failed = [c.call.name for c in others if c.outcome != "happened" or _is_error(c)]
+def refusal_of_result(draft: Draft, call: CallState, others: list[CallState]) -> CallState | None:
+    """The typed result's call, ended, if the result is not accepted beside these calls."""
+    failed = [c.call.name for c in others if c.outcome != "took_effect" or _is_error(c)]
     if failed:
-        return (
+        why = (
             f"This result was not accepted, because the call to {failed[0]} in the same reply did "
             "not succeed. Read what happened, and give the result again."
-        ), None
-    rules = draft.setup.rules
-    memory = memory_in_batch(draft, others).after(rules, call.as_received, "happened")
-    if debts := list(memory.debts(rules)):
-        return f"This result was not accepted. {_rule_texts.reminder(debts)}", debts[0][0].name
+        )
+        return _results.refuse(draft, call, why, "invalid")
+    book = draft.setup.rulebook
+    memory = book.started(memory_now(draft), call.attempt)
+    if debts := list(book.debts(book.ended(memory, call.call.id, Ending("took_effect")))):
+        objection = Objection(debts[0][0].name, wording.reminder(debts))
+        why = f"This result was not accepted. {objection.text}"
+        return _results.refuse(draft, call, why, "refused", objection)
     return None
 
 
 def send_back_if_unfinished(draft: Draft, would_be_done: bool) -> None:
     """At a turn's end, give the model another turn if the run may not be done yet."""
-    results = [entry.message for entry in draft.turn.results]
-    tool = draft.setup.output_tool
-    tries = [r for r in results if isinstance(r, ToolResultMessage) and r.name == tool]
-    refused_by_rule = any(r.is_error and _names_a_rule(r.details) for r in tries)
+    tool, calls = draft.setup.output_tool, draft.turn.calls if draft.turn.results else ()
+    tries = [call for call in calls if call.call.name == tool]
+    refused_by_rule = any(call.cause == "refused" for call in tries)
     if (refused_by_rule or not draft.run.needs_reply) and _remind(draft, told=refused_by_rule):
         return
-    invalid = bool(tries) and all(result.is_error for result in tries)
-    plain_text = would_be_done and _reply.no_calls(draft) and not draft.setup.takes_prose
-    if tool and (invalid or plain_text):
-        _correct(draft, tool, tries[-1].text if invalid else None)
+    invalid = bool(tries) and all(map(_is_error, tries))
+    # Another tool can end a run too, but not round a rule about the result.
+    is_ruled = draft.behaviour.states_facts and any(tool in r.tools for r in draft.setup.rules)
+    without_result = not tries and (_reply.no_calls(draft) or is_ruled)
+    if tool and invalid:
+        _correct(draft, tool, _text_of(draft, tries[-1]))
+    elif tool and would_be_done and without_result and not draft.setup.takes_prose:
+        _correct(draft, tool, None)
 
 
 def _remind(draft: Draft, told: bool) -> bool:
@@ -55,15 +62,17 @@ def _remind(draft: Draft, told: bool) -> bool:
 
     `told` means that the refusal of a typed result already contained the reminder.
     """
-    if not (debts := list(draft.outline.memory.debts(draft.setup.rules))):
+    if not (debts := list(draft.setup.rulebook.debts(draft.outline.memory))):
         return False
+    if draft.behaviour.states_facts:
+        draft.record(records.Owed(tuple(dict.fromkeys(rule.name for rule, _ in debts))))
     if draft.run.reminders == MAX_REMINDERS:
         name = debts[0][0].name
         _fail(draft, f'the rule "{name}" was not satisfied after {MAX_REMINDERS} reminders')
         return True
     draft.run = replace(draft.run, reminders=draft.run.reminders + 1, needs_reply=True)
     if not told:
-        draft.defer_notice(_rule_texts.reminder(debts))
+        draft.defer_notice(wording.reminder(debts))
     return True
 
 
@@ -83,9 +92,9 @@ def _fail(draft: Draft, error: str) -> None:
     draft.emit(Error(error))
 
 
-def _is_error(call: Call) -> bool:
+def _is_error(call: CallState) -> bool:
     return call.answer is not None and call.answer.message.is_error
 
 
-def _names_a_rule(details: object) -> bool:
-    return isinstance(details, dict) and "rule" in details
+def _text_of(draft: Draft, call: CallState) -> str:
+    return draft.turn.results[draft.turn.calls.index(call)].message.text

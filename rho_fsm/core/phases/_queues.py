@@ -7,11 +7,12 @@ once.
 
 from rho_fsm.base.replace import replace
 from rho_fsm.core._draft import Draft
-from rho_fsm.core._records import QueueName
 from rho_fsm.core._state import Queues
-from rho_fsm.entries import DEQUEUED, QUEUED, EffortChangeEntry, MessageEntry, ModelChangeEntry
+from rho_fsm.core.log._outline import Untold
+from rho_fsm.entries import EffortChangeEntry, MessageEntry, ModelChangeEntry, NoticeEntry
 from rho_fsm.events import ModelChange, Queue
-from rho_fsm.formats import pi
+from rho_fsm.formats import records
+from rho_fsm.formats.records import QueueName
 from rho_fsm.messages import Text, UserMessage
 
 
@@ -24,7 +25,7 @@ def add_message(draft: Draft, queue: QueueName, text: str) -> None:
     """Queue a steering message or a follow-up for the run, or the compaction, under way."""
     before = _queue_event(draft)
     if _can_store(draft):
-        draft.record(QUEUED, {"queue": queue, "text": text})
+        draft.record(records.Queued(queue, text))
         draft.run = replace(draft.run, has_messages=True)
     elif queue == "steering":
         draft.queues = replace(draft.queues, steering=(*draft.queues.steering, text))
@@ -35,7 +36,7 @@ def add_message(draft: Draft, queue: QueueName, text: str) -> None:
 
 def add_notice(draft: Draft, text: str) -> None:
     if draft.phase != "idle" and _can_store(draft):
-        draft.record(QUEUED, {"queue": "notice", "text": text})
+        draft.record(records.Queued("notice", text))
     else:
         draft.defer_notice(text)
 
@@ -43,8 +44,7 @@ def add_notice(draft: Draft, text: str) -> None:
 def hold_prompt(draft: Draft) -> None:
     """Store the prompt as queued. It is delivered once the pending calls are answered."""
     if not draft.run.store_failed:
-        message = pi.write_message(_prompt(draft.queues))
-        draft.record(QUEUED, {"queue": "prompt", "message": message})
+        draft.record(records.Queued("prompt", message=_prompt(draft.queues)))
         draft.queues = replace(draft.queues, prompt=None, images=(), files=())
 
 
@@ -53,7 +53,7 @@ def take_up_left_overs(draft: Draft) -> None:
     if draft.queues.notices and _can_store(draft):  # A failed store left them in memory.
         notices, draft.queues = draft.queues.notices, replace(draft.queues, notices=())
         for text in notices:
-            draft.record(QUEUED, {"queue": "notice", "text": text})
+            draft.record(records.Queued("notice", text))
     if not draft.run.has_messages and not draft.queues.steering and not draft.queues.follow_up:
         _emit_if_changed(draft, Queue([], []))
     stored = draft.outline.queued
@@ -64,7 +64,11 @@ def take_up_left_overs(draft: Draft) -> None:
 def deliver_deferred(draft: Draft) -> None:
     """Apply a change of setup and add the notices. Both keep waiting if the store has failed."""
     queues, stored = draft.queues, draft.outline.queued.notice
-    if draft.run.store_failed or not (queues.setup or queues.notices or stored):
+    if draft.run.store_failed:
+        return
+    for untold in draft.outline.untold:
+        _tell(draft, untold)
+    if not (queues.setup or queues.notices or stored):
         return
     draft.queues = replace(queues, setup=None, notices=())
     old, new = draft.setup, queues.setup or draft.setup
@@ -128,6 +132,20 @@ def take_unsent(draft: Draft) -> list[str]:
     return unsent
 
 
+def _tell(draft: Draft, untold: Untold) -> None:
+    record, late = untold.record, untold.record.message
+    what = "took effect" if record.outcome == "took_effect" else "did not take effect"
+    text = (
+        f"The earlier call to {untold.tool} ({record.call_id}), whose outcome was unknown, {what}."
+    )
+    content = (Text(f"{text} Its result:\n"), *late.content) if late else (Text(text),)
+    details = records.write(record)
+    draft.store(
+        entry := NoticeEntry(*draft.next_place(), content, records.RESOLVED_NOTICE, details)
+    )
+    draft.announce(entry)
+
+
 def _can_store(draft: Draft) -> bool:
     return draft.behaviour.logs_what_waits and not draft.run.store_failed
 
@@ -143,7 +161,7 @@ def _prompt(queues: Queues) -> UserMessage:
 def _drain(draft: Draft, *names: QueueName) -> None:
     for name in names:
         if getattr(draft.outline.queued, name):
-            draft.record(DEQUEUED, {"queue": name})
+            draft.record(records.Dequeued(name))
 
 
 def _queue_event(draft: Draft) -> Queue:

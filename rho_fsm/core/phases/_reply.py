@@ -8,8 +8,8 @@ from attrs import evolve
 from rho_fsm.base.replace import replace
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._state import Failure, Streamed
-from rho_fsm.core.calls._judge import hidden_tools
 from rho_fsm.core.effects import CallModel
+from rho_fsm.core.log._outline import estimate
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import Error, MessageEnd, MessageStart, MessageUpdate
 from rho_fsm.messages import (
@@ -49,13 +49,13 @@ def ask_model(draft: Draft) -> None:
             _prompt_hash(draft),
             setup.policy.max_output_tokens,
             room=None if window is None else max(window - draft.context_tokens, 0),
-            hidden=hidden_tools(draft),
+            hidden=_hidden_tools(draft),
         )
     )
 
 
 def accept(draft: Draft, reply: Reply) -> None:
-    usage = draft.spend(reply.usage, draft.model)
+    usage = draft.spend(usage_of(draft, reply), draft.model)
     whole = AssistantMessage(reply.content)
     if failure := _silent_overflow(draft, reply) or _contradiction(draft, whole):
         draft.turn = replace(draft.turn, failure=failure)
@@ -65,6 +65,15 @@ def accept(draft: Draft, reply: Reply) -> None:
     stop_reason = "length" if reply.truncated else "toolUse" if asks else "stop"
     _finish(draft, _message(draft, content, stop_reason, usage))
     draft.run = replace(draft.run, needs_reply=asks, failed_turns=0)
+
+
+def usage_of(draft: Draft, reply: Reply) -> Usage:
+    """If the server reported none, the caps still have to hold."""
+    usage, policy = reply.usage, draft.setup.policy
+    is_capped = policy.max_cost is not None or policy.max_tokens is not None
+    if usage.total or usage.cost or not (is_capped and draft.behaviour.estimates_usage):
+        return usage
+    return Usage(draft.context_tokens, estimate(AssistantMessage(reply.content)))
 
 
 def discard(draft: Draft) -> None:
@@ -121,8 +130,15 @@ def _message(
 
 def _prompt_hash(draft: Draft) -> str:
     """The prompt's hash. Hiding a tool changes it, which invalidates earlier signed thinking."""
-    hidden = hidden_tools(draft)
+    hidden = _hidden_tools(draft)
     return draft.setup.toolset.prompt_hash + (f"-{_digest(','.join(hidden))}" if hidden else "")
+
+
+def _hidden_tools(draft: Draft) -> tuple[str, ...]:
+    book, memory = draft.setup.rulebook, draft.outline.memory
+    if not any(rule.hide for rule in book.rules):
+        return ()
+    return tuple([tool.name for tool in draft.setup.toolset.tools if book.hides(memory, tool.name)])
 
 
 def _digest(text: str) -> str:
@@ -176,7 +192,9 @@ def _with_unique_ids(draft: Draft, content: tuple[AssistantBlock, ...]) -> Itera
     for block in content:
         if isinstance(block, ToolCall):
             # An id with a slash could be taken for that of a nested agent's call.
-            is_ambiguous = "/" in block.id and any(tool.nested for tool in tools)
+            is_ambiguous = "/" in block.id and (
+                draft.setup.gate == "parent" or any(t.nested or t.delegates for t in tools)
+            )
             call_id, serial = "" if is_ambiguous else block.id, len(taken)
             while not call_id or any(call_id in ids for ids in used):
                 place = draft.next_place()[0]

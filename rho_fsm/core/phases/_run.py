@@ -7,6 +7,7 @@ from rho_fsm.core.effects import NextTurn
 from rho_fsm.core.phases import _ending, _queues, _reply
 from rho_fsm.entries import ModelChangeEntry
 from rho_fsm.events import AgentEnd, AgentStart, EndReason, Error, TurnEnd, TurnStart
+from rho_fsm.formats import records
 
 
 def has_work(draft: Draft) -> bool:
@@ -19,6 +20,8 @@ def nothing_queued(draft: Draft) -> bool:
 
 
 def must_halt(draft: Draft) -> bool:
+    if draft.turn.closing:
+        return False
     return draft.interrupted or draft.run.error is not None or draft.capped
 
 
@@ -38,9 +41,11 @@ def end_reason(draft: Draft) -> EndReason | None:
     run = draft.run
     if run.error is not None:
         return "error"
+    if _calls_wait(draft) and draft.behaviour.stops_cleanly:
+        return None if run.stop == "now" else "paused"  # One more turn ends the calls.
     if run.stop:
         return "stopped"
-    if draft.turn.calls and not draft.turn.results:
+    if _calls_wait(draft):
         return "paused"
     if not run.needs_reply and nothing_queued(draft) and not _queues.has_stored_messages(draft):
         return "done"
@@ -51,8 +56,14 @@ def end_reason(draft: Draft) -> EndReason | None:
     return "token_cap" if draft.capped else None
 
 
+def _calls_wait(draft: Draft) -> bool:
+    return bool(draft.turn.calls) and not draft.turn.results
+
+
 def begin(draft: Draft) -> None:
     draft.emit(AgentStart())
+    if new := {k: v for k, v in draft.setup.labels.items() if k not in draft.outline.labels}:
+        draft.record(records.Labelled(new))
     _queues.take_up_left_overs(draft)
     # The stop was requested during a manual compaction, so there is no turn to finish first.
     if draft.run.stop:
@@ -63,7 +74,7 @@ def start_turn(draft: Draft) -> None:
     run = draft.run
     recovery = draft.outline.open is not None
     draft.run = replace(run, turns=run.turns + 1, iterations=run.iterations + (not recovery))
-    draft.turn = Turn(recovery=recovery)
+    draft.turn = Turn(recovery=recovery, closing=_calls_wait(draft))
     draft.emit(TurnStart(draft.run.turns))
     if not recovery and not must_halt(draft):
         _queues.deliver_deferred(draft)
@@ -78,7 +89,8 @@ def end_turn(draft: Draft) -> None:
         _ending.send_back_if_unfinished(draft, would_be_done=end_reason(draft) == "done")
     turn = draft.turn = replace(draft.turn, compaction=None)
     draft.emit(TurnEnd(draft.run.turns, turn.reply, list(turn.results), draft.run.error or error))
-    if draft.behaviour.rests_between_turns and more_to_do(draft):
+    pauses = draft.behaviour.stops_cleanly and end_reason(draft) == "paused"
+    if draft.behaviour.rests_between_turns and (pauses or more_to_do(draft)):
         draft.wait_for(NextTurn(draft.effect_id()))
 
 

@@ -9,8 +9,10 @@ from attrs import evolve
 from temporalio import activity
 from temporalio.common import RawValue
 
+from rho_fsm import limits
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.text import clip, describe
-from rho_fsm.core import LATEST_REVISION, PendingCall, State, codec, effects, inputs, stored_call
+from rho_fsm.core import LATEST_REVISION, State, codec, effects, inputs, stored_call
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError, SessionError
 from rho_fsm.formats.codec import from_json
@@ -21,7 +23,8 @@ from rho_fsm.integrations.temporal._relay import Relay
 from rho_fsm.integrations.temporal._served import Served
 from rho_fsm.integrations.temporal._wire import Intervals, Json
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
-from rho_fsm.runtime.driving import model_call, tool_call
+from rho_fsm.runtime.driving import judging, model_call, tool_call
+from rho_fsm.runtime.driving.gates import ParentGate
 from rho_fsm.runtime.driving.hooks import resolved
 from rho_fsm.runtime.driving.screening import check_edits, with_checked_text
 from rho_fsm.runtime.driving.tool_call import failed_outcome
@@ -52,6 +55,7 @@ class Activities:
             self.append,
             self.call_model,
             self.check_call,
+            self.judge,
             self.run_tool,
             self.errand,
         ]
@@ -74,7 +78,7 @@ class Activities:
                 or request.get("rules", rules) != rules
                 or revision > current
             )
-            outline = self._adapters.outline_of(log if changed else (), self._toolset)
+            outline = self._adapters.outline_of(log if changed else (), self._served.setup)
             state = State(setup, outline, revision=revision, session=request["session"])
             return {"state": codec.dump(state), "changed": changed, "intervals": self._intervals}
 
@@ -87,6 +91,11 @@ class Activities:
             command: inputs.Command = codec.load(request["input"], inputs.Input)
             edited = codec.load(request["edited"], list[PendingCall])
             check_edits(self._adapters.offers[self._toolset].tools, edited)
+            if late := codec.load(request.get("late", ()), list[ToolCall]):
+                context = self._adapters.context(request["session"], await self._log(request))
+                return await tool_call.with_late_results_seen(
+                    self._adapters, command, late, context
+                )
             check = self._adapters.check_input
             if check and isinstance(command, inputs.Prompt | inputs.Steer | inputs.FollowUp):
                 try:
@@ -140,6 +149,13 @@ class Activities:
 
         return await self._answer(effect, check(), Relay(effect.id, self._intervals.progress))
 
+    @activity.defn(name=_wire.JUDGE)
+    async def judge(self, request: Json) -> RawValue:
+        effect = codec.load(request["effect"], effects.Effect)
+        ours = evolve(effect, toolset=self._toolset) if type(effect) is effects.Evaluate else effect
+        judged = judging.judge(self._adapters, request["session"], ours)
+        return await self._answer(effect, judged, Relay(effect.id, self._intervals.progress))
+
     @activity.defn(name=_wire.RUN_TOOL)
     async def run_tool(self, request: Json) -> RawValue:
         effect: effects.RunTool = codec.load(request["effect"], effects.Effect)
@@ -158,11 +174,13 @@ class Activities:
                         return failed_outcome(effect, _wire.WORKER_LOST)
                     begun = context, claim
                     return await self._invoke(whole, context, relay)
-            except SessionError as error:
+            except SessionError:
                 if activity.info().attempt > 1 or request.get("reset"):
                     raise  # An earlier attempt may have run it.
-                output = ToolOutput(f"This call was not run: {error}", is_error=True)
-                return inputs.ToolFinished(effect.id, output)
+                output = ToolOutput(
+                    "This call was not run: its session could not be read.", is_error=True
+                )
+                return inputs.ToolFinished(effect.id, output, cause="unavailable")
 
         async def wind_up() -> None:
             if begun is None:  # The tool has not begun, so it needs no grace period.
@@ -208,12 +226,17 @@ class Activities:
         self, effect: effects.RunTool, context: CallContext, relay: Relay
     ) -> inputs.Outcome:
         context.update, context.caught_up = relay.update, relay.caught_up
+        context.gate = ParentGate(effect.id, relay.add, relay.verdict, activity.info().attempt)
         context.report_spending_to(lambda usage: relay.add(inputs.ToolSpent(effect.id, usage)))
         outcome = await tool_call.run_tool(self._adapters, effect, context)
         if isinstance(outcome, inputs.ToolSuspended):
             return outcome
         # Clip the text now. The core clips it too, but only after Temporal has stored all of it.
-        text = clip(outcome.output.text, self._adapters.policy.max_tool_output)
+        # It needs more than it shows, to know that it has clipped, and all that a rule may read.
+        most = self._adapters.policy.max_tool_output
+        if self._served.setup.rulebook.reads_result(effect.call.name):
+            most = max(most, limits.FACT_CHARS)
+        text = clip(outcome.output.text, most + 1)
         return evolve(outcome, output=evolve(outcome.output, text=text))
 
     async def _answer(

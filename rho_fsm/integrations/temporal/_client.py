@@ -8,7 +8,8 @@ from typing import Any
 
 from temporalio.client import Client
 
-from rho_fsm.core import PendingCall, RuleState, codec, inputs
+from rho_fsm.answers import PendingCall
+from rho_fsm.core import codec, inputs
 from rho_fsm.core.inputs import OnPending
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
@@ -19,6 +20,7 @@ from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
 from rho_fsm.messages import ImageSource, ToolCall, ToolOutput
+from rho_fsm.rules.views import RuleState
 from rho_fsm.runtime import Result
 from rho_fsm.runtime.driving import arguments as given
 from rho_fsm.runtime.driving.arguments import Answer
@@ -115,7 +117,7 @@ class RemoteAgent:
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = False,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> Result[Any]:
         """Run until the session is idle. Raises `RunError` if the run ends in an error."""
         return await self._run(given.as_prompt(text, images, files, on_pending), wait_for_approval)
@@ -133,7 +135,7 @@ class RemoteAgent:
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = True,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> EventStream[Any]:
         """Stream a run's events. Failures arrive as events. Leaving the stream stops the run."""
         return self._stream(given.as_prompt(text, images, files, on_pending), wait_for_approval)
@@ -151,7 +153,7 @@ class RemoteAgent:
         images: Iterable[ImageSource] = (),
         wait_for_approval: bool = False,
         files: Iterable[FileSource] = (),
-        on_pending: OnPending = "cancel",
+        on_pending: OnPending = None,
     ) -> AsyncIterator[Any]:
         """Yield the partial typed result as its JSON grows, and finally the validated value."""
         if self._output is None:
@@ -220,9 +222,13 @@ class RemoteAgent:
         return self._follower.command(inputs.Pause())
 
     def approve(
-        self, call_id: str, arguments: Mapping[str, Any] | None = None, by: str | None = None
+        self,
+        call_id: str,
+        arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        role: str | None = None,
     ) -> Awaitable[None]:
-        return self._follower.command(given.as_approve(call_id, arguments, by))
+        return self._follower.command(given.as_approve(call_id, arguments, by, role))
 
     def deny(self, call_id: str, reason: str = "", by: str | None = None) -> Awaitable[None]:
         return self._follower.command(given.as_deny(call_id, reason, by))
@@ -230,7 +236,7 @@ class RemoteAgent:
     def give_result(self, call_id: str, output: ToolOutput) -> Awaitable[None]:
         return self._follower.command(given.as_result(call_id, output))
 
-    def resolve(self, call_id: str, happened: bool = True) -> Awaitable[None]:
+    def resolve(self, call_id: str, happened: bool) -> Awaitable[None]:
         return self._follower.command(given.as_resolve(call_id, happened))
 
     def set_model(self, model: str) -> Awaitable[None]:

@@ -20,7 +20,7 @@ from rho_fsm.runtime.driving.tool_call import failed_outcome
 _NO_LIMIT = timedelta(days=365)
 # The core retries a model call. For a tool, a later attempt is the only way to learn whether a
 # lost one ever reached a worker; the activity sees to it that the tool does not run twice.
-_ATTEMPTS = {_wire.CALL_MODEL: 1, _wire.CHECK_CALL: 3, _wire.RUN_TOOL: 3}
+_ATTEMPTS = {_wire.CALL_MODEL: 1, _wire.CHECK_CALL: 3, _wire.JUDGE: 3, _wire.RUN_TOOL: 3}
 
 
 @define
@@ -51,6 +51,7 @@ class Effects:
         self._session_id, self.intervals, self._answer = session_id, intervals, answer
         self._live: dict[int, _Live] = {}
         self._checks: dict[int, Json | None] = {}
+        self.verdicts: dict[tuple[int, int], Json] = {}  # By a tool's effect and a ticket.
 
     @property
     def under_way(self) -> bool:
@@ -61,11 +62,17 @@ class Effects:
         if check := self._take_early_check(effect, state):
             self._answer(check | {"effect": effect.id})
             return
-        if isinstance(effect, effects.Wait):
+        if isinstance(effect, effects.AnswerChild):
+            self.verdicts[effect.host, effect.ticket] = codec.dump(effect)
+            return
+        if isinstance(effect, effects.Evaluate | effects.Reserve | effects.Settle):
+            live = self._activity(_wire.JUDGE, effect, {})
+        elif isinstance(effect, effects.Wait):
             live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
         elif isinstance(effect, effects.StopTools):
             for each in self._live.values():
-                each.cancel()  # Cancelling the activity starts the tool's grace period.
+                if not isinstance(each.effect, effects.Settle):
+                    each.cancel()  # Cancelling the activity starts the tool's grace period.
             grace = effect.seconds + self.intervals.heartbeat
             live = _Live(effect, asyncio.create_task(workflow.sleep(grace)))
         elif isinstance(effect, effects.CallModel | effects.Summarize):
@@ -86,6 +93,7 @@ class Effects:
         awaited = core.awaited(state)
         for effect_id in [each for each in self._live if each not in awaited]:
             self._live.pop(effect_id).cancel()
+        self.verdicts = {key: each for key, each in self.verdicts.items() if key[0] in awaited}
         if self._checks and core.pending_calls(state):
             self._checks = {}
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from rho_fsm import errors
-from rho_fsm.core import PendingCall, codec, inputs
+from rho_fsm.answers import PendingCall
+from rho_fsm.core import codec, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.events import Event
 from rho_fsm.formats.codec import from_json

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import itertools
-from typing import Literal
+import json
+from typing import Any, Literal, cast
 
 from temporalio import activity
+from temporalio.client import WorkflowHandle, WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from rho_fsm import limits
-from rho_fsm.core import codec, inputs
+from rho_fsm.core import codec, effects, inputs
 from rho_fsm.errors import SessionError
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Json
@@ -59,9 +61,27 @@ class Relay:
         elif isinstance(partial, str):  # Readers of other values would not expect a text.
             self.add(inputs.ToolProgress(self._effect_id, _CUT_SHORT))
 
-    def add(self, progress: inputs.Progress) -> None:
+    def add(self, progress: inputs.Progress | inputs.ChildAsks | inputs.ChildEnded) -> None:
         """From any thread."""
         self._unsent.append(codec.dump(progress))
+
+    async def verdict(self, ticket: int) -> effects.AnswerChild:
+        """The workflow's answer to a sub-agent. An activity cannot be told, so it has to ask."""
+        pause = _POLL_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, 1)
+            with contextlib.suppress(RPCError, WorkflowQueryFailedError):
+                found = await self._workflow.query(_wire.VERDICT, args=[self._effect_id, ticket])
+                if answer := json.loads(found):
+                    return cast(effects.AnswerChild, codec.load(answer, effects.Effect))
+
+    @property
+    def _workflow(self) -> WorkflowHandle[Any, Any]:
+        assert self._info.workflow_id is not None
+        return activity.client().get_workflow_handle(
+            self._info.workflow_id, run_id=self._info.workflow_run_id
+        )
 
     async def caught_up(self) -> None:
         while len(self._unsent) >= limits.STREAM_BACKLOG and not activity.is_cancelled():
@@ -77,11 +97,7 @@ class Relay:
         }
 
     async def send_until_cancelled(self) -> None:
-        assert self._info.workflow_id is not None
-        handle = activity.client().get_workflow_handle(
-            self._info.workflow_id, run_id=self._info.workflow_run_id
-        )
-        interval = self._interval
+        handle, interval = self._workflow, self._interval
         for count in itertools.count(1):
             await asyncio.sleep(interval)
             while not self._unsent:

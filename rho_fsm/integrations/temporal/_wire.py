@@ -21,12 +21,15 @@ PROGRESS: Final = "progress"  # A signal from an activity.
 READ: Final = "read"  # A query for the feed.
 VIEW: Final = "view"  # A query about the state.
 
+VERDICT: Final = "verdict"  # A query for the answer to a sub-agent's question.
+
 OPEN: Final = "rho-fsm.open"
 SCREEN: Final = "rho-fsm.screen"
 CHOOSE: Final = "rho-fsm.choose"
 APPEND: Final = "rho-fsm.append"
 CALL_MODEL: Final = "rho-fsm.call_model"
 CHECK_CALL: Final = "rho-fsm.check_call"
+JUDGE: Final = "rho-fsm.judge"
 RUN_TOOL: Final = "rho-fsm.run_tool"
 
 WORKER_LOST: Final = "its worker was lost"
@@ -59,7 +62,9 @@ def fullness(events: int, size: int) -> float:
 
 def digest_of_rules(setup: Setup) -> str:
     """A digest of the rules. If the workers' digest differs, the outline must be rebuilt."""
-    return hashlib.sha256(encode(list(map(codec.dump, setup.rules))).encode()).hexdigest()[:16]
+    return hashlib.sha256(
+        encode([*map(codec.dump, setup.rules), setup.labels]).encode()
+    ).hexdigest()[:16]
 
 
 def encode(data: Any) -> str:

@@ -18,7 +18,9 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from rho_fsm import core, stepper
+from rho_fsm.base import times
 from rho_fsm.core import LATEST_REVISION, ModelInfo, Setup, State, codec, effects, inputs
+from rho_fsm.core._stored import pending_as_at_revision_2
 from rho_fsm.errors import (
     ConfigError,
     FormatError,
@@ -45,7 +47,8 @@ _FROM_CLIENTS = (
     | inputs.GiveResult
     | inputs.Resolve
 )
-_PLACEHOLDER = State(Setup(ModelInfo("", "")))  # Until a worker has said which agent it serves.
+# Until a worker has said which agent it serves, and at which revision.
+_PLACEHOLDER = State(Setup(ModelInfo("", "")), revision=1)
 
 # The feed has its own limit, because payloads that are moved to the database fill the feed but not
 # the history.
@@ -59,11 +62,11 @@ _STEP_WORK = 25
 # Ten attempts take longer than PostgreSQL needs to free a dead worker's lock.
 _ATTEMPTS = {_wire.OPEN: 4, _wire.SCREEN: 4, _wire.CHOOSE: 4, _wire.APPEND: 10}
 _ERRORS = {each.__name__: each for each in (SessionLockedError, RefusedError, ConfigError)}
-_VIEWS: dict[str, Callable[[State], Any]] = {
-    "phase": lambda state: state.phase,
-    "model": lambda state: state.setup.model.name,
+_VIEWS: dict[str, Callable[[State, int], Any]] = {
+    "phase": lambda state, now: state.phase,
+    "model": lambda state, now: state.setup.model.name,
     "pending": core.pending_calls,
-    "unresolved": core.unresolved_calls,
+    "unresolved": lambda state, now: core.unresolved_calls(state),
     "rule_states": core.rule_states,
 }
 
@@ -150,9 +153,15 @@ class SessionWorkflow:
         """A line with the value's checksum, and then a piece of its JSON. The value is null if
         the log has to be read first.
         """
-        value = self._turn_choices if name == "choices" else _VIEWS[name](self._stepper.state)
+        # A query is never replayed, so it may read the real clock. The workflow's stands still.
+        state, now = self._stepper.state, times.now()
+        value = self._turn_choices if name == "choices" else _VIEWS[name](state, now)
         text = _wire.encode(None if self._stale and self._idle else codec.dump(value)).encode()
         return b"%d\n%b" % (zlib.crc32(text), text[skip : skip + PIECE_BYTES])
+
+    @workflow.query(name=_wire.VERDICT)
+    def verdict(self, host: int, ticket: int) -> bytes:
+        return _wire.encode(self._effects.verdicts.get((host, ticket))).encode()
 
     @property
     def _idle(self) -> bool:
@@ -230,8 +239,8 @@ class SessionWorkflow:
             match self._stepper.next():
                 case stepper.Open(to_write):
                     await self._open(to_write, choosing=chosen is not None)
-                case stepper.Screen(command, edited):
-                    await self._screen(command, edited)
+                case stepper.Screen() as screen:
+                    await self._screen(screen)
                 case stepper.Write(entries):
                     await self._append(list(map(to_json, entries)))
                 case stepper.Reply(sender, _, error):
@@ -279,8 +288,12 @@ class SessionWorkflow:
         self._stepper.opened(inputs.Load(outline, fresh.session, fresh.setup, fresh.revision))
         self._stale = False
 
-    async def _screen(self, command: inputs.Command, edited: list[core.PendingCall]) -> None:
-        request = {"input": codec.dump(command), "edited": list(map(codec.dump, edited))}
+    async def _screen(self, screen: stepper.Screen) -> None:
+        request = {
+            "input": codec.dump(screen.command),
+            "edited": list(map(codec.dump, screen.edited)),
+            "late": list(map(codec.dump, screen.late)),
+        }
         try:
             self._stepper.screened(
                 codec.load(await self._call(_wire.SCREEN, request), inputs.Input)
@@ -315,7 +328,8 @@ class SessionWorkflow:
         if self._idle and (told.begins_job or told.before.phase != "idle"):
             end: Json = {"usage": astuple(step.state.run.usage), "error": _as_json(error)}
             if step.state.revision > 1:  # The feed's size is part of what a replay must match.
-                end["pending"] = list(map(codec.dump, core.pending_calls(step.state)))
+                dump = pending_as_at_revision_2 if step.state.revision == 2 else codec.dump
+                end["pending"] = list(map(dump, core.pending_calls(step.state)))
             self._feed.add("end", end)
             error = None
         for sender in told.senders:

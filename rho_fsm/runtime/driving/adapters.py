@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from attrs import define, field, frozen
 
-from rho_fsm._rule_names import check_rules
-from rho_fsm.base.text import plain
-from rho_fsm.core import Outline, Rule, Setup, ToolInfo, Toolset, check_cap, outline_of
+from rho_fsm.core import Outline, Setup, ToolInfo, Toolset, check_cap, outline_of, why_not_labels
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
-from rho_fsm.messages import ToolCall
 from rho_fsm.policy import Policy
+from rho_fsm.rules.binding import check_rules
+from rho_fsm.rules.engine import Rulebook
+from rho_fsm.rules.evaluator import Evaluator
+from rho_fsm.rules.rule import FINAL_RESULT, Label, Rule
+from rho_fsm.runtime.driving.gates import Gate
 from rho_fsm.runtime.driving.hooks import CheckInput, Hook, KeepDetails
 from rho_fsm.runtime.driving.models import Models
 from rho_fsm.runtime.driving.result import OutputType
@@ -24,11 +26,30 @@ ToolLike: TypeAlias = Tool | Callable[..., Any]
 
 
 @frozen(kw_only=True)
-class NestedTool(Tool):
-    """A tool that runs an agent as part of its parent's run."""
+class AgentTool(Tool):
+    """A tool that runs an agent."""
 
     child_tools: Callable[[], dict[str, Tool]] = field(repr=False)
+    nested: bool = False  # Its events and its pending calls are part of its parent's run.
     changes_results: bool = False  # Whether that agent has `after_tool_call`.
+
+
+def find_tool(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:
+    tool = tools.get(path[0])
+    if len(path) == 1:
+        return tool
+    return find_tool(tool.child_tools(), path[1:]) if isinstance(tool, AgentTool) else None
+
+
+def tools_in_tree(tools: Iterable[Tool]) -> list[Tool]:
+    """The tools, and then those of their agents at any depth, apart from their typed results."""
+    found = {id(tool): tool for tool in tools}
+    for tool in (unvisited := list(found.values())):
+        for each in tool.child_tools().values() if isinstance(tool, AgentTool) else ():
+            if id(each) not in found and each.name != FINAL_RESULT:
+                found[id(each)] = each
+                unvisited.append(each)
+    return list(found.values())
 
 
 class Offer(NamedTuple):
@@ -53,6 +74,9 @@ class Adapters:
     output: OutputType | None
     # Keyed by toolset version, so that a turn keeps its tools even if they are changed meanwhile.
     offers: dict[int, Offer] = field(factory=dict)
+    labels: dict[str, Label] = field(factory=dict)
+    gate: Gate | None = None
+    _evaluators: dict[int, Evaluator] = field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
@@ -82,6 +106,8 @@ class Adapters:
             rules=self.rules,
             checks_input=self.check_input is not None,
             changes_results=self.after_tool_call is not None,
+            labels=self.labels,
+            gate=self.gate.kind if self.gate else None,
         )
 
     def add_toolset(self, given: Iterable[ToolLike], system: str | None) -> Toolset:
@@ -95,7 +121,8 @@ class Adapters:
                 )
             check_cap(self.policy, tool.unpriced_model)
             tools[tool.name] = tool
-        check_rules(self.rules, [tool.spec for tool in tools.values()], may_lack_tools=True)
+        if self.rules:
+            check_rules(self.rules, tools_in_tree(tools.values()), may_lack_tools=True)
         version = max(self.offers, default=-1) + 1
         self.offers[version] = Offer(system, tools)
         prompt = msgspec.json.encode([system, [tool.spec for tool in tools.values()]])
@@ -105,25 +132,27 @@ class Adapters:
     def forget_toolsets_before(self, version: int) -> None:
         for old in [each for each in list(self.offers) if each < version]:
             del self.offers[old]
+            self._evaluators.pop(old, None)
 
-    def outline_of(self, log: Sequence[Entry], toolset: int) -> Outline:
+    def evaluator(self, toolset: int) -> Evaluator:
+        if toolset not in self._evaluators:
+            tools = {
+                t.name: t for t in reversed(tools_in_tree(self.offers[toolset].tools.values()))
+            }
+            self._evaluators[toolset] = Evaluator(
+                Rulebook(self.rules, self.labels), tools, self.deps
+            )
+        return self._evaluators[toolset]
+
+    def outline_of(self, log: Sequence[Entry], setup: Setup) -> Outline:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""
-        tools = self.offers[toolset].tools
-
-        def received(call: ToolCall) -> dict[str, Any]:
-            try:
-                return self.received(tools[call.name], call) or call.arguments
-            except Exception:  # The tool is gone, or no longer takes such arguments.
-                return call.arguments
-
-        return outline_of(log, self.rules, received)
-
-    def received(self, tool: Tool, call: ToolCall) -> dict[str, Any] | None:
-        """Valid arguments as the tool receives them, if a rule compares them."""
-        if any(rule.same and rule.column(call.name) is not None for rule in self.rules):
-            received: dict[str, Any] = plain(tool.received(plain(call.arguments)))
-            return received
-        return None
+        version = setup.toolset.version
+        outline = outline_of(
+            log, self.rules, self.evaluator(version).complete if self.rules else None
+        )
+        if why := why_not_labels(setup, outline):
+            raise ConfigError(why)
+        return outline
 
     def context(self, session_id: str, log: Sequence[Entry], call_id: str = "") -> CallContext:
         messages = MessagesSoFar(log)
@@ -140,5 +169,7 @@ def _info(tool: Tool) -> ToolInfo:
         bool(tool.idempotent),
         asks_by_call=tool.approval_check is not None,
         external=bool(tool.external),
-        nested=isinstance(tool, NestedTool),
+        nested=isinstance(tool, AgentTool) and tool.nested,
+        delegates=isinstance(tool, AgentTool),
+        read_only=bool(tool.read_only),
     )

@@ -1,7 +1,7 @@
 """Validating and normalising what callers pass to an agent, whichever driver runs it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import mend, plain
@@ -28,9 +28,9 @@ def as_prompt(
     text: str,
     images: Iterable[ImageSource] = (),
     files: Iterable[FileSource] = (),
-    on_pending: inputs.OnPending = "cancel",
+    on_pending: inputs.OnPending = None,
 ) -> inputs.Prompt:
-    if on_pending not in get_args(inputs.OnPending):
+    if on_pending not in ("cancel", "refuse", "queue", None):
         raise ConfigError(f"on_pending is 'cancel', 'refuse' or 'queue', not {on_pending!r}")
     attached = [*load_images(images), *load_files(files)]
     return inputs.Prompt(
@@ -41,14 +41,18 @@ def as_prompt(
     )
 
 
-def as_approve(call_id: str, arguments: Mapping[str, Any] | None, by: str | None) -> inputs.Approve:
+def as_approve(
+    call_id: str, arguments: Mapping[str, Any] | None, by: str | None, role: str | None
+) -> inputs.Approve:
     if arguments is not None and not isinstance(arguments, Mapping):
         raise ConfigError(f"edited arguments must be a dict, not {type(arguments).__name__}")
     try:
         edited = None if arguments is None else plain(dict(arguments))
     except FormatError as error:
         raise ConfigError(f"the edited arguments cannot be stored: {error}") from None
-    return inputs.Approve(_as_id(call_id), edited, as_optional_text(by, "by"))
+    return inputs.Approve(
+        _as_id(call_id), edited, as_optional_text(by, "by"), as_optional_text(role, "role")
+    )
 
 
 def as_deny(call_id: str, reason: str, by: str | None) -> inputs.Deny:
@@ -74,16 +78,15 @@ def as_resume(approvals: Mapping[str, Answer] | None) -> inputs.Resume:
             "approvals maps each call's id to True or False, Approve(...), Deny(...) or, for an "
             "external tool, a ToolOutput"
         )
-    plain_answers = {_as_id(key): each for key, each in answers.items() if isinstance(each, bool)}
-    commands = [
-        _as_command(key, each) for key, each in answers.items() if not isinstance(each, bool)
-    ]
-    return inputs.Resume(plain_answers, tuple(d for each in commands for d in decisions_in(each)))
+    commands = [_as_command(key, each) for key, each in answers.items()]
+    return inputs.Resume(tuple(d for each in commands for d in decisions_in(each)))
 
 
-def _as_command(call_id: str, answer: Approve | Deny | ToolOutput) -> inputs.Command:
+def _as_command(call_id: str, answer: Answer) -> inputs.Command:
+    if isinstance(answer, bool):
+        answer = Approve() if answer else Deny()
     if isinstance(answer, Approve):
-        return as_approve(call_id, answer.arguments, answer.by)
+        return as_approve(call_id, answer.arguments, answer.by, answer.role)
     if isinstance(answer, Deny):
         return as_deny(call_id, answer.reason, answer.by)
     return as_result(call_id, answer)

@@ -10,11 +10,12 @@ from typing import TypeVar, cast
 from attrs import evolve, fields
 
 from rho_fsm import events
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.text import plain
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry, OtherEntry
 from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 
-C = TypeVar("C", bound=ToolCall)
+C = TypeVar("C", ToolCall, PendingCall)
 E = TypeVar("E", bound=Entry)
 
 # Each reply is copied twice for each listener, and `evolve` is too slow for that.
@@ -58,9 +59,11 @@ def copy_event(event: events.Event) -> events.Event:
     match event.type:
         case "message_start" | "message_end":
             entry = copy_entry(event.entry)
-            return event if entry is event.entry else type(event)(entry)
-        case "tool_approval_request" | "tool_result_request" | "tool_execution_start":
-            return type(event)(event.id, event.name, plain(event.arguments))
+            return event if entry is event.entry else type(event)(entry, event.again)
+        case "tool_result_request" | "tool_execution_start":
+            return type(event)(event.id, event.name, plain(event.arguments), event.approvals)
+        case "tool_approval_request":
+            return evolve(event, arguments=plain(event.arguments))
         case "turn_end":
             reply = event.entry and copy_entry(event.entry)
             results = list(map(copy_entry, event.tool_results))

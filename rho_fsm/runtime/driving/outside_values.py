@@ -32,6 +32,7 @@ def valid_output(output: ToolOutput) -> ToolOutput:
         is_error=bool(output.is_error),
         images=tuple(images),
         terminate=bool(output.terminate),
+        structured=None if output.structured is None else mend(text_of(output.structured)),
     )
 
 

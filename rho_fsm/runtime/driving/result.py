@@ -8,7 +8,7 @@ from msgspec import Struct
 from typing_extensions import TypeVar
 
 from rho_fsm import events
-from rho_fsm.core import PendingCall
+from rho_fsm.answers import PendingCall
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RhoError
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResultMessage, Usage

@@ -5,10 +5,11 @@ from typing import TypeVar
 
 from attrs import evolve
 
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.text import mend
-from rho_fsm.core import PendingCall, inputs
+from rho_fsm.core import inputs
 from rho_fsm.errors import ConfigError, RefusedError
-from rho_fsm.runtime.driving.adapters import NestedTool
+from rho_fsm.runtime.driving.adapters import find_tool
 from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.tools import Tool
 
@@ -26,13 +27,8 @@ def check_edits(tools: dict[str, Tool], edited: Iterable[PendingCall]) -> None:
     """Raise `RefusedError` if edited arguments are invalid. The call then stays pending."""
     for call in edited:
         tool = find_tool(tools, (*call.via, call.name))
-        problem = problem_with(tool, call) if tool else f"the tool {call.name!r} is missing"
+        problem = (
+            problem_with(tool, call.arguments) if tool else f"the tool {call.name!r} is missing"
+        )
         if problem:
             raise RefusedError(f"the edited arguments of call {call.id!r} are invalid: {problem}")
-
-
-def find_tool(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:
-    tool = tools.get(path[0])
-    if len(path) == 1:
-        return tool
-    return find_tool(tool.child_tools(), path[1:]) if isinstance(tool, NestedTool) else None

@@ -2,15 +2,22 @@
 
 import asyncio
 import logging
-from typing import Any
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from rho_fsm.base.text import describe, mend, plain
-from rho_fsm.core import CallOutcome, Failure, effects, inputs
+from rho_fsm.base import threads
+from rho_fsm.base.text import kind_of, mend, plain
+from rho_fsm.core import Failure, decisions_in, effects, inputs
 from rho_fsm.errors import ToolError, UnknownOutcomeError
 from rho_fsm.formats import pi
 from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.outcomes import Cause, Outcome
+from rho_fsm.rules.evaluator import source_for
+from rho_fsm.rules.judge import Finding
+from rho_fsm.runtime.driving import stragglers
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.copies import copy_call
 from rho_fsm.runtime.driving.hooks import resolved
@@ -24,12 +31,18 @@ _log = logging.getLogger("rho_fsm")
 _FAULTS = (Exception, SystemExit)  # Argument parsers such as argparse raise `SystemExit`.
 
 
-def problem_with(tool: Tool, call: ToolCall) -> str | None:
-    """What is wrong with the call's arguments, if anything."""
+class _Ended(NamedTuple):
+    output: ToolOutput
+    outcome: Outcome
+    cause: Cause
+
+
+def problem_with(tool: Tool, arguments: dict[str, Any]) -> str | None:
+    """What is wrong with the arguments, if anything."""
     try:
-        problem = tool.validate(plain(call.arguments))
+        problem = tool.validate(plain(arguments))
     except _FAULTS as error:
-        return describe(error)
+        return _check_raised(tool, error)
     return mend(str(problem)) if problem else None
 
 
@@ -40,25 +53,34 @@ def needs_hooks(adapters: Adapters, effect: effects.CheckCall) -> bool:
 
 
 def validate(adapters: Adapters, effect: effects.CheckCall) -> inputs.CallChecked:
-    tool = adapters.offers[effect.toolset].tools[effect.call.name]
-    try:
-        if not (problem := problem_with(tool, effect.call)):
-            return inputs.CallChecked(effect.id, received=adapters.received(tool, effect.call))
-    except _FAULTS as error:
-        problem = describe(error)
+    """Work out what the tool will receive. Hooks, rules, people and the log all get this value."""
+    tool, written = adapters.offers[effect.toolset].tools[effect.call.name], effect.call.arguments
+    if not (problem := problem_with(tool, written)):
+        if effect.shown is not None and source_for(tool, written, effect.shown) is not None:
+            return inputs.CallChecked(effect.id, received=effect.shown)
+        try:
+            return inputs.CallChecked(effect.id, received=plain(tool.received(plain(written))))
+        except _FAULTS as error:
+            problem = _check_raised(tool, error)
     return inputs.CallChecked(effect.id, f"Invalid arguments: {problem}")
 
 
 async def check_call(
     adapters: Adapters, effect: effects.CheckCall, context: CallContext
 ) -> inputs.CallChecked:
-    checked, call = validate(adapters, effect), effect.call
-    if checked.refusal is not None:
+    checked = validate(adapters, effect)
+    if checked.received is None:
         return checked
+    call = evolve(effect.call, arguments=checked.received)
     if (why := await _why_blocked(adapters, call, context)) is not None:
-        return inputs.CallChecked(effect.id, mend(why) or "This call was blocked.")
+        return evolve(checked, refusal=mend(why) or "This call was blocked.", cause="blocked")
     tool = adapters.offers[effect.toolset].tools[call.name]
     return evolve(checked, needs_approval=await _needs_approval(tool, call, context))
+
+
+def _check_raised(tool: Tool, error: BaseException) -> str:
+    _log.warning("checking the arguments of %s failed", tool.name, exc_info=error)
+    return f"their check raised {kind_of(error)}"
 
 
 async def _why_blocked(adapters: Adapters, call: ToolCall, context: CallContext) -> str | None:
@@ -66,20 +88,20 @@ async def _why_blocked(adapters: Adapters, call: ToolCall, context: CallContext)
         return None
     try:
         why = await adapters.before_tool_call(copy_call(call), context=context)
-        if not isinstance(why, str | None):
-            raise TypeError("before_tool_call must return a text to block the call, or None")
-        return why
     except _FAULTS as error:
         _log.exception("before_tool_call failed, so the call is blocked")
-        return f"This call was blocked, because its check failed: {describe(error)}"
+        return f"This call was blocked, because its check raised {kind_of(error)}."
+    if isinstance(why, str | None):
+        return why
+    _log.error("before_tool_call must return a text to block the call, or None, not %r", why)
+    return "This call was blocked, because before_tool_call must return a text or None."
 
 
 async def _needs_approval(tool: Tool, call: ToolCall, context: CallContext) -> bool | None:
     if tool.approval_check is None:
         return None
     try:
-        validated = evolve(call, arguments=tool.received(plain(call.arguments)))
-        return bool(await resolved(tool.approval_check(validated, context)))
+        return await resolved(tool.approval_check(copy_call(call), context)) is not False
     except _FAULTS:
         _log.exception("needs_approval failed, so the call needs approval")
         return True
@@ -91,70 +113,128 @@ async def run_tool(
     call, clock = effect.call, asyncio.get_running_loop().time
     tool, began = adapters.offers[effect.toolset].tools[call.name], clock()
     context.budget, context.tokens_left = effect.budget, effect.tokens_left
-    context.given = effect.given
-    try:
-        invoke = _invoke if tool.timeout is None else _invoke_with_timeout
-        output, outcome = await invoke(tool, call, context)
-    except ChildPausedError as paused:
-        lines = tuple(map(pi.write_entry, paused.entries))
-        return inputs.ToolSuspended(effect.id, lines, tuple(paused.pending))
-    output = await _after_hook(adapters, call, output, context)
+    context.given, context.approvals = effect.given, effect.approvals
+    if given := next((each.result for each in effect.given if each.call_id == call.id), None):
+        ended = _returned(given)
+    else:
+        try:
+            ended = await _run(tool, effect, context)
+        except ChildPausedError as paused:
+            lines = tuple(map(pi.write_entry, paused.entries))
+            return inputs.ToolSuspended(effect.id, lines, tuple(paused.pending))
+    output, outcome, cause = ended
+    if adapters.after_tool_call:
+        seen = call if effect.received is None else evolve(call, arguments=effect.received)
+        output, was_withheld = await _after_hook(adapters, seen, output, context)
+        cause = "withheld" if was_withheld else cause
     duration_ms = round((clock() - began) * 1000)
     kept = _details_to_store(adapters, call, output)
-    return inputs.ToolFinished(effect.id, output, duration_ms, kept, outcome)
+    return inputs.ToolFinished(effect.id, output, duration_ms, kept, outcome, cause)
 
 
-async def _invoke(
-    tool: Tool, call: ToolCall, context: CallContext
-) -> tuple[ToolOutput, CallOutcome]:
+async def with_late_results_seen(
+    adapters: Adapters, command: inputs.Command, late: Sequence[ToolCall], context: CallContext
+) -> inputs.Command:
+    """The command, with the results for these calls as `after_tool_call` leaves them."""
+    calls, decisions = {call.id: call for call in late}, []
+    for each in decisions_in(command):
+        if each.result and (call := calls.get(each.call_id)):
+            for_call = evolve(context, call_id=call.id)
+            output, _ = await _after_hook(adapters, call, each.result, for_call)
+            # The giver says whether the call took effect, and the hook only what is shown.
+            each = evolve(each, result=evolve(output, is_error=each.result.is_error))
+        decisions.append(each)
+    if isinstance(command, inputs.GiveResult) and decisions[0].result:
+        return evolve(command, output=decisions[0].result)
+    return (
+        evolve(command, decisions=tuple(decisions))
+        if isinstance(command, inputs.Resume)
+        else command
+    )
+
+
+async def _run(tool: Tool, effect: effects.RunTool, context: CallContext) -> _Ended:
+    arguments: dict[str, Any] | None = effect.call.arguments
+    if effect.received is not None:
+        arguments = source_for(tool, effect.call.arguments, effect.received)
+    if arguments is None:
+        why = "This call was not run: its arguments no longer give the values that were checked."
+        return _Ended(_failure(why), "no_effect", "invalid")
+    if other := await stragglers.in_the_way(context.session_id, tool):
+        why = f"This call was not run: an earlier call to {other.name} is still at work."
+        return _Ended(_failure(why), "no_effect", "blocked")
+    threads.STARTED.set(started := list[threading.Thread]())
     try:
-        given = next((each.result for each in context.given if each.call_id == call.id), None)
-        output = given or await tool.invoke(plain(call.arguments), context)
+        invoke = _invoke if tool.timeout is None else _invoke_with_timeout
+        ended = await invoke(tool, arguments, context)
+    except asyncio.CancelledError:
+        stragglers.leave(context.session_id, tool, started)
+        raise
+    if ended.cause == "timed_out":
+        stragglers.leave(context.session_id, tool, started)
+    return ended
+
+
+async def _invoke(tool: Tool, arguments: dict[str, Any], context: CallContext) -> _Ended:
+    try:
+        output = await tool.invoke(plain(arguments), context)
         if not isinstance(output, ToolOutput):
             raise TypeError(f"a Tool's invoke returns a ToolOutput, not {type(output).__name__}")
-        output = valid_output(output)
-        return output, "not_happened" if output.is_error else "happened"
+        return _returned(valid_output(output))
     except ChildPausedError:
         raise
-    except ToolError as error:
-        return _failure(mend(str(error)) or "The tool failed."), "not_happened"
-    except UnknownOutcomeError as error:
-        return _failure(str(error)), "unknown"
+    except (ToolError, UnknownOutcomeError) as error:
+        outcome: Outcome = "no_effect" if isinstance(error, ToolError) else "unknown"
+        return _Ended(_failure(mend(str(error)) or "The tool failed."), outcome, "failed")
     except _FAULTS as error:
-        _log.debug("the tool %s failed", tool.name, exc_info=True)
-        return _failure(describe(error)), "unknown"
+        _log.warning("the tool %s raised an exception", tool.name, exc_info=True)
+        return _Ended(_failure(f"The tool raised {kind_of(error)}."), "unknown", "raised")
 
 
 async def _invoke_with_timeout(
-    tool: Tool, call: ToolCall, context: CallContext
-) -> tuple[ToolOutput, CallOutcome]:
+    tool: Tool, arguments: dict[str, Any], context: CallContext
+) -> _Ended:
     # The tool runs in its own task, which can be abandoned if it ignores cancellation.
-    task = asyncio.create_task(_invoke(tool, call, context))
+    task = asyncio.create_task(_invoke(tool, arguments, context))
     try:
         await asyncio.wait([task], timeout=tool.timeout)
         if task.done():
             return task.result()
-        text = f"This call timed out after {tool.timeout:g} s; its outcome is unknown."
-        return _failure(text), "unknown"
+        return _Ended(
+            _failure(f"This call timed out after {tool.timeout:g} s."), "unknown", "timed_out"
+        )
     finally:
         if task.cancel():
             context.stop()
+            stragglers.leave(context.session_id, tool, [task])
             await asyncio.wait([task], timeout=0.25)
 
 
 async def _after_hook(
     adapters: Adapters, call: ToolCall, output: ToolOutput, context: CallContext
-) -> ToolOutput:
-    if adapters.after_tool_call is None:
-        return output
+) -> tuple[ToolOutput, bool]:
+    """The output to use, and whether the real one is withheld."""
+    assert adapters.after_tool_call is not None
     try:
         changed = await adapters.after_tool_call(copy_call(call), output, context=context)
-        if changed is not None and not isinstance(changed, ToolOutput):
+        if changed is None:
+            return output, False
+        if not isinstance(changed, ToolOutput):
             raise TypeError("after_tool_call must return a ToolOutput or None")
-        return output if changed is None else valid_output(changed)
+        # A hook that rewrites the text means rules to read that too.
+        if changed.text != output.text and changed.structured == output.structured:
+            changed = evolve(changed, structured=None)
+        return valid_output(changed), False
     except _FAULTS as error:  # The hook may be there to redact, so its input is withheld.
         _log.exception("after_tool_call failed")
-        return _failure(f"The tool ran, but its result was withheld: {describe(error)}")
+        why = f"The tool ran, but its result was withheld: its check raised {kind_of(error)}."
+        return _failure(why), True
+
+
+def _returned(output: ToolOutput) -> _Ended:
+    if output.is_error:
+        return _Ended(output, "no_effect", "failed")
+    return _Ended(output, "took_effect", "returned")
 
 
 def _failure(text: str) -> ToolOutput:
@@ -175,9 +255,18 @@ def failed_outcome(effect: effects.Effect, why: str) -> inputs.Outcome:
     """The answer to an effect that ended without giving one."""
     if isinstance(effect, effects.RunTool):
         output = _failure(f"This call was interrupted, and its outcome is unknown: {why}.")
-        return inputs.ToolFinished(effect.id, output, outcome="unknown")
+        return inputs.ToolFinished(effect.id, output, outcome="unknown", cause="interrupted")
     if isinstance(effect, effects.CheckCall):
-        return inputs.CallChecked(effect.id, f"This call was blocked. Its check failed: {why}.")
+        text = f"This call was blocked. Its check failed: {why}."
+        return inputs.CallChecked(effect.id, text, cause="blocked")
+    if isinstance(effect, effects.Evaluate):
+        text = f"The rule could not be checked: {why}."
+        faults = [Finding(each.function, "fault", text=text) for each in effect.questions]
+        return inputs.Evaluated(effect.id, tuple(faults))
+    if isinstance(effect, effects.Reserve):
+        return inputs.Reserved(effect.id, unavailable=f"no verdict came on it, as {why}")
+    if isinstance(effect, effects.Settle):
+        return inputs.Settled(effect.id)
     if isinstance(effect, effects.CallModel | effects.Summarize):
         return inputs.ModelFailed(effect.id, Failure("fatal", f"the model call failed: {why}"))
     return inputs.TimerFired(effect.id)

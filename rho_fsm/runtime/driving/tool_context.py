@@ -6,10 +6,12 @@ from typing import Any, overload
 
 from attrs import define, field
 
-from rho_fsm.core import Decision, PendingCall, context_of, message_of
+from rho_fsm.answers import Decision, PendingCall
+from rho_fsm.core import context_of, message_of
 from rho_fsm.entries import Entry
 from rho_fsm.messages import Message, Usage
 from rho_fsm.runtime.driving.copies import copy_message
+from rho_fsm.runtime.driving.gates import Gate
 from rho_fsm.runtime.driving.outside_values import valid_usage
 from rho_fsm.tools import ToolContext
 
@@ -49,6 +51,7 @@ class CallContext(ToolContext[Any]):
     log: Sequence[Entry] = field(default=(), repr=False)
     tokens_left: int | None = field(default=None, repr=False)
     given: tuple[Decision, ...] = field(default=(), repr=False)
+    gate: Gate | None = field(default=None, repr=False)  # The way to this run, for a sub-agent.
     on_stop: list[Callable[[], None]] = field(factory=list, repr=False)
 
     def stop(self) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from attrs import evolve
 
-from rho_fsm.core import Rule, Setup
+from rho_fsm.core import Setup
 from rho_fsm.model import ToolSpec
 from rho_fsm.policy import Policy
+from rho_fsm.rules import Rule
 from rho_fsm.verify._call_space import Known, actions_of
 from rho_fsm.verify.explorer._scenario import ExploredTool, Scenario
 

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator
 
 from rho_fsm import core
+from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.base.replace import replace
-from rho_fsm.core import Decision, Failure, PendingCall, effects, inputs
+from rho_fsm.core import Failure, effects, inputs
 from rho_fsm.messages import Text, ToolCall, ToolOutput, Usage
 from rho_fsm.model import Reply
 from rho_fsm.verify.explorer._scenario import Scenario
@@ -108,11 +109,7 @@ def _resumes(world: World) -> Iterator[inputs.Resume]:
     flagged = [c for c in calls if world.scenario.tool(c.name).info.needs_approval]
     unasked = [PendingCall(call.id, call.name, call.arguments) for call in flagged]
     for call in [*core.pending_calls(state), *unasked][:1]:
-        for each in _decisions(world.scenario, call):
-            plain = each.result is None and each.arguments is None
-            resumes.append(
-                inputs.Resume({call.id: each.approved}) if plain else inputs.Resume({}, (each,))
-            )
+        resumes += [inputs.Resume((each,)) for each in _decisions(world.scenario, call)]
     return (resume for resume in resumes if core.refusal(state, resume) is None)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from attrs import evolve, fields, frozen
 
-from rho_fsm.core import BEHAVIOURS, LATEST_REVISION, ModelInfo, Rule, Setup, ToolInfo, Toolset
+from rho_fsm.core import BEHAVIOURS, LATEST_REVISION, ModelInfo, Setup, ToolInfo, Toolset
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price
+from rho_fsm.rules import Rule
 
 FAILURES = ("transient", "long_wait", "quota", "fatal", "overflow")
 

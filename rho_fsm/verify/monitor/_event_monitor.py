@@ -60,6 +60,8 @@ class EventMonitor:
     calls: tuple[tuple[str, Stage], ...] = ()
     results: tuple[MessageEntry, ...] = ()
 
+    # For each call that was asked about in this turn, a checksum of the latest question.
+    questions: tuple[tuple[str, int], ...] = ()
     compacting: bool = False
     overflowed: bool = False
     attempt: int = 0
@@ -71,11 +73,15 @@ class EventMonitor:
             case "message_update":
                 self._update(event)
             case "message_start":
+                closes = event.again and self.in_turn
+                whole = not (self.paused and self.in_turn) or closes
+                expect(whole, "tool-brackets", "every call to start and end before the next turn")
                 self._start_message(event.entry)
             case "message_end":
                 self._end_message(event.entry)
             case "tool_approval_request":
-                self._request(event, ("announced",), "asked")
+                self._request(event, ("announced", "asked"), "asked")
+                self._expect_new_question(event)
             case "tool_result_request":
                 self._request(event, ("announced", "asked"), "sent")
             case "tool_call_update":
@@ -133,14 +139,14 @@ class EventMonitor:
         expect(self.in_run, "run-brackets", "an agent_start before turn_start")
         expect(not self.in_turn, "turn-brackets", "a turn_end before another turn_start")
         expect(number == self.turn + 1, "turn-brackets", f"turn {self.turn + 1}, not {number}")
-        expect(not self.paused, "tool-brackets", "every call to start and end before the next turn")
         self._no_open_message()
-        self.turn, self.in_turn, self.could_be_recovery = number, True, number == 1
+        self.turn, self.in_turn, self.could_be_recovery = number, True, number == 1 or self.paused
 
     def _end_turn(self, event: events.TurnEnd) -> None:
         self._inside_turn("turn_end")
         expect(event.turn == self.turn, "turn-brackets", f"the end of turn {self.turn}")
         self._no_open_message()
+        expect(not self.paused, "tool-brackets", "every call to start and end before the next turn")
         expect(event.entry == self.reply, "message-brackets", "turn_end to carry the turn's reply")
         stages = {stage for _, stage in self.calls}
         expect("started" not in stages, "tool-brackets", "every started call to end in its turn")
@@ -153,6 +159,7 @@ class EventMonitor:
         self.in_turn = self.compacting = self.overflowed = self.owes_model_change = False
         self.could_be_recovery = False
         self.reply, self.calls, self.results, self.attempt = None, (), (), 0
+        self.questions = ()
 
     def _start_message(self, entry: MessageEntry | NoticeEntry) -> None:
         role = _role(entry)
@@ -206,7 +213,7 @@ class EventMonitor:
         self._close_message()
 
     def _end_reply(self, entry: MessageEntry, reply: AssistantMessage) -> None:
-        self.reply = entry
+        self.reply, self.paused = entry, False
         self.calls = () if reply.failed else tuple((call.id, "announced") for call in reply.calls)
         distinct = len({call_id for call_id, _ in self.calls}) == len(self.calls)
         expect(distinct, "tool-brackets", "the calls of a reply to have distinct ids")
@@ -230,6 +237,13 @@ class EventMonitor:
             self._move_call(event, allowed, stage)
         else:
             self._move_call(evolve(event, id=parent), ("started", "suspended"), "suspended")
+
+    def _expect_new_question(self, event: events.ToolApprovalRequest) -> None:
+        asked = dict(self.questions)
+        question, _ = _fold(_NO_TEXT, repr((event.arguments, event.rules, event.roles)))
+        wanted = f"call {event.id!r} to be asked about again only if something has changed"
+        expect(asked.get(event.id) != question, "tool-brackets", wanted)
+        self.questions = tuple((asked | {event.id: question}).items())
 
     def _move_call(self, event: CallEvent, allowed: tuple[Stage, ...], stage: Stage | None) -> None:
         """Check that the call is in an `allowed` stage, and move it to `stage` if one is given."""

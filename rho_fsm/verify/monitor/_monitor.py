@@ -12,7 +12,7 @@ from rho_fsm import events
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.base.replace import replace
 from rho_fsm.core import (
-    CallOutcome,
+    LATEST_REVISION,
     Setup,
     Step,
     ToolInfo,
@@ -22,15 +22,10 @@ from rho_fsm.core import (
     inputs,
     stored_call,
 )
-from rho_fsm.entries import (
-    APPROVAL,
-    APPROVAL_REQUEST,
-    CustomEntry,
-    Entry,
-    MessageEntry,
-    NoticeEntry,
-)
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry, NoticeEntry
+from rho_fsm.formats import records
 from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
+from rho_fsm.outcomes import Outcome
 from rho_fsm.policy import Policy
 from rho_fsm.verify.monitor._event_monitor import EventMonitor, fork
 from rho_fsm.verify.monitor._queue_monitor import QueueMonitor
@@ -67,7 +62,7 @@ class Monitor(Struct):
     outstanding: Annotated[tuple[effects.Effect, ...], NOT_IN_KEY] = ()
     waived: frozenset[str] = frozenset()  # Calls whose tool's check said they need no approval.
     received: dict[str, dict[str, Any]] = {}
-    given: dict[str, CallOutcome] = {}  # Results from outside, in this turn.
+    given: dict[str, Outcome] = {}  # Results from outside, in this turn.
     stop: str | None = None
     pausing: bool = False
     calls_wait: bool = False  # The last turn left its calls without results.
@@ -78,7 +73,7 @@ class Monitor(Struct):
     tokens: int = 0
 
     @classmethod
-    def of(cls, setup: Setup, log: Sequence[Entry] = (), revision: int = 1) -> Self:
+    def of(cls, setup: Setup, log: Sequence[Entry] = (), revision: int = LATEST_REVISION) -> Self:
         rules = RuleMonitor(setup.rules)
         monitor = cls(setup.policy, (setup.toolset,), durable=revision > 1, rules=rules)
         monitor.adopt(log)
@@ -93,11 +88,11 @@ class Monitor(Struct):
         self.queues.notices += unstored
         self.rules.adopt(log)
         for entry in log:
-            if isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL_REQUEST:
+            if isinstance(entry, CustomEntry) and entry.custom_type == records.Asked.kind:
                 self.asked |= (
                     {entry.data["toolCallId"]} if entry.data["needs"] == "approval" else set()
                 )
-            elif isinstance(entry, CustomEntry) and entry.custom_type == APPROVAL:
+            elif isinstance(entry, CustomEntry) and entry.custom_type == records.Decided.kind:
                 data = entry.data
                 self._decide(data["toolCallId"], data["approved"], data.get("arguments"))
 
@@ -161,6 +156,8 @@ class Monitor(Struct):
         self.order.finish()
 
     def _see_input(self, input: inputs.Input, step: Step) -> None:
+        if isinstance(input, inputs.ChildAsks | inputs.ChildEnded):
+            return None
         if isinstance(input, inputs.Outcome):
             return self._see_outcome(input)
         self.queues.take(input, step, self.busy, self.store_failed)
@@ -173,9 +170,7 @@ class Monitor(Struct):
                 self.pausing = True
             case inputs.Approve(call_id, arguments) if call_id in self.asking:
                 self._decide(call_id, True, arguments)
-            case inputs.Resume(approvals, decisions) if not self.busy and step.events:
-                for call_id, approved in approvals.items():
-                    self._decide(call_id, approved, None)
+            case inputs.Resume(decisions) if not self.busy and step.events:
                 for each in decisions:
                     if each.result is None:
                         self._decide(each.call_id, each.approved, each.arguments)
@@ -201,7 +196,7 @@ class Monitor(Struct):
             self.edits = self.edits | {call_id: arguments}
 
     def _give(self, call_id: str, is_error: bool) -> None:
-        self.given = self.given | {call_id: "not_happened" if is_error else "happened"}
+        self.given = self.given | {call_id: "no_effect" if is_error else "took_effect"}
 
     def _see_outcome(self, outcome: inputs.Outcome) -> None:
         effect = next((each for each in self.outstanding if each.id == outcome.effect), None)
@@ -225,11 +220,11 @@ class Monitor(Struct):
                 self.ran = tuple(each for each in self.ran if each[1] != call.id)
                 self.rules.interrupts([call.id])
             case effects.RunTool(_, call), inputs.ToolFinished(_, output) if not self.store_failed:
-                plainly: CallOutcome = "not_happened" if output.is_error else "happened"
+                plainly: Outcome = "no_effect" if output.is_error else "took_effect"
                 from_outside = self._tool(call.name, effect.toolset).external
                 self.rules.ends(call.id, outcome.outcome or plainly, from_outside)
             case effects.RunTool(_, call), inputs.NotStarted() if not self.store_failed:
-                self.rules.ends(call.id, "not_happened")
+                self.rules.ends(call.id, "no_effect")
 
     def _spend(self, cost: float | None, tokens: int) -> None:
         self.spent += cost or 0.0
@@ -247,6 +242,7 @@ class Monitor(Struct):
                 self._expect_stored(event.entry)
             case "tool_approval_request" if stored and self.durable:
                 self.asked |= {event.id}
+                self.approved -= {event.id}
             case "tool_result_request" if stored and event.id in self.received:
                 self._start_call(ToolCall(event.id, event.name, event.arguments))
             case "tool_execution_end":
@@ -259,7 +255,11 @@ class Monitor(Struct):
                 self.stop = self.stop and "now"
             case "turn_start":
                 first = event.turn == 1
-                expect(first or not self.stop, "quiet-after-stop", "no new turn after a stop")
+                closes = self.calls_wait and self.stop == "now"
+                self.free_turns += closes
+                expect(
+                    first or closes or not self.stop, "quiet-after-stop", "no new turn after a stop"
+                )
                 most = self.policy.max_iterations + self.free_turns
                 expect(event.turn <= most, "caps-hold", f"at most {most} turns")
             case "turn_end":
@@ -311,7 +311,8 @@ class Monitor(Struct):
         expect(fresh, "approval-first", "a call's id never to be used twice in a session")
 
     def _see_effect(self, effect: effects.Effect) -> None:
-        self.outstanding += (effect,)
+        if not isinstance(effect, effects.AnswerChild):
+            self.outstanding += (effect,)
         if isinstance(effect, effects.RunTool):
             self._run_tool(effect)
         elif isinstance(effect, effects.CallModel | effects.Summarize):

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from rho_fsm import events, limits
 from rho_fsm.core import Step, inputs
-from rho_fsm.entries import DEQUEUED, QUEUED, CustomEntry, Entry
+from rho_fsm.entries import CustomEntry, Entry
+from rho_fsm.formats import records
 from rho_fsm.verify.monitor._violation import expect
 
 _QUEUES = ("held", "prompt", "steering", "follow_up")  # In the order of `unsent`.
@@ -34,11 +35,11 @@ class QueueMonitor(Struct):
         """The monitor for a process that opens this log."""
         waiting: dict[str, list[str]] = {}
         for entry in log:
-            if isinstance(entry, CustomEntry) and entry.custom_type == QUEUED:
+            if isinstance(entry, CustomEntry) and entry.custom_type == records.Queued.kind:
                 text = entry.data.get("text", entry.data.get("message", {}).get("content"))
                 text = text if isinstance(text, str) else text[0]["text"]
                 waiting.setdefault(entry.data["queue"], []).append(text)
-            elif isinstance(entry, CustomEntry) and entry.custom_type == DEQUEUED:
+            elif isinstance(entry, CustomEntry) and entry.custom_type == records.Dequeued.kind:
                 waiting.pop(entry.data["queue"], None)
         held, steering, follow_up, notices = (
             tuple(waiting.get(name, ())) for name in ("prompt", "steering", "follow_up", "notice")

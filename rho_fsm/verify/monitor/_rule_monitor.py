@@ -9,12 +9,14 @@ from typing import Annotated, Any
 from attrs import evolve
 from msgspec import Struct
 
-from rho_fsm import entries
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.base.replace import replace
-from rho_fsm.core import CallOutcome, Rule, branch
+from rho_fsm.core import branch
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.formats import records
 from rho_fsm.messages import ToolCall
+from rho_fsm.outcomes import Outcome
+from rho_fsm.rules import Rule
 from rho_fsm.verify.monitor._violation import expect
 
 
@@ -22,7 +24,7 @@ class Started(Struct, frozen=True):
     """A call that has started. Its outcome counts as unknown until it has ended."""
 
     call: ToolCall
-    outcome: CallOutcome = "unknown"
+    outcome: Outcome = "unknown"
     running: bool = True
     approved: bool = False
     interrupted: bool = False  # An attempt at it was cut short, and may have taken effect.
@@ -39,30 +41,33 @@ class RuleMonitor(Struct):
         """Replace the known calls with those in a stored session."""
         self.calls = tuple[Started, ...]()
         known: dict[str, ToolCall] = {}
-        stated: dict[str, CallOutcome] = {}
+        stated: dict[str, Outcome] = {}
         for entry in branch(log):
             if isinstance(entry, CustomEntry) and isinstance(entry.data, dict):
                 call_id = entry.data.get("toolCallId", "")
                 if call_id in known and entry.data.get("arguments") is not None:
                     known[call_id] = evolve(known[call_id], arguments=entry.data["arguments"])
-                if call_id in known and entry.custom_type == entries.TOOL_START:
+                if call_id in known and entry.custom_type == records.ToolStart.kind:
                     self._add(Started(known[call_id], running=False, interrupted=True))
-                elif entry.custom_type == entries.OUTCOME:
-                    stated[call_id] = entry.data["outcome"]
+                elif entry.custom_type == records.Resolved.kind:
+                    stated[call_id] = records.STORED_OUTCOMES[entry.data["outcome"]]
                 elif (
-                    entry.custom_type == entries.TOOL_RESULT
+                    entry.custom_type == records.ToolResult.kind
                     and not entry.data["message"]["isError"]
                 ):
-                    stated.setdefault(entry.data["message"]["toolCallId"], "happened")
+                    stated.setdefault(entry.data["message"]["toolCallId"], "took_effect")
             elif isinstance(entry, MessageEntry):
                 message = entry.message
                 if message.role == "user":
                     self.new_prompt()
                 elif message.role == "assistant":
                     known |= {call.id: call for call in message.calls}
+                elif message.outcome and message.call_id in known:
+                    self._add(Started(known[message.call_id], running=False))
+                    stated.setdefault(message.call_id, message.outcome)
                 elif message.call_id in known and not message.is_error:
                     self._add(Started(known[message.call_id], running=False))
-                    stated.setdefault(message.call_id, "happened")
+                    stated.setdefault(message.call_id, "took_effect")
         self.calls = tuple(replace(c, outcome=stated.get(c.call.id, "unknown")) for c in self.calls)
 
     def starts(self, call: ToolCall, approved: bool) -> None:
@@ -77,17 +82,17 @@ class RuleMonitor(Struct):
                 self._expect_allowed(rule, other, [*(c for c in self.calls if c is not other), new])
         self._add(new)
 
-    def ends(self, call_id: str, outcome: CallOutcome, conclusive: bool = False) -> None:
+    def ends(self, call_id: str, outcome: Outcome, conclusive: bool = False) -> None:
         """A failure after an interrupted attempt proves nothing, unless it is `conclusive`."""
         for each in self.calls:
             if each.call.id == call_id and (each.running or conclusive):
-                in_doubt = each.interrupted and outcome == "not_happened" and not conclusive
+                in_doubt = each.interrupted and outcome == "no_effect" and not conclusive
                 self._change(call_id, running=False, outcome="unknown" if in_doubt else outcome)
 
     def resolves(self, call: ToolCall, happened: bool) -> None:
         """Accept the host's verdict, even for a call whose start was stored but that never ran."""
         self._add(Started(call, running=False))
-        self.ends(call.id, "happened" if happened else "not_happened", conclusive=True)
+        self.ends(call.id, "took_effect" if happened else "no_effect", conclusive=True)
 
     def interrupts(self, call_ids: Collection[str] | None = None) -> None:
         """Mark these running calls as interrupted, or all of them by default."""
@@ -102,7 +107,10 @@ class RuleMonitor(Struct):
         for rule in self.rules:
             keys = [_key(rule, each.call) for each in self._in_scope(rule, self.calls)]
             for key in [key for key in keys if key is not None] if rule.same else [[]]:
-                may_end = _states(rule, key, self._in_scope(rule, self.calls)) <= rule.may_end_in
+                may_end = (
+                    _states(rule, key, self._in_scope(rule, self.calls)) <= rule.may_end_in
+                    or not rule.states
+                )
                 expect(may_end, "rules-hold", f'"{rule.name}" to allow the run to be done')
 
     def _expect_allowed(self, rule: Rule, judged: Started, before: Sequence[Started]) -> None:
@@ -110,12 +118,12 @@ class RuleMonitor(Struct):
         if column is None or key is None or (judged.approved and rule.otherwise == "ask"):
             return
         states = _states(rule, key, self._in_scope(rule, before))
-        allowed = all(rule.table[state][column] is not None for state in states)
+        allowed = all(rule.allows(state, column) for state in states)
         expect(allowed, "rules-hold", f'"{rule.name}" to allow the call to {judged.call.name}')
 
     def _in_scope(self, rule: Rule, calls: Sequence[Started]) -> list[Started]:
         kept = (each for each in calls if each.in_this_prompt or rule.scope == "session")
-        return [each for each in kept if each.outcome != "not_happened"]
+        return [each for each in kept if each.outcome != "no_effect"]
 
     def _add(self, new: Started) -> None:
         is_new = all(each.call.id != new.call.id for each in self.calls)
@@ -146,7 +154,6 @@ def _states(rule: Rule, key: list[Any], calls: Iterable[Started]) -> set[int]:
     for each in calls:
         column = _column(rule, each.call.name)
         if column is not None and _key(rule, each.call) == key:
-            targets = [(state, rule.table[state][column]) for state in states]
-            moved = {state if target is None else target for state, target in targets}
-            states = moved if each.outcome == "happened" else states | moved
+            moved = {rule.after(state, column) for state in states}
+            states = moved if each.outcome == "took_effect" else states | moved
     return states

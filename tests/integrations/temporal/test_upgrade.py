@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("temporalio")
 
-from rho_fsm.entries import APPROVAL, APPROVAL_REQUEST
+from rho_fsm.formats import records
 from rho_fsm.testing import assert_valid
 from tests.integrations.temporal import served
 from tests.integrations.temporal.rig import doers, in_loop, of_type, record, until
@@ -30,7 +30,7 @@ def release(tmp_path_factory):
 def approval_records(site, agent):
     """Only revision 2 stores these."""
     kinds = [getattr(entry, "custom_type", None) for entry in site.stored(agent.session_id)]
-    return [kind for kind in kinds if kind in (APPROVAL_REQUEST, APPROVAL)]
+    return [kind for kind in kinds if kind in (records.Asked.kind, records.Decided.kind)]
 
 
 @in_loop
@@ -52,9 +52,9 @@ async def test_waiting_and_paused_sessions_are_finished_and_then_move_up(site, r
                 assert (await running).text == "It said: deployed"
                 assert approval_records(site, live) == []  # A run keeps its revision.
                 assert (await live.run("deploy")).reason == "paused"
-                assert approval_records(site, live) == [APPROVAL_REQUEST]
+                assert approval_records(site, live) == [records.Asked.kind]
 
                 assert (await paused.resume({pending.id: True})).text == "It said: deployed"
-                assert approval_records(site, paused) == [APPROVAL]
+                assert approval_records(site, paused) == [records.Decided.kind]
     assert_valid(events)
     assert doers(site, "deploy") == [*new, *new]

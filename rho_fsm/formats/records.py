@@ -1,0 +1,243 @@
+"""The records that the core keeps in a session beside the messages.
+
+They are pi's `custom` entries, which pi keeps and never sends to a model. A field that has its
+default is not written, and one that cannot be read gets its default.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar, Final, Literal, NamedTuple, TypeAlias, get_args
+
+import attrs
+import msgspec
+from attrs import field, frozen
+
+from rho_fsm.answers import Need
+from rho_fsm.entries import CustomEntry, Entry
+from rho_fsm.formats.pi import Json, read_message, write_message
+from rho_fsm.messages import Message, ToolResultMessage, UserMessage
+from rho_fsm.outcomes import Approval, Outcome
+
+QueueName: TypeAlias = Literal["steering", "follow_up", "notice", "prompt"]
+
+# The `custom_type` of the notice that tells the model of a `Resolved`. Its `details` is that.
+RESOLVED_NOTICE: Final = "rho.resolved"
+STORED_OUTCOMES: Final[dict[str, Outcome]] = {
+    "happened": "took_effect",
+    "not_happened": "no_effect",
+    "unknown": "unknown",
+}
+
+
+@frozen
+class ToolStart:
+    """The call is about to run, or to be handed over."""
+
+    kind: ClassVar[str] = "rho.tool_start"
+    call_id: str
+    arguments: Json | None = None  # As the tool receives them, if that differs from the call.
+    amounts: dict[str, int | str] = field(factory=dict)  # What the rules' `of=` functions gave.
+    read_only: bool = False
+
+
+@frozen
+class ToolResult:
+    """A call has ended before the rest of its batch."""
+
+    kind: ClassVar[str] = "rho.tool_result"
+    message: ToolResultMessage
+    terminate: bool
+
+
+@frozen
+class Resolved:
+    """What became of a call, as the host found out. Up to revision 2 the core wrote it too."""
+
+    kind: ClassVar[str] = "rho.outcome"
+    call_id: str
+    outcome: Outcome
+    message: ToolResultMessage | None = None  # A result that came after the call was closed.
+    tell: bool = False  # The model is to be told.
+
+
+@frozen
+class Asked:
+    """A call waits. The fields are those of its `PendingCall`."""
+
+    kind: ClassVar[str] = "rho.approval_request"
+    call_id: str
+    needs: Need
+    rule: str | None = None  # Revision 2 named one rule at most, and no arguments of its own calls.
+    parent: str | None = None
+    via: tuple[str, ...] = ()
+    name: str = ""
+    arguments: Json | None = None
+    rules: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()
+    since: int | None = None
+    expires: int | None = None
+
+
+@frozen
+class Decided:
+    kind: ClassVar[str] = "rho.approval"
+    call_id: str
+    approved: bool
+    arguments: Json | None = None
+    reason: str = ""
+    by: str | None = None
+    role: str | None = None
+
+
+@frozen
+class ChildLog:
+    """A nested agent has paused. These are the lines that its session gained."""
+
+    kind: ClassVar[str] = "rho.child_log"
+    call_id: str
+    entries: list[Json]
+
+
+@frozen
+class ChildStart:
+    """A sub-agent's call is about to run. The fields are those of its `ChildCall`."""
+
+    kind: ClassVar[str] = "rho.child_start"
+    call_id: str
+    name: str
+    arguments: Json
+    via: tuple[str, ...]
+    approvals: tuple[Approval, ...] = ()
+    written: Json | None = None  # The arguments as they were written, if that differs.
+    amounts: dict[str, int | str] = field(factory=dict)
+    read_only: bool = False
+    lasting: bool = False  # It is external, or runs an agent of its own.
+
+
+@frozen
+class ChildEnd:
+    """A sub-agent's call has ended. One that never started has its `arguments` and `via` here."""
+
+    kind: ClassVar[str] = "rho.child_end"
+    message: ToolResultMessage
+    arguments: Json | None = None
+    via: tuple[str, ...] = ()
+
+
+@frozen
+class Queued:
+    kind: ClassVar[str] = "rho.queued"
+    queue: QueueName
+    text: str | None = None
+    message: UserMessage | None = None  # In place of `text`, for a prompt.
+
+
+@frozen
+class Dequeued:
+    """The queue's messages were delivered or handed back."""
+
+    kind: ClassVar[str] = "rho.dequeued"
+    queue: QueueName
+
+
+@frozen
+class Owed:
+    """The model stopped while these rules were unsatisfied, so the run is not done."""
+
+    kind: ClassVar[str] = "rho.owed"
+    rules: tuple[str, ...]
+
+
+@frozen
+class Labelled:
+    kind: ClassVar[str] = "rho.labels"
+    labels: dict[str, str | int | float]
+
+
+Record: TypeAlias = (
+    ToolStart
+    | ToolResult
+    | Resolved
+    | Asked
+    | Decided
+    | ChildLog
+    | ChildStart
+    | ChildEnd
+    | Queued
+    | Dequeued
+    | Owed
+    | Labelled
+)
+_BY_KIND: Final = {each.kind: each for each in get_args(Record)}
+
+
+def as_entry(record: Record, entry_id: str, parent_id: str | None, timestamp: int) -> CustomEntry:
+    return CustomEntry(entry_id, parent_id, timestamp, record.kind, write(record))
+
+
+def record_in(entry: Entry | None) -> Record | None:
+    """None for any other entry, and for a record that lacks a field which it needs."""
+    return read(entry.custom_type, entry.data) if isinstance(entry, CustomEntry) else None
+
+
+def write(record: Record) -> Json:
+    return {
+        each.key: each.write(value)
+        for each in _fields(_BY_KIND[record.kind])
+        if (value := getattr(record, each.name)) != each.default
+    }
+
+
+def read(kind: str, data: Any) -> Record | None:
+    if (cls := _BY_KIND.get(kind)) is None or not isinstance(data, dict):
+        return None
+    values = {}
+    for each in _fields(cls):
+        try:
+            if each.key in data or each.default is attrs.NOTHING:
+                values[each.name] = each.read(data[each.key])
+        except (KeyError, TypeError, ValueError, msgspec.ValidationError):
+            if each.default is attrs.NOTHING:
+                return None
+    record: Record = cls(**values)
+    return record
+
+
+class _Field(NamedTuple):
+    name: str
+    key: str
+    default: Any
+    write: Callable[[Any], Any]
+    read: Callable[[Any], Any]
+
+
+@cache
+def _fields(cls: Any) -> list[_Field]:
+    return [
+        _Field(
+            each.name,
+            "toolCallId" if each.name == "call_id" else each.name,
+            each.default.factory() if isinstance(each.default, attrs.Factory) else each.default,  # type: ignore[arg-type]
+            *_codec(each.type),
+        )
+        for each in attrs.fields(cls)
+    ]
+
+
+def _codec(hint: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    def message(data: Any) -> Message | None:
+        if not isinstance(found := read_message(data), hint):
+            raise TypeError
+        return found  # type: ignore[no-any-return]
+
+    if {ToolResultMessage, UserMessage} & {hint, *get_args(hint)}:
+        return write_message, message
+    if hint == Outcome:
+        return {new: old for old, new in STORED_OUTCOMES.items()}.get, STORED_OUTCOMES.__getitem__
+    return _as_json, lambda data: msgspec.convert(data, hint)
+
+
+def _as_json(value: Any) -> Any:
+    if attrs.has(type(value)):
+        return {name: _as_json(item) for name, item in attrs.asdict(value, recurse=False).items()}
+    return [_as_json(item) for item in value] if isinstance(value, tuple) else value

@@ -1,0 +1,348 @@
+"""The rules engine's memory: which registers a call touches, and how its life changes them.
+
+It is pure and stores nothing. The core, the ledger, the audit, the viewer and the prover each keep
+a `Memory`, and pass every call through `started` and `ended`. `rules.judge` gives the verdicts.
+
+A call that has started is a call of unknown outcome until it ends. So a batch, a crash and another
+process need no cases of their own.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from rho_fsm.base.hash_trie import HashTrie
+from rho_fsm.base.key_marks import NOT_IN_KEY
+from rho_fsm.base.replace import replace
+from rho_fsm.base.trail import Trail
+from rho_fsm.errors import ConfigError
+from rho_fsm.outcomes import Outcome
+from rho_fsm.rules.amounts import UNMEASURED, Number, exact
+from rho_fsm.rules.registers import RUNNING, Machine, Mark, Register, blank_register
+from rho_fsm.rules.rule import ANY, Fact, Label, Rule, key_of
+
+
+class Attempt(Struct, frozen=True):
+    """A call as rules see it."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]  # As the tool receives them, in JSON.
+    written: dict[str, Any] | None = None  # What they were made from, if that differs.
+    amounts: dict[str, Number] = {}  # What the rules' `of=` functions gave, by their digests.
+
+
+class Ending(Struct, frozen=True):
+    outcome: Outcome
+    at: int = 0
+    ran: bool = True  # False if its start was stored, and the tool was never called.
+    result: str | None = None  # The text that facts read.
+    lost: bool = False  # It had a result that was too large to keep.
+
+
+class Touch(NamedTuple):
+    """A register that a call changes."""
+
+    watch: int  # An index into `Rulebook.watches`.
+    column: int
+    key: str | None  # None if the arguments do not say what the call is about.
+    values: tuple[Any, ...] = ()
+
+
+class Registers(HashTrie[Register]):
+    __slots__ = ()
+
+
+class Keyed(Struct, frozen=True):
+    """The registers of one rule or fact. Those that no call has changed are left out."""
+
+    registers: Registers = Registers()
+    owing: Registers = Registers()  # Those that do not let a run end, so that no turn scans all.
+    keyless: tuple[Mark, ...] = ()  # Calls in doubt that may be about any key.
+
+
+class Unresolved(Struct, frozen=True):
+    call: Attempt
+    at: Annotated[int, NOT_IN_KEY]
+
+
+class Memory(Struct, frozen=True):
+    """What the calls so far mean to one rulebook."""
+
+    watched: tuple[Keyed, ...] = ()  # One for each watch, or none before the first call.
+    running: dict[str, Attempt] = {}
+    unresolved: dict[str, Unresolved] = {}
+    said: Trail[str] = Trail()
+    rules: Annotated[str | None, NOT_IN_KEY] = None  # The digest of the rulebook that made it.
+
+    def of(self, watch: int) -> Keyed:
+        return self.watched[watch] if self.watched else _UNUSED
+
+
+_UNUSED = Keyed()
+
+
+class Rulebook:
+    """Some rules, with the facts that they read. `watches` has the rules first, in their order."""
+
+    def __init__(self, rules: Sequence[Rule], labels: Mapping[str, Label] | None = None) -> None:
+        self.rules, self.labels = tuple(rules), labels or {}
+        read = [fact for rule in rules for each in rule.functions for fact in each.facts]
+        facts = [fact for fact in dict.fromkeys(read) if fact.tools]
+        self.watches: tuple[Rule | Fact, ...] = (*rules, *facts)
+        self.reads_said = any(fact.kind == "said" for fact in read)
+        self._index = {fact: index for index, fact in enumerate(facts, len(self.rules))}
+        # For each function, the index of each fact that it reads, or None for one with no calls.
+        self.facts_of = {
+            each.id: [(fact, self._index.get(fact)) for fact in each.facts]
+            for rule in rules
+            for each in rule.functions
+        }
+        self._columns: dict[str, list[tuple[int, int, tuple[str, ...]]]] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        names = "\n".join(rule.name for rule in self.rules)
+        return hashlib.sha256(names.encode(errors="replace")).hexdigest()[:16]
+
+    def check(self, memory: Memory) -> None:
+        if memory.rules is not None and memory.rules != self.digest:
+            raise ConfigError(
+                "this outline was made for other rules, so the rules' states would be wrong: "
+                "write outline_of(log, setup.rules)"
+            )
+
+    # What a call touches
+
+    def columns(self, tool: str) -> list[tuple[int, int, tuple[str, ...]]]:
+        """Each watch that follows the tool, with its column and the arguments that it compares."""
+        if (found := self._columns.get(tool)) is None:
+            found = []
+            for index, watch in enumerate(self.watches):
+                if (column := watch.column(tool)) is None:
+                    continue
+                if isinstance(watch, Fact):
+                    found.append((index, column, watch.compared(tool)))
+                else:
+                    found.append((index, column, watch.same[column] if watch.same else ()))
+            self._columns[tool] = found
+        return found
+
+    def touches(self, call: Attempt) -> tuple[Touch, ...]:
+        found, arguments = [], call.arguments
+        for index, column, names in self.columns(call.name):
+            watch = self.watches[index]
+            if names == (ANY,):
+                values: tuple[Any, ...] = (call.name, arguments)
+            elif all(name in arguments for name in names):
+                values = tuple([arguments[name] for name in names])
+            elif isinstance(watch, Fact) or watch.takes_key_from_result(column):
+                found.append(Touch(index, column, None))
+                continue
+            elif watch.tools[column] == ANY:
+                continue
+            else:
+                values = tuple([arguments.get(name) for name in names])
+            found.append(Touch(index, column, self._key(watch, values), values))
+        return tuple(found)
+
+    def touch_by_result(self, touch: Touch, call: Attempt, result: str | None) -> Touch:
+        """A touch without a key gets one from the call's result, if that has the fields."""
+        watch = self.watches[touch.watch]
+        names = watch.compared(call.name) if isinstance(watch, Fact) else watch.same[touch.column]
+        fields = _fields_in(result)
+        values = tuple([call.arguments.get(name, fields.get(name)) for name in names])
+        # An optional argument that was left out is a value too, for a call that only unlocks.
+        if None in values and (isinstance(watch, Fact) or touch.column in watch.undoing):
+            return touch
+        return Touch(touch.watch, touch.column, self._key(watch, values), values)
+
+    def reads_result(self, tool: str) -> bool:
+        """Whether the tool's result must be kept whole."""
+        for index, column, names in self.columns(tool):
+            watch = self.watches[index]
+            if isinstance(watch, Fact) or (names and watch.takes_key_from_result(column)):
+                return True
+        return False
+
+    def shares(self, tool: str) -> bool:
+        """Whether a shared rule follows the tool."""
+        return any(rule.scope == "shared" and rule.column(tool) is not None for rule in self.rules)
+
+    def _key(self, watch: Rule | Fact, values: tuple[Any, ...]) -> str:
+        if isinstance(watch, Fact):
+            return key_of(values)
+        if watch.scope == "shared":
+            values = (*values, *[self.labels.get(name) for name in watch.labels])
+        return watch.key(values)
+
+    # A call's life
+
+    def started(self, memory: Memory, call: Attempt) -> Memory:
+        """A call that starts again after a crash is still one call."""
+        if call.id in memory.running:
+            return memory
+        watched = self._watched(memory)
+        for touch in self._own_touches(call):
+            watch, keyed = self.watches[touch.watch], watched[touch.watch]
+            mark = self.mark(touch, call, None)
+            assert mark is not None
+            if touch.key is not None:
+                register = _get(keyed, watch, touch).added(watch, mark)
+                watched[touch.watch] = _put(keyed, watch, touch.key, register)
+            elif _reaches_every_key(watch, touch.column):
+                watched[touch.watch] = replace(keyed, keyless=(*keyed.keyless, mark))
+        running = memory.running | {call.id: call}
+        return Memory(tuple(watched), running, memory.unresolved, memory.said, self.digest)
+
+    def ended(self, memory: Memory, call_id: str, ending: Ending) -> Memory:
+        """End a running call, or resolve one of unknown outcome, which keeps its time."""
+        running, unresolved = dict(memory.running), memory.unresolved
+        if (call := running.pop(call_id, None)) is None:
+            if call_id not in unresolved:
+                return memory
+            unresolved = dict(unresolved)
+            earlier = unresolved.pop(call_id)
+            call, ending = earlier.call, replace(ending, at=earlier.at)
+        if ending.outcome == "unknown":
+            unresolved = unresolved | {call_id: Unresolved(call, ending.at)}
+        watched = self._watched(memory)
+        for touch in self._own_touches(call):
+            watch, keyed = self.watches[touch.watch], watched[touch.watch]
+            if touch.key is None:
+                watched[touch.watch] = self._ended_keyless(keyed, touch, call, ending)
+            elif (old := keyed.registers.get(touch.key)) is not None:
+                new = old.settled(watch, call_id, self.mark(touch, call, ending))  # type: ignore[arg-type]
+                watched[touch.watch] = _put(keyed, watch, touch.key, new)
+        return Memory(tuple(watched), running, unresolved, memory.said, memory.rules)
+
+    def prompted(self, memory: Memory, text: str) -> Memory:
+        """The user has sent a message."""
+        pairs = zip(self.watches, memory.watched, strict=False)
+        watched = [_UNUSED if isinstance(w, Rule) and w.scope == "prompt" else k for w, k in pairs]
+        said = memory.said.appended(text) if self.reads_said else memory.said
+        return replace(memory, watched=tuple(watched), said=said, rules=self.digest)
+
+    def mark(self, touch: Touch, call: Attempt, ending: Ending | None) -> Mark | None:
+        """What the call leaves in a register, while it runs (no `ending`) or once it has ended."""
+        watch, column = self.watches[touch.watch], touch.column
+        outcome, at = (ending.outcome, ending.at) if ending else ("unknown", RUNNING)
+        if isinstance(watch, Rule):
+            if ending and ending.ran and column in watch.reading:
+                outcome = "took_effect"
+            if outcome == "no_effect":
+                return None
+            at, amount = at if watch.within else 0, _amount(watch, call)
+            return Mark(call.id, call.name, column, outcome == "unknown", at, amount)
+        is_source = watch.kind == "latest" and column not in watch.updating | watch.undoing
+        if ending and outcome == "no_effect" and not (is_source and ending.ran):
+            return None
+        if ending is None or outcome != "took_effect" or column in watch.undoing:
+            return Mark(call.id, call.name, column, outcome == "unknown", at)
+        arguments = call.arguments if call.written is None else call.written
+        return Mark(call.id, call.name, column, False, at, 1, arguments, ending.result, ending.lost)
+
+    def _ended_keyless(self, keyed: Keyed, touch: Touch, call: Attempt, ending: Ending) -> Keyed:
+        watch, mark = self.watches[touch.watch], self.mark(touch, call, ending)
+        was_listed = any(each.id == call.id for each in keyed.keyless)
+        keyed = replace(keyed, keyless=tuple([m for m in keyed.keyless if m.id != call.id]))
+        if ending.outcome == "took_effect":
+            touch = self.touch_by_result(touch, call, ending.result)
+        everywhere = None
+        if mark and touch.key is None and _reaches_every_key(watch, touch.column):
+            if isinstance(watch, Fact) and watch.kind == "history":
+                return replace(keyed, keyless=(*keyed.keyless, mark)) if mark.in_doubt else keyed
+            everywhere = replace(mark, result=None)
+        if not was_listed and _reaches_every_key(watch, touch.column):  # It is being resolved.
+            for key, old in list(keyed.registers.items()):
+                keyed = _put(keyed, watch, key, old.settled(watch, call.id, everywhere))  # type: ignore[arg-type]
+        elif everywhere and not everywhere.in_doubt:
+            keyed = Keyed(keyless=keyed.keyless)
+        elif everywhere:
+            for key, old in list(keyed.registers.items()):
+                keyed = _put(keyed, watch, key, old.added(watch, everywhere))  # type: ignore[arg-type]
+        if mark and touch.key is not None:
+            keyed = _put(keyed, watch, touch.key, _get(keyed, watch, touch).added(watch, mark))
+        return keyed
+
+    def _watched(self, memory: Memory) -> list[Keyed]:
+        return list(memory.watched) or [_UNUSED] * len(self.watches)
+
+    def _own_touches(self, call: Attempt) -> list[Touch]:
+        """A ledger keeps the registers of shared rules, and `only_if` needs none."""
+        if not self.watches:
+            return []
+        return [touch for touch in self.touches(call) if touch.watch in self._remembered]
+
+    @cached_property
+    def _remembered(self) -> set[int]:
+        return {
+            index
+            for index, watch in enumerate(self.watches)
+            if isinstance(watch, Fact) or (watch.scope != "shared" and (watch.form != "only_if"))
+        }
+
+    # Reading the memory
+
+    def register(self, memory: Memory, watch: int, key: str, values: Sequence[Any] = ()) -> Any:
+        keyed, watcher = memory.of(watch), self.watches[watch]
+        register: Any = keyed.registers.get(key) or blank_register(watcher, values)
+        for mark in keyed.keyless:
+            register = register.added(watcher, mark)
+        return register
+
+    def debts(self, memory: Memory) -> Iterator[tuple[Rule, Machine]]:
+        """The machines that do not allow a run to be done."""
+        for index, rule in enumerate(self.rules):
+            if rule.can_owe:
+                keys = sorted(memory.of(index).owing) if rule.same else [""]
+                for machine in (self.register(memory, index, key) for key in keys):
+                    if not machine.may_end(rule):
+                        yield rule, machine
+
+    def hides(self, memory: Memory, tool: str) -> bool:
+        """Whether a rule with `hide` would refuse the tool, so that it is not to be offered."""
+        for index, column, _ in self.columns(tool):
+            if isinstance(rule := self.watches[index], Rule) and rule.hide:
+                states = self.register(memory, index, "").states(rule, 0)
+                if not all(rule.allows(state, column) for state in states):
+                    return True
+        return False
+
+
+def _get(keyed: Keyed, watch: Rule | Fact, touch: Touch) -> Any:
+    return keyed.registers.get(touch.key or "") or blank_register(watch, touch.values)
+
+
+def _put(keyed: Keyed, watch: Rule | Fact, key: str, register: Register) -> Keyed:
+    owing = keyed.owing
+    if isinstance(watch, Rule) and watch.can_owe and isinstance(register, Machine):
+        owing = owing.changed(key, None if register.may_end(watch) else register)
+    kept = None if register.is_blank else register
+    return Keyed(keyed.registers.changed(key, kept), owing, keyed.keyless)
+
+
+def _reaches_every_key(watch: Rule | Fact, column: int) -> bool:
+    """Whether a call that does not say what it is about casts doubt on everything."""
+    if isinstance(watch, Fact) and (watch.kind == "history" or column in watch.updating):
+        return True
+    return column in watch.undoing
+
+
+def _amount(rule: Rule, call: Attempt) -> Number:
+    if rule.amount_by:
+        return call.amounts.get(rule.amount_by.digest, UNMEASURED)
+    # Only a call from before the rule can have an amount that the rule refuses.
+    return max(exact(call.arguments.get(rule.of)) or 0, 0) if rule.of else 1
+
+
+def _fields_in(result: str | None) -> dict[str, Any]:
+    try:
+        data = msgspec.json.decode(result or "")
+    except (ValueError, RecursionError):
+        return {}
+    return data if isinstance(data, dict) else {}

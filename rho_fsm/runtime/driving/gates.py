@@ -1,0 +1,46 @@
+"""Who else has a say in an agent's calls: a ledger, or the agent that it works for."""
+
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Literal, Protocol
+
+from rho_fsm.base.replace import replace
+from rho_fsm.core import effects, inputs
+
+
+class Gate(Protocol):
+    """Carries out `Reserve` and `Settle`. Neither method raises."""
+
+    @property
+    def kind(self) -> Literal["ledger", "parent"]: ...
+
+    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved: ...
+
+    async def settle(self, session_id: str, effect: effects.Settle) -> None: ...
+
+
+class ParentGate:
+    """A sub-agent's line to the run in which it is a tool."""
+
+    kind: Literal["parent"] = "parent"
+
+    def __init__(
+        self,
+        host: int,
+        post: Callable[[inputs.ChildAsks | inputs.ChildEnded], None],
+        answer_to: Callable[[int], Awaitable[effects.AnswerChild]],
+        attempt: int = 1,
+    ) -> None:
+        """`host` is the id of the parent's `RunTool`. `answer_to` takes a request's ticket."""
+        self._host, self._post, self._answer_to, self._attempt = host, post, answer_to, attempt
+        self._tickets = count(attempt << 32)  # No attempt may take an answer meant for another.
+
+    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+        request = replace(effect.request, ticket=next(self._tickets), attempt=self._attempt)
+        coming = self._answer_to(request.ticket)
+        self._post(inputs.ChildAsks(self._host, replace(effect.call, amounts={}), request))
+        answer = await coming
+        return inputs.Reserved(effect.id, answer.objections, answer.unavailable)
+
+    async def settle(self, session_id: str, effect: effects.Settle) -> None:
+        self._post(inputs.ChildEnded(self._host, effect.call, effect.via, effect.message))
