@@ -1,13 +1,12 @@
 """`Agent`: the core, a driver and the adapters behind one object."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any, Generic, Self, Unpack, cast, overload
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, Unpack, cast, overload
 
 from rho_fsm.base import loops
 from rho_fsm.core import inputs
 from rho_fsm.core.inputs import OnPending
 from rho_fsm.errors import RefusedError
-from rho_fsm.events import Compaction, CompactionSkipped
 from rho_fsm.formats.attachments import FileSource
 from rho_fsm.messages import ImageSource
 from rho_fsm.model import Provider
@@ -20,6 +19,7 @@ from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._journal import Journal
 from rho_fsm.runtime._runs import Runs
 from rho_fsm.runtime._settings import FilePath, Settings, store_for
+from rho_fsm.runtime._verbs import Verbs
 from rho_fsm.runtime.driving import hooks
 from rho_fsm.runtime.driving.adapters import Adapters, ToolLike, tools_in_tree
 from rho_fsm.runtime.driving.arguments import (
@@ -30,15 +30,13 @@ from rho_fsm.runtime.driving.arguments import (
     as_text,
 )
 from rho_fsm.runtime.driving.hooks import Hook
-from rho_fsm.runtime.driving.job import EventStream, Job
 from rho_fsm.runtime.driving.models import Models
-from rho_fsm.runtime.driving.output_stream import partial_outputs, require_output
 from rho_fsm.runtime.driving.result import Output, OutputType, Result
 from rho_fsm.sessions import SessionStore
 from rho_fsm.tools import Tool, ToolOptions
 
 
-class Agent(Controls, Generic[Output]):
+class Agent(Controls, Verbs[Output]):
     """One conversation with a model.
 
     Its non-async control methods, such as `steer` and `stop`, may be called from subscribers,
@@ -152,18 +150,6 @@ class Agent(Controls, Generic[Output]):
         new._driver.instruments += tuple(i for i in old.instruments if not isinstance(i, Journal))
         self._driver, self._runs, self._given = new._driver, new._runs, new._given
 
-    async def run(
-        self,
-        text: str,
-        *,
-        images: Iterable[ImageSource] = (),
-        wait_for_approval: bool = False,
-        files: Iterable[FileSource] = (),
-        on_pending: OnPending = None,
-    ) -> Result[Output]:
-        """Run until the agent is idle. Raises `RunError` if the run ends in an error."""
-        return await self._run(as_prompt(text, images, files, on_pending), wait_for_approval)
-
     def run_sync(
         self,
         text: str,
@@ -176,63 +162,11 @@ class Agent(Controls, Generic[Output]):
         """`run`, for code that is not async."""
         return self._run_blocking(as_prompt(text, images, files, on_pending), wait_for_approval)
 
-    async def resume(
-        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
-    ) -> Result[Output]:
-        """Go on with a session that was paused, stopped or cut short, in any process."""
-        return await self._run(as_resume(approvals), wait_for_approval)
-
     def resume_sync(
         self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
     ) -> Result[Output]:
         """`resume`, for code that is not async."""
         return self._run_blocking(as_resume(approvals), wait_for_approval)
-
-    def stream(
-        self,
-        text: str,
-        *,
-        images: Iterable[ImageSource] = (),
-        wait_for_approval: bool = True,
-        files: Iterable[FileSource] = (),
-        on_pending: OnPending = None,
-    ) -> EventStream[Output]:
-        """Stream a run's events. Failures arrive as events. Leaving the stream stops the run."""
-        return self._stream(as_prompt(text, images, files, on_pending), wait_for_approval)
-
-    def stream_resume(
-        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
-    ) -> EventStream[Output]:
-        """`resume` as its events. Like `resume`, it pauses at an approval that nobody answers."""
-        return self._stream(as_resume(approvals), wait_for_approval)
-
-    def stream_output(
-        self,
-        text: str,
-        *,
-        images: Iterable[ImageSource] = (),
-        wait_for_approval: bool = False,
-        files: Iterable[FileSource] = (),
-        on_pending: OnPending = None,
-    ) -> AsyncIterator[Any]:
-        """Yield the partial typed result as its JSON grows, and finally the validated value."""
-        output = require_output(self._driver.adapters.output)
-        command = as_prompt(text, images, files, on_pending)
-        return partial_outputs(self._stream(command, wait_for_approval, True), output)
-
-    async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
-        """Summarise the older part of the context now. Returns the event that says how it went."""
-        command = inputs.Compact(as_optional_text(instructions, "instructions"))
-        await self._runs.complete(command, job := Job())
-        assert job.compaction is not None
-        return job.compaction
-
-    async def side_ask(self, text: str) -> str:
-        """Answer a question from the current context, without tools.
-
-        Nothing is recorded in the session, and a run in progress is not affected.
-        """
-        return (await self.side_run(text)).text
 
     async def side_run(self, text: str) -> Result[None]:
         """Like `side_ask`, but returns a full `Result`, including the usage."""
@@ -271,16 +205,13 @@ class Agent(Controls, Generic[Output]):
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    def _stream(
-        self, command: inputs.Command, wait_for_approval: bool, with_arguments: bool = False
-    ) -> EventStream[Output]:
-        job = Job(pauses=not wait_for_approval, read=True)
-        job.wants_arguments = with_arguments
-        return EventStream(self._runs, command, job, self._driver.adapters.output)
+    @property
+    def _runner(self) -> Runs:
+        return self._runs
 
-    async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Output]:
-        await self._runs.complete(command, job := Job(pauses=not wait_for_approval))
-        return job.builder.result(self._driver.adapters.output)
+    @property
+    def _output_type(self) -> OutputType | None:
+        return self._driver.adapters.output
 
     def _run_blocking(self, command: inputs.Command, wait_for_approval: bool) -> Result[Output]:
         async def run() -> Result[Output]:

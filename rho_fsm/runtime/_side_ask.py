@@ -1,10 +1,11 @@
 """A question about a conversation, put to a copy of its agent."""
 
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from attrs import evolve
 
-from rho_fsm.core import OpenCalls, inputs
+from rho_fsm.core import OpenCalls, Setup, inputs
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import RefusedError
 from rho_fsm.formats import records
@@ -12,8 +13,10 @@ from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage
 from rho_fsm.runtime._copy import copy_of
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._runs import Runs
+from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.job import Job
 from rho_fsm.runtime.driving.result import Result, RunError
+from rho_fsm.sessions import MemoryStore
 
 _NO_RESULT_YET = (Text("This call has no result yet."),)
 
@@ -44,6 +47,15 @@ async def side_ask(driver: Driver, text: str) -> Result[Any]:
         error = f"the model gave no answer: {_why_unanswered(result)}"
         raise RunError(evolve(result, error=error))
     return result
+
+
+async def side_ask_about(
+    log: Sequence[Entry], adapters: Adapters, setup: Setup, system: str | None, text: str
+) -> Result[Any]:
+    """`side_ask`, for a host that has a session's log and no driver on it."""
+    own = evolve(adapters, offers={}, rules=(), output=None, labels={}, gate=None)
+    toolless = own.setup(setup.model.name, (), system, setup.effort)
+    return await side_ask(Driver(own, toolless, MemoryStore(log)), text)
 
 
 def _drop_queued(entries: list[Entry]) -> None:

@@ -200,8 +200,8 @@ class Activities:
             log = await self._log(request)
             if "question" not in request:
                 return _errands.piece_of_log(log, request["index"], request["skip"])
-            agent = self._served.local_copy(request["choices"], log)
-            return await _errands.answer_to(request["question"], agent)
+            run = self._served.side_run(request["choices"], log, request["question"])
+            return await _errands.answer_of(run)
 
         return await attend(answer(), self._intervals)
 

@@ -1,6 +1,5 @@
 """`RemoteAgent`: the methods of `Agent`, for a session that runs on Temporal workers."""
 
-import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -10,22 +9,17 @@ from temporalio.client import Client
 
 from rho_fsm.answers import PendingCall
 from rho_fsm.core import codec, inputs
-from rho_fsm.core.inputs import OnPending
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
-from rho_fsm.events import Compaction, CompactionSkipped
-from rho_fsm.formats.attachments import FileSource
 from rho_fsm.integrations.temporal import _errands, _wire
 from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
-from rho_fsm.messages import ImageSource, ToolCall, ToolOutput
+from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.rules.views import RuleState
 from rho_fsm.runtime import Result
+from rho_fsm.runtime._verbs import Verbs
 from rho_fsm.runtime.driving import arguments as given
-from rho_fsm.runtime.driving.arguments import Answer
-from rho_fsm.runtime.driving.job import EventStream, Job
-from rho_fsm.runtime.driving.output_stream import partial_outputs
 from rho_fsm.runtime.driving.result import OutputType
 from rho_fsm.runtime.driving.subscribers import Subscriber
 
@@ -61,7 +55,7 @@ async def connect(
         await follower.close()
 
 
-class RemoteAgent:
+class RemoteAgent(Verbs[Any]):
     """Made by `connect`, and used on its event loop.
 
     A command such as `steer` is sent whether or not it is awaited, so subscribers can give one.
@@ -102,77 +96,13 @@ class RemoteAgent:
         return list(codec.load(await self._follower.view("pending"), list[PendingCall]))
 
     async def unresolved(self) -> list[ToolCall]:
-        """The calls of unknown outcome that matter to a rule."""
+        """The calls of unknown outcome, with those of sub-agents."""
         return list(codec.load(await self._follower.view("unresolved"), list[ToolCall]))
 
     async def rule_states(self) -> dict[str, list[RuleState]]:
         """The current states of each rule's machines, by rule name."""
         states = await self._follower.view("rule_states")
         return dict(codec.load(states, dict[str, list[RuleState]]))
-
-    async def run(
-        self,
-        text: str,
-        *,
-        images: Iterable[ImageSource] = (),
-        wait_for_approval: bool = False,
-        files: Iterable[FileSource] = (),
-        on_pending: OnPending = None,
-    ) -> Result[Any]:
-        """Run until the session is idle. Raises `RunError` if the run ends in an error."""
-        return await self._run(given.as_prompt(text, images, files, on_pending), wait_for_approval)
-
-    async def resume(
-        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
-    ) -> Result[Any]:
-        """Go on with a session that was paused, stopped or cut short."""
-        return await self._run(given.as_resume(approvals), wait_for_approval)
-
-    def stream(
-        self,
-        text: str,
-        *,
-        images: Iterable[ImageSource] = (),
-        wait_for_approval: bool = True,
-        files: Iterable[FileSource] = (),
-        on_pending: OnPending = None,
-    ) -> EventStream[Any]:
-        """Stream a run's events. Failures arrive as events. Leaving the stream stops the run."""
-        return self._stream(given.as_prompt(text, images, files, on_pending), wait_for_approval)
-
-    def stream_resume(
-        self, approvals: Mapping[str, Answer] | None = None, *, wait_for_approval: bool = False
-    ) -> EventStream[Any]:
-        """`resume` as its events."""
-        return self._stream(given.as_resume(approvals), wait_for_approval)
-
-    def stream_output(
-        self,
-        text: str,
-        *,
-        images: Iterable[ImageSource] = (),
-        wait_for_approval: bool = False,
-        files: Iterable[FileSource] = (),
-        on_pending: OnPending = None,
-    ) -> AsyncIterator[Any]:
-        """Yield the partial typed result as its JSON grows, and finally the validated value."""
-        if self._output is None:
-            raise ConfigError("stream_output needs a typed result: pass output= to connect")
-        command = given.as_prompt(text, images, files, on_pending)
-        return partial_outputs(self._stream(command, wait_for_approval, True), self._output)
-
-    async def compact(self, instructions: str | None = None) -> Compaction | CompactionSkipped:
-        command = inputs.Compact(given.as_optional_text(instructions, "instructions"))
-        await self._complete(command, job := Job())
-        assert job.compaction is not None
-        return job.compaction
-
-    async def side_ask(self, text: str) -> str:
-        """Answer a question from the current context, without tools.
-
-        Nothing is recorded in the session, and a run in progress is not affected.
-        """
-        return (await self.side_run(text)).text
 
     async def side_run(self, text: str) -> Result[None]:
         """Like `side_ask`, but returns a full `Result`, including the usage."""
@@ -259,21 +189,10 @@ class RemoteAgent:
     def _set(self, **change: object) -> Awaitable[None]:
         return self._follower.request({"set": change})
 
-    def _stream(
-        self, command: inputs.Command, wait_for_approval: bool, with_arguments: bool = False
-    ) -> EventStream[Any]:
-        job = Job(pauses=not wait_for_approval, read=True)
-        job.wants_arguments = with_arguments
-        return EventStream(self._follower, command, job, self._output)
+    @property
+    def _runner(self) -> Follower:
+        return self._follower
 
-    async def _run(self, command: inputs.Command, wait_for_approval: bool) -> Result[Any]:
-        await self._complete(command, job := Job(pauses=not wait_for_approval))
-        return job.builder.result(self._output)
-
-    async def _complete(self, command: inputs.Command, job: Job) -> None:
-        await self._follower.begin(command, job)
-        try:
-            await self._follower.finish(job)
-        except asyncio.CancelledError:
-            await self._follower.abandon(job)
-            raise
+    @property
+    def _output_type(self) -> OutputType | None:
+        return self._output

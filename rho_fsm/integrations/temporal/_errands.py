@@ -8,7 +8,7 @@ cannot read.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -23,7 +23,6 @@ from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._wire import PIECE_BYTES, Intervals, Json
 from rho_fsm.messages import Usage
-from rho_fsm.runtime import Agent
 from rho_fsm.runtime.driving.result import Result, RunError
 
 
@@ -58,9 +57,9 @@ def piece_of_log(log: Sequence[Entry], index: int, skip: int) -> bytes:
     return "".join(pieces).encode()
 
 
-async def answer_to(question: str, agent: Agent[None]) -> bytes:
+async def answer_of(side_run: Awaitable[Result[None]]) -> bytes:
     try:
-        result = await agent.side_run(question)
+        result = await side_run
     except RunError as error:
         result = error.result
     data = attrs.asdict(result, recurse=False)

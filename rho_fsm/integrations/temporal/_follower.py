@@ -94,6 +94,14 @@ class Follower:
         if job.error:
             raise job.error
 
+    async def complete(self, command: inputs.Command, job: Job) -> None:
+        await self.begin(command, job)
+        try:
+            await self.finish(job)
+        except asyncio.CancelledError:
+            await self.abandon(job)
+            raise
+
     async def abandon(self, job: Job) -> None:
         self.drop(job)
         with contextlib.suppress(TimeoutError):  # With no worker, the stop waits in the history.

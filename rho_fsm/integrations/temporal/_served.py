@@ -13,12 +13,10 @@ from rho_fsm.core import Setup, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
 from rho_fsm.integrations.temporal._wire import Json
-from rho_fsm.runtime import Agent
+from rho_fsm.runtime import Agent, Result
+from rho_fsm.runtime._side_ask import side_ask_about
 from rho_fsm.runtime.driving.adapters import Adapters
-from rho_fsm.sessions import MemoryStore
 from rho_fsm.tools import Tool
-
-_USED_BY_A_SIDE_QUESTION = ("models", "policy", "deps", "transform_context", "summarize")
 
 
 class Served:
@@ -54,19 +52,9 @@ class Served:
             return inputs.SetEffort(setup.effort)
         return inputs.SetTools(setup.toolset)
 
-    def local_copy(self, choices: Json, log: Sequence[Entry]) -> Agent[None]:
-        """An agent for side questions, on a copy of the log."""
-        setup = self.setup_for(choices)
-        agent = Agent(
-            setup.model.name,
-            provider=self.adapters.models.provider(setup.model.name),
-            system=self._offer(choices)[1],
-            effort=setup.effort,
-            session=MemoryStore(log),
-        )
-        for name in _USED_BY_A_SIDE_QUESTION:
-            setattr(agent.adapters, name, getattr(self.adapters, name))
-        return agent
+    async def side_run(self, choices: Json, log: Sequence[Entry], question: str) -> Result[None]:
+        setup, system = self.setup_for(choices), self._offer(choices)[1]
+        return await side_ask_about(log, self.adapters, setup, system, question)
 
     def _offer(self, choices: Json) -> tuple[list[Tool], str | None]:
         """The chosen tools and system prompt. Tools that the workers no longer have are

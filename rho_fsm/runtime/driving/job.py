@@ -96,6 +96,9 @@ class JobRunner(Protocol):
     async def finish(self, job: Job) -> None:
         """Wait until the job is over and the agent has settled. Raises the job's error."""
 
+    async def complete(self, command: inputs.Command, job: Job) -> None:
+        """`begin` and `finish`. If this is cancelled, the job is abandoned."""
+
     async def abandon(self, job: Job) -> None:
         """Stop the job if it is still going, and wait for its end."""
 

@@ -14,7 +14,7 @@ _GROWTH = 1 / 16
 
 def require_output(output: OutputType | None) -> OutputType:
     if output is None:
-        raise ConfigError("stream_output needs a typed result: pass output= to the agent")
+        raise ConfigError("stream_output needs a typed result: pass output= to Agent or connect")
     return output
 
 
