@@ -55,7 +55,7 @@ class Actions(abc.ABC):
     def __init__(self, adapters: Adapters, setup: Setup, store: SessionStore) -> None:
         self.adapters = adapters
         self.stepper = Stepper(State(setup), times.now)
-        self.handle = StoreHandle(store)
+        self.handle = StoreHandle(store, adapters.ledger_log)
         self.conversation = Conversation()
         self.subscribers = Subscribers()
         self.instruments: tuple[Instrument, ...] = ()
@@ -125,16 +125,12 @@ class Actions(abc.ABC):
                 call_listener(self._exit_later, instrument.starting, action.effect)
             self.tasks.start(action.effect)
         elif isinstance(action, stepper.Write):
-            self.handle.call(
-                lambda: self.handle.append(action.entries), self._report(self._written)
-            )
+            self.handle.append(self.log, action.entries, self._report(self._written))
         elif isinstance(action, stepper.Open):
             if self.handle.locked and not self.handle.in_doubt:
                 self.stepper.opened(None)
             else:
-                self.handle.call(
-                    lambda: self.handle.read(action.to_write), self._report(self._read)
-                )
+                self.handle.read(action.to_write, self._report(self._read))
         elif isinstance(action, stepper.Screen):
             self._screen(action)
         elif isinstance(action, stepper.Reply):

@@ -1,7 +1,7 @@
 """`Agent`: the core, a driver and the adapters behind one object."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from rho_fsm.base import loops
 from rho_fsm.core import inputs
@@ -34,6 +34,9 @@ from rho_fsm.runtime.driving.models import Models
 from rho_fsm.runtime.driving.result import Output, OutputType, Result
 from rho_fsm.sessions import SessionStore
 from rho_fsm.tools import Tool, ToolOptions
+
+if TYPE_CHECKING:
+    from rho_fsm.ledger._ledger import Ledger, Source
 
 
 class Agent(Controls, Verbs[Output]):
@@ -77,6 +80,7 @@ class Agent(Controls, Verbs[Output]):
         check_input: hooks.CheckInput | None = None,
         summarize: hooks.Summarize | None = None,
         labels: Mapping[str, Label] | None = None,
+        ledger: "Ledger | Source | None" = None,
     ) -> None:
         adapters = Adapters(
             models=Models(provider, prices),
@@ -92,6 +96,8 @@ class Agent(Controls, Verbs[Output]):
             output=OutputType.of(output),
             labels=as_labels(labels),
         )
+        if ledger is not None:
+            adapters.use_ledger(ledger)
         system, effort = as_optional_text(system, "system"), as_optional_text(effort, "effort")
         setup = adapters.setup(model, tools, system, effort)
         offered = adapters.offers[setup.toolset.version].tools.values()
@@ -134,6 +140,7 @@ class Agent(Controls, Verbs[Output]):
             "output": self._output,
             "rules": adapters.rules,
             "labels": dict(adapters.labels),
+            "ledger": adapters.ledger,
         }
 
     def configure(self, model: str | None = None, **changes: Unpack[Settings]) -> None:

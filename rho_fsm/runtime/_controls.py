@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
@@ -23,6 +23,9 @@ from rho_fsm.runtime.driving.copies import copy_call, copy_entry
 from rho_fsm.runtime.driving.subscribers import Subscriber
 from rho_fsm.sessions import SessionStore
 from rho_fsm.tools import Tool
+
+if TYPE_CHECKING:
+    from rho_fsm.ledger import Ledger
 
 
 class Controls:
@@ -75,6 +78,10 @@ class Controls:
             yield
         finally:
             handle.store, self._is_hosted = own, False
+
+    @property
+    def ledger(self) -> "Ledger | None":
+        return self._driver.adapters.ledger
 
     @property
     def setup(self) -> Setup:

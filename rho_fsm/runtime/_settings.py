@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from rho_fsm import sessions
 from rho_fsm.errors import ConfigError
@@ -12,6 +12,9 @@ from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.runtime.driving import hooks
 from rho_fsm.runtime.driving.adapters import ToolLike
 from rho_fsm.sessions import MemoryStore, SessionStore
+
+if TYPE_CHECKING:
+    from rho_fsm.ledger._ledger import Ledger, Source
 
 FilePath = str | os.PathLike[str]
 
@@ -36,6 +39,7 @@ class Settings(TypedDict, total=False):
     check_input: hooks.CheckInput | None
     summarize: hooks.Summarize | None
     labels: Mapping[str, Label] | None
+    ledger: "Ledger | Source | None"
 
 
 class DefaultStore(MemoryStore):

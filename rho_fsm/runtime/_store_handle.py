@@ -6,12 +6,15 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rho_fsm.base.loops import running_loop
 from rho_fsm.entries import Entry
 from rho_fsm.formats import pi
 from rho_fsm.sessions import SessionStore
+
+if TYPE_CHECKING:
+    from rho_fsm.runtime.driving.ledger_log import LedgerLog
 
 T = TypeVar("T")
 
@@ -25,20 +28,33 @@ class StoreHandle:
     `in_doubt` means that a store call has failed, so the lock may be lost and the log may differ
     from the driver's copy.
 
-    During a call to a remote store, the handle is also `busy` and accepts no other call.
+    During a call to a remote store or to the ledger, the handle is also `busy` and accepts no
+    other call.
     """
 
-    def __init__(self, store: SessionStore) -> None:
-        self.store = store
+    def __init__(self, store: SessionStore, ledger: "LedgerLog | None" = None) -> None:
+        self.store, self._ledger = store, ledger
         self.locked = self.in_doubt = self.busy = False
         # A closing loop will not wait for a thread, so store calls must then run on the loop
         # itself.
         self.loop_is_closing = False
         self._mutex = threading.RLock()  # A call may outlive the loop that made it.
 
+    def read(self, to_write: bool, done: Callable[[Sequence[Entry] | Exception], object]) -> None:
+        self.call(lambda: self._read(to_write), done, slow=to_write and self._ledger is not None)
+
+    def append(
+        self,
+        log: Sequence[Entry],
+        entries: Sequence[Entry],
+        done: Callable[[tuple[Exception | None, bool]], object],
+    ) -> None:
+        ledger = self._ledger if self._ledger and self._ledger.is_concerned(log, entries) else None
+        self.call(lambda: self._append(log, entries, ledger), done, slow=ledger is not None)
+
     # These block, and never raise. `call` runs them in the right place.
 
-    def read(self, to_write: bool) -> Sequence[Entry] | Exception:
+    def _read(self, to_write: bool) -> Sequence[Entry] | Exception:
         try:
             if not to_write:
                 return self.store.load()
@@ -46,15 +62,23 @@ class StoreHandle:
             self.store.lock()
             self.locked = self.in_doubt = True
             entries = self.store.load()
+            if self._ledger:
+                entries = self._ledger.catch_up(self.store, entries)
         except Exception as error:
             return error
         self.in_doubt = False
         return entries
 
-    def append(self, entries: Sequence[Entry]) -> tuple[Exception | None, bool]:
+    def _append(
+        self, log: Sequence[Entry], entries: Sequence[Entry], ledger: "LedgerLog | None"
+    ) -> tuple[Exception | None, bool]:
         """The failure, if there was one, and whether the log has the entries."""
         try:
-            self.store.append(entries)
+            if ledger:
+                session_id = self.store.session_id
+                ledger.around(session_id, log, entries, lambda: self.store.append(entries))
+            else:
+                self.store.append(entries)
             return None, True
         except Exception as error:
             self.in_doubt = True
@@ -77,9 +101,9 @@ class StoreHandle:
         except Exception:
             return False
 
-    def call(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
+    def call(self, work: Callable[[], T], done: Callable[[T], object], slow: bool = False) -> None:
         """Do `work`, and give its outcome to `done`: at once, or later on this thread's loop."""
-        if not self.store.remote or self.loop_is_closing or not (loop := running_loop()):
+        if not (slow or self.store.remote) or self.loop_is_closing or not (loop := running_loop()):
             with self._mutex:
                 result = work()
             done(result)

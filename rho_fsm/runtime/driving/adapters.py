@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import msgspec
 from attrs import define, field, frozen
@@ -21,6 +21,10 @@ from rho_fsm.runtime.driving.models import Models
 from rho_fsm.runtime.driving.result import OutputType
 from rho_fsm.runtime.driving.tool_context import CallContext, MessagesSoFar
 from rho_fsm.tools import Tool, to_tool
+
+if TYPE_CHECKING:
+    from rho_fsm.ledger import Ledger
+    from rho_fsm.runtime.driving.ledger_log import LedgerLog
 
 ToolLike: TypeAlias = Tool | Callable[..., Any]
 
@@ -76,6 +80,7 @@ class Adapters:
     offers: dict[int, Offer] = field(factory=dict)
     labels: dict[str, Label] = field(factory=dict)
     gate: Gate | None = None
+    ledger: "Ledger | None" = None
     _evaluators: dict[int, Evaluator] = field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -84,6 +89,21 @@ class Adapters:
         for name in ("keep_details", "check_input"):
             if (hook := getattr(self, name)) is not None and not callable(hook):
                 raise ConfigError(f"{name}= takes a function, not {type(hook).__name__}")
+
+    def use_ledger(self, given: Any) -> None:
+        # Imported here, so that programs without a ledger start sooner.
+        from rho_fsm.ledger._ledger import as_ledger
+        from rho_fsm.runtime.driving.ledger_gate import LedgerGate
+
+        self.ledger = as_ledger(given)
+        self.gate = LedgerGate(
+            self.ledger, self.rules, self.labels, lambda: self._ruled_tools(max(self.offers))
+        )
+
+    @property
+    def ledger_log(self) -> "LedgerLog | None":
+        """None for a sub-agent too, whose calls reach the ledger through its parent's log."""
+        return getattr(self.gate, "log", None)
 
     def own_tools(self, version: int) -> list[Tool]:
         """The user's tools: all but the one for the typed result."""
@@ -136,13 +156,13 @@ class Adapters:
 
     def evaluator(self, toolset: int) -> Evaluator:
         if toolset not in self._evaluators:
-            tools = {
-                t.name: t for t in reversed(tools_in_tree(self.offers[toolset].tools.values()))
-            }
             self._evaluators[toolset] = Evaluator(
-                Rulebook(self.rules, self.labels), tools, self.deps
+                Rulebook(self.rules, self.labels), self._ruled_tools(toolset), self.deps
             )
         return self._evaluators[toolset]
+
+    def _ruled_tools(self, toolset: int) -> dict[str, Tool]:
+        return {t.name: t for t in reversed(tools_in_tree(self.offers[toolset].tools.values()))}
 
     def outline_of(self, log: Sequence[Entry], setup: Setup) -> Outline:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""

@@ -1,0 +1,324 @@
+"""What drivers do with a ledger: judge and reserve a call, settle it, and list those that wait.
+
+Each method blocks, may be called from any thread, and is safe to repeat.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from rho_fsm.base.replace import replace
+from rho_fsm.errors import RefusedError
+from rho_fsm.ledger import _calls, _inbox
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._database import Database, T, Transaction, escaped
+from rho_fsm.ledger._inbox import ListedCall
+from rho_fsm.ledger._registers import Change, MustBeAloneError, Sheet
+from rho_fsm.ledger._tallies import READ_TALLIES, Tally, tallies_in, tally_for
+from rho_fsm.outcomes import Approval, Objection
+from rho_fsm.rules.engine import Attempt, Ending, Rulebook
+from rho_fsm.rules.judge import Finding, objection
+from rho_fsm.rules.registers import RUNNING, Mark
+from rho_fsm.rules.rule import Rule
+
+# Gives a recorded call with the amount that the rule's function finds for it, if it finds one.
+Measure: TypeAlias = Callable[[Rule, Booking], Attempt]
+
+_CALLS_AT_ONCE = 1_000  # In a long job, so that other writers get their turns.
+_RIVALS_READ = 20
+
+
+class SharedRules:
+    """An agent's shared rules, with the tally of each."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = [rule for rule in rules if rule.scope == "shared"]
+        self.tallies = list(map(tally_for, self.rules))
+
+
+class Request(NamedTuple):
+    booking: Booking  # Its `started` is when the session asked.
+    findings: Sequence[Finding] = ()
+    approvals: Sequence[Approval] = ()
+    hold: bool = True
+
+
+class Verdict(NamedTuple):
+    objections: tuple[Objection, ...] = ()
+    # If the verdict may change when a running call ends: when the newest such call started.
+    rival_started: int | None = None
+    unavailable: str | None = None
+
+
+class Behind(NamedTuple):
+    """There is no verdict until `Book.count_earlier` has brought this rule's tally up to date."""
+
+    rule: Rule
+
+
+class _Writer:
+    """One transaction about one call."""
+
+    def __init__(self, transaction: Transaction, is_alone: bool, session_id: str, call_id: str):
+        self.transaction, self._is_alone = transaction, is_alone
+        transaction.lock("session", [escaped(f"{session_id} {call_id}")])
+        tallies, found = transaction.read(READ_TALLIES, _calls.by_id(session_id, call_id))
+        self.tallies = tallies_in(tallies)
+        self.known = _calls.read(*found[0]) if found else None
+        self.sheet = Sheet(transaction, is_alone)
+
+    def prepare(self, change: Change) -> list[Tally]:
+        """Load the registers for the change. Returns the tallies that it concerns."""
+        booking = change.booking
+        tallies = [
+            tally
+            for tally in self.tallies.values()
+            if tally.rule.column(booking.call.name) is not None and tally.has_counted(booking)
+        ]
+        self.sheet.load([(tally, change) for tally in tallies])
+        return tallies
+
+    def commit(self, tallies: list[Tally], change: Change) -> None:
+        booking = change.booking
+        for tally in tallies:
+            function = tally.rule.amount_by
+            is_unmeasured = function and function.digest not in booking.call.amounts
+            if is_unmeasured and tally.remeasures and booking.position is None:
+                self._leave_behind(tally)
+            else:
+                self.sheet.apply(tally, change)
+        self.sheet.save()
+
+    def change(self, change: Change) -> None:
+        self.commit(self.prepare(change), change)
+
+    def release(self, booking: Booking) -> None:
+        """Forget a call that never started."""
+        if booking.ending is None:
+            self.change(Change(booking, False, Ending("no_effect", ran=False)))
+        _calls.delete(self.transaction, booking)
+
+    def _leave_behind(self, tally: Tally) -> None:
+        """The next agent that has the tally's function will count the calls from here on."""
+        if not self._is_alone:
+            raise MustBeAloneError
+        self.transaction.write(
+            "UPDATE rho_fsm_ledger_tallies SET counted_to = "
+            "(SELECT coalesce(max(position), 0) FROM rho_fsm_ledger_calls) WHERE tally = ?",
+            tally.id,
+        )
+
+
+class Book:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def reserve(self, shared: SharedRules, request: Request, now: int) -> Verdict | Behind:
+        """Judge the call, and hold its place if it is to run, in one transaction."""
+        booking = request.booking
+
+        def work(writer: _Writer) -> Verdict | Behind | None:
+            if known := writer.known:
+                if known.ending is None and known.call.arguments == booking.call.arguments:
+                    return Verdict(known.overruled)  # The first answer was lost.
+                if why := _why_not_again(known, booking):
+                    return Verdict(unavailable=why)
+                writer.release(known)
+                return None
+            return _reserve(writer, shared, request, now)
+
+        while (verdict := self._write(booking.session_id, booking.call.id, work)) is None:
+            pass
+        return verdict
+
+    def settle(self, booking: Booking) -> None:
+        """Record how a call ended. If it has no reservation, none can be made for it afterwards."""
+        ending = booking.ending
+        assert ending is not None
+
+        def work(writer: _Writer) -> None:
+            if writer.known:
+                return _end(writer, writer.known, ending)
+            if ending.ran:
+                writer.change(Change(booking, True, ending))
+            _calls.save(writer.transaction, booking)
+
+        self._write(booking.session_id, booking.call.id, work)
+
+    def learn(self, session_id: str, call_id: str, ending: Ending | None) -> None:
+        """Record what the session's log shows of a reserved call. None: it has never started."""
+
+        def work(writer: _Writer) -> None:
+            if (known := writer.known) and (ending or known.ending):
+                _end(writer, known, ending or Ending("no_effect", ran=False))
+            elif known:
+                writer.release(known)
+
+        self._write(session_id, call_id, work)
+
+    def resolve(self, session_id: str, call_id: str, ending: Ending) -> None:
+        def work(writer: _Writer) -> None:
+            known, call = writer.known, f"the call {call_id!r} of session {session_id}"
+            if known is None:
+                raise RefusedError(f"the ledger has no record of {call}")
+            if known.outcome == ending.outcome:
+                return
+            if known.outcome != "unknown":
+                did = "took effect" if known.outcome == "took_effect" else "had no effect"
+                raise RefusedError(f"{call} is not unresolved: it {did}")
+            [rows] = writer.transaction.read(_inbox.of_session(session_id))
+            if is_suspended(known, [_inbox.read(text) for (text,) in rows]):
+                raise RefusedError(f"{call} waits for an answer: give that to its session")
+            _end(writer, known, ending, untold=True)
+
+        self._write(session_id, call_id, work)
+
+    def open_items(self, session_id: str) -> tuple[list[Booking], list[ListedCall]]:
+        """The session's calls that are unsettled or untold, and those listed as waiting."""
+        queries = [_calls.where("is_open = 1 AND session_id = ?", escaped(session_id))]
+        queries.append(_inbox.of_session(session_id))
+        booked, listed = self.database.run("read", lambda transaction: transaction.read(*queries))
+        return [_calls.read(*row) for row in booked], [_inbox.read(text) for (text,) in listed]
+
+    def list_waiting(self, session_id: str, calls: Sequence[ListedCall]) -> None:
+        """Make these the calls of the session that are listed as waiting."""
+
+        def work(transaction: Transaction) -> None:
+            transaction.lock("session", [escaped(session_id)])
+            _inbox.replace_all(transaction, session_id, calls)
+
+        self.database.run("write", work)
+
+    def count_earlier(self, rule: Rule, measure: Measure | None = None) -> bool:
+        """Add the next of the recorded calls to the rule's tally. Returns whether that was all."""
+        new = tally_for(rule)
+
+        def work(transaction: Transaction) -> bool:
+            tally = tallies_in(*transaction.read(READ_TALLIES)).get(new.id)
+            if tally is None:
+                tally = new._replace(counted_to=0)
+                sql = "INSERT INTO rho_fsm_ledger_tallies VALUES (?, ?, 0)"
+                transaction.write(sql, tally.id, tally.shape)
+            if tally.counted_to is None:
+                return True
+            later = f"position > ? ORDER BY position LIMIT {_CALLS_AT_ONCE}"
+            [rows] = transaction.read(_calls.where(later, tally.counted_to))
+            changes = []
+            for booking in (_calls.read(*row) for row in rows):
+                ending = booking.ending
+                if rule.column(booking.call.name) is None or (ending and not ending.ran):
+                    continue
+                if measure and tally.remeasures:
+                    call = measure(rule, booking)
+                    if call.amounts != booking.call.amounts:
+                        _calls.save(transaction, booking := replace(booking, call=call))
+                changes.append((tally, Change(booking, True, ending)))
+            sheet = Sheet(transaction, is_alone=True)
+            sheet.load(changes)
+            for _, change in changes:
+                sheet.apply(tally, change)
+            sheet.save()
+            counted_to = rows[-1][0] if len(rows) == _CALLS_AT_ONCE else None
+            sql = "UPDATE rho_fsm_ledger_tallies SET counted_to = ? WHERE tally = ?"
+            transaction.write(sql, counted_to, tally.id)
+            return counted_to is None
+
+        return self.database.run("alone", work)
+
+    def prune(self, before: int) -> int:
+        old = "FROM rho_fsm_ledger_calls WHERE is_open = 0 AND ended < ? AND position > ?"
+        dropped = position = 0
+
+        def drop_some(transaction: Transaction) -> list[int]:
+            query = f"SELECT position {old} ORDER BY position LIMIT {10 * _CALLS_AT_ONCE}"
+            found = [each for (each,) in transaction.read((query, (before, position)))[0]]
+            if found:
+                transaction.write(f"DELETE {old} AND position <= ?", before, position, found[-1])
+            return found
+
+        def drop_tallies(transaction: Transaction) -> None:
+            transaction.write("DELETE FROM rho_fsm_ledger_inbox WHERE expires < ?", before)
+            for table in ("tallies", "registers", "steps"):
+                transaction.write(f"DELETE FROM rho_fsm_ledger_{table}")
+
+        while found := self.database.run("alone", drop_some):
+            dropped, position = dropped + len(found), found[-1]
+            time.sleep(0.02)  # SQLite keeps no queue, so other processes need a gap.
+        self.database.run("alone", drop_tallies)
+        return dropped
+
+    def _write(self, session_id: str, call_id: str, work: Callable[[_Writer], T]) -> T:
+        try:
+            return self.database.run(
+                "write", lambda t: work(_Writer(t, False, session_id, call_id))
+            )
+        except MustBeAloneError:
+            return self.database.run("alone", lambda t: work(_Writer(t, True, session_id, call_id)))
+
+
+def is_suspended(booking: Booking, waiting: Sequence[ListedCall]) -> bool:
+    """Whether it waits for its result, or its nested agent waits. `waiting` is of its session."""
+    call_id = booking.call.id
+    return booking.ending is None and any(
+        each.needs == "result" if each.id == call_id else each.id.startswith(f"{call_id}/")
+        for each in waiting
+    )
+
+
+def _why_not_again(known: Booking, new: Booking) -> str | None:
+    if known.ending and known.ending.ran:
+        return "the ledger shows that it has been made before"
+    last_heard = known.ending.at if known.ending else known.started
+    return "the run ended first" if new.started <= last_heard else None
+
+
+def _reserve(writer: _Writer, shared: SharedRules, request: Request, now: int) -> Verdict | Behind:
+    booking, findings = request.booking, {each.function: each for each in request.findings}
+    touches = Rulebook(shared.rules, booking.labels).touches(booking.call)
+    for touch in touches:
+        tally = writer.tallies.get(shared.tallies[touch.watch].id)
+        if tally is None or tally.counted_to is not None:
+            return Behind(shared.rules[touch.watch])
+    tallies = writer.prepare(change := Change(booking, starts=True))
+    objections, standing, doubts = [], [], list[Mark]()
+    for touch in touches:
+        if touch.key is None:  # Such a call is never forbidden: its result will give the key.
+            continue
+        rule = shared.rules[touch.watch]
+        register = writer.sheet.register(shared.tallies[touch.watch], rule, touch, now)
+        if against := objection(rule, register, touch.column, booking.call, findings, now):
+            objections.append(against)
+            if not any(approval.overrules(against) for approval in request.approvals):
+                standing.append(against)
+                doubts += () if against.certain else register.doubts
+    if request.hold and not standing:
+        writer.commit(tallies, change)
+        _calls.save(writer.transaction, replace(booking, started=now, overruled=tuple(objections)))
+    if any(each.certain and not each.asks for each in standing):
+        return Verdict(tuple(objections))
+    return Verdict(tuple(objections), _newest_start(writer.transaction, doubts))
+
+
+def _newest_start(transaction: Transaction, doubts: Sequence[Mark]) -> int | None:
+    # Without a window, a mark does not say whether its call has ended.
+    ids = list(dict.fromkeys([mark.id for mark in doubts if mark.at in (0, RUNNING)]))
+    queries = [_calls.by_id(*json.loads(each)) for each in ids[-_RIVALS_READ:]]
+    found = transaction.read(*queries) if queries else []
+    rivals = [_calls.read(*row) for rows in found for row in rows]
+    return max((r.started for r in rivals if r.ending is None and not r.lasting), default=None)
+
+
+def _end(writer: _Writer, known: Booking, ending: Ending, untold: bool = False) -> None:
+    """An outcome may become certain. A certain one changes only to took_effect."""
+    if known.ending is None:
+        writer.change(Change(known, False, ending))
+    elif known.outcome == "unknown" and ending.outcome != "unknown":
+        writer.change(Change(known, False, ending := replace(ending, at=known.ending.at)))
+    elif known.outcome == "no_effect" and ending.outcome == "took_effect":
+        writer.change(Change(known, True, ending))
+    elif known.untold and ending.outcome != "unknown":
+        ending = known.ending
+    else:
+        return
+    _calls.save(writer.transaction, replace(known, ending=ending, untold=untold))

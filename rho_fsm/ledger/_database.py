@@ -1,0 +1,114 @@
+"""What the ledger needs of a database, and the tables that it keeps there.
+
+Every stored text is ASCII, so that no database's encoding or ban on NUL can change or refuse it.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar
+
+from rho_fsm.errors import RhoError
+
+T = TypeVar("T")
+Row: TypeAlias = tuple[Any, ...]
+Query: TypeAlias = tuple[str, Sequence[Any]]  # SQL with a ? for each value, and the values.
+# A "write" may run beside other writes, as far as its locks allow. An "alone" runs beside none.
+Mode: TypeAlias = Literal["read", "write", "alone"]
+Trouble: TypeAlias = Literal[
+    "cannot be reached",
+    "is locked",
+    "is full",
+    "is read-only",
+    "is of a newer version",
+    "is damaged, or is another program's database",
+]
+
+VERSION: Final = 1
+LOCK_SECONDS = 10.0  # A transaction takes milliseconds, so a longer wait means that one is stuck.
+
+READ_VERSION: Final[Query] = "SELECT version FROM rho_fsm_ledger", ()
+
+
+class LedgerError(RhoError):
+    """The ledger cannot be read or written. `trouble` says why, without naming a path or a host."""
+
+    def __init__(self, name: str, trouble: Trouble, detail: str) -> None:
+        super().__init__(name, trouble, detail)
+        self.trouble = trouble
+
+    def __str__(self) -> str:
+        return "the ledger {} {}: {}".format(*self.args)
+
+
+class Transaction(Protocol):
+    def read(self, *queries: Query) -> list[list[Row]]:
+        """The rows of each query. They reflect this transaction's earlier writes."""
+
+    def write(self, sql: str, *values: Any) -> None:
+        """It may be sent only with the next read, or with the commit."""
+
+    def lock(self, kind: Literal["session", "key"], names: Iterable[str]) -> None:
+        """Keep other writers of these away. Call it at most once for each kind, in this order."""
+
+
+class Database(Protocol):
+    name: str  # For messages. It holds no secret.
+
+    def run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+        """Do `work` in one transaction, or raise `LedgerError`. It must be safe to do twice."""
+
+    def close(self) -> None: ...
+
+
+def schema(serial_key: str) -> list[str]:
+    """The calls and the inbox are the record. The other tables can be made again from the calls."""
+    return [
+        "CREATE TABLE rho_fsm_ledger (version integer NOT NULL)",
+        f"INSERT INTO rho_fsm_ledger VALUES ({VERSION})",
+        f"""CREATE TABLE rho_fsm_ledger_calls (
+            position {serial_key},
+            session_id text NOT NULL,
+            call_id text NOT NULL,
+            is_open integer NOT NULL,
+            ended bigint,
+            call text NOT NULL,
+            UNIQUE (session_id, call_id))""",
+        """CREATE INDEX rho_fsm_ledger_open_calls
+            ON rho_fsm_ledger_calls (session_id) WHERE is_open = 1""",
+        """CREATE TABLE rho_fsm_ledger_inbox (
+            session_id text NOT NULL,
+            call_id text NOT NULL,
+            expires bigint NOT NULL,
+            call text NOT NULL,
+            PRIMARY KEY (session_id, call_id))""",
+        "CREATE INDEX rho_fsm_ledger_deadlines ON rho_fsm_ledger_inbox (expires)",
+        """CREATE TABLE rho_fsm_ledger_tallies (
+            tally text PRIMARY KEY,
+            shape text NOT NULL,
+            counted_to bigint)""",
+        """CREATE TABLE rho_fsm_ledger_registers (
+            address text PRIMARY KEY,
+            tally text NOT NULL,
+            register text NOT NULL)""",
+        "CREATE INDEX rho_fsm_ledger_by_tally ON rho_fsm_ledger_registers (tally)",
+        """CREATE TABLE rho_fsm_ledger_steps (
+            address text NOT NULL,
+            ended bigint NOT NULL,
+            total_before text NOT NULL,
+            PRIMARY KEY (address, ended))""",
+    ]
+
+
+def check_version(name: str, rows: Sequence[Row]) -> None:
+    if len(rows) != 1 or type(version := rows[0][0]) is not int:
+        raise LedgerError(name, "is damaged, or is another program's database", "it has no version")
+    if version > VERSION:
+        detail = f"its tables are version {version}, and this rho-fsm knows up to {VERSION}"
+        raise LedgerError(name, "is of a newer version", f"{detail}. Upgrade rho-fsm.")
+
+
+as_text: Final = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def escaped(text: str) -> str:
+    return as_text(text)[1:-1]

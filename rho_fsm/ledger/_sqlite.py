@@ -1,0 +1,146 @@
+"""A ledger in a SQLite file, for the processes of one machine. One writer goes at a time."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Final
+
+from rho_fsm.ledger import _database
+from rho_fsm.ledger._database import LedgerError, Mode, Query, Row, T, Transaction, Trouble
+
+MEMORY: Final = ":memory:"
+# SQLite's own waits grow to 100 ms, which would let busy writers starve one that has waited long.
+_POLL_SECONDS = 0.01
+_FOREIGN: Final = "is damaged, or is another program's database"
+_TROUBLES: dict[int, Trouble] = {
+    sqlite3.SQLITE_BUSY: "is locked",
+    sqlite3.SQLITE_FULL: "is full",
+    sqlite3.SQLITE_READONLY: "is read-only",
+    sqlite3.SQLITE_NOTADB: _FOREIGN,
+    sqlite3.SQLITE_CORRUPT: _FOREIGN,
+    sqlite3.SQLITE_ERROR: _FOREIGN,  # A table or a column is missing.
+}
+# Closing any descriptor of a file drops all of the process's locks on it, SQLite's included.
+_creating = threading.Lock()
+
+
+class _Line:
+    """A connection, which one thread uses at a time."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()
+        self.connection: sqlite3.Connection | None = None
+        self.identity: object = None
+
+    def close(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection:
+            connection.close()
+
+
+class _Transaction:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._execute = connection.execute
+
+    def read(self, *queries: Query) -> list[list[Row]]:
+        return [self._execute(sql, values).fetchall() for sql, values in queries]
+
+    def write(self, sql: str, *values: Any) -> None:
+        self._execute(sql, values)
+
+    def lock(self, kind: str, names: Iterable[str]) -> None:
+        pass  # A writer has the whole file.
+
+
+class SQLite:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = None if path == MEMORY else Path(path).expanduser().absolute()
+        self.name = str(self._path or MEMORY)
+        self._writer = _Line()
+        self._reader = _Line() if self._path else self._writer
+
+    def run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+        line = self._reader if mode == "read" else self._writer
+        deadline = time.monotonic() + _database.LOCK_SECONDS
+        if not line.mutex.acquire(timeout=_database.LOCK_SECONDS):
+            raise LedgerError(self.name, "is locked", "other calls of this process are using it")
+        try:
+            while True:
+                try:
+                    return self._attempt(self._connected(line), mode, work)
+                except sqlite3.Error as error:
+                    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                    if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                        trouble = _TROUBLES.get(code, "cannot be reached")
+                        raise LedgerError(self.name, trouble, str(error)) from error
+                    time.sleep(0.001)  # Some conflicts are reported without any wait.
+        finally:
+            line.mutex.release()
+
+    def close(self) -> None:
+        for line in (self._reader, self._writer):
+            with line.mutex:
+                line.close()
+
+    def _attempt(
+        self, connection: sqlite3.Connection, mode: Mode, work: Callable[[Transaction], T]
+    ) -> T:
+        connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+        with connection:
+            transaction = _Transaction(connection)
+            _database.check_version(self.name, *transaction.read(_database.READ_VERSION))
+            return work(transaction)
+
+    def _connected(self, line: _Line) -> sqlite3.Connection:
+        # A connection is of no use in a forked process, nor once its file has been replaced.
+        identity = self._identity()
+        if line.connection is None or identity != line.identity:
+            line.close()
+            line.connection, line.identity = self._connect(), identity
+        return line.connection
+
+    def _identity(self) -> object:
+        if self._path is None:
+            return None
+        try:
+            try:
+                return os.getpid(), os.stat(self.name).st_ino
+            except FileNotFoundError:
+                with _creating, contextlib.suppress(FileExistsError):
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                    # SQLite gives its other files the mode of this one.
+                    os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+                return os.getpid(), os.stat(self.name).st_ino
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+            raise LedgerError(self.name, "cannot be reached", cause) from error
+
+    def _connect(self) -> sqlite3.Connection:
+        with _creating:
+            connection = sqlite3.connect(
+                self.name, _POLL_SECONDS, isolation_level=None, check_same_thread=False
+            )
+        try:
+            connection.execute("PRAGMA synchronous = FULL")  # A reservation outlives a power cut.
+            if not self._has_tables(connection):
+                connection.execute("PRAGMA journal_mode = WAL")
+                connection.execute("BEGIN IMMEDIATE")
+                with connection:
+                    if not self._has_tables(connection):
+                        for statement in _database.schema("integer PRIMARY KEY"):
+                            connection.execute(statement)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+        names = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+        if names and "rho_fsm_ledger" not in names:
+            detail = f"it has the table {names[0]!r}. Give the ledger a file of its own."
+            raise LedgerError(self.name, _FOREIGN, detail)
+        return bool(names)

@@ -1,0 +1,90 @@
+"""Carrying out `Reserve` and `Settle` on a ledger, off the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Literal
+
+from rho_fsm.base.threads import in_thread
+from rho_fsm.base.times import MILLISECOND
+from rho_fsm.core import effects, inputs
+from rho_fsm.ledger import Ledger, LedgerError
+from rho_fsm.ledger._book import Behind, Request, SharedRules
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.rules.binding import RuledTool
+from rho_fsm.rules.engine import Attempt, Memory, Rulebook
+from rho_fsm.rules.evaluator import Evaluator
+from rho_fsm.rules.rule import Label, Rule
+from rho_fsm.runtime.driving.ledger_log import LedgerLog, ending_in
+
+_log = logging.getLogger("rho_fsm")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+_GAP = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
+
+
+class LedgerGate:
+    kind: Literal["ledger"] = "ledger"
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        rules: Sequence[Rule],
+        labels: Mapping[str, Label],
+        tools: Callable[[], Mapping[str, RuledTool]] = dict,
+    ) -> None:
+        """`tools` gives the types for a rule's function, when it measures another agent's call."""
+        self.ledger, self.log = ledger, LedgerLog(ledger.book, labels)
+        self._shared, self._labels, self._tools = SharedRules(rules), dict(labels), tools
+
+    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+        try:
+            return await self._reserve(session_id, effect)
+        except Exception as error:
+            trouble = _report(error, f"{effect.call.name} was not run")
+            return inputs.Reserved(effect.id, unavailable=f"the ledger {trouble}")
+
+    async def settle(self, session_id: str, effect: effects.Settle) -> None:
+        ending = ending_in(effect.message, effect.now)
+        booking = Booking(
+            session_id, effect.call, self._labels, effect.now, effect.via, ending=ending
+        )
+        try:
+            await in_thread(partial(self.ledger.book.settle, booking))
+        except Exception as error:
+            _report(error, f"{effect.call.name} stays unresolved until its session's next run")
+
+    async def _reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+        book, guest, clock = self.ledger.book, effect.request, asyncio.get_running_loop().time
+        booking = Booking(
+            session_id, effect.call, effect.labels, effect.now, guest.via, guest.lasting
+        )
+        request = Request(booking, effect.findings, guest.approvals, guest.hold)
+        patience, began, pause = self.ledger.patience // MILLISECOND, clock(), _FIRST_PAUSE
+        while True:
+            now = effect.now + int((clock() - began) * 1000)
+            verdict = await in_thread(partial(book.reserve, self._shared, request, now))
+            if isinstance(verdict, Behind):
+                if not await in_thread(partial(book.count_earlier, verdict.rule, self._measure)):
+                    await asyncio.sleep(_GAP)
+            elif verdict.rival_started is None or verdict.rival_started + patience <= now:
+                return inputs.Reserved(effect.id, verdict.objections, verdict.unavailable)
+            elif now - effect.now > 2 * patience:  # One call after another has got in first.
+                why = "other calls kept its place in the ledger busy, so try it again"
+                return inputs.Reserved(effect.id, unavailable=why)
+            else:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _measure(self, rule: Rule, booking: Booking) -> Attempt:
+        evaluator = Evaluator(Rulebook([rule], booking.labels), self._tools())
+        return evaluator.complete(booking.call, True, Memory(), booking.started)
+
+
+def _report(error: Exception, consequence: str) -> str:
+    """Log the whole error. Returns as much of it as a model may be told."""
+    if isinstance(error, LedgerError):
+        _log.error("%s, because %s", consequence, error)
+        return error.trouble
+    _log.error("%s, because the ledger failed", consequence, exc_info=error)
+    return "failed"

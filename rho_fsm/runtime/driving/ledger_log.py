@@ -1,0 +1,194 @@
+"""Keeping a ledger in step with a session's log, for every driver.
+
+The log decides what waits, and so what can be approved. The inbox is written before a request is
+stored and after its answer is, so a crash can leave a row too many, and never one too few. The next
+writer of the session repairs that.
+"""
+
+import logging
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+from attrs import evolve
+
+from rho_fsm import core
+from rho_fsm.base import times
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.errors import SessionError
+from rho_fsm.formats import records
+from rho_fsm.ledger import LedgerError, ListedCall
+from rho_fsm.ledger._book import Book
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.messages import AssistantMessage, ToolResultMessage
+from rho_fsm.outcomes import STARTED
+from rho_fsm.rules.engine import Ending, Rulebook
+from rho_fsm.rules.rule import Label
+from rho_fsm.sessions import SessionStore
+
+_log = logging.getLogger("rho_fsm")
+_NO_TOOLS = core.Setup(core.ModelInfo("", ""))
+
+
+class LedgerLog:
+    """Its methods block. They are for the session's writer, while it holds the lock."""
+
+    def __init__(self, book: Book, labels: Mapping[str, Label]) -> None:
+        self._book, self._labels = book, dict(labels)
+
+    def catch_up(self, store: SessionStore, log: Sequence[Entry]) -> Sequence[Entry]:
+        """Exchange what only one side knows, before a run. Returns the log as it is then."""
+        if not log:
+            return log
+        try:
+            bookings, listed = self._book.open_items(store.session_id)
+            waiting = self._waiting(store.session_id, log)
+            if _by_id(listed) != _by_id(waiting):
+                self._book.list_waiting(store.session_id, waiting)
+            return self._settle(store, log, bookings) if bookings else log
+        except LedgerError as error:
+            # A call that was cut short may run again without a new verdict. It must not, if the
+            # ledger has given its place away.
+            if _outline(_last_batch(log, on_branch=True)).memory.running:
+                raise SessionError(f"the session has a call under way, and {error}") from error
+            _log.error("the session goes on without its ledger for now, because %s", error)
+            return log
+
+    def is_concerned(self, log: Sequence[Entry], entries: Sequence[Entry]) -> bool:
+        """Whether `around` may need the ledger for these entries. This does not block."""
+        if _has(entries, records.Asked.kind) or _has(entries, records.Resolved.kind):
+            return True
+        return _has(_last_batch(log, on_branch=False), records.Asked.kind)
+
+    def around(
+        self,
+        session_id: str,
+        log: Sequence[Entry],
+        entries: Sequence[Entry],
+        write: Callable[[], None],
+    ) -> None:
+        """Call `write`, which adds `entries` to `log`, and tell the ledger what they change."""
+        before, after = self._waiting(session_id, log), self._waiting(session_id, [*log, *entries])
+        either = _either(before, after)
+        if either != before or _has(entries, records.Asked.kind):
+            try:
+                self._book.list_waiting(session_id, either)
+            except LedgerError as error:
+                raise SessionError(f"a call cannot be listed as waiting: {error}") from error
+        write()
+        try:
+            if either != after:
+                self._book.list_waiting(session_id, after)
+            for entry in entries:
+                if isinstance(record := records.record_in(entry), records.Resolved):
+                    self._book.learn(session_id, record.call_id, _resolution(record, entry))
+        except LedgerError as error:
+            _log.error("the ledger is behind until this session's next run, because %s", error)
+
+    def _settle(
+        self, store: SessionStore, log: Sequence[Entry], bookings: Sequence[Booking]
+    ) -> Sequence[Entry]:
+        started, endings = _calls_in(log)
+        for booking in bookings:
+            call_id = booking.call.id
+            ending = endings.get(call_id)
+            is_in_doubt = ending.outcome == "unknown" if ending else call_id in started
+            if is_in_doubt and booking.untold:
+                record = records.Resolved(call_id, booking.outcome, tell=True)
+                place = f"ledger-{uuid.uuid4().hex[:12]}", log[-1].id, times.now()
+                store.append([records.as_entry(record, *place)])
+                log, ending = store.load(), booking.ending
+            elif is_in_doubt and (booking.ending or not ending):
+                continue  # The log knows no more than the ledger.
+            self._book.learn(store.session_id, call_id, ending)
+        return log
+
+    def _waiting(self, session_id: str, log: Sequence[Entry]) -> list[ListedCall]:
+        """A host may show a new branch before storing it, so the last batch written counts too."""
+        batches = {id(b[0]): b for b in (_last_batch(log, False), _last_batch(log, True)) if b}
+        calls = {
+            call.id: ListedCall(
+                **attrs.asdict(call, recurse=False), session_id=session_id, labels=self._labels
+            )
+            for batch in batches.values()
+            if _has(batch, records.Asked.kind)
+            for call in core.pending_calls(core.State(_NO_TOOLS, _outline(batch)))
+        }
+        return list(calls.values())
+
+
+def ending_in(message: ToolResultMessage, at: int) -> Ending:
+    # A rule may take its key from a field of the result. Other results are of no use to a ledger.
+    result = message.result if (message.result or "").lstrip().startswith("{") else None
+    return Ending(message.outcome or "unknown", at, message.cause in {*STARTED, None}, result)
+
+
+def _resolution(record: records.Resolved, entry: Entry) -> Ending:
+    result = ending_in(record.message, 0).result if record.message else None
+    return Ending(record.outcome, entry.timestamp, result=result)
+
+
+def _calls_in(log: Sequence[Entry]) -> tuple[set[str], dict[str, Ending]]:
+    """The calls that have started on any branch, and the most that is known of how each ended."""
+    started, endings = set[str](), dict[str, Ending]()
+    for entry in log:
+        match entry.message if isinstance(entry, MessageEntry) else records.record_in(entry):
+            case records.ToolStart(call_id) | records.ChildStart(call_id):
+                started.add(call_id)
+                continue
+            case records.Resolved(call_id) as record:
+                ending = _resolution(record, entry)
+            case (
+                (ToolResultMessage() as message)
+                | records.ToolResult(message)
+                | records.ChildEnd(message)
+            ):
+                call_id, ending = message.call_id, ending_in(message, entry.timestamp)
+                if call_id in started and not ending.ran and call_id in endings:
+                    continue  # A branch from before its start has closed it as not run.
+            case _:
+                continue
+        known = endings.get(call_id)
+        if known is None or not known.ran or known.outcome == "unknown" != ending.outcome:
+            endings[call_id] = ending
+    return started, endings
+
+
+def _last_batch(log: Sequence[Entry], on_branch: bool) -> list[Entry]:
+    """The last reply or prompt, and all that follows it."""
+    batch: list[Entry] = []
+    for entry in reversed(log):
+        if on_branch and batch and entry.id != batch[-1].parent_id:
+            continue
+        batch.append(entry)
+        message = entry.message if isinstance(entry, MessageEntry) else None
+        is_failed = isinstance(message, AssistantMessage) and message.failed
+        if message and message.role != "toolResult" and not is_failed:
+            break
+    return batch[::-1]
+
+
+def _outline(batch: Sequence[Entry]) -> core.Outline:
+    return core.Outline().extended(batch, Rulebook(()))
+
+
+def _has(entries: Sequence[Entry], kind: str) -> bool:
+    return any(isinstance(each, CustomEntry) and each.custom_type == kind for each in entries)
+
+
+def _by_id(calls: Sequence[ListedCall]) -> dict[str, ListedCall]:
+    return {call.id: call for call in calls}
+
+
+def _either(before: list[ListedCall], after: list[ListedCall]) -> list[ListedCall]:
+    """The list that misses nothing, whether or not the write lands."""
+    calls = _by_id(before)
+    for new in after:
+        old = calls.get(new.id, new)
+        deadlines = old.expires, new.expires
+        calls[new.id] = evolve(
+            new,
+            roles=tuple(dict.fromkeys([*old.roles, *new.roles])),
+            expires=None if None in deadlines else max(filter(None, deadlines)),
+        )
+    return list(calls.values())
