@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from rho_fsm.answers import PendingCall
     from rho_fsm.runtime import Agent
 
+    _Verdict = bool | str | tuple[str, str] | None
     _MakeAgent = Callable[[Request, str], Agent[Any] | Awaitable[Agent[Any]]]
 
 __all__ = ["ag_ui", "to_ag_ui", "to_vercel", "vercel"]
 
 
 class _Options(TypedDict, total=False):
-    may_answer: "Callable[[Request, PendingCall], bool | str | Awaitable[bool | str]] | None"
+    may_answer: "Callable[[Request, PendingCall], _Verdict | Awaitable[_Verdict]] | None"
     client_tools: bool
     stop_on_disconnect: bool
     max_body_bytes: int
@@ -45,7 +46,7 @@ def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
 
     `make_agent(request, thread_id)` returns the agent on that thread's session. The client
     chooses the id, so name the session after the user too. Unless `may_answer(request, call)`
-    allows it, a page can answer only the calls to tools that it declared.
+    allows it, a page can answer only the calls to tools that it declared, and give the role "user".
     """
     try:
         from rho_fsm.web._ag_ui_request import AgUiRequest

@@ -51,7 +51,7 @@ class AgUiEncoder(Encoder):
         page_has: Iterable[str] = (),
     ) -> None:
         super().__init__()
-        self.expected: Prompt | None = None  # The page's new message, until the session has it.
+        self.expected: list[Prompt] = []  # The page's messages that the model has yet to get.
         self._transcript, self._thread_id, self._run_id = transcript, thread_id, run_id
         self._page_has = dict.fromkeys(page_has)  # Message ids in order, without tool results.
         self._runs = 0
@@ -65,8 +65,8 @@ class AgUiEncoder(Encoder):
         self._send("RUN_STARTED", **self._run(), protocolVersion="1.0")
 
     def prompted(self, prompt: Prompt, opens_run: bool) -> None:
-        if (sent := self.expected) and sent.id == prompt.id:
-            self.expected = None
+        if sent := next((each for each in self.expected if each.id == prompt.id), None):
+            self.expected.remove(sent)
             if not prompt.text.endswith(sent.text):  # `check_input` has changed it.
                 self.snapshot()
         # Without a request, as in `to_ag_ui`, assume that the page has the run's opening prompt.
@@ -164,7 +164,7 @@ class AgUiEncoder(Encoder):
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []
-        for item in [*self._transcript.items, *([self.expected] if self.expected else [])]:
+        for item in [*self._transcript.items, *self.expected]:
             if isinstance(item, Prompt):
                 messages.append({"id": item.id, "role": "user", "content": item.text})
             else:
@@ -188,13 +188,15 @@ class AgUiEncoder(Encoder):
         self._page_has = dict.fromkeys(ids)
 
     def _interrupt(self, call: Call) -> Json:
+        terms = call.terms
         return {
-            "id": call.call_id,
+            "id": call.request_id,
             "reason": "tool_call",
             "toolCallId": call.id,
-            "message": f"Approve the call to {call.name}?",
+            "message": call.question,
             "responseSchema": APPROVAL_SCHEMA,
-            "metadata": {"name": call.name, "arguments": call.arguments},
+            "metadata": {"name": call.name, "arguments": call.arguments, **terms},
+            **({"expiresAt": terms["expires"]} if "expires" in terms else {}),
         } | self._owner(call.reply)
 
     def _opens(self, bracket: str) -> bool:
@@ -235,6 +237,10 @@ class AgUiEncoder(Encoder):
         self.out.append({"type": kind, **fields, **self._owner(reply)})
 
 
+def result_id(call: Call) -> str:
+    return f"{call.id}-result"
+
+
 def _reasoning_id(reply: Reply) -> str:
     return f"{reply.id}-reasoning"
 
@@ -259,9 +265,10 @@ def _tool_call(call: Call) -> Json:
 def _result(call: Call) -> Json:
     outcome = call.outcome
     assert outcome is not None
-    message = {"id": f"{call.id}-result", "role": "tool", "toolCallId": call.id}
+    message = {"id": result_id(call), "role": "tool", "toolCallId": call.id}
     if not outcome.is_error:
         return {**message, "content": outcome.text}
-    facts = {"isError": True, "rule": outcome.rule, "durationMs": outcome.duration_ms}
+    facts: Json = {"isError": True, "outcome": outcome.effect, "cause": outcome.cause}
+    facts |= {"rule": outcome.rule, "durationMs": outcome.duration_ms}
     metadata = {name: value for name, value in facts.items() if value is not None}
     return {**message, "content": outcome.text, "error": outcome.text, "metadata": metadata}

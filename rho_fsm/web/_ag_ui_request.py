@@ -7,7 +7,8 @@ import msgspec
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import mend, text_of
 from rho_fsm.messages import File, ToolOutput
-from rho_fsm.web._ag_ui_encoder import AgUiEncoder
+from rho_fsm.runtime.asking import is_for_others
+from rho_fsm.web._ag_ui_encoder import AgUiEncoder, result_id
 from rho_fsm.web._items import Call, Json, Prompt
 from rho_fsm.web._request import (
     Intent,
@@ -89,30 +90,34 @@ class AgUiRequest:
             self._run_id,
             starts_over=bool(said) and said[-1] is newest and not given.resume,
             tools=tools,
+            has_approvals=bool(given.resume),
         )
         self._shown = given.messages
         self._resumed = {entry.interrupt_id: entry for entry in given.resume or ()}
         self._results = {m.tool_call_id: m for m in said if m.role == "tool"}
 
     def answer_to(self, call: Call) -> PageAnswer | None:
-        entry, result = self._resumed.get(call.call_id), self._results.get(call.id)
-        if call.needs == "approval":
-            return None if entry is None else _decision(entry)
-        if result is None:
+        if call.needs == "result":
+            return _output(self._results.get(call.id))
+        if (entry := self._resumed.get(call.request_id)) is None:
             return None
-        if result.error:
-            return ToolOutput(mend(result.error), is_error=True)
-        text, files = _content(result)
-        if files:
-            raise invalid("a tool's result must be text")
-        return ToolOutput(mend(text))
+        # The client has to cancel an interrupt before it may send anything else.
+        if entry.status == "cancelled":
+            return None if call.request and is_for_others(call.request) else Deny()
+        return _decision(entry)
+
+    def late_result(self, call: Call) -> ToolOutput | None:
+        given = [m for m in self._shown if m.role == "tool" and m.tool_call_id == call.id]
+        return _output(next((m for m in given if m.id != result_id(call)), None))
 
     def attach_encoder(
-        self, transcript: Transcript, new_message: Message | None, runs: bool
+        self, transcript: Transcript, queued: list[Prompt], new_message: Message | None, runs: bool
     ) -> None:
         page_has = [mend(message.id) for message in self._shown if message.role != "tool"]
         encoder = AgUiEncoder(transcript, self.intent.thread_id, self._run_id, page_has)
-        encoder.expected = Prompt(new_message.id, new_message.text) if new_message else None
+        encoder.expected = queued + (
+            [Prompt(new_message.id, new_message.text)] if new_message else []
+        )
         transcript.encoder = self._encoder = encoder
         # A response that continues earlier calls needs a snapshot, so that it is self-contained.
         goes_on = any(call.outcome is None for call in transcript.open_calls)
@@ -122,6 +127,17 @@ class AgUiRequest:
     def catch_up(self) -> None:
         if self._is_behind:
             self._encoder.snapshot()
+
+
+def _output(result: _Message | None) -> ToolOutput | None:
+    if result is None:
+        return None
+    if result.error:
+        return ToolOutput(mend(result.error), is_error=True)
+    text, files = _content(result)
+    if files:
+        raise invalid("a tool's result must be text")
+    return ToolOutput(mend(text))
 
 
 def _outline(messages: list[_Message]) -> list[tuple[str, Any]]:
@@ -157,8 +173,6 @@ def _content(message: _Message) -> tuple[str, list[File]]:
 
 def _decision(entry: _ResumeEntry) -> Approve | Deny:
     """Read an approval. Refuse unknown keys, or a misspelt edit would run the original call."""
-    if entry.status == "cancelled":
-        return Deny()
     payload = {"approved": entry.payload} if isinstance(entry.payload, bool) else entry.payload
     match json_value(payload):
         case {"approved": bool(approved), **rest}:

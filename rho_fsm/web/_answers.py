@@ -6,9 +6,10 @@ from typing import Any
 from attrs import evolve
 from starlette.exceptions import HTTPException
 
-from rho_fsm.answers import Approve, Deny, PendingCall
+from rho_fsm.answers import USER, Approve, Deny, PendingCall
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError, RefusedError
+from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime.driving.adapters import find_tool
 from rho_fsm.runtime.driving.screening import check_edits
@@ -23,6 +24,11 @@ _NOBODY_MAY = (
     "answer, give ag_ui or vercel a function such as "
     "may_answer=lambda request, call: 'staff' in request.auth.scopes"
 )
+_MAY_NOT = "You may not answer the call to {name}."
+_NEEDS_ROLE = (
+    "The call to {name} needs approval by {roles}. For a person who has a role, may_answer returns "
+    "(name, role)."
+)
 
 
 async def accepted(
@@ -33,33 +39,65 @@ async def accepted(
     page_tools: Collection[str],
 ) -> PageAnswer:
     """Return the answer as the agent is to get it, or raise `HTTPException`."""
-    is_the_pages_own = call.needs == "result" and not call.via and call.name in page_tools
-    name = None if is_the_pages_own else await _who_answers(agent, call, answer, may_answer)
     check = agent.adapters.check_input
-    if isinstance(answer, Approve):
-        return evolve(answer, by=name)
+    if isinstance(answer, ToolOutput):
+        if call.via or call.name not in page_tools:
+            await _person(may_answer, _as_it_would_run(agent, call, answer), or_the_user=False)
+        return evolve(answer, text=await screened_text(check, answer.text, "the tool's result"))
+    would_run = _as_it_would_run(agent, call, answer)
     if isinstance(answer, Deny):
+        name, _ = await _person(may_answer, would_run, or_the_user=USER in call.roles)
         return Deny(await screened_text(check, answer.reason, "the denial's reason"), by=name)
-    return evolve(answer, text=await screened_text(check, answer.text, "the tool's result"))
+    # An edit withdraws the other approvals, so one that changes nothing does not count as one.
+    edit = None if would_run.arguments == call.arguments else answer.arguments
+    name, role = await _person(may_answer, would_run, edit is None and _user_suffices(agent, call))
+    if call.roles and role not in call.roles:
+        if USER not in call.roles:
+            roles = " and ".join(call.roles)
+            raise HTTPException(403, _NEEDS_ROLE.format(name=call.name, roles=roles))
+        role = USER
+    return Approve(edit, name, role)
 
 
-async def _who_answers(
-    agent: Agent[object], call: PendingCall, answer: PageAnswer, may_answer: MayAnswer | None
-) -> str | None:
-    """Return the name that `may_answer` gives to the person, if it gives one."""
-    if may_answer is None:
-        raise HTTPException(403, _NOBODY_MAY.format(name=call.name))
-    match await may_answer(_as_it_would_run(agent, call, answer)):
+async def _person(
+    may_answer: MayAnswer | None, call: PendingCall, or_the_user: bool
+) -> tuple[str | None, str | None]:
+    """Return the name and the role of whoever answers, as far as `may_answer` gives them."""
+    match may_answer and await may_answer(call):
         case verdict if not verdict:
-            raise HTTPException(403, f"You may not answer the call to {call.name}.")
+            if or_the_user:
+                return None, USER
+            raise HTTPException(
+                403, (_MAY_NOT if may_answer else _NOBODY_MAY).format(name=call.name)
+            )
         case True:
-            return None
+            return None, None
         case str(name):
-            return name
+            return name, None
+        case (str(name), str(role)) if name:
+            return name, role
         case other:
             raise ConfigError(
-                f"may_answer must return True, False or a name, not {type(other).__name__}"
+                "may_answer must return True, False, a name or (name, role), "
+                f"not {type(other).__name__}"
             )
+
+
+def _user_suffices(agent: Agent[object], call: PendingCall) -> bool:
+    """Whether the page may confirm the call without `may_answer`.
+
+    Any approval also counts as the tool's own, and overrules the rules that name no role. The user
+    has no such right, so somebody with another role has to sign such a call as well.
+    """
+    if USER not in call.roles:
+        return False
+    role_of = {rule.name: rule.role for rule in agent.setup.rules}
+    # A sub-agent's own rules are not known here. If the call breaks only one, the role is its.
+    roles = {role_of.get(name, USER if len(call.rules) == 1 else None) for name in call.rules}
+    if {*roles, *call.roles} - {USER, None}:
+        return True
+    tool = find_tool({each.name: each for each in agent.tools}, (*call.via, call.name))
+    return None not in roles and not (tool and (tool.needs_approval or tool.approval_check))
 
 
 def _as_it_would_run(agent: Agent[object], call: PendingCall, answer: PageAnswer) -> PendingCall:

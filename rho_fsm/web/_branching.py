@@ -6,7 +6,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import ConfigError
 from rho_fsm.formats import records
 from rho_fsm.formats.attachments import load_files
@@ -19,6 +19,10 @@ _WOULD_FORGET = (
     "This message cannot be edited or answered again, because a tool has acted or a call has "
     "been denied since. Send a new message."
 )
+_WOULD_CANCEL = (
+    "This message cannot be edited or answered again while a call waits for somebody else's "
+    "approval. Send a new message."
+)
 
 
 class Plan(NamedTuple):
@@ -27,7 +31,8 @@ class Plan(NamedTuple):
     prompt: Message | None = None
 
 
-def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup) -> Plan:
+def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup, others_decide: bool) -> Plan:
+    """`others_decide` says that a call waits for somebody other than the person who writes."""
     message, request_id = intent.message, intent.request_id
     if message is None:
         return Plan()
@@ -40,6 +45,8 @@ def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup) -> Plan:
     for at, entry in enumerate(branch):
         stored = entry.message if isinstance(entry, MessageEntry) else None
         if isinstance(stored, UserMessage) and ids[entry.id] == message.id:
+            if others_decide:
+                raise HTTPException(409, _WOULD_CANCEL)
             if _is_unchanged(message, stored):
                 parent = _regenerate_after(branch[at:], setup)
                 return Plan(new_receipt(parent, message.id, request_id, False))
@@ -81,30 +88,36 @@ def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:
 def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
     """Return the index of the last entry that a new branch must keep.
 
-    It shows that a ruled or non-idempotent call ran, or that a named person denied a call.
+    It shows that a call ran which may not simply be repeated, or that a named person denied a call.
     """
     names: dict[str, str] = {}
     last = None
     for at, entry in enumerate(tail):
-        match entry:
-            case MessageEntry(message=AssistantMessage() as reply):
+        match entry.message if isinstance(entry, MessageEntry) else records.record_in(entry):
+            case AssistantMessage() as reply:
                 names = {call.id: call.name for call in reply.calls}
-                continue
-            case MessageEntry(message=ToolResultMessage(is_error=False) as result):
-                name = result.name
-            case CustomEntry(data={"toolCallId": str(call)}) if (
-                entry.custom_type == records.ToolStart.kind
-            ):
-                name = names.get(call, "")
-            case CustomEntry(data={"approved": False, "by": _}) if (
-                entry.custom_type == records.Decided.kind
+            case ToolResultMessage(name=name, is_error=False) if _counts(name, setup):
+                last = at
+            case records.ToolStart(call_id) if _counts(names.get(call_id, ""), setup):
+                last = at
+            case records.ChildStart() as start if not start.read_only or _is_limited(
+                start.name, setup
             ):
                 last = at
-                continue
-            case _:
-                continue
-        tool = setup.toolset.find(name)
-        is_ruled = any(rule.column(name) is not None for rule in setup.rules)
-        if is_ruled or not (tool and tool.idempotent):
-            last = at
+            case records.Decided(approved=False, by=str()):
+                last = at
     return last
+
+
+def _counts(name: str, setup: core.Setup) -> bool:
+    tool = setup.toolset.find(name)
+    if tool and tool.read_only:
+        return _is_limited(name, setup)
+    is_ruled = any(rule.column(name) is not None for rule in setup.rules)
+    return is_ruled or not (tool and tool.idempotent)
+
+
+def _is_limited(name: str, setup: core.Setup) -> bool:
+    """Whether forgetting a call that only reads could let a page have more of them than allowed."""
+    forms = ("at_most", "machine")
+    return any(rule.form in forms and rule.column(name) is not None for rule in setup.rules)

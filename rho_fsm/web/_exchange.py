@@ -13,18 +13,20 @@ from rho_fsm.base.text import plain
 from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
-from rho_fsm.messages import ToolResultMessage
+from rho_fsm.messages import ToolOutput, ToolResultMessage
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.runtime.driving.job import EventStream
 from rho_fsm.web import _page_tools
 from rho_fsm.web._answers import MayAnswer, accepted
 from rho_fsm.web._branching import Plan, plan_for
 from rho_fsm.web._held_store import HeldStore
-from rho_fsm.web._items import Json
+from rho_fsm.web._items import Json, Prompt
+from rho_fsm.web._late import late_results
 from rho_fsm.web._leaving import stopping_after
-from rho_fsm.web._pages import Page, latest_page, tools_of_last_reply
+from rho_fsm.web._pages import Page, latest_page, tools_of_reply
 from rho_fsm.web._request import ClientRequest, Message, PageAnswer, invalid, needs_own_session
-from rho_fsm.web._transcript import OUTPUT_TOOL, Transcript
+from rho_fsm.web._transcript import OUTPUT_TOOL, Transcript, shown_text
 from rho_fsm.web._withheld import withheld_by
 
 _log = logging.getLogger("rho_fsm")
@@ -111,36 +113,43 @@ async def _begin(
     """Decide what the request means, and return the events that answer it."""
     intent = request.intent
     log = await _thread_log(held, intent.thread_id)
-    if intent.message or core.outline_of(log).open:  # Otherwise the request can change nothing.
+    outline = core.outline_of(log)
+    # Otherwise the request can change nothing.
+    if intent.message or outline.open or outline.memory.unresolved:
         try:
             await in_thread(held.hold)
         except SessionLockedError:
             raise HTTPException(409, _BUSY) from None
         log = await _thread_log(held, intent.thread_id)
-    plan = plan_for(intent, log, agent.setup)
+    await agent.load()
+    plan = plan_for(intent, log, agent.setup, any(map(is_for_others, agent.pending)))
     if plan.receipt:
         held.staged, log = [plan.receipt], [*log, plan.receipt]
-    await agent.load()
+        await agent.load()
+    outline = core.outline_of(log)
     transcript.restore(log)
     transcript.wait_for(pending := agent.pending)
+    unsent = zip(transcript.prompt_ids, outline.queued.prompt, strict=False)
+    queued = [Prompt(page_id, shown_text(message)) for page_id, message in unsent]
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
-    page_tools = _page_tools.not_the_servers(agent, tools_of_last_reply(log))
+    page_tools = _page_tools.not_the_servers(agent, tools_of_reply(log))
     waiting = {call.call_id: call for call in transcript.waiting}
     answers = {
         call.id: await accepted(agent, call, answer, may_answer, page_tools)
         for call in pending
         if call.id in waiting and (answer := request.answer_to(waiting[call.id])) is not None
     }
-    # After a crash, calls may be open without being pending. The client's retry finishes them.
-    cut_short = bool(intent.message and not pending and core.outline_of(log).open)
-    runs = bool(plan.receipt or answers or cut_short)
-    request.attach_encoder(transcript, plan.prompt, runs)
+    late = await late_results(agent, log, transcript, request, may_answer, bool(plan.receipt))
+    # After a crash or a deadline, calls may be open without being pending. This run finishes them.
+    cut_short = bool((intent.message or intent.has_approvals) and outline.open and not pending)
+    runs = bool(plan.receipt or answers or late or cut_short)
+    request.attach_encoder(transcript, queued, plan.prompt, runs)
     if not runs:
         return _empty_run("paused" if pending else _last_ending(log))
     offered = await _page_tools.offer(agent, intent.tools, page_tools, pending)
     if (page := Page(held.session_id, intent.thread_id, offered)) != latest_page(log):
         held.staged.append(page.record(log[-1].id))
-    return _run(agent, plan, answers)
+    return _run(agent, plan, answers, late)
 
 
 async def _thread_log(held: HeldStore, thread_id: str) -> Sequence[Entry]:
@@ -153,8 +162,14 @@ async def _thread_log(held: HeldStore, thread_id: str) -> Sequence[Entry]:
 
 
 async def _run(
-    agent: Agent[object], plan: Plan, answers: dict[str, PageAnswer]
+    agent: Agent[object], plan: Plan, answers: dict[str, PageAnswer], late: dict[str, ToolOutput]
 ) -> AsyncGenerator[events.Event, None]:
+    if plan.prompt:  # The model is to know of these before it reads the message.
+        for call_id, output in late.items():
+            agent.give_result(call_id, output)
+            await agent.wait()
+    else:
+        answers = {**answers, **late}
     if plan.prompt and answers:  # The message waits in the session until the answers are in.
         async with contextlib.aclosing(_prompted(agent, plan.prompt, queue=True)) as queueing:
             async for _ in queueing:
@@ -176,7 +191,7 @@ async def _prompted(
             message.text,
             files=message.files,
             wait_for_approval=False,
-            on_pending="queue" if queue else "cancel",
+            on_pending="queue" if queue else None,
         )
     except ConfigError as error:
         raise invalid(str(error)) from None

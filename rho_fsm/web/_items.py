@@ -4,7 +4,9 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import define, field
 
+from rho_fsm import outcomes
 from rho_fsm.events import EndReason
+from rho_fsm.runtime.asking import Request
 
 Json: TypeAlias = dict[str, Any]
 TextKind: TypeAlias = Literal["text", "thinking"]
@@ -29,9 +31,10 @@ class Reply:
 
 @define(frozen=True)
 class Outcome:
-    text: str  # Safe to show to the user: see `_errors.for_the_user`.
+    text: str  # Safe to show to the user: see `_errors.outcome_of`.
     is_error: bool
-    denied: bool = False
+    effect: outcomes.Outcome | None = None
+    cause: outcomes.Cause | None = None
     rule: str | None = None
     duration_ms: int | None = None
 
@@ -54,7 +57,29 @@ class Call:
     arguments: Json = field(factory=dict)
     pieces: list[str] = field(factory=list)
     needs: str | None = None  # "approval" or "result".
+    request: Request | None = None  # The latest request for approval,
+    request_id: str = ""  # and the id that an answer to it must give.
     outcome: Outcome | None = None
+
+    @property
+    def terms(self) -> Json:
+        """What a person has to know of the request besides the call, without what is empty."""
+        request = self.request
+        assert request is not None
+        times = {"since": request.since, "expires": request.expires}
+        terms = {"rules": list(request.rules), "roles": list(request.roles)}
+        return {name: each for name, each in terms.items() if each} | {
+            name: each.isoformat() for name, each in times.items() if each
+        }
+
+    @property
+    def question(self) -> str:
+        request, question = self.request, f"Approve the call to {self.name}?"
+        assert request is not None
+        question += "".join(f' It breaks the rule "{rule}".' for rule in request.rules)
+        if request.roles:
+            question += f" It needs approval by {' and '.join(request.roles)}."
+        return question
 
 
 class Encoder:

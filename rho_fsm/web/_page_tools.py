@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from rho_fsm.answers import PendingCall
+from rho_fsm.base.threads import in_thread
 from rho_fsm.model import ToolSpec
 from rho_fsm.runtime import Agent
-from rho_fsm.tools import external_tool
+from rho_fsm.web._page_schema import page_tool
 from rho_fsm.web._screening import screened_tool
 
 
@@ -33,6 +34,6 @@ async def offer(
     # A result needs its tool, so a tool that the server has since dropped gets a stand-in.
     dropped = not_the_servers(agent, [ToolSpec(name, "", {}) for name in awaited])
     if added := (dropped | own).values():
-        tools = [external_tool(tool.name, tool.description, tool.parameters) for tool in added]
+        tools = await in_thread(lambda: list(map(page_tool, added)))
         agent.set_tools([*agent.tools, *tools])
     return tuple(own.values())

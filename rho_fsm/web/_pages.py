@@ -10,6 +10,7 @@ from attrs import frozen
 
 from rho_fsm import core
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.messages import AssistantMessage
 from rho_fsm.model import ToolSpec
 from rho_fsm.web._receipts import new_record
 
@@ -41,10 +42,14 @@ def latest_page(log: Sequence[Entry]) -> Page | None:
     return None
 
 
-def tools_of_last_reply(log: Sequence[Entry]) -> tuple[ToolSpec, ...]:
-    """Return the tools that the page had declared when the model wrote its last reply."""
+def tools_of_reply(log: Sequence[Entry], call_id: str | None = None) -> tuple[ToolSpec, ...]:
+    """Return the tools that the page had declared when the model wrote a reply.
+
+    That is the reply which has this call, or else the last one.
+    """
     for entry in reversed(core.branch(log)):
-        if isinstance(entry, MessageEntry) and entry.message.role == "assistant":
+        reply = entry.message if isinstance(entry, MessageEntry) else None
+        if isinstance(reply, AssistantMessage) and call_id in (None, *(c.id for c in reply.calls)):
             page = latest_page(log[: [each.id for each in log].index(entry.id)])
             return page.tools if page else ()
     return ()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
-from rho_fsm.formats.records import Queued
+from rho_fsm.formats.records import Queued, record_in
 
 _RECEIPT = "rho.web_request"
 
@@ -75,6 +75,5 @@ def queued_ids(entries: Sequence[Entry]) -> list[str]:
 
 
 def _queues_a_prompt(entry: Entry) -> bool:
-    if not isinstance(entry, CustomEntry) or entry.custom_type != Queued.kind:
-        return False
-    return isinstance(entry.data, dict) and entry.data.get("queue") == "prompt"
+    record = record_in(entry)
+    return isinstance(record, Queued) and record.queue == "prompt"

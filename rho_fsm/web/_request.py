@@ -15,8 +15,8 @@ from rho_fsm.base.text import mend, plain
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.messages import File, ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.tools import external_tool
-from rho_fsm.web._items import Call, Json
+from rho_fsm.web._items import Call, Json, Prompt
+from rho_fsm.web._page_schema import page_tool
 from rho_fsm.web._transcript import Transcript
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ PageAnswer: TypeAlias = Approve | Deny | ToolOutput
 ID_CHARS = 1_000  # The longest id of a thread, a run or a message.
 CLIENT_TOOLS = 128  # No provider takes more in a request.
 CLIENT_TOOL_CHARS = 2**20  # Of all of a page's tools as JSON. They are screened and stored.
+CLIENT_TOOL_VALUES = 50_000
 
 _log = logging.getLogger("rho_fsm")
 # A separator, a control character, a Windows drive, or a name for this folder or its parent.
@@ -51,6 +52,7 @@ class Intent:
     # Whether the page has dropped what followed the message, and wants another answer to it.
     starts_over: bool
     tools: list[ToolSpec]
+    has_approvals: bool  # Whether it answers any request for approval, even one that has gone.
 
 
 class ClientRequest(Protocol):
@@ -63,10 +65,13 @@ class ClientRequest(Protocol):
     def answer_to(self, call: Call) -> PageAnswer | None:
         """Return the client's answer to a pending call, if the request has one."""
 
+    def late_result(self, call: Call) -> ToolOutput | None:
+        """Return the client's own result for a call that the server has closed, if it has one."""
+
     def attach_encoder(
-        self, transcript: Transcript, new_message: Message | None, runs: bool
+        self, transcript: Transcript, queued: list[Prompt], new_message: Message | None, runs: bool
     ) -> None:
-        """Attach this protocol's encoder to the transcript."""
+        """Attach this protocol's encoder. `queued` are the messages that wait behind calls."""
 
     def catch_up(self) -> None:
         """Just after the run's start, bring the page up to date with the session."""
@@ -129,15 +134,25 @@ def client_tools(declared: Iterable[tuple[str, str, Json | None]]) -> list[ToolS
     if len(declared) > CLIENT_TOOLS:
         raise invalid(f"a request may declare {CLIENT_TOOLS} tools at most")
     try:
-        size = len(json.dumps(declared, ensure_ascii=False))
+        text = json.dumps(declared, ensure_ascii=False)
     except RecursionError:
         raise invalid("a tool's schema is nested too deeply") from None
-    if size > CLIENT_TOOL_CHARS:
+    if len(text) > CLIENT_TOOL_CHARS:
         raise invalid(f"a request's tools may have {CLIENT_TOOL_CHARS:,} characters at most")
+    if _count_values(declared) > CLIENT_TOOL_VALUES:
+        raise invalid(f"a request's tools may have {CLIENT_TOOL_VALUES:,} JSON values at most")
     try:
         return [
-            external_tool(name, about, schema or {}).spec
+            page_tool(ToolSpec(name, about, schema or {})).spec
             for name, about, schema in json_value(declared)
         ]
     except ConfigError as error:
         raise invalid(str(error)) from None
+
+
+def _count_values(value: Any) -> int:
+    values = [value]
+    for each in values:
+        if isinstance(each, dict | list | tuple):
+            values += each.values() if isinstance(each, dict) else each
+    return len(values)

@@ -12,11 +12,11 @@ from rho_fsm.answers import PendingCall
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.formats import records
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
-from rho_fsm.recordings.calls import DENIED
 from rho_fsm.recordings.nested import carried_by, with_nested
 from rho_fsm.recordings.record import Record, is_recovery
 from rho_fsm.recordings.summary import attachments
-from rho_fsm.web._errors import for_the_user
+from rho_fsm.runtime.asking import RequestIds
+from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
@@ -63,6 +63,7 @@ class Transcript:
         self._ids_by_place, self._read_result = ids_by_place, read_result
         self._is_withheld = is_withheld
         self._root = _Agent()
+        self._request_ids = RequestIds()
         self._lifted: dict[str, Call] = {}  # By `call_id`.
         self._has_replied = False  # Whether a reply has begun in this run.
 
@@ -97,13 +98,14 @@ class Transcript:
     def restore(self, log: Sequence[Entry]) -> None:
         """Load a session's last branch. Call this before `encoder` is set, so nothing is sent."""
         self._restore(self._root, branch := core.branch(log))
-        self.prompt_ids = queued_ids(branch)
+        self.prompt_ids, self._request_ids = queued_ids(branch), RequestIds(log)
 
     def wait_for(self, pending: Sequence[PendingCall]) -> None:
         """Mark which of the restored calls are pending."""
         for each in pending:
             if call := self._waiting_call(each.id, each.name, each.arguments):
-                call.needs = each.needs
+                call.needs, call.arguments = each.needs, each.arguments
+                call.request, call.request_id = each, self._request_ids.of(each)
 
     def _restore(self, agent: _Agent, branch: list[Entry]) -> None:
         ids = message_ids(branch)
@@ -130,8 +132,9 @@ class Transcript:
 
     def _restore_result(self, agent: _Agent, result: ToolResultMessage) -> None:
         text = _EDIT_NOTE.sub("", result.text)
+        facts = result.outcome, result.cause, result.objections
         end = events.ToolExecutionEnd(
-            result.call_id, result.name, text, result.is_error, result.details
+            result.call_id, result.name, text, result.is_error, result.details, None, *facts
         )
         self._on_event(agent, end)
 
@@ -257,6 +260,8 @@ class Transcript:
         if call := self._waiting_call(request.id, request.name, request.arguments):
             self._edit(call, request.arguments)
             call.needs = needs
+            if isinstance(request, events.ToolApprovalRequest):
+                call.request, call.request_id = request, self._request_ids.of(request)
             self.encoder.call_waits(call)
 
     def _waiting_call(self, call_id: str, name: str, arguments: Json) -> Call | None:
@@ -296,6 +301,8 @@ class Transcript:
         if agent.caller is None and self._is_withheld(call.name):
             return self._follow_lifted(update)
         inner = carried_by(Record(0, None, {}, update))
+        if update.child:
+            return None  # A sub-agent that is not nested shows only its text.
         if inner is None or inner.event is None:
             return self.encoder.call_progressed(call, update.partial)
         child = agent.children.setdefault(update.id, _Agent(call))
@@ -310,12 +317,14 @@ class Transcript:
         if child := agent.children.get(end.id):
             self._end_run(child, "stopped")
             for inner_id, inner in child.calls.items():
-                cut_short = "The sub-agent ended before this call did."
-                self._end_call(child, inner, events.ToolExecutionEnd(inner_id, "", cut_short, True))
+                cut_short = events.ToolExecutionEnd(
+                    inner_id, "", "", True, outcome="unknown", cause="interrupted"
+                )
+                self._end_call(child, inner, cut_short)
         for lifted in self._lifted.values():
             if lifted.call_id.startswith(f"{call.call_id}/"):
                 self._end_lifted(lifted, is_error=True)
-        call.needs, call.outcome = None, _outcome(end)
+        call.needs, call.outcome = None, outcome_of(end)
         self.encoder.call_ended(call)
 
     def _end_run(self, agent: _Agent, reason: events.EndReason) -> None:
@@ -345,17 +354,3 @@ def _streamed_as(reply: Reply, calls: Sequence[ToolCall]) -> bool:
     except (ValueError, RecursionError):
         return False
     return streamed == [(call.name, call.arguments) for call in calls[: len(streamed)]]
-
-
-def _outcome(end: events.ToolExecutionEnd) -> Outcome:
-    if not end.is_error:
-        return Outcome(end.text, False, duration_ms=end.duration_ms)
-    never_ran = end.duration_ms is None
-    rule = end.details.get("rule") if never_ran and isinstance(end.details, dict) else None
-    return Outcome(
-        for_the_user(end.text),
-        True,
-        denied=never_ran and end.text.startswith(DENIED),
-        rule=rule if isinstance(rule, str) else None,
-        duration_ms=end.duration_ms,
-    )

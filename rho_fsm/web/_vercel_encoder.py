@@ -105,9 +105,14 @@ class VercelEncoder(Encoder):
 
     def call_waits(self, call: Call) -> None:
         if call.needs == "approval":
-            if self._parts.get(call.id, _ENDED) == _ENDED:
+            # A page that missed an edit must not be asked beside the old arguments.
+            if self._parts.get(call.id, _ENDED) == _ENDED or call.request_id != call.call_id:
                 self._show(call)
-            self._send("tool-approval-request", approvalId=call.call_id, toolCallId=call.id)
+            ids = {"approvalId": call.request_id, "toolCallId": call.id}
+            if "rules" in call.terms:
+                data = {**ids, "message": call.question, **call.terms}
+                self._send("data-approval", id=call.id, data=data)
+            self._send("tool-approval-request", **ids)
         elif self._parts.get(call.id) != _SENT:
             # The page's `onToolCall` gets the call only now, after the rules and any approval.
             self._show(call, for_the_page=True)
@@ -132,7 +137,7 @@ class VercelEncoder(Encoder):
         if self._parts[call.id] == _ENDED:
             return
         self._parts[call.id] = _ENDED
-        if outcome.denied:
+        if outcome.cause == "denied":
             return self._send("tool-output-denied", toolCallId=call.id)
         # `providerExecuted` stops the page from posting a result that the server already has.
         fields = {"toolCallId": call.id, "providerExecuted": True}

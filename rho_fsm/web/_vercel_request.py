@@ -7,7 +7,7 @@ import msgspec
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import text_of
 from rho_fsm.messages import ToolOutput
-from rho_fsm.web._items import Call, Json
+from rho_fsm.web._items import Call, Json, Prompt
 from rho_fsm.web._request import (
     Intent,
     Message,
@@ -70,22 +70,24 @@ class VercelRequest:
             request_id,
             starts_over=bool(said) and said[-1] is newest and (regenerates or names_prompt),
             tools=tools,
+            has_approvals=any(p.get("state") == "approval-responded" for p in self._continued),
         )
-        self._parts = _tool_parts(replies[-1].parts if replies else [])
+        self._parts = _tool_parts([part for reply in replies for part in reply.parts])
 
     def answer_to(self, call: Call) -> PageAnswer | None:
         part = json_value(self._parts.get(call.id, {}))
         match call.needs, part:
             case "approval", {"state": "approval-responded", "approval": dict(approval)}:
                 return _decision(call, approval, part.get("input", call.arguments))
-            case "result", {"state": "output-available"}:
-                return ToolOutput(text_of(part.get("output")))
-            case "result", {"state": "output-error"}:
-                return ToolOutput(text_of(part.get("errorText") or "It failed."), is_error=True)
-        return None
+        return _output(part) if call.needs == "result" else None
+
+    def late_result(self, call: Call) -> ToolOutput | None:
+        part = json_value(self._parts.get(call.id, {}))
+        is_the_servers = part.get("state") == "output-error" and part.get("providerExecuted")
+        return None if is_the_servers else _output(part)
 
     def attach_encoder(
-        self, transcript: Transcript, new_message: Message | None, runs: bool
+        self, transcript: Transcript, queued: list[Prompt], new_message: Message | None, runs: bool
     ) -> None:
         transcript.encoder = self._encoder = VercelEncoder(transcript, self._sdk_version)
         self._transcript, self._has_new_message, self._runs = transcript, bool(new_message), runs
@@ -105,6 +107,15 @@ def _tool_parts(parts: list[Json]) -> dict[str, Json]:
     return {part["toolCallId"]: part for part in parts if isinstance(part.get("toolCallId"), str)}
 
 
+def _output(part: Json) -> ToolOutput | None:
+    match part.get("state"):
+        case "output-available":
+            return ToolOutput(text_of(part.get("output")))
+        case "output-error":
+            return ToolOutput(text_of(part.get("errorText") or "It failed."), is_error=True)
+    return None
+
+
 def _message(message: _UiMessage) -> Message:
     texts, files = [], []
     for part in message.parts:
@@ -120,7 +131,7 @@ def _message(message: _UiMessage) -> Message:
 
 def _decision(call: Call, approval: Json, shown: Any) -> Approve | Deny | None:
     """Read an approval. `shown` is the input that the person saw. If it differs, it is an edit."""
-    if approval.get("id") != call.call_id:
+    if approval.get("id") != call.request_id:
         return None
     if not isinstance(approval.get("approved"), bool) or not isinstance(shown, dict):
         raise invalid("an approval needs approved: true or false, and an object as its input")

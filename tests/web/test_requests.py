@@ -324,7 +324,8 @@ def test_a_message_that_waits_behind_a_call_keeps_its_id_and_goes_in_once():
     asked = site.events(run_input(user("Pay")))[-1]["outcome"]["interrupts"]
     for each in (asked[0], asked[0], asked[1]):
         events = site.events(run_input(user("Thanks", "u2"), resume=resume(each["id"])))
-    assert of_type(events, "TEXT_MESSAGE_START")[0]["messageId"] == "u2"
+    assert of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"][-1] == user("Thanks", "u2")
+    assert "u2" not in [event["messageId"] for event in of_type(events, "TEXT_MESSAGE_START")]
     assert (site.context.count("Thanks"), site.paid) == (1, [98, 99])
 
 

@@ -1,0 +1,42 @@
+"""Which calls an edit of an earlier message may forget."""
+
+import pytest
+
+from rho_fsm import Agent, rules, tool
+from rho_fsm.testing import ScriptedProvider, call
+from tests.web.site import Site
+from tests.web.support import run_input, user
+
+pytest.importorskip("starlette")
+
+
+@tool(read_only=True)
+def look_up() -> str:
+    return "Found."
+
+
+@tool
+def ship() -> str:
+    return "Shipped."
+
+
+def status_of_an_edit(first, **settings):
+    site = Site(first, "Done.", "Again.", **settings)
+    site.events(run_input(user("Go")))
+    return site.post(run_input(user("Go away"), run="r2")).status_code
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("name", "status"), [("look_up", 200), ("ship", 409)])
+def test_an_idempotent_sub_agents_call_is_kept_if_its_child_acted(name, status, nested):
+    child = Agent("m", provider=ScriptedProvider([call(name), "Done."]), tools=[look_up, ship])
+    ask = child.as_tool("ask", "Ask.", nested=nested, idempotent=True)
+    assert status_of_an_edit(call("ask", task="Go"), tools=[ask]) == status
+
+
+@pytest.mark.parametrize(
+    ("rule", "status"),
+    [(rules.requires(ship, after=look_up), 200), (rules.at_most(3, look_up), 409)],
+)
+def test_a_look_up_may_be_forgotten_unless_a_rule_counts_it(rule, status):
+    assert status_of_an_edit(call("look_up"), tools=[look_up, ship], rules=[rule]) == status
