@@ -1,26 +1,36 @@
 """`rho-fsm check`."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import click
 
+from rho_fsm.cli._rule_options import GivenRules, rule_options
 from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import Exit, print_err, print_out
-from rho_fsm.errors import RhoError
-from rho_fsm.recordings.conversations import holds_conversations, rewindable
+from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.recordings.auditor import Auditor
+from rho_fsm.recordings.conversations import holds_conversations
 from rho_fsm.recordings.reader import Source, Store
-from rho_fsm.recordings.summary import counted
-from rho_fsm.rules import Breach, Rule, audit
+from rho_fsm.recordings.replay import setting_of
+from rho_fsm.recordings.sources import read_recording, rewindable
+from rho_fsm.recordings.summary import counted, excerpt
+from rho_fsm.rules import Breach, audit
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
+
+_WIDTH = 300
 
 
 @click.command("check")
 @click.argument("trace", metavar="FILE...", nargs=-1, required=True)
+@rule_options
 @click.option(
-    "--rules", metavar="MODULE:NAME", help="Also find the breaches of this list of rules."
+    "--failed",
+    metavar="REGEX",
+    help="Results that begin with a match are failures, in a file that does not mark them.",
 )
 @click.option(
     "--absent",
@@ -31,11 +41,10 @@ from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_
 @click.option("--partial", is_flag=True, help="Let the trace end inside a run or a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print each report as one line of JSON.")
 @postgres_option
-@click.pass_context
 def command(
-    context: click.Context,
     trace: tuple[str, ...],
-    rules: str | None,
+    given: GivenRules | None,
+    failed: str | None,
     absent: tuple[str, ...],
     partial: bool,
     as_json: bool,
@@ -52,14 +61,14 @@ def command(
       rho-fsm check trace.jsonl
       rho-fsm check chats/*.jsonl --rules app:RULES
     """
-    audited = None if rules is None else _loaded(rules)
     several, exits = len(trace) > 1, []
+    audits = _Audits(given, _failure_test(failed), absent, several) if given else None
     for name in trace:
         if several and not as_json:
             print_out(f"{name}:", bold=True)
         try:
             with opened(name, postgres) as source:
-                report, breaches = _examine(source, audited, partial, absent)
+                report, breaches = _examine(source, name, audits, partial)
         except RhoError as error:
             if not several:
                 raise
@@ -76,32 +85,74 @@ def command(
             _show_report(report)
         if breaches is not None:
             _show_breaches(breaches)
-    context.exit(max(exits))
+    if audits and (across := audits.across_files()) is not None:
+        exits.append(Exit.FAILED if across else Exit.OK)
+        if as_json:
+            print_out(json.dumps({"file": None, "ok": not across} | _as_json(None, across)))
+        else:
+            print_out("shared rules, across all files:", bold=True)
+            _show_breaches(across)
+    click.get_current_context().exit(max(exits))
 
 
-def _loaded(target: str) -> Sequence[Rule]:
-    # Imported late, because it loads the whole runtime.
-    from rho_fsm.cli._loading import load_rules
+def _failure_test(pattern: str | None) -> Callable[[str], bool] | None:
+    if pattern is None:
+        return None
+    try:
+        match = re.compile(pattern).match
+    except re.error as error:
+        raise ConfigError(f"--failed takes a regular expression: {error}") from None
+    return lambda text: match(text) is not None
 
-    return load_rules(target)
+
+class _Audits:
+    """Audits each file by itself. If there are several, shared rules hold across them all."""
+
+    def __init__(
+        self,
+        given: GivenRules,
+        failed: Callable[[str], bool] | None,
+        absent: Sequence[str],
+        several: bool,
+    ) -> None:
+        shared = [rule for rule in given.rules if several and rule.scope == "shared"]
+        self._own = [rule for rule in given.rules if rule not in shared]
+        self._needs: dict[str, Any] = given.needs | {"failed": failed}
+        self._absent = absent
+        self._across = Auditor(setting_of(shared, **given.needs), failed) if shared else None
+
+    def of_file(
+        self, reopen: Callable[[], Source], name: str, partial: bool
+    ) -> list[Breach] | None:
+        if self._across:
+            self._across.read(read_recording(reopen(), partial=partial), name)
+        if not self._own:
+            return None
+        return audit(self._own, reopen(), **self._needs, partial=partial, absent=self._absent)
+
+    def across_files(self) -> list[Breach] | None:
+        return self._across.finish(self._absent) if self._across else None
 
 
 def _examine(
-    source: Source, rules: Sequence[Rule] | None, partial: bool, absent: Sequence[str]
+    source: Source, name: str, audits: _Audits | None, partial: bool
 ) -> tuple[TraceReport | None, list[Breach] | None]:
     """Return the report and the breaches. Other programs' conversations have no report.
 
     They hold no events, so the invariants cannot be checked.
     """
-    if rules is None:
+    if audits is None:
         return check_trace(source, partial=partial), None
     with rewindable(source) as again:
-        if isinstance(again, Store):
-            return check_trace(again), audit(rules, again, absent=absent)
-        start = again.tell()
+        start = 0 if isinstance(again, Store) else again.tell()
+
+        def reopen() -> Source:
+            if not isinstance(again, Store):
+                again.seek(start)
+            return again
+
         report = None if holds_conversations(again) else check_trace(again, partial=partial)
-        again.seek(start)
-        return report, audit(rules, again, partial=partial, absent=absent)
+        return report, audits.of_file(reopen, name, partial)
 
 
 def _as_json(report: TraceReport | None, breaches: list[Breach] | None) -> dict[str, Any]:
@@ -112,6 +163,10 @@ def _as_json(report: TraceReport | None, breaches: list[Breach] | None) -> dict[
 def _show_breaches(breaches: list[Breach]) -> None:
     for breach in breaches:
         print_out(str(breach))
+        if breach.kind == "unchecked":
+            print_out(f"  {excerpt(breach.reason, _WIDTH)}", dim=True)
+        for name, value in breach.values.items():
+            print_out(f"  {excerpt(f'{name} = {value}', _WIDTH)}", dim=True)
     if not breaches:
         print_out("ok: no rule was broken", fg="green")
         return

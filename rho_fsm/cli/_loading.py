@@ -36,14 +36,19 @@ def load_agent(target: str) -> Agent[Any]:
 
 def load_rules(target: str) -> tuple[Rule, ...]:
     """`target` names a list of rules, an agent that has some, or a function that returns either."""
+    return load_rules_with_agent(target)[0]
+
+
+def load_rules_with_agent(target: str) -> tuple[tuple[Rule, ...], Agent[Any] | None]:
     value = _quietly(_value_of(target, "app:RULES"))
-    value = value.setup.rules if isinstance(value, Agent) else value
+    agent = value if isinstance(value, Agent) else None
+    value = agent.setup.rules if agent else value
     value = [value] if isinstance(value, Rule) else value
     if not isinstance(value, list | tuple):
         raise ConfigError(f"{target} must be or return a list of rules, not {type(value).__name__}")
     if not value:
         raise ConfigError(f"{target} has no rules, so there is nothing to check")
-    return as_rules(value)
+    return as_rules(value), agent
 
 
 def _quietly(loading: Coroutine[Any, Any, T]) -> T:

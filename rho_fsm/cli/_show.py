@@ -6,20 +6,20 @@ from rho_fsm.cli._source import opened, postgres_option
 from rho_fsm.cli._terminal import print_out
 from rho_fsm.cli._transcript import transcripts
 from rho_fsm.errors import ConfigError
-from rho_fsm.recordings.reader import read_trace
+from rho_fsm.recordings.sources import read_recording
 
 
 @click.command("show")
 @click.argument("trace", metavar="FILE")
 @click.option("--full", is_flag=True, help="Do not shorten results, arguments or thinking.")
-@click.option("--session-id", metavar="ID", help="Print only this session of a trace.")
+@click.option("--session-id", metavar="ID", help="Print only this session, or conversation number.")
 @postgres_option
 def command(trace: str, full: bool, session_id: str | None, postgres: str | None) -> None:
     """Print a session or a trace as a conversation.
 
     It has each call with its arguments and result, who approved or denied it, compactions, what
     still waits, and the cost. FILE is a session file, a trace from `rho-fsm run --json`, or either
-    of pi's; - is standard input.
+    of pi's, or a file of conversations; - is standard input.
 
     \b
     Examples:
@@ -27,7 +27,7 @@ def command(trace: str, full: bool, session_id: str | None, postgres: str | None
       rho-fsm show SESSION_ID --postgres postgresql://localhost/agents
     """
     with opened(trace, postgres) as source:
-        records = read_trace(source, partial=True)
+        records = read_recording(source, partial=True)
         found = transcripts((r for r in records if session_id in (None, r.session_id)), full)
     if not found:
         raise ConfigError(f"{trace} has no session {session_id!r}")

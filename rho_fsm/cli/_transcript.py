@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 from rho_fsm import events
 from rho_fsm.core import message_of
 from rho_fsm.entries import EffortChangeEntry, MessageEntry, NoticeEntry, OtherEntry
-from rho_fsm.formats.records import Dequeued, Queued
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage
-from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.calls import Call
+from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.nested import with_nested
 from rho_fsm.recordings.reader import Record
 from rho_fsm.recordings.session_events import session_limits
@@ -30,7 +30,12 @@ _BOLD: Style = {"bold": True}
 _DIM: Style = {"dim": True}
 _NOTE: Style = {"fg": "yellow"}
 _BAD: Style = {"fg": "red"}
-_STATUS_STYLES: dict[str, Style] = {"done": {"fg": "green"}, "failed": _BAD, "interrupted": _BAD}
+_STATUS_STYLES: dict[str, Style] = {
+    "done": {"fg": "green"},
+    "failed": _BAD,
+    "interrupted": _BAD,
+    "timed out": _BAD,
+}
 _GAP: Line = ("", _PLAIN)
 _MOST_LINES, _MOST_CHARS, _NAME = 12, 2_000, 200
 
@@ -63,14 +68,11 @@ class Transcript:
         self._title = f"{'Sub-agent' if nested else 'Session'} {excerpt(session_id or '', _NAME)}"
         self._full = full
         self._parts: list[Line | Call] = []
-        self._batch = Batch()
+        self._fold = Fold()
         # Each call, with the transcripts of its sub-agents.
         self._calls: dict[Call, dict[str | None, Transcript]] = {}
-        # For each call, its sub-agents' calls that waited for an answer.
-        self._nested: dict[Call, dict[Call, None]] = {}
         self._images: dict[Call, list[str]] = {}
         self._streamed: list[str] = []  # The text of a reply that has not ended.
-        self._queues: dict[str, list[str]] = {}
         self._usage = NO_USAGE
         self._replies = 0
         self._in_run = False
@@ -78,18 +80,18 @@ class Transcript:
 
     def children_of(self, call_id: str) -> dict[str | None, "Transcript"]:
         return self._calls.setdefault(
-            self._batch.calls.get(call_id) or self._batch.nested[call_id], {}
+            self._fold.calls.get(call_id) or self._fold.nested[call_id], {}
         )
 
     def see(self, record: Record) -> None:
         self._limits = self._limits or session_limits(record)
-        if (call := self._batch.see(record)) is None:
+        if (call := self._fold.see(record)) is None:
             self._parts += self._lines_for(record)
         match record.event:
             case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)) if call:
                 self._images[call] = attachments(result.content)
             case events.MessageEnd(MessageEntry(message=AssistantMessage())):
-                self._add_calls(self._batch.calls.values())
+                self._add_calls(self._fold.calls.values())
         self._add_calls([call] if call else [])
 
     def lines(self) -> Iterator[Line]:
@@ -103,9 +105,7 @@ class Transcript:
 
     def _add_calls(self, calls: Iterable[Call]) -> None:
         for call in calls:
-            if call.parent:
-                self._nested.setdefault(call.parent, {})[call] = None
-            elif call not in self._calls:
+            if call.parent is None and call not in self._calls:
                 self._calls[call] = {}
                 self._parts.append(call)
 
@@ -114,7 +114,7 @@ class Transcript:
             case events.MessageUpdate("text", delta):
                 self._streamed.append(delta)
             case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
-                if not self._batch.recovering:
+                if not self._fold.recovering:
                     yield from self._reply(reply, record)
             case events.MessageEnd(NoticeEntry() as notice):
                 yield from [_GAP, (_heading("notice", record), _NOTE), *_quoted(notice.text)]
@@ -138,8 +138,6 @@ class Transcript:
                 yield from _note(f"model: {model}")
             case events.Error(message):
                 yield from _note(f"error: {message}", _BAD)
-            case events.Queue(steering, follow_up):
-                self._queues = {"steering": steering, "follow_up": follow_up}
             case events.AgentStart():
                 if self._in_run:
                     self._streamed.clear()
@@ -156,11 +154,7 @@ class Transcript:
     def _lines_for_entry(self, record: Record) -> Iterator[Line]:
         """Yield the lines for a session entry that has no corresponding event."""
         entry = record.entry
-        if data := record.custom(Queued.kind):
-            self._queues.setdefault(str(data.get("queue")), []).append(str(data.get("text")))
-        elif (data := record.custom(Dequeued.kind)) and isinstance(data.get("count"), int):
-            del self._queues.get(str(data.get("queue")), [])[: data["count"]]
-        elif isinstance(entry, EffortChangeEntry):
+        if isinstance(entry, EffortChangeEntry):
             yield from _note(f"effort: {entry.effort or 'off'}")
         elif isinstance(entry, OtherEntry) and (message := message_of(entry)):
             yield from [_GAP, (_heading("notice", record), _NOTE)]
@@ -184,33 +178,33 @@ class Transcript:
 
     def _call(self, call: Call) -> Iterator[Line]:
         yield f"  call {self._signature(call, call.proposed)}  [{_id(call)}]", {"fg": "cyan"}
-        if call.rule is not None and call.status != "refused":
-            yield f"    approval asked by the rule: {excerpt(call.rule, _NAME)}", _NOTE
+        for rule in call.asked_by or ():
+            yield f"    approval asked by the rule: {excerpt(rule, _NAME)}", _NOTE
         if call.verdict and (call.status != "denied" or call.verdict != "denied"):
             yield f"    {excerpt(call.verdict, _MOST_CHARS)}", _NOTE
         if call.edited:
             yield f"    edited to {self._signature(call, call.arguments)}", _NOTE
         for child in self._calls.get(call, {}).values():
             yield from [(f"      {text}".rstrip(), style) for text, style in child.lines()]
-        # A session file records only those calls of a sub-agent that waited.
+        # Only the trace of a nested agent has its conversation. Otherwise there are just its calls.
         if not self._calls.get(call):
-            for inner in self._nested.get(call, ()):
+            for inner in call.children:
                 yield from [(f"    {text}", style) for text, style in self._call(inner)]
-        if (call.status != "denied" or call.verdict == "denied") and not (
-            call.parent and call.verdict
-        ):
+        if call.status not in ("denied", "answered") or call.verdict in (None, "denied"):
             yield f"    {_outcome(call)}", _STATUS_STYLES.get(call.status, _NOTE)
+        for name, value in (pair for each in call.objections for pair in each.values.items()):
+            yield f"      {excerpt(f'{name} = {value}', _MOST_CHARS)}", _NOTE
         if call.end:
             yield from _quoted(self._shortened(call.end.text), _PLAIN, "    ")
         yield from [(f"    {each}", _DIM) for each in self._images.get(call, ())]
 
     def _ending(self) -> Iterator[Line]:
-        inside = [call for call in self._batch.nested.values() if call.status == "waiting"]
-        for call in [*self._batch.calls.values(), *inside]:
+        inside = [call for call in self._fold.nested.values() if call.status == "waiting"]
+        for call in [*self._fold.calls.values(), *inside]:
             if call.end is None:
                 named = f"{self._signature(call, call.arguments)}  [{_id(call)}]"
                 yield f"{_outcome(call).capitalize()}: {named}", _NOTE
-        for queue, texts in self._queues.items():
+        for queue, texts in self._fold.queues.items():
             for text in texts:
                 yield excerpt(f"Queued {queue.replace('_', '-')}: {text}", _NAME), _NOTE
         if self._in_run:
@@ -250,12 +244,13 @@ def _id(call: Call) -> str:
 def _outcome(call: Call) -> str:
     match call.status:
         case "waiting":
-            return f"waiting for {call.waits_for}"
+            return excerpt(f"waiting for {call.waits_for}", _NAME)
         case "unfinished":
             return "started, with no result recorded"
         case "refused":
             return f"refused by the rule: {excerpt(call.rule or '', _NAME)}"
-    return call.status + ("" if call.duration_ms is None else f" in {duration(call.duration_ms)}")
+    took = "" if call.duration_ms is None else f" in {duration(call.duration_ms)}"
+    return call.status + took + (f": {call.effect}" if call.effect else "")
 
 
 def _heading(speaker: str, record: Record, usage: Usage = NO_USAGE) -> str:

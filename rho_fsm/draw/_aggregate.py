@@ -12,7 +12,8 @@ from rho_fsm.draw._graphviz import BAD, FAINT, INK, MUTED, Language
 from rho_fsm.draw._lifecycle import COLORS, edges, phases, spine_first
 from rho_fsm.draw._phases import PhaseFollower
 from rho_fsm.errors import ConfigError
-from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.calls import Call
+from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.reader import Record, Source, read_trace
 from rho_fsm.recordings.summary import counted, duration
 
@@ -39,7 +40,7 @@ def aggregate(
 @define
 class _Session:
     phases: PhaseFollower = field(factory=PhaseFollower)
-    batch: Batch = field(factory=Batch)
+    batch: Fold = field(factory=Fold)
     last: str | None = None  # The node that the run has reached, or None outside a run.
     counted: dict[Call, None] = field(factory=dict)  # The started calls of the latest reply.
 

@@ -82,13 +82,15 @@ def describe_attachments(card: Card, result: ToolResultMessage) -> None:
 
 def describe_outcome(card: Card, call: Call) -> None:
     """Add the facts that may be known only after the card's last event. Call this last."""
-    facts = {"Call": call.id, "Decision": call.verdict}
+    facts = {"Call": call.id, "Decision": call.verdict, "Outcome": call.effect}
     if call.rule is not None:
         facts["Refused by the rule" if call.status == "refused" else "Asked by the rule"] = (
             call.rule
         )
+    for objection in call.objections:
+        facts |= {f"With {name}": value for name, value in objection.values.items()}
     if call.status == "waiting":
-        facts["Waits for"] = call.waits_for if call.waits_inside else call.needs
+        facts["Waits for"] = call.waits_for if call.waits_inside or call.roles else call.needs
     card.facts = {name: text for name, text in facts.items() if text} | card.facts
     if call.edited:
         card.show("The model's arguments", exact(b"", call.proposed), "json")

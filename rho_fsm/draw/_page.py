@@ -5,49 +5,59 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from importlib import resources
 from string import Template
 from typing import Any
 
 from rho_fsm.draw._cards import Card
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
-from rho_fsm.draw._rule_states import TRACE_LIMITS, RuleFollower
+from rho_fsm.draw._rule_states import first_state, mentions
 from rho_fsm.draw._timeline import Timeline
 from rho_fsm.recordings.nested import with_nested
-from rho_fsm.recordings.reader import Source, read_trace
-from rho_fsm.recordings.record import TORN_LINE
+from rho_fsm.recordings.reader import Source
+from rho_fsm.recordings.record import CONVERSATION, TORN_LINE
+from rho_fsm.recordings.replay import setting_of
 from rho_fsm.recordings.session_events import session_limits
+from rho_fsm.recordings.sources import read_recording
 from rho_fsm.rules import Rule
-from rho_fsm.rules.binding import as_rules
+from rho_fsm.rules.rule import Label
 from rho_fsm.verify import Checker
 
 _SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "rules", "detail", "navigation")
 
 
 def page(
-    source: Source, *, title: str = "trace", partial: bool = False, rules: Iterable[Rule] = ()
+    source: Source,
+    *,
+    title: str = "trace",
+    partial: bool = False,
+    rules: Iterable[Rule] = (),
+    tools: Iterable[Any] = (),
+    labels: Mapping[str, Label] | None = None,
+    now: datetime | None = None,
+    deps: Any = None,
 ) -> str:
     """Return the page's HTML. With `partial`, the trace may end inside a run or a line.
 
-    With `rules`, the page shows each rule's state at the selected event.
+    With `rules`, the page shows each rule's state at the selected event. `tools`, `labels`, `now`
+    and `deps` are as for `rules.audit`.
     """
-    rules = as_rules(rules)
-    followers: defaultdict[str | None, RuleFollower] = defaultdict(lambda: RuleFollower(rules))
+    setting = setting_of(rules, tools, labels, now, deps)
+    has_events = True  # A list of messages has none that could be checked.
     checker = Checker(listed=math.inf)
     timelines: defaultdict[str | None, Timeline] = defaultdict(Timeline)
     callers: dict[str | None, tuple[str | None, int]] = {}  # The parent's session and row.
     notes: list[str] = []
-    for record in with_nested(read_trace(source, partial=partial)):
+    for record in with_nested(read_recording(source, partial=partial)):
         name = record.session_id
         timelines[name].see(record)
         # Do not check sub-agents, since a parent that stops may drop its child's last events.
         if record.caller is None:
-            checker.see(record)
-            if rules:  # The rules do not apply to a sub-agent's calls.
-                followers[name].see(record)
-            if rules and not record.stored and TRACE_LIMITS not in notes:
-                notes.append(TRACE_LIMITS)
+            has_events = has_events and not (record.stored and CONVERSATION in record.data)
+            if has_events:
+                checker.see(record)
         elif (call := timelines[record.caller[0]].card_of(record.caller[1])) and name:
             callers.setdefault(name, (record.caller[0], call.start))
             call.children.setdefault(name)
@@ -63,10 +73,15 @@ def page(
         "notes": notes,
         "phases": {phase: COLORS[phase] for phase in phases()},
         "edges": edges(),
-        "rules": [(r.name, bool(r.same), (*r.states, "0 used")[0], r.may_end(0)) for r in rules],
+        "rules": [(r.name, bool(r.same), first_state(r), r.may_end(0)) for r in setting.rules],
         "sessions": [
             {"id": name, "caller": callers.get(name), "violations": violations[name]}
-            | {"mentions": followers[name].mentions if name in followers else None}
+            # A sub-agent's calls count in the session of the top agent.
+            | {
+                "mentions": mentions(setting, timeline.fold)
+                if setting.rules and name not in callers
+                else None
+            }
             | _session(timeline)
             for name, timeline in timelines.items()
         ],

@@ -1,114 +1,126 @@
-"""Computes each rule's states over a recorded session, with the evaluator that enforces rules."""
+"""Where each rule stands at each event of a recorded session."""
 
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from rho_fsm import events
-from rho_fsm.core import OpenCalls
-from rho_fsm.entries import CustomEntry, MessageEntry
 from rho_fsm.errors import FormatError
-from rho_fsm.formats import records
-from rho_fsm.messages import AssistantMessage, Text, ToolCall, ToolResultMessage, UserMessage
-from rho_fsm.outcomes import Outcome
-from rho_fsm.recordings.calls import Batch, Call
-from rho_fsm.recordings.outcomes import outcome_told_by
-from rho_fsm.recordings.record import Record
-from rho_fsm.recordings.summary import excerpt
+from rho_fsm.recordings.calls import Call, End, Prompt, Start, Step
+from rho_fsm.recordings.fold import Fold
+from rho_fsm.recordings.replay import Replay, Setting
+from rho_fsm.recordings.summary import excerpt, values_summary
 from rho_fsm.rules import Rule
-from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
+from rho_fsm.rules.amounts import written
+from rho_fsm.rules.engine import Attempt
+from rho_fsm.rules.registers import blank_register
 from rho_fsm.rules.views import state_of
 
-TRACE_LIMITS = (
-    "For the rules, a trace cannot tell a tool's exception from an error result, and lacks the "
-    "defaults of arguments. A session has both."
-)
+_WINDOWS_FOLLOWED = 50
 
 
 class Mention(NamedTuple):
-    """A row at which one machine of a rule was consulted or moved."""
+    """A row at which a rule was consulted or moved, for one key."""
 
     row: int
     rule: int
-    key: str | None  # None means that all the rule's machines are reset.
+    key: str | None  # None means that the rule starts afresh for every key.
     values: str = ""  # The key, formatted for display.
     state: str = ""
     may_end: bool = True
 
 
-class RuleFollower:
-    """Follows the rules' machines through one session.
+def first_state(rule: Rule) -> str:
+    if rule.scope == "shared":
+        return "kept in the ledger, across sessions"
+    return "no call yet" if rule.form == "only_if" else _state(rule, blank_register(rule), 0)
 
-    A call is in `_open` until it ends, while the core's `OpenCalls` gathers its entries. Its end
-    moves the machines. If its outcome is unknown, it stays in `_unknown` until the host records
-    one.
-    """
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.mentions: list[Mention] = []
-        self._rules, self._memory, self._batch = rules, Memory(), Batch()
-        self._book = Rulebook(rules)
-        self._open: dict[str, OpenCalls] = {}
-        self._unknown: dict[str, ToolCall] = {}
-        self._row = -1
+def mentions(setting: Setting, fold: Fold) -> list[Mention]:
+    follower = _Follower(Replay(setting, fold.labels))
+    found: list[Mention] = []
+    for step in fold.steps:
+        try:
+            found += follower.see(step)
+        except RecursionError:
+            raise FormatError(f"line {step.line}: its JSON is nested too deeply") from None
+    return found
 
-    def see(self, record: Record) -> None:
-        self._row += 1
-        call, entry = self._batch.see(record), record.entry
-        if isinstance(entry, CustomEntry) and isinstance(entry.data, dict):
-            self._see_entry(entry)
-        match event := record.event:
-            case events.MessageEnd(MessageEntry(message=UserMessage())):
-                self._memory = self._book.prompted(self._memory, "")
-                afresh = (at for at, rule in enumerate(self._rules) if rule.scope == "prompt")
-                self.mentions += [Mention(self._row, at, None) for at in afresh]
-            case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply) as made):
-                calls = reply.calls if record.stored else ()
-                self._open = {each.id: OpenCalls(made, (each,)) for each in calls}
-            case events.ToolExecutionUpdate() | events.MessageStart() | events.MessageEnd():
-                pass
-            case _ if call and call.parent is None:
-                try:
-                    self._see_call(call, ends=event is not None and event is call.end)
-                except RecursionError:
-                    raise FormatError(
-                        f"line {record.line}: its JSON is nested too deeply"
-                    ) from None
 
-    def _see_entry(self, entry: CustomEntry) -> None:
-        call_id, stored = str(entry.data.get("toolCallId")), records.record_in(entry)
-        if stored and call_id in self._open:
-            self._open[call_id] = self._open[call_id].with_record(stored)
-        elif isinstance(stored, records.Resolved):
-            self._memory = self._book.ended(self._memory, call_id, Ending(stored.outcome))
-            if call := self._unknown.pop(call_id, None):
-                self._mention(call)
+class _Follower:
+    """A call counts when it ends, by what was known then, and again if the host resolves it."""
 
-    def _see_call(self, call: Call, ends: bool) -> None:
-        open = self._open.get(call.id)
-        arguments = open.received.get(call.id, call.arguments) if open else call.arguments
-        received = ToolCall(call.id, call.name, arguments)
-        if ends and call.end:
-            outcome = _outcome(call.end, self._open.pop(call.id, None))
-            memory = self._book.started(self._memory, Attempt(call.id, call.name, arguments))
-            self._memory = self._book.ended(memory, call.id, Ending(outcome))
-            if outcome == "unknown":
-                self._unknown[call.id] = received
-        self._mention(received)
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._attempts: dict[Call, Attempt] = {}
+        self._windows: dict[tuple[int, str], Mention] = {}  # The states that time may yet change.
 
-    def _mention(self, call: ToolCall) -> None:
-        for at, _, key, values in self._book.touches(Attempt(call.id, call.name, call.arguments)):
-            if at < len(self._rules) and key is not None:
-                state = state_of(self._rules[at], self._book.register(self._memory, at, key), 0)
+    def see(self, step: Step) -> Iterator[Mention]:
+        replay = self._replay
+        yield from self._aged(step)
+        if isinstance(step, Prompt):
+            replay.prompted(step.text)
+            afresh = (at for at, rule in enumerate(replay.book.rules) if rule.scope == "prompt")
+            yield from (Mention(step.row, at, None) for at in afresh)
+        elif isinstance(step, Start):
+            attempt = replay.attempt(step.call, str(len(self._attempts)), step.time)
+            self._attempts[step.call] = attempt
+            yield from self._states(step, attempt)
+            yield from self._conditions(step, attempt)
+        elif isinstance(step, End) and step.call.ran:
+            attempt = self._attempts[step.call]
+            if attempt.id not in replay.memory.unresolved:
+                replay.start(attempt)
+            replay.end(attempt.id, replay.ending(step.call, step.outcome))
+            yield from self._states(step, attempt)
+
+    def _states(self, step: Step, attempt: Attempt) -> Iterator[Mention]:
+        book = self._replay.book
+        for at, _, key, values in book.touches(attempt):
+            rule = book.watches[at]
+            is_kept = isinstance(rule, Rule) and rule.scope != "shared" and rule.form != "only_if"
+            if is_kept and key is not None:
                 shown = excerpt(json.dumps(values, ensure_ascii=False)[1:-1], 60)
-                self.mentions.append(
-                    Mention(self._row, at, key, shown, " or ".join(state.states), state.may_end)
-                )
+                yield self._now(step, Mention(step.row, at, key, shown))
+
+    def _now(self, step: Step, about: Mention) -> Mention:
+        replay, key = self._replay, about.key or ""
+        rule = replay.book.rules[about.rule]
+        register = replay.book.register(replay.memory, about.rule, key)
+        if rule.within and (lacking := replay.lacks(rule, step.time)):
+            return about._replace(state=f"undecided, for want of {lacking}")
+        now = replay.clock(step.time)
+        state, may_end = _state(rule, register, now), state_of(rule, register, now).may_end
+        about = about._replace(row=step.row, state=state, may_end=may_end)
+        if rule.within and state != first_state(rule):
+            self._windows[about.rule, key] = about
+        else:
+            self._windows.pop((about.rule, key), None)
+        return about
+
+    def _aged(self, step: Step) -> Iterator[Mention]:
+        """Windows slide, so look again at the most recent of them, which the page lists."""
+        for before in list(self._windows.values())[-_WINDOWS_FOLLOWED:]:
+            if (after := self._now(step, before)).state != before.state:
+                yield after
+
+    def _conditions(self, step: Start, attempt: Attempt) -> Iterator[Mention]:
+        for at, rule in self._replay.rules_on(attempt.name):
+            if rule.form != "only_if":
+                continue
+            if lacking := self._replay.lacks(rule, step.time):
+                state = f"undecided, for want of {lacking}"
+            elif objections := self._replay.judge(attempt, step.time, [at]).objections:
+                (against,) = objections
+                if against.kind == "forbidden":
+                    state = f"does not hold, with {values_summary(against.values)}"
+                else:
+                    state = f"cannot be checked. {against.text}"
+            else:
+                state = "holds"
+            yield Mention(step.row, at, "", excerpt(step.call.id, 60), excerpt(state, 400))
 
 
-def _outcome(end: events.ToolExecutionEnd, stored: OpenCalls | None) -> Outcome:
-    if stored and not end.outcome:
-        return stored.ending_of(
-            ToolResultMessage(end.id, end.name, (Text(end.text),), end.is_error)
-        )[0]
-    return outcome_told_by(end)
+def _state(rule: Rule, register: Any, now: int) -> str:
+    state = " or ".join(state_of(rule, register, now).states)
+    is_sum = rule.form == "at_most" and not rule.counts
+    return f"{state} of {written(rule.limit)}" if is_sum and rule.limit is not None else state

@@ -11,12 +11,14 @@ from rho_fsm.draw._cards import DETAIL_CHARS, Card
 from rho_fsm.draw._phases import PhaseFollower
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage, UserMessage
-from rho_fsm.recordings.calls import Batch, Call
+from rho_fsm.recordings.calls import Call
 from rho_fsm.recordings.exact_json import exact
+from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.reader import Record
 from rho_fsm.recordings.summary import attachments, duration, excerpt, signature, summary
 
 _RUN, _TURN, _MODEL, _WAIT, _COMPACTION = "run", "turn", "model", "wait", "compaction"
+_REQUESTS = events.ToolApprovalRequest | events.ToolResultRequest
 
 
 @define
@@ -43,10 +45,11 @@ class Timeline:
         self.rows: list[Row] = []
         self.cards: list[Card] = []
         self.prompt = ""  # The first prompt, which labels the session.
-        self._phases, self._batch = PhaseFollower(), Batch()
+        self._phases, self.fold = PhaseFollower(), Fold(whole=True)
         self._open: dict[Hashable, Card] = {}
         self._calls: dict[Card, Call] = {}
         self._latest: dict[Call, Card] = {}
+        self._ended: set[Call] = set()
         self._made_by: dict[Call, Card] = {}
         self._deltas: dict[str, list[str]] = {}
         self._usage = dict.fromkeys((_RUN, _TURN), NO_USAGE)
@@ -59,11 +62,12 @@ class Timeline:
         # A session's times give no durations, since a restart may lie between two of its writes.
         self._now = None if record.stored else record.time
         phase, _ = self._phases.see(event)
-        call = self._batch.see(record)
-        # A nested call has no start event in this session, so close its request once it is
+        call = self.fold.see(record)
+        # A nested agent's call may have no start in this session, so close its request once it is
         # answered.
-        for inner in self._batch.nested.values():
-            if inner.status != "waiting":
+        for inner, asking in list(self._open.items()) if self.fold.nested else ():
+            is_inner = isinstance(inner, Call) and inner.parent and inner.status != "waiting"
+            if is_inner and asking.kind == "approval":
                 self._close(inner)
         card = self._follow_call(call, record) if call else self._follow(record)
         if isinstance(event, events.MessageUpdate):  # The page joins these into the reply so far.
@@ -79,7 +83,7 @@ class Timeline:
         )
 
     def card_of(self, call_id: str) -> Card | None:
-        call = self._batch.calls.get(call_id)
+        call = self.fold.calls.get(call_id)
         return self._latest.get(call) if call else None
 
     def finish(self) -> None:
@@ -117,11 +121,11 @@ class Timeline:
                 self._turn += 1
                 return self._start(_TURN, f"turn {self._turn}")
             case events.MessageStart(MessageEntry(message=AssistantMessage() as reply)):
-                if not self._batch.recovering:
+                if not self.fold.recovering:
                     self._close(_WAIT)
                     return self._start(_MODEL, reply.model or "model")
             case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
-                return None if self._batch.recovering else self._end_reply(reply, record)
+                return None if self.fold.recovering else self._end_reply(reply, record)
             case events.MessageEnd(entry):
                 return self._message(entry)
             case events.Retry(attempt, most, delay, error):
@@ -156,14 +160,19 @@ class Timeline:
 
     def _follow_call(self, call: Call, record: Record) -> Card | None:
         event, running = record.event, self._open.get(call)
-        if call.status == "waiting" and running is None and not call.waits_inside:
+        # A sub-agent's call starts and ends with a session's entry, or with its caller's update.
+        is_inner = call.parent is not None and not isinstance(event, _REQUESTS) and call.started
+        inner_starts = is_inner and running is None and not call.end and not call.waiting
+        inner_ends = is_inner and call.end and call not in self._ended
+        if call.waiting and running is None and not call.end:
             asks = "approve" if call.needs == "approval" else "result of"
             card = self._start_call("approval", f"{asks} {call.name}?", call, record)
-        elif isinstance(event, events.ToolExecutionStart) and call.end is None:
+        elif inner_starts or (isinstance(event, events.ToolExecutionStart) and call.end is None):
             if running and running.kind == "approval":
                 self._close(call)
             card = self._start_call("tool", signature(call.name, call.arguments), call, record)
-        elif isinstance(event, events.ToolExecutionEnd) and event is call.end:
+        elif inner_ends or (isinstance(event, events.ToolExecutionEnd) and event is call.end):
+            self._ended.add(call)
             if running is None or running.kind != "tool":  # A broken trace lacks the start.
                 self._start_call("tool", signature(call.name, call.arguments), call, record)
             card = self._open.pop(call)
@@ -201,7 +210,7 @@ class Timeline:
         card = self._close(_MODEL, status)
         assert card is not None
         _cards.describe_reply(card, reply, self._add_usage(record))
-        self._made_by |= dict.fromkeys(self._batch.calls.values(), card)
+        self._made_by |= dict.fromkeys(self.fold.calls.values(), card)
         return card
 
     def _discard_reply(self, why: str) -> None:
@@ -292,4 +301,4 @@ def _answer(call: Call) -> str:
         return "approved" if call.decision.approved else "denied"
     if call.status == "waiting":
         return "waiting"
-    return "unanswered" if call.status == "not run" else "answered"
+    return "unanswered" if call.status in ("not run", "expired") else "answered"

@@ -31,6 +31,10 @@ class AgUiRecord(Record, gc=False):
     wire: list[Json] | None = None  # The event's expanded form, which may be zero or more events.
     fault: str | None = None  # For a malformed event, what was expected instead.
 
+    @property
+    def foreign(self) -> bool:
+        return True
+
 
 class AgUiReader:
     """Reads a stream's events, and passes each to the thread of the latest `RUN_STARTED`.

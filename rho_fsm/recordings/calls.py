@@ -1,15 +1,13 @@
-"""Tracks the status of each tool call from the records of a trace or a session."""
+"""What the fold makes of a recording: calls, and the steps in which things happened."""
 
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Final, Literal, TypeAlias
 
-from attrs import define, frozen
+from attrs import define, field, frozen
 
 from rho_fsm import events
-from rho_fsm.entries import MessageEntry
-from rho_fsm.formats import records
-from rho_fsm.messages import AssistantMessage, ToolResultMessage
-from rho_fsm.recordings.nested import carried_by
-from rho_fsm.recordings.record import LATEST, Record, is_recovery
+from rho_fsm.formats import old_results
+from rho_fsm.messages import ToolResultMessage
+from rho_fsm.outcomes import STARTED, Approval, Cause, Objection, Outcome
 
 Status: TypeAlias = Literal[
     "not started",
@@ -17,21 +15,31 @@ Status: TypeAlias = Literal[
     "unfinished",
     "done",
     "failed",
-    "interrupted",  # It may have taken effect.
+    "timed out",
+    "interrupted",
+    "withheld",
     "not run",
     "refused",
     "denied",
-    "answered",  # A nested agent's call. Only that agent's own events give its outcome.
+    "expired",
+    "answered",  # A sub-agent's call in an older session, which did not store how that ended.
 ]
-# Traces and sessions mark these outcomes only by the start of the core's result text.
-DENIED = "The user denied this call"
-_INTERRUPTED = "This call was interrupted"
-_NOT_RUN = "This call was not run"
+_STATUSES: Final[dict[Cause, Status]] = {
+    "returned": "done",
+    "failed": "failed",
+    "raised": "failed",
+    "timed_out": "timed out",
+    "interrupted": "interrupted",
+    "withheld": "withheld",
+    "refused": "refused",
+    "denied": "denied",
+    "expired": "expired",
+}
 
 
 @frozen
 class Decision:
-    """A person's answer. Only a session records who gave it."""
+    """A person's answer."""
 
     approved: bool
     by: str | None = None
@@ -40,187 +48,148 @@ class Decision:
 
 @define(eq=False)
 class Call:
-    """One tool call, whose `status` changes as records arrive.
+    """One tool call. The fold fills it in as records arrive, even long after it has ended."""
 
-    It begins as "not started", is "waiting" while it needs an approval or a result, and is
-    "unfinished" once it has started. Its end gives it one of the other statuses. A call that runs a
-    nested agent is also "waiting" while one of that agent's calls waits.
-    """
-
-    id: str
+    id: str  # For a sub-agent's call, the ids that lead to it, joined by slashes.
     name: str
+    line: int
     proposed: dict[str, Any]  # The model's arguments.
-    arguments: dict[str, Any]  # The arguments that the tool got, after any edit by a person.
-    status: Status = "not started"
+    arguments: dict[str, Any]  # As the tool received them, as far as that was recorded.
+    edit: dict[str, Any] | None = None  # A person's arguments.
+    amounts: dict[str, int | str] = field(factory=dict)  # What the rules' `of=` functions gave.
+    parent: "Call | None" = None  # For a sub-agent's call at any depth, the top agent's call.
+    children: "list[Call]" = field(factory=list)
+
+    waiting: bool = False
     needs: str | None = None  # "approval" or "result", if it ever waited.
-    rule: str | None = None  # The rule that refused it, or that asked for approval.
-    decision: Decision | None = None
-    started_at: float | None = None
-    end: events.ToolExecutionEnd | None = None
-    duration_ms: float | None = None
     waits_inside: bool = False  # Whether a call of its nested agent has waited.
-    parent: "Call | None" = None  # For a nested agent's call that waited, the enclosing call.
+    # The rules that asked for approval. None if the recording has the request, and not its rules.
+    asked_by: tuple[str, ...] | None = ()
+    roles: tuple[str, ...] = ()  # Those that the latest request needed.
+    decision: Decision | None = None
+    approvals: tuple[Approval, ...] = ()
+
+    started: bool = False  # In a trace a call that is refused starts too, so see `ran`.
+    started_at: float | None = None  # These two are Unix seconds.
+    ended_at: float | None = None
+    duration_ms: float | None = None
+    end: events.ToolExecutionEnd | None = None
+    message: ToolResultMessage | None = None
+    outcome: Outcome = "no_effect"  # The latest that is known. It is "unknown" while it runs.
+    cause: Cause | None = None
+    resolved: bool = False  # Whether the outcome was found out after the call had ended.
+
+    @property
+    def status(self) -> Status:
+        if self.cause == "returned" and self.end and self.end.is_error:
+            return "failed"
+        if self.cause:
+            return _STATUSES.get(self.cause, "not run")
+        if self.parent and self.parent.cause and not self.started:
+            left_waiting = self.waiting and self.parent.status != "done"
+            return "not run" if left_waiting else "answered"
+        if self.waiting or (self.waits_inside and any(each.waiting for each in self.children)):
+            return "waiting"
+        if self.started:
+            return "unfinished"
+        return "answered" if self.parent and self.decision else "not started"
+
+    @property
+    def ran(self) -> bool:
+        """Whether its tool was called, or may have been."""
+        return self.cause in STARTED if self.cause else self.started
+
+    @property
+    def result(self) -> str | None:
+        """The result as rules read it."""
+        return old_results.result_of(self.message) if self.message else None
+
+    @property
+    def objections(self) -> tuple[Objection, ...]:
+        """Why it was refused. An older recording has only the rule's name."""
+        if self.end is None or self.cause != "refused":
+            return ()
+        return self.end.objections or old_results.objections_in(self.end.details)
+
+    @property
+    def rule(self) -> str | None:
+        """The rules that refused it, or else those that asked for approval, in one text."""
+        return "; ".join([each.rule for each in self.objections] or self.asked_by or ()) or None
+
+    def is_overruled(self, objection: Objection) -> bool:
+        if self.asked_by is None:
+            return objection.asks and self.decision is not None and self.decision.approved
+        return any(each.overrules(objection) for each in self.approvals)
 
     @property
     def edited(self) -> bool:
-        return self.decision is not None and self.arguments != self.proposed
+        return self.edit is not None
 
     @property
     def waits_for(self) -> str:
         """What a waiting call waits for, as a phrase."""
-        if self.waits_inside:
+        if not self.waiting:
             return "its sub-agent"
-        return "a result" if self.needs == "result" else "approval"
+        if self.needs == "result":
+            return "a result"
+        return "approval" + (f" by {' and '.join(self.roles)}" if self.roles else "")
 
     @property
     def verdict(self) -> str | None:
-        """The person's decision in a phrase."""
+        """The people's decision in a phrase."""
         if (decision := self.decision) is None:
             return None
+        people = [_person(each) for each in self.approvals if decision.approved] or [decision.by]
         said = "approved" if decision.approved else "denied"
-        said += f" by {decision.by}" if decision.by else ""
+        said += f" by {by}" if (by := " and ".join(filter(None, people))) else ""
         said += ", with edited arguments" if self.edited else ""
         return f"{said}: {decision.reason}" if decision.reason else said
 
-
-class Batch:
-    """The calls of one session's latest reply. Each new reply replaces them.
-
-    A later run may announce the same reply again to continue its calls. `recovering` is then true,
-    and the same `Call` objects are kept.
-    """
-
-    def __init__(self) -> None:
-        self.calls: dict[str, Call] = {}
-        self.nested: dict[str, Call] = {}  # The calls of nested agents that have waited.
-        self.recovering = False
-
-    def see(self, record: Record) -> Call | None:
-        """Apply a record, and return the call that it is about, if there is one."""
-        event: Any = record.event
-        if (data := record.custom(records.Asked.kind)) is not None:
-            arguments = data["arguments"] if isinstance(data.get("arguments"), dict) else None
-            call = self._find(str(data.get("toolCallId")), _text(data, "name") or "", arguments)
-            call.rule = _text(data, "rule")
-            return self._wait(call, _text(data, "needs") or "approval")
-        if (data := record.custom(records.Decided.kind)) is not None:
-            return self._decide(self._find(str(data.get("toolCallId"))), data)
-        match event:
-            case None | events.MessageUpdate():
-                return None
-            case events.MessageStart(MessageEntry(message=AssistantMessage() as reply)):
-                self.recovering = is_recovery(reply)
-            case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
-                known, self.calls = self.calls if self.recovering else {}, {}
-                self.nested = self.nested if self.recovering else {}
-                for new in () if reply.failed else reply.calls:
-                    fresh = Call(new.id, new.name, new.arguments, new.arguments)
-                    self.calls[new.id] = known.get(new.id, fresh)
-            case events.MessageStart(MessageEntry(message=ToolResultMessage() as result)):
-                return self.calls.get(result.call_id)
-            case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)):
-                return self.calls.get(result.call_id)
-            case events.ToolExecutionStart():
-                return self._start(self._find(event.id, event.name, event.arguments), record)
-            case events.ToolExecutionUpdate():
-                self._see_inside(record)
-                return self._find(event.id, event.name)
-            case events.ToolExecutionEnd():
-                return self._end(self._find(event.id, event.name), event, record)
-            case _ if event.type in ("tool_approval_request", "tool_result_request"):
-                call = self._find(event.id, event.name, event.arguments)
-                return self._wait(call, event.type.split("_")[1])
-        return None
-
-    def _find(self, call_id: str, name: str = "", arguments: dict[str, Any] | None = None) -> Call:
-        """Find a call or create it, since a broken or partial trace may lack the call's reply."""
-        if known := self.calls.get(call_id) or self.nested.get(call_id):
-            return known
-        around = self.calls.values() if "/" in call_id else ()
-        parent = next((each for each in around if call_id.startswith(f"{each.id}/")), None)
-        call = Call(call_id, name, arguments or {}, arguments or {}, parent=parent)
-        (self.nested if parent else self.calls)[call_id] = call
-        return call
-
-    def _see_inside(self, record: Record) -> None:
-        """Mark a nested agent's waiting call as answered when that call starts."""
-        if not self.nested:
-            return
-        path, inner = [], cast(Record | None, record)
-        while inner and isinstance(inner.event, events.ToolExecutionUpdate):
-            path.append(inner.event.id)
-            inner = carried_by(inner)
-        if inner and isinstance(inner.event, events.ToolExecutionStart):
-            call = self.nested.get("/".join([*path, inner.event.id]))
-            if call and call.parent:
-                call.status, call.parent.status = "answered", "unfinished"
-
-    def _wait(self, call: Call, needs: str) -> Call:
-        if call.end is None:
-            if (call.needs, needs) == ("approval", "result"):
-                call.decision = call.decision or Decision(True)
-            call.status, call.needs = "waiting", needs
-        if call.parent and call.parent.end is None:
-            call.parent.status, call.parent.waits_inside = "waiting", True
-        return call
-
-    def _decide(self, call: Call, data: dict[str, Any]) -> Call:
-        approved = bool(data.get("approved"))
-        call.decision = Decision(approved, _text(data, "by"), _text(data, "reason"))
-        if isinstance(data.get("arguments"), dict):
-            call.arguments = data["arguments"]
-        if call.status == "waiting":
-            call.status = "answered" if call.parent else "not started"
-        if call.parent and call.parent.end is None and not self._waiting_in(call.parent):
-            call.parent.status = "unfinished"
-        return call
-
-    def _waiting_in(self, parent: Call) -> list[Call]:
-        return [c for c in self.nested.values() if c.parent is parent and c.status == "waiting"]
-
-    def _start(self, call: Call, record: Record) -> Call:
-        assert isinstance(record.event, events.ToolExecutionStart)
-        if call.end is None:
-            call.status, call.started_at = "unfinished", record.time
-            call.arguments = record.event.arguments
-        return call
-
-    def _end(self, call: Call, end: events.ToolExecutionEnd, record: Record) -> Call:
-        if call.end is not None:
-            return call  # A recovery repeats the events of calls that had already ended.
-        call.end = end
-        for inner in self._waiting_in(call):  # An external result leaves no record of its own.
-            inner.status = "not run" if end.is_error else "answered"
-        ran_here = call.needs != "result"
-        if ran_here and end.duration_ms is not None and 0 <= end.duration_ms < LATEST * 1000:
-            call.duration_ms = end.duration_ms
-        if record.pi and end.duration_ms is None and record.time and call.started_at:
-            call.duration_ms = max(record.time - call.started_at, 0) * 1000
-        call.status = _outcome(call, end, record)
-        if call.status == "refused":
-            call.rule = end.details["rule"]
-        if call.decision is None and call.status == "denied":
-            call.decision = Decision(False)
-        elif call.decision is None and call.needs == "approval" and end.duration_ms is not None:
-            call.decision = Decision(True)
-        return call
+    @property
+    def effect(self) -> str | None:
+        """The outcome in a phrase, if the status does not tell it."""
+        if self.cause is None or not (self.resolved or self.status != "done"):
+            return None
+        lead = "it was later found that it" if self.resolved else "it"
+        if self.outcome == "no_effect":
+            is_plain = not self.ran or (self.status == "failed" and not self.resolved)
+            return None if is_plain else f"{lead} had no effect"
+        return f"{lead} {'may have taken' if self.outcome == 'unknown' else 'took'} effect"
 
 
-def _outcome(call: Call, end: events.ToolExecutionEnd, record: Record) -> Status:
-    if not end.is_error:
-        return "done"
-    if end.text.startswith(_INTERRUPTED):
-        return "interrupted"
-    if record.pi or end.duration_ms is not None:
-        return "failed"
-    if not call.decision.approved if call.decision else end.text.startswith(DENIED):
-        return "denied"
-    # A call that ran has a duration in a native trace, and a start entry in a native session.
-    has_start_entry = record.stored and call.started_at is not None
-    if not has_start_entry and isinstance(end.details, dict) and _text(end.details, "rule"):
-        return "refused"
-    return "failed" if record.stored and not end.text.startswith(_NOT_RUN) else "not run"
+def _person(approval: Approval) -> str | None:
+    if approval.by and approval.role:
+        return f"{approval.by} as {approval.role}"
+    return approval.by or approval.role
 
 
-def _text(data: dict[str, Any], key: str) -> str | None:
-    return value if isinstance(value := data.get(key), str) else None
+@frozen(eq=False)
+class Step:
+    row: int  # The place of its record among those of the session, from 0.
+    line: int
+    time: float | None  # The latest time that the recording had given by then.
+
+
+@frozen(eq=False)
+class Prompt(Step):
+    text: str
+
+
+@frozen(eq=False)
+class Start(Step):
+    """A call's turn came. It may have been refused there and then."""
+
+    call: Call
+
+
+@frozen(eq=False)
+class End(Step):
+    """A call ended, or the host found out what had become of it."""
+
+    call: Call
+    outcome: Outcome  # As it was known then.
+
+
+@frozen(eq=False)
+class Done(Step):
+    """A run ended because the model had finished."""

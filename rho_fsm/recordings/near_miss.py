@@ -1,8 +1,67 @@
 """Tells a mistyped name from the name of a sibling, such as `get_orders` beside `get_order`."""
 
+import difflib
+import logging
 import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
+from rho_fsm.errors import ConfigError
+from rho_fsm.recordings.calls import Call
+from rho_fsm.rules import Rule
+
+_logger = logging.getLogger("rho_fsm")
 _SHORTEST = 4  # Shorter words differ by one letter all the time, as `get` and `set` do.
+
+
+class NamesInUse:
+    """The tools and arguments that calls have, to hold against those that rules name."""
+
+    def __init__(self) -> None:
+        self._arguments: dict[str, set[str]] = defaultdict(set)
+        self._real: set[str] = set()  # A call that had no effect may hold the model's own slip.
+
+    def see(self, call: Call) -> None:
+        self._arguments[call.name].update(call.arguments)
+        if call.outcome != "no_effect":
+            self._real.update([call.name, *call.arguments])
+
+    def check(self, rules: Sequence[Rule], absent: Collection[str]) -> None:
+        if not self._arguments:
+            _logger.warning("the source has no tool calls")
+        for what, name, known in dict.fromkeys(_names_never_seen(rules, self._arguments)):
+            if name not in absent:
+                _report_name(what, name, known, known & self._real)
+
+
+def _names_never_seen(
+    rules: Sequence[Rule], seen: dict[str, set[str]]
+) -> Iterator[tuple[str, str, frozenset[str]]]:
+    """For each name that no call uses, yield a message, the name, and those that it may mean."""
+    facts = [fact for rule in rules for each in rule.functions for fact in each.facts]
+    unnamed = frozenset(seen) - {tool for watch in (*rules, *facts) for tool in watch.tools}
+    for tool in (tool for watch in (*rules, *facts) for tool in watch.tools):
+        if tool != "*" and tool not in seen:
+            yield f"a rule names the tool {tool!r}, which is never called", tool, unnamed
+    for rule in rules:
+        for column, tool in enumerate(rule.tools):
+            called = [name for name in seen if rule.column(name) == column]
+            known = frozenset(argument for name in called for argument in seen[name])
+            for name in rule.same[column] if rule.same and called else ():
+                if name != "*" and name not in known:
+                    which = "no call" if tool == "*" else f"no call to {tool!r}"
+                    yield f"a rule compares the argument {name!r}, which {which} has", name, known
+
+
+def _report_name(what: str, name: str, known: Collection[str], real: Collection[str]) -> None:
+    """Only a near miss is an error, because a recording does not list all tools."""
+    if meant := [other for other in real if is_near_miss(name, other)]:
+        raise ConfigError(
+            f"{what}: did you mean {min(meant)!r}? If the name is right, pass absent=[{name!r}] "
+            f"(to the command, --absent {name})"
+        )
+    nearest = difflib.get_close_matches(name, known, n=1)
+    _logger.warning("%s%s", what, f": the nearest is {nearest[0]!r}" if nearest else "")
 
 
 def is_near_miss(name: str, other: str) -> bool:

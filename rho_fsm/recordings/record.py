@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.events import Compaction, Event, MessageEnd
 from rho_fsm.formats.pi import read_message
@@ -13,6 +13,8 @@ from rho_fsm.messages import NO_USAGE, AssistantMessage, Usage
 # The `type`s of the two records that are neither an event nor an entry.
 SESSION_HEADER = "session"
 TORN_LINE = "torn_line"
+# A key in the header that stands before a list of messages, which is read as if it were a session.
+CONVERSATION = "conversation"
 
 LATEST = 1e11  # Unix seconds. A comparison with this rejects impossible times, including NaN.
 
@@ -31,6 +33,11 @@ class Record(msgspec.Struct, gc=False):
     caller: tuple[str | None, str] | None = None  # For a sub-agent: the parent's session and call.
 
     @property
+    def foreign(self) -> bool:
+        """Whether its event was translated from another program's."""
+        return self.pi
+
+    @property
     def time(self) -> float | None:
         """The time in Unix seconds, or None if it is missing or impossible."""
         time: Any = self.data.get("time")
@@ -45,13 +52,6 @@ class Record(msgspec.Struct, gc=False):
             case Compaction(entry):
                 return entry.usage
         return NO_USAGE
-
-    def custom(self, custom_type: str) -> dict[str, Any] | None:
-        """Return the data of the record's entry, if that is a custom entry of this type."""
-        entry = self.entry
-        if isinstance(entry, CustomEntry) and entry.custom_type == custom_type:
-            return entry.data if isinstance(entry.data, dict) else None
-        return None
 
 
 def _pi_usage(data: dict[str, Any]) -> Usage:

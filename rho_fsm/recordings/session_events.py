@@ -4,30 +4,30 @@ Only the starts and ends of runs and turns are inferred. There are no deltas, re
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from attrs import evolve
 
 from rho_fsm import events
+from rho_fsm.core import OpenCalls
 from rho_fsm.entries import (
     CompactionEntry,
-    CustomEntry,
     Entry,
     MessageEntry,
     ModelChangeEntry,
     NoticeEntry,
 )
 from rho_fsm.errors import FormatError
+from rho_fsm.formats import old_results, records
 from rho_fsm.formats.codec import to_json
-from rho_fsm.formats.pi import Json, read_message
-from rho_fsm.formats.records import Asked, Decided, ToolResult, ToolStart
+from rho_fsm.formats.pi import Json
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage
-from rho_fsm.recordings.record import SESSION_HEADER, Record
+from rho_fsm.recordings.record import CONVERSATION, SESSION_HEADER, Record
 from rho_fsm.recordings.summary import counted
+from rho_fsm.rules.rule import FINAL_RESULT
 
 _LIMITS = (
-    "A session keeps no durations, deltas, progress or retries, and nothing of its sub-agents. "
-    "Where its runs and turns begin and end is inferred from its messages."
+    "A session keeps no durations, deltas, progress or retries, and of its sub-agents only their "
+    "calls. Where its runs and turns begin and end is inferred from its messages."
 )
 _END_REASONS: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
 
@@ -46,9 +46,16 @@ def session_records(
     yield from builder.finish()
 
 
+def branch_records(branch: Sequence[Entry]) -> Iterator[Record]:
+    """As `session_records`, but quicker, for a reader that needs no header and no event's JSON."""
+    builder = _EventBuilder(None, with_json=False)
+    for line, entry in enumerate(branch, 2):
+        yield from builder.see(line, entry)
+
+
 def session_limits(record: Record) -> str | None:
     """For a session's header, return a note on what a session cannot show. Otherwise None."""
-    if record.data["type"] != SESSION_HEADER:
+    if record.data["type"] != SESSION_HEADER or CONVERSATION in record.data:
         return None
     others = counted(count := record.data["on_other_branches"], "entry", "entries")
     return _LIMITS + (f" This is its last branch, without {others} on others." if count else "")
@@ -77,21 +84,24 @@ class _EventBuilder:
     - In a turn, after its reply: `_calls` wait for their results.
 
     A user message, a reply or a compaction inside a run needs a turn that has no reply yet. A turn
-    ends with its last result, and a run with a reply that has no calls. Result messages are held
-    until their batch is over, because in a trace they follow the last `tool_execution_end`.
+    ends with its last result, and a run with a typed result or a reply that has no calls. Result
+    messages are held until their batch is over, because in a trace they follow the last
+    `tool_execution_end`.
     """
 
-    def __init__(self, session_id: str | None) -> None:
-        self._session_id = session_id
+    def __init__(self, session_id: str | None, with_json: bool = True) -> None:
+        self._session_id, self._with_json = session_id, with_json
         self._line = 0
         self._turn = 0
         self._in_turn = False
         self._reply: MessageEntry | None = None
         self._calls: dict[str, ToolCall] = {}
+        self._open: dict[str, OpenCalls] = {}  # What the records say of each call.
         self._asked: set[str] = set()
         self._started: set[str] = set()
         self._ended: set[str] = set()
         self._results: list[tuple[int, MessageEntry]] = []
+        self._has_typed_result = False
 
     def see(self, line: int, entry: Entry) -> Iterator[Record]:
         self._line = line
@@ -112,8 +122,8 @@ class _EventBuilder:
             case ModelChangeEntry(provider=provider, model=model):
                 name = f"{provider}:{model}" if provider else model
                 yield self._record(events.ModelChange(name), entry)
-            case CustomEntry(data=dict()) if records := list(self._see_custom(entry)):
-                yield from records
+            case _ if told := list(self._see_record(entry)):
+                yield from told
             case _:
                 yield self._record(None, entry)
 
@@ -131,10 +141,14 @@ class _EventBuilder:
         yield self._record(events.MessageEnd(entry), entry)
         self._reply = entry
         self._calls = {} if reply.failed else {call.id: call for call in reply.calls}
+        self._open = {call.id: OpenCalls(entry, (call,)) for call in self._calls.values()}
         if not self._calls:
             yield from self._close_turn(reply.error)
-            self._turn = 0
-            yield self._record(events.AgentEnd(_END_REASONS.get(reply.stop_reason, "done"), []))
+            yield self._end_run(_END_REASONS.get(reply.stop_reason, "done"))
+
+    def _end_run(self, reason: events.EndReason) -> Record:
+        self._turn = 0
+        return self._record(events.AgentEnd(reason, []))
 
     def _see_result(self, entry: MessageEntry, result: ToolResultMessage) -> Iterator[Record]:
         # Pass on a stray result, so that `check` reports it and the viewers show it.
@@ -144,46 +158,51 @@ class _EventBuilder:
         if result.call_id not in self._ended:
             yield from self._end_call(result, entry)
         self._results.append((self._line, entry))
+        self._has_typed_result |= result.name == FINAL_RESULT and not result.is_error
         if len(self._results) == len(self._calls):
+            is_done = self._has_typed_result
             yield from self._close_turn()
+            if is_done:
+                yield self._end_run("done")
 
-    def _see_custom(self, entry: CustomEntry) -> Iterator[Record]:
+    def _see_record(self, entry: Entry) -> Iterator[Record]:
         """Yield a call's events, only once even if a restart asked about it or started it again."""
-        data: Json = entry.data
-        if entry.custom_type == ToolResult.kind:
-            result = _stored_result(data)
-            if result and result.call_id in self._calls and result.call_id not in self._ended:
-                yield from self._end_call(result, entry)
+        stored = records.record_in(entry)
+        if isinstance(stored, records.ToolResult):
+            if (call_id := stored.message.call_id) in self._calls and call_id not in self._ended:
+                yield from self._end_call(stored.message, entry)
             return
-        call = self._calls.get(str(data.get("toolCallId")))
-        if call is None or call.id in self._started:
+        if stored is None or (call := self._calls.get(getattr(stored, "call_id", ""))) is None:
             return
-        if entry.custom_type == ToolStart.kind:
+        open = self._open[call.id] = self._open[call.id].with_record(stored)
+        if call.id in self._started:
+            return
+        if isinstance(stored, records.ToolStart):
             yield self._start_call(call, entry)
-        elif entry.custom_type == Decided.kind and isinstance(data.get("arguments"), dict):
-            self._calls[call.id] = evolve(call, arguments=data["arguments"])
-        elif entry.custom_type == Asked.kind and call.id not in self._asked:
+        elif isinstance(stored, records.Asked) and call.id not in self._asked:
             self._asked.add(call.id)
-            if data.get("needs") != "result":
-                request = events.ToolApprovalRequest(call.id, call.name, call.arguments)
-                yield self._record(request, entry)
+            if (asked := open.request(call.id)) and asked.needs == "approval":
+                terms = asked.arguments, asked.rules, asked.roles, asked.since, asked.expires
+                yield self._record(events.ToolApprovalRequest(call.id, call.name, *terms), entry)
 
     def _start_call(self, call: ToolCall, entry: Entry | None) -> Record:
         self._started.add(call.id)
-        return self._record(events.ToolExecutionStart(call.id, call.name, call.arguments), entry)
+        open = self._open[call.id]
+        arguments = open.received.get(call.id, open.edited(call).arguments)
+        approvals = open.consent(call.id).approvals
+        start = events.ToolExecutionStart(call.id, call.name, arguments, approvals)
+        return self._record(start, entry)
 
     def _end_call(self, result: ToolResultMessage, entry: Entry) -> Iterator[Record]:
-        call = self._calls[result.call_id]
+        call, open = self._calls[result.call_id], self._open[result.call_id]
         if call.id not in self._started:
             yield self._start_call(call, None)
         self._ended.add(call.id)
-        outcome = result.text, result.is_error, result.details
-        yield self._record(
-            events.ToolExecutionEnd(
-                call.id, call.name, *outcome, None, result.outcome, result.cause, result.objections
-            ),
-            entry,
-        )
+        outcome, cause = open.ending_of(result)
+        if not (result.cause or open.started) and old_results.objections_in(result.details):
+            cause = "refused" if result.is_error else cause
+        told = result.text, result.is_error, result.details, None, outcome, cause, result.objections
+        yield self._record(events.ToolExecutionEnd(call.id, call.name, *told), entry)
 
     def _open_turn(self) -> Iterator[Record]:
         if self._reply:  # The previous reply's calls never got all their results.
@@ -204,6 +223,7 @@ class _EventBuilder:
         yield self._record(events.TurnEnd(self._turn, self._reply, results, error))
         self._in_turn, self._reply, self._calls, self._results = False, None, {}, []
         self._asked, self._started, self._ended = set(), set(), set()
+        self._has_typed_result = False
 
     def _announce(self, entry: MessageEntry | NoticeEntry) -> Iterator[Record]:
         yield self._record(events.MessageStart(entry))
@@ -214,17 +234,9 @@ class _EventBuilder:
         told = event or entry
         assert told is not None
         try:
-            data = to_json(told)
+            data: Json = to_json(told) if self._with_json else {"type": told.type}
         except RecursionError:
             raise FormatError(f"line {self._line}: its JSON is nested too deeply") from None
         if entry and entry.timestamp:
             data["time"] = entry.timestamp / 1000
         return Record(self._line, self._session_id, data, event, stored=True, entry=entry)
-
-
-def _stored_result(data: dict[str, Any]) -> ToolResultMessage | None:
-    try:
-        message = read_message(data.get("message"))
-    except FormatError:
-        return None
-    return message if isinstance(message, ToolResultMessage) else None

@@ -57,6 +57,11 @@ def signature(name: str, arguments: dict[str, Any]) -> str:
     return f"{name}({', '.join(f'{key}={_json(value)}' for key, value in arguments.items())})"
 
 
+def values_summary(values: dict[str, str]) -> str:
+    """What a rule looked at."""
+    return ", ".join(f"{name} = {value}" for name, value in values.items()) or "no values"
+
+
 def reply_summary(reply: AssistantMessage) -> str:
     calls = f"[calls {', '.join(call.name for call in reply.calls)}]" if reply.calls else ""
     ending = "" if reply.stop_reason in ("stop", "toolUse") else f"[{reply.stop_reason}]"

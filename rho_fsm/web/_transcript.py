@@ -1,19 +1,20 @@
 """Turns the events of an agent and its sub-agents into the items that a page shows."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from rho_fsm import core, events
 from rho_fsm.answers import PendingCall
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry
-from rho_fsm.formats import records
-from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
+from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.formats.old_results import without_edit_note
+from rho_fsm.messages import AssistantMessage, ToolCall, UserMessage
+from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.nested import carried_by, with_nested
 from rho_fsm.recordings.record import Record, is_recovery
+from rho_fsm.recordings.session_events import branch_records
 from rho_fsm.recordings.summary import attachments
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.web._errors import outcome_of
@@ -22,7 +23,6 @@ from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 OUTPUT_TOOL = "final_result"
 _WITHHELD = "The result is withheld."
-_EDIT_NOTE = re.compile(r"\A\[The user changed this call's arguments to .*\.\]\n")
 
 
 @define(eq=False)
@@ -108,40 +108,22 @@ class Transcript:
                 call.request, call.request_id = each, self._request_ids.of(each)
 
     def _restore(self, agent: _Agent, branch: list[Entry]) -> None:
-        ids = message_ids(branch)
-        for entry in branch:
-            if is_receipt(entry):
+        ids, fold = message_ids(branch), Fold()
+        for record in branch_records(branch):
+            known, entry = fold.see(record), record.entry
+            if entry and is_receipt(entry):
                 agent.latest_entry = entry.id
-            elif isinstance(entry, MessageEntry):
-                self.prompt_ids = [ids[entry.id]] if entry.id in ids else []
-                self._on_event(agent, events.MessageEnd(entry))
-                if isinstance(entry.message, ToolResultMessage):
-                    self._restore_result(agent, entry.message)
-            elif isinstance(entry, CustomEntry) and entry.custom_type == records.Decided.kind:
-                self._restore_edit(agent, entry.data if isinstance(entry.data, dict) else {})
-        if any(
-            isinstance(e, CustomEntry) and e.custom_type == records.ToolResult.kind for e in branch
-        ):
-            open = core.outline_of(branch).open
-            for answer in open.answers if open else ():
-                self._restore_result(agent, answer.message)
+            elif isinstance(event := record.event, events.MessageEnd):
+                self.prompt_ids = [ids[event.entry.id]] if event.entry.id in ids else []
+                self._on_event(agent, event)
+            elif isinstance(event, events.ToolExecutionEnd):
+                self._on_event(agent, evolve(event, text=without_edit_note(event.text)))
+            elif known and known.edit is not None and known.id in agent.calls:
+                agent.calls[known.id].arguments = known.edit
         for call_id, call in agent.calls.items():
             is_shown = call.outcome is None and not self._is_withheld(call.name)
             if is_shown and (child_log := core.child_log(branch, call_id)):
                 self._restore(agent.children.setdefault(call_id, _Agent(call)), child_log)
-
-    def _restore_result(self, agent: _Agent, result: ToolResultMessage) -> None:
-        text = _EDIT_NOTE.sub("", result.text)
-        facts = result.outcome, result.cause, result.objections
-        end = events.ToolExecutionEnd(
-            result.call_id, result.name, text, result.is_error, result.details, None, *facts
-        )
-        self._on_event(agent, end)
-
-    def _restore_edit(self, agent: _Agent, record: Json) -> None:
-        call, edited = agent.calls.get(str(record.get("toolCallId"))), record.get("arguments")
-        if call and isinstance(edited, dict):
-            call.arguments = edited
 
     def _on_event(self, agent: _Agent, event: events.Event) -> None:
         match event:

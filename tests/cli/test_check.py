@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from rho_fsm.cli import main
 from rho_fsm.testing import call
-from tests.rules.recordings import DONE, Recorded, conversations, did
+from tests.recordings.rig import DONE, Recorded, conversations, did
 from tests.verify.traces import PI, SESSION, encoded, markup, our_trace, record
 
 
@@ -73,7 +73,7 @@ def test_a_traces_text_cannot_drive_the_terminal():
 @pytest.fixture
 def _shop(tmp_path, monkeypatch):
     (tmp_path / "shop_rules.py").write_text(
-        "from tests.rules.recordings import LOOK, NOTIFY\n"
+        "from tests.recordings.rig import LOOK, NOTIFY\n"
         "print('starting')\n"
         "RULES, NOTHING, NUMBER = [LOOK, NOTIFY], [], 3\n"
     )
@@ -114,7 +114,8 @@ class TestWithRules:
     def test_json_lists_the_breaches(self):
         result = audited(conversations(did("a", "refund")), "--json")
         breach = {"conversation": 1, "call_id": "a", "tool": "refund", "rule": "look"}
-        breach |= {"line": 1, "kind": "forbidden", "certain": True}
+        breach |= {"line": 1, "kind": "forbidden", "certain": True, "values": {}, "file": None}
+        breach["reason"] = "First call lookup with order=1. After that, call refund again."
         assert json.loads(result.stdout) == {"ok": False, "breaches": [breach]}
 
     def test_a_trace_is_held_against_both_the_invariants_and_the_rules(self):

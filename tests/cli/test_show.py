@@ -92,8 +92,8 @@ def test_what_waits_is_listed_at_the_end(needs, words):
     lines = stored_with(
         ("rho.approval_request", WAITING_CALL | {"needs": needs}),
         ("rho.queued", {"queue": "follow_up", "text": "Delivered"}),
+        ("rho.dequeued", {"queue": "follow_up"}),
         ("rho.queued", {"queue": "follow_up", "text": "And then this"}),
-        ("rho.dequeued", {"queue": "follow_up", "count": 1}),
         ("rho.unknown", [1]),
     )
     assert shown(lines).splitlines()[-4:-2] == [

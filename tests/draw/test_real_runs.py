@@ -35,10 +35,10 @@ def test_a_finished_session_has_nothing_left_waiting(source, live, tmp_path):
     assert "    done\n    | Signed." in text  # How long it took elsewhere is not known.
     assert text.count('call credit {"points": 900}') == 1
     assert 'edited to credit {"points": 5}' in text
-    assert ("approved by boss" in text) == (source == "session")
+    assert "approved by boss" in text
     assert "7 replies, 6 calls (1 refused)," in text and "waiting" not in text.lower()
     assert not {status for _, status in statuses(path)} & {"waiting", "not started", "unfinished"}
-    assert ("approve credit?", "approved" if source == "session" else "answered") in statuses(path)
+    assert ("approve credit?", "approved") in statuses(path)
     assert "credit" not in draw.aggregate(path)
 
 
@@ -89,9 +89,9 @@ def test_rule_states_follow_outcomes_defaults_prompts_and_resolutions(tmp_path):
         return own
 
     assert agrees() == ["1 used or 2 used", "0 used or 1 used"]
+    assert last_states(files.trace, given) == last_states(files.session, given)
     agent.resolve(agent.unresolved[0].id, happened=True)
     assert agrees() == ["2 used", "1 used"]
-    assert "cannot tell a tool's exception" in data_of(files.trace, rules=given)["notes"][0]
 
 
 def test_the_command_loads_the_rules_and_refuses_what_is_none(tmp_path):
@@ -133,7 +133,7 @@ def test_the_pane_shows_each_rules_state_at_the_selected_event(show, source, tmp
 
 
 @pytest.mark.slow
-def test_a_nested_agent_is_linked_and_is_not_under_its_parents_rules(show, tmp_path):
+def test_a_nested_agent_is_linked_and_its_calls_count_in_its_parents_session(show, tmp_path):
     tab = show(desk(tmp_path).trace.read_bytes(), rules=refunds.RULES)
     assert "Sub-agent" in go_to(tab, "tool_execution_end clerk Credited -tool_execution_update")
     tab.locator("#detail .link").click()

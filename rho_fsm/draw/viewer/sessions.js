@@ -14,8 +14,8 @@ function element(tag, className, text = "", style = {}) {
 
 // How a card's status is marked. Any other status is plain.
 const TONES = new Map([
-  ["failed", "bad"], ["interrupted", "bad"], ["not run", "bad"],
-  ["refused", "held"], ["denied", "held"],
+  ["failed", "bad"], ["interrupted", "bad"], ["not run", "bad"], ["timed out", "bad"], ["withheld", "bad"],
+  ["refused", "held"], ["denied", "held"], ["expired", "held"],
   ["waiting", "open"], ["unfinished", "open"], ["not started", "open"],
 ]);
 

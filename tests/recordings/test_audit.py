@@ -14,7 +14,7 @@ from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.rules import Breach, audit
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, call
-from tests.rules.recordings import (
+from tests.recordings.rig import (
     DONE,
     LOOK,
     NOTIFY,
@@ -260,13 +260,13 @@ def test_a_call_that_a_crash_cut_short_is_one_call(form, idempotent, certain):
 
 
 @both_forms
-def test_a_sub_agents_calls_are_not_its_parents(form):
+def test_a_sub_agents_calls_are_audited_with_its_parents(form):
     script = ScriptedProvider([call("refund", order=1), "Refunded."])
     child = Agent("m", provider=script, tools=[tool(refund, needs_approval=True)])
     tools = [refund, child.as_tool("helper", "Help.", nested=True)]
     recorded = Recorded(call("helper", task="Go."), call("refund", order=1), tools=tools).run()
     recorded.agent.resume_sync({recorded.agent.pending[0].id: Approve()})
-    assert broken([ONCE, LOOK], getattr(recorded, form)) == ["look"]
+    assert broken([ONCE, LOOK], getattr(recorded, form)) == ["look", "once", "look"]
 
 
 def test_the_sessions_of_one_trace_are_kept_apart():
@@ -347,7 +347,8 @@ def test_a_file_that_cannot_be_read_gets_its_cause(text, message):
     [
         (ONCE, SESSION, "takes a list"),
         ([notify], SESSION, "takes what rho_fsm.rules makes"),
-        ([ONCE], [USER], "not a list. `sessions.from_messages`"),
+        ([ONCE], [], "the list of sources is empty"),
+        ([ONCE], [7], "a session's store, not a int"),
         ([ONCE], io.StringIO(), "a file opened with 'rb'"),
     ],
 )

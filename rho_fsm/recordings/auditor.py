@@ -1,0 +1,240 @@
+"""Judging recorded calls in the order in which they started, by what became of each in the end."""
+
+import heapq
+import logging
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from rho_fsm.errors import ConfigError, FormatError
+from rho_fsm.outcomes import Objection, Outcome
+from rho_fsm.recordings.breach import Breach
+from rho_fsm.recordings.calls import Call, Done, Prompt, Start
+from rho_fsm.recordings.fold import Fold, folds
+from rho_fsm.recordings.near_miss import NamesInUse
+from rho_fsm.recordings.record import Record
+from rho_fsm.recordings.replay import Replay, Setting
+from rho_fsm.recordings.summary import counted, excerpt
+from rho_fsm.rules.engine import Attempt, Ending, Memory, Touch
+from rho_fsm.rules.judge import Finding, objection
+from rho_fsm.rules.registers import Mark, blank_register
+from rho_fsm.rules.rule import Rule
+
+_logger = logging.getLogger("rho_fsm")
+
+
+class _Judged(NamedTuple):
+    """A call that ran, with its place in the audit."""
+
+    conversation: int
+    order: int
+    file: str | None
+    call: Call
+    outcome: Outcome
+
+
+class _Shared(NamedTuple):
+    """A call that a shared rule follows. It is judged once every source has been read."""
+
+    times: tuple[int, int]  # Of its start and its end.
+    is_timed: bool
+    judged: _Judged
+    attempt: Attempt
+    findings: dict[str, Finding]
+    marks: list[tuple[Touch, Mark | None, bool]]  # The flag says that the rule judges it.
+
+
+class Auditor:
+    def __init__(self, setting: Setting, failed: Callable[[str], bool] | None) -> None:
+        self._setting, self._failed = setting, failed
+        self._conversations = 0
+        self._found: list[tuple[tuple[int, int, int], Breach]] = []  # Each with its sort key.
+        self._shared: list[list[_Shared]] = []  # For each conversation.
+        self._names = NamesInUse()
+        self._ranks = {rule.name: rank for rank, rule in enumerate(setting.rules)}
+        # Calls of unknown outcome that a rule follows, and those of them that it forbids.
+        self._unknown: dict[Call, int] = {}
+        self._suspects: dict[Call, int] = {}
+
+    def read(self, records: Iterable[Record], file: str | None) -> None:
+        try:
+            for fold in folds(records):
+                self._conversations += 1
+                self._audit(fold, file)
+        except FormatError as error:
+            raise FormatError(f"{file}: {error}" if file else str(error)) from None
+
+    def finish(self, absent: Collection[str]) -> list[Breach]:
+        self._judge_shared()
+        self._names.check(self._setting.rules, absent)
+        _warn_of(self._suspects, "of unknown outcome broke a rule if it took effect")
+        others = {call: at for call, at in self._unknown.items() if call not in self._suspects}
+        _warn_of(others, "that a rule counts may or may not have taken effect")
+        return [breach for _, breach in sorted(self._found, key=lambda each: each[0])]
+
+    def _audit(self, fold: Fold, file: str | None) -> None:
+        if line := fold.repeats_an_id_at:
+            problem = "two calls of this reply have one id, so their results cannot be matched"
+            raise FormatError(f"line {line}: {problem}")
+        replay, number = Replay(self._setting, fold.labels), self._conversations
+        debts = _Debts(replay)
+        self._shared.append([])
+        for order, step in enumerate(fold.steps):
+            if isinstance(step, Prompt):
+                replay.prompted(step.text)
+                debts.prompted()
+            elif isinstance(step, Done):
+                for rule, cause, certain in debts.take():
+                    call_id, tool = (cause.id, cause.name) if cause else (None, None)
+                    place = number, call_id, tool, rule.name, step.line
+                    self._add(order, Breach(*place, "owed", certain, file=file))
+            elif isinstance(step, Start):
+                self._names.see(call := step.call)
+                if call.ran and replay.book.columns(call.name):
+                    judged = _Judged(number, order, file, call, self._outcome(call))
+                    try:
+                        debts.see(judged, self._judge(replay, judged, step.time))
+                    except RecursionError:
+                        problem = "its JSON is nested too deeply"
+                        raise FormatError(f"line {call.line}: {problem}") from None
+
+    def _outcome(self, call: Call) -> Outcome:
+        if self._failed and call.message and _is_unmarked(call):
+            return "no_effect" if self._failed(call.message.text) else "took_effect"
+        return call.outcome
+
+    def _judge(self, replay: Replay, judged: _Judged, time: float | None) -> Attempt:
+        call, rules = judged.call, dict(replay.rules_on(judged.call.name))
+        for rule in rules.values():
+            if lacking := replay.lacks(rule, time):
+                raise ConfigError(
+                    f'the rule "{rule.name}" cannot be decided for conversation '
+                    f"{judged.conversation}, which lacks {lacking}"
+                )
+        attempt = replay.attempt(call, f"{judged.conversation}:{judged.order}", time)
+        findings = {}
+        if judged.outcome != "no_effect":
+            verdict = replay.judge(attempt, time, list(rules))
+            findings = {each.function: each for each in verdict.findings}
+            for each in verdict.objections:
+                self._object(judged, each)
+        if rules and judged.outcome == "unknown":
+            self._unknown[call] = judged.conversation
+        ending = replay.ending(call, judged.outcome)
+        if replay.book.shares(call.name):
+            times, marks = (replay.clock(time), ending.at), _shared_marks(replay, attempt, ending)
+            is_timed = time is not None or self._setting.now is not None
+            self._shared[-1].append(_Shared(times, is_timed, judged, attempt, findings, marks))
+        replay.start(attempt)
+        replay.end(attempt.id, ending)
+        return attempt
+
+    def _judge_shared(self) -> None:
+        """Calls of the same time, and those of no time, go in the order of their sources."""
+        every = [each for calls in self._shared for each in calls]
+        untimed = [each for each in every if not each.is_timed]
+        if 0 < len(untimed) < len(every):
+            raise ConfigError(
+                "shared rules go by the order of time, and conversation "
+                f"{untimed[0].judged.conversation} has no times while others do: pass now=..."
+            )
+        registers: dict[int, dict[str, Any]] = {}
+        for each in heapq.merge(*self._shared, key=lambda each: each.times):
+            for touch, mark, is_judged in each.marks:
+                rule, kept = self._setting.rules[touch.watch], registers.setdefault(touch.watch, {})
+                if touch.key is not None and touch.key not in kept:
+                    kept[touch.key] = blank_register(rule, touch.values)
+                if is_judged and touch.key is not None:
+                    asked = touch.column, each.attempt, each.findings, each.times[0]
+                    if against := objection(rule, kept[touch.key], *asked):
+                        self._object(each.judged, against)
+                for key in () if mark is None else list(kept) if touch.key is None else [touch.key]:
+                    kept[key] = kept[key].added(rule, mark)
+
+    def _object(self, judged: _Judged, against: Objection) -> None:
+        call, took_effect = judged.call, judged.outcome == "took_effect"
+        if call.is_overruled(against):
+            return
+        if not took_effect and not _is_unmarked(call):
+            self._suspects[call] = judged.conversation
+            return
+        place = judged.conversation, call.id, call.name, against.rule, call.line
+        found = against.certain and took_effect, against.text, against.values, judged.file
+        if against.kind == "forbidden":
+            self._add(judged.order, Breach(*place, "forbidden", *found))
+        else:
+            self._add(judged.order, Breach(*place, "unchecked", *found))
+
+    def _add(self, order: int, breach: Breach) -> None:
+        self._found.append(((breach.conversation, order, self._ranks[breach.rule]), breach))
+
+
+def _is_unmarked(call: Call) -> bool:
+    """Whether only the result's words can say that it failed."""
+    message = call.message
+    if message is None or message.is_error or call.resolved:
+        return False
+    return message.cause in (None, "failed")
+
+
+def _shared_marks(
+    replay: Replay, attempt: Attempt, ending: Ending
+) -> list[tuple[Touch, Mark | None, bool]]:
+    book, marks = replay.book, []
+    for touch in book.touches(attempt):
+        if isinstance(rule := book.watches[touch.watch], Rule) and rule.scope == "shared":
+            is_judged = touch.key is not None and ending.outcome != "no_effect"
+            if touch.key is None and ending.outcome == "took_effect":
+                touch = book.touch_by_result(touch, attempt, ending.result)
+            if touch.key is not None or touch.column in rule.undoing:
+                marks.append((touch, book.mark(touch, attempt, ending), is_judged))
+    return marks
+
+
+class _Debts:
+    """The calls that rules require before a run may finish, each with the call that caused it.
+
+    A debt is reported when a run finishes, and not again until another call renews it.
+    """
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        book = replay.book
+        self._at_first = [book.rules.index(rule) for rule, _ in book.debts(Memory())]
+        self._owed: dict[tuple[int, str], Call | None] = {(at, ""): None for at in self._at_first}
+
+    def prompted(self) -> None:
+        afresh = {at for at, rule in enumerate(self._replay.book.rules) if rule.scope == "prompt"}
+        self._owed = {key: call for key, call in self._owed.items() if key[0] not in afresh}
+        self._owed |= {(at, ""): None for at in self._at_first if at in afresh}
+
+    def see(self, judged: _Judged, attempt: Attempt) -> None:
+        book = self._replay.book
+        for at, _, key, _ in book.touches(attempt):
+            if isinstance(rule := book.watches[at], Rule) and rule.can_owe and key is not None:
+                if book.register(self._replay.memory, at, key).may_end(rule):
+                    self._owed.pop((at, key), None)
+                elif judged.outcome == "took_effect":
+                    self._owed[at, key] = judged.call
+
+    def take(self) -> list[tuple[Rule, Call | None, bool]]:
+        """Each debt's rule and cause, and whether it is certain."""
+        book, found = self._replay.book, []
+        for (at, key), cause in self._owed.items():
+            rule = book.rules[at]
+            states = book.register(self._replay.memory, at, key).states(rule, 0)
+            found.append((rule, cause, rule.may_end_in.isdisjoint(states)))
+        self._owed = {}
+        return found
+
+
+def _warn_of(calls: dict[Call, int], what: str) -> None:
+    """`calls` maps each call to the number of its conversation."""
+    if calls:
+        first = min(calls, key=lambda call: (calls[call], call.line))
+        _logger.warning(
+            "%s %s, first in conversation %d: %s",
+            "a call" if len(calls) == 1 else f"each of {counted(len(calls), 'call')}",
+            what,
+            calls[first],
+            excerpt(f"{first.name} ({first.id})"),
+        )

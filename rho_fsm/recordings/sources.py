@@ -1,0 +1,84 @@
+"""Chooses the reader for a recording of any format."""
+
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, TypeAlias, cast
+
+from rho_fsm.errors import ConfigError, FormatError
+from rho_fsm.recordings.conversations import (
+    conversation_records,
+    holds_conversations,
+    read_conversations,
+)
+from rho_fsm.recordings.reader import Source, Store, read_trace
+from rho_fsm.recordings.record import Record
+
+# A conversation in memory is a list of messages, or `{"messages": [...]}` with its labels.
+Sources: TypeAlias = Source | Mapping[str, Any] | Iterable[Any]
+
+
+def read_recording(source: Source, *, partial: bool = False) -> Iterator[Record]:
+    """The records of a trace, a session or a file of conversations. `partial` is `read_trace`'s."""
+    with rewindable(source) as opened:
+        if holds_conversations(opened):
+            yield from read_conversations(cast(BinaryIO, opened))
+        else:
+            yield from read_trace(opened, partial=partial)
+
+
+def read_each(sources: Sources, *, partial: bool) -> Iterator[tuple[str | None, Iterator[Record]]]:
+    """The records of each source, with its path if it is one file among several."""
+    if _is_file_or_store(sources) or not isinstance(sources, Iterable):
+        yield None, read_recording(cast(Source, sources), partial=partial)
+        return
+    listed = [sources] if isinstance(sources, Mapping) else list(sources)
+    if not listed:
+        raise ConfigError("the list of sources is empty, so there is nothing to audit")
+    items: list[Any] = [listed] if _is_message(listed[0]) else listed
+    for index, each in enumerate(items):
+        if isinstance(each, Mapping | list | tuple):
+            data = each if isinstance(each, Mapping) else {"messages": each}
+            try:
+                found = conversation_records(data, index + 1, index + 1)
+            except FormatError as error:
+                raise FormatError(f"conversation {index + 1}: {error}") from None
+            yield None, found
+        else:
+            path = os.fspath(each) if isinstance(each, str | os.PathLike) else None
+            yield path, read_recording(each, partial=partial)
+
+
+def _is_file_or_store(source: object) -> bool:
+    return isinstance(source, str | bytes | os.PathLike | Store) or hasattr(source, "readline")
+
+
+def _is_message(item: object) -> bool:
+    if isinstance(item, Mapping):
+        return "role" in item and "messages" not in item
+    return hasattr(item, "role")
+
+
+@contextlib.contextmanager
+def rewindable(source: Source) -> Iterator[BinaryIO | Store]:
+    """Yield the source in a form that can be read more than once. A pipe is copied to disk."""
+    if isinstance(source, Store):
+        yield source
+        return
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            source = stack.enter_context(open(source, "rb"))
+        elif isinstance(source, io.TextIOBase) or not hasattr(source, "readline"):
+            raise ConfigError(
+                "the source is a path, a file opened with 'rb' or a session's store, not a "
+                f"{type(source).__name__}"
+            )
+        if not source.seekable():
+            copy = cast(BinaryIO, stack.enter_context(tempfile.TemporaryFile()))
+            shutil.copyfileobj(source, copy)
+            copy.seek(0)
+            source = copy
+        yield source
