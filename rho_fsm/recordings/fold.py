@@ -85,6 +85,8 @@ class Fold:
                     call.amounts = stored.amounts
                 elif isinstance(stored, records.ToolResult) and call:
                     call.message = stored.message
+                elif isinstance(event, events.ToolExecutionEnd) and call and record.stored:
+                    call.message = getattr(record.entry, "message", call.message)
                 elif isinstance(stored, records.Asked):
                     self._see_stored(stored)
                 return call

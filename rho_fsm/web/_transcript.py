@@ -116,8 +116,10 @@ class Transcript:
             elif isinstance(event := record.event, events.MessageEnd):
                 self.prompt_ids = [ids[event.entry.id]] if event.entry.id in ids else []
                 self._on_event(agent, event)
-            elif isinstance(event, events.ToolExecutionEnd):
-                self._on_event(agent, evolve(event, text=without_edit_note(event.text)))
+            elif isinstance(event, events.ToolExecutionEnd) and known and known.message:
+                # An older release's error states no outcome, and its text is not for the page.
+                text, outcome = without_edit_note(event.text), known.message.outcome
+                self._on_event(agent, evolve(event, text=text, outcome=outcome))
             elif known and known.edit is not None and known.id in agent.calls:
                 agent.calls[known.id].arguments = known.edit
         for call_id, call in agent.calls.items():
