@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rho_fsm.core import LATEST_REVISION, State, Step, effects, inputs
+from rho_fsm.base.text import plain
+from rho_fsm.core import State, Step, effects, inputs
 from rho_fsm.events import Event
 from rho_fsm.formats.codec import from_json
+from rho_fsm.messages import ToolCall
 from rho_fsm.runtime import Agent, Instrument, SessionView
 from rho_fsm.runtime.driving.copies import copy_event
 from rho_fsm.verify import EventMonitor, Monitor, Violation
@@ -37,7 +39,7 @@ def monitored(agent: Agent[Any]) -> Iterator[list[Event]]:
 
     The first violation is raised at the block's end, when the agent must be idle again.
     """
-    watch = _MonitorInstrument(Monitor.of(agent.setup, agent.entries, LATEST_REVISION))
+    watch = _MonitorInstrument(agent)
     remove = agent.instrument(watch)
     try:
         yield watch.events
@@ -49,8 +51,9 @@ def monitored(agent: Agent[Any]) -> Iterator[list[Event]]:
 
 
 class _MonitorInstrument(Instrument):
-    def __init__(self, monitor: Monitor) -> None:
-        self.monitor = monitor
+    def __init__(self, agent: Agent[Any]) -> None:
+        self._agent, self.monitor = agent, Monitor.of(agent.setup)
+        self.monitor.adopt(agent.entries, self._received)
         self.events: list[Event] = []
         self.violations: list[Exception] = []
 
@@ -60,12 +63,20 @@ class _MonitorInstrument(Instrument):
         self.events += map(copy_event, step.events)
         with self._collecting():
             if isinstance(input, inputs.Load):
-                self.monitor.adopt(list(session.log))
+                self.monitor.adopt(list(session.log), self._received)
             self.monitor.see(input, step)
 
     def starting(self, effect: effects.Effect) -> None:
         with self._collecting():
             self.monitor.starts(effect)
+
+    def _received(self, call: ToolCall) -> dict[str, Any]:
+        """A session from before the rules may have only the arguments that the model wrote."""
+        for tool in self._agent.ruled_tools if self._agent.setup.rules else ():
+            if tool.spec.name == call.name:
+                with contextlib.suppress(Exception):  # It may no longer take such arguments.
+                    return dict(plain(tool.received(plain(call.arguments))))
+        return call.arguments
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:

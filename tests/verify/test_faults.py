@@ -61,9 +61,23 @@ FAULTS = [
     (
         "at-most-once",
         CRASHING,
+        _batch._open,
+        "not tool_of(draft, call).idempotent",
+        "False",
+    ),
+    (
+        "outcomes-true",
+        CRASHING,
         _recovery.recovered_calls,
         "started_before=call.id in started",
         "started_before=False",
+    ),
+    (
+        "reserved-first",
+        evolve(TOOLS, ledger=True),
+        _ruling.rule_on,
+        "not is_gated(draft, call)",
+        "True",
     ),
     ("nothing-lost", QUEUES, _queues.take_unsent, "return unsent", "return []"),
     ("nothing-lost", QUEUES, _queues.deliver_messages, "in messages:", "in messages[::-1]:"),

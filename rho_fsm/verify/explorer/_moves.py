@@ -10,6 +10,7 @@ from rho_fsm.base.replace import replace
 from rho_fsm.core import Failure, effects, inputs
 from rho_fsm.messages import Text, ToolCall, ToolOutput, Usage
 from rho_fsm.model import Reply
+from rho_fsm.rules.judge import Finding
 from rho_fsm.verify.explorer._scenario import Scenario
 from rho_fsm.verify.explorer._world import CALL_ID, Crash, Move, World
 
@@ -141,6 +142,14 @@ def _answers_to(world: World, effect: effects.Effect) -> Iterator[inputs.Outcome
                 yield inputs.CallChecked(effect.id, needs_approval=False)
         case effects.RunTool():
             yield from _tool_outcomes(scenario, effect)
+        case effects.Evaluate():
+            for kind in ("holds", "forbidden"):
+                findings = tuple(Finding(each.function, kind, 1) for each in effect.questions)
+                yield inputs.Evaluated(effect.id, findings)
+        case effects.Reserve():
+            yield inputs.Reserved(effect.id)
+        case effects.Settle():
+            yield inputs.Settled(effect.id)
         case effects.Wait() | effects.StopTools() | effects.NextTurn():
             yield inputs.TimerFired(effect.id)
 

@@ -8,7 +8,7 @@ from attrs import evolve, fields, frozen
 from rho_fsm.core import BEHAVIOURS, LATEST_REVISION, ModelInfo, Setup, ToolInfo, Toolset
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price
-from rho_fsm.rules import Rule
+from rho_fsm.rules.rule import Label, Rule
 
 FAILURES = ("transient", "long_wait", "quota", "fatal", "overflow")
 
@@ -77,6 +77,7 @@ class Scenario:
     reopened_without_approvals: bool = False  # The next process's tools lack `needs_approval`.
     # The total number of replies with calls. With None, only the other bounds limit it.
     batches: int | None = None
+    ledger: bool = False  # Calls are reserved and settled. A shared rule implies this.
     revision: int = LATEST_REVISION
 
     @property
@@ -88,6 +89,13 @@ class Scenario:
     @cached_property
     def explored_tools(self) -> tuple[ExploredTool, ...]:
         return tuple(map(self._explored, self.tools))
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        """One value for each label that a rule needs."""
+        facts = [fact for rule in self.rules for each in rule.functions for fact in each.facts]
+        read = [fact.name for fact in facts if fact.kind == "label"]
+        return dict.fromkeys([*read, *(name for rule in self.rules for name in rule.labels)], "1")
 
     def tool(self, name: str) -> ExploredTool:
         return next(tool for tool in self.explored_tools if tool.info.name == name)
@@ -113,6 +121,8 @@ class Scenario:
             summarizer=self.model(summarizer) if summarizer else None,
             output_tool=next(ending, "terminating") if self.typed_result else None,
             rules=self.rules,
+            labels=self.labels,
+            gate="ledger" if self.ledger or any(r.scope == "shared" for r in self.rules) else None,
         )
 
     def under(self, policy: Policy) -> "Scenario":

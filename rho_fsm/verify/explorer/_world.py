@@ -102,8 +102,9 @@ class World(Struct, frozen=True):
     def of(scenario: Scenario) -> "World":
         setup = scenario.setup()
         left = Allowance(*(getattr(scenario, name) for name in Allowance.__struct_fields__))
-        watched = evolve(setup, rules=(*scenario.rules, *scenario.claims))
-        monitor = Monitor.of(watched, revision=scenario.revision)
+        # Nothing calls a claim's functions, so only the prover can decide such a claim.
+        claims = [claim for claim in scenario.claims if not claim.functions]
+        monitor = Monitor.of(setup, revision=scenario.revision, claims=claims)
         return World(scenario, _stepper_at(State(setup, revision=scenario.revision)), monitor, left)
 
     @property

@@ -4,7 +4,7 @@ The monitor tracks queues, approvals, rules and cost itself, and never reads the
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from msgspec import Struct, field
 
@@ -20,49 +20,38 @@ from rho_fsm.core import (
     build_messages,
     effects,
     inputs,
-    stored_call,
 )
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry, NoticeEntry
-from rho_fsm.formats import records
-from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
-from rho_fsm.outcomes import Outcome
+from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
+from rho_fsm.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
 from rho_fsm.policy import Policy
+from rho_fsm.rules.rule import Rule
+from rho_fsm.verify.monitor._call_monitor import CallMonitor, Seen, Terms
 from rho_fsm.verify.monitor._event_monitor import EventMonitor, fork
+from rho_fsm.verify.monitor._history import Receive, as_written
 from rho_fsm.verify.monitor._queue_monitor import QueueMonitor
-from rho_fsm.verify.monitor._rule_monitor import RuleMonitor
 from rho_fsm.verify.monitor._violation import Violation, expect
 
-_CALL_EFFECTS = (effects.RunTool, effects.CheckCall)
+_CALL_EFFECTS = (effects.RunTool, effects.CheckCall, effects.Evaluate, effects.Reserve)
+_OUTLAST_A_STOP = (effects.RunTool, effects.Settle)
 _WORK = (effects.CallModel, effects.Summarize, effects.RunTool)
 
 
 class Monitor(Struct):
     """Give it each input with its step, and each effect as it starts. It raises `Violation`.
 
-    The fields up to and including `edits` must survive a crash. The rest belong to one process.
+    The fields up to and including `queues` must survive a crash. The rest belong to one process.
     """
 
     policy: Annotated[Policy, NOT_IN_KEY]
     toolsets: tuple[Toolset, ...]
+    calls: CallMonitor
     # The explorer's key has its own summary of these two, and of `outstanding`.
     log: Annotated[tuple[Entry, ...], NOT_IN_KEY] = ()
     ran: Annotated[tuple[tuple[str, str], ...], NOT_IN_KEY] = ()  # Reply and call ids.
-    # From revision 2, queued messages and approvals are stored, and subscribers' commands are
-    # handled between turns.
-    durable: bool = False
-    rules: RuleMonitor = field(default_factory=lambda: RuleMonitor(()))
     queues: QueueMonitor = field(default_factory=QueueMonitor)
-    asked: frozenset[str] = (
-        frozenset()
-    )  # These calls run only if approved, whatever their tools say.
-    approved: frozenset[str] = frozenset()
-    edits: dict[str, dict[str, Any]] = {}
 
     order: EventMonitor = field(default_factory=EventMonitor)
     outstanding: Annotated[tuple[effects.Effect, ...], NOT_IN_KEY] = ()
-    waived: frozenset[str] = frozenset()  # Calls whose tool's check said they need no approval.
-    received: dict[str, dict[str, Any]] = {}
-    given: dict[str, Outcome] = {}  # Results from outside, in this turn.
     stop: str | None = None
     pausing: bool = False
     calls_wait: bool = False  # The last turn left its calls without results.
@@ -73,28 +62,32 @@ class Monitor(Struct):
     tokens: int = 0
 
     @classmethod
-    def of(cls, setup: Setup, log: Sequence[Entry] = (), revision: int = LATEST_REVISION) -> Self:
-        rules = RuleMonitor(setup.rules)
-        monitor = cls(setup.policy, (setup.toolset,), durable=revision > 1, rules=rules)
+    def of(
+        cls,
+        setup: Setup,
+        log: Sequence[Entry] = (),
+        revision: int = LATEST_REVISION,
+        claims: Sequence[Rule] = (),
+    ) -> Self:
+        """`claims` are checked like the setup's rules, though the core does not enforce them."""
+        terms = Terms(setup.rules, tuple(claims), setup.gate, setup.output_tool, revision)
+        monitor = cls(setup.policy, (setup.toolset,), CallMonitor.of(terms, (), as_written))
         monitor.adopt(log)
         return monitor
 
-    def adopt(self, log: Sequence[Entry]) -> None:
+    def adopt(self, log: Sequence[Entry], receive: Receive = as_written) -> None:
         """Take over a log that this monitor may not have seen being written."""
         if len(log) == len(self.log):
             return
         unstored = self.queues.notices[len(self.queues.notices) - self.queues.unstored_notices :]
         self.log, self.queues = tuple(log), QueueMonitor.of(log)
         self.queues.notices += unstored
-        self.rules.adopt(log)
-        for entry in log:
-            if isinstance(entry, CustomEntry) and entry.custom_type == records.Asked.kind:
-                self.asked |= (
-                    {entry.data["toolCallId"]} if entry.data["needs"] == "approval" else set()
-                )
-            elif isinstance(entry, CustomEntry) and entry.custom_type == records.Decided.kind:
-                data = entry.data
-                self._decide(data["toolCallId"], data["approved"], data.get("arguments"))
+        self.calls = CallMonitor.of(self.calls.terms, log, receive)
+
+    @property
+    def durable(self) -> bool:
+        """Whether queued messages are stored, and subscribers are heard between turns."""
+        return self.calls.terms.revision > 1
 
     @property
     def busy(self) -> bool:
@@ -104,21 +97,18 @@ class Monitor(Struct):
     def asking(self) -> list[str]:
         """The calls of the turn's reply that wait for approval."""
         asked = (call_id for call_id, stage in self.order.calls if stage == "asked")
-        return [call_id for call_id in asked if call_id not in self.approved]
+        return [call_id for call_id in asked if not self.calls.consent(call_id).is_given]
 
     def fork(self) -> Self:
-        order, queues, rules = fork(self.order), replace(self.queues), replace(self.rules)
-        return replace(self, order=order, queues=queues, rules=rules)
+        order, queues, calls = fork(self.order), replace(self.queues), replace(self.calls)
+        return replace(self, order=order, queues=queues, calls=calls)
 
     def after_crash(self, toolset: Toolset | None = None) -> Self:
         """A monitor for the next process, which has only the log, and perhaps other tools."""
         toolsets = self.toolsets if toolset is None else (toolset,)
-        rules = replace(self.rules)
-        rules.interrupts()
-        twin = type(self)(self.policy, toolsets, self.log, self.ran, self.durable, rules)
+        twin = type(self)(self.policy, toolsets, self.calls.after_crash(), self.log, self.ran)
         if self.durable:
             twin.queues = self.queues.after_crash()
-            twin.asked, twin.approved, twin.edits = self.asked, self.approved, self.edits
         return twin
 
     def see(self, input: inputs.Input, step: Step) -> None:
@@ -128,20 +118,25 @@ class Monitor(Struct):
             expect(quiet, "stored-before-told", "nothing stored or started after a failed store")
             self.store_failed, input = not failure.landed, failure.input
         stored = not self.store_failed
-        self._see_input(input, step)
+        answered = self._answered_by(input)
+        self._see_input(input, step, answered)
+        if not isinstance(input, inputs.Progress):
+            self._see_calls(input, step, answered, lost=bool(failure))
         if failure:
             self.store_failed = True
             for command in failure.arrived:
-                self._see_input(command, step)
+                self._see_input(command, step, None)
         self.log += step.entries
         turn_ended = False
         for event in step.events:
             self.order.see(event)
-            self._see_event(event, stored)
+            self._see_event(event, stored, getattr(input, "at", 0))
             if self.durable and event.type == "turn_start" and event.turn > 1:
                 expect(not turn_ended, "quiet-after-stop", "subscribers to be heard between turns")
             turn_ended = turn_ended or event.type == "turn_end"
         for effect in step.effects:
+            if isinstance(effect, effects.CallModel) and _starts_a_turn(step):
+                expect(not self.calls.untold, "outcomes-true", "the model to hear each resolution")
             self.starts(effect)
             self._see_effect(effect)
         self._finish_step(input, step)
@@ -155,51 +150,42 @@ class Monitor(Struct):
         expect(not self.busy, "always-ends", "the run to reach idle")
         self.order.finish()
 
-    def _see_input(self, input: inputs.Input, step: Step) -> None:
-        if isinstance(input, inputs.ChildAsks | inputs.ChildEnded):
+    def _answered_by(self, input: inputs.Input) -> effects.Effect | None:
+        if not isinstance(input, inputs.Outcome):
             return None
+        return next((each for each in self.outstanding if each.id == input.effect), None)
+
+    def _see_calls(
+        self, input: inputs.Input, step: Step, answered: effects.Effect | None, lost: bool
+    ) -> None:
+        if isinstance(answered, effects.CheckCall):
+            tools = [self._tool(answered.call.name, answered.toolset)]
+        else:
+            tools = [tool for toolset in self.toolsets for tool in toolset.tools]
+        failed = self.store_failed or lost
+        taken = not self.store_failed and any(step[1:])
+        self.calls.see(Seen(input, step, answered, tools, self.outstanding, taken, failed))
+
+    def _see_input(self, input: inputs.Input, step: Step, answered: effects.Effect | None) -> None:
+        if isinstance(input, inputs.ChildAsks | inputs.ChildEnded):
+            return None  # The sub-agent's tool goes on.
         if isinstance(input, inputs.Outcome):
-            return self._see_outcome(input)
+            return self._see_outcome(input, answered)
         self.queues.take(input, step, self.busy, self.store_failed)
         match input:
             case inputs.Stop(after_turn) if self.busy and self.stop != "now":
                 self.stop = "after_turn" if after_turn else "now"
                 if not after_turn:
-                    self.outstanding = tuple(self._running())
+                    going_on = (e for e in self.outstanding if isinstance(e, _OUTLAST_A_STOP))
+                    self.outstanding = tuple(going_on)
             case inputs.Pause() if self.busy:
                 self.pausing = True
-            case inputs.Approve(call_id, arguments) if call_id in self.asking:
-                self._decide(call_id, True, arguments)
-            case inputs.Resume(decisions) if not self.busy and step.events:
-                for each in decisions:
-                    if each.result is None:
-                        self._decide(each.call_id, each.approved, each.arguments)
-                    else:
-                        self._give(each.call_id, each.result.is_error)
-            case inputs.GiveResult(call_id, output) if self.busy:
-                self._give(call_id, output.is_error)
-            case inputs.Resolve(call_id, happened) if step.entries:
-                self.rules.resolves(stored_call(self.log, call_id), happened)
             case inputs.ToolSpent(effect, usage) if any(e.id == effect for e in self._running()):
                 self._spend(usage.cost, usage.total)
             case inputs.SetTools(toolset):
                 self.toolsets += (toolset,)
 
-    def _decide(self, call_id: str, approved: bool, arguments: dict[str, Any] | None) -> None:
-        if self.store_failed:
-            return
-        if approved:
-            self.approved |= {call_id}
-        else:
-            self.asked |= {call_id}
-        if arguments is not None:
-            self.edits = self.edits | {call_id: arguments}
-
-    def _give(self, call_id: str, is_error: bool) -> None:
-        self.given = self.given | {call_id: "no_effect" if is_error else "took_effect"}
-
-    def _see_outcome(self, outcome: inputs.Outcome) -> None:
-        effect = next((each for each in self.outstanding if each.id == outcome.effect), None)
+    def _see_outcome(self, outcome: inputs.Outcome, effect: effects.Effect | None) -> None:
         self.outstanding = tuple(each for each in self.outstanding if each is not effect)
         match effect, outcome:
             case (effects.CallModel() | effects.Summarize(), _):
@@ -211,26 +197,15 @@ class Monitor(Struct):
                 )
                 price = effect.model.price
                 self._spend((price.charge(usage) if price else usage).cost, usage.total)
-            case effects.CheckCall(_, call), inputs.CallChecked(_, _, needs_approval, received):
-                self.waived |= {call.id} if needs_approval is False else set()
-                arguments = call.arguments if received is None else received
-                self.received = self.received | ({call.id: arguments} if self.rules.rules else {})
             case effects.RunTool(_, call), inputs.ToolSuspended() if not self.store_failed:
                 # The call will be resumed, so running it again is allowed.
                 self.ran = tuple(each for each in self.ran if each[1] != call.id)
-                self.rules.interrupts([call.id])
-            case effects.RunTool(_, call), inputs.ToolFinished(_, output) if not self.store_failed:
-                plainly: Outcome = "no_effect" if output.is_error else "took_effect"
-                from_outside = self._tool(call.name, effect.toolset).external
-                self.rules.ends(call.id, outcome.outcome or plainly, from_outside)
-            case effects.RunTool(_, call), inputs.NotStarted() if not self.store_failed:
-                self.rules.ends(call.id, "no_effect")
 
     def _spend(self, cost: float | None, tokens: int) -> None:
         self.spent += cost or 0.0
         self.tokens += 0 if self.policy.max_tokens is None else tokens
 
-    def _see_event(self, event: events.Event, stored: bool) -> None:
+    def _see_event(self, event: events.Event, stored: bool, now: int) -> None:
         match event.type:
             case "message_start":
                 if not (event.entry.type == "message" and event.entry.message.role == "assistant"):
@@ -241,12 +216,9 @@ class Monitor(Struct):
             case "compaction":
                 self._expect_stored(event.entry)
             case "tool_approval_request" if stored and self.durable:
-                self.asked |= {event.id}
-                self.approved -= {event.id}
-            case "tool_result_request" if stored and event.id in self.received:
-                self._start_call(ToolCall(event.id, event.name, event.arguments))
+                self.calls.requested(event, now)
             case "tool_execution_end":
-                self._end_call(event.id, stored)
+                self._end_call(event.id)
             case "queue":
                 self.queues.reported = (tuple(event.steering), tuple(event.follow_up))
             case "agent_start":
@@ -266,26 +238,34 @@ class Monitor(Struct):
                 self._end_turn(event)
             case "agent_end":
                 self.queues.run_ends(event, self.calls_wait, self.durable and self.store_failed)
-                if event.reason == "done":
-                    self.rules.run_is_done()
+                self._expect_reason(event.reason)
 
-    def _end_call(self, call_id: str, stored: bool) -> None:
-        if stored and call_id in self.given:
-            self.rules.ends(call_id, self.given[call_id], conclusive=True)
-        self.rules.interrupts([call_id])
-        others = [
-            e for e in self.outstanding if not isinstance(e, _CALL_EFFECTS) or e.call.id != call_id
-        ]
-        self.outstanding = tuple(others)
+    def _expect_reason(self, reason: events.EndReason) -> None:
+        if reason == "done":
+            self.calls.run_is_done()
+        expect(self.stop or reason != "stopped", "quiet-after-stop", "a stop in a stopped run")
+        if self.calls_wait and self.calls.terms.revision > 2 and reason != "error":
+            expect(self.stop != "now", "quiet-after-stop", "a stop to end the calls that wait")
+            expect(reason == "paused", "tool-brackets", "a run whose calls wait to end as paused")
+
+    def _end_call(self, call_id: str) -> None:
+        """The call's effects are over, with those for its sub-agent's calls."""
+        self.calls.call_ends(call_id)
+        self.outstanding = tuple(
+            each
+            for each in self.outstanding
+            if not (
+                isinstance(each, _CALL_EFFECTS) and f"{each.call.id}/".startswith(f"{call_id}/")
+            )
+        )
 
     def _end_turn(self, event: events.TurnEnd) -> None:
         may_pause = self.pausing and self.stop != "now" and not self.store_failed
         whole = may_pause or not self.order.paused
         expect(whole, "tool-brackets", "every call to start and end, unless paused")
         self.calls_wait = self.order.paused
-        self.outstanding, self.waived, self.received, self.given = (), frozenset(), {}, {}
-        if not self.durable or (event.tool_results and event.tool_results[-1] in self.log[::-1]):
-            self.asked, self.approved, self.edits = frozenset(), frozenset(), {}
+        self.outstanding = ()
+        self.calls.turn_ends(self.store_failed)
 
     def _expect_stored(self, entry: Entry) -> None:
         if not self.store_failed and entry not in reversed(self.log):
@@ -301,7 +281,6 @@ class Monitor(Struct):
         elif isinstance(entry.message, UserMessage):
             expect(stored, "nothing-lost", "a message not stored to come back unsent")
             self.queues.deliver(entry.message.text)
-            self.rules.new_prompt()
 
     def _expect_new_ids(self, entry_id: str, reply: AssistantMessage) -> None:
         """Check that call ids are new, or an earlier call's approval could apply to a later one."""
@@ -330,12 +309,6 @@ class Monitor(Struct):
         expect(started and tool.name, "tool-brackets", "a known, started call to run")
         assert reply is not None and isinstance(reply.message, AssistantMessage)
 
-        waived = (tool.asks_by_call and call.id in self.waived) or effect.given
-        needs_approval = call.id in self.asked or (tool.needs_approval and not waived)
-        allowed = not needs_approval or call.id in self.approved
-        expect(allowed, "approval-first", f"call {call.id!r} to be approved before it runs")
-        as_approved = self.edits.get(call.id, call.arguments) == call.arguments
-        expect(as_approved, "approval-first", f"call {call.id!r} to run with the edited arguments")
         if not (tool.idempotent or tool.external):
             first = (reply.id, call.id) not in self.ran
             expect(first, "at-most-once", f"call {call.id!r} not to run again")
@@ -343,11 +316,6 @@ class Monitor(Struct):
         alone = any(self._tool(c.name, effect.toolset).exclusive for c in reply.message.calls)
         most = 1 if alone else self.policy.max_tool_concurrency
         expect(len(self._running()) <= most, "caps-hold", f"at most {most} tools to run at once")
-        self._start_call(call)
-
-    def _start_call(self, call: ToolCall) -> None:
-        received = ToolCall(call.id, call.name, self.received.get(call.id, call.arguments))
-        self.rules.starts(received, approved=call.id in self.approved)
 
     def _tool(self, name: str, version: int) -> ToolInfo:
         """The tool with this name, or a nameless placeholder if the toolset has no such tool."""
@@ -368,6 +336,10 @@ class Monitor(Struct):
         self.outstanding = ()
         self.pausing = self.calls_wait = self.store_failed = self.asked_model = False
         self.stop, self.free_turns, self.spent, self.tokens = None, 0, 0.0, 0
+
+
+def _starts_a_turn(step: Step) -> bool:
+    return any(event.type == "turn_start" for event in step.events)
 
 
 def check_context(messages: Sequence[Message]) -> None:

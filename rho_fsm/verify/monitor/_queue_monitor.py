@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from rho_fsm import events, limits
 from rho_fsm.core import Step, inputs
-from rho_fsm.entries import CustomEntry, Entry
+from rho_fsm.entries import Entry
 from rho_fsm.formats import records
 from rho_fsm.verify.monitor._violation import expect
 
@@ -35,12 +35,11 @@ class QueueMonitor(Struct):
         """The monitor for a process that opens this log."""
         waiting: dict[str, list[str]] = {}
         for entry in log:
-            if isinstance(entry, CustomEntry) and entry.custom_type == records.Queued.kind:
-                text = entry.data.get("text", entry.data.get("message", {}).get("content"))
-                text = text if isinstance(text, str) else text[0]["text"]
-                waiting.setdefault(entry.data["queue"], []).append(text)
-            elif isinstance(entry, CustomEntry) and entry.custom_type == records.Dequeued.kind:
-                waiting.pop(entry.data["queue"], None)
+            match records.record_in(entry):
+                case records.Queued(queue, text, message):
+                    waiting.setdefault(queue, []).append(message.text if message else text or "")
+                case records.Dequeued(queue):
+                    waiting.pop(queue, None)
         held, steering, follow_up, notices = (
             tuple(waiting.get(name, ())) for name in ("prompt", "steering", "follow_up", "notice")
         )
@@ -64,7 +63,9 @@ class QueueMonitor(Struct):
     def take(self, command: inputs.Input, step: Step, busy: bool, store_failed: bool) -> None:
         most = limits.QUEUED_MESSAGES
         match command:
-            case inputs.Prompt(text, on_pending="queue") if not busy and _holds_a_prompt(step):
+            case inputs.Prompt(text) | inputs.Steer(text) | inputs.FollowUp(text) if (
+                not busy and _holds_a_prompt(step)
+            ):
                 self.held += (text,)
             case inputs.Prompt(text) | inputs.Steer(text) | inputs.FollowUp(text) if not (
                 busy or self.prompt
@@ -126,5 +127,5 @@ class QueueMonitor(Struct):
 
 
 def _holds_a_prompt(step: Step) -> bool:
-    first = step.entries[0] if step.entries else None
-    return isinstance(first, CustomEntry) and first.data.get("queue") == "prompt"
+    first = records.record_in(step.entries[0]) if step.entries else None
+    return isinstance(first, records.Queued) and first.queue == "prompt"

@@ -1,159 +1,244 @@
-"""Checks `rules-hold` from the calls that really started and how they ended.
+"""Checks `rules-hold`. It reads rules only as data, and works each verdict out from all the calls.
 
-It reads only the rules' tables. It keeps every call, and recomputes the states each time.
+The user's functions are never called here. The monitor sees what they were asked and what they
+found, and accepts a finding only if it was made for this call, on the facts as they are now.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Annotated, Any
+import json
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from typing import Any, Final, Literal, TypeAlias
 
-from attrs import evolve
 from msgspec import Struct
 
-from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.base.replace import replace
-from rho_fsm.core import branch
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry
-from rho_fsm.formats import records
-from rho_fsm.messages import ToolCall
-from rho_fsm.outcomes import Outcome
-from rho_fsm.rules import Rule
+from rho_fsm.rules.judge import Finding, Question
+from rho_fsm.rules.rule import Fact, Function, Rule
+from rho_fsm.verify.monitor._history import Arguments, History, Past, column_of
 from rho_fsm.verify.monitor._violation import expect
 
+# What a call is about. "unsaid" means that neither its arguments nor its result say.
+Key: TypeAlias = list[Any] | Literal["unsaid"] | None
+# A person may overrule "forbidden". Nobody may overrule a rule that could not be applied.
+Breach: TypeAlias = Literal["forbidden", "undecided"] | None
 
-class Started(Struct, frozen=True):
-    """A call that has started. Its outcome counts as unknown until it has ended."""
-
-    call: ToolCall
-    outcome: Outcome = "unknown"
-    running: bool = True
-    approved: bool = False
-    interrupted: bool = False  # An attempt at it was cut short, and may have taken effect.
-    in_this_prompt: bool = True
+_UNTOUCHED: Final = -1  # As state 0, but no call has had this key, so nothing is owed for it.
 
 
-class RuleMonitor(Struct):
-    """Every field is immutable, so `copy.copy` forks it."""
+class Found(Struct, frozen=True):
+    """What the rules' functions were asked about one call, and what they answered."""
 
-    rules: Annotated[tuple[Rule, ...], NOT_IN_KEY]
-    calls: tuple[Started, ...] = ()
-
-    def adopt(self, log: Sequence[Entry]) -> None:
-        """Replace the known calls with those in a stored session."""
-        self.calls = tuple[Started, ...]()
-        known: dict[str, ToolCall] = {}
-        stated: dict[str, Outcome] = {}
-        for entry in branch(log):
-            if isinstance(entry, CustomEntry) and isinstance(entry.data, dict):
-                call_id = entry.data.get("toolCallId", "")
-                if call_id in known and entry.data.get("arguments") is not None:
-                    known[call_id] = evolve(known[call_id], arguments=entry.data["arguments"])
-                if call_id in known and entry.custom_type == records.ToolStart.kind:
-                    self._add(Started(known[call_id], running=False, interrupted=True))
-                elif entry.custom_type == records.Resolved.kind:
-                    stated[call_id] = records.STORED_OUTCOMES[entry.data["outcome"]]
-                elif (
-                    entry.custom_type == records.ToolResult.kind
-                    and not entry.data["message"]["isError"]
-                ):
-                    stated.setdefault(entry.data["message"]["toolCallId"], "took_effect")
-            elif isinstance(entry, MessageEntry):
-                message = entry.message
-                if message.role == "user":
-                    self.new_prompt()
-                elif message.role == "assistant":
-                    known |= {call.id: call for call in message.calls}
-                elif message.outcome and message.call_id in known:
-                    self._add(Started(known[message.call_id], running=False))
-                    stated.setdefault(message.call_id, message.outcome)
-                elif message.call_id in known and not message.is_error:
-                    self._add(Started(known[message.call_id], running=False))
-                    stated.setdefault(message.call_id, "took_effect")
-        self.calls = tuple(replace(c, outcome=stated.get(c.call.id, "unknown")) for c in self.calls)
-
-    def starts(self, call: ToolCall, approved: bool) -> None:
-        """`call` has the arguments that its tool receives."""
-        if any(each.call.id == call.id for each in self.calls):
-            return self._change(call.id, running=True)  # A restarted call is still the same call.
-        new = Started(call, approved=approved)
-        running = [each for each in self.calls if each.running]
-        for rule in self.rules:
-            self._expect_allowed(rule, new, self.calls)
-            for other in running:  # The new call may take effect first.
-                self._expect_allowed(rule, other, [*(c for c in self.calls if c is not other), new])
-        self._add(new)
-
-    def ends(self, call_id: str, outcome: Outcome, conclusive: bool = False) -> None:
-        """A failure after an interrupted attempt proves nothing, unless it is `conclusive`."""
-        for each in self.calls:
-            if each.call.id == call_id and (each.running or conclusive):
-                in_doubt = each.interrupted and outcome == "no_effect" and not conclusive
-                self._change(call_id, running=False, outcome="unknown" if in_doubt else outcome)
-
-    def resolves(self, call: ToolCall, happened: bool) -> None:
-        """Accept the host's verdict, even for a call whose start was stored but that never ran."""
-        self._add(Started(call, running=False))
-        self.ends(call.id, "took_effect" if happened else "no_effect", conclusive=True)
-
-    def interrupts(self, call_ids: Collection[str] | None = None) -> None:
-        """Mark these running calls as interrupted, or all of them by default."""
-        for each in self.calls:
-            if each.running and (call_ids is None or each.call.id in call_ids):
-                self._change(each.call.id, running=False, interrupted=True)
-
-    def new_prompt(self) -> None:
-        self.calls = tuple(replace(each, in_this_prompt=False) for each in self.calls)
-
-    def run_is_done(self) -> None:
-        for rule in self.rules:
-            keys = [_key(rule, each.call) for each in self._in_scope(rule, self.calls)]
-            for key in [key for key in keys if key is not None] if rule.same else [[]]:
-                may_end = (
-                    _states(rule, key, self._in_scope(rule, self.calls)) <= rule.may_end_in
-                    or not rule.states
-                )
-                expect(may_end, "rules-hold", f'"{rule.name}" to allow the run to be done')
-
-    def _expect_allowed(self, rule: Rule, judged: Started, before: Sequence[Started]) -> None:
-        column, key = _column(rule, judged.call.name), _key(rule, judged.call)
-        if column is None or key is None or (judged.approved and rule.otherwise == "ask"):
-            return
-        states = _states(rule, key, self._in_scope(rule, before))
-        allowed = all(rule.allows(state, column) for state in states)
-        expect(allowed, "rules-hold", f'"{rule.name}" to allow the call to {judged.call.name}')
-
-    def _in_scope(self, rule: Rule, calls: Sequence[Started]) -> list[Started]:
-        kept = (each for each in calls if each.in_this_prompt or rule.scope == "session")
-        return [each for each in kept if each.outcome != "no_effect"]
-
-    def _add(self, new: Started) -> None:
-        is_new = all(each.call.id != new.call.id for each in self.calls)
-        if is_new and any(_column(rule, new.call.name) is not None for rule in self.rules):
-            self.calls += (new,)
-
-    def _change(self, call_id: str, **changes: Any) -> None:
-        self.calls = tuple(replace(c, **changes) if c.call.id == call_id else c for c in self.calls)
+    arguments: Arguments
+    questions: tuple[Question, ...]
+    findings: tuple[Finding, ...]
 
 
-def _column(rule: Rule, tool: str) -> int | None:
-    columns = {name: column for column, name in enumerate(rule.tools)}
-    return columns.get(tool, None if tool == "final_result" else columns.get("*"))
+class Moment(Struct, frozen=True):
+    """All that the verdict on a call depends on. `history` has the calls that started before it."""
+
+    history: History
+    now: int
+    found: Found | None = None
 
 
-def _key(rule: Rule, call: ToolCall) -> list[Any] | None:
-    if (column := _column(rule, call.name)) is None:
+def expect_allowed(
+    rule: Rule, call: Past, moment: Moment, is_overruled: Callable[[Rule, str], bool]
+) -> None:
+    """`is_overruled` says whether the call with some id has an approval that covers a rule."""
+    breach = _breach(rule, call, moment)
+    allowed = breach is None or (breach == "forbidden" and is_overruled(rule, call.id))
+    why = "to allow" if breach == "forbidden" else "to be checked, on today's facts, for"
+    expect(allowed, "rules-hold", f'"{rule.name}" {why} the call to {call.name}')
+    if rule.form == "only_if" or rule.limit_by or rule.amount_by:
+        return
+    history, is_guest = moment.history, call.id not in moment.history.batch
+    for other in history.current:  # The new call may take effect before one that still runs.
+        if other.ended is not None or (is_guest and other.lasting) or is_overruled(rule, other.id):
+            continue
+        rest = tuple(each for each in history.current if each is not other)
+        was, now = (
+            _breach(rule, other, Moment(replace(history, current=calls), moment.now))
+            for calls in (rest, (*rest, call))
+        )
+        expect(was or not now, "rules-hold", f'"{rule.name}" to allow the call to {other.name}')
+
+
+def expect_nothing_owed(rule: Rule, history: History) -> None:
+    if len(rule.may_end_in) == len(rule.states):
+        return
+    calls = _counted(rule, Moment(history, 0))
+    keys = [_key(rule, call) for call in calls] if rule.same else [[]]
+    may_end = rule.may_end_in | ({_UNTOUCHED} if rule.same or 0 in rule.may_end_in else set())
+    for key in keys:
+        settled = not isinstance(key, list) or _states(rule, key, calls) <= may_end
+        expect(settled, "rules-hold", f'"{rule.name}" to allow the run to be done')
+
+
+def _breach(rule: Rule, call: Past, moment: Moment) -> Breach:
+    column, key = column_of(rule, call.name), _key(rule, call)
+    if column is None or not isinstance(key, list):
         return None
-    names = rule.same[column] if rule.same else ()
-    if names == ("*",):
-        return [call.name, call.arguments]
-    lacks_one = rule.tools[column] == "*" and not set(names) <= set(call.arguments)
-    return None if lacks_one else [call.arguments.get(name) for name in names]
+    calls = _counted(rule, moment)
+    if rule.form == "at_most":
+        return _over_limit(rule, call, [c for c in calls if _key(rule, c) == key], moment)
+    if all(rule.table[max(state, 0)][column] is not None for state in _states(rule, key, calls)):
+        return None
+    if rule.condition is None:
+        return "forbidden"
+    finding = _finding(rule.condition, call, moment)
+    if finding is None or finding.kind not in ("holds", "forbidden"):
+        return "undecided"
+    return None if finding.kind == "holds" else "forbidden"
 
 
-def _states(rule: Rule, key: list[Any], calls: Iterable[Started]) -> set[int]:
-    states = {0}
-    for each in calls:
-        column = _column(rule, each.call.name)
-        if column is not None and _key(rule, each.call) == key:
-            moved = {rule.after(state, column) for state in states}
-            states = moved if each.outcome == "took_effect" else states | moved
+def _over_limit(rule: Rule, call: Past, others: Sequence[Past], moment: Moment) -> Breach:
+    def found(function: Function) -> Fraction | None:
+        finding = _finding(function, call, moment)
+        return Fraction(finding.number) if finding and finding.kind == "holds" else None
+
+    limit = found(rule.limit_by) if rule.limit_by else rule.limit
+    amount = found(rule.amount_by) if rule.amount_by else _amount(rule, call)
+    # Later calls count this one by the amount that was stored with its start.
+    if limit is None or amount is None or not 0 <= amount <= (_amount(rule, call) or 0):
+        return "undecided"
+    used = sum(max(_amount(rule, each) or 0, 0) for each in others)
+    return None if used + amount <= limit else "forbidden"
+
+
+def _amount(rule: Rule, call: Past) -> Fraction | None:
+    if rule.amount_by:
+        value = call.amounts.get(rule.amount_by.digest)
+    else:
+        value = call.arguments.get(rule.of) if rule.of else 1
+    try:
+        return Fraction(str(value))
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def _counted(rule: Rule, moment: Moment) -> list[Past]:
+    """The calls that are in the rule's scope and window, and may have had an effect on it."""
+    history, counted = moment.history, []
+    for call in history.calls[history.before_prompt if rule.scope == "prompt" else 0 :]:
+        if call.ended is not None and call.ran and column_of(rule, call.name) in rule.reading:
+            call = replace(call, outcome="took_effect")
+        if call.outcome != "no_effect" and _is_recent(rule, call, moment.now):
+            counted.append(call)
+    return counted
+
+
+def _is_recent(watch: Rule | Fact, call: Past, now: int) -> bool:
+    return not watch.within or call.ended is None or now - call.ended < watch.within
+
+
+def _states(rule: Rule, key: list[Any], calls: Iterable[Past]) -> set[int]:
+    states = {_UNTOUCHED}
+    for call in calls:
+        column, about = column_of(rule, call.name), _key(rule, call)
+        if column is not None and (about == key or (about == "unsaid" and column in rule.undoing)):
+            sources = [max(state, 0) for state in states]
+            targets = [rule.table[source][column] for source in sources]
+            moved = {s if t is None else t for s, t in zip(sources, targets, strict=True)}
+            states = moved if call.outcome == "took_effect" else states | moved
     return states
+
+
+# Facts
+
+
+def _finding(function: Function, call: Past, moment: Moment) -> Finding | None:
+    found = moment.found
+    if found is None or found.arguments != call.arguments:
+        return None
+    question = next((each for each in found.questions if each.function == function.id), None)
+    if question is None:
+        return None
+    for fact, marks in zip(function.facts, question.facts, strict=True):
+        if fact.kind == "said":
+            is_true = tuple(mark.result for mark in marks) == moment.history.said
+        else:
+            is_true = {mark.id: mark.result for mark in marks} == _results(fact, call, moment)
+        if not is_true:
+            return None
+    return next((each for each in found.findings if each.function == function.id), None)
+
+
+def _results(fact: Fact, judged: Past, moment: Moment) -> dict[str, str | None] | None:
+    """By call id, the results that make up the fact. None if the fact is missing."""
+    if not fact.tools:
+        return {}
+    key = [_spelt(judged.arguments.get(name)) for name in _compared(fact, judged.name)]
+    calls = [call for call in moment.history.calls if _bears_on(fact, key, call)]
+    if fact.kind == "history":
+        calls = [call for call in calls if _is_recent(fact, call, moment.now)]
+        in_doubt = any(call.outcome == "unknown" for call in calls)
+        return None if in_doubt else {call.id: call.result for call in calls}
+    if not calls or (last := calls[-1]).outcome != "took_effect" or last.result is None:
+        return None
+    undoes = column_of(fact, last.name) in fact.undoing or _key(fact, last) != key
+    return None if undoes or not _is_recent(fact, last, moment.now) else {last.id: last.result}
+
+
+def _bears_on(fact: Fact, key: list[Any], call: Past) -> bool:
+    if (column := column_of(fact, call.name)) is None:
+        return False
+    is_look_up = fact.kind == "latest" and column not in fact.updating | fact.undoing
+    if call.outcome == "no_effect" and not (is_look_up and call.ran):
+        return False
+    if (about := _key(fact, call)) == "unsaid":
+        return call.outcome == "unknown" if fact.kind == "history" else not is_look_up
+    return about == key
+
+
+# Keys
+
+
+def _key(watch: Rule | Fact, call: Past) -> Key:
+    """None if the watch does not apply to the call."""
+    if (column := column_of(watch, call.name)) is None:
+        return None
+    if isinstance(watch, Fact):
+        names, from_result, spell = _compared(watch, call.name), True, _spelt
+    else:
+        names = watch.same[column] if watch.same else ()
+        unlocks = watch.form == "requires" and watch.tools[column] != "*"
+        from_result = (unlocks or column in watch.undoing) and watch.table[0][column] is not None
+        spell = (lambda value: value) if watch.exact_keys else _spelt
+    if names == ("*",):
+        return [call.name, spell(call.arguments)]
+    values = call.arguments
+    if not set(names) <= set(values):
+        if from_result:
+            values = _fields(call.result) | values
+            must_be_said = isinstance(watch, Fact) or column in watch.undoing
+            if call.outcome != "took_effect" or (must_be_said and None in map(values.get, names)):
+                return "unsaid"
+        elif watch.tools[column] == "*":
+            return None
+    return [spell(values.get(name)) for name in names]
+
+
+def _compared(fact: Fact, tool: str) -> tuple[str, ...]:
+    return next((names for each in (tool, "*") for name, names in fact.same if name == each), ())
+
+
+def _fields(result: str | None) -> dict[str, Any]:
+    try:
+        data = json.loads(result or "")
+    except (ValueError, RecursionError):
+        return {}
+    return data if isinstance(data, dict) else {}
+
+
+def _spelt(value: Any) -> Any:
+    """7, 7.0 and "7" are one value."""
+    match value:
+        case float() if value.is_integer():
+            return str(int(value))
+        case bool() | int() | float():
+            return str(value).lower()
+        case dict():
+            return {name: _spelt(item) for name, item in value.items()}
+        case list():
+            return [_spelt(item) for item in value]
+    return value

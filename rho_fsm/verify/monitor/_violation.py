@@ -21,6 +21,8 @@ INVARIANTS = (
     "valid-context",
     "always-ends",
     "rules-hold",
+    "outcomes-true",
+    "reserved-first",
 )
 
 
