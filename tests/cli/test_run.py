@@ -180,7 +180,7 @@ def test_the_demo_goes_through_every_phase_and_says_that_its_model_is_scripted()
     for part in (
         "model is scripted",
         "8 of 8",
-        "17 invariants hold",
+        "19 invariants hold",
         "because of the rule",
         "refunded 40",
         "retry",
