@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, get_args
 import click
 
 from rho_fsm import draw
-from rho_fsm.cli._loading import load_agent
+from rho_fsm.cli._loading import load_agent, load_rules_with_agent
 from rho_fsm.cli._picture_file import OUTPUT, STDOUT, refuse_to_overwrite, write_whole
 from rho_fsm.cli._source import opened, postgres_option
 
@@ -32,7 +32,8 @@ _SUFFIXES: dict[str, Format] = {
     help="By default, what the suffix of -o says, or mermaid. svg and png need Graphviz.",
 )
 @click.option("-o", "--output", type=OUTPUT, default="-", help="By default, standard output.")
-@click.option("--agent", metavar="MODULE:NAME", help="Draw this agent's rules, tools and policy.")
+@click.option("--agent", metavar="MODULE:NAME", help="Draw this agent's rules, tools and limits.")
+@click.option("--rules", metavar="MODULE:NAME", help="Draw only the rules of this agent or list.")
 @click.option("--calls", is_flag=True, help="Draw the life of a tool call.")
 @click.option("--trace", metavar="FILE", help="Draw one run of this trace or session.")
 @click.option("--run", type=click.IntRange(1), metavar="N", help="Which run; the first by default.")
@@ -43,6 +44,7 @@ def command(
     format: Format | None,
     output: Path,
     agent: str | None,
+    rules: str | None,
     calls: bool,
     trace: str | None,
     run: int | None,
@@ -66,8 +68,10 @@ def command(
         raise click.UsageError("a terminal cannot show a PNG: give a file with -o")
     if trace is None and (run or aggregate or session_id or postgres):
         raise click.UsageError("--run, --aggregate, --session-id and --postgres need --trace")
-    if [calls, trace is not None, agent is not None].count(True) > 1:
-        raise click.UsageError("--agent, --calls and --trace are different pictures: give one")
+    if [calls, trace is not None, agent is not None, rules is not None].count(True) > 1:
+        raise click.UsageError(
+            "--agent, --rules, --calls and --trace are different pictures: give one"
+        )
     if run and aggregate:
         raise click.UsageError("--aggregate draws all the runs, so it takes no --run")
     language: Literal["mermaid", "dot"] = "mermaid" if format == "mermaid" else "dot"
@@ -75,6 +79,9 @@ def command(
         text = draw.calls(language)
     elif agent is not None:
         text = draw.agent(load_agent(agent), language)
+    elif rules is not None:
+        listed, owner = load_rules_with_agent(rules)
+        text = draw.agent(owner or listed, language, rules_only=True)
     elif trace is None:
         text = draw.lifecycle(language)
     else:

@@ -2,7 +2,7 @@
 
 from rho_fsm.core import effects, inputs
 from rho_fsm.core._draft import Step
-from rho_fsm.core._lifecycle import Lifecycle
+from rho_fsm.core._lifecycle import EMITTED_ANYWHERE, EMITTED_IN, Emitted, Lifecycle
 from rho_fsm.core._refusal import refusal, why_not_labels
 from rho_fsm.core._revision import BEHAVIOURS, LATEST_REVISION
 from rho_fsm.core._setup import ModelInfo, Setup, ToolInfo, Toolset, check_cap
@@ -34,9 +34,12 @@ from rho_fsm.core.log._request import (
 __all__ = [
     "BEHAVIOURS",
     "CALL_LIFE",
+    "EMITTED_ANYWHERE",
+    "EMITTED_IN",
     "LATEST_REVISION",
     "CallTransition",
     "Conversation",
+    "Emitted",
     "Failure",
     "Guest",
     "Lifecycle",

@@ -12,7 +12,9 @@ Writer = TypeVar("Writer", bound=Callable[..., str])
 
 FONT = "Helvetica,Arial,sans-serif"
 INK, MUTED, PAPER = "#1f2937", "#64748b", "#ffffff"
-FAINT, BAD = "#94a3b8", "#b91c1c"
+LINE, SHADE = "#cbd5e1", "#f1f5f9"
+GOOD, BAD, ATTENTION = "#047857", "#b91c1c", "#b45309"
+FAINT = "#94a3b8"
 
 
 def choose(language: Language, mermaid: Writer, dot: Writer) -> Writer:

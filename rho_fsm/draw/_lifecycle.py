@@ -1,11 +1,13 @@
 """Draws the lifecycle from the state chart that the core runs."""
 
+import inspect
 import itertools
 from typing import NamedTuple
 
-from rho_fsm.core import Lifecycle
-from rho_fsm.draw._graphviz import FONT, INK, MUTED, PAPER, Language, choose
-from rho_fsm.draw._phases import ANY_PHASE, EVENTS
+from rho_fsm.core import EMITTED_ANYWHERE, EMITTED_IN, Lifecycle
+from rho_fsm.draw._graphviz import BAD, FONT, INK, PAPER, Language, choose
+from rho_fsm.draw._mermaid import escaped
+from rho_fsm.draw._table import Cell, Table, dot_caption, wrapped
 
 COLORS = {
     "idle": "#475569",
@@ -19,6 +21,7 @@ COLORS = {
 }
 # These phases are laid out in a straight line, in the order that a run with tools takes.
 _SPINE = ("idle", "turn_start", "streaming", "tools_running", "turn_end", "ended")
+_HALT = "must halt"  # The way out of each phase for a stop or a failure, which is drawn in red.
 
 
 class Edge(NamedTuple):
@@ -40,9 +43,23 @@ def edges() -> list[Edge]:
     ]
 
 
+def events_of(phase: str) -> list[str]:
+    return list(dict.fromkeys(event.type for event, _ in EMITTED_IN[phase]))
+
+
+def key() -> dict[str, str]:
+    """What each guard means, from its own docstring, by the guard's name."""
+    return {
+        str(guard).replace("_", " "): (inspect.getdoc(guard.func) or "").partition("\n")[0]
+        for state in Lifecycle.states
+        for transition in state.transitions
+        for guard in transition.cond
+    }
+
+
 def spine_first() -> list[Edge]:
     """Return the edges with the spine's first, since Mermaid lays out phases in edge order."""
-    return sorted(edges(), key=_on_spine, reverse=True)
+    return sorted(edges(), key=on_spine, reverse=True)
 
 
 def lifecycle(language: Language = "mermaid") -> str:
@@ -54,27 +71,27 @@ def _initial() -> str:
     return next(str(state.id) for state in Lifecycle.states if state.initial)
 
 
-def _on_spine(edge: Edge) -> bool:
+def on_spine(edge: Edge) -> bool:
     return (edge.source, edge.target) in itertools.pairwise(_SPINE)
 
 
 def _mermaid() -> str:
     lines = ["direction LR"]
     for phase in phases():
-        lines += [f"{phase} : {text}" for text in (phase, *EVENTS[phase])]
+        lines += [f"{phase} : {text}" for text in (phase, *events_of(phase))]
     lines.append(f"[*] --> {_initial()}")
     lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in spine_first()]
+    meanings = [f"{guard} = {meaning}" for guard, meaning in key().items()]
+    lines += [f"key : {escaped(text)}" for text in ("The guards", *meanings)]
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def _dot() -> str:
-    note = "Each phase lists its events. "
-    note += f"Also, in several phases: {', '.join(ANY_PHASE)}, and the message events of notices."
     lines = [
-        f'graph [rankdir=LR bgcolor="{PAPER}" pad=0.3 nodesep=0.25 ranksep=0.2 fontname="{FONT}"',
-        f'       fontsize=13 fontcolor="{MUTED}" label="\\n{note}"]',
+        f'graph [rankdir=LR bgcolor="{PAPER}" pad=0.3 nodesep=0.25 ranksep=0.2 fontname="{FONT}"]',
         f'node [shape=plain fontname="{FONT}"]',
         f'edge [fontname="{FONT}" fontsize=14 arrowsize=0.8]',
+        dot_caption([_key_table()], on_top=False, size=14),
         f'start [shape=point width=0.14 color="{INK}" group=spine]',
         *map(_dot_node, phases()),
         f'start -> {_initial()} [color="{INK}" weight=50]',
@@ -83,11 +100,26 @@ def _dot() -> str:
     return "digraph lifecycle {\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
 
+def _key_table() -> Table:
+    entries = [
+        [
+            Cell(wrapped(guard, look="strong"), ink=BAD if guard == _HALT else INK),
+            Cell(wrapped(meaning, 88)),
+        ]
+        for guard, meaning in key().items()
+    ]
+    half = (len(entries) + 1) // 2
+    pairs = itertools.zip_longest(entries[:half], entries[half:], fillvalue=[Cell(), Cell()])
+    anywhere = dict.fromkeys(f"{kind}s" if kind else event.type for event, kind in EMITTED_ANYWHERE)
+    note = f"Each phase lists its own events. Several phases have these: {', '.join(anywhere)}."
+    return Table("The guards", [[*left, *right] for left, right in pairs], [note])
+
+
 def _dot_node(phase: str) -> str:
     color = COLORS[phase]
     rows = "".join(
         f'<tr><td><font point-size="13" color="{INK}">{event}</font></td></tr>'
-        for event in EVENTS[phase]
+        for event in events_of(phase)
     )
     return (
         f"{phase} [{'group=spine ' if phase in _SPINE else ''}label=<"
@@ -98,8 +130,8 @@ def _dot_node(phase: str) -> str:
 
 
 def _dot_edge(edge: Edge) -> str:
-    usual = _on_spine(edge)
-    color = INK if usual else COLORS[edge.source]
+    usual = on_spine(edge)
+    color = INK if usual else BAD if edge.guard == _HALT else COLORS[edge.source]
     returns = any((other.target, other.source) == edge[:2] for other in edges())
     style = "weight=50 penwidth=2.2" if usual else f"weight={3 if returns else 1} penwidth=1.2"
     return (

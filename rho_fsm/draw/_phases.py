@@ -1,41 +1,12 @@
-"""Maps events to the phases that emit them, for the diagram and for inferring a trace's phases.
-
-Tests check this table against the state chart that the core runs.
-"""
+"""Infers a trace's phases from its events, by what each phase of the chart declares."""
 
 from rho_fsm import events
+from rho_fsm.core import EMITTED_IN, Emitted
 from rho_fsm.entries import NoticeEntry
 from rho_fsm.messages import AssistantMessage
 from rho_fsm.recordings.record import is_recovery
 
-# Message events occur in several phases, so each of those is given with the kind of its message.
-_EMITTED = {
-    "idle": ("agent_start",),
-    "turn_start": ("turn_start", "message_start user", "message_end user"),
-    "streaming": ("message_start reply", "message_update", "tool_call_update", "message_end reply"),
-    "compacting": ("compaction_start", "compaction", "compaction_skipped"),
-    "retrying": ("retry",),
-    "tools_running": (
-        "tool_approval_request",
-        "tool_result_request",
-        "tool_execution_start",
-        "tool_execution_update",
-        "tool_execution_end",
-        "message_start toolResult",
-        "message_end toolResult",
-        "message_start recovered_reply",
-        "message_end recovered_reply",
-    ),
-    "turn_end": ("error", "message_end failed_reply", "turn_end"),
-    "ended": ("agent_end",),
-}
-ANY_PHASE = ("queue", "model_change")  # And the two message events of a notice.
-
-EVENTS = {
-    phase: tuple(dict.fromkeys(kind.split()[0] for kind in kinds))
-    for phase, kinds in _EMITTED.items()
-}
-_PHASE_OF = {kind: phase for phase, kinds in _EMITTED.items() for kind in kinds}
+_PHASE_OF = {kind: phase for phase, kinds in EMITTED_IN.items() for kind in kinds}
 
 
 class PhaseFollower:
@@ -53,7 +24,7 @@ class PhaseFollower:
         """Return the phase that emitted `event`, and the transitions that the event implies."""
         if event is None:
             return self.phase, []
-        emitted_in = _PHASE_OF.get(self._kind(event), self.phase)
+        emitted_in = _PHASE_OF.get(self.kind_of(event), self.phase)
         moves = self._move(emitted_in)
         if isinstance(event, events.AgentStart | events.AgentEnd):
             self._in_run = isinstance(event, events.AgentStart)
@@ -67,15 +38,15 @@ class PhaseFollower:
         source, self.phase = self.phase, target
         return [] if source == target else [(source, target)]
 
-    def _kind(self, event: events.Event) -> str:
+    def kind_of(self, event: events.Event) -> Emitted:
         if not isinstance(event, events.MessageStart | events.MessageEnd):
-            return event.type
+            return type(event), None
         if isinstance(event.entry, NoticeEntry):
-            return f"{event.type} notice"
+            return type(event), "notice"
         if not isinstance(message := event.entry.message, AssistantMessage):
-            return f"{event.type} {message.role}"
+            return type(event), "user" if message.role == "user" else "result"
         if isinstance(event, events.MessageStart):
             self._recovering = is_recovery(message)
         elif message.failed:
-            return "message_end failed_reply"
-        return f"{event.type} {'recovered_reply' if self._recovering else 'reply'}"
+            return type(event), "failed reply"
+        return type(event), "recovered reply" if self._recovering else "reply"

@@ -50,6 +50,7 @@ def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
     return AgentTool(
         **attrs.asdict(made, recurse=False),
         child_tools=tools,
+        child_setup=lambda: agent.state.setup,
         nested=nested,
         changes_results=agent.state.setup.changes_results,
     )

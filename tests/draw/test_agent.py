@@ -1,90 +1,114 @@
 import re
-import shutil
-from pathlib import Path
-from xml.etree import ElementTree
+from datetime import timedelta
 
 import pytest
 from click.testing import CliRunner
-from statemachine import State, StateChart
 
 from docs.examples import refunds
-from rho_fsm import Agent, Policy, Price, draw, external_tool, rules, tool
+from rho_fsm import Policy, Price, draw, external_tool, rules
 from rho_fsm.cli import main
-from rho_fsm.draw._lifecycle import edges
 from rho_fsm.errors import ConfigError
-from rho_fsm.testing import ScriptedProvider
-from tests.draw.test_aggregate import MARKUP
+from tests.draw.agents import Release, agent_with, coding_agent, deploy, named
+from tests.draw.reading import graph, needs_graphviz, tables, words_of
+from tests.verify.traces import MARKUP
 
-DIAGRAMS = Path(__file__).parents[2] / "diagrams"
-STALE = (
-    "stale: run rho-fsm diagram --agent docs.examples.refunds:make -o diagrams/refunds.mmd, "
-    "and the same for .dot and .svg"
-)
-needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+HOUR = timedelta(hours=1)
+TOKEN, MOST = "s3cret", 500
 
 
-def named(name, **options):
-    def run(order_id: str) -> str:
-        return "ok"
-
-    return tool(run, name=name, description="A tool.", **options)
+def rule_row(rule):
+    head, row = tables(draw.agent([rule], "dot"))["Rules"]
+    return dict(zip(head, row, strict=True))
 
 
-def agent_with(*rules, tools=("pay", "ship"), model="m", **settings):
-    tools = [named(each) if isinstance(each, str) else each for each in tools]
-    return Agent(model, provider=ScriptedProvider(), tools=tools, rules=rules, **settings)
-
-
-def panel(agent, number=0):
-    """A panel's boxes by their first line, and its arrows."""
-    dot = draw.agent(agent, "dot")
-    boxes = {k: v.split("\\n") for k, v in re.findall(rf'  (p{number}n\d+) \[label="(.*?)"', dot)}
-    arrows = re.findall(rf'(p{number}n\d+) -> (\w+) \[label="(.*?)"', dot)
-    return (
-        {lines[0]: lines[1:] for lines in boxes.values()},
-        {(boxes[a][0], word, boxes[b][0]) for a, b, text in arrows for word in text.split("\\n")},
-    )
-
-
-def test_each_rule_has_exactly_its_transitions_and_says_what_it_bars():
-    agent = refunds.make()
-    for number, rule in enumerate(refunds.RULES):
-        assert panel(agent, number)[1] == set(rule.transitions)
-    assert panel(agent, 0)[0]["locked"] == ["refuses refund"]
-    assert panel(agent, 2)[0]["owed"] == ["the run may not end here"]
-
-
-def test_a_named_rule_still_shows_its_options():
-    rule = rules.never("pay", "*", same="order_id", scope="prompt", otherwise="ask", name="Mine")
-    boxes, arrows = panel(agent_with(rule))
-    assert boxes["forbidden"] == ["asks before pay"]
-    title = r"Rule 1: Mine\n(one machine for each order_id)\n(starts afresh at each prompt)"
-    assert title in draw.agent(agent_with(rule), "dot")
-    assert ("allowed", "any other tool", "forbidden") in arrows
-
-
-def test_a_long_count_stays_a_small_picture():
-    boxes, arrows = panel(agent_with(rules.at_most(10_000, "pay")))
-    middle = "1 used … 9999 used"
-    assert boxes == {"0 used": [], middle: [], "10000 used": ["refuses pay"]}
-    assert arrows == {
-        ("0 used", "pay", middle),
-        (middle, "pay", middle),
-        (middle, "pay", "10000 used"),
+def tool_rows(agent, title="Tools"):
+    """The filled cells of each row, by the row's first cell."""
+    head, *rows = tables(draw.agent(agent, "dot"))[title]
+    return {
+        row[0]: {column: cell for column, cell in zip(head[1:], row[1:], strict=True) if cell}
+        for row in rows
+        if len(row) == len(head)
     }
-    assert panel(agent_with(rules.at_most(0, "pay"))) == ({"0 used": ["refuses pay"]}, set())
 
 
-def test_a_chain_of_different_steps_is_drawn_whole():
-    class Steps(StateChart):
-        a = State(initial=True)
-        b, c, d, e, f = State(), State(), State(), State(), State()
-        g = State(final=True)
-        pay = a.to(b) | c.to(d) | e.to(f)
-        ship = b.to(c) | d.to(e) | f.to(g)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **o: rules.requires(["pay", "ship"], "look", since="edit", within=HOUR, **o),
+        lambda **o: rules.requires("pay", "look", since="pay", same="order_id", **o),
+        lambda **o: rules.never("pay", "*", after_reading="fetch", scope="prompt", **o),
+        lambda **o: rules.never("pay", otherwise=rules.ask("lead"), **o),
+        lambda **o: rules.never("*", "stop", unless=lambda cents: cents < 5, **o),
+        lambda **o: rules.at_most(10**9, "pay", same="*", scope="shared", **o),
+        lambda **o: rules.at_most(0.3, "pay", of="cents", same=["id", rules.label("who")], **o),
+        lambda **o: rules.at_most(lambda paid: paid, "pay", of=lambda cents: cents * 2, **o),
+        lambda **o: rules.must("ship", after="pay", **o),
+        lambda **o: rules.must("ship", **o),
+        lambda **o: rules.only_if("pay", lambda cents: 0 < cents <= 500, otherwise="ask", **o),
+    ],
+)
+def test_a_rule_with_any_name_shows_all_that_its_default_name_would_say(make):
+    plain, renamed = rule_row(make()), rule_row(make(name="Mine"))
+    assert renamed == plain | {"Rule": f"Mine {plain['Rule']}"}
+    assert set(re.findall(r"\w+", make().name)) <= set(re.findall(r"\w+", " ".join(plain.values())))
 
-    boxes, arrows = panel(agent_with(rule := rules.machine(Steps, hide=True)))
-    assert arrows == set(rule.transitions) and boxes["a"] == ["hides ship"]
+
+def test_a_condition_shows_its_source_and_what_each_name_in_it_stands_for():
+    order = rules.latest("look", same="id", updated_by="pay", since="edit", within=HOUR)
+    earlier, me = rules.history("pay", within=2 * HOUR), rules.label("customer")
+
+    @rules.only_if("pay", otherwise=rules.ask("lead", expires=3 * HOUR))
+    def own(cents, order=order, earlier=earlier, me=me, said=rules.SAID, fee=7):
+        """Only one's own orders."""
+        if order.owner != me or TOKEN in said:
+            return False
+        return cents + fee + len(earlier) <= MOST
+
+    assert rule_row(own) == {
+        "": "1",
+        "Rule": "Only one's own orders. pay only if if order.owner != me or TOKEN in said: "
+        "return False return cents + fee + len(earlier) <= MOST",
+        "Reads": "order: the latest result of look for the same id, updated by pay, since the last "
+        "edit, within 1 hour earlier: all calls of pay, within 2 hours me: the session's label "
+        "customer said: what the user said MOST: 500 fee: 7, unless the call gives it",
+        "Holds": "at each call",
+        "If it would be broken": "refused unless approved by lead within 3 hours",
+    }
+
+
+def test_a_function_without_source_is_drawn_by_its_name():
+    rule = rules.only_if("pay", eval("lambda cents: cents < 5"))
+    assert rule_row(rule)["Rule"] == "pay only if a function of cents, 5"
+
+
+def test_each_tool_shows_its_part_in_each_rule(tmp_path):
+    rows = tool_rows(coding_agent(tmp_path))
+    assert rows["edit exclusive"] == {
+        "Needs approval": "every call",
+        "Rule 1": "guarded",
+        "Rule 2": "guarded",
+        "Rule 3": "locks",
+        "Rule 7": "voids",
+    }
+    assert rows["run_tests"] == {"Rule 3": "unlocks", "Rule 7": "informs"}
+    assert rows["deploy"] == {"Rule 5": "counted", "Rule 6": "summed", "Rule 7": "guarded"}
+    assert rows["github_get_issue read-only"] == {"Rule 4": "taints"}
+    assert tool_rows(refunds.make())["send_receipt"] == {"Rule 3": "settles"}
+
+
+def test_a_star_passes_by_a_tool_that_lacks_the_compared_argument():
+    agent = agent_with(rules.at_most(1, "*", same="order_id"), tools=["pay", deploy], output=int)
+    assert tool_rows(agent) == {
+        "pay": {"Rule 1": "counted"},
+        "deploy": {},
+        "final_result gives the typed result": {},
+    }
+
+
+def test_a_tool_that_a_rule_names_and_the_agent_lacks_is_marked():
+    agent = agent_with(rules.requires("pay", after="ship"))
+    agent.set_tools(agent.tools[:1])
+    assert tool_rows(agent)["ship not a tool of this agent"] == {"Rule 1": "unlocks"}
 
 
 def test_tools_show_their_approvals_and_options():
@@ -92,66 +116,88 @@ def test_tools_show_their_approvals_and_options():
         named("pay", needs_approval=True, exclusive=True, timeout=2.5),
         named("ship", needs_approval=lambda call, ctx: True, idempotent=True),
         external_tool("sign", "Sign it.", {"type": "object"}),
-        agent_with().as_tool("clerk", "Ask the clerk.", nested=True),
     ]
-    boxes, arrows = panel(agent_with(rules.at_most(1, "pay"), tools=tools, output=int), 1)
-    assert boxes == {
-        "the model": ["m"],
-        "pay": ["under rule 1", "exclusive", "times out after 2.5 s"],
-        "ship": ["idempotent"],
-        "sign": ["its result comes from outside"],
-        "clerk": ["runs a nested agent"],
-        "final_result": ["gives the typed result", "idempotent"],
-    }
-    assert {(text, name) for _, text, name in arrows if text} == {
-        ("every call needs approval", "pay"),
-        ("some calls need approval", "ship"),
+    assert tool_rows(agent_with(tools=tools)) == {
+        "pay exclusive, times out after 2.5 s": {"Needs approval": "every call"},
+        "ship idempotent": {"Needs approval": "some calls"},
+        "sign external": {},
     }
 
 
-def test_many_tools_that_are_treated_alike_share_a_box():
-    agent = agent_with(tools=[*(f"t{n}" for n in range(600)), named("pay", needs_approval=True)])
-    boxes, _ = panel(agent)
-    assert len(boxes) == 3 and "pay" in boxes
-    assert len(set(re.findall(r"\bt\d+", draw.agent(agent)))) == 600
+def test_a_sub_agents_tools_are_under_its_own_rules_and_those_of_all_above_it():
+    teller = agent_with(rules.at_most(3, "pay"), tools=["pay"], model="tiny")
+    clerk = agent_with(rules.at_most(2, "*"), tools=[teller.as_tool("teller", "Pays.")])
+    tools = [clerk.as_tool("clerk", "Helps.", nested=True), "ship"]
+    agent = agent_with(rules.requires("pay", after="ship"), tools=tools)
+    assert list(tool_rows(agent).items()) == [
+        ("ship", {"Rule 1": "unlocks"}),
+        ("clerk a nested sub-agent, on m", {}),
+        ("teller a sub-agent that can ask nobody, on tiny", {"Rule 2": "counted"}),
+        ("pay", {"Rule 1": "guarded", "Rule 2": "counted", "Rule 3": "counted"}),
+    ]
+    alone = tables(draw.agent(agent, "dot", rules_only=True))
+    assert list(alone) == ["Rules"]
+    assert alone["Rules"][-2] == ["The sub-agent clerk / teller has these too"]
 
 
-def test_the_lifecycle_has_this_policys_numbers():
+def test_an_agent_that_is_its_own_sub_agent_is_drawn_once():
+    agent = agent_with(rules.at_most(1, "pay"))
+    agent.set_tools([*agent.tools, agent.as_tool("again", "Recurse.", nested=True)])
+    assert list(tool_rows(agent))[2:] == [
+        "again a nested sub-agent, on m, its tools are listed above"
+    ]
+
+
+def test_only_a_users_own_chart_is_drawn_as_a_machine():
+    chart = rules.machine(Release, may_end_in=["working"])
+    boxes, arrows = graph(draw.agent([*refunds.RULES, rules.at_most(10**6, "pay"), chart], "dot"))
+    assert {(a, tool, b) for a, tools, b in arrows for tool in tools} == set(chart.transitions)
+    assert (boxes["working"], boxes["proposed"]) == ([], ["the run may not end here"])
+
+
+def test_many_tools_that_are_treated_alike_share_a_row():
+    names = [f"{'long' * 5}{n}" for n in range(600)]
+    agent = agent_with(rules.never("pay"), tools=[*names, "pay"])
+    assert list(tool_rows(agent)) == [", ".join(names), "pay"]
+
+
+def test_many_rules_go_on_in_another_table():
+    agent = agent_with(*(rules.at_most(n, "pay") for n in range(12)), rules.never("ship"))
+    assert len(tool_rows(agent)["pay"]) == 12
+    assert tool_rows(agent, "Tools, continued") == {"ship": {"Rule 13": "guarded"}}
+
+
+def test_the_limits_are_this_policys():
     policy = Policy(max_iterations=7, max_cost=0.25, max_tokens=2_000_000, max_retries=1)
-    boxes, arrows = panel(agent_with(tools=(), policy=policy, prices={"m": Price(1, 1)}))
-    assert arrows == {(edge.source, edge.guard, edge.target) for edge in edges()}
-    assert boxes["retrying"][0] == "at most 1 retry"
-    assert boxes["turn_end"][:3] == [
-        "at most 7 turns a run",
-        "at most $0.25 a run",
-        "at most 2,000,000 tokens a run",
-    ]
+    agent = agent_with(tools=(), policy=policy, prices={"m": Price(1, 1)})
+    model, run, *_ = tables(draw.agent(agent, "dot"))["Limits"][1]
+    assert model.startswith("m at most 1 retry")
+    assert run.startswith("at most 7 turns at most $0.25 at most 2,000,000 tokens")
 
 
-def words_of(svg):
-    return sorted(text.text for text in ElementTree.fromstring(svg).findall(".//{*}text"))
+def test_a_setup_is_drawn_as_its_agent_is():
+    assert draw.agent(refunds.make().setup) == draw.agent(refunds.make())
+
+
+@needs_graphviz
+def test_a_coding_agent_fits_one_page(tmp_path):
+    svg = draw.render(draw.agent(coding_agent(tmp_path), "dot"), "svg")
+    width, height = map(int, re.search(rb'width="(\d+)pt" height="(\d+)pt"', svg).groups())
+    assert width < 1300 and height < 1700
 
 
 @needs_graphviz
 @pytest.mark.parametrize("text", MARKUP)
 def test_names_stay_text(text):
-    agent = agent_with(rules.at_most(1, "pay", name=text), model=text)
-    assert {text, f"Rule 1: {text}"} <= set(words_of(draw.render(draw.agent(agent, "dot"), "svg")))
-    labels = re.findall(r'[(\[]"(.*)"[)\]]', draw.agent(agent).replace("<br>", ""))
+    rule = rules.machine(Release, name=text, otherwise=rules.ask("<r>"))
+    source = rules.only_if("pay", lambda order_id: order_id < "<b>\\N&lt;")
+    agent = agent_with(source, rule, tools=["pay", *rule.tools], model="<m>")
+    words = words_of(draw.render(draw.agent(agent, "dot"), "svg"))
+    assert {text, "<m>", "by <r>", f"Rule 2: {text}", r"order_id < '<b>\\N&lt;'"} <= set(words)
+    ours = r"</?(table|tr|td|b|tt|br|font)\b[^>]*>"
+    labels = re.findall(r'[(\[]"(.*)"[)\]]', re.sub(ours, "", draw.agent(agent)))
     assert not set('<>%$&`{\\"') & set("".join(labels))
-
-
-def test_the_stored_pictures_are_not_stale():
-    """The SVG by its words and not its geometry, which changes with Graphviz's version."""
-    dot = draw.agent(refunds.make(), "dot")
-    assert (DIAGRAMS / "refunds.mmd").read_text() == draw.agent(refunds.make()), STALE
-    assert (DIAGRAMS / "refunds.dot").read_text() == dot, STALE
-    lines = [
-        line
-        for label in re.findall(r'label="(.+?)" ', dot.replace('label=""', ""))
-        for line in label.split("\\n")
-    ]
-    assert words_of((DIAGRAMS / "refunds.svg").read_bytes()) == sorted(lines), STALE
+    assert draw.agent(agent).count("<b>") == draw.agent(agent).count("</b>")
 
 
 @needs_graphviz
@@ -162,8 +208,14 @@ def test_the_command_draws_an_agent_in_every_format():
         assert CliRunner().invoke(main, arguments).stdout_bytes.startswith(start)
 
 
+@pytest.mark.parametrize("name", ["make", "RULES"])
+def test_the_command_draws_the_rules_alone(name):
+    drawn = CliRunner().invoke(main, ["diagram", "--rules", f"docs.examples.refunds:{name}"])
+    assert drawn.stdout == draw.agent(refunds.RULES)
+
+
 def test_what_is_not_an_agent_is_refused():
-    with pytest.raises(ConfigError, match="takes an Agent, not function"):
+    with pytest.raises(ConfigError, match="takes an Agent or a list of rules, not function"):
         draw.agent(refunds.make)
     both = CliRunner().invoke(main, ["diagram", "--agent", "a:b", "--calls"])
     assert both.exit_code == 2 and "different pictures" in both.stderr

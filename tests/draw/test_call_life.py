@@ -1,44 +1,32 @@
 import re
-from pathlib import Path
-from xml.etree import ElementTree
+from typing import get_args
 
 from rho_fsm import draw
 from rho_fsm.core import CALL_LIFE
+from rho_fsm.outcomes import Outcome
+from tests.draw.reading import graph
 
-DIAGRAMS = Path(__file__).parents[2] / "diagrams"
-STALE = "stale: run rho-fsm diagram --calls -o diagrams/calls.mmd, and the same for .dot and .svg"
-DECLARED = sorted((each.source, each.trigger.replace("_", " "), each.target) for each in CALL_LIFE)
-
-
-def moves(names, arrows):
-    return sorted(
-        (names[source], trigger, names[target])
-        for source, triggers, target in arrows
-        for trigger in triggers
-    )
+MOVES = sorted(each for each in CALL_LIFE if each.trigger != "refuse")
 
 
 def test_both_languages_hold_exactly_the_tables_transitions():
-    mermaid, dot = draw.calls(), draw.calls("dot")
-    arrows = re.findall(r'(\w+) -->\|"(.+)"\| (\w+)', mermaid)
-    names = dict(re.findall(r'(\w+)\("(.+)"\)', mermaid))
-    assert moves(names, [(a, text.split("<br>"), b) for a, text, b in arrows]) == DECLARED
-    arrows = re.findall(r'(\w+) -> (\w+) \[label="(.+?)"', dot)
-    names = dict(re.findall(r'  (\w+) \[label="(.+?)"', dot))
-    assert moves(names, [(a, text.split("\\n"), b) for a, b, text in arrows]) == DECLARED
+    mermaid = draw.calls()
+    names = dict(re.findall(r'(\w+)\("(.+?)(?:<br>|")', mermaid))
+    found = re.findall(r'(\w+) [-=]+>\|"(.+)"\| (\w+)', mermaid)
+    in_mermaid = [(names[a], text.split("<br>"), names[b]) for a, text, b in found]
+    for arrows in (in_mermaid, graph(draw.calls("dot"))[1]):
+        moves = [(a, word, b) for a, words, b in arrows for word in words]
+        assert sorted(move for move in moves if move[1] not in ("", "refuse")) == MOVES
 
 
-def test_the_stored_sources_are_not_stale():
-    assert (DIAGRAMS / "calls.mmd").read_text() == draw.calls("mermaid"), STALE
-    assert (DIAGRAMS / "calls.dot").read_text() == draw.calls("dot"), STALE
+def test_one_arrow_refuses_and_names_each_state_that_it_stands_for():
+    boxes, arrows = graph(draw.calls("dot"))
+    ((source, _, target),) = [arrow for arrow in arrows if "refuse" in arrow[1]]
+    listed = " ".join([source, *boxes[source]]).partition("while ")[2].split(", ")
+    refusals = {(each.source, each.target) for each in CALL_LIFE if each.trigger == "refuse"}
+    assert {(state, target) for state in listed} == refusals
 
 
-def test_the_stored_picture_is_not_stale():
-    """By its words and not its geometry, which changes with Graphviz's version."""
-    drawn = {
-        group.findtext("{*}title"): [text.text for text in group.findall("{*}text")]
-        for group in ElementTree.parse(DIAGRAMS / "calls.svg").findall(".//{*}g/{*}g")
-    }
-    names = {key: texts[0] for key, texts in drawn.items() if texts}
-    ends = {key: key.split("->") for key in drawn if "->" in key}
-    assert moves(names, [(a, drawn[key], b) for key, (a, b) in ends.items()]) == DECLARED, STALE
+def test_each_outcome_has_a_box():
+    outcomes = {target for _, words, target in graph(draw.calls("dot"))[1] if words == [""]}
+    assert outcomes == {each.replace("_", " ").upper() for each in get_args(Outcome)}

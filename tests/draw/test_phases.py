@@ -1,12 +1,15 @@
 """The phases that are read from events are those that the chart went through."""
 
 import random
+from collections import defaultdict
 
 from rho_fsm import core
 from rho_fsm.core import effects, inputs
+from rho_fsm.core._draft import Draft
 from rho_fsm.draw._lifecycle import edges
 from rho_fsm.draw._phases import PhaseFollower
 from tests.core.rig import Rig
+from tests.verify.traces import SCENARIOS, record
 
 
 class Witness(Rig):
@@ -55,3 +58,40 @@ def test_the_transitions_read_from_events_are_those_that_the_chart_took():
         assert [target for _, target in moves] in (rig.entered, rig.entered[:-1])
         seen.update(moves)
     assert seen == {(source, target) for source, target, _ in edges()}
+
+
+def test_each_phase_declares_exactly_the_events_that_real_steps_emit_in_it(monkeypatch):
+    emitted, follower = defaultdict(set), PhaseFollower()
+
+    class Witnessed(list):
+        def __init__(self, draft):
+            self.draft = draft
+
+        def append(self, event):
+            emitted[self.draft.phase].add(follower.kind_of(event))
+            super().append(event)
+
+        def __iadd__(self, events):
+            for event in events:
+                self.append(event)
+            return self
+
+    def witnessed_open(draft, state, now, open=Draft.open):
+        open(draft, state, now)
+        draft.events = Witnessed(draft)
+
+    def see_progress(agent, event):
+        if event.type.endswith("_update"):  # Progress passes the chart by, and keeps the phase.
+            emitted[agent.phase].add((type(event), None))
+
+    monkeypatch.setattr(Draft, "open", witnessed_open)
+    for scenario in SCENARIOS.values():
+        record(scenario, see_progress)
+    for seed in range(6):
+        rig, chance = Rig(context_window=900), random.Random(seed)
+        for number in range(60):
+            act(rig, chance, number)
+    anywhere = set(core.EMITTED_ANYWHERE)
+    assert anywhere <= set().union(*emitted.values())
+    found = {phase: kinds - anywhere for phase, kinds in emitted.items()}
+    assert found == {phase: set(kinds) for phase, kinds in core.EMITTED_IN.items()}

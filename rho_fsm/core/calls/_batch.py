@@ -27,10 +27,12 @@ _NO_OBJECTION = Ruling()
 
 
 def calls_unanswered(draft: Draft) -> bool:
+    """The last reply has calls without results, after a pause or a crash."""
     return draft.turn.recovery
 
 
 def answered_or_paused(draft: Draft) -> bool:
+    """Each call has its result (a stop ends them all), or the run pauses for an answer."""
     return bool(draft.turn.results) or (draft.run.pausing and only_pending_remain(draft.turn))
 
 

@@ -16,14 +16,17 @@ MAX_HALVINGS = 3
 
 
 def asked_by_user(draft: Draft) -> bool:
+    """The program asked for a compaction."""
     return draft.turn.compaction is not None
 
 
 def was_manual(draft: Draft) -> bool:
+    """The compaction was asked for outside a run."""
     return _current_compaction(draft).reason == "manual"
 
 
 def over_threshold(draft: Draft) -> bool:
+    """The context is nearly as large as the window, and a summary would free some of it."""
     window, outline = draft.window, draft.outline
     if window is None:
         return False
@@ -39,6 +42,7 @@ def over_threshold(draft: Draft) -> bool:
 
 
 def first_overflow(draft: Draft) -> bool:
+    """The model refused the context as too long, for the first time in this turn."""
     failure = draft.turn.failure
     if failure is None or failure.kind != "overflow" or draft.turn.overflowed:
         return False

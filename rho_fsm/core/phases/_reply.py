@@ -27,11 +27,13 @@ _NOTHING_STREAMED = Streamed()
 
 
 def has_calls(draft: Draft) -> bool:
+    """The reply calls tools."""
     reply = draft.turn.reply
     return reply is not None and reply.message.role == "assistant" and bool(reply.message.calls)
 
 
 def no_calls(draft: Draft) -> bool:
+    """The reply calls no tool, or the model call was stopped or has failed for good."""
     return not has_calls(draft)
 
 

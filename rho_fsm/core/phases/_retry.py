@@ -10,6 +10,7 @@ from rho_fsm.policy import Policy
 
 
 def can_retry(draft: Draft) -> bool:
+    """The model call failed in a way that may pass, and a retry or the fallback is left."""
     failure = draft.turn.failure
     if failure is None or _run.must_halt(draft):
         return False

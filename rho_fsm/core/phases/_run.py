@@ -11,29 +11,35 @@ from rho_fsm.formats import records
 
 
 def has_work(draft: Draft) -> bool:
+    """There is a message to answer, or a run to resume."""
     return draft.run.resuming or draft.run.has_messages or not nothing_queued(draft)
 
 
 def nothing_queued(draft: Draft) -> bool:
+    """No message waits, since agent_end has handed back any that were not sent."""
     queues = draft.queues
     return queues.prompt is None and not queues.steering and not queues.follow_up
 
 
 def must_halt(draft: Draft) -> bool:
+    """The run has failed, was told to stop now, or has used up its cost or its tokens."""
     if draft.turn.closing:
         return False
     return draft.interrupted or draft.run.error is not None or draft.capped
 
 
 def may_call_model(draft: Draft) -> bool:
+    """Nothing halts the run."""
     return not must_halt(draft)
 
 
 def more_to_do(draft: Draft) -> bool:
+    """The model must reply, or a message or a call must be dealt with, and no limit is met."""
     return end_reason(draft) is None
 
 
 def has_end_reason(draft: Draft) -> bool:
+    """The run is done, stopped, paused for an answer, failed, or at one of its limits."""
     return end_reason(draft) is not None
 
 

@@ -34,6 +34,7 @@ class AgentTool(Tool):
     """A tool that runs an agent."""
 
     child_tools: Callable[[], dict[str, Tool]] = field(repr=False)
+    child_setup: Callable[[], Setup] = field(repr=False)
     nested: bool = False  # Its events and its pending calls are part of its parent's run.
     changes_results: bool = False  # Whether that agent has `after_tool_call`.
 

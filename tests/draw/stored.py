@@ -1,0 +1,27 @@
+"""The pictures in diagrams/. `python -m tests.draw.stored` draws them again."""
+
+import hashlib
+from pathlib import Path
+
+from docs.examples import refunds
+from rho_fsm import draw
+
+DIAGRAMS = Path(__file__).parents[2] / "diagrams"
+PICTURES = {
+    "lifecycle": draw.lifecycle,
+    "calls": draw.calls,
+    "refunds": lambda language: draw.agent(refunds.make(), language),
+}
+
+
+def stamp(dot):
+    """An SVG's geometry changes with Graphviz's version, so it ends with a digest of its source."""
+    return f"<!-- Drawn from DOT with SHA-256 {hashlib.sha256(dot.encode()).hexdigest()} -->\n"
+
+
+if __name__ == "__main__":
+    for name, drawn in PICTURES.items():
+        dot = drawn("dot")
+        (DIAGRAMS / f"{name}.mmd").write_bytes(drawn("mermaid").encode())
+        (DIAGRAMS / f"{name}.dot").write_bytes(dot.encode())
+        (DIAGRAMS / f"{name}.svg").write_bytes(draw.render(dot, "svg") + stamp(dot).encode())
