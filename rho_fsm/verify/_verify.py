@@ -8,7 +8,7 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy
 from rho_fsm.rules import Rule
 from rho_fsm.rules.binding import RuledTool, as_rules, check_rules
-from rho_fsm.verify._proof import prove
+from rho_fsm.rules.proof.order import prove
 from rho_fsm.verify._report import Report
 from rho_fsm.verify.explorer._agent_scenarios import scenarios_for
 from rho_fsm.verify.explorer._expansion import Invariant

@@ -14,7 +14,8 @@ from rho_fsm import Agent, RunError, rules, tool
 from rho_fsm.cli import main
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import ScriptedProvider, call
-from rho_fsm.verify import Report, _proof, verify
+from rho_fsm.rules.proof import order as _proof
+from rho_fsm.verify import Report, verify
 from tests.rules.rig import Checkout, Shop
 from tests.rules.test_batches import allows, make, one_at_a_time, stated_rules
 from tests.runtime.rig import when

@@ -8,7 +8,7 @@ from rho_fsm.core import Setup
 from rho_fsm.model import ToolSpec
 from rho_fsm.policy import Policy
 from rho_fsm.rules import Rule
-from rho_fsm.verify._call_space import Known, actions_of
+from rho_fsm.rules.proof.call_space import Known, actions_of
 from rho_fsm.verify.explorer._scenario import ExploredTool, Scenario
 
 _MAX_TOOLS = 3  # The most tools in one scenario.

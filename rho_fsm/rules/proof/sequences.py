@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from rho_fsm.rules import Rule
-from rho_fsm.verify._call_space import (
+from rho_fsm.rules.proof.call_space import (
     OTHER,
     Action,
     Call,

@@ -15,9 +15,9 @@ from typing import Literal, TypeAlias
 from rho_fsm.core import Setup, ToolInfo
 from rho_fsm.model import ToolSpec
 from rho_fsm.rules import Rule
-from rho_fsm.verify._call_space import Known, actions_of, arguments_of
+from rho_fsm.rules.proof.call_space import Known, actions_of, arguments_of
 from rho_fsm.verify._report import Counterexample, Report
-from rho_fsm.verify._sequences import Abstract, Edge, Exact, Node
+from rho_fsm.rules.proof.sequences import Abstract, Edge, Exact, Node
 
 Path: TypeAlias = list[Edge]
 # A search yields at each step. It returns an example, "none" if it has shown that there is no

@@ -1,0 +1,1 @@
+"""Proofs of claims about rules. `prove.prove` is the way in, and only `values` needs z3."""
