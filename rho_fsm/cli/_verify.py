@@ -94,9 +94,12 @@ def _as_json(report: Report) -> dict[str, Any]:
         "steps": report.steps,
         "violations": [_violation_as_json(violation) for violation in report.violations],
         "proved": report.proved,
+        "shared": report.shared,
         "dead_tools": report.dead_tools,
         "traps": [_violation_as_json(trap) for trap in report.traps],
         "undecided": report.undecided,
+        "warnings": report.warnings,
+        "outside": report.outside,
         "ok": report.ok,
         "transitions_taken": len(report.transitions_taken),
         "transitions_declared": len(report.transitions_declared),
@@ -116,6 +119,20 @@ def _violation_as_json(violation: Counterexample) -> dict[str, Any]:
 
 
 def _print(report: Report, seconds: float, of_agent: bool) -> None:
+    for name in report.proved:
+        where = "all sessions together" if name in report.shared else "each session"
+        print_out(f"Proved, for {where}: {name}\n", fg="green")
+    for violation in (*report.violations, *report.traps):
+        print_out(f"{violation}\n", fg="red")
+    if report.dead_tools:
+        print_out(f"These tools can never run: {', '.join(report.dead_tools)}\n", fg="red")
+    for question in report.undecided:
+        print_out(f"Undecided {question}\n", fg="red")
+    for warning in report.warnings:
+        print_out(f"Warning: {warning}\n", fg="yellow")
+    if report.outside:
+        print_out("Outside the proof", bold=True)
+        print_out("".join(f"  {each}\n" for each in report.outside))
     print_out("Bounds", bold=True)
     for bounds in map(_bounds, report.bounds):
         name = bounds.pop("name")
@@ -124,14 +141,6 @@ def _print(report: Report, seconds: float, of_agent: bool) -> None:
             for key, value in bounds.items()
         )
         print_out(click.wrap_text(text, 100, f"  {name:<13} ", " " * 16))
-    for name in report.proved:
-        print_out(f"\nProved: {name}", fg="green")
-    for violation in (*report.violations, *report.traps):
-        print_out(f"\n{violation}", fg="red")
-    if report.dead_tools:
-        print_out(f"\nThese tools can never run: {', '.join(report.dead_tools)}", fg="red")
-    for question in report.undecided:
-        print_out(f"\nThe search was too large to decide {question}. Try --deep.", fg="red")
     taken, declared = len(report.transitions_taken), len(report.transitions_declared)
     # An agent's scenarios exercise its rules, and are not meant to take every transition.
     transitions = "" if of_agent else f", {taken} of {declared} transitions"

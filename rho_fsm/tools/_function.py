@@ -113,6 +113,7 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
         invoke=invoke,
         received=signature.received,
         values=signature.values,
+        takes=signature.takes,
         returns=signature.returns,
     )
     return _with_options(made, options) if options else made

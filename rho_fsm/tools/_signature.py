@@ -18,7 +18,7 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.schemas import name_problems, summary
 from rho_fsm.schemas.canonical import canonical
-from rho_fsm.schemas.hints import members_of, notes_of
+from rho_fsm.schemas.hints import NO_DEFAULT, Field, members_of, notes_of
 from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._docstring import read_docstring
 from rho_fsm.tools._results import as_data
@@ -34,6 +34,7 @@ class Signature:
         self._defaults: dict[str, Any] = {}  # Defaults that Python fills in.
         self._factories: dict[str, Callable[[], Any]] = {}  # Defaults from a pydantic Field.
         self._contexts: list[str] = []
+        self.takes: list[Field] = []
         self._positional: dict[str, Any] = {}  # Positional-only parameters, with their defaults.
         self.description, notes = read_docstring(_docstring(fn))
         definitions: Schema = {}
@@ -53,6 +54,9 @@ class Signature:
             if parameter.name in notes:
                 shape.schema.setdefault("description", notes[parameter.name])
             self._note_default(parameter, hint, shape.schema)
+            key = parameter.name
+            default = self._defaults.get(key, NO_DEFAULT)
+            self.takes.append(Field(key, key, hint, key in self._required, default))
         root = {
             "type": "object",
             "properties": {key: shape.schema for key, shape in self._shapes.items()},

@@ -8,6 +8,7 @@ from attrs import define, field, frozen
 from rho_fsm.messages import Message, ToolCall, ToolOutput, Usage
 from rho_fsm.model import ToolSpec
 from rho_fsm.outcomes import Approval
+from rho_fsm.schemas.hints import Field
 
 if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under strict mypy.
     import typing_extensions
@@ -65,6 +66,7 @@ class Tool:
     approval_check: ApprovalCheck | None = field(default=None, repr=False)
     # Turns valid arguments into the Python values that the tool receives. By default, `received`.
     values: Callable[[dict[str, Any]], dict[str, Any]] | None = field(default=None, repr=False)
+    takes: Sequence[Field] = field(default=(), repr=False, eq=False)  # A function's parameters.
     returns: Any = field(default=Any, repr=False)  # The type hint of its result.
     external: bool = False  # Something else runs it, and gives its result later.
 

@@ -1,5 +1,6 @@
 """What `verify` finds."""
 
+import itertools
 import textwrap
 from typing import Any, TypeAlias
 
@@ -11,6 +12,8 @@ from rho_fsm.verify.explorer._scenario import Scenario
 from rho_fsm.verify.explorer._world import Move
 
 Transition: TypeAlias = tuple[str, str]
+
+_MOST_REPEATS = 4  # More of one line in a row are written once, with their number.
 
 
 @frozen
@@ -24,10 +27,16 @@ class Counterexample:
     calls: list[tuple[str, dict[str, Any]]] = field(factory=list)  # Tools' names and arguments.
     # For a claim or a trap, which has no moves: the calls in words, with approvals and prompts.
     story: list[str] = field(factory=list)
+    results: list[Any] = field(factory=list)  # What each of `calls` returns, or None if it fails.
 
     def __str__(self) -> str:
         if self.story:
-            steps = [f"{number:>3}. {line}" for number, line in enumerate(self.story, 1)]
+            steps, number = [], 1
+            for line, same in itertools.groupby(self.story):
+                count = len(list(same))
+                lines = [line] * count if count <= _MOST_REPEATS else [f"{line}, {count:,} times"]
+                steps += [f"{number + at:>3}. {each}" for at, each in enumerate(lines)]
+                number += count
             return "\n".join([self.expected, *steps])
         lines = [f"{self.invariant}: expected {self.expected} (in {self.scenario!r})"]
         for number, (move, events) in enumerate(self.moves, 1):
@@ -56,7 +65,10 @@ class Report:
     dead_tools: list[str] = field(factory=list)  # Tools that can never run.
     traps: list[Counterexample] = field(factory=list)  # Paths after which no run can be done.
     proved: list[str] = field(factory=list)  # The names of the claims that hold.
-    undecided: list[str] = field(factory=list)  # The questions whose search was too large.
+    undecided: list[str] = field(factory=list)  # The open questions, each with its reason.
+    shared: list[str] = field(factory=list)  # Those of `proved` that hold across all sessions.
+    warnings: list[str] = field(factory=list)  # Of rules that are pointless as they stand.
+    outside: list[str] = field(factory=list)  # What the proofs do not cover.
 
     @property
     def ok(self) -> bool:

@@ -1,15 +1,17 @@
 """`verify`, which checks the loop under a policy, or one agent with its rules and claims."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from rho_fsm.core import Setup
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy
 from rho_fsm.rules import Rule
-from rho_fsm.rules.binding import RuledTool, as_rules, check_rules
-from rho_fsm.rules.proof.order import prove
-from rho_fsm.verify._report import Report
+from rho_fsm.rules.binding import as_rules, check_labels, check_rules
+from rho_fsm.rules.proof.prove import prove
+from rho_fsm.rules.proof.subject import Child, Findings, Offered, ProvedTool, Story, Subject
+from rho_fsm.rules.rule import FINAL_RESULT
+from rho_fsm.verify._report import Counterexample, Report
 from rho_fsm.verify.explorer._agent_scenarios import scenarios_for
 from rho_fsm.verify.explorer._expansion import Invariant
 from rho_fsm.verify.explorer._explore import Progress, explore
@@ -28,7 +30,18 @@ class Described(Protocol):
     def setup(self) -> Setup: ...
 
     @property
-    def ruled_tools(self) -> Sequence[RuledTool]: ...
+    def ruled_tools(self) -> Sequence[ProvedTool]:
+        """The agent's own tools first, and then those of its sub-agents."""
+
+
+@runtime_checkable
+class _Delegating(Protocol):
+    """A tool that runs a sub-agent."""
+
+    nested: bool
+
+    def child_tools(self) -> Mapping[str, ProvedTool]: ...
+    def child_setup(self) -> Setup: ...
 
 
 def verify(
@@ -44,8 +57,9 @@ def verify(
     """Try every order of commands, answers and faults within the bounds. Stop at a violation.
 
     Given an agent, prove its `claims` for any model, and look for dead tools and traps. No tool,
-    hook or model is run. With several `processes`, each search is shared out among them, and
-    your `invariants` must be functions that those can import.
+    hook or model is run, but the rules' functions are, to check a counterexample. With several
+    `processes`, each search is shared out among them, and your `invariants` must be functions
+    that those can import.
     """
     claimed = as_rules(claims, "claims")
     if type(processes) is not int or processes < 1:
@@ -79,15 +93,48 @@ def _verify_agent(
     progress: Progress,
     processes: int,
 ) -> Report:
-    setup, specs = (
-        agent.setup,
-        [t.spec for t in agent.ruled_tools if t.spec.name != agent.setup.output_tool],
-    )
+    setup, report = agent.setup, Report(())
     check_rules(claims, agent.ruled_tools, may_lack_tools=False)
-    report = Report(())
-    prove(setup, specs, claims, report, _MAX_STEPS * (10 if deep else 1))
-    proved = [claim for claim in claims if claim.name in report.proved]
-    chosen = [*scenarios_for(setup, specs, proved, deep), *scenarios]
+    check_labels(claims, setup.labels)
+    subject = subject_of(agent)
+    found = prove(subject, claims, _MAX_STEPS, effort=10 if deep else 1)
+    add_findings(report, found)
+    chosen = [*scenarios_for(setup, subject, found.proved, deep), *scenarios]
     report.bounds = tuple(each.under(setup.policy) for each in chosen)
     report.complete = explore(report, invariants, progress, processes) and not report.undecided
     return report
+
+
+def subject_of(agent: Described) -> Subject:
+    setup = agent.setup
+    offered = [Offered(each) for each in agent.ruled_tools[: len(setup.toolset.tools)]]
+    children: set[int] = set()
+    for each in offered:  # It grows as sub-agents are found.
+        tool = each.tool
+        if isinstance(tool, _Delegating) and id(tool) not in children:
+            children.add(id(tool))
+            own = tool.child_setup()
+            via = (*each.via, Child(tool, own.rules, own.labels, tool.nested))
+            offered += [
+                Offered(t, via) for name, t in tool.child_tools().items() if name != FINAL_RESULT
+            ]
+    return Subject(setup.rules, tuple(offered), setup.labels, setup.output_tool, setup.takes_prose)
+
+
+def add_findings(report: Report, found: Findings) -> None:
+    report.proved = [claim.name for claim in found.proved]
+    report.shared = [claim.name for claim in found.proved if claim.scope == "shared"]
+    for claim, story in found.broken:
+        lead = f'The claim "{claim.name}" is false:'
+        report.violations.append(_counterexample(claim.name, lead, story))
+    for name, story in found.traps:
+        lead = f'After these calls, "{name}" can never be satisfied, so no run can be done:'
+        report.traps.append(_counterexample(name, lead, story))
+    report.dead_tools, report.undecided = found.dead_tools, found.undecided
+    report.warnings, report.outside, report.steps = found.warnings, found.outside, found.steps
+
+
+def _counterexample(name: str, lead: str, story: Story) -> Counterexample:
+    calls = [(step.tool, step.arguments) for step in story.steps]
+    results = [step.result for step in story.steps]
+    return Counterexample(name, lead, "any sequence of calls", [], calls, [*story.lines], results)

@@ -14,8 +14,8 @@ from rho_fsm import Agent, RunError, rules, tool
 from rho_fsm.cli import main
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import ScriptedProvider, call
-from rho_fsm.rules.proof import order as _proof
-from rho_fsm.verify import Report, verify
+from rho_fsm.verify import verify
+from tests.rules.proof.rig import proof
 from tests.rules.rig import Checkout, Shop
 from tests.rules.test_batches import allows, make, one_at_a_time, stated_rules
 from tests.runtime.rig import when
@@ -27,10 +27,7 @@ CHECKOUT = rules.machine(Checkout)
 
 
 def prove(stated, claims=(), limit=200_000, output=None, **options):
-    """The proof alone, without the exploration of the core that `verify` adds."""
-    agent, report = Shop(**options).agent(rules=stated, output=output), Report(())
-    _proof.prove(agent.setup, [tool.spec for tool in agent.tools], claims, report, limit)
-    return report
+    return proof(Shop(**options).agent(rules=stated, output=output), claims, limit)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """All the sequences of calls that a set of rules allows, as two state graphs.
 
-Calls are taken one at a time, and all take effect. This misses no case: the calls of a batch are
-judged in order, a failed call changes no rule's state, and an unknown outcome only forbids more.
+Calls are taken one at a time, and each takes effect or fails. This misses no case: the calls of a
+batch are judged in order, and after an unknown outcome a call must be allowed either way.
 
 `Exact` tracks every value that the model has used, so each of its paths is real, but it may be
 infinite. `Abstract` tracks only as many values as one call can have. For all other values it keeps
@@ -13,17 +13,18 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from rho_fsm.rules import Rule
 from rho_fsm.rules.proof.call_space import (
+    NONE,
     OTHER,
     Action,
     Call,
     Key,
     Touch,
-    always_asks,
     calls_of,
     values_needed,
 )
+from rho_fsm.rules.proof.subject import covers
+from rho_fsm.rules.rule import Rule
 
 # The state of each tracked machine, by rule and key. An absent machine is in its initial state.
 Followed: TypeAlias = frozenset[tuple[tuple[int, Key], int]]
@@ -39,7 +40,6 @@ class Node(NamedTuple):
 class Edge(NamedTuple):
     call: Call | None  # None is a new message from the user.
     target: Node
-    asks: bool = False  # A person has to approve the call.
     breaks_claim: bool = False
 
 
@@ -79,30 +79,34 @@ class Exact:
         self, node: Node, states: dict[tuple[int, Key], int], call: Call, touches: Sequence[Touch]
     ) -> Edge | None:
         """The call's effect on the machines of `touches`, or None if one of them refuses it."""
-        asks, breaks, changes = always_asks(call.action), False, {}
+        asking: list[Rule | None] = [None] if call.action.tool.always_asks else []
+        breaks, changes = False, dict[tuple[int, Key], int]()
         for touch in touches:
+            if call.reaches_every_key(touch):
+                changes |= {each: 0 for each in states if each[0] == touch.rule and touch.moves}
+                continue
             rule, machine = self.rules[touch.rule], (touch.rule, call.key(touch))
             state = states.get(machine, 0)
             target = rule.after(state, touch.column)
-            if target != state or (machine not in states and not rule.may_end(state)):
+            is_new_debt = machine not in states and not rule.may_end(state)
+            if touch.moves and (target != state or is_new_debt):
                 changes[machine] = target
             if rule.allows(state, touch.column):
                 continue
             if touch.rule == self.claim:
                 breaks = True
             elif rule.otherwise == "ask":
-                asks = True
+                asking.append(rule)
             else:
                 return None
-        if breaks and asks and self.rules[-1].otherwise == "ask":
-            breaks = False
+        breaks = breaks and not any(covers(each, self.rules[-1]) for each in asking)
         if changes:
             kept = (each for each in (states | changes).items() if self._is_worth_keeping(*each))
             node = node._replace(followed=frozenset(kept))
-        return Edge(call, node, asks, breaks)
+        return Edge(call, node, breaks)
 
     def after_prompt(self, node: Node) -> Node:
-        kept = (each for each in node.followed if self.rules[each[0][0]].scope == "session")
+        kept = (each for each in node.followed if self.rules[each[0][0]].scope != "prompt")
         return node._replace(followed=frozenset(kept))
 
     def owing(self, node: Node) -> set[tuple[int, int]]:
@@ -116,7 +120,7 @@ class Exact:
         roles: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for (index, key), state in node.followed:
             for place, value in enumerate(key):
-                if not isinstance(value, str):
+                if not isinstance(value, str) and value[1] != NONE:
                     roles.setdefault(value, []).append((index, place, state))
         order = sorted(roles, key=lambda value: (value[0], sorted(roles[value])))
         names: dict[object, object] = {value: (value[0], at) for at, value in enumerate(order)}
@@ -168,26 +172,30 @@ class Abstract(Exact):
     ) -> Iterator[Edge]:
         followed: list[Touch] = []
         by_group: dict[int, list[Touch]] = {}
+        others = set(node.others)
         for touch in call.action.touches:
-            if all(call.numbers[at] != OTHER for at in touch.arguments):
+            if call.reaches_every_key(touch):
+                followed.append(touch)
+                at = touch.rule
+                others |= {(g, (*local[:at], 0, *local[at + 1 :])) for g, local in others}
+            elif all(call.numbers[at] != OTHER for at in touch.arguments):
                 followed.append(touch)
             elif touch.rule != self.claim:
                 by_group.setdefault(self._groups[touch.rule], []).append(touch)
         if (edge := self.follow(node, states, call, followed)) is None:
             return
-        others = set(node.others)
         for group, touches in by_group.items():
-            known = [(0,) * len(self.rules), *(local for g, local in node.others if g == group)]
+            known = [(0,) * len(self.rules), *(local for g, local in others if g == group)]
             reached = [after for local in known if (after := self._local_after(local, touches))]
             if not reached:
                 return
             others.update((group, local) for local in reached)
         # If some call breaks the claim, then so does a call that uses only tracked values.
         breaks = edge.breaks_claim and OTHER not in call.numbers
-        yield Edge(call, edge.target._replace(others=frozenset(others)), edge.asks, breaks)
+        yield Edge(call, edge.target._replace(others=frozenset(others)), breaks)
 
     def after_prompt(self, node: Node) -> Node:
-        kept = [rule.scope == "session" for rule in self.rules]
+        kept = [rule.scope != "prompt" for rule in self.rules]
         others = (
             (g, tuple(at * keep for at, keep in zip(local, kept, strict=True)))
             for g, local in node.others
@@ -200,7 +208,8 @@ class Abstract(Exact):
             rule = self.rules[touch.rule]
             if rule.otherwise == "refuse" and not rule.allows(local[touch.rule], touch.column):
                 return None
-            states[touch.rule] = rule.after(local[touch.rule], touch.column)
+            if touch.moves:
+                states[touch.rule] = rule.after(local[touch.rule], touch.column)
         return tuple(states)
 
 
@@ -212,7 +221,7 @@ def _groups(rules: Sequence[Rule], actions: Sequence[Action]) -> list[int]:
     keys: list[dict[int, Touch]] = [{} for _ in rules]
     for number, action in enumerate(actions):
         for touch in action.touches:
-            keys[touch.rule][number] = touch._replace(rule=0, column=0)
+            keys[touch.rule][number] = touch._replace(rule=0, column=0, moves=True, undoes=False)
     groups: list[int] = []
     merged: dict[int, dict[int, Touch]] = {}
     for index, own in enumerate(keys):
@@ -227,7 +236,9 @@ def _groups(rules: Sequence[Rule], actions: Sequence[Action]) -> list[int]:
 
 def _values_in(node: Node, families: dict[int, int]) -> dict[int, list[int]]:
     values = {value for (_, key), _ in node.followed for value in key if not isinstance(value, str)}
-    return {family: sorted(n for f, n in values if f == family) for family in families}
+    return {
+        family: sorted(n for f, n in values if f == family and n != NONE) for family in families
+    }
 
 
 def _unused(numbers: list[int]) -> Iterator[int]:

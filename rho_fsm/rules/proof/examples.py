@@ -1,0 +1,172 @@
+"""Values that fit a JSON schema, for the parts of a story that a proof leaves open.
+
+They are guesses. A story is reported only once the tools themselves have accepted them.
+"""
+
+import datetime
+import math
+import re
+import string
+from collections.abc import Iterator, Mapping
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
+
+from rho_fsm.errors import ConfigError
+from rho_fsm.rules.binding import RuledTool
+from rho_fsm.schemas.shape import Shape
+
+Schema = Mapping[str, Any]
+
+_DEEPEST = 8
+_LETTERS = "123456789" + string.ascii_letters + "0-_ ."
+_FORMATS = {
+    "uuid": "00000000-0000-4000-8000-{:012}",
+    "email": "user{}@example.com",
+    "uri": "https://example.com/{}",
+    "duration": "PT{}S",
+    "time": "00:00:00.{:06}",
+}
+
+
+def forms_of(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
+    """A schema's alternatives, with references followed. An empty one may be anything."""
+    if not isinstance(schema, Mapping) or depth > _DEEPEST:
+        yield {}
+    elif isinstance(reference := schema.get("$ref"), str):
+        yield from forms_of(root.get("$defs", {}).get(reference.split("/")[-1]), root, depth + 1)
+    elif "type" not in schema and (options := schema.get("anyOf") or schema.get("oneOf")):
+        for option in options:
+            yield from forms_of(option, root, depth + 1)
+    elif isinstance(schema.get("type"), list):
+        yield from ({**schema, "type": each} for each in schema["type"])
+    else:
+        yield schema
+
+
+def main_form(schema: Any, root: Schema) -> Schema:
+    return next((each for each in forms_of(schema, root) if each.get("type") != "null"), {})
+
+
+def parameter(tool: RuledTool, name: str) -> Schema:
+    root = tool.spec.parameters
+    return main_form(root.get("properties", {}).get(name), root)
+
+
+def result_schema(tool: RuledTool) -> Schema:
+    definitions: dict[str, Any] = {}
+    try:
+        return {**Shape(tool.returns, definitions, "").schema, "$defs": definitions}
+    except ConfigError:
+        return {}
+
+
+def completed(value: Any, schema: Any, root: Schema, depth: int = 0) -> Any:
+    """`value` with its required fields. A `...` in it stands for any value that fits."""
+    form = main_form(schema, root)
+    if value is ...:
+        return example(form, root, depth=depth)
+    if isinstance(value, list):
+        return [completed(each, form.get("items"), root, depth + 1) for each in value]
+    if not isinstance(value, dict):
+        return value
+    fields = value | {name: ... for name in form.get("required", ()) if name not in value}
+    schemas = form.get("properties", {})
+    return {k: completed(each, schemas.get(k), root, depth + 1) for k, each in fields.items()}
+
+
+def example(schema: Any, root: Schema, number: int = 0, depth: int = 0) -> Any:
+    """A value that differs for each number, as far as the schema has that many."""
+    form = main_form(schema, root)
+    kind, choices = form.get("type"), [form["const"]] if "const" in form else form.get("enum")
+    if depth > _DEEPEST:
+        return None
+    if choices:
+        return choices[number % len(choices)]
+    if kind in ("integer", "number"):
+        return _number(form, number)
+    if kind == "boolean":
+        return number % 2 == 0
+    if kind == "array":
+        size = max(form.get("minItems", 0), bool(number) or not depth)
+        items = form.get("prefixItems") or [form.get("items")] * size
+        return [example(each, root, number + at, depth + 1) for at, each in enumerate(items)]
+    if kind == "object":
+        fields = form.get("properties") or {"value": form.get("additionalProperties")}
+        names = form.get("required") or list(fields)[: bool(number)]
+        return {name: example(fields.get(name), root, number, depth + 1) for name in names}
+    return _text(form, number)
+
+
+def variety(form: Schema) -> int:
+    """A rank of how freely values of this form can be chosen."""
+    if "enum" in form or "const" in form or form.get("type") == "boolean":
+        return 0
+    if form.keys() & {"pattern", "format", "minLength", "minimum", "exclusiveMinimum", "maximum"}:
+        return 1
+    return 3 if form.get("type", "string") == "string" else 2
+
+
+def _number(form: Schema, number: int) -> int | float:
+    low = max(form.get("minimum", -math.inf), form.get("exclusiveMinimum", -math.inf))
+    high = min(form.get("maximum", math.inf), form.get("exclusiveMaximum", math.inf))
+    step = form.get("multipleOf", 1)
+    if high - low <= step and form["type"] == "number":
+        return float(low + (high - low) / (number + 2))
+    if high <= step and low == -math.inf:
+        return int((high // step - 1 - number) * step)
+    first = 1 if low <= 0 and high >= step else low // step + 1
+    first = low // step if low == form.get("minimum") and low > 0 and not low % step else first
+    return int((first + number) * step)
+
+
+def _text(form: Schema, number: int) -> str:
+    kind, day = form.get("format"), datetime.date(2030, 1, 1) + datetime.timedelta(number)
+    if kind in ("date", "date-time"):
+        return f"{day}T00:00:00Z" if kind == "date-time" else str(day)
+    if kind in _FORMATS:
+        return _FORMATS[kind].format(number + 1)
+    text = str(number + 1).zfill(form.get("minLength", 0))
+    try:
+        if re.search(pattern := form.get("pattern", ""), text):
+            return text
+        return _Matching(number).of(_parser.parse(pattern))
+    except (re.error, IndexError):
+        return text
+
+
+class _Matching:
+    """Writes a text that matches a pattern. The digits of `number` make its choices."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def of(self, parts: Any) -> str:
+        return "".join([self._part(str(kind), value) for kind, value in parts])
+
+    def _part(self, kind: str, value: Any) -> str:
+        match kind:
+            case "LITERAL":
+                return chr(value)
+            case "SUBPATTERN":
+                return self.of(value[-1])
+            case "BRANCH":
+                return self.of(value[1][0])
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                low, high, body = value
+                return "".join([self.of(body) for _ in range(min(max(low, 3), high))])
+            case "IN" | "ANY" | "NOT_LITERAL":
+                fitting = [each for each in _LETTERS if kind != "IN" or _is_in(each, value)]
+                self._number, at = divmod(self._number, len(fitting) or 1)
+                return fitting[at]
+        return ""
+
+
+def _is_in(letter: str, members: Any) -> bool:
+    kinds = {"CATEGORY_DIGIT": r"\d", "CATEGORY_WORD": r"\w", "CATEGORY_SPACE": r"\s"}
+    found = any(
+        (str(kind) == "LITERAL" and ord(letter) == value)
+        or (str(kind) == "RANGE" and value[0] <= ord(letter) <= value[1])
+        or (str(kind) == "CATEGORY" and re.match(kinds.get(str(value), "[a-z]"), letter))
+        for kind, value in members
+    )
+    return found != (str(members[0][0]) == "NEGATE")
