@@ -5,10 +5,10 @@ import getpass
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, cast
 
-from rho_fsm.answers import PendingCall
+from rho_fsm.answers import USER, PendingCall
 from rho_fsm.base.threads import in_thread
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import Note
@@ -35,8 +35,8 @@ def question(call: PendingCall, options: AgentOptions | None) -> Iterator[Note]:
     """Yield the lines that describe a pending call. `options` is None if the tools are remote."""
     name = " > ".join([*call.via, call.name])
     wants = "wants to run" if call.needs == "approval" else "waits for its result"
-    against = f', against the rule "{call.rule}"' if call.rule else ""
-    yield Note(f"{name} {wants}{against}:", "yellow")
+    rules = f", {against(call)}" if call.rules else ""
+    yield Note(f"{name} {wants}{rules}:", "yellow")
     # Preview only the built-in tools. Another tool of the same name may do something else.
     if options and call.name in _PREVIEWED and call.name in options.tool_names and not call.via:
         shown = preview_change(options.cwd, call.name, call.arguments)
@@ -45,6 +45,31 @@ def question(call: PendingCall, options: AgentOptions | None) -> Iterator[Note]:
     # The margin stops the arguments from posing as this command's own output.
     for line in shown.rstrip("\n").split("\n"):
         yield Note(f"  | {line}", _COLOURS.get(line[:1]))
+    if terms := terms_of(call):
+        yield Note(f"  {terms}", "yellow")
+
+
+def terms_of(call: PendingCall) -> str:
+    """Say who has to approve the call and by when, if a rule has set that."""
+    terms = [f"needs approval by {' and '.join(call.roles)}"] if call.roles else []
+    for word, moment in [("waiting since", call.since), ("expires", call.expires)]:
+        if moment and (call.roles or call.expires):
+            terms.append(f"{word} {moment.astimezone().isoformat(' ', 'seconds')}")
+    return "; ".join(terms)
+
+
+def against(call: PendingCall) -> str:
+    names = " and ".join(f'"{rule}"' for rule in call.rules)
+    return f"against the {'rule' if len(call.rules) == 1 else 'rules'} {names}"
+
+
+def role_for(call: PendingCall, roles: Sequence[str]) -> str | None:
+    """Return the role in which this person would approve. Whoever types is also the user."""
+    return next((role for role in call.roles if role in (USER, *roles)), None)
+
+
+def may_decide(call: PendingCall, roles: Sequence[str]) -> bool:
+    return not call.roles or role_for(call, roles) is not None
 
 
 def verdict(answer: str) -> Literal[True] | str:

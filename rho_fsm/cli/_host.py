@@ -10,9 +10,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, TextIO
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from rho_fsm import events
+from rho_fsm.answers import Approve, PendingCall
 from rho_fsm.cli import _approval
 from rho_fsm.cli._opening import keeps_session, refusing_input
 from rho_fsm.cli._options import AgentOptions
@@ -22,6 +23,7 @@ from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.formats.attachments import FileSource
 from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
+from rho_fsm.runtime.asking import RequestIds, is_for_others, seconds_left
 from rho_fsm.runtime.driving.arguments import Answer
 from rho_fsm.runtime.yes import YES, yes_answers
 
@@ -40,8 +42,10 @@ class Host:
     as_json: bool
     yes: bool
     options: AgentOptions | None  # None if the agent runs on a Temporal worker.
+    roles: Sequence[str] = ()
     agent: Any = None
     output_error: OSError | None = None
+    _request_ids: RequestIds = field(factory=RequestIds)
     _output: TextIO = field(factory=lambda: sys.stdout)
     _printer: TextPrinter = field(factory=TextPrinter)
     _asking: asyncio.Lock = field(factory=asyncio.Lock)
@@ -67,7 +71,49 @@ class Host:
             )
 
     async def resume(self, answers: Mapping[str, Answer]) -> Result[Any]:
-        return await self._await_run(self.agent.resume(answers, wait_for_approval=self._can_answer))
+        """`answers` are by the ids that `explain` printed."""
+        await self.agent.load()
+        pending, ids = await self._view("pending"), RequestIds(await self._view("entries"))
+        requests = {ids.of(call): call for call in pending if call.needs == "approval"}
+        by_call = {}
+        for given, answer in answers.items():
+            call = requests.get(given)
+            if isinstance(answer, Approve):
+                answer = (
+                    self._signed(answer, call) if call else _unless_stale(answer, given, requests)
+                )
+            by_call[call.id if call else given] = answer
+        return await self._await_run(self.agent.resume(by_call, wait_for_approval=self._can_answer))
+
+    def explain(self, result: Result[Any], session: str | None) -> None:
+        """Print what the run left unfinished, and how to continue."""
+        if result.truncated:
+            print_err("warning: the reply is cut off: it reached the model's limit on output")
+        for call in result.pending:
+            is_approval = call.needs == "approval"
+            what = (
+                f"approval: {self._request_ids.of(call)}"
+                if is_approval
+                else f"its result: {call.id}"
+            )
+            print_err(f"waiting for {what} {call.name} {one_line(call.arguments)}")
+            if call.rules:
+                print_err(f"  {_approval.against(call)}, which --yes does not overrule")
+            if terms := _approval.terms_of(call):
+                print_err(f"  {terms}")
+        if result.pending:
+            print_err(_how_to_go_on(result.pending, session, self.keeps_session))
+
+    def _signed(self, answer: Approve, call: PendingCall) -> Approve:
+        if not _approval.may_decide(call, self.roles):
+            role = shlex.quote(call.roles[0])
+            raise RefusedError(f"the call {call.id!r} needs another role: add --role {role}")
+        return evolve(answer, role=_approval.role_for(call, self.roles))
+
+    async def _view(self, name: str) -> Any:
+        """What is a property of an `Agent` is an async method of a Temporal client."""
+        view = getattr(self.agent, name)
+        return view if isinstance(self.agent, Agent) else await view()
 
     @property
     def _can_answer(self) -> bool:
@@ -87,6 +133,8 @@ class Host:
                 result = error.result
         for task in self._tasks:
             task.cancel()
+        if result.pending:
+            self._request_ids = RequestIds(await self._view("entries"))
         if result.error:
             print_err(f"error: {result.error}", fg="red")
         if not self.as_json:
@@ -111,29 +159,39 @@ class Host:
             self.output_error = error
             self._stop()
         if isinstance(event, events.ToolApprovalRequest) and self._can_answer:
-            self._call_soon(self._decide, event.id)
+            self._call_soon(self._decide, event)
 
     def _stop(self) -> None:
         if self._asking.locked():
             print_err()  # End the line of the open question.
         self._call_soon(self.agent.stop)
 
-    async def _decide(self, call_id: str) -> None:
-        async with self._asking:
-            agent = self.agent
-            pending = agent.pending if isinstance(agent, Agent) else await agent.pending()
-            if (call := next((each for each in pending if each.id == call_id), None)) is None:
-                return
-            if self.yes and yes_answers(call):
-                await _send(agent.approve, call.id, None, YES)
-                return
-            answer = await _approval.ask(call, self.options) if _approval.can_ask() else None
-            if answer is None:
-                self._call_soon(self._pause)
-            elif answer is True:
-                await _send(agent.approve, call.id, None, _approval.login_name())
-            else:
-                await _send(agent.deny, call.id, answer, _approval.login_name())
+    async def _decide(self, request: events.ToolApprovalRequest) -> None:
+        try:
+            async with asyncio.timeout(seconds_left(request)), self._asking:
+                if call := await self._waiting(request.id):
+                    await self._ask(call)
+        except TimeoutError:
+            print_err()
+        if request.expires and not await self._waiting(request.id):
+            await _send(self.agent.deny, request.id)  # This ends it as expired, if it still waits.
+
+    async def _waiting(self, call_id: str) -> PendingCall | None:
+        return next((call for call in await self._view("pending") if call.id == call_id), None)
+
+    async def _ask(self, call: PendingCall) -> None:
+        agent, name = self.agent, _approval.login_name()
+        if self.yes and yes_answers(call):
+            return await _send(agent.approve, call.id, None, YES)
+        can_answer = _approval.can_ask() and _approval.may_decide(call, self.roles)
+        answer = await _approval.ask(call, self.options) if can_answer else None
+        if answer is None:
+            self._call_soon(self._pause)
+        elif answer is not True:
+            await _send(agent.deny, call.id, answer, name)
+        # Another client may have changed the request. Its new event then has it asked again.
+        elif call == await self._waiting(call.id):
+            await _send(agent.approve, call.id, None, name, _approval.role_for(call, self.roles))
 
     async def _pause(self) -> None:
         async with self._asking:  # The other calls of the batch get their answers first.
@@ -156,32 +214,30 @@ def exit_status(result: Result[Any]) -> Exit:
     return _EXITS.get(result.reason, Exit.HELD)
 
 
-def explain(result: Result[Any], session: str | None, kept: bool) -> None:
-    """Print what the run left unfinished, and how to continue. `kept` is whether it is stored."""
-    if result.truncated:
-        print_err("warning: the reply is cut off: it reached the model's limit on output")
-    if not result.pending:
-        return
-    for call in result.pending:
-        what = "approval" if call.needs == "approval" else "its result"
-        print_err(f"waiting for {what}: {call.id} {call.name} {one_line(call.arguments)}")
-        if call.rule:
-            print_err(f'  against the rule "{call.rule}", which --yes does not overrule')
-    needs = {call.needs for call in result.pending}
-    yes_will_do = not any(call.rule for call in result.pending)
+def _unless_stale(answer: Approve, given: str, requests: Mapping[str, PendingCall]) -> Approve:
+    for request_id, call in requests.items():
+        if call.id == given.partition("@")[0]:
+            raise RefusedError(
+                f"the call {call.id!r} has been asked about again, as {request_id}: "
+                "--resume alone shows the new request"
+            )
+    return answer
+
+
+def _how_to_go_on(pending: Sequence[PendingCall], session: str | None, kept: bool) -> str:
+    needs = {call.needs for call in pending}
+    yes_will_do = not any(call.rules for call in pending)
     if kept:
         again = f"--session {shlex.quote(session)} --resume" if session else "--resume"
-        approving = (
-            "--approve ID, --deny ID or --yes" if yes_will_do else "--approve ID or --deny ID"
-        )
-        ways = {"approval": approving, "result": "--result ID TEXT"}
+        role = " --role ROLE" if any(map(is_for_others, pending)) else ""
+        others = ", --deny ID or --yes" if yes_will_do else " or --deny ID"
+        ways = {"approval": f"--approve ID{role}{others}", "result": "--result ID TEXT"}
         answers = ", and ".join(ways[need] for need in sorted(needs))
-        print_err(f"to go on, run with the same options, {again} and {answers}")
-    elif "result" in needs:
-        print_err("nothing is kept: pass --session FILE to give the result later")
-    else:
-        yes = "--yes, or " if yes_will_do else ""
-        print_err(f"nobody approved, and nothing is kept: pass {yes}--session FILE to resume")
+        return f"to go on, run with the same options, {again} and {answers}"
+    if "result" in needs:
+        return "nothing is kept: pass --session FILE to give the result later"
+    yes = "--yes, or " if yes_will_do else ""
+    return f"nobody approved, and nothing is kept: pass {yes}--session FILE to resume"
 
 
 class _TimedEvents(Instrument):

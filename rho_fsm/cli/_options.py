@@ -131,6 +131,13 @@ file_option = click.option(
     metavar="PATH",
     help="Attach a PDF, an image or a text to the prompt. May be repeated.",
 )
+role_option = click.option(
+    "--role",
+    "roles",
+    multiple=True,
+    metavar="NAME",
+    help="A role in which you approve calls, besides user. May be repeated.",
+)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print each event as a line of JSON."
 )

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from typing import Any, NamedTuple, TextIO
 
 from rho_fsm import events
@@ -9,6 +10,7 @@ from rho_fsm.base.text import text_of
 from rho_fsm.cli._terminal import print_err, print_out
 from rho_fsm.formats.codec import to_json
 from rho_fsm.messages import Usage
+from rho_fsm.outcomes import STARTED, Objection
 from rho_fsm.recordings.nested import carried_by
 from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.summary import counted
@@ -40,7 +42,12 @@ class Note(NamedTuple):
 
 
 def inner_event(event: events.Event) -> events.Event | None:
-    """Return the nested agent's event that `event` wraps, or None."""
+    """Return the sub-agent's event that `event` wraps or reports, or None."""
+    if isinstance(event, events.ToolExecutionUpdate) and (call := event.child):
+        if (end := call.result) is None:
+            return events.ToolExecutionStart(call.id, call.name, call.arguments)
+        facts = end.outcome, end.cause, end.objections
+        return events.ToolExecutionEnd(call.id, call.name, end.text, end.is_error, None, 0, *facts)
     record = carried_by(Record(0, None, {}, event))
     return record.event if record else None
 
@@ -53,14 +60,19 @@ def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
             return Note(f"> {name} {one_line(arguments)}", "cyan")
         case events.ToolExecutionUpdate() if inner := inner_event(event):
             note = note_of(inner)
-            return note and Note(f"  {note.text}", note.colour)
-        case events.ToolExecutionEnd(_, name, _, True, {"rule": str(rule)}, None):
-            return Note(f'< {name} refused by the rule "{rule}"', "red")
+            return note and Note(textwrap.indent(note.text, "  "), note.colour)
+        case events.ToolExecutionEnd(name=name, cause="refused", objections=(objection, *_)):
+            lead = f'< {name} refused by the rule "{objection.rule}"'
+            return Note("\n".join([lead, *why_refused(objection)]), "red")
         case events.ToolExecutionEnd(_, name, text, False, _, None):
             return Note(f"< {name} has its result: {one_line(text)}", "green")
         case events.ToolExecutionEnd(_, name, text, is_error):
-            outcome = f"{'failed' if is_error else 'done'}: {one_line(text)}"
-            return Note(f"< {name} {outcome}", "red" if is_error else "green")
+            ending = "failed" if is_error else "done"
+            if event.outcome == "unknown":
+                ending = "may have taken effect"
+            elif event.cause and event.cause not in STARTED:
+                ending = "not run"
+            return Note(f"< {name} {ending}: {one_line(text)}", "red" if is_error else "green")
         case events.Retry(attempt, most, delay_ms, error):
             return Note(f"retry {attempt}/{most} in {delay_ms / 1000:.1f} s: {error}{discarded}")
         case events.ModelChange(model):
@@ -72,6 +84,12 @@ def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
         case events.CompactionSkipped(_, why):
             return Note(f"compaction skipped: {why}")
     return None
+
+
+def why_refused(objection: Objection) -> list[str]:
+    """Return indented lines with what the model was told, and the values that the rule read."""
+    values = [f"{name} = {value}" for name, value in objection.values.items()]
+    return [f"    {' '.join(line.split())}" for line in [objection.text, *values]]
 
 
 def typed_result(result: Result[Any]) -> str | None:

@@ -9,7 +9,7 @@ import click
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.loops import run_blocking
 from rho_fsm.cli._approval import login_name
-from rho_fsm.cli._host import Host, exit_status, explain
+from rho_fsm.cli._host import Host, exit_status
 from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import (
     AgentOptions,
@@ -17,6 +17,7 @@ from rho_fsm.cli._options import (
     file_option,
     journal_option,
     json_option,
+    role_option,
     typed_options,
 )
 from rho_fsm.cli._session import check_resumable, session_store
@@ -46,6 +47,7 @@ from rho_fsm.runtime.driving.arguments import Answer
     metavar="ID TEXT",
     help="With --resume, the result of this call to an external tool.",
 )
+@role_option
 @file_option
 @json_option
 @journal_option
@@ -58,6 +60,7 @@ def command(
     approve: tuple[str, ...],
     deny: tuple[str, ...],
     results: tuple[tuple[str, str], ...],
+    roles: tuple[str, ...],
     files: tuple[str, ...],
     as_json: bool,
     journal: Path | None,
@@ -109,7 +112,7 @@ def command(
         if store and resume:
             check_resumable(store, settings, deny)
         opening = open_agent(settings, store, journal)
-    host = Host(as_json, settings.yes, None if temporal else settings)
+    host = Host(as_json, settings.yes, None if temporal else settings, roles)
 
     async def run() -> Result[Any]:
         async with host.attached(opening):
@@ -118,7 +121,7 @@ def command(
     result = run_blocking(run())
     if temporal and not session:
         print_err(f"session: {(session := host.agent.session_id)}", dim=True)
-    explain(result, session, host.keeps_session)
+    host.explain(result, session)
     if host.output_error:
         raise host.output_error
     sys.exit(exit_status(result))

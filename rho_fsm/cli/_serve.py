@@ -45,7 +45,7 @@ from rho_fsm.tools import READ_ONLY_TOOLS
     type=click.IntRange(min=0),
     metavar="N",
     help=f"The most workers that clients may define: by default {MAX_WORKERS:,}, or none if the "
-    "agent has rules.",
+    "agent has rules that are not shared.",
 )
 @agent_options
 def command(

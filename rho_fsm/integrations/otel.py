@@ -151,6 +151,10 @@ class _Spans(Instrument):
             case events.ToolExecutionEnd(call_id, _, text, is_error) if call_id in self._tools:
                 span = self._tools.pop(call_id)
                 self._content(span, "gen_ai.tool.call.result", lambda: text)
+                if event.outcome and event.cause:
+                    span.set_attributes(
+                        {"rho_fsm.outcome": event.outcome, "rho_fsm.cause": event.cause}
+                    )
                 if is_error:
                     self._fail(span, "tool_error", text)
                 span.end()

@@ -127,9 +127,11 @@ class Client:
         arguments: dict[str, Any] | None = None,
         *,
         by: str | None = None,
+        role: str | None = None,
+        request_id: str | None = None,
         session: str = ROOT,
     ) -> Future[wire.Ack]:
-        return self._ask(_requests.Approve(call_id, arguments, by), session)
+        return self._ask(_requests.Approve(call_id, arguments, by, role, request_id), session)
 
     def deny(
         self, call_id: str, reason: str | None = None, *, by: str | None = None, session: str = ROOT

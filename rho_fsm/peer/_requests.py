@@ -59,6 +59,8 @@ class Approve(_Tagged, frozen=True):
     call_id: str
     arguments: dict[str, Any] | None = None
     by: str | None = None
+    role: str | None = None
+    request_id: str | None = None
 
 
 class Deny(_Tagged, frozen=True):

@@ -98,10 +98,12 @@ class Roster:
         return address
 
     def _require_workers_allowed(self) -> None:
-        if self.max_workers is None and self.settings.get("rules"):
+        rules = self.settings.get("rules", ())
+        if self.max_workers is None and any(rule.scope != "shared" for rule in rules):
             raise ConfigError(
-                "rules count within one session, so each worker would get their allowance anew. "
-                "To allow that, pass max_workers=N to the Hub (to the command, --max-workers N)"
+                'rules count within one session unless they have scope="shared", so each worker '
+                "would get their allowance anew. To allow that, pass max_workers=N to the Hub "
+                "(to the command, --max-workers N)"
             )
 
     def _unused_address(self) -> str:

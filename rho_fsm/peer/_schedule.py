@@ -22,6 +22,7 @@ from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Connection, Responder
 from rho_fsm.peer._requests import Mode
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.runtime.yes import YES, yes_answers
 
 _RESULT_WITHDRAWN = "the request was cancelled, and the call still waits for its result"
@@ -234,14 +235,16 @@ class Schedule:
     def _deny_abandoned_approvals(self) -> None:
         """Deny the approvals of a client that has gone, but only once they hold up other work.
 
-        Until then they stay pending, since the client may reconnect.
+        Until then they stay pending, since the client may reconnect. A call that waits for another
+        role was never that client's to answer.
         """
         if (
             self.chain
             and not self.chain.client.input_open
             and (self._waiting or self._has_follow_ups)
         ):
-            self.deny(self.approvals, "the client that could approve it has gone")
+            its_own = [call for call in self.approvals if not is_for_others(call)]
+            self.deny(its_own, "the client that could approve it has gone")
 
     def deny(self, calls: list[PendingCall], reason: str) -> None:
         for call in calls:

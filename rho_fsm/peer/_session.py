@@ -9,6 +9,7 @@ from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from rho_fsm import events
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.text import describe
 from rho_fsm.core import branch, inputs
 from rho_fsm.errors import ConfigError, RefusedError, SessionError
@@ -20,15 +21,12 @@ from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
 from rho_fsm.peer._schedule import Compact, Resume, Run, Schedule
 from rho_fsm.runtime import Agent, Result
+from rho_fsm.runtime.asking import RequestIds, end_calls_at_deadlines
 from rho_fsm.runtime.driving.hooks import Hook
 from rho_fsm.runtime.driving.screening import with_checked_text
 from rho_fsm.runtime.yes import yes_answers
 from rho_fsm.tools import Tool, ToolContext, keep_todos, todos_of
 
-_REQUEST_EVENTS: dict[str, type[_translate.RequestEvent]] = {
-    "approval": events.ToolApprovalRequest,
-    "result": events.ToolResultRequest,
-}
 _PLAN_MODE = "plan mode is on, so tools that change things are withheld"
 
 
@@ -79,11 +77,13 @@ class Session:
                 "once and in order"
             )
         self._agent = self._prepare(agent, settings)
-        self._translator = hub.translator(self._send)
+        self._request_ids = RequestIds(self._agent.entries)
+        self._translator = hub.translator(self._send, self._request_ids)
         self._arrival: wire.MessageReceived | None = None
         self._side_asks: set[asyncio.Task[Result[Any]]] = set()
         self.schedule = Schedule(self._agent, self._send, hub.approve_all)
         self._agent.subscribe(self._on_event)
+        end_calls_at_deadlines(self._agent)
 
     @property
     def model(self) -> str:
@@ -114,8 +114,7 @@ class Session:
         if todos := todos_of(branch(self._agent.entries)):
             yield from _translate.todo(todos)
         for call in self.schedule.pending:
-            kind = _REQUEST_EVENTS[call.needs]
-            yield self._translator.repeat(kind(call.id, call.name, call.arguments))
+            yield self._translator.repeat(_translate.request_of(call))
 
     def handle(self, request: _requests.SessionRequest, responder: Responder) -> wire.Event | None:
         """Carry out a request. Returns the reply, or None if `responder` sends it separately."""
@@ -131,9 +130,9 @@ class Session:
             case _requests.GiveResult(call_id, content, is_error):
                 self._require_model()
                 output = ToolOutput(content, is_error=bool(is_error))
-                schedule.add(
-                    Resume(chain, {self._require_pending(call_id, "result"): output}, responder)
-                )
+                if call_id not in [call.id for call in agent.unresolved]:  # A late result counts.
+                    self._pending(call_id, "result")
+                schedule.add(Resume(chain, {call_id: output}, responder))
                 return None
             case _requests.Compact(instructions):
                 self._require_model()
@@ -153,10 +152,16 @@ class Session:
                 )  # Acknowledge before the cancelled requests are answered.
                 schedule.cancel(responder.connection)
                 return None
-            case _requests.Approve(call_id, arguments, by):
-                agent.approve(self._require_pending(call_id, "approval"), arguments, by)
+            case _requests.Approve(call_id, arguments, by, role, request_id):
+                latest = self._request_ids.of(self._pending(call_id, "approval"))
+                if latest != (request_id or call_id):
+                    raise RefusedError(
+                        f"the call {call_id!r} has been asked about again: show its latest "
+                        "tool_approval_request, and answer with that event's request_id"
+                    )
+                agent.approve(call_id, arguments, by, role)
             case _requests.Deny(call_id, reason, by):
-                agent.deny(self._require_pending(call_id, "approval"), reason or "", by)
+                agent.deny(self._pending(call_id, "approval").id, reason or "", by)
             case _requests.SetModel(model):
                 agent.set_model(model)
                 self._save_profile(model=model)
@@ -225,11 +230,12 @@ class Session:
             raise InputRefusedError(f"the message was refused: {describe(error)}") from None
         return with_checked_text(inputs.Steer(text), checked).text
 
-    def _require_pending(self, call_id: str, needs: str) -> str:
-        if not any((call.id, call.needs) == (call_id, needs) for call in self.schedule.pending):
-            what = "approval" if needs == "approval" else "a result"
-            raise RefusedError(f"no call {call_id[:100]!r} is waiting for {what}")
-        return call_id
+    def _pending(self, call_id: str, needs: str) -> PendingCall:
+        for call in self.schedule.pending:
+            if (call.id, call.needs) == (call_id, needs):
+                return call
+        what = "approval, or its request has expired" if needs == "approval" else "a result"
+        raise RefusedError(f"no call {call_id[:100]!r} is waiting for {what}")
 
     def _save_profile(self, **changes: Any) -> None:
         self.profile = replace(self.profile, **changes)

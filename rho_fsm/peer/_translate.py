@@ -7,12 +7,14 @@ from typing import TypeAlias
 import msgspec
 
 from rho_fsm import events, messages
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.text import text_of
 from rho_fsm.core import context_of, message_of
 from rho_fsm.entries import Entry
 from rho_fsm.formats.codec import to_json
 from rho_fsm.peer import wire
 from rho_fsm.peer._updates import UpdateThrottle
+from rho_fsm.runtime.asking import RequestIds
 
 RequestEvent: TypeAlias = events.ToolApprovalRequest | events.ToolResultRequest
 
@@ -39,8 +41,8 @@ class Translator:
     compaction closes the open message as aborted.
     """
 
-    def __init__(self, send: Callable[[wire.Event], None]) -> None:
-        self._send = send
+    def __init__(self, send: Callable[[wire.Event], None], request_ids: RequestIds) -> None:
+        self._send, self._request_ids = send, request_ids
         self._updates: UpdateThrottle | None = None  # Set while an assistant message is open.
         self._manual_compaction = False
 
@@ -54,7 +56,16 @@ class Translator:
     def repeat(self, request: RequestEvent) -> wire.Event:
         if isinstance(request, events.ToolResultRequest):
             return wire.ToolResultRequest(request.id, request.name, request.arguments)
-        return wire.ToolApprovalRequest(request.id, request.name, request.arguments)
+        terms = request.rules, request.roles, request.since, request.expires
+        return wire.ToolApprovalRequest(
+            request.id, request.name, request.arguments, *terms, self._request_id(request)
+        )
+
+    def _request_id(self, event: events.Event) -> str | None:
+        if not isinstance(event, events.ToolApprovalRequest):
+            return None
+        request_id = self._request_ids.of(event)
+        return None if request_id == event.id else request_id
 
     def _translate(self, event: events.Event) -> Iterator[wire.Event]:
         match event:
@@ -73,6 +84,9 @@ class Translator:
                 yield self.repeat(event)
             case events.ToolExecutionStart(call_id, name):
                 yield wire.ToolExecutionStart(call_id, name)
+            case events.ToolExecutionUpdate(call_id, name, child=events.ChildCall() as child):
+                if child.result is None:
+                    yield wire.ToolExecutionUpdate(call_id, name, f"[{child.name}]\n")
             case events.ToolExecutionUpdate(call_id, name, partial):
                 yield wire.ToolExecutionUpdate(call_id, name, text_of(partial))
             case events.ToolExecutionEnd():
@@ -110,10 +124,17 @@ class Translator:
 
 class NativeTranslator(Translator):
     def see(self, event: events.Event) -> None:
-        self._send(wire.Native(to_json(event)))
+        self._send(wire.Native(to_json(event), self._request_id(event)))
 
     def repeat(self, request: RequestEvent) -> wire.Event:
-        return wire.Native(to_json(request))
+        return wire.Native(to_json(request), self._request_id(request))
+
+
+def request_of(call: PendingCall) -> RequestEvent:
+    if call.needs == "result":
+        return events.ToolResultRequest(call.id, call.name, call.arguments)
+    terms = call.rules, call.roles, call.since, call.expires
+    return events.ToolApprovalRequest(call.id, call.name, call.arguments, *terms)
 
 
 def history(entries: Sequence[Entry]) -> wire.History:
@@ -124,7 +145,8 @@ def message(entry: Entry) -> wire.Message:
     native = message_of(entry)
     assert native is not None
     if isinstance(native, messages.ToolResultMessage):
-        return wire.ToolResult(native.call_id, native.name, native.text, native.is_error)
+        facts = native.is_error, native.outcome, native.cause
+        return wire.ToolResult(native.call_id, native.name, native.text, *facts)
     content = [_block(block) for block in native.content]
     if isinstance(native, messages.UserMessage):
         return wire.User(content)
@@ -166,7 +188,15 @@ def _tool_end(end: events.ToolExecutionEnd) -> Iterator[wire.Event]:
     texts = {key: value for key, value in details.items() if isinstance(value, str) and value}
     diff, path = texts.get("diff"), texts.get("path")
     yield wire.ToolExecutionEnd(
-        end.id, end.name, end.text, end.is_error, diff, path, end.duration_ms
+        end.id,
+        end.name,
+        end.text,
+        end.is_error,
+        diff,
+        path,
+        end.duration_ms,
+        end.outcome,
+        end.cause,
     )
     if end.name == "todo" and not end.is_error:
         yield from todo(details.get("todos"))

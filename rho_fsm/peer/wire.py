@@ -1,9 +1,12 @@
 """What a server sends, as typed values. Each class's tag on the wire is its name in snake case."""
 
 import re
+from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
+
+from rho_fsm.outcomes import Cause, Outcome
 
 StopReason: TypeAlias = Literal["stop", "length", "tool_use", "aborted", "error"]
 
@@ -67,6 +70,8 @@ class ToolResult(_Message, frozen=True):
     name: str
     output: str
     is_error: bool
+    outcome: Outcome | None = None
+    cause: Cause | None = None
 
 
 Message: TypeAlias = User | Assistant | ToolResult
@@ -99,6 +104,11 @@ class ToolApprovalRequest(_Tagged, frozen=True):
     call_id: str
     name: str
     arguments: dict[str, Any]
+    rules: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()
+    since: datetime | None = None
+    expires: datetime | None = None
+    request_id: str | None = None  # Set if the call is asked about again. `approve` must give it.
 
 
 class ToolResultRequest(_Tagged, frozen=True):
@@ -126,6 +136,8 @@ class ToolExecutionEnd(_Tagged, frozen=True):
     diff: str | None = None
     path: str | None = None
     duration_ms: int | None = None
+    outcome: Outcome | None = None
+    cause: Cause | None = None
 
 
 class TurnEnd(_Tagged, frozen=True):
@@ -177,6 +189,7 @@ class Native(_Tagged, frozen=True, tag="event"):
     """A native event, which `rho_fsm.from_json` can decode."""
 
     event: dict[str, Any]
+    request_id: str | None = None  # As in `ToolApprovalRequest`.
 
 
 # Replies

@@ -1,15 +1,19 @@
 """Requests for approval, as hosts put them to people who are not in this process."""
 
+import asyncio
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from rho_fsm.answers import USER, PendingCall
-from rho_fsm.base.times import to_milliseconds
+from rho_fsm.base.times import now, to_milliseconds
 from rho_fsm.entries import Entry
-from rho_fsm.events import ToolApprovalRequest
+from rho_fsm.errors import RefusedError
+from rho_fsm.events import Event, ToolApprovalRequest
 from rho_fsm.formats import records
+from rho_fsm.runtime._agent import Agent
 
 Request: TypeAlias = PendingCall | ToolApprovalRequest
 
@@ -34,12 +38,41 @@ class RequestIds:
         since = None if request.since is None else to_milliseconds(request.since)
         digest = _digest(request.arguments, request.rules, request.roles, since)
         is_first = self._first.setdefault(request.id, digest) == digest
-        return request.id if is_first else f"{request.id}#{digest}"
+        return request.id if is_first else f"{request.id}@{digest}"
 
 
 def is_for_others(request: Request) -> bool:
     """Whether the call waits only for roles other than the person in the conversation."""
     return bool(request.roles) and USER not in request.roles
+
+
+def seconds_left(request: Request) -> float | None:
+    """How long until the request has certainly expired."""
+    if request.expires is None:
+        return None
+    return max(to_milliseconds(request.expires) - now(), 0) / 1000 + 0.05
+
+
+def end_calls_at_deadlines(agent: Agent[Any]) -> None:
+    """For a host whose runs wait for approvals. The core has no timer, so they would wait on."""
+
+    def on_event(_: str, event: Event) -> None:
+        if isinstance(event, ToolApprovalRequest):
+            watch(event)
+
+    def watch(request: Request) -> None:
+        if (seconds := seconds_left(request)) is not None:
+            asyncio.get_running_loop().call_later(seconds, end, request)
+
+    def end(request: Request) -> None:
+        waiting = next((call for call in agent.pending if call.id == request.id), None)
+        if waiting is None:
+            with contextlib.suppress(RefusedError):  # It was answered in time.
+                agent.deny(request.id)  # Past the deadline, this ends the call as expired.
+        elif waiting.expires == request.expires:  # The clock was set back.
+            watch(request)
+
+    agent.subscribe(on_event)
 
 
 def _digest(

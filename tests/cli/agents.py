@@ -1,6 +1,7 @@
 """Users' own agents, for `--agent`. Their model does what the prompt says."""
 
 import json
+from datetime import timedelta
 
 from docs.examples import refunds
 from rho_fsm import Agent, Policy, external_tool, rules, tool
@@ -85,6 +86,26 @@ def asking_below():
     rule = rules.at_most(0, "write", otherwise="ask", name="Write nothing")
     clerk = Agent("m", provider=ScriptedProvider(default=obedient), tools=[write], rules=[rule])
     return make(tools=[clerk.as_tool("clerk", "Ask the clerk.", nested=True)])
+
+
+def signed(expires=None):
+    def over(most, role):
+        ask = rules.ask(role, expires=expires)
+        return rules.only_if(
+            write, lambda amount: amount <= most, otherwise=ask, name=f"over {most}"
+        )
+
+    limit = rules.only_if(write, lambda amount: amount < 1000, name="under 1000")
+    return make(rules=[over(10, "lead"), over(100, "finance"), limit])
+
+
+def hurried():
+    return signed(timedelta(seconds=0.5))
+
+
+def delegating():
+    clerk = Agent("m", provider=ScriptedProvider(default=obedient), tools=[noisy])
+    return make(tools=[clerk.as_tool("clerk", "Ask.")], rules=[rules.never("noisy", name="Hush")])
 
 
 def deciders(entries):

@@ -116,6 +116,10 @@ def test_spans_nest_under_the_callers_and_carry_usage_retries_and_errors(tracing
     assert asked.attributes["gen_ai.usage.input_tokens"] == 15
     assert asked.attributes["gen_ai.response.finish_reasons"] == ("tool_call",)
     assert tool.attributes["error.type"] == "tool_error"
+    assert (tool.attributes["rho_fsm.outcome"], tool.attributes["rho_fsm.cause"]) == (
+        "no_effect",
+        "failed",
+    )
     assert (run.attributes["rho_fsm.cost_usd"], run.events[0].name) == (40, "retry")
 
 

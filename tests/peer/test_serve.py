@@ -28,7 +28,7 @@ VARIANTS = {
     "message_end": "message",
     "tool_execution_start": "call_id name",
     "tool_execution_update": "call_id name partial",
-    "tool_execution_end": "call_id name output is_error diff path duration_ms",
+    "tool_execution_end": "call_id name output is_error diff path duration_ms outcome cause",
     "turn_end": "message",
     "compaction": "summarized kept",
     "compaction_skipped": "reason",

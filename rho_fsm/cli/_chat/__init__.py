@@ -11,7 +11,7 @@ import click
 
 from rho_fsm.base.loops import run_blocking
 from rho_fsm.cli._chat._lines import next_prompt
-from rho_fsm.cli._host import Host, exit_status, explain
+from rho_fsm.cli._host import Host, exit_status
 from rho_fsm.cli._opening import open_agent
 from rho_fsm.cli._options import (
     AgentOptions,
@@ -19,6 +19,7 @@ from rho_fsm.cli._options import (
     file_option,
     journal_option,
     json_option,
+    role_option,
 )
 from rho_fsm.cli._session import check_resumable, session_store
 from rho_fsm.cli._terminal import Exit
@@ -29,11 +30,17 @@ from rho_fsm.runtime import Agent
 @click.command("chat")
 @agent_options
 @click.option("--session", metavar="FILE", help="Keep the session here, or continue it.")
+@role_option
 @file_option
 @json_option
 @journal_option
 def command(
-    session: str | None, files: tuple[str, ...], as_json: bool, journal: Path | None, **given: Any
+    session: str | None,
+    roles: tuple[str, ...],
+    files: tuple[str, ...],
+    as_json: bool,
+    journal: Path | None,
+    **given: Any,
 ) -> None:
     """Talk to an agent.
 
@@ -56,9 +63,9 @@ def command(
         # Imported late, because only this branch needs prompt_toolkit.
         from rho_fsm.cli._chat._conversation import converse
 
-        run_blocking(converse(opening, options, attached))
+        run_blocking(converse(opening, options, attached, roles))
     else:
-        host = Host(as_json, options.yes, options)
+        host = Host(as_json, options.yes, options, roles)
         sys.exit(run_blocking(_line_by_line(host, opening, attached, session)))
 
 
@@ -71,7 +78,7 @@ async def _line_by_line(
     async with host.attached(opening):
         while (prompt := await next_prompt()) is not None:
             result, files = await host.run(prompt, files), ()
-            explain(result, session, host.keeps_session)
+            host.explain(result, session)
             if host.output_error:
                 raise host.output_error
             # Stop here, since the next prompt would cancel a pending call.

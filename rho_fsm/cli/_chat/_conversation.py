@@ -9,6 +9,8 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+from attrs import evolve
+
 from rho_fsm import events
 from rho_fsm.answers import Approve, Deny, PendingCall
 from rho_fsm.cli import _approval
@@ -23,6 +25,7 @@ from rho_fsm.errors import ConfigError, RefusedError, RhoError
 from rho_fsm.formats.attachments import FileSource, load_file
 from rho_fsm.messages import ToolOutput, UserMessage
 from rho_fsm.runtime import Agent, Result, RunError
+from rho_fsm.runtime.asking import end_calls_at_deadlines
 from rho_fsm.runtime.yes import YES, yes_answers
 
 _HELP = """\
@@ -32,7 +35,7 @@ Ctrl-C stops the run. Ctrl-D leaves. Up, Down and Ctrl-R find earlier messages.
 /compact [FOCUS]   summarise the older messages
 /fail TEXT         answer a call that waits for its result with an error
 /resume            go on with a run that was stopped, paused or cut short
-/rules             show where each rule stands
+/rules             show where each rule stands, and why it last refused a call
 /exit              leave"""
 
 
@@ -40,9 +43,10 @@ async def converse(
     opening: contextlib.AbstractAsyncContextManager[Agent[Any]],
     options: AgentOptions,
     files: Sequence[FileSource],
+    roles: Sequence[str],
 ) -> None:
     async with opening as agent:
-        await Conversation(agent, options, files).run_until_exit()
+        await Conversation(agent, options, files, roles).run_until_exit()
 
 
 class Conversation:
@@ -57,8 +61,13 @@ class Conversation:
     """
 
     def __init__(
-        self, agent: Agent[Any], options: AgentOptions, files: Sequence[FileSource]
+        self,
+        agent: Agent[Any],
+        options: AgentOptions,
+        files: Sequence[FileSource],
+        roles: Sequence[str],
     ) -> None:
+        self._roles = roles
         self._agent, self._options, self._files = agent, options, list(files)
         self._job: asyncio.Task[None] | None = None
         self._steerable = self._stopping = self._editing = self._leaving = False
@@ -77,6 +86,7 @@ class Conversation:
         agent, loop = self._agent, asyncio.get_running_loop()
         agent.instrument(self._display)
         agent.subscribe(self._on_event)
+        end_calls_at_deadlines(agent)
         if sys.platform != "win32":
             for number in (signal.SIGTERM, signal.SIGHUP):
                 loop.add_signal_handler(number, self._leave)
@@ -85,6 +95,7 @@ class Conversation:
         self._display.recap(messages_of(agent))
         if outline_of(agent.entries).open and not agent.pending:
             self._screen.note(Note("The last run was cut short: /resume goes on with it."))
+        self._show_what_waits_for_others()
         loop.call_soon(self._ask)
         try:
             with contextlib.suppress(EOFError):  # The terminal has closed.
@@ -157,7 +168,7 @@ class Conversation:
                 self._screen.note(Note(f"{rest} goes with the next prompt.", DIM))
             case "compact":
                 self._start(lambda: agent.compact(rest or None))
-            case "resume" if agent.pending:
+            case "resume" if self._answerable:
                 self._asks_questions = True
                 self._ask()
             case "resume":
@@ -194,6 +205,7 @@ class Conversation:
                         self._files = [] if prompt else self._files
                         self._display.finish(result)
                         self._restore_input(result.unsent)
+                        self._show_what_waits_for_others()
             except asyncio.CancelledError:
                 self._restore_input([prompt])
 
@@ -255,9 +267,10 @@ class Conversation:
     def _ask(self) -> None:
         """Show the first question that can be answered now, or remove one that no longer can."""
         call = self._next_question()
-        # A call that is asked about again, under another rule, is a new question.
-        asked = self._question
-        if self._leaving or (call == asked and (call and call.rule) == (asked and asked.rule)):
+        if call is None and any(each.needs == "approval" for each in self._agent.pending):
+            self._agent.pause()  # What is left is for other people to decide.
+        # A call that is asked about again, as for a second role, is a new question.
+        if self._leaving or call == self._question:
             return
         if self._question is None:
             self._interrupted_draft = self._screen.draft
@@ -270,15 +283,25 @@ class Conversation:
             self._screen.note(*_approval.question(call, self._options))
         self._screen.refresh()
 
+    @property
+    def _answerable(self) -> list[PendingCall]:
+        return [call for call in self._agent.pending if _approval.may_decide(call, self._roles)]
+
+    def _show_what_waits_for_others(self) -> None:
+        others = [call for call in self._agent.pending if call not in self._answerable]
+        for call in others:
+            self._screen.note(*_approval.question(call, self._options))
+        if others:
+            self._screen.note(
+                Note("A new message waits until that is decided. /resume looks again.")
+            )
+
     def _next_question(self) -> PendingCall | None:
         if self._agent.phase == "idle":
-            return (
-                next(iter(self._agent.pending), None)
-                if self._asks_questions and not self._job
-                else None
-            )
+            asks = self._asks_questions and not self._job
+            return next(iter(self._answerable), None) if asks else None
         # During a run, ask only for approvals. A result is asked for once the run has paused.
-        return next((call for call in self._agent.pending if call.needs == "approval"), None)
+        return next((call for call in self._answerable if call.needs == "approval"), None)
 
     def _answer(self, call: PendingCall, text: str) -> None:
         if call.needs == "result":
@@ -295,10 +318,19 @@ class Conversation:
             self._decide(call, Deny(verdict, by=_approval.login_name()))
 
     def _decide(self, call: PendingCall, answer: Approve | Deny | ToolOutput) -> None:
+        if isinstance(answer, Approve):
+            answer = evolve(answer, role=_approval.role_for(call, self._roles))
+
+        async def resume() -> Result[Any]:
+            await self._agent.load()  # Another process may have changed the request meanwhile.
+            if call not in self._agent.pending:
+                raise RefusedError("that request has changed, expired or been answered")
+            return await self._agent.resume({call.id: answer}, wait_for_approval=True)
+
         if self._agent.phase == "idle":
-            self._start(lambda: self._agent.resume({call.id: answer}, wait_for_approval=True))
+            self._start(resume)
         elif isinstance(answer, Approve):
-            self._agent.approve(call.id, answer.arguments, answer.by)
+            self._agent.approve(call.id, answer.arguments, answer.by, answer.role)
         elif isinstance(answer, Deny):
             self._agent.deny(call.id, answer.reason, answer.by)
         self._ask()

@@ -15,10 +15,13 @@ from rho_fsm.cli._output import (
     run_summary,
     typed_result,
     usage_text,
+    why_refused,
 )
 from rho_fsm.core import State, Step, branch, inputs
 from rho_fsm.entries import MessageEntry, NoticeEntry
-from rho_fsm.messages import NO_USAGE, AssistantMessage, Message, UserMessage
+from rho_fsm.formats import records
+from rho_fsm.messages import NO_USAGE, AssistantMessage, Message, ToolResultMessage, UserMessage
+from rho_fsm.outcomes import Objection
 from rho_fsm.recordings.summary import attachments, counted
 from rho_fsm.runtime import Agent, Instrument, Result, SessionView
 
@@ -29,6 +32,17 @@ _MACHINES = 20  # The most machines shown for one rule.
 
 def messages_of(agent: Agent[Any]) -> list[Message]:
     return [entry.message for entry in branch(agent.entries) if isinstance(entry, MessageEntry)]
+
+
+def _latest_refusals(agent: Agent[Any]) -> dict[str, tuple[str, Objection]]:
+    """By rule name: the tool of the last call that it refused, and why."""
+    refusals: dict[str, tuple[str, Objection]] = {}
+    for entry in branch(agent.entries):
+        record = records.record_in(entry)
+        holder = record if isinstance(record, records.ChildEnd | records.ToolResult) else entry
+        if isinstance(result := getattr(holder, "message", None), ToolResultMessage):
+            refusals |= {each.rule: (result.name, each) for each in result.objections}
+    return refusals
 
 
 class Display(Instrument):
@@ -90,8 +104,12 @@ class Display(Instrument):
     def rules(self) -> Iterator[Note]:
         if not self._agent.setup.rules:
             yield Note("This agent has no rules.", DIM)
+        refusals = _latest_refusals(self._agent)
+        shared = {rule.name for rule in self._agent.setup.rules if rule.scope == "shared"}
         for name, machines in self._agent.rule_states.items():
             yield Note(name, None)
+            if name in shared:
+                yield Note("  counted in the ledger, across sessions", DIM)
             for machine in machines[:_MACHINES]:
                 values = f"{json.dumps(machine.values, ensure_ascii=False)[1:-1]}: "
                 states = " or ".join(machine.states)
@@ -101,6 +119,9 @@ class Display(Instrument):
                 )
             if len(machines) > _MACHINES:
                 yield Note(f"  and {len(machines) - _MACHINES:,} more", DIM)
+            if name in refusals:
+                tool, objection = refusals[name]
+                yield Note("\n".join([f"  last refused {tool}:", *why_refused(objection)]), "red")
 
     def _on_event(self, event: events.Event) -> None:
         match event:

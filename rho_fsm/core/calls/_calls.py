@@ -124,6 +124,8 @@ def decided(draft: Draft, call: CallState, decision: Decision) -> CallState:
     if decision.arguments is not None:
         edited = evolve(call.call, arguments=decision.arguments)
         call = replace(call, call=edited, received=None, touches=None)
+    if not decision.approved and any(has_expired(each, draft.now) for each in call.requests):
+        return _results.expire(draft, call)  # As it would end in a later run.
     if not decision.approved:
         return _results.deny(draft, replace(call, decision=decision), decision)
     open = _open(draft)
