@@ -50,24 +50,24 @@ async def test_two_roles_sign_and_a_repeated_answer_is_not_the_second_signature(
 
 @on_loop
 async def test_native_events_name_a_request_that_follows_an_edit():
-    async with hub_with(over(100), over(500), cents=200, events="native") as hub:
-        async with Watcher.attach(hub) as client:
+    hub = hub_with(over(100), over(500), cents=200, events="native")
+    async with hub, Watcher.attach(hub) as client:
 
-            async def request(count):
-                seen, asked = 0, []
-                while len(asked) < count:
-                    event = await client.next(wire.Native, seen := seen + 1)
-                    asked += [event] if event.event["type"] == "tool_approval_request" else []
-                return asked[-1]
+        async def request(count):
+            seen, asked = 0, []
+            while len(asked) < count:
+                event = await client.next(wire.Native, seen := seen + 1)
+                asked += [event] if event.event["type"] == "tool_approval_request" else []
+            return asked[-1]
 
-            run = client.submit("Go")
-            call_id = (await request(1)).event["id"]
+        run = client.submit("Go")
+        call_id = (await request(1)).event["id"]
+        await client.approve(call_id, {"cents": 900})
+        again = await request(2)
+        with pytest.raises(PeerError, match="asked about again"):
             await client.approve(call_id, {"cents": 900})
-            again = await request(2)
-            with pytest.raises(PeerError, match="asked about again"):
-                await client.approve(call_id, {"cents": 900})
-            await client.approve(call_id, request_id=again.request_id)
-            assert (await run).stop_reason == "stop"
+        await client.approve(call_id, request_id=again.request_id)
+        assert (await run).stop_reason == "stop"
 
 
 @on_loop
