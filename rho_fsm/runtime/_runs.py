@@ -8,9 +8,8 @@ from collections.abc import Awaitable
 from rho_fsm.base.loops import run_blocking, running_loop
 from rho_fsm.core import inputs
 from rho_fsm.runtime._driver import Driver
-from rho_fsm.runtime.driving.hooks import resolved
 from rho_fsm.runtime.driving.job import Job
-from rho_fsm.runtime.driving.screening import with_checked_text
+from rho_fsm.runtime.driving.screening import with_checked_message, with_checked_text
 
 _log = logging.getLogger("rho_fsm")
 
@@ -29,7 +28,7 @@ class Runs:
     async def begin(self, command: inputs.Command, job: Job) -> None:
         driver = self._driver
         if isinstance(command, inputs.Prompt) and (check := driver.adapters.check_input):
-            command = with_checked_text(command, await resolved(check(command.text)))
+            command = await with_checked_message(check, command)
         driver.kick()  # A message may have been left for a loop that has closed since.
         leftover = driver.job is not None and driver.job.abandoned
         if leftover or not driver.stepper.running:

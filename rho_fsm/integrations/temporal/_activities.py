@@ -25,8 +25,7 @@ from rho_fsm.integrations.temporal._wire import Intervals, Json
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
 from rho_fsm.runtime.driving import judging, model_call, tool_call
 from rho_fsm.runtime.driving.gates import ParentGate
-from rho_fsm.runtime.driving.hooks import resolved
-from rho_fsm.runtime.driving.screening import check_edits, with_checked_text
+from rho_fsm.runtime.driving.screening import check_edits, with_checked_message
 from rho_fsm.runtime.driving.tool_call import failed_outcome
 from rho_fsm.runtime.driving.tool_context import CallContext
 
@@ -99,7 +98,7 @@ class Activities:
             check = self._adapters.check_input
             if check and isinstance(command, inputs.Prompt | inputs.Steer | inputs.FollowUp):
                 try:
-                    return with_checked_text(command, await resolved(check(command.text)))
+                    return await with_checked_message(check, command)
                 except Exception as error:  # The client may not have the exception's class.
                     raise RefusedError(f"the message was refused: {describe(error)}") from None
             return command
