@@ -8,7 +8,7 @@ process need no cases of their own.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
@@ -132,9 +132,11 @@ class Rulebook:
             self._columns[tool] = found
         return found
 
-    def touches(self, call: Attempt) -> tuple[Touch, ...]:
+    def touches(self, call: Attempt, only: Container[int] | None = None) -> tuple[Touch, ...]:
         found, arguments = [], call.arguments
         for index, column, names in self.columns(call.name):
+            if only is not None and index not in only:
+                continue
             watch = self.watches[index]
             if names == (ANY,):
                 values: tuple[Any, ...] = (call.name, arguments)
@@ -187,7 +189,7 @@ class Rulebook:
         if call.id in memory.running:
             return memory
         watched = self._watched(memory)
-        for touch in self._own_touches(call):
+        for touch in self.touches(call, self._remembered):
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             mark = self.mark(touch, call, None)
             assert mark is not None
@@ -211,7 +213,7 @@ class Rulebook:
         if ending.outcome == "unknown":
             unresolved = unresolved | {call_id: Unresolved(call, ending.at)}
         watched = self._watched(memory)
-        for touch in self._own_touches(call):
+        for touch in self.touches(call, self._remembered):
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             if touch.key is None:
                 watched[touch.watch] = self._ended_keyless(keyed, touch, call, ending)
@@ -272,14 +274,9 @@ class Rulebook:
     def _watched(self, memory: Memory) -> list[Keyed]:
         return list(memory.watched) or [_UNUSED] * len(self.watches)
 
-    def _own_touches(self, call: Attempt) -> list[Touch]:
-        """A ledger keeps the registers of shared rules, and `only_if` needs none."""
-        if not self.watches:
-            return []
-        return [touch for touch in self.touches(call) if touch.watch in self._remembered]
-
     @cached_property
     def _remembered(self) -> set[int]:
+        """A ledger keeps the registers of shared rules, and `only_if` needs none."""
         return {
             index
             for index, watch in enumerate(self.watches)

@@ -170,7 +170,7 @@ class Evaluator:
                 continue
             values: dict[str, Any] = {}
             try:
-                # A function that calls nothing cannot change a value, so such ones share them.
+                # A function that only computes cannot change a value, so such ones share them.
                 cache = shared if function.quick else {}
                 values = self._values(function, call, question, now, cache)
                 value = function.run(**values)

@@ -39,11 +39,20 @@ class Finding(Struct, frozen=True):
     values: dict[str, str] = {}
 
 
+class _Case(NamedTuple):
+    """One rule to apply to a call."""
+
+    rule: Rule
+    register: Machine | Total
+    column: int
+
+
 class Verdict(NamedTuple):
     waits: bool = False
     objections: Sequence[Objection] = ()
     questions: tuple[Question, ...] = ()  # The verdict is not whole until these are answered.
     findings: tuple[Finding, ...] = ()  # Those that it used, and those that shared rules need.
+    undecided: Sequence[_Case] = ()  # The rules that wait for those answers.
 
     @property
     def refusals(self) -> list[Objection]:
@@ -51,6 +60,7 @@ class Verdict(NamedTuple):
 
 
 _WAIT = Verdict(waits=True)
+_NO_MEMORY = Machine()
 
 
 class _Unfinished(NamedTuple):
@@ -91,25 +101,41 @@ class Judge:
         found = {each.function: each for each in findings}
         objections: list[Objection] = []
         questions: list[Question] = []
+        undecided: list[_Case] = []
         for touch in self._book.touches(call) if touches is None else touches:
             rule, others = self._book.watches[touch.watch], self._others(touch.watch, touch.key)
             if isinstance(rule, Fact) or touch.key is None:
                 if others or self._is_read(touch):
                     return _WAIT
                 continue
-            register = self._register(touch.watch, touch.key, touch.values, others)
+            if rule.form == "only_if":
+                register = _NO_MEMORY
+            else:
+                register = self._register(touch.watch, touch.key, touch.values, others)
             if self._must_wait(rule, register, touch, call, others):
                 return _WAIT
             is_shared = rule.scope == "shared"
             needed = rule.functions and (is_shared or self._needs_functions(rule, register, touch))
-            questions += (asked := list(self._ask(rule, call, found)) if needed else [])
+            questions += (asked := self._ask(rule, call, found) if needed else [])
+            if asked and not is_shared:
+                undecided.append(_Case(rule, register, touch.column))
             if asked or is_shared:
                 continue
             if against := objection(rule, register, touch.column, call, found, self._now):
                 if not (against.asks or every_rule):
                     return Verdict(objections=[against])
                 objections.append(against)
-        return Verdict(False, objections, tuple(questions), tuple(found.values()))
+        return Verdict(False, objections, tuple(questions), tuple(found.values()), undecided)
+
+    def concluded(self, call: Attempt, verdict: Verdict, findings: Iterable[Finding]) -> Verdict:
+        """The whole verdict, given the findings for the questions of one by this same judge."""
+        found = {each.function: each for each in (*verdict.findings, *findings)}
+        more = [objection(*case, call, found, self._now) for case in verdict.undecided]
+        objections = [*verdict.objections, *filter(None, more)]
+        if len(objections) > 1:
+            names = [rule.name for rule in self._book.rules]
+            objections.sort(key=lambda each: names.index(each.rule))
+        return Verdict(objections=objections, findings=tuple(found.values()))
 
     def _needs_functions(self, rule: Rule, register: Any, touch: Touch) -> bool:
         if rule.form in ("only_if", "at_most"):
@@ -117,15 +143,17 @@ class Judge:
         states = register.states(rule, self._now)
         return not all(rule.allows(state, touch.column) for state in states)
 
-    def _ask(self, rule: Rule, call: Attempt, found: dict[str, Finding]) -> Iterator[Question]:
+    def _ask(self, rule: Rule, call: Attempt, found: dict[str, Finding]) -> list[Question]:
         """Questions for the rule's functions. One that lacks a fact gets its finding at once."""
+        questions = []
         for function in rule.functions:
             if function.id not in found:
                 answer = self.question(function, call)
                 if isinstance(answer, Finding):
                     found[function.id] = answer
                 else:
-                    yield answer
+                    questions.append(answer)
+        return questions
 
     def question(self, function: Function, call: Attempt) -> Question | Finding:
         facts = []
@@ -204,12 +232,13 @@ def objection(
     """What one rule has against the call, given its register and its functions' findings."""
     if isinstance(register, Total):
         return _over_limit(rule, register, call, findings, now)
+    finding = findings.get(rule.condition.id) if rule.condition else None
+    if finding and finding.kind == "holds":
+        return None
     allowed = [rule.allows(state, column) for state in register.states(rule, now)]
     if all(allowed):
         return None
-    finding = findings[rule.condition.id] if rule.condition else Finding("", "forbidden")
-    if finding.kind == "holds":
-        return None
+    finding = finding or Finding("", "forbidden")
     text = finding.text
     if finding.kind == "forbidden":
         text = wording.forbidden(rule, register, column, call.name, text, now)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Final, Literal, TypeAlias
 
 from attrs import field, frozen
@@ -42,8 +43,11 @@ class Fact(Watch):
     same: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     def compared(self, tool: str) -> tuple[str, ...]:
-        by_tool = dict(self.same)
-        return by_tool.get(tool) or by_tool.get(ANY, ())
+        return self._by_tool.get(tool) or self._by_tool.get(ANY, ())
+
+    @cached_property
+    def _by_tool(self) -> dict[str, tuple[str, ...]]:
+        return dict(self.same)
 
     @property
     def sources(self) -> list[str]:
@@ -111,7 +115,7 @@ class Rule(Watch):
     def __str__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def functions(self) -> list[Function]:
         return [each for each in (self.condition, self.amount_by, self.limit_by) if each]
 

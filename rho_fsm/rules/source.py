@@ -15,8 +15,10 @@ from rho_fsm.rules.rule import Fact, Function, Parameter
 Definition: TypeAlias = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
 
 _SCALARS = (str, int, float, bool)
+_QUICK_BUILTINS = ("len", "abs")
+_QUICK_TEXT_METHODS = ("startswith", "endswith", "lower", "upper", "strip")
 _MAY_LAST_OR_CHANGE = (
-    *(ast.Call, ast.While, ast.For, ast.comprehension, ast.With, ast.Import, ast.ImportFrom),
+    *(ast.While, ast.For, ast.comprehension, ast.With, ast.Import, ast.ImportFrom),
     *(ast.Pow, ast.LShift, ast.AugAssign),
 )
 
@@ -49,7 +51,7 @@ def read_function(
         parameters=tuple(parameters),
         text=text,
         digest=digest,
-        quick=not reads_deps and _only_computes(definition_of(run)),
+        quick=not reads_deps and _only_computes(run),
         run=run,
     )
 
@@ -112,12 +114,23 @@ def _in_one_line(run: Callable[..., Any], names: list[str]) -> str:
     return f"{name}({', '.join(names)})"
 
 
-def _only_computes(definition: Definition | None) -> bool:
+def _only_computes(run: Callable[..., Any]) -> bool:
+    definition = definition_of(run)
     if not isinstance(definition, ast.Lambda | ast.FunctionDef):
         return False
+    code = run.__code__
+    shadowed = {*code.co_varnames, *code.co_freevars}
+
+    def is_plain(callee: ast.expr) -> bool:
+        if isinstance(callee, ast.Name):
+            name = callee.id
+            return name in _QUICK_BUILTINS and name not in shadowed and name not in run.__globals__
+        return isinstance(callee, ast.Attribute) and callee.attr in _QUICK_TEXT_METHODS
+
     body = definition.body if isinstance(definition.body, list) else [definition.body]
     return not any(
         isinstance(node, _MAY_LAST_OR_CHANGE)
+        or (isinstance(node, ast.Call) and not is_plain(node.func))
         or (isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load))
         for part in body
         for node in ast.walk(part)

@@ -100,7 +100,8 @@ def _advanced(draft: Draft, calls: Calls) -> Calls:
     slots = draft.setup.policy.max_tool_concurrency - sum([statuses[s] for s in _TAKING_A_SLOT])
     needing_no_slot = len(calls) if interrupted else statuses["new"] + statuses["checked"]
     is_ruled = draft.setup.rules or draft.setup.gate
-    judge = _judge(draft) if is_ruled and not interrupted else None
+    may_judge = statuses["new"] or statuses["checked"] or statuses["ready"]
+    judge = _judge(draft) if is_ruled and may_judge and not interrupted else None
     moved: dict[int, CallState] = {}
     for index in _unfinished(draft, calls):
         if slots <= 0 and not needing_no_slot and not draft.setup.output_tool:
@@ -124,7 +125,7 @@ def _advanced(draft: Draft, calls: Calls) -> Calls:
         if call.status != "done":
             if draft.turn.exclusive and not interrupted:
                 break
-            if judge:
+            if judge and (index + 1 < len(calls) or draft.setup.output_tool):
                 _ruling.note(judge, call)
     return calls.replaced(moved)
 

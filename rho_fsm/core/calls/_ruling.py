@@ -75,7 +75,7 @@ def rule_on(
     if verdict.questions:
         findings = draft.findings.pop(call.call.id, None)
         if findings is not None and verdict.questions == call.questions:
-            verdict = judge.verdict(attempt, findings, call.touches)
+            verdict = judge.concluded(attempt, verdict, findings)
     if verdict.waits:
         return call, None
     if verdict.questions:
