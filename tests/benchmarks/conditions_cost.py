@@ -133,10 +133,8 @@ def main():
         )
     )
     print(f"A verdict with a look-up and a condition: {few / REPEATS * 1e6:.0f} us")
-    for name, cost in (("given the order", fresh), ("with the order parsed beforehand", parsed)):
-        print(
-            f"  times cedarpy {name}: {few / cost:.2f} after 10 calls, {many / cost:.2f} after 10,000"
-        )
+    for name, cost in (("given the order", fresh), ("with it parsed already", parsed)):
+        print(f"  times cedarpy {name}: {few / cost:.2f}, and {many / cost:.2f} after 10,000 calls")
     for rule in (
         rules.at_most(10**6, refund, of="cents"),
         rules.at_most(10**6, refund, of="cents", within=timedelta(days=1)),
@@ -144,7 +142,7 @@ def main():
         few, many = least(repeated(engine(rule, 10)), repeated(engine(rule, 10_000)))
         print(f"{rule}: {many / few:.2f} times as much after 10,000 calls as after 10")
     plain, ruled = least(turns([]), turns(TEN))
-    print(f"A scripted turn with ten conditions: {ruled / plain:.2f} times one without")
+    print(f"A turn with ten conditions: {ruled / plain:.2f} times one without")
 
 
 if __name__ == "__main__":

@@ -68,8 +68,9 @@ def test_python_examples_run(page, request, monkeypatch):
         monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("postgres_url"))
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     for number, block in enumerate(blocks(page, "python"), 1):
-        try:
-            exec(compile(block, f"{page.name}, block {number}", "exec"), vars(module))
+        (source := Path(f"block_{number}.py").absolute()).write_text(block, "utf-8")
+        try:  # From a file, since a proof reads a condition's source.
+            exec(compile(block, source, "exec"), vars(module))
         except MissingExtraError as error:
             pytest.skip(str(error))
         except ModuleNotFoundError as error:
