@@ -244,6 +244,7 @@ class ToolFinished(_Timed):
     # If None, the call counts as having taken effect unless the output is an error.
     outcome: outcomes.Outcome | None = None
     cause: Cause | None = None
+    clipped: bool = False  # The driver has already shortened the output's text.
 
 
 @frozen

@@ -43,7 +43,9 @@ def finished(draft: Draft, call: CallState, answer: ToolFinished) -> CallState:
         # A valid typed result ends the run, even if a hook changed `terminate`.
         output = evolve(output, terminate=not output.is_error)
     duration_ms, kept = answer.duration_ms, answer.kept_details
-    return _end(draft, call, "finish", output, outcome, cause, duration_ms, kept)
+    return _end(
+        draft, call, "finish", output, outcome, cause, duration_ms, kept, (), answer.clipped
+    )
 
 
 def abandoned(draft: Draft, call: CallState) -> CallState:
@@ -194,6 +196,7 @@ def _end(
     duration_ms: int | None = None,
     kept_details: object = None,
     objections: tuple[Objection, ...] = (),
+    clipped: bool = False,
 ) -> CallState:
     call_id, name = call.call.id, call.call.name
     if outcome == "unknown" and draft.behaviour.tracks_doubt:
@@ -203,6 +206,8 @@ def _end(
             output = evolve(output, text=f"{output.text}\n{_IN_DOUBT}")
     lead = _edit_note(draft, call)
     message = result_message(draft, call_id, name, output, outcome, cause, lead)
+    if clipped and (output.structured is None or not is_read(draft, name)):
+        message = evolve(message, whole=None, clipped=True)
     if kept_details is not None or objections:
         message = evolve(message, details=kept_details, objections=objections)
     told = message.text[len(lead) :], output.is_error, output.details, duration_ms

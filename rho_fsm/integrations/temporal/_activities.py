@@ -231,12 +231,12 @@ class Activities:
         if isinstance(outcome, inputs.ToolSuspended):
             return outcome
         # Clip the text now. The core clips it too, but only after Temporal has stored all of it.
-        # It needs more than it shows, to know that it has clipped, and all that a rule may read.
-        most = self._adapters.policy.max_tool_output
-        if self._served.setup.rulebook.reads_result(effect.call.name):
-            most = max(most, limits.FACT_CHARS)
-        text = clip(outcome.output.text, most + 1)
-        return evolve(outcome, output=evolve(outcome.output, text=text))
+        whole = outcome.output.text
+        is_read = self._served.setup.rulebook.reads_result(effect.call.name)
+        if is_read and len(whole) <= limits.FACT_CHARS:
+            return outcome
+        text = clip(whole, self._adapters.policy.max_tool_output)
+        return evolve(outcome, output=evolve(outcome.output, text=text), clipped=text != whole)
 
     async def _answer(
         self,

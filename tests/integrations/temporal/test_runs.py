@@ -50,7 +50,11 @@ def eventful(**settings):
 
 def timeless(data):
     if isinstance(data, dict):
-        return [(k, timeless(v)) for k, v in data.items() if k not in ("timestamp", "duration_ms")]
+        return [
+            (k, timeless(v))
+            for k, v in data.items()
+            if k not in ("timestamp", "duration_ms", "since")
+        ]
     return [timeless(item) for item in data] if isinstance(data, list) else data
 
 
