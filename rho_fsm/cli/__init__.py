@@ -14,6 +14,7 @@ _COMMANDS = (
     "run",
     "chat",
     "show",
+    "inbox",
     "diagram",
     "check",
     "verify",

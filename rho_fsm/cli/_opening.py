@@ -9,7 +9,7 @@ from attrs import evolve
 
 from rho_fsm.base.text import describe
 from rho_fsm.cli._loading import make_agent
-from rho_fsm.cli._options import POLICY_OPTIONS, AgentOptions
+from rho_fsm.cli._options import POLICY_OPTIONS, AgentOptions, labels_in
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.policy import Price
 from rho_fsm.runtime import Agent
@@ -62,9 +62,11 @@ def _changes(agent: Agent[Any], model: str, options: AgentOptions) -> dict[str, 
     def typed(*names: str) -> dict[str, Any]:
         return {name: getattr(options, name) for name in names if name in options.typed}
 
-    changes, settings = typed("system", "effort"), agent.settings
+    changes, settings = typed("system", "effort", "ledger"), agent.settings
     if limits := typed(*POLICY_OPTIONS):
         changes["policy"] = evolve(settings["policy"], **limits)
+    if options.label:
+        changes["labels"] = settings["labels"] | labels_in(options.label)
     if options.price:
         changes["prices"] = {**(settings["prices"] or {}), model: Price(*options.price)}
     if "todo" in options.tool_names and not settings["keep_details"]:

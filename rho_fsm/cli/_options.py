@@ -121,6 +121,10 @@ _OPTIONS = [
         metavar="IN OUT",
         help="The model's price, in USD per million tokens.",
     ),
+    click.option("--ledger", metavar="FILE|URL", help="The ledger that its sessions share."),
+    click.option(
+        "--label", multiple=True, metavar="NAME=VALUE", help="Label the session. May be repeated."
+    ),
 ]
 
 # For `run` and `chat`.
@@ -181,6 +185,8 @@ class AgentOptions:
     max_output_tokens: int | None
     max_retries: int
     price: tuple[float, float] | None
+    ledger: str | None
+    label: tuple[str, ...]
     # Only these options change a user's own agent. Defaults and environment variables do not.
     typed: frozenset[str] = field(factory=typed_options)
 
@@ -223,6 +229,8 @@ class AgentOptions:
             "effort": self.effort,
             "policy": Policy(**{name: getattr(self, name) for name in POLICY_OPTIONS}),
             "prices": {self.model_name: Price(*self.price)} if self.price else {},
+            "ledger": self.ledger,
+            "labels": labels_in(self.label),
         }
 
     @property
@@ -272,6 +280,12 @@ class AgentOptions:
 
             options = {"auth": BrowserAuth("rho-fsm"), "connect_timeout": _SIGN_IN_SECONDS}
         return mcp_tools(_command_or_url(server), needs_approval=True, headers=headers, **options)
+
+
+def labels_in(given: tuple[str, ...]) -> dict[str, str]:
+    if any("=" not in each for each in given):
+        raise ConfigError("--label takes NAME=VALUE, such as --label customer=c7")
+    return dict(each.split("=", 1) for each in given)
 
 
 def _is_url(server: str) -> bool:

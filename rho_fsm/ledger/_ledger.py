@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias, Union
 from rho_fsm.base import times
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.ledger import _calls, _inbox
+from rho_fsm.ledger._backlog import Backlog
 from rho_fsm.ledger._book import Book, is_suspended
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Database
@@ -43,7 +44,8 @@ class Ledger:
         if not isinstance(patience, timedelta) or patience < timedelta(0):
             raise ConfigError(f"patience= takes a timedelta, 0 or more, not {patience!r}")
         self.patience = patience
-        self.book = Book(database := _database_for(source))  # For drivers.
+        self.book = Book(database := _database_for(source))  # For drivers, as is the backlog.
+        self.backlog = Backlog(self.book.settle)
         self._place = _place_of(source) or object()
         weakref.finalize(self, database.close).atexit = False
 
@@ -63,7 +65,7 @@ class Ledger:
         query = _inbox.unexpired(times.now())
         [rows] = self.book.database.run("read", lambda transaction: transaction.read(query))
         calls = (_inbox.read(text) for (text,) in rows)
-        return _chosen((call for call in calls if role is None or role in call.roles), labels)
+        return with_labels((call for call in calls if role is None or role in call.roles), labels)
 
     def unresolved(self, **labels: Label) -> list[ListedCall]:
         """The calls that have started and whose outcome is not known, oldest first."""
@@ -75,7 +77,7 @@ class Ledger:
         bookings = (_calls.read(*row) for row in sorted(booked))
         unknown = (each for each in bookings if each.outcome == "unknown")
         calls = (_listed(b) for b in unknown if not is_suspended(b, waiting[b.session_id]))
-        return _chosen(calls, labels)
+        return with_labels(calls, labels)
 
     def resolve(self, session_id: str, call_id: str, happened: bool) -> None:
         """Record whether an unresolved call took effect. Its session's next run takes that up."""
@@ -104,6 +106,7 @@ class Ledger:
 
     def close(self) -> None:
         """Close the connections that it opened. It opens new ones if it is used again."""
+        self.backlog.clear()
         self.book.database.close()
 
     def __enter__(self) -> Self:
@@ -168,7 +171,7 @@ def _listed(booking: Booking) -> ListedCall:
     )
 
 
-def _chosen(calls: Iterable[ListedCall], labels: Mapping[str, Label]) -> list[ListedCall]:
+def with_labels(calls: Iterable[ListedCall], labels: Mapping[str, Label]) -> list[ListedCall]:
     """As in a rule's key, 7 and "7" are one value."""
     wanted = [(name, spelt(value)) for name, value in as_labels(labels).items()]
     found = [c for c in calls if all(spelt(c.labels.get(name)) == each for name, each in wanted)]

@@ -96,8 +96,9 @@ class Agent(Controls, Verbs[Output]):
             output=OutputType.of(output),
             labels=as_labels(labels),
         )
-        if ledger is not None:
-            adapters.use_ledger(ledger)
+        own_rules, own_labels = adapters.rules, adapters.labels
+        if isinstance(tools, Iterable):
+            adapters.use_ledger(ledger, tools := list(tools))
         system, effort = as_optional_text(system, "system"), as_optional_text(effort, "effort")
         setup = adapters.setup(model, tools, system, effort)
         offered = adapters.offers[setup.toolset.version].tools.values()
@@ -115,6 +116,9 @@ class Agent(Controls, Verbs[Output]):
             check_input=check_input,
             summarize=summarize,
             journal=journal,
+            rules=own_rules,
+            labels=own_labels,
+            ledger=None if ledger is None else adapters.sharing.ledger,
         )
         self._output = output
         if not (store.remote and loops.running_loop()):
@@ -138,9 +142,7 @@ class Agent(Controls, Verbs[Output]):
             "deps": adapters.deps,
             "effort": self.setup.effort,
             "output": self._output,
-            "rules": adapters.rules,
-            "labels": dict(adapters.labels),
-            "ledger": adapters.ledger,
+            "labels": dict(self._given["labels"] or {}),
         }
 
     def configure(self, model: str | None = None, **changes: Unpack[Settings]) -> None:

@@ -81,7 +81,7 @@ class Controls:
 
     @property
     def ledger(self) -> "Ledger | None":
-        return self._driver.adapters.ledger
+        return self._driver.adapters.sharing.ledger
 
     @property
     def setup(self) -> Setup:

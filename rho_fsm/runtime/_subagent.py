@@ -22,6 +22,7 @@ from rho_fsm.runtime._instrument import Instrument, SessionView
 from rho_fsm.runtime._runs import Runs
 from rho_fsm.runtime.driving.adapters import AgentTool
 from rho_fsm.runtime.driving.job import EventStream, Job
+from rho_fsm.runtime.driving.lifting import check_upheld
 from rho_fsm.runtime.driving.result import Result, RunError
 from rho_fsm.runtime.driving.tool_context import CallContext, ChildPausedError
 from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
@@ -38,7 +39,7 @@ _NOBODY_TO_ASK = ToolOutput(
 
 def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
     async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
-        return await _delegate(agent, task, context, nested)
+        return await _delegate(agent, made.name, task, context, nested)
 
     def tools() -> dict[str, Tool]:
         return agent.adapters.offers[agent.stepper.toolset.version].tools
@@ -52,11 +53,14 @@ def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
         child_tools=tools,
         child_setup=lambda: agent.state.setup,
         nested=nested,
+        sharing=agent.adapters.sharing,
         changes_results=agent.state.setup.changes_results,
     )
 
 
-async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: bool) -> ToolOutput:
+async def _delegate(
+    agent: Driver, name: str, task: str, given: ToolContext[Any], nested: bool
+) -> ToolOutput:
     # A program may call the tool's `invoke` itself, with a context of its own making.
     context = (
         given
@@ -64,7 +68,7 @@ async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: b
         else CallContext(**attrs.asdict(given, recurse=False))
     )
     try:
-        child = _child(agent, context, nested)
+        child = _child(agent, name, context, nested)
     except ConfigError as error:
         raise ToolError(f"The sub-agent cannot run: {error}") from error
     known, supervisor = len(child.log), _Supervisor(child, context, nested)
@@ -90,7 +94,7 @@ async def _delegate(agent: Driver, task: str, given: ToolContext[Any], nested: b
     return _as_output(result, typed=child.adapters.output is not None)
 
 
-def _child(agent: Driver, context: CallContext, nested: bool) -> Driver:
+def _child(agent: Driver, name: str, context: CallContext, nested: bool) -> Driver:
     policy = agent.adapters.policy
     policy = evolve(
         policy,
@@ -99,11 +103,11 @@ def _child(agent: Driver, context: CallContext, nested: bool) -> Driver:
     )
     # An earlier attempt at this call may have used ids that people were asked about.
     used_ids = core.child_call_ids(context.log, context.call_id)
-    own: dict[str, Any] = {
-        "used_ids": used_ids,
-        "policy": policy,
-        "gate": context.gate or agent.adapters.gate,
-    }
+    own: dict[str, Any] = {"used_ids": used_ids, "policy": policy}
+    if context.gate:
+        check_upheld(context.sharing, name, agent.adapters.sharing)
+        unshared = tuple([rule for rule in agent.adapters.rules if rule.scope != "shared"])
+        own |= {"gate": context.gate, "sharing": context.sharing, "rules": unshared}
     if not nested:
         return copy_of(agent, **own)
     # Derive the session id from the call, so that it is the same in any process that resumes it.

@@ -1,5 +1,3 @@
-import uuid
-
 import pytest
 
 from rho_fsm.ledger import Ledger
@@ -9,10 +7,9 @@ from tests.support.postgres import postgres_url, sql  # noqa: F401
 
 @pytest.fixture
 def url(postgres_url):  # noqa: F811
-    """A database of the test's own."""
-    name = f"test_{uuid.uuid4().hex}"
-    sql(postgres_url, f"CREATE DATABASE {name}")
-    return f"{postgres_url.rpartition('/')[0]}/{name}"
+    """An empty database."""
+    sql(postgres_url, "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return postgres_url
 
 
 @pytest.fixture(

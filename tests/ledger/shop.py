@@ -1,8 +1,12 @@
 """A shop whose back end keeps its own record of refunds, and agents that work for it."""
 
 import asyncio
+from datetime import UTC, datetime, timedelta
+
+import pytest
 
 from rho_fsm import Agent, ToolError, rules, tool
+from rho_fsm.ledger import LedgerError
 from rho_fsm.testing import ScriptedProvider, call
 
 ONCE = rules.at_most(1, "refund", same="order", scope="shared")
@@ -50,3 +54,44 @@ class Shop:
 def results(agent):
     messages = [entry.message for entry in agent.entries if entry.type == "message"]
     return [message for message in messages if message.role == "toolResult"]
+
+
+def check_unusable(shop, trouble):
+    """The call does not run, the model is told no more than the trouble, and the host is told."""
+    paid, result = list(shop.paid), shop.refund()
+    assert (result.cause, shop.paid) == ("unavailable", paid)
+    assert result.text == f"This call was not run: the ledger {trouble}."
+    with pytest.raises(LedgerError, match=trouble) as raised:
+        shop.ledger.prune(before=datetime(2020, 1, 1, tzinfo=UTC))
+    return str(raised.value)
+
+
+STORED_RULES = [
+    ONCE,
+    LEAD,
+    rules.at_most(1000, "refund", of="cents", within=timedelta(days=36_000), scope="shared"),
+    rules.never("look_up", after="refund", same="order", scope="shared"),
+]
+
+
+def fill_for_storing(shop):
+    """This made the ledgers in tests/stored."""
+    settings = {"rules": STORED_RULES, "labels": {"customer": "c7"}}
+    for order, how in [("paid", "pay"), ("failed", "fail"), ("unknown", "crash")]:
+        shop.refund(order, 200, how, **settings)
+    shop.agent(call("refund", order="waits", cents=501), **settings).run_sync("Refund it.")
+
+
+def check_stored_ledger(shop):
+    [waits], [unknown] = shop.ledger.waiting("lead", customer="c7"), shop.ledger.unresolved()
+    assert (waits.arguments["cents"], unknown.arguments["order"]) == (501, "unknown")
+    shop.ledger.resolve(unknown.session_id, unknown.id, happened=True)
+    for _ in ("by the stored tallies", "by tallies made again from the stored calls"):
+        for order in ("paid", "unknown"):
+            assert shop.refund(order, rules=STORED_RULES).cause == "refused"
+        assert shop.refund("new", 700, rules=STORED_RULES).objections[0].values["used"] == "400"
+        agent = shop.agent(call("look_up", order="paid"), rules=STORED_RULES)
+        agent.run_sync("Look.")
+        assert results(agent)[0].cause == "refused"
+        shop.ledger.prune(before=datetime(2020, 1, 1, tzinfo=UTC))
+    assert shop.refund("failed", rules=STORED_RULES).cause == "returned"

@@ -1,11 +1,18 @@
 """Agents that share a ledger."""
 
+import asyncio
+import shutil
+from datetime import timedelta
+
 import pytest
 
-from rho_fsm import Approve
+from rho_fsm import Approve, ToolOutput, external_tool, rules, sessions
+from rho_fsm.base import times
+from rho_fsm.base.loops import running_loop
 from rho_fsm.errors import RefusedError
+from rho_fsm.ledger import Ledger
 from rho_fsm.testing import call
-from tests.ledger.shop import LEAD, ONCE, results
+from tests.ledger.shop import LEAD, ONCE, Shop, results
 
 
 def test_a_second_session_cannot_refund_the_same_order(shop):
@@ -65,3 +72,213 @@ def test_the_ledger_hears_what_the_session_was_told(shop):
     agent.resolve(agent.unresolved[0].id, happened=False)
     assert shop.ledger.unresolved() == []
     assert shop.refund().cause == "returned"
+
+
+def test_renaming_a_rule_or_changing_its_limit_forgets_nothing(shop):
+    shop.refund(rules=[])
+    twice = rules.at_most(2, "refund", same="order", scope="shared", name="twice")
+    assert [shop.refund(rules=[rule]).cause for rule in (ONCE, twice, twice)] == [
+        "refused",
+        "returned",
+        "refused",
+    ]
+
+
+def test_a_label_keeps_customers_apart(shop):
+    rule = rules.at_most(1, "refund", same=rules.label("customer"), scope="shared")
+    causes = [shop.refund(rules=[rule], labels={"customer": each}).cause for each in (7, 8, "7")]
+    assert causes == ["returned", "returned", "refused"]
+
+
+def test_an_amount_is_worked_out_for_the_calls_of_agents_without_the_function(shop):
+    rule = rules.at_most(1000, "refund", of=lambda cents: 2 * cents, scope="shared")
+    for stated in ([], [rule], [], [rule], []):
+        assert shop.refund(cents=100, rules=stated).cause == "returned"
+    assert shop.refund(cents=1, rules=[rule]).objections[0].values["used"] == "1000"
+
+
+def test_an_amount_that_cannot_be_worked_out_leaves_no_room(shop):
+    def amount(cents, rate=rules.DEPS):
+        return cents * rate
+
+    settings = {"rules": [rules.at_most(1000, "refund", amount, same="order", scope="shared")]}
+    shop.refund(rules=[])
+    assert "cannot be worked out" in shop.refund(deps=1, **settings).text
+    assert shop.refund("B", deps=1, **settings).cause == "returned"
+
+
+def test_a_request_names_every_rule_and_an_approved_call_counts(shop):
+    asking = [
+        rules.at_most(1, "refund", scope="shared", otherwise=rules.ask("lead"), name="count"),
+        rules.at_most(
+            150, "refund", "cents", scope="shared", otherwise=rules.ask("cfo"), name="sum"
+        ),
+    ]
+    shop.refund(rules=asking)
+    agent = shop.agent(call("refund", order="B"), rules=asking)
+    [pending] = agent.run_sync("Refund it.").pending
+    assert (pending.rules, shop.ledger.unresolved()) == (("count", "sum"), [])
+    agent.resume_sync({pending.id: Approve(role="lead")})
+    assert [each.roles for each in shop.ledger.waiting()] == [("cfo",)]
+    agent.resume_sync({pending.id: Approve(role="cfo")})
+    assert shop.refund("B").cause == "refused"
+    assert (len(shop.paid), shop.ledger.waiting()) == (2, [])
+
+
+def test_a_call_leaves_the_inbox_at_its_deadline(shop, monkeypatch):
+    rule = rules.never("refund", otherwise=rules.ask("lead", expires=timedelta(hours=1)))
+    shop.agent(call("refund", order="A"), rules=[rule]).run_sync("Refund it.")
+    [listed] = shop.ledger.waiting()
+    monkeypatch.setattr(times, "now", lambda: times.to_milliseconds(listed.expires))
+    assert shop.ledger.waiting() == []
+
+
+@pytest.mark.parametrize(("how", "cause"), [("fail", "returned"), ("pay", "refused")])
+def test_a_call_waits_for_the_running_call_that_its_verdict_depends_on(shop, how, cause):
+    async def race():
+        shop.gate = asyncio.Event()
+        first, second = [shop.agent(call("refund", order="A", how=each)) for each in (how, "pay")]
+        runs = [asyncio.create_task(first.run("Go."))]
+        await shop.begun.wait()
+        runs.append(asyncio.create_task(second.run("Go.")))
+        await asyncio.sleep(0.1)
+        assert results(second) == []
+        shop.gate.set()
+        await asyncio.gather(*runs)
+        return results(second)[0]
+
+    assert asyncio.run(race()).cause == cause
+    assert len(shop.paid) == 1
+
+
+def test_a_call_that_has_run_for_too_long_counts_as_of_unknown_outcome(place):
+    async def race(shop):
+        shop.gate = asyncio.Event()
+        first, second = [shop.agent(call("refund", order="A")) for _ in range(2)]
+        running = asyncio.create_task(first.run("Go."))
+        await shop.begun.wait()
+        await second.run("Go.")
+        assert [each.may_be_running for each in await shop.ledger.unresolved_async()] == [True]
+        shop.gate.set()
+        await running
+        return results(second)[0]
+
+    with Ledger(place, patience=timedelta(milliseconds=50)) as ledger:
+        assert "is unknown" in asyncio.run(race(Shop(ledger))).text
+
+
+def test_a_stop_ends_the_wait_and_leaves_nothing_reserved(shop):
+    async def race():
+        shop.gate = asyncio.Event()
+        first, second = [shop.agent(call("refund", order="A", how="fail")) for _ in range(2)]
+        runs = [asyncio.create_task(first.run("Go."))]
+        await shop.begun.wait()
+        runs.append(asyncio.create_task(second.run("Go.")))
+        await asyncio.sleep(0.05)
+        second.stop()
+        assert (await runs[1]).reason == "stopped"
+        shop.gate.set()
+        await runs[0]
+
+    asyncio.run(race())
+    assert shop.ledger.unresolved() == []
+    assert shop.refund().cause == "returned"
+
+
+def test_the_calls_of_one_reply_share_a_limit(shop):
+    agent = shop.agent([call("refund", order="A", how=how) for how in ("fail", "pay", "pay")])
+    agent.run_sync("Go.")
+    assert [each.cause for each in results(agent)] == ["failed", "returned", "refused"]
+    assert len(shop.paid) == 1
+
+
+def test_an_external_call_waits_and_a_late_result_settles_it(shop):
+    schema = {"type": "object", "properties": {"order": {"type": "string"}}}
+    refund = external_tool("refund", "Refund an order by hand.", schema)
+    agent = shop.agent(call("refund", order="A"), tools=[refund])
+    agent.run_sync("Go.")
+    [listed] = shop.ledger.waiting()
+    assert (listed.needs, shop.ledger.unresolved()) == ("result", [])
+    with pytest.raises(RefusedError, match="waits for an answer"):
+        shop.ledger.resolve(listed.session_id, listed.id, happened=False)
+    assert shop.refund().cause == "refused"
+
+    agent.run_sync("Never mind.", on_pending="cancel")
+    assert (shop.ledger.waiting(), [c.id for c in shop.ledger.unresolved()]) == ([], [listed.id])
+    agent.give_result(listed.id, ToolOutput("declined", is_error=True))
+    assert shop.refund().cause == "returned"
+
+
+def test_a_fork_neither_lists_nor_resolves_the_calls_of_its_source(shop):
+    agent = shop.agent(call("refund", order="A", how="crash"))
+    agent.run_sync("Go.")
+    twin = shop.agent(session=sessions.fork(agent.store))
+    twin.resolve(twin.unresolved[0].id, happened=False)
+    assert [each.session_id for each in shop.ledger.unresolved()] == [agent.session_id]
+
+
+def test_a_session_restored_from_a_backup_cannot_make_its_call_again(shop, tmp_path):
+    path, backup = tmp_path / "chat.jsonl", tmp_path / "backup.jsonl"
+    agent = shop.agent(call("refund", order="A", cents=900), rules=[LEAD], session=path)
+    answer = {agent.run_sync("Go.").pending[0].id: Approve(role="lead")}
+    shutil.copy(path, backup)
+    agent.resume_sync(answer)
+    restored = shop.agent(rules=[LEAD], session=backup)
+    restored.resume_sync(answer)
+    assert "has been made before" in results(restored)[0].text
+    assert len(shop.paid) == 1
+
+
+def test_a_waiting_call_has_the_labels_that_its_session_stored(shop):
+    first = shop.agent(rules=[LEAD], labels={"customer": "c7"})
+    first.run_sync("Hello.")
+    shop.agent(call("refund", order="A", cents=900), rules=[LEAD], session=first.store).run_sync(
+        "Go"
+    )
+    assert [each.labels for each in shop.ledger.waiting()] == [{"customer": "c7"}]
+
+
+def test_the_ledger_stays_through_configure_and_a_side_question_leaves_it_alone(shop, place):
+    agent = shop.agent("Hi.", call("refund", order="A", cents=900), rules=[LEAD], ledger=place)
+    store = agent.store
+    agent.configure(system="Be brief.")
+    assert agent.ledger == agent.settings["ledger"] == shop.ledger
+    assert agent.store is agent.settings["session"] is store
+    agent.run_sync("Hello.")
+    agent.run_sync("Go.")
+    assert asyncio.run(agent.side_ask("What now?")) == "Done."
+    assert [each.session_id for each in shop.ledger.waiting()] == [agent.session_id]
+
+
+def test_no_transaction_runs_on_the_event_loop(shop, monkeypatch):
+    database, on_a_loop = shop.ledger.book.database, []
+    run = database.run
+
+    def watched(mode, work):
+        on_a_loop.append(running_loop() is not None)
+        return run(mode, work)
+
+    async def use_everything():
+        agent = shop.agent(call("refund", order="A", cents=900, how="crash"), rules=[ONCE, LEAD])
+        await agent.run("Go.")
+        [listed] = await shop.ledger.waiting_async("lead")
+        await agent.resume({listed.id: Approve(role="lead")})
+        agent.resolve(listed.id, happened=True)
+        await agent.wait()
+        await shop.ledger.resolve_async(listed.session_id, listed.id, happened=True)
+        assert await shop.ledger.unresolved_async() == []
+
+    monkeypatch.setattr(database, "run", watched)
+    asyncio.run(use_everything())
+    assert len(on_a_loop) > 8 and not any(on_a_loop)
+
+
+def test_pruning_forgets_settled_calls_and_keeps_the_others(shop, monkeypatch):
+    shop.refund("old")
+    shop.refund("unknown", how="crash")
+    later = times.now() + 1000
+    monkeypatch.setattr(times, "now", lambda: later)
+    shop.refund("new")
+    assert shop.ledger.prune(before=times.to_datetime(later)) == 1
+    causes = [shop.refund(order).cause for order in ("old", "unknown", "new")]
+    assert causes == ["returned", "refused", "refused"]

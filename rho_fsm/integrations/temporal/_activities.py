@@ -62,7 +62,8 @@ class Activities:
     @activity.defn(name=_wire.OPEN)
     async def open(self, request: Json) -> RawValue:
         def read() -> Json:
-            log = session.load_as_writer() if request.get("to_write", True) else session.load()
+            to_write, ledger = request.get("to_write", True), self._adapters.ledger_log
+            log = session.load_as_writer(ledger) if to_write else session.load()
             try:
                 setup = self._served.setup_for(request.get("choices", {}))
             except ConfigError:  # The chosen model can no longer be served.
@@ -118,7 +119,8 @@ class Activities:
     async def append(self, request: Json) -> None:
         entries = cast(list[Entry], [from_json(entry) for entry in request["entries"]])
         session = self._database.session(request["session"])
-        await attend(self._database.call(session.append, entries), self._intervals)
+        appended = self._database.call(session.append, entries, self._adapters.ledger_log)
+        await attend(appended, self._intervals)
 
     @activity.defn(name=_wire.CALL_MODEL)
     async def call_model(self, request: Json) -> RawValue:

@@ -6,13 +6,16 @@ No lock is held between activities, so any worker can run a session's next activ
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rho_fsm.core import Conversation
 from rho_fsm.entries import Entry
 from rho_fsm.errors import SessionError
 from rho_fsm.formats.codec import to_json
 from rho_fsm.sessions import SessionStore
+
+if TYPE_CHECKING:
+    from rho_fsm.runtime.driving.ledger_log import LedgerLog
 
 
 class OvertakenError(SessionError):
@@ -32,21 +35,30 @@ class Session:
         with self._mutex:
             return self._store.load()
 
-    def load_as_writer(self) -> Sequence[Entry]:
+    def load_as_writer(self, ledger: "LedgerLog | None" = None) -> Sequence[Entry]:
         with self._locked() as log:
-            return log
+            return ledger.catch_up(self._store, log) if ledger else log
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[Entry], ledger: "LedgerLog | None" = None) -> None:
         """Append the entries, unless an earlier attempt has already written them."""
         with self._locked() as log:
             parent = entries[0].parent_id
-            later = log[0 if parent is None else self.index_of(log, parent) + 1 :]
-            if not later:
-                self._store.append(entries)
-            elif list(map(to_json, later[: len(entries)])) != list(map(to_json, entries)):
+            start = 0 if parent is None else self.index_of(log, parent) + 1
+            earlier, later = log[:start], log[start:]
+            if later and list(map(to_json, later[: len(entries)])) != list(map(to_json, entries)):
                 raise OvertakenError(
                     f"another writer added to session {self._store.session_id} during this run"
                 )
+
+            def write() -> None:
+                if not later:
+                    self._store.append(entries)
+
+            # If the log has gone on past these entries, so has the ledger.
+            if ledger and len(later) <= len(entries) and ledger.is_concerned(earlier, entries):
+                ledger.around(self._store.session_id, earlier, entries, write)
+            else:
+                write()
 
     def conversation(self, log: Sequence[Entry], leaf: str | None) -> Conversation:
         """The log up to `leaf`. If the log has only grown, messages built earlier are reused."""

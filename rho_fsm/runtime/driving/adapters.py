@@ -11,19 +11,19 @@ from rho_fsm.core import Outline, Setup, ToolInfo, Toolset, check_cap, outline_o
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy
-from rho_fsm.rules.binding import check_rules
+from rho_fsm.rules.binding import as_rules, check_rules
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.rule import FINAL_RESULT, Label, Rule
 from rho_fsm.runtime.driving.gates import Gate
 from rho_fsm.runtime.driving.hooks import CheckInput, Hook, KeepDetails
+from rho_fsm.runtime.driving.lifting import Sharing, check_upheld, lifted
 from rho_fsm.runtime.driving.models import Models
 from rho_fsm.runtime.driving.result import OutputType
 from rho_fsm.runtime.driving.tool_context import CallContext, MessagesSoFar
 from rho_fsm.tools import Tool, to_tool
 
 if TYPE_CHECKING:
-    from rho_fsm.ledger import Ledger
     from rho_fsm.runtime.driving.ledger_log import LedgerLog
 
 ToolLike: TypeAlias = Tool | Callable[..., Any]
@@ -37,6 +37,7 @@ class AgentTool(Tool):
     child_setup: Callable[[], Setup] = field(repr=False)
     nested: bool = False  # Its events and its pending calls are part of its parent's run.
     changes_results: bool = False  # Whether that agent has `after_tool_call`.
+    sharing: Sharing = field(default=Sharing(), repr=False, eq=False)
 
 
 def find_tool(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:
@@ -81,7 +82,7 @@ class Adapters:
     offers: dict[int, Offer] = field(factory=dict)
     labels: dict[str, Label] = field(factory=dict)
     gate: Gate | None = None
-    ledger: "Ledger | None" = None
+    sharing: Sharing = Sharing()  # For a running sub-agent, that of the root.
     _evaluators: dict[int, Evaluator] = field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -91,14 +92,22 @@ class Adapters:
             if (hook := getattr(self, name)) is not None and not callable(hook):
                 raise ConfigError(f"{name}= takes a function, not {type(hook).__name__}")
 
-    def use_ledger(self, given: Any) -> None:
+    def use_ledger(self, given: Any, tools: Iterable[ToolLike]) -> None:
+        """Take the `given` ledger, and the ledger and the shared rules of the sub-agents."""
+        children = [(tool.name, tool.sharing) for tool in tools if isinstance(tool, AgentTool)]
+        if given is None and not any(child.ledger for _, child in children):
+            return
         # Imported here, so that programs without a ledger start sooner.
         from rho_fsm.ledger._ledger import as_ledger
         from rho_fsm.runtime.driving.ledger_gate import LedgerGate
 
-        self.ledger = as_ledger(given)
+        ledger = None if given is None else as_ledger(given)
+        shared = tuple([rule for rule in self.rules if rule.scope == "shared"])
+        self.sharing = sharing = lifted(Sharing(ledger, shared, self.labels, self.deps), children)
+        self.rules, self.labels = as_rules([*self.rules, *sharing.rules]), dict(sharing.labels)
+        assert sharing.ledger is not None
         self.gate = LedgerGate(
-            self.ledger, self.rules, self.labels, lambda: self._ruled_tools(max(self.offers))
+            sharing.ledger, self.rules, self.labels, lambda: self._ruled_tools(max(self.offers))
         )
 
     @property
@@ -141,6 +150,8 @@ class Adapters:
                     f"two tools are named {tool.name!r}: rename one, with @tool(name=...)"
                 )
             check_cap(self.policy, tool.unpriced_model)
+            if isinstance(tool, AgentTool):
+                check_upheld(self.sharing, tool.name, tool.sharing)
             tools[tool.name] = tool
         if self.rules:
             check_rules(self.rules, tools_in_tree(tools.values()), may_lack_tools=True)
@@ -178,7 +189,12 @@ class Adapters:
     def context(self, session_id: str, log: Sequence[Entry], call_id: str = "") -> CallContext:
         messages = MessagesSoFar(log)
         return CallContext(
-            deps=self.deps, call_id=call_id, session_id=session_id, messages=messages, log=log
+            deps=self.deps,
+            call_id=call_id,
+            session_id=session_id,
+            messages=messages,
+            log=log,
+            sharing=self.sharing,
         )
 
 

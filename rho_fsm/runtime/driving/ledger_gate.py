@@ -20,6 +20,7 @@ from rho_fsm.runtime.driving.ledger_log import LedgerLog, ending_in
 
 _log = logging.getLogger("rho_fsm")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+_MAY_PASS = "cannot be reached", "is locked", "is full", "is read-only"
 _GAP = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
 
 
@@ -52,7 +53,9 @@ class LedgerGate:
         try:
             await in_thread(partial(self.ledger.book.settle, booking))
         except Exception as error:
-            _report(error, f"{effect.call.name} stays unresolved until its session's next run")
+            trouble = _report(error, f"the end of {effect.call.name} is not recorded yet")
+            if trouble in _MAY_PASS:
+                self.ledger.backlog.add(booking)
 
     async def _reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
         book, guest, clock = self.ledger.book, effect.request, asyncio.get_running_loop().time

@@ -107,14 +107,21 @@ class LedgerLog:
         """A host may show a new branch before storing it, so the last batch written counts too."""
         batches = {id(b[0]): b for b in (_last_batch(log, False), _last_batch(log, True)) if b}
         calls = {
-            call.id: ListedCall(
-                **attrs.asdict(call, recurse=False), session_id=session_id, labels=self._labels
-            )
+            call.id: attrs.asdict(call, recurse=False)
             for batch in batches.values()
             if _has(batch, records.Asked.kind)
             for call in core.pending_calls(core.State(_NO_TOOLS, _outline(batch)))
         }
-        return list(calls.values())
+        labels = _labels_in(log) | self._labels if calls else {}
+        return [ListedCall(**call, session_id=session_id, labels=labels) for call in calls.values()]
+
+
+def _labels_in(log: Sequence[Entry]) -> dict[str, Label]:
+    labels: dict[str, Label] = {}
+    for entry in log:
+        if isinstance(entry, CustomEntry) and entry.custom_type == records.Labelled.kind:
+            labels |= getattr(records.record_in(entry), "labels", {})
+    return labels
 
 
 def ending_in(message: ToolResultMessage, at: int) -> Ending:

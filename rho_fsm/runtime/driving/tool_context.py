@@ -12,6 +12,7 @@ from rho_fsm.entries import Entry
 from rho_fsm.messages import Message, Usage
 from rho_fsm.runtime.driving.copies import copy_message
 from rho_fsm.runtime.driving.gates import Gate
+from rho_fsm.runtime.driving.lifting import Sharing
 from rho_fsm.runtime.driving.outside_values import valid_usage
 from rho_fsm.tools import ToolContext
 
@@ -52,6 +53,7 @@ class CallContext(ToolContext[Any]):
     tokens_left: int | None = field(default=None, repr=False)
     given: tuple[Decision, ...] = field(default=(), repr=False)
     gate: Gate | None = field(default=None, repr=False)  # The way to this run, for a sub-agent.
+    sharing: Sharing = field(default=Sharing(), repr=False)
     on_stop: list[Callable[[], None]] = field(factory=list, repr=False)
 
     def stop(self) -> None:
