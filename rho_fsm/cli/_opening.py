@@ -45,6 +45,8 @@ async def open_agent(
                 session=session,
                 journal=journal,
                 keep_details=keep_todos,
+                ledger=options.ledger,
+                labels=labels_in(options.label),
                 **options.settings(),
             )
         else:

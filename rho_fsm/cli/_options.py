@@ -229,8 +229,6 @@ class AgentOptions:
             "effort": self.effort,
             "policy": Policy(**{name: getattr(self, name) for name in POLICY_OPTIONS}),
             "prices": {self.model_name: Price(*self.price)} if self.price else {},
-            "ledger": self.ledger,
-            "labels": labels_in(self.label),
         }
 
     @property

@@ -74,6 +74,8 @@ async def _serve(place: Path | Stdio, options: AgentOptions, settings: dict[str,
     async with contextlib.AsyncExitStack() as stack:
         subject: str | Agent[Any]
         if options.agent is None:
+            if options.ledger or options.label:
+                raise click.UsageError("serve takes --ledger and --label only with --agent")
             subject, provider = options.model_name, options.provider()
             if close := getattr(provider, "aclose", None):
                 stack.push_async_callback(close)

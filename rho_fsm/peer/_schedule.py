@@ -59,7 +59,8 @@ class Schedule:
 
     - Free: no job is in progress, and `advance` starts the next one.
     - Busy: one job is in progress, and the others wait. A compaction or a resume runs in a task, so
-      the schedule is busy for a moment while the agent is still idle.
+      the schedule is busy for a moment while the agent is still idle. So it is while a run waits
+      for the agent's ledger before it begins.
     - Stopping: the current run was cancelled, and new messages are kept for after it.
     - Closed: waiting jobs are withdrawn, and new messages are only stored.
     """
@@ -73,6 +74,7 @@ class Schedule:
         self._submitter: Responder | None = None
         self._compaction: asyncio.Task[Any] | None = None
         self._resumption: asyncio.Task[Any] | None = None
+        self._opening: asyncio.Task[None] | None = None
         self._task_began = self._stopping = self._has_follow_ups = self._closed = False
         self._last_turn: events.TurnEnd | None = None
         self._end: events.AgentEnd | None = None  # Kept until `_finish_run` handles it.
@@ -110,7 +112,7 @@ class Schedule:
         waiting = len(self._unstored) + (self._queued if self._agent.phase == "idle" else 0)
         if waiting >= _limits.WAITING_REQUESTS:
             raise RefusedError(f"{waiting:,} messages are waiting to be stored or read already")
-        running = self._agent.phase != "idle" and not (self._stopping or self._compaction)
+        running = self._in_a_job and not (self._stopping or self._compaction)
         if mode == "notify" or self._closed or (mode == "interrupt" and not running):
             self._agent.notify(text)
         elif running:
@@ -139,7 +141,7 @@ class Schedule:
                 self._unstored.append(job.text)
         if (task := self._compaction or self._resumption) and not self._task_began:
             task.cancel()
-        self._stopping = self._agent.phase != "idle" and not self._compaction
+        self._stopping = self._in_a_job and not self._compaction
         self._agent.stop()
         self.advance()
 
@@ -166,16 +168,16 @@ class Schedule:
             try:
                 self._start(job)
             except RhoError as error:
-                if job.responder:
-                    job.responder.refuse(error)
-                elif isinstance(job, Run):
-                    self._unstored.append(job.text)
-                    self._send(wire.Error(str(error)))
+                self._refuse(job, error)
         self._deny_abandoned_approvals()
 
     @property
+    def _in_a_job(self) -> bool:
+        return self._agent.phase != "idle" or self._opening is not None
+
+    @property
     def _free(self) -> bool:
-        return self._agent.phase == "idle" and not (self._compaction or self._resumption)
+        return not (self._in_a_job or self._compaction or self._resumption)
 
     def _start(self, job: Job) -> None:
         self.chain, self._task_began = job.chain, False
@@ -192,6 +194,24 @@ class Schedule:
         self._submitter = job.responder
         if not job.responder:
             self._accepted.add(job.text)
+        if self._agent.ledger and not self._task_began:
+            self._opening = asyncio.create_task(self._agent.wait())
+            self._opening.add_done_callback(lambda task: self._not_begun(task, job))
+
+    def _not_begun(self, task: asyncio.Task[None], job: Run) -> None:
+        if task.cancelled() or task is not self._opening:
+            return
+        self._opening = self._submitter = None
+        self._accepted.discard(job.text)
+        self._refuse(job, str(task.exception() or "the run could not begin"))
+        self.advance()
+
+    def _refuse(self, job: Job, why: RhoError | str) -> None:
+        if job.responder:
+            job.responder.refuse(why)
+        elif isinstance(job, Run):
+            self._unstored.append(job.text)
+            self._send(wire.Error(str(why)))
 
     def _finish_run(self) -> None:
         end, self._end, self._stopping = self._end, None, False
@@ -271,7 +291,9 @@ class Schedule:
                     len(steering) + len(follow_ups),
                 )
             case events.CompactionStart() | events.AgentStart():
-                self._task_began = True
+                self._task_began, opening, self._opening = True, self._opening, None
+                if opening:
+                    opening.cancel()
             case events.TurnEnd():
                 self._last_turn = event
             case events.AgentEnd():

@@ -31,6 +31,8 @@ from rho_fsm.stepper import Stepper
 
 T = TypeVar("T")
 
+_ABOUT_CALLS = inputs.Opening | inputs.Resolve | inputs.GiveResult
+
 
 class Receipt:
     """Accompanies a command through the stepper, and reports the outcome to its sender."""
@@ -127,10 +129,11 @@ class Actions(abc.ABC):
         elif isinstance(action, stepper.Write):
             self.handle.append(self.log, action.entries, self._report(self._written))
         elif isinstance(action, stepper.Open):
-            if self.handle.locked and not self.handle.in_doubt:
+            about_calls = isinstance(self.stepper.inbox[0].input, _ABOUT_CALLS)
+            if self.handle.is_open(about_calls):
                 self.stepper.opened(None)
             else:
-                self.handle.read(action.to_write, self._report(self._read))
+                self.handle.read(action.to_write, about_calls, self._report(self._read))
         elif isinstance(action, stepper.Screen):
             self._screen(action)
         elif isinstance(action, stepper.Reply):

@@ -34,14 +34,26 @@ class StoreHandle:
 
     def __init__(self, store: SessionStore, ledger: "LedgerLog | None" = None) -> None:
         self.store, self._ledger = store, ledger
-        self.locked = self.in_doubt = self.busy = False
+        self.locked = self.in_doubt = self.busy = self._has_caught_up = False
         # A closing loop will not wait for a thread, so store calls must then run on the loop
         # itself.
         self.loop_is_closing = False
         self._mutex = threading.RLock()  # A call may outlive the loop that made it.
 
-    def read(self, to_write: bool, done: Callable[[Sequence[Entry] | Exception], object]) -> None:
-        self.call(lambda: self._read(to_write), done, slow=to_write and self._ledger is not None)
+    def is_open(self, about_calls: bool) -> bool:
+        """Whether the driver's log is as `read` would give it."""
+        is_behind = about_calls and self._ledger and not self._has_caught_up
+        return self.locked and not (self.in_doubt or is_behind)
+
+    def read(
+        self,
+        to_write: bool,
+        about_calls: bool,
+        done: Callable[[Sequence[Entry] | Exception], object],
+    ) -> None:
+        """Only a command that is `about_calls` waits for the ledger."""
+        ledger = self._ledger if about_calls else None
+        self.call(lambda: self._read(to_write, ledger), done, slow=ledger is not None)
 
     def append(
         self,
@@ -54,19 +66,20 @@ class StoreHandle:
 
     # These block, and never raise. `call` runs them in the right place.
 
-    def _read(self, to_write: bool) -> Sequence[Entry] | Exception:
+    def _read(self, to_write: bool, ledger: "LedgerLog | None") -> Sequence[Entry] | Exception:
         try:
             if not to_write:
                 return self.store.load()
-            self.unlock()
-            self.store.lock()
+            if self.in_doubt or not self.locked:
+                self.unlock()
+                self.store.lock()
             self.locked = self.in_doubt = True
             entries = self.store.load()
-            if self._ledger:
-                entries = self._ledger.catch_up(self.store, entries)
+            if ledger:
+                entries = ledger.catch_up(self.store, entries)
         except Exception as error:
             return error
-        self.in_doubt = False
+        self.in_doubt, self._has_caught_up = False, ledger is not None
         return entries
 
     def _append(

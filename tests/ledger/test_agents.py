@@ -282,3 +282,16 @@ def test_pruning_forgets_settled_calls_and_keeps_the_others(shop, monkeypatch):
     assert shop.ledger.prune(before=times.to_datetime(later)) == 1
     causes = [shop.refund(order).cause for order in ("old", "unknown", "new")]
     assert causes == ["returned", "refused", "refused"]
+
+
+def test_a_notice_does_not_wait_for_the_ledger_and_the_next_run_still_does(shop):
+    async def go_on():
+        agent.notify("The bank has called.")
+        assert agent.entries[-1].text == "The bank has called."
+        await agent.run("Well?")
+
+    agent = shop.agent(call("refund", order="A", how="crash"))
+    agent.run_sync("Go.")
+    shop.ledger.resolve(agent.session_id, agent.unresolved[0].id, happened=True)
+    asyncio.run(go_on())
+    assert agent.unresolved == []

@@ -27,6 +27,9 @@ from rho_fsm.rules.rule import Label
 from rho_fsm.sessions import SessionStore
 
 _log = logging.getLogger("rho_fsm")
+_ANSWERING = {
+    each.kind for each in (records.Decided, records.ToolStart, records.ToolResult, records.ChildLog)
+}
 _NO_TOOLS = core.Setup(core.ModelInfo("", ""))
 
 
@@ -58,7 +61,11 @@ class LedgerLog:
         """Whether `around` may need the ledger for these entries. This does not block."""
         if _has(entries, records.Asked.kind) or _has(entries, records.Resolved.kind):
             return True
-        return _has(_last_batch(log, on_branch=False), records.Asked.kind)
+        may_answer = any(
+            isinstance(each, MessageEntry) or getattr(each, "custom_type", None) in _ANSWERING
+            for each in entries
+        )
+        return may_answer and _has(_last_batch(log, on_branch=False), records.Asked.kind)
 
     def around(
         self,
