@@ -7,9 +7,11 @@ from typing import Literal, TypeAlias, get_args
 import click
 
 from rho_fsm import draw
-from rho_fsm.cli._loading import load_agent, load_rules_with_agent
+from rho_fsm.cli._loading import load_agent, load_rules, load_rules_with_agent
 from rho_fsm.cli._picture_file import OUTPUT, STDOUT, refuse_to_overwrite, write_whole
 from rho_fsm.cli._source import opened, postgres_option
+from rho_fsm.errors import ConfigError
+from rho_fsm.verify import Counterexample, verify
 
 Format: TypeAlias = Literal["mermaid", "dot", "svg", "png"]
 
@@ -33,6 +35,7 @@ _SUFFIXES: dict[str, Format] = {
 )
 @click.option("-o", "--output", type=OUTPUT, default="-", help="By default, standard output.")
 @click.option("--agent", metavar="MODULE:NAME", help="Draw this agent's rules, tools and limits.")
+@click.option("--claims", metavar="MODULE:NAME", help="With --agent, draw what breaks a claim.")
 @click.option("--rules", metavar="MODULE:NAME", help="Draw only the rules of this agent or list.")
 @click.option("--calls", is_flag=True, help="Draw the life of a tool call.")
 @click.option("--trace", metavar="FILE", help="Draw one run of this trace or session.")
@@ -44,6 +47,7 @@ def command(
     format: Format | None,
     output: Path,
     agent: str | None,
+    claims: str | None,
     rules: str | None,
     calls: bool,
     trace: str | None,
@@ -58,6 +62,7 @@ def command(
     Examples:
       rho-fsm diagram -o lifecycle.svg
       rho-fsm diagram --agent app:make -o agent.svg
+      rho-fsm diagram --agent app:make --claims app:CLAIMS -o breach.svg
       rho-fsm diagram --trace trace.jsonl --run 2
       rho-fsm diagram --trace trace.jsonl --aggregate -o runs.svg
     """
@@ -72,11 +77,15 @@ def command(
         raise click.UsageError(
             "--agent, --rules, --calls and --trace are different pictures: give one"
         )
+    if claims and not agent:
+        raise click.UsageError("--claims needs --agent, to say which agent they are about")
     if run and aggregate:
         raise click.UsageError("--aggregate draws all the runs, so it takes no --run")
     language: Literal["mermaid", "dot"] = "mermaid" if format == "mermaid" else "dot"
     if calls:
         text = draw.calls(language)
+    elif agent and claims:
+        text = draw.sequence(_counterexample(agent, claims), language)
     elif agent is not None:
         text = draw.agent(load_agent(agent), language)
     elif rules is not None:
@@ -93,3 +102,10 @@ def command(
                 text = draw.sequence(source, language, run=run or 1, session_id=session_id)
     picture = draw.render(text, format) if format in ("svg", "png") else text.encode()
     write_whole(picture, output, private=trace is not None)
+
+
+def _counterexample(agent: str, claims: str) -> Counterexample:
+    report = verify(load_agent(agent), claims=load_rules(claims))
+    if found := [*report.violations, *report.traps]:
+        return found[0]
+    raise ConfigError("there is no counterexample to draw: `rho-fsm verify` gives the verdicts")

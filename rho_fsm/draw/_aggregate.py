@@ -1,4 +1,4 @@
-"""Draws totals over all the runs of a trace: the transitions taken, and the order of tools."""
+"""Draws totals over all the runs of a trace: the transitions taken, and each tool's calls."""
 
 import math
 import statistics
@@ -7,20 +7,21 @@ from collections import Counter, defaultdict
 from attrs import define, field
 
 from rho_fsm import events
+from rho_fsm.draw._call_life import OUTCOME_COLORS
 from rho_fsm.draw._graph import Arrow, Node, Panel, write
-from rho_fsm.draw._graphviz import BAD, FAINT, INK, MUTED, Language
-from rho_fsm.draw._lifecycle import COLORS, edges, phases, spine_first
+from rho_fsm.draw._graphviz import BAD, INK, PAPER, Language
+from rho_fsm.draw._lifecycle import COLORS, edges, on_spine, phases
 from rho_fsm.draw._phases import PhaseFollower
+from rho_fsm.draw._table import Cell, Line, Table, heading, wrapped
 from rho_fsm.errors import ConfigError
-from rho_fsm.recordings.calls import Call
+from rho_fsm.outcomes import Outcome
+from rho_fsm.recordings.calls import Call, Start, Status
 from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.reader import Record, Source, read_trace
-from rho_fsm.recordings.summary import counted, duration
+from rho_fsm.recordings.summary import counted, duration, excerpt
 
-# With more than these, Graphviz is slow, Mermaid refuses, and the picture is unreadable.
-_TOOLS, _ARROWS = 30, 120
-# Node keys. Those of tools and endings have a prefix, so they cannot clash with these.
-_START, _OTHERS = "start", "others"
+_TOOLS = 30  # The others share a row.
+_LISTED = 4  # Of the tools that followed one.
 
 
 def aggregate(
@@ -34,15 +35,23 @@ def aggregate(
     if session_id is not None and not totals.sessions:
         raise ConfigError(f"the trace has no session {session_id!r}")
     totals.finish()
-    return write("aggregate", [_lifecycle(totals), _tools(totals)], language)
+    return write("aggregate", [_lifecycle(totals), _runs(totals), _tools(totals)], language)
 
 
 @define
 class _Session:
     phases: PhaseFollower = field(factory=PhaseFollower)
-    batch: Fold = field(factory=Fold)
-    last: str | None = None  # The node that the run has reached, or None outside a run.
-    counted: dict[Call, None] = field(factory=dict)  # The started calls of the latest reply.
+    fold: Fold = field(factory=lambda: Fold(whole=True))
+    in_run: bool = False
+    last: str | None = None  # The tool of the run's latest call.
+    open: dict[Call, None] = field(factory=dict)  # Started calls whose outcomes are not counted.
+
+
+@define
+class _Tool:
+    outcomes: Counter[Outcome] = field(factory=Counter)
+    statuses: Counter[Status] = field(factory=Counter)
+    times: list[float] = field(factory=list)
 
 
 class _Totals:
@@ -57,26 +66,31 @@ class _Totals:
         self.runs = 0
         self.stored = False
         self.moves: Counter[tuple[str, str]] = Counter()
-        self.followed: Counter[tuple[str, str]] = Counter()
-        self.outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.times: defaultdict[str, list[float]] = defaultdict(list)
+        # What came after each tool, and under None what came first.
+        self.followed: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+        self.endings: Counter[str] = Counter()
+        # By the tool's name, and a remark that sets a sub-agent's calls apart.
+        self.tools: defaultdict[tuple[str, str], _Tool] = defaultdict(_Tool)
 
     def see(self, record: Record) -> None:
         session, event = self.sessions[record.session_id], record.event
         self.stored |= record.stored
         self.moves.update(session.phases.see(event)[1])
-        call = session.batch.see(record)
+        session.fold.see(record)
+        while session.fold.steps:
+            step = session.fold.steps.popleft()
+            if isinstance(step, Start) and step.call not in session.open:
+                session.open[step.call] = None
+                if step.call.parent is None:
+                    self.followed[session.last][step.call.name] += 1
+                    session.last = step.call.name
         if isinstance(event, events.AgentStart):
             self._end_run(session, "no end recorded")
-            self.runs, session.last = self.runs + 1, _START
+            self.runs, session.in_run = self.runs + 1, True
         elif isinstance(event, events.AgentEnd):
             self._end_run(session, event.reason)
-        elif isinstance(event, events.MessageStart) and not session.batch.recovering:
+        elif isinstance(event, events.MessageStart) and not session.fold.recovering:
             self._count_outcomes(session, keep_current=True)
-        elif call and isinstance(event, events.ToolExecutionStart) and call not in session.counted:
-            session.counted[call] = None
-            self.followed[session.last or _START, f"tool {call.name}"] += 1
-            session.last = f"tool {call.name}"
 
     def finish(self) -> None:
         for session in self.sessions.values():
@@ -84,81 +98,93 @@ class _Totals:
             self._count_outcomes(session, keep_current=False)
 
     def _end_run(self, session: _Session, reason: str) -> None:
-        if session.last is not None:
-            self.followed[session.last, f"end {reason}"] += 1
-        session.last = None
+        if session.in_run:
+            self.endings[reason] += 1
+            self.followed[session.last]["no call" if session.last is None else "the run's end"] += 1
+        session.in_run, session.last = False, None
 
     def _count_outcomes(self, session: _Session, keep_current: bool) -> None:
         """Count outcomes. `keep_current` skips the latest calls, which a resume may continue."""
-        for call in list(session.counted):
-            if not (keep_current and session.batch.calls.get(call.id) is call):
-                del session.counted[call]
-                self.outcomes[f"tool {call.name}"][call.status] += 1
+        for call in list(session.open):
+            top = call.parent or call
+            if not (keep_current and session.fold.calls.get(top.id) is top):
+                del session.open[call]
+                tool = self.tools[call.name, "by a sub-agent" if call.parent else ""]
+                tool.outcomes[call.outcome] += 1
+                tool.statuses[call.status] += 1
                 if call.duration_ms is not None:
-                    self.times[f"tool {call.name}"].append(call.duration_ms)
+                    tool.times.append(call.duration_ms)
 
 
 def _lifecycle(totals: _Totals) -> Panel:
-    most = max(totals.moves.values(), default=1)
+    """Only the transitions that were taken are drawn."""
+    most, declared = max(totals.moves.values(), default=1), {edge[:2]: edge for edge in edges()}
     arrows = []
-    for source, target, guard in spine_first():
-        count = totals.moves[source, target]
-        lines = [guard, f"{count:,}"]
-        arrows.append(Arrow(source, target, lines, INK if count else FAINT, _width(count, most)))
-    declared = {edge[:2] for edge in edges()}
-    arrows += [
-        Arrow(*move, ["not in the chart", f"{count:,}"], BAD, dashed=True)
-        for move, count in totals.moves.items()
-        if move not in declared
-    ]
+    for move, count in totals.moves.items():
+        if edge := declared.get(move):
+            lines, width = [edge.guard, f"{count:,}"], 0.8 + 2.6 * math.sqrt(count / most)
+            arrows.append(Arrow(*move, lines, width=width, straight=on_spine(edge)))
+        else:
+            arrows.append(Arrow(*move, ["not in the chart", f"{count:,}"], BAD, dashed=True))
     title = f"Transitions in {counted(totals.runs, 'run')}"
     if totals.stored:
         title += " of a session, which keeps no retries, and whose runs are inferred"
     else:
         title += f" of {counted(len(totals.sessions), 'session')}"
-    return Panel(title, [Node(phase, [phase], COLORS[phase]) for phase in phases()], arrows)
+    entered = {"idle", *(phase for move in totals.moves for phase in move)}
+    nodes = [Node(each, [each], COLORS[each], filled=True) for each in phases() if each in entered]
+    return Panel(title, nodes, arrows)
 
 
-def _tools(totals: _Totals) -> Panel:
-    by_use = sorted(totals.outcomes, key=lambda tool: -totals.outcomes[tool].total())
-    shown, rare = by_use[:_TOOLS], set(by_use[_TOOLS:])
-    nodes = [Node(_START, ["start", counted(totals.runs, "run")], MUTED)]
-    nodes += [_tool(tool, tool.removeprefix("tool "), [tool], totals) for tool in shown]
-    if rare:
-        nodes.append(_tool(_OTHERS, counted(len(rare), "other tool"), by_use[_TOOLS:], totals))
-    followed: Counter[tuple[str, str]] = Counter()
-    endings: Counter[str] = Counter()
-    for (source, target), count in totals.followed.items():
-        followed[_OTHERS if source in rare else source, _OTHERS if target in rare else target] += (
-            count
-        )
-        if target.startswith("end "):
-            endings[target] += count
-    for ending, count in endings.items():
-        lines = [ending.removeprefix("end "), counted(count, "run")]
-        nodes.append(Node(ending, lines, BAD if ending == "end error" else MUTED, final=True))
-
-    most = max(followed.values(), default=1)
-    arrows = [
-        Arrow(*pair, [f"{count:,}"], width=_width(count, most))
-        for pair, count in followed.most_common(_ARROWS)
+def _runs(totals: _Totals) -> Table:
+    unused = [f"{a} → {b}" for a, b, _ in edges() if not totals.moves[a, b]]
+    rows = [
+        [heading("Began with"), Cell(_commonest(totals.followed[None], 120))],
+        [heading("Ended as"), Cell(_commonest(totals.endings, 120, len(totals.endings)))],
+        [heading("Never taken"), Cell(wrapped(", ".join(unused) or "none", 120, "quiet"))],
     ]
-    title = "Which tool followed which"
-    if len(followed) > _ARROWS:
-        title += f" (the {_ARROWS} commonest of {len(followed):,} pairs)"
-    return Panel(title + (". A session keeps no durations" if totals.stored else ""), nodes, arrows)
+    return Table("Runs", rows)
 
 
-def _tool(key: str, title: str, tools: list[str], totals: _Totals) -> Node:
-    outcomes: Counter[str] = sum((totals.outcomes[tool] for tool in tools), Counter())
-    times = [time for tool in tools for time in totals.times[tool]]
-    lines = [title or "(no name)", counted(outcomes.total(), "call")]
-    lines += [f"{n:,} {status}" for status, n in sorted(outcomes.items()) if status != "done"]
-    lines += [f"median {duration(statistics.median(times))}"] if times else []
-    return Node(
-        key, lines, BAD if outcomes["failed"] + outcomes["interrupted"] else COLORS["tools_running"]
-    )
+def _tools(totals: _Totals) -> Table:
+    by_use = sorted(totals.tools.items(), key=lambda item: -item[1].statuses.total())
+    rows = [
+        [*_tool(name, aside, tool), Cell([] if aside else _commonest(totals.followed[name], 72))]
+        for (name, aside), tool in sorted(by_use[:_TOOLS], key=lambda item: item[0][1])
+    ]
+    if rare := [tool for _, tool in by_use[_TOOLS:]]:
+        others = _Tool(
+            sum((tool.outcomes for tool in rare), Counter()),
+            sum((tool.statuses for tool in rare), Counter()),
+            [time for tool in rare for time in tool.times],
+        )
+        rows.append([*_tool(counted(len(rare), "other tool"), "", others), Cell()])
+    outcomes = [
+        heading(outcome.replace("_", " ").capitalize())._replace(fill=color, ink=PAPER)
+        for outcome, color in OUTCOME_COLORS.items()
+    ]
+    head = [*map(heading, ("Tool", "Calls")), *outcomes]
+    head += map(heading, ("Not done", "Median", "Followed by"))
+    notes = ["A session keeps no durations."] if totals.stored else []
+    return Table("Tools", [head, *rows], notes) if rows else Table("No tool was called", [])
 
 
-def _width(count: int, most: int) -> float:
-    return 0.8 + 2.6 * math.sqrt(count / most)
+def _tool(name: str, aside: str, tool: _Tool) -> list[Cell]:
+    def number(count: int, color: str = INK) -> Cell:
+        return Cell([Line(f"{count:,}", "strong")] if count else [], ink=color, centred=True)
+
+    others = [f"{n:,} {status}" for status, n in tool.statuses.most_common() if status != "done"]
+    return [
+        Cell([Line(excerpt(name, 60) or "(no name)", aside=aside)]),
+        number(tool.statuses.total()),
+        *(number(tool.outcomes[outcome], color) for outcome, color in OUTCOME_COLORS.items()),
+        Cell(wrapped(", ".join(others), 36)),
+        Cell(wrapped(duration(statistics.median(tool.times)) if tool.times else "")),
+    ]
+
+
+def _commonest(counts: Counter[str], width: int, most: int = _LISTED) -> list[Line]:
+    listed = counts.most_common(most)
+    rest = counts.total() - sum(count for _, count in listed)
+    words = [f"{excerpt(name, 60)} ({count:,})" for name, count in listed]
+    return wrapped(", ".join([*words, *([f"others ({rest:,})"] if rest else [])]), width)

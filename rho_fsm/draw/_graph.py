@@ -110,7 +110,7 @@ def _dot(name: str, parts: Sequence[Panel | Table]) -> str:
 
 def _dot_panel(number: int, panel: Panel) -> Iterator[str]:
     def label(lines: Sequence[str]) -> str:
-        return '"' + "\\n".join(quoted(excerpt(line, _WIDTH))[1:-1] for line in lines) + '"'
+        return quoted(*(excerpt(line, _WIDTH) for line in lines))
 
     ids, title = _ids(number, panel), label([panel.title])
     in_line = {end for arrow in panel.arrows if arrow.straight for end in arrow[:2]}

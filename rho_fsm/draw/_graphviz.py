@@ -14,7 +14,6 @@ FONT = "Helvetica,Arial,sans-serif"
 INK, MUTED, PAPER = "#1f2937", "#64748b", "#ffffff"
 LINE, SHADE = "#cbd5e1", "#f1f5f9"
 GOOD, BAD, ATTENTION = "#047857", "#b91c1c", "#b45309"
-FAINT = "#94a3b8"
 
 
 def choose(language: Language, mermaid: Writer, dot: Writer) -> Writer:
@@ -23,9 +22,10 @@ def choose(language: Language, mermaid: Writer, dot: Writer) -> Writer:
     return mermaid if language == "mermaid" else dot
 
 
-def quoted(text: str) -> str:
+def quoted(*lines: str) -> str:
     """Quote a label. Graphviz would interpret both backslash escapes and HTML entities in it."""
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
+    safe = [each.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for each in lines]
+    return '"' + "\\n".join(safe) + '"'
 
 
 def render(dot: str, format: Literal["svg", "png"]) -> bytes:

@@ -57,7 +57,7 @@ def key() -> dict[str, str]:
     }
 
 
-def spine_first() -> list[Edge]:
+def _spine_first() -> list[Edge]:
     """Return the edges with the spine's first, since Mermaid lays out phases in edge order."""
     return sorted(edges(), key=on_spine, reverse=True)
 
@@ -80,7 +80,7 @@ def _mermaid() -> str:
     for phase in phases():
         lines += [f"{phase} : {text}" for text in (phase, *events_of(phase))]
     lines.append(f"[*] --> {_initial()}")
-    lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in spine_first()]
+    lines += [f"{edge.source} --> {edge.target} : {edge.guard}" for edge in _spine_first()]
     meanings = [f"{guard} = {meaning}" for guard, meaning in key().items()]
     lines += [f"key : {escaped(text)}" for text in ("The guards", *meanings)]
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)

@@ -1,92 +1,111 @@
 """One run as a sequence diagram."""
 
-from rho_fsm.draw._exchanges import AGENT, MODEL, USER, Exchange, Run, read_run
-from rho_fsm.draw._graphviz import FONT, INK, MUTED, PAPER, Language, choose, quoted
+import itertools
+
+from rho_fsm.draw._counterexample import exchanges_of
+from rho_fsm.draw._exchange import AGENT, MODEL, USER, Row, laid_out
+from rho_fsm.draw._graphviz import BAD, FONT, INK, LINE, MUTED, PAPER, Language, choose, quoted
 from rho_fsm.draw._lifecycle import COLORS
 from rho_fsm.draw._mermaid import escaped
+from rho_fsm.draw._run_exchanges import read_run
 from rho_fsm.recordings.reader import Source
+from rho_fsm.verify import Counterexample
 
 _ARROWS = {"ask": "->>", "answer": "-->>", "failure": "--x"}
 _STROKES = {
     "ask": f'color="{INK}"',
     "answer": f'color="{INK}" style=dashed arrowhead=vee',
-    "failure": 'color="#b91c1c" style=dashed arrowhead=tee',
+    "failure": f'color="{BAD}" style=dashed arrowhead=tee',
 }
 _LANE_COLORS = {USER: COLORS["idle"], AGENT: COLORS["turn_start"], MODEL: COLORS["streaming"]}
-_ROW, _CHARACTER = 32, 6.6  # Points.
+_LINE, _GAP, _CHARACTER = 14, 17, 6.6  # Points.
 
 
 def sequence(
-    source: Source, language: Language = "mermaid", *, run: int = 1, session_id: str | None = None
+    source: Source | Counterexample,
+    language: Language = "mermaid",
+    *,
+    run: int = 1,
+    session_id: str | None = None,
 ) -> str:
-    """A run of a trace as Mermaid or DOT text. Runs count from 1, in `session_id` if given."""
-    return choose(language, _mermaid, _dot)(read_run(source, run, session_id))
+    """A run of a trace or a session, or a counterexample from `verify`, as Mermaid or DOT text.
+
+    Runs count from 1, in `session_id` if that is given.
+    """
+    write = choose(language, _mermaid, _dot)
+    if isinstance(source, Counterexample):
+        return write(*laid_out(exchanges_of(source)))
+    return write(*laid_out(read_run(source, run, session_id)))
 
 
-def _mermaid(run: Run) -> str:
-    lines = [f"participant {lane} as {escaped(title)}" for lane, title in run.lanes.items()]
-    for kind, source, target, text in run.exchanges:
-        if kind != "note":
-            lines.append(f"{source}{_ARROWS[kind]}{target}: {escaped(text)}")
+def _mermaid(lanes: dict[str, str], rows: list[Row]) -> str:
+    lines = [f"participant {lane} as {escaped(title)}" for lane, title in lanes.items()]
+    for kind, source, target, texts in rows:
+        text = "<br>".join(map(escaped, texts))
+        if kind in _ARROWS:
+            lines.append(f"{source}{_ARROWS[kind]}{target}: {text}")
         else:
             over = source if source == target else f"{source},{target}"
-            lines.append(f"Note over {over}: {escaped(text)}")
+            lines.append(f"Note over {over}: {text}")
     return "sequenceDiagram\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _dot(run: Run) -> str:
+def _dot(lanes: dict[str, str], rows: list[Row]) -> str:
     """Write DOT with explicit positions, since Graphviz has no sequence diagrams."""
-    exchanges, places = run.exchanges, _places(run)
+    places = _places(lanes, rows)
+    depths = list(itertools.accumulate((_GAP + _LINE * len(row.lines) for row in rows), initial=20))
     lines = [
         f'graph [layout=neato inputscale=72 outputorder=edgesfirst bgcolor="{PAPER}" pad=0.3]',
         f'node [shape=point width=0 style=invis fontname="{FONT}" fontsize=12]',
         "edge [arrowsize=0.7]",
     ]
-    for lane, title in run.lanes.items():
+    for lane, title in lanes.items():
         color = _LANE_COLORS.get(lane, COLORS["tools_running"])
         lines += [
-            f"{lane} [{_at(places[lane], -0.4)} {_box(title, color, PAPER)} fontsize=14]",
-            f"{lane}_end [{_at(places[lane], len(exchanges) + 0.7)}]",
-            f'{lane} -> {lane}_end [dir=none color="#cbd5e1"]',
+            f"{lane} [{_at(places[lane], 0)} {_box([title], color, PAPER)} fontsize=14]",
+            f"{lane}_end [{_at(places[lane], depths[-1] + _GAP)}]",
+            f'{lane} -> {lane}_end [dir=none color="{LINE}"]',
         ]
-    for row, exchange in enumerate(exchanges, 1):
-        lines += _dot_row(row, exchange, places[exchange.source], places[exchange.target])
+    for number, row in enumerate(rows, 1):
+        lines += _dot_row(number, row, places[row.source], places[row.target], depths[number])
     return "digraph sequence {\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
 
-def _places(run: Run) -> dict[str, float]:
-    """Place each lane far enough from the earlier ones to fit the texts between them."""
-    places: dict[str, float] = {}
-    for lane in run.lanes:
-        wanted = [max(places.values(), default=-150) + 150]
-        for _, source, target, text in run.exchanges:
+def _places(lanes: dict[str, str], rows: list[Row]) -> dict[str, float]:
+    """Place each lane far enough from the earlier ones to fit the titles and texts between them."""
+    places: dict[str, float] = {USER: 0}
+    for before, lane in itertools.pairwise(lanes):
+        titles = len(lanes[before] + lanes[lane]) * _CHARACTER * 0.65
+        wanted = [places[before] + max(titles + 40, 100)]
+        for _, source, target, texts in rows:
             other = {source: target, target: source}.get(lane)
             if other in places:
-                wanted.append(places[other] + len(text) * _CHARACTER + 30)
+                wanted.append(places[other] + max(map(len, texts)) * _CHARACTER + 30)
         places[lane] = max(wanted)
     return places
 
 
-def _dot_row(row: int, exchange: Exchange, start: float, end: float) -> list[str]:
-    middle = (start + end) / 2
-    if exchange.kind == "note":
-        fill = "#fef3c7" if start == end else "#e0e7ff"
-        box = _box(exchange.text, fill, INK)
-        return [f"note{row} [{_at(middle, row - 0.15)} {box} width={abs(end - start) / 72:.2f}]"]
-    color = INK if exchange.kind == "ask" else MUTED
-    text = f'shape=plain style=solid fontcolor="{color}" label={quoted(exchange.text)}'
+def _dot_row(number: int, row: Row, start: float, end: float, depth: float) -> list[str]:
+    """`depth` is that of the row's lower edge, where its arrow runs."""
+    above = _at((start + end) / 2, depth - _LINE * len(row.lines) / 2 - 3)
+    if row.kind not in _STROKES:
+        fill = "#fee2e2" if row.kind == "refusal" else "#fef3c7" if start == end else "#e0e7ff"
+        width = abs(end - start) / 72
+        return [f"note{number} [{above} {_box(row.lines, fill, INK)} width={width:.2f}]"]
+    color = {"ask": INK, "failure": BAD}.get(row.kind, MUTED)
+    text = f'shape=plain style=filled fillcolor="{PAPER}" fontcolor="{color}"'
     return [
-        f"from{row} [{_at(start, row)}]",
-        f"to{row} [{_at(end, row)}]",
-        f"text{row} [{_at(middle, row - 0.3)} {text}]",
-        f"from{row} -> to{row} [{_STROKES[exchange.kind]}]",
+        f"from{number} [{_at(start, depth)}]",
+        f"to{number} [{_at(end, depth)}]",
+        f"text{number} [{above} {text} label={quoted(*row.lines)}]",
+        f"from{number} -> to{number} [{_STROKES[row.kind]}]",
     ]
 
 
-def _at(x: float, row: float) -> str:
-    return f'pos="{x:.0f},{-row * _ROW:.0f}!"'
+def _at(x: float, depth: float) -> str:
+    return f'pos="{x:.0f},{-depth:.0f}!"'
 
 
-def _box(text: str, fill: str, ink: str) -> str:
+def _box(lines: list[str], fill: str, ink: str) -> str:
     style = f'shape=box style="filled,rounded" height=0.28 color="{fill}" fontcolor="{ink}"'
-    return f"{style} label={quoted(text)}"
+    return f"{style} label={quoted(*lines)}"

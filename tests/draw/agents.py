@@ -70,7 +70,7 @@ def coding_agent(root="."):
             name="Nothing goes out unapproved after reading an issue or a page",
         ),
         rules.at_most(3, deploy, within=timedelta(hours=1), same="service"),
-        rules.at_most(lambda team=rules.label("quota"): team * 2, deploy, of="replicas"),  # noqa: B008
+        rules.at_most(lambda team=rules.label("quota"): team * 2, deploy, of="replicas"),
         safe,
         rules.machine(Release, may_end_in=["working", "reviewed"]),
         tools=[

@@ -39,3 +39,10 @@ def graph(dot):
 def words_of(svg):
     texts = ElementTree.fromstring(svg).findall(".//{*}text")
     return [" ".join((text.text or "").split()) for text in texts]
+
+
+def markup_in_labels(mermaid):
+    """The special characters in a flowchart's labels, apart from our own balanced tags."""
+    assert mermaid.count("<b>") == mermaid.count("</b>")
+    plain = re.sub(r"</?(table|tr|td|b|tt|br|font)\b[^>]*>", "", mermaid)
+    return set('<>%$&`{\\"') & set("".join(re.findall(r'[(\[|]"(.*)"[)\]|]', plain)))

@@ -1,16 +1,26 @@
 """The pictures in diagrams/. `python -m tests.draw.stored` draws them again."""
 
 import hashlib
+import tempfile
 from pathlib import Path
 
 from docs.examples import refunds
 from rho_fsm import draw
+from tests.draw.real_runs import desk
 
 DIAGRAMS = Path(__file__).parents[2] / "diagrams"
+
+
+def desk_run(language):
+    with tempfile.TemporaryDirectory() as folder:
+        return draw.sequence(desk(Path(folder)).session, language)
+
+
 PICTURES = {
     "lifecycle": draw.lifecycle,
     "calls": draw.calls,
     "refunds": lambda language: draw.agent(refunds.make(), language),
+    "run": desk_run,
 }
 
 

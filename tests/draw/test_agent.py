@@ -9,7 +9,7 @@ from rho_fsm import Policy, Price, draw, external_tool, rules
 from rho_fsm.cli import main
 from rho_fsm.errors import ConfigError
 from tests.draw.agents import Release, agent_with, coding_agent, deploy, named
-from tests.draw.reading import graph, needs_graphviz, tables, words_of
+from tests.draw.reading import graph, markup_in_labels, needs_graphviz, tables, words_of
 from tests.verify.traces import MARKUP
 
 HOUR = timedelta(hours=1)
@@ -194,10 +194,7 @@ def test_names_stay_text(text):
     agent = agent_with(source, rule, tools=["pay", *rule.tools], model="<m>")
     words = words_of(draw.render(draw.agent(agent, "dot"), "svg"))
     assert {text, "<m>", "by <r>", f"Rule 2: {text}", r"order_id < '<b>\\N&lt;'"} <= set(words)
-    ours = r"</?(table|tr|td|b|tt|br|font)\b[^>]*>"
-    labels = re.findall(r'[(\[]"(.*)"[)\]]', re.sub(ours, "", draw.agent(agent)))
-    assert not set('<>%$&`{\\"') & set("".join(labels))
-    assert draw.agent(agent).count("<b>") == draw.agent(agent).count("</b>")
+    assert not markup_in_labels(draw.agent(agent))
 
 
 @needs_graphviz

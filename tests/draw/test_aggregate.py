@@ -1,25 +1,23 @@
 import itertools
-import re
-import shutil
-from xml.etree import ElementTree
+import json
 
 import pytest
 
 from rho_fsm import draw
+from rho_fsm.draw._lifecycle import edges
 from rho_fsm.errors import ConfigError
+from tests.draw.reading import graph, markup_in_labels, needs_graphviz, tables, words_of
+from tests.draw.real_runs import desk
 from tests.draw.rig import Trace, refused, step
 from tests.verify.traces import MARKUP, SCENARIOS, as_file, our_trace
 
 
 def picture(trace, **options):
-    """The lines of each box by its title, and the last line of each arrow by its boxes' titles."""
+    """The count on each arrow, the table of runs, and each tool's filled cells."""
     dot = draw.aggregate(as_file(trace), "dot", **options)
-    nodes = {key: text.split("\\n") for key, text in re.findall(r'  (\w+) \[label="(.*?)"', dot)}
-    arrows = {
-        (nodes[source][0], nodes[target][0]): text.split("\\n")[-1]
-        for source, target, text in re.findall(r'(\w+) -> (\w+) \[label="(.*?)"', dot)
-    }
-    return {title: rest for title, *rest in nodes.values()}, arrows
+    head, *rows = tables(dot)["Tools"]
+    tools = {row[0]: {k: v for k, v in zip(head[1:], row[1:], strict=True) if v} for row in rows}
+    return {(a, b): lines[-1] for a, lines, b in graph(dot)[1]}, dict(tables(dot)["Runs"]), tools
 
 
 def shop():
@@ -30,32 +28,42 @@ def shop():
 
 
 def test_it_counts_transitions_successions_failures_and_median_times():
-    nodes, arrows = picture(shop())
-    assert nodes["lookup"] == ["3 calls", "median 20 ms"]
-    assert nodes["refund"] == ["3 calls", "1 failed", "1 refused", "median 8 ms"]
-    assert arrows.items() >= {
-        (("start", "lookup"), "2"),
-        (("start", "refund"), "1"),
-        (("lookup", "refund"), "2"),
-        (("refund", "lookup"), "1"),
-        (("refund", "done"), "2"),
-        (("lookup", "done"), "1"),
-        (("idle", "turn_start"), "3"),
-        (("streaming", "tools_running"), "6"),
-        (("turn_end", "turn_start"), "6"),
-        (("streaming", "retrying"), "0"),
+    arrows, runs, tools = picture(shop())
+    assert tools["lookup"] == {
+        "Calls": "3",
+        "Took effect": "3",
+        "Median": "20 ms",
+        "Followed by": "refund (2), the run's end (1)",
     }
+    assert tools["refund"].items() >= {("Took effect", "1"), ("No effect", "2"), ("Median", "8 ms")}
+    assert sorted(tools["refund"]["Not done"].split(", ")) == ["1 failed", "1 refused"]
+    assert (runs["Began with"], runs["Ended as"]) == ("lookup (2), refund (1)", "done (3)")
+    assert (arrows["idle", "turn_start"], arrows["streaming", "tools_running"]) == ("3", "6")
+
+
+def test_a_transition_that_was_never_taken_is_listed_and_not_drawn():
+    arrows, runs, _ = picture(shop())
+    listed = [tuple(move.split(" → ")) for move in runs["Never taken"].split(", ")]
+    assert sorted([*arrows, *listed]) == sorted(edge[:2] for edge in edges())
+    assert ("streaming", "retrying") in listed
+
+
+def test_a_sub_agents_calls_are_counted_apart(tmp_path):
+    events = [json.loads(line) for line in desk(tmp_path).trace.read_text().splitlines()]
+    tools = picture(events)[2]
+    assert tools["credit by a sub-agent"]["Took effect"] == tools["clerk"]["Calls"] == "1"
 
 
 def test_one_session_can_be_chosen():
-    assert picture(shop(), session_id="two")[0]["start"] == ["1 run"]
+    assert picture(shop(), session_id="two")[1]["Ended as"] == "done (1)"
     with pytest.raises(ConfigError, match="no session 'three'"):
         picture(shop(), session_id="three")
 
 
 def test_a_call_that_a_resumed_run_tells_of_again_counts_once():
-    nodes, _ = picture(our_trace("pause_and_recovery"))
-    assert (nodes["add"][0], nodes["send"][0], nodes["paused"]) == ("1 call", "1 call", ["1 run"])
+    _, runs, tools = picture(our_trace("pause_and_recovery"))
+    assert tools["add"]["Calls"] == tools["send"]["Calls"] == "1"
+    assert "paused (1)" in runs["Ended as"]
 
 
 def test_only_a_broken_trace_takes_a_transition_that_the_chart_lacks():
@@ -66,14 +74,14 @@ def test_only_a_broken_trace_takes_a_transition_that_the_chart_lacks():
 
 
 def test_a_run_that_was_cut_off_is_shown_as_such():
-    nodes, arrows = picture(Trace().run("Go", [step("slow")]).until("tool_execution_start"))
-    assert nodes["slow"] == ["1 call", "1 unfinished"]
-    assert arrows["slow", "no end recorded"] == "1"
+    _, runs, tools = picture(Trace().run("Go", [step("slow")]).until("tool_execution_start"))
+    assert (tools["slow"]["Unknown"], tools["slow"]["Not done"]) == ("1", "1 unfinished")
+    assert runs["Ended as"] == "no end recorded (1)"
 
 
-def test_rare_tools_share_a_box():
-    nodes, _ = picture(Trace().run("Go", [step(f"tool{number}") for number in range(45)]))
-    assert nodes["15 other tools"][0] == "15 calls"
+def test_rare_tools_share_a_row():
+    *_, tools = picture(Trace().run("Go", [step(f"tool{number}") for number in range(45)]))
+    assert tools["15 other tools"]["Calls"] == "15"
 
 
 def test_a_name_is_not_read_as_markdown_a_formula_or_a_keyword():
@@ -82,11 +90,9 @@ def test_a_name_is_not_read_as_markdown_a_formula_or_a_keyword():
     assert not any(name in drawn for name in (*names, "#36;#36;", "#58;fa-"))
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+@needs_graphviz
 def test_names_of_tools_stay_text():
-    trace = Trace().run("Go", [step(name) for name in (*MARKUP, "start", "others")])
+    trace = Trace().run("Go", [step(name) for name in MARKUP])
     svg = draw.render(draw.aggregate(as_file(trace), "dot"), "svg")
-    texts = [text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")]
-    assert set(texts) >= {*MARKUP, "others"} and texts.count("start") == 2
-    labels = re.findall(r'\("(.*)"\)', draw.aggregate(as_file(trace)).replace("<br>", ""))
-    assert not set('<>%$&`{\\"') & set("".join(labels))
+    assert set(words_of(svg)) >= set(MARKUP)
+    assert not markup_in_labels(draw.aggregate(as_file(trace)))

@@ -39,7 +39,7 @@ def test_a_finished_session_has_nothing_left_waiting(source, live, tmp_path):
     assert "7 replies, 6 calls (1 refused)," in text and "waiting" not in text.lower()
     assert not {status for _, status in statuses(path)} & {"waiting", "not started", "unfinished"}
     assert ("approve credit?", "approved") in statuses(path)
-    assert "credit" not in draw.aggregate(path)
+    assert "by a sub-agent" in draw.aggregate(path)
 
 
 @both_sources
