@@ -6,16 +6,22 @@ result, another reply or the end of the run. A call starts just before its resul
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
+
+from attrs import evolve
 
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.codec import to_json
+from rho_fsm.formats.old_results import reports_failure
 from rho_fsm.messages import (
     AssistantMessage,
+    Text,
     ToolCall,
+    ToolResultMessage,
 )
+from rho_fsm.outcomes import Cause, Outcome
 from rho_fsm.recordings.ag_ui_turns import InferredAgent, parsed_call
 from rho_fsm.recordings.ag_ui_wire import Expander, Json
 from rho_fsm.recordings.record import Record
@@ -182,6 +188,11 @@ class _Thread:
         took = facts["durationMs"] if type(facts.get("durationMs")) is int else None
         failed = facts.get("isError") is True
         end = events.ToolExecutionEnd(call.id, call.name, text, failed, details, took)
+        # The protocol cannot mark a failure. Only our own server's metadata does.
+        if facts.get("outcome") in get_args(Outcome) and facts.get("cause") in get_args(Cause):
+            end = evolve(end, outcome=facts["outcome"], cause=facts["cause"])
+        elif not facts and reports_failure(ToolResultMessage(call.id, call.name, (Text(text),))):
+            end = evolve(end, outcome="unknown", cause="failed")
         agent.start_call(call)
         agent.out.append(end)
         agent.results[call.id] = end

@@ -111,6 +111,49 @@ class TestWithRules:
         assert "did you mean 'refnud'" in result.stderr
         assert audited(conversations(calls), "--absent", "refund").exit_code == 0
 
+    def test_conditions_get_their_tools_labels_and_time_from_options(self, tmp_path):
+        (tmp_path / "shop_rules.py").write_text(
+            "from rho_fsm import Agent, rules\n"
+            "from rho_fsm.testing import ScriptedProvider\n"
+            "from tests.recordings.rig import refund\n"
+            "me = rules.label('me')\n"
+            "def mine(order, how, me=me, now=rules.NOW): return order == me and now.year == 2030\n"
+            "RULES = [rules.only_if('refund', mine, name='mine')]\n"
+            "agent = Agent('m', provider=ScriptedProvider([]), tools=[refund])\n"
+        )
+
+        def run(*options):
+            return audited(conversations(did("a", "refund", "7")), *options)
+
+        given = "--label", "me=7", "--now", "2030-01-31T12:00"
+        assert "--label me=VALUE" in run().stderr and "--now 2030" in run(*given[:2]).stderr
+        assert "the call has no argument `how`" in run(*given).stdout
+        assert run(*given, "--agent", "shop_rules:agent").exit_code == 0
+        wrong = run("--label", 'me="7"', *given[2:], "--agent", "shop_rules:agent")
+        assert (wrong.exit_code, wrong.stdout.splitlines()[1:4:2]) == (
+            1,
+            ["  order = 7", "  me = '7'"],
+        )
+        for bad in [("--label", "me"), ("--now", "today"), ("--failed", "(")]:
+            assert (run(*bad).exit_code, bad[0] in run(*bad).stderr) == (2, True)
+
+    def test_failed_says_which_results_are_failures(self):
+        messages = did("a", "refund")
+        messages[1]["content"] = "Sorry, no."
+        assert audited(conversations(messages)).exit_code == 1
+        assert audited(conversations(messages), "--failed", "Sorry|Error").exit_code == 0
+
+    def test_a_shared_rule_holds_across_files(self, tmp_path):
+        (tmp_path / "shop_rules.py").write_text(
+            "from rho_fsm import rules\n"
+            "RULES = [rules.at_most(1, 'refund', scope='shared', name='once')]\n"
+        )
+        for name in "ab":
+            (tmp_path / name).write_bytes(conversations(did(name, "refund")).read())
+        result = check("a", "b", "--rules", "shop_rules:RULES")
+        assert result.exit_code == 1
+        assert "line 1 of b: 'refund' (call 'b') broke the rule" in result.stdout
+
     def test_json_lists_the_breaches(self):
         result = audited(conversations(did("a", "refund")), "--json")
         breach = {"conversation": 1, "call_id": "a", "tool": "refund", "rule": "look"}

@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 from rho_fsm import Agent, RunError, ToolError, rules, to_json
 from rho_fsm.sessions import MemoryStore
@@ -11,6 +12,7 @@ from rho_fsm.testing import ScriptedProvider
 LOOK = rules.requires("refund", after="lookup", same="order", name="look")
 ONCE = rules.at_most(1, "refund", same="order", name="once")
 NOTIFY = rules.must("notify", after="refund", same="order", name="notify")
+NOON = datetime(2030, 1, 31, 12, tzinfo=UTC)
 USER = {"role": "user", "content": "Hello."}
 DONE = {"role": "assistant", "content": "Done."}
 
@@ -58,6 +60,12 @@ class Recorded:
     @property
     def trace(self):
         return lines(*self.events)
+
+
+def timed(minutes, *script):
+    """The trace of a run that many minutes after noon."""
+    time = (NOON + timedelta(minutes=minutes)).timestamp()
+    return [event | {"time": time} for event in Recorded(*script).run().events]
 
 
 def lines(*values):

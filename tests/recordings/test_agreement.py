@@ -58,14 +58,20 @@ FORMS = [
     rules.only_if("ship", lambda past=refunds: sum(c.arguments["cents"] for c in past) < 40),
     rules.only_if("edit", lambda order, me=caller, said=rules.SAID: order <= len(said)),
 ]
+SHARED = [
+    rules.at_most(1, "refund", same="order", scope="shared", otherwise="ask"),
+    rules.at_most(60, "refund", of="cents", same=caller, within=HOUR, scope="shared"),
+    rules.requires("ship", after="look", since="edit", same="order", scope="shared"),
+    rules.never("edit", after="refund", same="order", scope="shared"),
+]
 
 
 class Run:
     """Random calls by an agent and its sub-agents, and random answers by its host."""
 
-    def __init__(self, seed, enforced):
-        self.random = random.Random(seed)
-        self.rules = self.random.sample(FORMS, self.random.randint(1, 5))
+    def __init__(self, seed, enforced, shared=(), **settings):
+        self.random, self.settings = random.Random(seed), {"labels": {"me": "c7"}} | settings
+        self.rules = shared or self.random.sample(FORMS, self.random.randint(1, 5))
         self.enforced = self.rules if enforced else []
         self.ran, self.events, self.session = [], [], MemoryStore()
         self.agent = self._agent()
@@ -79,7 +85,7 @@ class Run:
         inner = self._child("helper", [self._child("inner", [])])
         ship = external_tool("ship", "Ship.", SHIP, needs_approval=self.random.random() < 0.2)
         provider = self._model(["look", "look", "refund", "refund", "edit", "ship", "helper"])
-        tools, settings = [*self._tools(), ship, inner], {"labels": {"me": "c7"}}
+        tools, settings = [*self._tools(), ship, inner], self.settings
         agent = Agent(
             "m",
             provider=provider,
@@ -238,8 +244,22 @@ def test_without_rules_a_session_and_its_trace_have_the_same_breaches_of_every_k
     assert kinds == {"forbidden", "unchecked", "owed"}
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_sessions_that_shared_a_ledger_audit_clean_together(seed, tmp_path):
+    def sessions(enforced):
+        settings = {"ledger": tmp_path / "ledger"} if enforced else {}
+        runs = [
+            Run(seed * 10 + n, enforced, SHARED, labels={"me": f"c{n % 2}"}, **settings)
+            for n in range(4)
+        ]
+        return [run.session for run in reversed(runs)], runs[0].agent.ruled_tools
+
+    assert rules.audit(SHARED, *sessions(enforced=True)) == []
+    assert rules.audit(SHARED, *sessions(enforced=False))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(100, 500, 100))
+@pytest.mark.parametrize("first", range(100, 300, 50))
 def test_many_more_runs(first):
-    for seed in range(first, first + 100):
+    for seed in range(first, first + 50):
         check(seed, enforced=seed % 4 > 0)

@@ -162,7 +162,9 @@ def _end(draft: Draft, call: CallState, message: ToolResultMessage, quietly: boo
     if not quietly:
         # The sub-agent kept the whole result in case a rule of ours reads it.
         kept = evolve(message, content=(Text(message.text),), details=None, whole=None)
-        kept = kept if message.whole is None else keeping(draft, kept, message.whole)
+        if message.whole is not None:  # After an edit, its text begins with a note for the model.
+            edited = any(each.edited for each in call.guest.approvals)
+            kept = keeping(draft, kept, message.whole, always=edited)
         _emit(draft, call, kept)
         if _has_started(draft, call):
             draft.record(records.ChildEnd(kept))
