@@ -72,7 +72,7 @@ def describe_arguments(card: Card, call: Call, record: Record) -> None:
 def describe_result(card: Card, call: Call, record: Record) -> None:
     assert call.end is not None
     card.show("Result", call.end.text or "(empty)", "error" if call.end.is_error else "text")
-    if call.end.details is not None:
+    if call.end.details is not None and call.cause != "refused":  # Those only name the rule.
         card.show("Details", exact(member(record.raw, "details"), call.end.details), "json")
 
 

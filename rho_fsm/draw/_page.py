@@ -50,7 +50,7 @@ def page(
     timelines: defaultdict[str | None, Timeline] = defaultdict(Timeline)
     callers: dict[str | None, tuple[str | None, int]] = {}  # The parent's session and row.
     notes: list[str] = []
-    for record in with_nested(read_recording(source, partial=partial)):
+    for record in with_nested(read_recording(source, partial=partial, with_json=True)):
         name = record.session_id
         timelines[name].see(record)
         # Do not check sub-agents, since a parent that stops may drop its child's last events.

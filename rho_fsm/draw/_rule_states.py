@@ -8,7 +8,7 @@ from rho_fsm.errors import FormatError
 from rho_fsm.recordings.calls import Call, End, Prompt, Start, Step
 from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.replay import Replay, Setting
-from rho_fsm.recordings.summary import excerpt, values_summary
+from rho_fsm.recordings.summary import excerpt, signature, values_summary
 from rho_fsm.rules import Rule
 from rho_fsm.rules.amounts import written
 from rho_fsm.rules.engine import Attempt
@@ -117,7 +117,8 @@ class _Follower:
                     state = f"cannot be checked. {against.text}"
             else:
                 state = "holds"
-            yield Mention(step.row, at, "", excerpt(step.call.id, 60), excerpt(state, 400))
+            call = excerpt(signature(attempt.name, attempt.arguments), 60)
+            yield Mention(step.row, at, "", call, excerpt(state, 400))
 
 
 def _state(rule: Rule, register: Any, now: int) -> str:

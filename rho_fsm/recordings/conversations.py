@@ -45,19 +45,21 @@ def holds_conversations(source: BinaryIO | Store) -> bool:
     return "type" not in first and "journal" not in first
 
 
-def read_conversations(file: BinaryIO) -> Iterator[Record]:
+def read_conversations(file: BinaryIO, with_json: bool) -> Iterator[Record]:
     """The records of each line in turn. A conversation's place in the file is its session's id."""
     for number, (line, data) in enumerate(read_lines(file), 1):
         try:
             if isinstance(data, FormatError):
                 raise FormatError(f"{data}: {_FORM}")
-            found = conversation_records(data, number, line)
+            found = conversation_records(data, number, line, with_json)
         except FormatError as error:
             raise FormatError(f"line {line}: {error}") from None
         yield from found
 
 
-def conversation_records(data: Any, number: int, line: int) -> Iterator[Record]:
+def conversation_records(
+    data: Any, number: int, line: int, with_json: bool = False
+) -> Iterator[Record]:
     """`data` is `{"messages": [...]}`. Its other texts and numbers are its labels."""
     if not isinstance(data, Mapping) or "messages" not in data:
         raise FormatError(f"it has no 'messages': {_FORM}")
@@ -69,7 +71,7 @@ def conversation_records(data: Any, number: int, line: int) -> Iterator[Record]:
             entries.append((line, MessageEntry(*place, item)))
         else:
             entries.append((line, records.as_entry(item, *place)))
-    return session_records(line, {"id": number, CONVERSATION: number}, entries)
+    return session_records(line, {"id": number, CONVERSATION: number}, entries, with_json)
 
 
 def _as_stored(messages: Sequence[Message]) -> Iterator[Message | records.ToolStart]:

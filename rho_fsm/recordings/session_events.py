@@ -33,21 +33,24 @@ _END_REASONS: dict[str, events.EndReason] = {"error": "error", "aborted": "stopp
 
 
 def session_records(
-    header_line: int, header: Json, entries: Sequence[tuple[int, Entry]]
+    header_line: int, header: Json, entries: Sequence[tuple[int, Entry]], with_json: bool = True
 ) -> Iterator[Record]:
-    """Yield the header, with a count of the entries on other branches, and then the last branch."""
+    """Yield the header, with a count of the entries on other branches, and then the last branch.
+
+    Without `with_json`, a record's `data` has only its type and its time, which is much quicker.
+    """
     session_id = None if header.get("id") is None else str(header["id"])
     branch = _last_branch(entries)
     data = header | {"type": SESSION_HEADER, "on_other_branches": len(entries) - len(branch)}
     yield Record(header_line, session_id, data, None, stored=True)
-    builder = _EventBuilder(session_id)
+    builder = _EventBuilder(session_id, with_json)
     for line, entry in branch:
         yield from builder.see(line, entry)
     yield from builder.finish()
 
 
 def branch_records(branch: Sequence[Entry]) -> Iterator[Record]:
-    """As `session_records`, but quicker, for a reader that needs no header and no event's JSON."""
+    """The records of a branch that may go on, without a header and without their JSON."""
     builder = _EventBuilder(None, with_json=False)
     for line, entry in enumerate(branch, 2):
         yield from builder.see(line, entry)
@@ -89,7 +92,7 @@ class _EventBuilder:
     `tool_execution_end`.
     """
 
-    def __init__(self, session_id: str | None, with_json: bool = True) -> None:
+    def __init__(self, session_id: str | None, with_json: bool) -> None:
         self._session_id, self._with_json = session_id, with_json
         self._line = 0
         self._turn = 0

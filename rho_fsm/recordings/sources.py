@@ -21,11 +21,16 @@ from rho_fsm.recordings.record import Record
 Sources: TypeAlias = Source | Mapping[str, Any] | Iterable[Any]
 
 
-def read_recording(source: Source, *, partial: bool = False) -> Iterator[Record]:
-    """The records of a trace, a session or a file of conversations. `partial` is `read_trace`'s."""
+def read_recording(
+    source: Source, *, partial: bool = False, with_json: bool = False
+) -> Iterator[Record]:
+    """The records of a trace, a session or a file of conversations.
+
+    `partial` is as for `read_trace`, and `with_json` as for `session_records`.
+    """
     with rewindable(source) as opened:
         if holds_conversations(opened):
-            yield from read_conversations(cast(BinaryIO, opened))
+            yield from read_conversations(cast(BinaryIO, opened), with_json)
         else:
             yield from read_trace(opened, partial=partial)
 

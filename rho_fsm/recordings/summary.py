@@ -81,6 +81,9 @@ def _content(record: Record) -> str:
             return _message(entry, isinstance(event, events.MessageEnd))
         case events.ToolApprovalRequest() | events.ToolExecutionStart():
             return f"{event.id} {signature(event.name, event.arguments)}"
+        case events.ToolExecutionUpdate(child=events.ChildCall() as child):
+            told = child.result.text if child.result else signature(child.name, child.arguments)
+            return f"{child.id} {f'{child.name}: ' if child.result else ''}{told}"
         case events.ToolExecutionUpdate() if inner := carried_by(record):
             while deeper := carried_by(inner):
                 inner = deeper
@@ -88,7 +91,8 @@ def _content(record: Record) -> str:
         case events.ToolExecutionUpdate():
             return f"{event.id} {event.name}: {_json(event.partial)}"
         case events.ToolExecutionEnd():
-            return f"{event.id} {event.name}{' failed' if event.is_error else ''}: {event.text}"
+            how = event.cause.replace("_", " ") if event.cause else "failed"
+            return f"{event.id} {event.name}{f' {how}' if event.is_error else ''}: {event.text}"
         case events.TurnStart(turn):
             return f"turn {turn}" if turn else ""
         case events.TurnEnd(turn, error=error):

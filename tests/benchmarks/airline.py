@@ -158,12 +158,12 @@ def same_route(flights, trip=trip, searches=searches, trips=trips_seen):
         for each in (*searches, *trips)
         for flight in flights_in(each.result)
     }
-    route = [routes.get(each["flight_number"]) for each in flights]
-    if None in route:  # A flight that no result has shown may go anywhere.
-        return True
-    stops = [route[0][0], *(destination for _, destination in route)]
+    # A flight that no result has shown may go anywhere.
+    route = [routes.get(each["flight_number"], (None, None)) for each in flights]
+    stops = {stop for leg in route for stop in leg}
     end = trip["origin" if trip["flight_type"] == "round_trip" else "destination"]
-    return (stops[0], stops[-1]) == (trip["origin"], end) and trip["destination"] in stops
+    has_its_ends = route[0][0] in (trip["origin"], None) and route[-1][1] in (end, None)
+    return has_its_ends and (trip["destination"] in stops or None in stops)
 
 
 @rules.only_if(FLIGHTS)
