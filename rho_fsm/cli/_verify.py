@@ -12,11 +12,11 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from rho_fsm.cli._loading import load_agent, load_rules
 from rho_fsm.cli._terminal import Exit, print_err, print_out
-from rho_fsm.core import codec
+from rho_fsm.core import codec, inputs
 from rho_fsm.errors import ConfigError
 from rho_fsm.formats.codec import to_json
 from rho_fsm.policy import Policy
-from rho_fsm.verify import INVARIANTS, Counterexample, Crash, Report, Scenario, verify
+from rho_fsm.verify import INVARIANTS, Counterexample, Report, Scenario, verify
 
 
 @click.command()
@@ -110,7 +110,9 @@ def _as_json(report: Report) -> dict[str, Any]:
 def _violation_as_json(violation: Counterexample) -> dict[str, Any]:
     moves = [
         {
-            "input": {"type": "Crash"} if isinstance(move, Crash) else codec.dump(move),
+            "input": codec.dump(move)
+            if isinstance(move, inputs.Input)
+            else {"type": type(move).__name__},
             "events": [to_json(event) for event in events],
         }
         for move, events in violation.moves

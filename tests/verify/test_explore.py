@@ -55,7 +55,7 @@ def test_a_core_that_raises_is_a_violation(monkeypatch):
 def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     """So nothing that the key drops has a say in what happens next."""
 
-    key_of = _key.Keys(scenario.compacts).of
+    key_of = _key.Keys(scenario).of
 
     def futures(world):
         if key_of(world) == "over":
@@ -79,7 +79,7 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
         assert seen.setdefault(key, future := futures(world)) == future
         return key
 
-    monkeypatch.setattr(_expansion, "Keys", lambda with_sizes: SimpleNamespace(of=checking_key))
+    monkeypatch.setattr(_expansion, "Keys", lambda scenario: SimpleNamespace(of=checking_key))
     assert verify(scenarios=[scenario]).ok
     assert sum(merged) > 100
 
@@ -138,7 +138,7 @@ def test_a_field_counts_in_the_key_whatever_its_name_or_type():
         items: frozenset
         effect: int
 
-    shape = _key.Keys(False).shape
+    shape = _key.Keys(SMALL).shape
     values = [Added(frozenset("a"), 1), Added(frozenset("b"), 1), Added(frozenset("a"), 2)]
     assert len({msgspec.json.encode(shape(value)) for value in values}) == 3
 

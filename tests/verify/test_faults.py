@@ -1,8 +1,5 @@
 """The checks can fail: for each invariant, a fault put into the core's own code is caught."""
 
-import inspect
-import textwrap
-
 import pytest
 from attrs import evolve
 
@@ -14,6 +11,7 @@ from rho_fsm.core.phases import _compaction, _queues, _reply, _retry, _run
 from rho_fsm.rules import engine, judge
 from rho_fsm.stepper import Stepper
 from rho_fsm.verify import INVARIANTS, Scenario, verify
+from tests.verify.planting import put_fault
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, crashes=0, store_failures=0)
 TOOLS = evolve(SMALL, calls=2, tools=("plain",))
@@ -154,14 +152,6 @@ FAULTS += [
         "yield from ()",
     ),
 ]
-
-
-def put_fault(monkeypatch, function, old, new):
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(old) == 1, f"{function.__name__} has changed: update this fault"
-    scope = {}
-    exec(source.replace(old, new), function.__globals__, scope)
-    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
 @pytest.mark.parametrize(

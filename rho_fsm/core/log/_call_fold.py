@@ -39,7 +39,8 @@ class CallFold:
             late = record.message
             ending = ending_of(late, record.outcome, "returned", at) if late else None
             self._end(record.call_id, ending or Ending(record.outcome, at))
-            if not (self.open and self.open.find(record.call_id)):
+            open = self.open
+            if not (open and (open.find(record.call_id) or record.call_id in open.guests)):
                 return
         if self.open is None:
             return

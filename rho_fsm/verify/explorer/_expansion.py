@@ -12,7 +12,7 @@ from rho_fsm.verify._report import Transition
 from rho_fsm.verify.explorer import _moves
 from rho_fsm.verify.explorer._key import Key, Keys
 from rho_fsm.verify.explorer._scenario import Scenario
-from rho_fsm.verify.explorer._world import Choice, World
+from rho_fsm.verify.explorer._world import Choice, Move, World
 from rho_fsm.verify.monitor._violation import Violation, expect
 
 # Takes the previous state, the input and its step. It fails by returning False or by raising
@@ -44,7 +44,7 @@ class Expander:
     def __init__(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
         self._scenario, self._invariants = scenario, invariants
         self._first = World.of(scenario)
-        self._key_of = Keys(scenario.compacts).of
+        self._key_of = Keys(scenario).of
         self._seen: set[Key] = set()
         self._found: dict[Key, World] = {}
         self._kinds_of_step: set[Hashable] = set()
@@ -74,13 +74,19 @@ class Expander:
 
     def _try_all(self, world: World, expansion: Expansion) -> None:
         if world.stepper.inbox:  # A command that was given during a write that succeeded.
-            started, answers = world, [world.stepper.inbox[0].input]
+            started = world
+            answers: Sequence[Move | None] = [world.stepper.inbox[0].input]
         else:
             started = world.with_effects_started()
             own = [posted.input for posted in started.stepper.inbox]
             answers = own or list(_moves.answers(started))
         for move in filter(None, answers):
-            expansion.answered += self._try(started, Choice(move), expansion)
+            reached = self._try(started, Choice(move), expansion)
+            # People may edit each other's edits for ever, so an edit counts as a command.
+            if not (isinstance(move, inputs.Approve) and move.arguments is not None):
+                expansion.answered += reached
+        stuck = world.monitor.busy and not expansion.answered
+        expect(not stuck, "always-ends", "a busy agent to have something that can answer it")
         if world.stepper.inbox:
             return
         commands = list(_moves.commands(world))
@@ -91,7 +97,8 @@ class Expander:
         if not started.stepper.inbox:
             # Stop is the only command that behaves differently once the tools have started.
             starts_tools = any(
-                isinstance(each, effects.RunTool) for each in world.stepper.unstarted
+                isinstance(each, effects.RunTool | effects.AnswerChild)
+                for each in world.stepper.unstarted
             )
             late = [each for each in commands if starts_tools and each == _STOP]
             for other in itertools.chain(late, _moves.asides(started)):
@@ -110,6 +117,7 @@ class Expander:
 
         is_aside = (
             after.state is world.state
+            and after.outside is world.outside
             and (after.monitor, after.left) == (world.monitor, world.left)
             and not isinstance(choice.move, inputs.Command)
             and not world.stepper.inbox
@@ -119,7 +127,8 @@ class Expander:
             self._seen.add(key)
             self._found[key] = after
             expansion.found.append((choice, key))
-        reached = [key]
+        was_refused = not told and isinstance(choice.move, inputs.Approve)
+        reached = [] if was_refused else [key]
         stores = told and told[-1].step.entries
         if stores and choice.write == "stored" and world.left.store_failures:
             durable = self._scenario.revision > 1

@@ -56,7 +56,7 @@ class _Search:
 
     def run(self) -> Iterator[None]:
         """Run the search, and yield regularly so that the caller can report progress."""
-        self._add(Keys(self.scenario.compacts).of(World.of(self.scenario)), None, None)
+        self._add(Keys(self.scenario).of(World.of(self.scenario)), None, None)
         while level := range(len(self.answered), len(self.keys)):
             owners, shares = self._share_out(level)
             results = [

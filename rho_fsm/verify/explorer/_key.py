@@ -13,10 +13,13 @@ from typing import Any, Literal, TypeAlias, Union, get_args, get_origin, get_typ
 import attrs
 import msgspec
 
+from rho_fsm import core
 from rho_fsm.base.key_marks import MARK
 from rho_fsm.base.replace import replace
 from rho_fsm.core import effects
 from rho_fsm.entries import CustomEntry, MessageEntry
+from rho_fsm.rules.engine import Memory
+from rho_fsm.verify.explorer._scenario import Scenario
 from rho_fsm.verify.explorer._world import CALL_ID, World
 
 Key: TypeAlias = str
@@ -36,8 +39,13 @@ class Keys:
     most of its objects with the previous world, so the shapes of frozen objects are cached.
     """
 
-    def __init__(self, with_sizes: bool) -> None:
-        self._counted = (None, "size") if with_sizes else (None,)
+    def __init__(self, scenario: Scenario) -> None:
+        self._counted = (None, "size") if scenario.compacts else (None,)
+        # Only `Resolve` and late results read the list of unresolved calls. What such a call means
+        # to a rule is in the rule's registers, which always count.
+        self._unread = () if scenario.resolves else ((Memory, "unresolved"),)
+        # These look a call up by its id after its batch, when its place no longer identifies it.
+        self._whole_ids = scenario.resolves or scenario.has_ledger or bool(scenario.facts)
         self._shapers = _Shapers(self._new_shaper)
         # Keyed by id(). It holds each object, so that the id is not reused.
         self._recent: dict[int, tuple[object, Any]] = {}
@@ -50,6 +58,7 @@ class Keys:
             or left.notices
             or left.model_changes
             or left.resolutions
+            or (world.scenario.late_results and world.state.outline.memory.unresolved)
         ):
             return "over"  # Nothing more can happen, and the step that led here has been checked.
         monitor, shape = world.monitor, self.shape
@@ -70,13 +79,21 @@ class Keys:
             each.id for each in world.stepper.unstarted if isinstance(each, effects.RunTool)
         }
         outstanding = [
-            (type(effect).__name__, shape(getattr(effect, "call", None)), effect.id in unstarted)
-            for effect in monitor.outstanding
+            (self._effect(effect), effect.id in unstarted) for effect in monitor.outstanding
+        ]
+        hosts = {child.effect: child.host for child in world.outside.children}
+        for_children = [
+            shape((hosts.get(each.host), each.ticket, each.objections, each.unavailable))
+            for each in world.stepper.unstarted
+            if isinstance(each, effects.AnswerChild)
         ]
         parts = (
             shape(world.state),
             shape(monitor),
             _as_set(outstanding),
+            shape(world.outside),
+            for_children,
+            self._paused_children(world),
             (sorted(disk), _as_set(map(shape, ran))) if unanswered else None,
             # The outline omits a failed reply, and the next request must omit it too.
             failed_reply,
@@ -86,6 +103,22 @@ class Keys:
             [type(posted.input).__name__ for posted in world.stepper.inbox],
         )
         return _digest(_encode(parts))
+
+    def _effect(self, effect: effects.Effect) -> Any:
+        """The state has the rest of what an effect says, except for what a ledger is told."""
+        if isinstance(effect, effects.Reserve | effects.Settle):
+            return self.shape(attrs.evolve(effect, id=0))
+        return type(effect).__name__, self.shape(getattr(effect, "call", None))
+
+    def _paused_children(self, world: World) -> list[Any]:
+        """A nested agent is resumed from its own log, which its parent's outline leaves out."""
+        open = world.state.outline.open
+        calls = [call for call in open.calls if call.id in open.suspended] if open else []
+        return [
+            self.shape(core.outline_of(core.child_log(world.monitor.log, call.id)))
+            for call in calls
+            if world.scenario.tool(call.name).child
+        ]
 
     def shape(self, value: Any) -> Any:
         return self._shapers[type(value)](value)
@@ -99,7 +132,7 @@ class Keys:
 
     def _new_shaper(self, kind: type) -> Shaper:
         if kind is str:
-            return _shape_text
+            return _itself if self._whole_ids else _shape_text
         if issubclass(kind, Mapping):
             return lambda value: (
                 {"items": _as_set(map(self._shape_all, value.items()))} if value else {}
@@ -121,6 +154,7 @@ class Keys:
         self, kind: type, marks: dict[str, Mapping[str, str]], is_frozen: bool
     ) -> Shaper:
         hints = get_type_hints(kind)
+        marks = {name: mark for name, mark in marks.items() if (kind, name) not in self._unread}
         whole = [name for name, mark in marks.items() if mark.get(MARK) in self._counted]
         plain = _reader([name for name in whole if _is_plain(hints[name])])
         nested = _reader([name for name in whole if not _is_plain(hints[name])])

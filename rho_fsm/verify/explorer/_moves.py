@@ -4,18 +4,22 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from attrs import evolve
+
 from rho_fsm import core
 from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.base.replace import replace
 from rho_fsm.core import Failure, effects, inputs
+from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import Text, ToolCall, ToolOutput, Usage
 from rho_fsm.model import Reply
-from rho_fsm.rules.judge import Finding
+from rho_fsm.rules.judge import Finding, Question
+from rho_fsm.verify.explorer._companion import ERROR, RESULT
+from rho_fsm.verify.explorer._outside import AtLedger, InChild, Tick
 from rho_fsm.verify.explorer._scenario import Scenario
 from rho_fsm.verify.explorer._world import CALL_ID, Crash, Move, World
+from rho_fsm.verify.monitor._violation import expect
 
-_RESULT = ToolOutput("result")
-_ERROR = ToolOutput("invalid", is_error=True)
 _CHILD_CALL = PendingCall("child", "child_tool")
 
 
@@ -43,7 +47,9 @@ def commands(world: World) -> Iterator[Move]:
         yield inputs.SetModel(scenario.model(f"other {left.model_changes}"))
     for call in core.unresolved_calls(world.state) if left.resolutions else ():
         yield from (inputs.Resolve(call.id, True), inputs.Resolve(call.id, False))
-    reopens = scenario.reopened_without_approvals and world.state.outline.open
+    yield from _late_results(world)
+    changes = scenario.reopened_without_approvals or any(t.removed for t in scenario.explored_tools)
+    reopens = changes and world.state.outline.open
     if left.crashes and left.runs and (busy or reopens):
         yield Crash()
 
@@ -56,7 +62,7 @@ def during_a_write(world: World, move: Move) -> Iterator[inputs.Deferred]:
         yield from _notices(after)
 
 
-def answers(world: World) -> Iterator[inputs.Input]:
+def answers(world: World) -> Iterator[Move]:
     """The inputs that must come eventually: answers to effects and to pending calls."""
     for effect in world.monitor.outstanding:
         yield from _answers_to(world, effect)
@@ -69,13 +75,13 @@ def answers_to_pending(world: World) -> Iterator[inputs.Input]:
             if decision.result:
                 yield inputs.GiveResult(call.id, decision.result)
             elif decision.approved:
-                yield inputs.Approve(call.id, decision.arguments)
+                yield inputs.Approve(call.id, decision.arguments, role=decision.role)
             else:
                 yield inputs.Deny(call.id)
 
 
-def asides(world: World) -> Iterator[inputs.Input]:
-    """Optional inputs that end no wait: deltas, progress, and answers that come too late."""
+def asides(world: World) -> Iterator[Move]:
+    """Optional moves that end no wait: progress, time, a rival, and answers that come too late."""
     policy = world.scenario.policy
     for effect in world.monitor.outstanding:
         if isinstance(effect, effects.RunTool):
@@ -88,7 +94,24 @@ def asides(world: World) -> Iterator[inputs.Input]:
             if policy.stream_tool_calls:
                 yield inputs.ArgumentsDelta(effect.id, 0, "tool", "{")
     for effect in world.superseded:
-        yield next(_answers_to(world, effect))
+        is_reserve = isinstance(effect, effects.Reserve)
+        yield inputs.Reserved(effect.id) if is_reserve else next(_own_answers(world, effect))
+    if world.left.ticks:
+        yield Tick()
+    yield from world.outside.rivals_moves(world.scenario)
+
+
+def _late_results(world: World) -> Iterator[inputs.GiveResult | inputs.Resume]:
+    closed = world.state.outline.memory.unresolved if world.scenario.late_results else {}
+    for call in (each.call for each in closed.values()):
+        if world.scenario.tool(call.name).info.external:
+            for result in (RESULT, ERROR):
+                late = inputs.GiveResult(call.id, result)
+                refusal = core.refusal(world.state, late)
+                expect(refusal is None, "nothing-lost", f"a late result to be taken, but {refusal}")
+                yield late
+            if world.left.runs and not world.monitor.busy:
+                yield inputs.Resume((Decision(call.id, result=RESULT),))
 
 
 def _messages(world: World) -> Iterator[inputs.Steer | inputs.FollowUp]:
@@ -111,20 +134,40 @@ def _resumes(world: World) -> Iterator[inputs.Resume]:
     unasked = [PendingCall(call.id, call.name, call.arguments) for call in flagged]
     for call in [*core.pending_calls(state), *unasked][:1]:
         resumes += [inputs.Resume((each,)) for each in _decisions(world.scenario, call)]
-    return (resume for resume in resumes if core.refusal(state, resume) is None)
+    timed = (evolve(resume, at=world.outside.now) for resume in resumes)
+    return (resume for resume in timed if core.refusal(state, resume) is None)
 
 
 def _decisions(scenario: Scenario, call: PendingCall) -> Iterator[Decision]:
     if call.needs == "result":
-        yield Decision(call.id, result=_RESULT)
+        yield Decision(call.id, result=RESULT)
         return
-    yield from (Decision(call.id), Decision(call.id, approved=False))
+    # Approvals without a needed role are tried too, and so are those after the deadline.
+    roles = dict.fromkeys([None, *(rule.role for rule in scenario.rules if call.roles)])
+    yield from (Decision(call.id, role=role) for role in roles)
+    yield Decision(call.id, approved=False)
     if scenario.edits and call.parent is None:
-        others = (each for each in scenario.tool(call.name).arguments if each != call.arguments)
-        yield from (Decision(call.id, arguments=each) for each in others)
+        others = [each for each in scenario.tool(call.name).arguments if each != call.arguments]
+        for arguments, role in itertools.product(others, call.roles or [None]):
+            yield Decision(call.id, arguments=arguments, role=role)
 
 
-def _answers_to(world: World, effect: effects.Effect) -> Iterator[inputs.Outcome]:
+def _answers_to(world: World, effect: effects.Effect) -> Iterator[Move]:
+    ledger = world.outside.ledger
+    if isinstance(effect, effects.RunTool) and (child := world.outside.child(effect.call.id)):
+        ends = child.agent.answers(world.scenario.tool_failures)
+        yield from [child.message] if child.message else (InChild(child.host, end) for end in ends)
+    elif isinstance(effect, effects.Reserve | effects.Settle) and ledger:
+        yield (answer := ledger.answer_to(effect)) or AtLedger(effect)
+        # Once the ledger has settled a call, it makes no difference whether its answer arrives.
+        if world.left.lost_answers and not isinstance(answer, inputs.Settled):
+            yield from _own_answers(world, effect)
+    else:
+        yield from _own_answers(world, effect)
+
+
+def _own_answers(world: World, effect: effects.Effect) -> Iterator[inputs.Outcome]:
+    """The answers that need neither a sub-agent nor the ledger."""
     scenario = world.scenario
     match effect:
         case effects.CallModel():
@@ -137,37 +180,49 @@ def _answers_to(world: World, effect: effects.Effect) -> Iterator[inputs.Outcome
             yield from _failures(scenario, effect.id)
         case effects.CheckCall(_, call):
             tool = scenario.tool(call.name)
-            yield inputs.CallChecked(effect.id, "no" if tool.blocked else None)
+            received = call.arguments | {"time": world.outside.now} if tool.dated else None
+            yield inputs.CallChecked(effect.id, "no" if tool.blocked else None, received=received)
             if tool.info.asks_by_call:
-                yield inputs.CallChecked(effect.id, needs_approval=False)
+                yield inputs.CallChecked(effect.id, needs_approval=False, received=received)
         case effects.RunTool():
             yield from _tool_outcomes(scenario, effect)
         case effects.Evaluate():
-            for kind in ("holds", "forbidden"):
-                findings = tuple(Finding(each.function, kind, 1) for each in effect.questions)
-                yield inputs.Evaluated(effect.id, findings)
+            for found in itertools.product(*(_findings(scenario, q) for q in effect.questions)):
+                yield inputs.Evaluated(effect.id, found)
         case effects.Reserve():
-            yield inputs.Reserved(effect.id)
+            yield inputs.Reserved(effect.id, unavailable="the ledger gave no answer")
         case effects.Settle():
             yield inputs.Settled(effect.id)
         case effects.Wait() | effects.StopTools() | effects.NextTurn():
             yield inputs.TimerFired(effect.id)
 
 
+def _findings(scenario: Scenario, question: Question) -> list[Finding]:
+    """No function of the user's is called. Each time, it may give any of these."""
+    function = question.function
+    if scenario.functions[function].gives == "condition":
+        found = [Finding(function), Finding(function, "forbidden")]
+    else:
+        found = [Finding(function, number=1), Finding(function, number=2)]
+    return [*found, Finding(function, "fault")] if scenario.condition_failures else found
+
+
 def _tool_outcomes(scenario: Scenario, effect: effects.RunTool) -> Iterator[inputs.Outcome]:
     tool = scenario.tool(effect.call.name)
     if scenario.typed_result or scenario.tool_failures:
-        yield inputs.ToolFinished(effect.id, _ERROR)
+        yield inputs.ToolFinished(effect.id, ERROR)
     yield inputs.ToolFinished(effect.id, ToolOutput("result", terminate=tool.terminates))
     if scenario.tool_failures:
-        yield inputs.ToolFinished(effect.id, _ERROR, outcome="unknown")
+        yield inputs.ToolFinished(effect.id, ERROR, outcome="unknown")
     if tool.info.nested and not effect.given:
         yield inputs.ToolSuspended(effect.id, (), (_CHILD_CALL,))
 
 
 def _replies(world: World, effect: effects.CallModel) -> Iterator[Reply]:
     scenario = world.scenario
-    reply_id = "" if scenario.repeated_call_ids else f"{len(world.monitor.log)}.{effect.id}"
+    messages = [entry.message for entry in world.monitor.log if isinstance(entry, MessageEntry)]
+    batches = sum(each.role == "assistant" and bool(each.calls) for each in messages)
+    reply_id = "" if scenario.repeated_call_ids else batches
     options = [
         (tool.info.name, each) for tool in scenario.explored_tools for each in tool.arguments
     ]

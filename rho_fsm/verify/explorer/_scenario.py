@@ -8,7 +8,7 @@ from attrs import evolve, fields, frozen
 from rho_fsm.core import BEHAVIOURS, LATEST_REVISION, ModelInfo, Setup, ToolInfo, Toolset
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy, Price
-from rho_fsm.rules.rule import Label, Rule
+from rho_fsm.rules.rule import Fact, Function, Label, Rule
 
 FAILURES = ("transient", "long_wait", "quota", "fatal", "overflow")
 
@@ -22,6 +22,10 @@ class ExploredTool:
     terminates: bool = False  # Its result ends the run. With `typed_result`, it gives the result.
     blocked: bool = False  # Its check refuses it.
     missing: bool = False  # The model calls it, and the agent has no such tool.
+    removed: bool = False  # The process that follows a crash has no such tool.
+    dated: bool = False  # It receives the time as one more argument, as from a default.
+    # It runs a sub-agent, whose model calls each of these once, with their first arguments.
+    child: tuple["ExploredTool", ...] = ()
 
 
 _STOCK = {
@@ -78,6 +82,11 @@ class Scenario:
     # The total number of replies with calls. With None, only the other bounds limit it.
     batches: int | None = None
     ledger: bool = False  # Calls are reserved and settled. A shared rule implies this.
+    rival: str | None = None  # Another session on the ledger calls this tool once.
+    lost_answers: int = 0  # Requests to the ledger that fail, before or after it carries them out.
+    ticks: int = 0  # How often time may pass, as far as the end of the shortest window or deadline.
+    condition_failures: bool = False  # A rule's function may raise, or give no answer in time.
+    late_results: bool = False  # An external call's result may come after the call was closed.
     revision: int = LATEST_REVISION
 
     @property
@@ -90,25 +99,53 @@ class Scenario:
     def explored_tools(self) -> tuple[ExploredTool, ...]:
         return tuple(map(self._explored, self.tools))
 
+    @cached_property
+    def tools_in_tree(self) -> dict[str, ExploredTool]:
+        children = [each for tool in self.explored_tools for each in tool.child]
+        return {tool.info.name: tool for tool in (*children, *self.explored_tools)}
+
+    @cached_property
+    def functions(self) -> dict[str, Function]:
+        return {each.id: each for rule in self.rules for each in rule.functions}
+
+    @property
+    def facts(self) -> list[Fact]:
+        return [fact for each in self.functions.values() for fact in each.facts]
+
+    @property
+    def has_ledger(self) -> bool:
+        return self.ledger or any(rule.scope == "shared" for rule in self.rules)
+
+    @property
+    def resolves(self) -> bool:
+        """Whether anything can still change a call that has ended."""
+        return bool(self.resolutions or self.late_results)
+
+    @property
+    def tick(self) -> int:
+        """The shortest window or deadline, in milliseconds. It is 0 if there is none."""
+        spans = [each.within for each in (*self.rules, *self.facts)]
+        return min(filter(None, [*spans, *(rule.expires for rule in self.rules)]), default=0)
+
     @property
     def labels(self) -> dict[str, Label]:
         """One value for each label that a rule needs."""
-        facts = [fact for rule in self.rules for each in rule.functions for fact in each.facts]
-        read = [fact.name for fact in facts if fact.kind == "label"]
+        read = [fact.name for fact in self.facts if fact.kind == "label"]
         return dict.fromkeys([*read, *(name for rule in self.rules for name in rule.labels)], "1")
 
     def tool(self, name: str) -> ExploredTool:
-        return next(tool for tool in self.explored_tools if tool.info.name == name)
+        return self.tools_in_tree[name]
 
     def model(self, name: str) -> ModelInfo:
         cap = self.policy.max_cost  # Priced so that one output token costs half the cap.
         return ModelInfo(name, name, price=None if cap is None else Price(0, cap * 1e6 / 2))
 
     def toolset(self, reopened: bool = False) -> Toolset:
-        infos = tuple(tool.info for tool in self.explored_tools if not tool.missing)
+        tools = [t for t in self.explored_tools if not (t.missing or (reopened and t.removed))]
+        infos = tuple(evolve(t.info, delegates=True) if t.child else t.info for t in tools)
         if reopened and self.reopened_without_approvals:
-            return Toolset(tuple(evolve(info, needs_approval=False) for info in infos), version=1)
-        return Toolset(infos)
+            infos = tuple(evolve(info, needs_approval=False) for info in infos)
+        return Toolset(infos, version=int(reopened and infos != self.toolset().tools))
 
     def setup(self) -> Setup:
         fallback, summarizer = self.policy.fallback_model, self.policy.compaction_model
@@ -122,7 +159,7 @@ class Scenario:
             output_tool=next(ending, "terminating") if self.typed_result else None,
             rules=self.rules,
             labels=self.labels,
-            gate="ledger" if self.ledger or any(r.scope == "shared" for r in self.rules) else None,
+            gate="ledger" if self.has_ledger else None,
         )
 
     def under(self, policy: Policy) -> "Scenario":
@@ -164,8 +201,16 @@ class Scenario:
             return "the model can call no tool: give both tools and calls, the most in one reply"
         if names and self.batches == 0:
             return "the model can call no tool: batches must be 1 or more, or None"
-        if ruled and "*" not in ruled and ruled.isdisjoint(names):
+        if ruled and "*" not in ruled and ruled.isdisjoint(self.tools_in_tree):
             return "the rules name none of the tools"
+        if any(each.child for tool in self.explored_tools for each in tool.child):
+            return "a sub-agent has a sub-agent: only one level is explored"
+        if (self.rival or self.lost_answers) and not self.has_ledger:
+            return "rival and lost_answers need a ledger: give a shared rule, or ledger=True"
+        if self.rival is not None and self.rival not in names:
+            return f"the rival's tool {self.rival!r} is not one of the tools"
+        if self.ticks and not self.tick:
+            return "time changes nothing: ticks needs a rule with within= or expires="
         if self.revision not in BEHAVIOURS:
             return f"there is no revision {self.revision}"
         return None if self.runs else "nothing can happen: runs must be 1 or more"

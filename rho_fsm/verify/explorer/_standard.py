@@ -1,5 +1,7 @@
 """The scenarios that `rho-fsm verify` explores."""
 
+from datetime import timedelta
+
 from attrs import evolve
 
 from rho_fsm import rules
@@ -206,10 +208,145 @@ _DELEGATING = Scenario(
     queued_prompts=True,
 )
 
+# Conditions and sums. The explorer never calls these functions, so only what they read matters.
+_HOUR = timedelta(hours=1)
+_ORDER = rules.latest("look_up", updated_by="refund", within=_HOUR)
+_REFUND = ExploredTool(ToolInfo("refund"), _ORDERS[:1])
+_CALM = Scenario(
+    name="", policy=Policy(max_iterations=1), runs=1, crashes=0, store_failures=0, stops=False
+)
+_VERDICTS = evolve(
+    _CALM,
+    name="verdicts that are late, fail or are overtaken",
+    runs=2,
+    crashes=1,
+    stops=True,
+    calls=1,
+    tools=(ExploredTool(ToolInfo("refund", needs_approval=True, asks_by_call=True), _ORDERS),),
+    batches=1,
+    rules=(rules.only_if("refund", lambda order: order == 1, otherwise="ask"),),
+    store_failures=1,
+    condition_failures=True,
+    edits=True,
+)
+_FACTS = evolve(
+    _CALM,
+    name="facts that change or grow old",
+    calls=3,
+    tools=(ToolInfo("look_up", read_only=True), _REFUND),
+    rules=(rules.only_if("refund", lambda known=_ORDER: known.paid),),
+    tool_failures=True,
+    ticks=1,
+)
+_SUMS = evolve(
+    _CALM,
+    name="sums in a window",
+    runs=2,
+    crashes=1,
+    calls=2,
+    batches=1,
+    tools=(_REFUND,),
+    rules=(rules.at_most(2, "refund", of=lambda order: order, within=_HOUR),),
+    tool_failures=True,
+    ticks=1,
+)
+_UNDOING = evolve(
+    _CALM,
+    name="since, after_reading and unless",
+    calls=3,
+    tools=(ToolInfo("test"), ToolInfo("edit"), ToolInfo("push")),
+    rules=(
+        rules.requires("push", after="test", since="edit", unless=lambda force=False: force),
+        rules.never("edit", after_reading="push"),
+    ),
+    tool_failures=True,
+)
+_LEAD_SIGNS = rules.never("refund", otherwise=rules.ask("lead", expires=_HOUR))
+_FINANCE_SIGNS = rules.only_if("refund", lambda order: order == 1, otherwise=rules.ask("finance"))
+_SIGNATURES = evolve(
+    _CALM,
+    name="two signatures and edits",
+    calls=1,
+    tools=(ExploredTool(ToolInfo("refund"), _ORDERS),),
+    rules=(_LEAD_SIGNS, _FINANCE_SIGNS),
+    edits=True,
+)
+_DEADLINE = evolve(
+    _SIGNATURES,
+    name="two signatures and a deadline",
+    runs=2,
+    crashes=1,
+    batches=1,
+    tools=(evolve(_REFUND, dated=True),),
+    edits=False,
+    ticks=1,
+)
+_LATE = evolve(
+    _CALM,
+    name="late results",
+    runs=3,
+    crashes=1,
+    calls=1,
+    tools=(ToolInfo("refund", external=True),),
+    rules=(rules.at_most(1, "refund"),),
+    late_results=True,
+    stops=True,
+)
+_HELPER = ExploredTool(ToolInfo("helper"), child=(_REFUND,))
+_CHILDREN = evolve(
+    _CALM,
+    name="a parent and two children under one limit",
+    runs=2,
+    crashes=1,
+    calls=2,
+    tools=(_HELPER, _REFUND),
+    rules=(rules.at_most(1, "refund"),),
+    tool_failures=True,
+)
+_NESTED = evolve(
+    _CALM,
+    name="a nested child under a rule that asks",
+    runs=2,
+    crashes=1,
+    stops=True,
+    calls=1,
+    batches=1,
+    tools=(ExploredTool(ToolInfo("helper", nested=True, idempotent=True), child=(_REFUND,)),),
+    rules=(rules.only_if("refund", lambda order: order == 1, otherwise=rules.ask("lead")),),
+    resolutions=1,
+)
+_LEDGER = evolve(
+    _CALM,
+    name="two sessions on one ledger",
+    runs=2,
+    crashes=1,
+    store_failures=1,
+    calls=1,
+    tools=(_REFUND,),
+    rules=(rules.at_most(1, "refund", scope="shared"),),
+    rival="refund",
+    lost_answers=1,
+    tool_failures=True,
+)
+_LEDGER_ASKS = evolve(
+    _CALM,
+    name="a ledger, approvals and a tool that is removed",
+    runs=2,
+    crashes=1,
+    stops=True,
+    calls=1,
+    tools=(ExploredTool(ToolInfo("refund", needs_approval=True, asks_by_call=True), removed=True),),
+    rules=(rules.at_most(1, "refund", scope="shared", otherwise="ask"),),
+)
+_VALUES = (_VERDICTS, _FACTS, _SUMS, _UNDOING, _SIGNATURES, _DEADLINE, _LATE)
+_COMPANY = (_CHILDREN, _NESTED, _LEDGER, _LEDGER_ASKS)
+
 STANDARD = (
     *(_TOOL_USE, _SLOTS, _FAILURES, _COMPACTION, _MANUAL, _QUEUES, _TYPED, _MIXED),
     *(_REOPENING, _RECOVERED_QUEUES, _REPEATED_IDS, _TOKEN_CAP, _WAITING, _RULES, _EDITS, _OWING),
     *(_REFUNDS, _FORGETTING, _OWED_RESULT, _DELEGATING),
+    *_VALUES,
+    *_COMPANY,
 )
 DEEP = (
     evolve(_TOOL_USE, tools=("plain", "exclusive", "idempotent_approval", "unknown")),

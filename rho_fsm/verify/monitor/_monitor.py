@@ -163,7 +163,11 @@ class Monitor(Struct):
         else:
             tools = [tool for toolset in self.toolsets for tool in toolset.tools]
         failed = self.store_failed or lost
-        taken = not self.store_failed and any(step[1:])
+        # A refused command leaves no trace, and neither does a result that must wait for a slot.
+        is_due = (
+            isinstance(input, inputs.GiveResult) and (input.call_id, "sent") in self.order.calls
+        )
+        taken = not self.store_failed and (any(step[1:]) or is_due)
         self.calls.see(Seen(input, step, answered, tools, self.outstanding, taken, failed))
 
     def _see_input(self, input: inputs.Input, step: Step, answered: effects.Effect | None) -> None:
