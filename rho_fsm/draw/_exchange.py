@@ -11,8 +11,6 @@ USER, AGENT, MODEL = "User", "Agent", "Model"
 Kind: TypeAlias = Literal["ask", "answer", "failure", "note", "refusal"]
 
 _TOOL_LANES = 24
-# Exchanges kept at each end of a long run. Mermaid refuses a diagram of over 50,000 characters.
-_KEPT = 150
 _ARROW_WIDTH, _NOTE_WIDTH = 60, 100  # In characters.
 
 
@@ -49,11 +47,11 @@ def banner(text: str, more: str = "") -> Exchange:
     return Exchange("note", USER, MODEL, text, more)
 
 
-def laid_out(exchanges: Sequence[Exchange]) -> tuple[dict[str, str], list[Row]]:
-    """The lanes' titles by their ids, and the rows. A long run keeps its two ends."""
-    if (left_out := len(exchanges) - 2 * _KEPT) > 0:
+def laid_out(exchanges: Sequence[Exchange], kept: int) -> tuple[dict[str, str], list[Row]]:
+    """The lanes' titles by their ids, and the rows. A long run has `kept` at each end."""
+    if (left_out := len(exchanges) - 2 * kept) > 0:
         gap = banner(f"{left_out:,} steps left out")
-        exchanges = [*exchanges[:_KEPT], gap, *exchanges[-_KEPT:]]
+        exchanges = [*exchanges[:kept], gap, *exchanges[-kept:]]
     titles = {lane: lane for lane in (USER, AGENT, MODEL)}
     ids: dict[Lane, str] = {lane: lane for lane in titles}
     for lane in (lane for each in exchanges for lane in (each.source, each.target)):

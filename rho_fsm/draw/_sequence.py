@@ -18,6 +18,8 @@ _STROKES = {
     "failure": f'color="{BAD}" style=dashed arrowhead=tee',
 }
 _LANE_COLORS = {USER: COLORS["idle"], AGENT: COLORS["turn_start"], MODEL: COLORS["streaming"]}
+_KEPT = 150  # Exchanges at each end of a long run.
+_MERMAID_LIMIT = 50_000  # It refuses a diagram of more characters.
 _LINE, _GAP, _CHARACTER = 14, 17, 6.6  # Points.
 
 
@@ -34,8 +36,13 @@ def sequence(
     """
     write = choose(language, _mermaid, _dot)
     if isinstance(source, Counterexample):
-        return write(*laid_out(exchanges_of(source)))
-    return write(*laid_out(read_run(source, run, session_id)))
+        exchanges = exchanges_of(source)
+    else:
+        exchanges = read_run(source, run, session_id)
+    kept = _KEPT
+    while len(text := write(*laid_out(exchanges, kept))) > _MERMAID_LIMIT and write is _mermaid:
+        kept //= 2
+    return text
 
 
 def _mermaid(lanes: dict[str, str], rows: list[Row]) -> str:

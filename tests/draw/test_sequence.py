@@ -12,6 +12,7 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.testing import ScriptedProvider, call
 from tests.draw.agents import named
 from tests.draw.real_runs import desk, recorded
+from tests.draw.rig import Trace, refused
 from tests.verify.traces import MARKUP, PI, as_file, markup, our_trace, record
 
 
@@ -64,6 +65,12 @@ def test_a_long_run_keeps_its_ends_and_says_what_is_left_out():
     drawn = lines(as_file(trace[:1] + trace[1:-1] * 30 + trace[-1:]))
     assert len(drawn) < 320 and drawn[-1] == "Agent-->>User: done"
     assert sum("steps left out" in line for line in drawn) == 1
+
+
+def test_a_run_with_many_escapes_stays_within_what_mermaid_takes():
+    batch = [refused("refund", "<" * 99, a="<" * 99)]
+    drawn = draw.sequence(as_file(Trace().run("Go", *[batch] * 80)))
+    assert 20_000 < len(drawn) <= 50_000 and "steps left out" in drawn
 
 
 def test_markup_cannot_reach_mermaid():
