@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 
 from rho_fsm.base.replace import replace
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._database import Transaction, as_text
+from rho_fsm.ledger._database import Row, Transaction, as_text
 from rho_fsm.ledger._tallies import SharedBook, Tally
 from rho_fsm.rules.amounts import Number, restored, stored
 from rho_fsm.rules.engine import Ending, Keyed, Memory, Touch, Unresolved
@@ -22,6 +22,7 @@ _KEYLESS: Final = "*"  # In place of a key, for the marks of calls that may be a
 _SELECT = "SELECT address, register FROM rho_fsm_ledger_registers WHERE "
 _STEPS = "FROM rho_fsm_ledger_steps WHERE address = ? AND ended >= ?"
 _VALUES_IN_A_QUERY = 500
+_FIRST_STEPS = 16  # Most windows have no more, so that one query answers all that the engine asks.
 
 
 class MustBeAloneError(Exception):
@@ -165,7 +166,7 @@ class _StoredSteps(Sequence["_StoredStep"]):
 
     def __init__(self, transaction: Transaction, address: str, moments: range) -> None:
         self._transaction, self._address, self._moments = transaction, address, moments
-        self._known: dict[int, Number] = {}
+        self._first: list[Row] = []
 
     def __len__(self) -> int:
         return len(self._moments)
@@ -175,10 +176,14 @@ class _StoredSteps(Sequence["_StoredStep"]):
         return _StoredStep(at, self) if type(at) is int else [_StoredStep(t, self) for t in at]
 
     def total_before(self, at: int) -> Number:
-        if at not in self._known:
-            query = f"SELECT total_before {_STEPS} ORDER BY ended LIMIT 1", (self._address, at)
-            self._known[at] = restored(self._transaction.read(query)[0][0][0])
-        return self._known[at]
+        if not self._first:
+            self._first = self._read(self._moments[0], _FIRST_STEPS)
+        before = next((before for ended, before in self._first if ended >= at), None)
+        return restored(before or self._read(at, 1)[0][1])
+
+    def _read(self, at: int, count: int) -> list[Row]:
+        sql = f"SELECT ended, total_before {_STEPS} ORDER BY ended LIMIT {count}"
+        return self._transaction.read((sql, (self._address, at)))[0]
 
 
 class _StoredStep(NamedTuple):
