@@ -6,33 +6,33 @@ Each method blocks, may be called from any thread, and is safe to repeat.
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from rho_fsm.base.replace import replace
 from rho_fsm.errors import RefusedError
 from rho_fsm.ledger import _calls, _inbox
 from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._counting import Measure, count_earlier
 from rho_fsm.ledger._database import Database, T, Transaction, escaped
 from rho_fsm.ledger._inbox import ListedCall
 from rho_fsm.ledger._registers import Change, MustBeAloneError, Sheet
 from rho_fsm.ledger._tallies import READ_TALLIES, Tally, tallies_in, tally_for
 from rho_fsm.outcomes import Approval, Objection
-from rho_fsm.rules.engine import Attempt, Ending, Rulebook
+from rho_fsm.rules.engine import Ending, Rulebook
 from rho_fsm.rules.judge import Finding, objection
 from rho_fsm.rules.registers import RUNNING, Mark
 from rho_fsm.rules.rule import Rule
 
-# Gives a recorded call with the amount that the rule's function finds for it, if it finds one.
-Measure: TypeAlias = Callable[[Rule, Booking], Attempt]
-
-_CALLS_AT_ONCE = 1_000  # In a long job, so that other writers get their turns.
+GAP_SECONDS = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
+_PRUNED_AT_ONCE = 10_000
 _RIVALS_READ = 20
 
 
 class SharedRules:
     """An agent's shared rules, with the tally of each."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], measure: Measure | None = None) -> None:
+        self.measure = measure
         self.rules = [rule for rule in rules if rule.scope == "shared"]
         self.tallies = list(map(tally_for, self.rules))
 
@@ -51,12 +51,6 @@ class Verdict(NamedTuple):
     unavailable: str | None = None
 
 
-class Behind(NamedTuple):
-    """There is no verdict until `Book.count_earlier` has brought this rule's tally up to date."""
-
-    rule: Rule
-
-
 class _Writer:
     """One transaction about one call."""
 
@@ -67,6 +61,15 @@ class _Writer:
         self.tallies = tallies_in(tallies)
         self.known = _calls.read(*found[0]) if found else None
         self.sheet = Sheet(transaction, is_alone)
+
+    def bring_up_to_date(self, tally: Tally, rule: Rule, measure: Measure | None) -> bool:
+        if tally.id not in self.tallies or self.tallies[tally.id].counted_to is not None:
+            if not self._is_alone:
+                raise MustBeAloneError
+            if not count_earlier(self.transaction, rule, measure):
+                return False
+            self.tallies[tally.id] = tally
+        return True
 
     def prepare(self, change: Change) -> list[Tally]:
         """Load the registers for the change. Returns the tallies that it concerns."""
@@ -114,23 +117,24 @@ class Book:
     def __init__(self, database: Database) -> None:
         self.database = database
 
-    def reserve(self, shared: SharedRules, request: Request, now: int) -> Verdict | Behind:
-        """Judge the call, and hold its place if it is to run, in one transaction."""
+    def reserve(self, shared: SharedRules, request: Request, now: int) -> Verdict | None:
+        """Judge the call, and hold its place if it is to run, in one transaction.
+
+        None means that other work came first, such as counting earlier calls: ask again.
+        """
         booking = request.booking
 
-        def work(writer: _Writer) -> Verdict | Behind | None:
-            if known := writer.known:
-                if known.ending is None and known.call.arguments == booking.call.arguments:
-                    return Verdict(known.overruled)  # The first answer was lost.
-                if why := _why_not_again(known, booking):
-                    return Verdict(unavailable=why)
-                writer.release(known)
-                return None
-            return _reserve(writer, shared, request, now)
+        def work(writer: _Writer) -> Verdict | None:
+            if (known := writer.known) is None:
+                return _reserve(writer, shared, request, now)
+            if known.ending is None and known.call.arguments == booking.call.arguments:
+                return Verdict(known.overruled)  # The first answer was lost.
+            if why := _why_not_again(known, booking):
+                return Verdict(unavailable=why)
+            writer.release(known)
+            return None
 
-        while (verdict := self._write(booking.session_id, booking.call.id, work)) is None:
-            pass
-        return verdict
+        return self._write(booking.session_id, booking.call.id, work)
 
     def settle(self, booking: Booking) -> None:
         """Record how a call ended. If it has no reservation, none can be made for it afterwards."""
@@ -150,7 +154,7 @@ class Book:
         """Record what the session's log shows of a reserved call. None: it has never started."""
 
         def work(writer: _Writer) -> None:
-            if (known := writer.known) and (ending or known.ending):
+            if (known := writer.known) and (ending or known.outcome == "took_effect"):
                 _end(writer, known, ending or Ending("no_effect", ran=False))
             elif known:
                 writer.release(known)
@@ -190,48 +194,12 @@ class Book:
 
         self.database.run("write", work)
 
-    def count_earlier(self, rule: Rule, measure: Measure | None = None) -> bool:
-        """Add the next of the recorded calls to the rule's tally. Returns whether that was all."""
-        new = tally_for(rule)
-
-        def work(transaction: Transaction) -> bool:
-            tally = tallies_in(*transaction.read(READ_TALLIES)).get(new.id)
-            if tally is None:
-                tally = new._replace(counted_to=0)
-                sql = "INSERT INTO rho_fsm_ledger_tallies VALUES (?, ?, 0)"
-                transaction.write(sql, tally.id, tally.shape)
-            if tally.counted_to is None:
-                return True
-            later = f"position > ? ORDER BY position LIMIT {_CALLS_AT_ONCE}"
-            [rows] = transaction.read(_calls.where(later, tally.counted_to))
-            changes = []
-            for booking in (_calls.read(*row) for row in rows):
-                ending = booking.ending
-                if rule.column(booking.call.name) is None or (ending and not ending.ran):
-                    continue
-                if measure and tally.remeasures:
-                    call = measure(rule, booking)
-                    if call.amounts != booking.call.amounts:
-                        _calls.save(transaction, booking := replace(booking, call=call))
-                changes.append((tally, Change(booking, True, ending)))
-            sheet = Sheet(transaction, is_alone=True)
-            sheet.load(changes)
-            for _, change in changes:
-                sheet.apply(tally, change)
-            sheet.save()
-            counted_to = rows[-1][0] if len(rows) == _CALLS_AT_ONCE else None
-            sql = "UPDATE rho_fsm_ledger_tallies SET counted_to = ? WHERE tally = ?"
-            transaction.write(sql, counted_to, tally.id)
-            return counted_to is None
-
-        return self.database.run("alone", work)
-
     def prune(self, before: int) -> int:
         old = "FROM rho_fsm_ledger_calls WHERE is_open = 0 AND ended < ? AND position > ?"
         dropped = position = 0
 
         def drop_some(transaction: Transaction) -> list[int]:
-            query = f"SELECT position {old} ORDER BY position LIMIT {10 * _CALLS_AT_ONCE}"
+            query = f"SELECT position {old} ORDER BY position LIMIT {_PRUNED_AT_ONCE}"
             found = [each for (each,) in transaction.read((query, (before, position)))[0]]
             if found:
                 transaction.write(f"DELETE {old} AND position <= ?", before, position, found[-1])
@@ -244,7 +212,7 @@ class Book:
 
         while found := self.database.run("alone", drop_some):
             dropped, position = dropped + len(found), found[-1]
-            time.sleep(0.02)  # SQLite keeps no queue, so other processes need a gap.
+            time.sleep(GAP_SECONDS)
         self.database.run("alone", drop_tallies)
         return dropped
 
@@ -273,13 +241,13 @@ def _why_not_again(known: Booking, new: Booking) -> str | None:
     return "the run ended first" if new.started <= last_heard else None
 
 
-def _reserve(writer: _Writer, shared: SharedRules, request: Request, now: int) -> Verdict | Behind:
+def _reserve(writer: _Writer, shared: SharedRules, request: Request, now: int) -> Verdict | None:
     booking, findings = request.booking, {each.function: each for each in request.findings}
     touches = Rulebook(shared.rules, booking.labels).touches(booking.call)
     for touch in touches:
-        tally = writer.tallies.get(shared.tallies[touch.watch].id)
-        if tally is None or tally.counted_to is not None:
-            return Behind(shared.rules[touch.watch])
+        rule, tally = shared.rules[touch.watch], shared.tallies[touch.watch]
+        if not writer.bring_up_to_date(tally, rule, shared.measure):
+            return None
     tallies = writer.prepare(change := Change(booking, starts=True))
     objections, standing, doubts = [], [], list[Mark]()
     for touch in touches:

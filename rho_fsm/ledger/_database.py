@@ -61,7 +61,10 @@ class Database(Protocol):
 
 
 def schema(serial_key: str) -> list[str]:
-    """The calls and the inbox are the record. The other tables can be made again from the calls."""
+    """The calls and the inbox are the record. The other tables can be made again from the calls.
+
+    `serial_key` must never give a deleted call's position to another, as a tally may be past it.
+    """
     return [
         "CREATE TABLE rho_fsm_ledger (version integer NOT NULL)",
         f"INSERT INTO rho_fsm_ledger VALUES ({VERSION})",

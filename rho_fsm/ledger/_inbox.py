@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 import attrs
 from attrs import field, frozen
@@ -12,6 +12,11 @@ from rho_fsm.base.times import to_datetime, to_milliseconds
 from rho_fsm.ledger._database import Query, Transaction, as_text, escaped
 from rho_fsm.rules.rule import Label
 
+OF_SESSIONS_WITH_OPEN_CALLS: Final[Query] = (
+    "SELECT call FROM rho_fsm_ledger_inbox WHERE session_id IN "
+    "(SELECT session_id FROM rho_fsm_ledger_calls WHERE is_open = 1)",
+    (),
+)
 _NEVER = 2**62
 _TIMES = ("since", "expires")
 

@@ -44,10 +44,9 @@ class Ledger:
         if not isinstance(patience, timedelta) or patience < timedelta(0):
             raise ConfigError(f"patience= takes a timedelta, 0 or more, not {patience!r}")
         self.patience = patience
-        self.book = Book(database := _database_for(source))  # For drivers, as is the backlog.
+        self.book = Book(_database_for(source))  # For drivers, as is the backlog.
         self.backlog = Backlog(self.book.settle)
         self._place = _place_of(source) or object()
-        weakref.finalize(self, database.close).atexit = False
 
     def __repr__(self) -> str:
         return f"<Ledger {self.book.database.name}>"
@@ -69,7 +68,7 @@ class Ledger:
 
     def unresolved(self, **labels: Label) -> list[ListedCall]:
         """The calls that have started and whose outcome is not known, oldest first."""
-        queries = _calls.where("is_open = 1"), _inbox.unexpired(times.now())
+        queries = _calls.where("is_open = 1"), _inbox.OF_SESSIONS_WITH_OPEN_CALLS
         booked, rows = self.book.database.run("read", lambda t: t.read(*queries))
         waiting = defaultdict[str, list[ListedCall]](list)
         for call in (_inbox.read(text) for (text,) in rows):
@@ -85,6 +84,10 @@ class Ledger:
             raise ConfigError(f"happened= takes True or False, not {happened!r}")
         ending = Ending("took_effect" if happened else "no_effect", times.now())
         self.book.resolve(str(session_id), str(call_id), ending)
+
+    def unlist(self, session_id: str) -> None:
+        """Take a deleted session's calls out of `waiting`. If it runs again, they come back."""
+        self.book.list_waiting(str(session_id), [])
 
     def prune(self, *, before: datetime) -> int:
         """Forget the settled calls that ended before this time. Returns how many there were."""

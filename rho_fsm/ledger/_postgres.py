@@ -94,12 +94,12 @@ class _Transaction:
 
 class PostgreSQL:
     def __init__(self, source: str | postgres.Pool) -> None:
+        self._idle: dict[int, list[postgres.Connection]] = {}  # By process, because of forks.
         self._source = postgres.Database(source)
         settings = self._source.settings
         place = "/".join([settings[key] for key in ("host", "dbname") if key in settings])
         self.name = f"in PostgreSQL ({place})" if place else "in PostgreSQL"
         self._slots = threading.Semaphore(_CONNECTIONS)
-        self._idle: dict[int, list[postgres.Connection]] = {}  # By process, because of forks.
 
     def run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
         if not self._slots.acquire(timeout=_database.LOCK_SECONDS):
@@ -119,6 +119,9 @@ class PostgreSQL:
     def close(self) -> None:
         for connection in self._idle.pop(os.getpid(), []):
             connection.close()
+
+    def __del__(self) -> None:
+        self.close()
 
     def _attempt(self, mode: Mode, work: Callable[[_Transaction], T]) -> T:
         """After a restart of the server, every idle connection turns out to be dead."""

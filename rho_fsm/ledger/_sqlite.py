@@ -5,6 +5,7 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Final
@@ -26,6 +27,7 @@ _TROUBLES: dict[int, Trouble] = {
 }
 # Closing any descriptor of a file drops all of the process's locks on it, SQLite's included.
 _creating = threading.Lock()
+_registering = threading.Lock()
 
 
 class _Line:
@@ -40,6 +42,33 @@ class _Line:
         connection, self.connection = self.connection, None
         if connection:
             connection.close()
+
+    __del__ = close
+
+
+_file_lines = weakref.WeakSet[_Line]()
+_closed_for_fork: list[_Line] = []
+
+
+def _before_fork() -> None:
+    """A child that inherits a connection believes that it has the parent's locks on the file."""
+    _registering.acquire()
+    for line in _file_lines:
+        line.mutex.acquire()
+        _closed_for_fork.append(line)
+        line.close()
+
+
+def _after_fork() -> None:
+    while _closed_for_fork:
+        _closed_for_fork.pop().mutex.release()
+    _registering.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
 
 
 class _Transaction:
@@ -62,6 +91,8 @@ class SQLite:
         self.name = str(self._path or MEMORY)
         self._writer = _Line()
         self._reader = _Line() if self._path else self._writer
+        with _registering:
+            _file_lines.update([self._reader, self._writer] if self._path else [])
 
     def run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
         line = self._reader if mode == "read" else self._writer
@@ -96,7 +127,7 @@ class SQLite:
             return work(transaction)
 
     def _connected(self, line: _Line) -> sqlite3.Connection:
-        # A connection is of no use in a forked process, nor once its file has been replaced.
+        # A connection is of no use once its file has been replaced.
         identity = self._identity()
         if line.connection is None or identity != line.identity:
             line.close()
@@ -108,13 +139,13 @@ class SQLite:
             return None
         try:
             try:
-                return os.getpid(), os.stat(self.name).st_ino
+                return os.stat(self.name).st_ino
             except FileNotFoundError:
                 with _creating, contextlib.suppress(FileExistsError):
                     self._path.parent.mkdir(parents=True, exist_ok=True)
                     # SQLite gives its other files the mode of this one.
                     os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-                return os.getpid(), os.stat(self.name).st_ino
+                return os.stat(self.name).st_ino
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error)
             raise LedgerError(self.name, "cannot be reached", cause) from error
@@ -131,7 +162,7 @@ class SQLite:
                 connection.execute("BEGIN IMMEDIATE")
                 with connection:
                     if not self._has_tables(connection):
-                        for statement in _database.schema("integer PRIMARY KEY"):
+                        for statement in _database.schema("integer PRIMARY KEY AUTOINCREMENT"):
                             connection.execute(statement)
         except BaseException:
             connection.close()

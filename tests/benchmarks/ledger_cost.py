@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from rho_fsm import rules
@@ -19,6 +20,7 @@ from rho_fsm.base.replace import replace
 from rho_fsm.ledger import Ledger, ListedCall, _calls
 from rho_fsm.ledger._book import Request, SharedRules, Verdict
 from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._counting import count_earlier
 from rho_fsm.rules.engine import Attempt, Ending
 from tests.support.postgres import running_postgres, sql
 
@@ -56,7 +58,7 @@ def report(what, mine, base):
 
 def tallied(ledger, stated):
     for rule in stated:
-        while not ledger.book.count_earlier(rule):
+        while not ledger.book.database.run("alone", partial(count_earlier, rule=rule)):
             pass
     return SharedRules(stated)
 

@@ -9,6 +9,7 @@ import pytest
 from rho_fsm import Approve, ToolOutput, external_tool, rules, sessions
 from rho_fsm.base import times
 from rho_fsm.base.loops import running_loop
+from rho_fsm.entries import CustomEntry
 from rho_fsm.errors import RefusedError
 from rho_fsm.ledger import Ledger
 from rho_fsm.testing import call
@@ -295,3 +296,25 @@ def test_a_notice_does_not_wait_for_the_ledger_and_the_next_run_still_does(shop)
     shop.ledger.resolve(agent.session_id, agent.unresolved[0].id, happened=True)
     asyncio.run(go_on())
     assert agent.unresolved == []
+
+
+def test_an_unlisted_call_comes_back_if_its_session_runs_again(shop):
+    agent = shop.agent(call("refund", order="A", cents=900), rules=[LEAD])
+    agent.run_sync("Go.")
+    shop.ledger.unlist(agent.session_id)
+    assert shop.ledger.waiting() == []
+    agent.resume_sync()
+    assert len(shop.ledger.waiting()) == 1
+
+
+def test_a_branch_from_before_a_calls_start_does_not_free_its_place(shop):
+    agent = shop.agent(call("refund", order="A", how="crash"))
+    agent.run_sync("Go.")
+    prompt, reply, start = agent.entries[:3]
+    store = sessions.MemoryStore([prompt, reply, start, CustomEntry("fork", reply.id, 1, "mark")])
+    store.session_id = agent.session_id
+    again = shop.agent(session=store)
+    again.run_sync("Never mind.")
+    again.run_sync("Well?")
+    assert results(again)[0].cause == "cancelled"
+    assert shop.refund().cause == "refused"

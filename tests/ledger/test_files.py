@@ -34,6 +34,19 @@ def test_only_the_owner_can_read_its_files(shop, place):
     assert modes == {f"shop.ledger{end}": 0o600 for end in ("", "-wal", "-shm")}
 
 
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_shares_the_ledger_with_its_parent(shop):
+    shop.refund("A")
+    if (child := os.fork()) == 0:
+        try:
+            os._exit([shop.refund(order).cause for order in "AB"] != ["refused", "returned"])
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert shop.refund("B").cause == "refused"
+
+
 def test_a_locked_ledger_stops_the_call_and_nothing_is_lost(shop, place, monkeypatch):
     monkeypatch.setattr(_database, "LOCK_SECONDS", 0.05)
     shop.refund("B")

@@ -9,8 +9,8 @@ from attrs import evolve
 
 from rho_fsm import rules
 from rho_fsm.base.replace import replace
-from rho_fsm.ledger import Ledger, _book
-from rho_fsm.ledger._book import Behind, Request, SharedRules, Verdict
+from rho_fsm.ledger import Ledger, _counting
+from rho_fsm.ledger._book import Request, SharedRules, Verdict
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.judge import Judge
@@ -33,8 +33,8 @@ ONCE = SharedRules([rules.at_most(1, "pay", **SHARED)])
 
 def judged(ledger, shared, call, now, hold=True, session="s"):
     request = Request(Booking(session, call, {}, now), hold=hold)
-    while isinstance(verdict := ledger.book.reserve(shared, request, now), Behind):
-        ledger.book.count_earlier(verdict.rule)
+    while (verdict := ledger.book.reserve(shared, request, now)) is None:
+        pass
     return verdict
 
 
@@ -94,21 +94,42 @@ def test_overlapping_calls_get_the_verdicts_that_one_session_would_give():
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_new_rules_count_the_calls_from_before_them(ledger, overlap, monkeypatch):
-    monkeypatch.setattr(_book, "_CALLS_AT_ONCE", 7)
+    monkeypatch.setattr(_counting, "_CALLS_AT_ONCE", 7)
     assert compare(ledger, 1, first_verdict=0 if overlap else 30, overlap=overlap)
 
 
 def test_calls_that_start_or_end_while_a_tally_catches_up_count_once(ledger, monkeypatch):
-    monkeypatch.setattr(_book, "_CALLS_AT_ONCE", 2)
+    monkeypatch.setattr(_counting, "_CALLS_AT_ONCE", 2)
     rule, calls = rules.at_most(0, "pay", **SHARED), [Attempt(f"c{n}", "pay", {}) for n in range(6)]
     for call in calls[:5]:
         judged(ledger, SharedRules([]), call, 1)
-    assert not ledger.book.count_earlier(rule)
+    assert not ledger.book.database.run("alone", lambda t: _counting.count_earlier(t, rule))
     judged(ledger, SharedRules([]), calls[5], 1)
     for call, outcome in zip(calls, ["took_effect", "no_effect"] * 3, strict=True):
         settle(ledger, call, Ending(outcome, 2))
     [against] = judged(ledger, SharedRules([rule]), Attempt("new", "pay", {}), 3).objections
     assert against.values["used"] == "3"
+
+
+def test_a_call_that_follows_a_released_one_is_not_taken_as_counted(ledger, monkeypatch):
+    monkeypatch.setattr(_counting, "_CALLS_AT_ONCE", 1)
+    judged(ledger, SharedRules([]), Attempt("released", "pay", {}), 1)
+    assert (
+        ledger.book.reserve(ONCE, Request(Booking("s", Attempt("c", "pay", {}), {}, 2)), 2) is None
+    )
+    ledger.book.learn("s", "released", None)
+    judged(ledger, SharedRules([]), Attempt("made", "pay", {}), 3)
+    assert judged(ledger, ONCE, Attempt("c", "pay", {}), 4).objections
+
+
+@pytest.mark.parametrize("was_resolved", [False, True])
+def test_a_call_that_never_started_can_be_reserved_again(ledger, was_resolved):
+    call = Attempt("c1", "pay", {})
+    judged(ledger, ONCE, call, 1)
+    if was_resolved:
+        ledger.resolve("s", "c1", happened=False)
+    ledger.book.learn("s", "c1", None)
+    assert (ledger.unresolved(), judged(ledger, ONCE, call, 1)) == ([], Verdict())
 
 
 def test_a_repeated_request_gets_the_first_answer_and_holds_one_place(ledger):

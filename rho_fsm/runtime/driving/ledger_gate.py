@@ -10,7 +10,7 @@ from rho_fsm.base.threads import in_thread
 from rho_fsm.base.times import MILLISECOND
 from rho_fsm.core import effects, inputs
 from rho_fsm.ledger import Ledger, LedgerError
-from rho_fsm.ledger._book import Behind, Request, SharedRules
+from rho_fsm.ledger._book import GAP_SECONDS, Request, SharedRules
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.rules.binding import RuledTool
 from rho_fsm.rules.engine import Attempt, Memory, Rulebook
@@ -21,7 +21,6 @@ from rho_fsm.runtime.driving.ledger_log import LedgerLog, ending_in
 _log = logging.getLogger("rho_fsm")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 _MAY_PASS = "cannot be reached", "is locked", "is full", "is read-only"
-_GAP = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
 
 
 class LedgerGate:
@@ -36,7 +35,7 @@ class LedgerGate:
     ) -> None:
         """`tools` gives the types for a rule's function, when it measures another agent's call."""
         self.ledger, self.log = ledger, LedgerLog(ledger.book, labels)
-        self._shared, self._labels, self._tools = SharedRules(rules), dict(labels), tools
+        self._shared, self._labels = SharedRules(rules, partial(_measure, tools)), dict(labels)
 
     async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
         try:
@@ -67,9 +66,8 @@ class LedgerGate:
         while True:
             now = effect.now + int((clock() - began) * 1000)
             verdict = await in_thread(partial(book.reserve, self._shared, request, now))
-            if isinstance(verdict, Behind):
-                if not await in_thread(partial(book.count_earlier, verdict.rule, self._measure)):
-                    await asyncio.sleep(_GAP)
+            if verdict is None:
+                await asyncio.sleep(GAP_SECONDS)
             elif verdict.rival_started is None or verdict.rival_started + patience <= now:
                 return inputs.Reserved(effect.id, verdict.objections, verdict.unavailable)
             elif now - effect.now > 2 * patience:  # One call after another has got in first.
@@ -79,9 +77,10 @@ class LedgerGate:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _measure(self, rule: Rule, booking: Booking) -> Attempt:
-        evaluator = Evaluator(Rulebook([rule], booking.labels), self._tools())
-        return evaluator.complete(booking.call, True, Memory(), booking.started)
+
+def _measure(tools: Callable[[], Mapping[str, RuledTool]], rule: Rule, booking: Booking) -> Attempt:
+    evaluator = Evaluator(Rulebook([rule], booking.labels), tools())
+    return evaluator.complete(booking.call, True, Memory(), booking.started)
 
 
 def _report(error: Exception, consequence: str) -> str:

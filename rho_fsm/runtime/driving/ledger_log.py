@@ -145,10 +145,15 @@ def _resolution(record: records.Resolved, entry: Entry) -> Ending:
 def _calls_in(log: Sequence[Entry]) -> tuple[set[str], dict[str, Ending]]:
     """The calls that have started on any branch, and the most that is known of how each ended."""
     started, endings = set[str](), dict[str, Ending]()
+    on_this_branch, previous = set[str](), None
     for entry in log:
+        if entry.parent_id != previous:
+            on_this_branch.clear()
+        previous = entry.id
         match entry.message if isinstance(entry, MessageEntry) else records.record_in(entry):
             case records.ToolStart(call_id) | records.ChildStart(call_id):
                 started.add(call_id)
+                on_this_branch.add(call_id)
                 continue
             case records.Resolved(call_id) as record:
                 ending = _resolution(record, entry)
@@ -158,7 +163,7 @@ def _calls_in(log: Sequence[Entry]) -> tuple[set[str], dict[str, Ending]]:
                 | records.ChildEnd(message)
             ):
                 call_id, ending = message.call_id, ending_in(message, entry.timestamp)
-                if call_id in started and not ending.ran and call_id in endings:
+                if call_id in started and not ending.ran and call_id not in on_this_branch:
                     continue  # A branch from before its start has closed it as not run.
             case _:
                 continue
