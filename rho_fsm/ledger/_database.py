@@ -60,7 +60,7 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-def schema(serial_key: str) -> list[str]:
+def schema(serial_key: str, clustered: str = "") -> list[str]:
     """The calls and the inbox are the record. The other tables can be made again from the calls.
 
     `serial_key` must never give a deleted call's position to another, as a tally may be past it.
@@ -89,16 +89,16 @@ def schema(serial_key: str) -> list[str]:
             tally text PRIMARY KEY,
             shape text NOT NULL,
             counted_to bigint)""",
-        """CREATE TABLE rho_fsm_ledger_registers (
-            address text PRIMARY KEY,
+        f"""CREATE TABLE rho_fsm_ledger_registers (
             tally text NOT NULL,
-            register text NOT NULL)""",
-        "CREATE INDEX rho_fsm_ledger_by_tally ON rho_fsm_ledger_registers (tally)",
-        """CREATE TABLE rho_fsm_ledger_steps (
+            address text NOT NULL,
+            register text NOT NULL,
+            PRIMARY KEY (tally, address)) {clustered}""",
+        f"""CREATE TABLE rho_fsm_ledger_steps (
             address text NOT NULL,
             ended bigint NOT NULL,
             total_before text NOT NULL,
-            PRIMARY KEY (address, ended))""",
+            PRIMARY KEY (address, ended)) {clustered}""",
     ]
 
 
@@ -110,7 +110,7 @@ def check_version(name: str, rows: Sequence[Row]) -> None:
         raise LedgerError(name, "is of a newer version", f"{detail}. Upgrade rho-fsm.")
 
 
-as_text: Final = json.JSONEncoder(separators=(",", ":")).encode
+as_text: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def escaped(text: str) -> str:

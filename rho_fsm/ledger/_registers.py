@@ -7,19 +7,21 @@ for each moment at which calls ended, with the total before it, so any window is
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from itertools import groupby, islice
 from typing import Any, Final, NamedTuple
 
 from rho_fsm.base.replace import replace
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Row, Transaction, as_text
-from rho_fsm.ledger._tallies import SharedBook, Tally
+from rho_fsm.ledger._tallies import Tally
 from rho_fsm.rules.amounts import Number, restored, stored
 from rho_fsm.rules.engine import Ending, Keyed, Memory, Touch, Unresolved
 from rho_fsm.rules.registers import Machine, Mark, Place, Total
 from rho_fsm.rules.rule import Rule
 
 _KEYLESS: Final = "*"  # In place of a key, for the marks of calls that may be about any key.
-_SELECT = "SELECT address, register FROM rho_fsm_ledger_registers WHERE "
+_TABLE, _ONE = "rho_fsm_ledger_registers", "WHERE tally = ? AND address = ?"
+_SELECT = f"SELECT address, register FROM {_TABLE} WHERE tally = ?"
 _STEPS = "FROM rho_fsm_ledger_steps WHERE address = ? AND ended >= ?"
 _VALUES_IN_A_QUERY = 500
 _FIRST_STEPS = 16  # Most windows have no more, so that one query answers all that the engine asks.
@@ -55,7 +57,7 @@ class Sheet:
         """Lock and read all that the changes need. Call it once."""
         addresses, unlocked, whole = set[str](), set[str](), set[str]()
         for tally, (booking, starts, ending) in changes:
-            book = SharedBook([tally.rule], booking.labels)
+            book = tally.book.labelled(booking.labels)
             for touch in book.touches(booking.call):
                 if tally.rule.undoing:  # Only a transaction that is alone changes this one.
                     unlocked.add(_address(tally.id, _KEYLESS))
@@ -72,16 +74,15 @@ class Sheet:
                         whole.add(tally.id)
         if not self._is_alone:
             self._transaction.lock("key", addresses)
-        wanted = [*addresses, *unlocked]
-        parts = [
-            wanted[at:][:_VALUES_IN_A_QUERY] for at in range(0, len(wanted), _VALUES_IN_A_QUERY)
-        ]
-        queries = [(f"{_SELECT}address IN ({','.join('?' * len(part))})", part) for part in parts]
-        queries += [(f"{_SELECT}tally = ?", [tally_id]) for tally_id in whole]
+        queries = [(_SELECT, [tally_id]) for tally_id in whole]
+        for tally_id, group in groupby(sorted(addresses | unlocked), _tally_in):
+            while part := list(islice(group, _VALUES_IN_A_QUERY)):
+                marks = ",".join("?" * len(part))
+                queries.append((f"{_SELECT} AND address IN ({marks})", [tally_id, *part]))
         for rows in self._transaction.read(*queries) if queries else ():
             for address, text in rows:
                 self._stored[address] = found = _read(text)
-                keyed = self._keyed.get(tally_id := address.partition(":")[0], Keyed())
+                keyed = self._keyed.get(tally_id := _tally_in(address), Keyed())
                 if found.key == _KEYLESS:
                     keyed = replace(keyed, keyless=found.register)
                 else:
@@ -92,7 +93,7 @@ class Sheet:
 
     def apply(self, tally: Tally, change: Change) -> None:
         booking, starts, ending = change
-        book, call = SharedBook([tally.rule], booking.labels), replace(booking.call, id=booking.id)
+        book, call = tally.book.labelled(booking.labels), replace(booking.call, id=booking.id)
         memory = Memory((self._keyed.get(tally.id, Keyed()),))
         if starts:
             memory = book.started(memory, call)
@@ -106,7 +107,7 @@ class Sheet:
         """The register by which `rule` judges a call now."""
         assert touch.key is not None
         memory = Memory((self._keyed.get(tally.id, Keyed()),))
-        register = SharedBook([tally.rule]).register(memory, 0, touch.key, touch.values)
+        register = tally.book.register(memory, 0, touch.key, touch.values)
         register = replace(register, values=touch.values)
         found = self._stored.get(address := _address(tally.id, touch.key))
         if isinstance(register, Total) and rule.within and found:
@@ -125,9 +126,7 @@ class Sheet:
                 if old is None or old.register != register:
                     self._save(tally_id, address, _Stored(key, register), old)
         for address in self._stored.keys() - kept:
-            self._transaction.write(
-                "DELETE FROM rho_fsm_ledger_registers WHERE address = ?", address
-            )
+            self._transaction.write(f"DELETE FROM {_TABLE} {_ONE}", _tally_in(address), address)
 
     def _save(self, tally_id: str, address: str, new: _Stored, old: _Stored | None) -> None:
         last_step = old.last_step if old else 0
@@ -135,11 +134,11 @@ class Sheet:
             last_step = self._add_steps(address, new.register, last_step)
         text = _write(new._replace(last_step=last_step))
         if old:
-            sql = "UPDATE rho_fsm_ledger_registers SET register = ? WHERE address = ?"
-            self._transaction.write(sql, text, address)
+            sql = f"UPDATE {_TABLE} SET register = ? {_ONE}"
+            self._transaction.write(sql, text, tally_id, address)
         else:
-            sql = "INSERT INTO rho_fsm_ledger_registers VALUES (?, ?, ?)"
-            self._transaction.write(sql, address, tally_id, text)
+            sql = f"INSERT INTO {_TABLE} VALUES (?, ?, ?)"
+            self._transaction.write(sql, tally_id, address, text)
 
     def _add_steps(self, address: str, total: Total, last_step: int) -> int:
         """Merge the new steps with any stored ones that are later. Returns the last one's time."""
@@ -198,6 +197,10 @@ class _StoredStep(NamedTuple):
 def _address(tally_id: str, key: str) -> str:
     """A key may be too long for an index."""
     return f"{tally_id}:{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+
+
+def _tally_in(address: str) -> str:
+    return address.partition(":")[0]
 
 
 def _write(found: _Stored) -> str:

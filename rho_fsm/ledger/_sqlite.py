@@ -17,6 +17,7 @@ MEMORY: Final = ":memory:"
 # SQLite's own waits grow to 100 ms, which would let busy writers starve one that has waited long.
 _POLL_SECONDS = 0.01
 _FOREIGN: Final = "is damaged, or is another program's database"
+_SCHEMA = _database.schema("integer PRIMARY KEY AUTOINCREMENT", "WITHOUT ROWID")
 _TROUBLES: dict[int, Trouble] = {
     sqlite3.SQLITE_BUSY: "is locked",
     sqlite3.SQLITE_FULL: "is full",
@@ -162,7 +163,7 @@ class SQLite:
                 connection.execute("BEGIN IMMEDIATE")
                 with connection:
                     if not self._has_tables(connection):
-                        for statement in _database.schema("integer PRIMARY KEY AUTOINCREMENT"):
+                        for statement in _SCHEMA:
                             connection.execute(statement)
         except BaseException:
             connection.close()

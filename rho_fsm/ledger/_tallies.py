@@ -4,32 +4,20 @@ The shape leaves out what only a verdict needs: the name, the limit, the window'
 conditions. It is stored, so every process keeps every tally up to date, whatever its own rules.
 """
 
+import copy
 import hashlib
 import json
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Self
 
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Query, Row, as_text
 from rho_fsm.rules.engine import Rulebook
-from rho_fsm.rules.rule import Function, Rule
+from rho_fsm.rules.rule import Function, Label, Rule
 
 READ_TALLIES: Final[Query] = "SELECT shape, counted_to FROM rho_fsm_ledger_tallies", ()
 _ANY_WINDOW = 2**59
-
-
-class Tally(NamedTuple):
-    id: str
-    shape: str
-    rule: Rule  # The shape, as a rule for the engine.
-    remeasures: bool  # An agent with the rule can work out the amount of another agent's call.
-    # The position of the last call that it has counted. None if it counts each call as it comes.
-    counted_to: int | None = None
-
-    def has_counted(self, booking: Booking) -> bool:
-        if self.counted_to is None:
-            return True
-        return booking.position is not None and booking.position <= self.counted_to
 
 
 class SharedBook(Rulebook):
@@ -39,7 +27,31 @@ class SharedBook(Rulebook):
     def _remembered(self) -> set[int]:
         return set(range(len(self.rules)))
 
-    digest = ""  # Its memory lasts for one transaction, so no other rulebook can meet it.
+    def labelled(self, labels: Mapping[str, Label]) -> Self:
+        """For the calls of a session with these labels."""
+        if not any(rule.labels for rule in self.rules):
+            return self
+        book = copy.copy(self)
+        book.labels = labels
+        return book
+
+
+class Tally(NamedTuple):
+    id: str
+    shape: str
+    book: SharedBook  # It has the shape as its one rule.
+    remeasures: bool  # An agent with the rule can work out the amount of another agent's call.
+    # The position of the last call that it has counted. None if it counts each call as it comes.
+    counted_to: int | None = None
+
+    @property
+    def rule(self) -> Rule:
+        return self.book.rules[0]
+
+    def has_counted(self, booking: Booking) -> bool:
+        if self.counted_to is None:
+            return True
+        return booking.position is not None and booking.position <= self.counted_to
 
 
 def tally_for(rule: Rule) -> Tally:
@@ -63,12 +75,12 @@ def tally_for(rule: Rule) -> Tally:
 
 
 def tallies_in(rows: list[Row]) -> dict[str, Tally]:
-    tallies = [_tally(shape)._replace(counted_to=counted_to) for shape, counted_to in rows]
+    tallies = [_tally(*row) for row in rows]
     return {tally.id: tally for tally in tallies}
 
 
 @lru_cache(maxsize=1024)
-def _tally(shape: str) -> Tally:
+def _tally(shape: str, counted_to: int | None = None) -> Tally:
     data, tally_id = json.loads(shape), hashlib.sha256(shape.encode()).hexdigest()[:16]
     digest = data["amount_by"]
     rule = Rule(
@@ -87,4 +99,4 @@ def _tally(shape: str) -> Tally:
         of=data["of"],
         amount_by=digest and Function(id="", gives="amount", parameters=(), text="", digest=digest),
     )
-    return Tally(tally_id, shape, rule, data["remeasures"])
+    return Tally(tally_id, shape, SharedBook([rule]), data["remeasures"], counted_to)
