@@ -204,6 +204,7 @@ class Rulebook:
     def ended(self, memory: Memory, call_id: str, ending: Ending) -> Memory:
         """End a running call, or resolve one of unknown outcome, which keeps its time."""
         running, unresolved = dict(memory.running), memory.unresolved
+        is_late = call_id not in running
         if (call := running.pop(call_id, None)) is None:
             if call_id not in unresolved:
                 return memory
@@ -216,7 +217,7 @@ class Rulebook:
         for touch in self.touches(call, self._remembered):
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             if touch.key is None:
-                watched[touch.watch] = self._ended_keyless(keyed, touch, call, ending)
+                watched[touch.watch] = self._ended_keyless(keyed, touch, call, ending, is_late)
             elif (old := keyed.registers.get(touch.key)) is not None:
                 new = old.settled(watch, call_id, self.mark(touch, call, ending))  # type: ignore[arg-type]
                 watched[touch.watch] = _put(keyed, watch, touch.key, new)
@@ -248,7 +249,9 @@ class Rulebook:
         arguments = call.arguments if call.written is None else call.written
         return Mark(call.id, call.name, column, False, at, 1, arguments, ending.result, ending.lost)
 
-    def _ended_keyless(self, keyed: Keyed, touch: Touch, call: Attempt, ending: Ending) -> Keyed:
+    def _ended_keyless(
+        self, keyed: Keyed, touch: Touch, call: Attempt, ending: Ending, is_late: bool
+    ) -> Keyed:
         watch, mark = self.watches[touch.watch], self.mark(touch, call, ending)
         was_listed = any(each.id == call.id for each in keyed.keyless)
         keyed = replace(keyed, keyless=tuple([m for m in keyed.keyless if m.id != call.id]))
@@ -267,6 +270,8 @@ class Rulebook:
         elif everywhere:
             for key, old in list(keyed.registers.items()):
                 keyed = _put(keyed, watch, key, old.added(watch, everywhere))  # type: ignore[arg-type]
+        if mark and touch.key is not None and is_late:
+            mark = _out_of_order(watch, mark, keyed.registers.get(touch.key) is not None)
         if mark and touch.key is not None:
             keyed = _put(keyed, watch, touch.key, _get(keyed, watch, touch).added(watch, mark))
         return keyed
@@ -321,6 +326,14 @@ def _put(keyed: Keyed, watch: Rule | Fact, key: str, register: Register) -> Keye
         owing = owing.changed(key, None if register.may_end(watch) else register)
     kept = None if register.is_blank else register
     return Keyed(keyed.registers.changed(key, kept), owing, keyed.keyless)
+
+
+def _out_of_order(watch: Rule | Fact, mark: Mark, key_is_used: bool) -> Mark | None:
+    """Only its late result says what the call was about, so later calls may have overtaken it."""
+    if isinstance(watch, Rule):
+        return None if watch.undoing and mark.column not in watch.undoing else mark
+    is_newest = watch.kind == "history" or not (key_is_used or watch.undoing or watch.updating)
+    return mark if is_newest else replace(mark, result=None)
 
 
 def _reaches_every_key(watch: Rule | Fact, column: int) -> bool:

@@ -23,6 +23,7 @@ UNDOING = NAMED["since, after_reading and unless"]
 SIGNATURES = NAMED["two signatures and edits"]
 DEADLINE = NAMED["two signatures and a deadline"]
 LATE = NAMED["late results"]
+LATE_KEY = NAMED["a late result that gives the key"]
 CHILDREN = NAMED["a parent and two children under one limit"]
 NESTED = NAMED["a nested child under a rule that asks"]
 LEDGER = NAMED["two sessions on one ledger"]
@@ -44,7 +45,9 @@ BOOKING = two_calls(
     rules.requires("pay", after="book", same="id"), ("pay", {"id": 7}), ("book", {})
 )
 HOLDS = (judge.Finding(VERDICTS.rules[0].condition.id),)
-PAUSING = evolve(SIGNATURES, stops=True, edits=False)
+PAUSING = evolve(SIGNATURES, stops=True, edits=False, ticks=0)
+BOOKED = rules.latest(["book", "cancel"], same="order")
+LATE_FACT = evolve(LATE_KEY, rules=(rules.only_if("refund", lambda booking=BOOKED: booking),))
 HELD_UP = evolve(EDITS, edits=False)
 
 RULES_HOLD = {
@@ -84,6 +87,8 @@ RULES_HOLD = {
         "get(name)",
         "get(0, 7)",
     ),
+    "a late result undoes a later call": (LATE_KEY, engine._out_of_order, "None if", "mark if"),
+    "a late result passes for the newest": (LATE_FACT, engine._out_of_order, "key_is_used or", ""),
     "since undoes nothing": (
         UNDOING,
         registers._moved,
@@ -99,7 +104,7 @@ RULES_HOLD = {
     ),
     "anyone may sign for a role": (SIGNATURES, judge._objection, "rule.role", "None"),
     "an edit keeps the earlier approvals": (
-        SIGNATURES,
+        evolve(SIGNATURES, ticks=0),
         _open_calls.OpenCalls._with_decision,
         "if edit is None:\n",
         "if True:\n        consent = replace(consent, edit=edit or consent.edit, shown=None)\n",
@@ -126,6 +131,12 @@ APPROVAL_FIRST = {
         _calls.checked,
         "not in (None, call.arguments)",
         "is False",
+    ),
+    "the second to sign an edit is shown other arguments": (
+        SIGNATURES,
+        _calls._store_request,
+        " or was_edited",
+        "",
     ),
     "no check after an approval": (
         VERDICTS,
@@ -244,9 +255,9 @@ FAULTS = {
 @pytest.mark.parametrize(
     ("invariant", "scenario", "function", "old", "new"),
     [
-        pytest.param(invariant, *fault, id=name)
+        pytest.param(invariant, *fault, id=name, marks=[pytest.mark.slow] if number else [])
         for invariant, faults in FAULTS.items()
-        for name, fault in faults.items()
+        for number, (name, fault) in enumerate(faults.items())
     ],
 )
 def test_a_fault_is_caught_under_its_name(monkeypatch, invariant, scenario, function, old, new):
@@ -256,7 +267,8 @@ def test_a_fault_is_caught_under_its_name(monkeypatch, invariant, scenario, func
     assert [each.invariant for each in verify(scenarios=[scenario]).violations] == [invariant]
 
 
-@pytest.mark.parametrize("scenario", [SPELLINGS, DECIMALS, BOOKING, PAUSING, HELD_UP])
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", [SPELLINGS, DECIMALS, BOOKING, PAUSING, HELD_UP, LATE_FACT])
 def test_without_the_fault_nothing_is_found(scenario):
     assert verify(scenarios=[scenario]).ok
 

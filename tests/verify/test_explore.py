@@ -1,3 +1,4 @@
+import contextlib
 import multiprocessing
 import os
 from types import SimpleNamespace
@@ -7,12 +8,20 @@ import pytest
 from attrs import evolve, frozen
 
 from rho_fsm import Policy, core, rules
+from rho_fsm.core.calls import _call_state
 from rho_fsm.errors import ConfigError, RhoError
 from rho_fsm.verify import Scenario, verify
-from rho_fsm.verify.explorer import _expansion, _key, _moves
+from rho_fsm.verify.explorer import _expansion, _key, _moves, _standard
 from rho_fsm.verify.explorer._world import Choice, World
 
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, calls=1, tools=("plain",))
+WITH_MORE_TO_KEY = [
+    _standard._SUMS,
+    _standard._LATE,
+    evolve(_standard._CHILDREN, batches=1),
+    evolve(_standard._NESTED, stops=False),
+    evolve(_standard._LEDGER, batches=1, store_failures=0),
+]
 
 
 def test_a_users_invariant_is_held_under_its_own_name():
@@ -49,6 +58,7 @@ def test_a_core_that_raises_is_a_violation(monkeypatch):
             marks=pytest.mark.slow,
         ),
         pytest.param(evolve(SMALL, runs=2, calls=2, messages=1), marks=pytest.mark.slow),
+        *(pytest.param(each, marks=pytest.mark.slow, id=each.name) for each in WITH_MORE_TO_KEY),
     ],
 )
 @pytest.mark.timeout(900)
@@ -64,11 +74,13 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
         own = [posted.input for posted in started.stepper.inbox]
         tries = [(started, move) for move in own or _moves.answers(started)]
         tries += [(world, move) for move in _moves.commands(world) if not world.stepper.inbox]
+        tries += [(started, move) for move in _moves.asides(started) if not own]
         found = set()
         for source, move in tries:
             after = source.after(Choice(move), told := [])
             events = tuple(event.type for each in told for event in each.step.events)
-            found.add((events, key_of(after)))
+            if events or key_of(after) != key_of(source):  # A late answer changes nothing.
+                found.add((events, key_of(after)))
         return found
 
     seen, merged = {}, []
@@ -82,6 +94,30 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     monkeypatch.setattr(_expansion, "Keys", lambda scenario: SimpleNamespace(of=checking_key))
     assert verify(scenarios=[scenario]).ok
     assert sum(merged) > 100
+
+
+class SeenEnoughError(Exception):
+    pass
+
+
+@pytest.mark.slow
+def test_the_standard_scenarios_take_every_transition_of_a_calls_life(monkeypatch):
+    taken, next_status = set(), _call_state.next_status
+
+    def noting(status, trigger):
+        taken.add((status, trigger))
+        return next_status(status, trigger)
+
+    def only_the_start(scenario, report):
+        if report.states > 600:
+            raise SeenEnoughError
+
+    monkeypatch.setattr(_call_state, "next_status", noting)
+    for scenario in _standard.STANDARD:
+        with contextlib.suppress(SeenEnoughError):
+            verify(scenarios=[scenario], progress=only_the_start)
+    # Up to revision 2, an approved call was not checked again.
+    assert {each[:2] for each in core.CALL_LIFE} - taken == {("asking", "approve")}
 
 
 def refund_never_runs(state, input, step):
@@ -124,6 +160,9 @@ def test_a_scenario_takes_any_tools():
         ({"messages": -1}, "messages must be a whole number"),
         ({"batches": 0}, "batches must be 1 or more"),
         ({"batches": "2"}, "batches must be a whole number"),
+        ({"rival": "plain"}, "need a ledger"),
+        ({"rival": "other", "ledger": True}, "not one of the tools"),
+        ({"ticks": 1}, "time changes nothing"),
         ({"policy": None}, "must be a Policy"),
     ],
 )

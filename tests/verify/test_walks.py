@@ -41,7 +41,7 @@ def random_scenario(rng):
 
     usual = "needs_approval", "idempotent", "exclusive"
     own = [
-        tool("look_up", (*ORDERS, {}), "read_only", "external", "idempotent"),
+        tool("look_up", (*ORDERS, {}), "read_only", "external", result='{"order": 1}'),
         tool("refund", ORDERS, "external", *usual),
         tool("edit", ({}, ORDERS[0]), *usual, removed=rng.random() < 0.1),
     ]

@@ -233,9 +233,11 @@ def _emit_request(draft: Draft, request: PendingCall) -> None:
 
 def _store_request(draft: Draft, request: PendingCall) -> None:
     open, facts = _open(draft), draft.behaviour.states_facts
-    known = open.request(request.id)
+    known, shown = open.request(request.id), open.consent(request.id).shown
     was_answered = facts and request.parent is None and request.id in open.decisions
-    if known and _is_same(draft, known, request) and not was_answered:
+    # After an edit, the log must say what those who have yet to sign are shown.
+    was_edited = facts and open.consent(request.id).edit is not None and shown is None
+    if known and _is_same(draft, known, request) and not (was_answered or was_edited):
         return
     record = request_record(request)
     if not facts:

@@ -14,7 +14,7 @@ from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import Text, ToolCall, ToolOutput, Usage
 from rho_fsm.model import Reply
 from rho_fsm.rules.judge import Finding, Question
-from rho_fsm.verify.explorer._companion import ERROR, RESULT
+from rho_fsm.verify.explorer._companion import ERROR
 from rho_fsm.verify.explorer._outside import AtLedger, InChild, Tick
 from rho_fsm.verify.explorer._scenario import Scenario
 from rho_fsm.verify.explorer._world import CALL_ID, Crash, Move, World
@@ -104,14 +104,14 @@ def asides(world: World) -> Iterator[Move]:
 def _late_results(world: World) -> Iterator[inputs.GiveResult | inputs.Resume]:
     closed = world.state.outline.memory.unresolved if world.scenario.late_results else {}
     for call in (each.call for each in closed.values()):
-        if world.scenario.tool(call.name).info.external:
-            for result in (RESULT, ERROR):
-                late = inputs.GiveResult(call.id, result)
+        if (tool := world.scenario.tool(call.name)).info.external:
+            for output in (result := ToolOutput(tool.result), ERROR):
+                late = inputs.GiveResult(call.id, output)
                 refusal = core.refusal(world.state, late)
                 expect(refusal is None, "nothing-lost", f"a late result to be taken, but {refusal}")
                 yield late
             if world.left.runs and not world.monitor.busy:
-                yield inputs.Resume((Decision(call.id, result=RESULT),))
+                yield inputs.Resume((Decision(call.id, result=result),))
 
 
 def _messages(world: World) -> Iterator[inputs.Steer | inputs.FollowUp]:
@@ -140,7 +140,7 @@ def _resumes(world: World) -> Iterator[inputs.Resume]:
 
 def _decisions(scenario: Scenario, call: PendingCall) -> Iterator[Decision]:
     if call.needs == "result":
-        yield Decision(call.id, result=RESULT)
+        yield Decision(call.id, result=ToolOutput(scenario.tool(call.name).result))
         return
     # Approvals without a needed role are tried too, and so are those after the deadline.
     roles = dict.fromkeys([None, *(rule.role for rule in scenario.rules if call.roles)])
@@ -180,7 +180,8 @@ def _own_answers(world: World, effect: effects.Effect) -> Iterator[inputs.Outcom
             yield from _failures(scenario, effect.id)
         case effects.CheckCall(_, call):
             tool = scenario.tool(call.name)
-            received = call.arguments | {"time": world.outside.now} if tool.dated else None
+            now = world.outside.now
+            received = call.arguments | {"time": now} if tool.dated and now else None
             yield inputs.CallChecked(effect.id, "no" if tool.blocked else None, received=received)
             if tool.info.asks_by_call:
                 yield inputs.CallChecked(effect.id, needs_approval=False, received=received)
@@ -211,7 +212,7 @@ def _tool_outcomes(scenario: Scenario, effect: effects.RunTool) -> Iterator[inpu
     tool = scenario.tool(effect.call.name)
     if scenario.typed_result or scenario.tool_failures:
         yield inputs.ToolFinished(effect.id, ERROR)
-    yield inputs.ToolFinished(effect.id, ToolOutput("result", terminate=tool.terminates))
+    yield inputs.ToolFinished(effect.id, ToolOutput(tool.result, terminate=tool.terminates))
     if scenario.tool_failures:
         yield inputs.ToolFinished(effect.id, ERROR, outcome="unknown")
     if tool.info.nested and not effect.given:

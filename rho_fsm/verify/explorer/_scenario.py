@@ -23,7 +23,8 @@ class ExploredTool:
     blocked: bool = False  # Its check refuses it.
     missing: bool = False  # The model calls it, and the agent has no such tool.
     removed: bool = False  # The process that follows a crash has no such tool.
-    dated: bool = False  # It receives the time as one more argument, as from a default.
+    dated: bool = False  # Once time has passed, it receives other arguments for the same call.
+    result: str = "result"  # As a JSON object, it may say what a call was about.
     # It runs a sub-agent, whose model calls each of these once, with their first arguments.
     child: tuple["ExploredTool", ...] = ()
 

@@ -267,9 +267,10 @@ _SIGNATURES = evolve(
     _CALM,
     name="two signatures and edits",
     calls=1,
-    tools=(ExploredTool(ToolInfo("refund"), _ORDERS),),
+    tools=(ExploredTool(ToolInfo("refund"), _ORDERS, dated=True),),
     rules=(_LEAD_SIGNS, _FINANCE_SIGNS),
     edits=True,
+    ticks=1,
 )
 _DEADLINE = evolve(
     _SIGNATURES,
@@ -279,7 +280,6 @@ _DEADLINE = evolve(
     batches=1,
     tools=(evolve(_REFUND, dated=True),),
     edits=False,
-    ticks=1,
 )
 _LATE = evolve(
     _CALM,
@@ -291,6 +291,20 @@ _LATE = evolve(
     rules=(rules.at_most(1, "refund"),),
     late_results=True,
     stops=True,
+)
+_LATE_KEY = evolve(
+    _CALM,
+    name="a late result that gives the key",
+    policy=Policy(max_iterations=2),
+    runs=2,
+    calls=1,
+    tools=(
+        ExploredTool(ToolInfo("book", external=True), result='{"order": 1}'),
+        evolve(_REFUND, info=ToolInfo("cancel")),
+        _REFUND,
+    ),
+    rules=(rules.requires("refund", after="book", since="cancel", same="order"),),
+    late_results=True,
 )
 _HELPER = ExploredTool(ToolInfo("helper"), child=(_REFUND,))
 _CHILDREN = evolve(
@@ -338,7 +352,7 @@ _LEDGER_ASKS = evolve(
     tools=(ExploredTool(ToolInfo("refund", needs_approval=True, asks_by_call=True), removed=True),),
     rules=(rules.at_most(1, "refund", scope="shared", otherwise="ask"),),
 )
-_VALUES = (_VERDICTS, _FACTS, _SUMS, _UNDOING, _SIGNATURES, _DEADLINE, _LATE)
+_VALUES = (_VERDICTS, _FACTS, _SUMS, _UNDOING, _SIGNATURES, _DEADLINE, _LATE, _LATE_KEY)
 _COMPANY = (_CHILDREN, _NESTED, _LEDGER, _LEDGER_ASKS)
 
 STANDARD = (
@@ -369,5 +383,17 @@ DEEP = (
     evolve(_FORGETTING, stops=True),
     evolve(_OWED_RESULT, runs=2, crashes=1, calls=1),
     evolve(_DELEGATING, store_failures=1),
+    evolve(_VERDICTS, calls=2, store_failures=0, stops=False),
+    evolve(_FACTS, runs=2, crashes=1, batches=1, ledger=True),
+    evolve(_SUMS, batches=None),
+    evolve(_UNDOING, runs=2, crashes=1, batches=1),
+    evolve(_DEADLINE, tools=_SIGNATURES.tools, edits=True),
+    evolve(_LATE, store_failures=1, resolutions=1),
+    _LATE_KEY,
+    evolve(_CHILDREN, stops=True, store_failures=1, batches=1),
+    evolve(_NESTED, store_failures=1),
+    evolve(_LEDGER, stops=True, resolutions=1),
+    evolve(_LEDGER_ASKS, calls=2, batches=1),
+    evolve(_CHILDREN, name="children on a ledger", rules=_LEDGER.rules, batches=1, lost_answers=1),
     evolve(_TOOL_USE, name="tools at revision 1", revision=1),
 )
