@@ -17,7 +17,7 @@ from rho_fsm.verify.explorer._world import Choice, World
 SMALL = Scenario(name="small", policy=Policy(max_iterations=2), runs=1, calls=1, tools=("plain",))
 WITH_MORE_TO_KEY = [
     _standard._SUMS,
-    _standard._LATE,
+    evolve(_standard._LATE, batches=2),  # This fixes the next call's id, which is in the key.
     evolve(_standard._CHILDREN, batches=1),
     evolve(_standard._NESTED, stops=False),
     evolve(_standard._LEDGER, batches=1, store_failures=0),

@@ -45,6 +45,7 @@ class Keys:
         # to a rule is in the rule's registers, which always count.
         self._unread = () if scenario.resolves else ((Memory, "unresolved"),)
         # These look a call up by its id after its batch, when its place no longer identifies it.
+        # The ids that later calls will get do not count: it matters only that they are new.
         self._whole_ids = scenario.resolves or scenario.has_ledger or bool(scenario.facts)
         self._shapers = _Shapers(self._new_shaper)
         # Keyed by id(). It holds each object, so that the id is not reused.
