@@ -15,7 +15,9 @@ from rho_fsm.outcomes import Cause, Objection, Outcome
 
 __all__ = [
     "AssistantMessage",
+    "Citation",
     "File",
+    "HostedCall",
     "Image",
     "Message",
     "Text",
@@ -41,9 +43,19 @@ _IMAGE_MAGIC = {
 
 
 @frozen
+class Citation:
+    """A source that the vendor gives for a piece of text."""
+
+    url: str
+    title: str = ""
+    quote: str = ""
+
+
+@frozen
 class Text:
     text: str
     signature: str | None = None  # Opaque; goes back only to the model that made it.
+    citations: tuple[Citation, ...] = field(default=(), repr=False)
 
 
 @frozen
@@ -159,6 +171,17 @@ class ToolCall:
 
 
 @frozen
+class HostedCall:
+    """A call that the vendor ran while it wrote the reply, such as a web search."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(factory=dict)
+    result: str = ""  # As far as the vendor shows it.
+    signature: str | None = field(default=None, repr=False)  # The vendor's own blocks.
+
+
+@frozen
 class Usage:
     """Token counts. `input` excludes cached tokens, and `output` includes reasoning tokens."""
 
@@ -191,7 +214,7 @@ class Usage:
 
 NO_USAGE = Usage()
 
-AssistantBlock: TypeAlias = Text | Thinking | ToolCall
+AssistantBlock: TypeAlias = Text | Thinking | ToolCall | HostedCall
 
 
 def _joined(content: Iterable[object]) -> str:
@@ -232,6 +255,10 @@ class AssistantMessage:
     @property
     def calls(self) -> tuple[ToolCall, ...]:
         return tuple([block for block in self.content if isinstance(block, ToolCall)])
+
+    @property
+    def hosted_calls(self) -> tuple[HostedCall, ...]:
+        return tuple([block for block in self.content if isinstance(block, HostedCall)])
 
     @property
     def failed(self) -> bool:

@@ -63,6 +63,8 @@ class Reply:
     # the dated model that the alias resolved to.
     model: str = ""
     response_id: str = ""
+    unfinished: bool = False  # The vendor paused in a long turn, and goes on if it is called again.
+    fees: float = 0.0  # USD for hosted calls, beyond the price of the tokens.
 
 
 class ProviderError(RhoError):

@@ -26,7 +26,7 @@ def model(messages: tuple[Message, ...]) -> Reply:
 def carry_out(effect: effects.Effect, log: list[Entry]) -> inputs.Input:
     match effect:
         case effects.CallModel():
-            messages = core.build_messages(log, effect.model, effect.prompt_hash)
+            messages = core.build_messages(log, effect.model, effect.prompt_hash, effect.without)
             return inputs.ModelReplied(effect.id, model(messages))
         case effects.Summarize():
             request = core.build_summary_request(log, effect)

@@ -28,8 +28,8 @@ from rho_fsm.core.log._request import (
     build_messages,
     build_summary_request,
     messages_to_summarize,
-    without_reasoning,
 )
+from rho_fsm.core.log._simplify import without_reasoning
 
 __all__ = [
     "BEHAVIOURS",

@@ -138,9 +138,11 @@ class Draft:
         self.start(effect)
         self.turn = replace(self.turn, awaiting=effect.id)
 
-    def spend(self, usage: Usage, model: ModelInfo) -> Usage:
+    def spend(self, usage: Usage, model: ModelInfo, fees: float = 0.0) -> Usage:
         """Add `usage` to the run's total, and return it priced at `model`'s rates if known."""
         if model.price and (usage.total or not self.behaviour.estimates_usage):
             usage = model.price.charge(usage)
+        if fees and usage.cost is not None:
+            usage = evolve(usage, cost=usage.cost + fees)
         self.run = self.run.plus(usage, self.setup.policy)
         return usage

@@ -15,6 +15,7 @@ from rho_fsm.core.calls._call_state import Calls, CallState
 from rho_fsm.core.log._outline import Outline
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import CompactionReason
+from rho_fsm.formats.records import Fragile
 from rho_fsm.messages import NO_USAGE, File, Image, Usage
 from rho_fsm.model import FailureKind
 from rho_fsm.policy import Policy
@@ -113,6 +114,7 @@ class Turn(Struct, frozen=True):
     failure: Failure | None = None
     retries: int = 0
     overflowed: bool = False
+    without: tuple[Fragile, ...] = ()  # What the request gives up, since the provider refused it.
     compaction: Compacting | None = None
     recovery: bool = False
     calls: Calls = Calls()

@@ -10,6 +10,7 @@ from attrs import frozen
 from rho_fsm.answers import Decision
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core.calls._call_state import Guest
+from rho_fsm.formats.records import Fragile
 from rho_fsm.messages import ToolCall, ToolResultMessage
 from rho_fsm.outcomes import Approval, Objection
 from rho_fsm.rules.engine import Attempt
@@ -30,6 +31,7 @@ class CallModel:
     max_output_tokens: int | None
     room: int | None
     hidden: tuple[str, ...] = ()  # Tools of the toolset that are not to be offered.
+    without: tuple[Fragile, ...] = ()  # For `build_messages`, after the history was refused.
 
 
 @frozen

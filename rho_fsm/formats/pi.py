@@ -22,7 +22,9 @@ from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
     NO_USAGE,
     AssistantMessage,
+    Citation,
     File,
+    HostedCall,
     Image,
     Message,
     Text,
@@ -35,7 +37,7 @@ from rho_fsm.messages import (
 from rho_fsm.outcomes import Cause, Objection, Outcome
 
 Json = dict[str, Any]
-Block = Text | Thinking | Image | File | ToolCall
+Block = Text | Thinking | Image | File | ToolCall | HostedCall
 T = TypeVar("T")
 
 _OUTCOMES, _CAUSES = get_args(Outcome), get_args(Cause)
@@ -110,7 +112,10 @@ def write_message(message: Message) -> Json:
 def write_block(block: Block) -> Json:
     match block:
         case Text():
-            return _present(type="text", text=block.text, textSignature=block.signature)
+            text = _present(type="text", text=block.text, textSignature=block.signature)
+            return text | _present(citations=[*map(attrs.asdict, block.citations)] or None)
+        case HostedCall():  # pi has no such block, so it sees a line of text in the call's place.
+            return {"type": "text", "text": f"[{block.name}]", "hosted": attrs.asdict(block)}
         case Thinking():
             return _present(
                 type="thinking",
@@ -209,7 +214,9 @@ def read_message(data: Any) -> Message | None:
                 data.get("details"),
                 outcome=_one_of(_OUTCOMES, data.get("outcome")),
                 cause=_one_of(_CAUSES, data.get("cause")),
-                objections=_read_objections(data),
+                objections=_converted(data, "objections", tuple[Objection, ...])
+                if "objections" in data
+                else (),
                 whole=_get(data, "whole", str),
                 clipped=data.get("clipped") is True,
             )
@@ -220,13 +227,11 @@ def _one_of(words: tuple[Any, ...], word: Any) -> Any:
     return word if word in words else None
 
 
-def _read_objections(data: Json) -> tuple[Objection, ...]:
-    if not (objections := data.get("objections")):
-        return ()
+def _converted(data: Json, key: str, kind: type[T]) -> T:
     try:
-        return msgspec.convert(objections, tuple[Objection, ...])
+        return msgspec.convert(data[key], kind)
     except msgspec.ValidationError as error:
-        raise FormatError(f"'objections' is not valid: {error}") from None
+        raise FormatError(f"'{key}' is not valid: {error}") from None
 
 
 def read_content(data: Json) -> tuple[Text | Image, ...]:
@@ -245,8 +250,13 @@ def read_block(data: Any) -> Block | None:
         case "text" if file := _get(data, "file", dict):
             name = _get(file, "name", str) or ""
             return File(_need(file, "data", str), _need(file, "mimeType", str), name)
+        case "text" if "hosted" in data:
+            return _converted(data, "hosted", HostedCall)
         case "text":
-            return Text(_need(data, "text", str), _get(data, "textSignature", str))
+            cited = (
+                _converted(data, "citations", tuple[Citation, ...]) if "citations" in data else ()
+            )
+            return Text(_need(data, "text", str), _get(data, "textSignature", str), cited)
         case "thinking":
             signature = _get(data, "thinkingSignature", str)
             text = _get(data, "thinking", str) or ""

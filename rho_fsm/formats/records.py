@@ -18,6 +18,9 @@ from rho_fsm.formats.pi import Json, read_message, write_message
 from rho_fsm.messages import Message, ToolResultMessage, UserMessage
 from rho_fsm.outcomes import Approval, Outcome
 
+# What a provider may refuse in a history, in the order in which a request gives each up: signed
+# blocks; the messages at which an earlier request failed; calls, results and attachments as such.
+Fragile: TypeAlias = Literal["signatures", "failed_messages", "structure"]
 QueueName: TypeAlias = Literal["steering", "follow_up", "notice", "prompt"]
 
 # The `custom_type` of the notice that tells the model of a `Resolved`. Its `details` is that.
@@ -149,6 +152,14 @@ class Owed:
 
 
 @frozen
+class Simplified:
+    """The provider refused the history so far, and took it without these. It stays in that form."""
+
+    kind: ClassVar[str] = "rho.simplified"
+    without: tuple[Fragile, ...]
+
+
+@frozen
 class Labelled:
     kind: ClassVar[str] = "rho.labels"
     labels: dict[str, str | int | float]
@@ -166,6 +177,7 @@ Record: TypeAlias = (
     | Queued
     | Dequeued
     | Owed
+    | Simplified
     | Labelled
 )
 _BY_KIND: Final = {each.kind: each for each in get_args(Record)}

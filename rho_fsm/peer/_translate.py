@@ -179,6 +179,8 @@ def _block(block: messages.AssistantBlock | messages.Image | messages.File) -> w
             return wire.Thinking(thinking)
         case messages.ToolCall(call_id, name, arguments):
             return wire.ToolCall(call_id, name, arguments)
+        case messages.HostedCall(name=name):
+            return wire.Text(f"[{name}]")
         case messages.Image() | messages.File():
             return wire.Text(f"[{block.mime_type}]")
 

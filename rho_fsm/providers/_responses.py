@@ -78,7 +78,7 @@ class _Writer:
                     items.append(item)
             elif isinstance(block, ToolCall):
                 items.append(_call(block, reasoned))
-            elif block.text.strip():
+            elif isinstance(block, Text) and block.text.strip():
                 items.append(_message(block, reasoned))
         # The API refuses reasoning that no other item follows.
         while items[-1].get("type") == "reasoning":

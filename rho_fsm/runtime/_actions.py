@@ -104,7 +104,7 @@ class Actions(abc.ABC):
         return self.job.caught_up() if self.job and self.job.backlogged else None
 
     def request_for(self, effect: effects.CallModel) -> Request:
-        messages = self.conversation.messages(effect.model, effect.prompt_hash)
+        messages = self.conversation.messages(effect.model, effect.prompt_hash, effect.without)
         return Request(effect.model.id, messages, self.adapters.offers[effect.toolset].system)
 
     def post(self, input: inputs.Input) -> None:

@@ -7,7 +7,7 @@ from rho_fsm.base.replace import replace
 from rho_fsm.core.log._open_calls import Answer, OpenCalls
 from rho_fsm.entries import MessageEntry
 from rho_fsm.formats import records
-from rho_fsm.messages import ToolCall, ToolResultMessage
+from rho_fsm.messages import HostedCall, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import STARTED, Cause, Outcome
 from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
@@ -26,10 +26,16 @@ class CallFold:
         # The calls that lack an answer and a result message. They are worked out once for a batch.
         self._lacking: tuple[set[str], set[str]] | None = None
 
-    def begin_batch(self, entry: MessageEntry, calls: tuple[ToolCall, ...]) -> None:
+    def begin_batch(
+        self, entry: MessageEntry, calls: tuple[ToolCall, ...], hosted: tuple[HostedCall, ...]
+    ) -> None:
         # If a call is still running, another program has continued the session without it.
         for call_id in self.memory.running:
             self._end(call_id, Ending("unknown", entry.timestamp))
+        for each in hosted:  # The vendor ran these before any call of ours.
+            call_id = f"{entry.id}:{each.id}"
+            self._start(Attempt(call_id, each.name, each.arguments), True, entry.timestamp)
+            self._end(call_id, Ending("took_effect", entry.timestamp, result=each.result))
         self.open, self._lacking = OpenCalls(entry, calls) if calls else None, None
 
     def add_record(self, record: records.Record, at: int) -> None:

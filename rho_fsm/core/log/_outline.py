@@ -16,11 +16,13 @@ from rho_fsm.base.replace import replace
 from rho_fsm.core.log._call_fold import CallFold, Complete
 from rho_fsm.core.log._log import branch, message_of, window_of
 from rho_fsm.core.log._open_calls import Answer, OpenCalls
+from rho_fsm.core.log._simplify import fragile_in
 from rho_fsm.entries import CompactionEntry, CustomEntry, Entry, MessageEntry, NoticeEntry
 from rho_fsm.formats import records
 from rho_fsm.messages import (
     AssistantMessage,
     File,
+    HostedCall,
     Message,
     Text,
     Thinking,
@@ -87,6 +89,8 @@ class Outline:
     queued: Queued = Queued()
     memory: Memory = Memory()
     untold: tuple[Untold, ...] = ()
+    # What the history has that a provider may refuse, apart from what it has already given up.
+    fragile: frozenset[records.Fragile] = field(default=frozenset(), metadata=NOT_IN_KEY)
     labels: dict[str, Label] = field(factory=dict, metadata=NOT_IN_KEY)
 
     def extended(
@@ -115,6 +119,7 @@ class Outline:
             queued=fold.queued,
             memory=fold.calls.memory,
             untold=fold.untold,
+            fragile=fold.fragile,
             labels=fold.labels,
         )
 
@@ -157,6 +162,7 @@ class _Fold:
         self.queued, self.untold, self.labels = outline.queued, outline.untold, outline.labels
         self.calls = CallFold(book, outline.open, outline.memory, complete)
         self.items: list[Item] = []
+        self.fragile = outline.fragile
         self._book = book
 
     def add(self, entry: Entry) -> None:
@@ -165,11 +171,17 @@ class _Fold:
                 self._add_record(record, entry.timestamp)
             return
         message = message_of(entry)
-        if message is None or (message.role == "assistant" and message.failed):
+        if message is None:
             return
+        if message.role == "assistant" and message.failed:
+            self.fragile |= {"failed_messages"} if message.stop_reason == "error" else set()
+            return
+        if "structure" not in self.fragile or message.role == "assistant":
+            self.fragile |= fragile_in(message)
         tokens = estimate(message)
         self.measured = self.measured and self.measured + tokens
         calls: tuple[ToolCall, ...] = ()
+        hosted: tuple[HostedCall, ...] = ()
         if not isinstance(entry, MessageEntry):  # A notice, which may land among open calls.
             opens_group = self.calls.open is None
             if isinstance(entry, NoticeEntry) and entry.custom_type == records.RESOLVED_NOTICE:
@@ -180,8 +192,11 @@ class _Fold:
         else:
             opens_group, self.awaits_reply = True, message.role == "user"
             if isinstance(message, AssistantMessage):
-                calls, self.measured = message.calls, message.usage.total or self.measured
-            self.calls.begin_batch(entry, calls)
+                calls, hosted = message.calls, message.hosted_calls
+                # A vendor counts the context again for each of its own calls.
+                self.measured = (not hosted and message.usage.total) or self.measured
+                self.fragile -= {"failed_messages"}
+            self.calls.begin_batch(entry, calls, hosted)
             if message.role == "user":
                 self.calls.memory = self._book.prompted(self.calls.memory, message.text)
         ids = tuple([call.id for call in calls])
@@ -190,6 +205,8 @@ class _Fold:
     def _add_record(self, record: records.Record, at: int) -> None:
         if isinstance(record, records.Queued | records.Dequeued):
             self.queued = self.queued.with_record(record)
+        elif isinstance(record, records.Simplified):
+            self.fragile -= {*record.without}
         elif isinstance(record, records.Labelled):
             self.labels = self.labels | record.labels
         else:
@@ -249,6 +266,8 @@ def estimate(message: Message) -> int:
             chars += len(block.thinking)
         elif isinstance(block, ToolCall):
             chars += len(block.name) + len(str(block.arguments))
+        elif isinstance(block, HostedCall):
+            chars += len(block.signature or block.result)
         elif isinstance(block, File) and block.mime_type == "text/plain":
             chars += len(block.data) * 3 // 4
         else:

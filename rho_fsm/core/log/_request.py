@@ -4,22 +4,20 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from attrs import evolve
-
 from rho_fsm.base.text import clip
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core.effects import Summarize
-from rho_fsm.core.log._log import context_of, message_of, window_of
+from rho_fsm.core.log._log import branch, context_of, message_of, window_of
 from rho_fsm.core.log._outline import CHARS_PER_TOKEN
+from rho_fsm.core.log._simplify import is_simplification, simplified, without_reasoning
 from rho_fsm.entries import CompactionEntry, Entry, MessageEntry
+from rho_fsm.formats.records import Fragile
 from rho_fsm.messages import (
-    AssistantBlock,
     AssistantMessage,
     File,
     Image,
     Message,
     Text,
-    Thinking,
     ToolCall,
     ToolResultMessage,
     UserMessage,
@@ -45,16 +43,20 @@ class Conversation:
         self.entries = list(entries)  # Each one appended must be a child of the one before.
         self._pairing: _Pairing | None = None
         self._read = 0
+        self._without: tuple[Fragile, ...] = ()
 
-    def messages(self, model: ModelInfo, prompt_hash: str = "") -> tuple[Message, ...]:
+    def messages(
+        self, model: ModelInfo, prompt_hash: str = "", without: tuple[Fragile, ...] = ()
+    ) -> tuple[Message, ...]:
         pairing, new = self._pairing, self.entries[self._read :]
         if (
             pairing is None
-            or (pairing.model, pairing.prompt_hash) != (model, prompt_hash)
-            or any(isinstance(entry, CompactionEntry) for entry in new)
+            or (pairing.model, pairing.prompt_hash, self._without) != (model, prompt_hash, without)
+            or any(isinstance(entry, CompactionEntry) or is_simplification(entry) for entry in new)
         ):
-            compaction, kept, new = window_of(self.entries)
+            compaction, kept, new = window_of(simplified(branch(self.entries), without))
             pairing = self._pairing = _Pairing(model, prompt_hash)
+            self._without = without
             for entry in (compaction, *kept) if compaction else ():
                 pairing.add(entry, stale=True)
         for entry in new:
@@ -64,12 +66,15 @@ class Conversation:
 
 
 def build_messages(
-    entries: Sequence[Entry], model: ModelInfo, prompt_hash: str = ""
+    entries: Sequence[Entry],
+    model: ModelInfo,
+    prompt_hash: str = "",
+    without: tuple[Fragile, ...] = (),
 ) -> tuple[Message, ...]:
     """The messages to send to `model`: calls paired with results, no failed or empty replies,
     and signatures only where they are still valid.
     """
-    return Conversation(entries).messages(model, prompt_hash)
+    return Conversation(entries).messages(model, prompt_hash, without)
 
 
 class _Pairing:
@@ -90,7 +95,11 @@ class _Pairing:
                 self._settle()
         elif isinstance(message, UserMessage):
             (self._held if self._calls else self.settled).append(message)
-        elif message and not message.failed and (message.calls or message.text.strip()):
+        elif (
+            message
+            and not message.failed
+            and (message.calls or message.text.strip() or message.hosted_calls)
+        ):
             self._settle()
             self.settled.append(self._as_replayable(message, stale))
             self._calls = message.calls
@@ -115,24 +124,6 @@ class _Pairing:
         return reply
 
 
-def without_reasoning(reply: AssistantMessage, keep_call_signatures: bool) -> AssistantMessage:
-    """The reply without its thinking blocks and signatures.
-
-    Signed thinking is valid only while everything before it is unchanged. A call's signature
-    depends only on the model, so `keep_call_signatures` can preserve it.
-    """
-
-    def unsigned() -> Iterator[AssistantBlock]:
-        for block in reply.content:
-            if isinstance(block, ToolCall) and keep_call_signatures:
-                yield block
-            elif not isinstance(block, Thinking):
-                yield block if block.signature is None else evolve(block, signature=None)
-
-    content = tuple(unsigned())
-    return reply if content == reply.content else evolve(reply, content=content)
-
-
 def messages_to_summarize(entries: Sequence[Entry], effect: Summarize) -> list[Message]:
     """The older part of the context, with any earlier summary first."""
     messages = map(message_of, _older_part(entries, effect))
@@ -140,7 +131,9 @@ def messages_to_summarize(entries: Sequence[Entry], effect: Summarize) -> list[M
 
 
 def _older_part(entries: Sequence[Entry], effect: Summarize) -> Iterator[Entry]:
-    return takewhile(lambda entry: entry.id != effect.first_kept_id, context_of(entries))
+    return takewhile(
+        lambda entry: entry.id != effect.first_kept_id, context_of(simplified(branch(entries)))
+    )
 
 
 def build_summary_request(entries: Sequence[Entry], effect: Summarize) -> Request:

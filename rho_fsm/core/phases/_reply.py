@@ -12,6 +12,7 @@ from rho_fsm.core.effects import CallModel
 from rho_fsm.core.log._outline import estimate
 from rho_fsm.entries import MessageEntry
 from rho_fsm.events import Error, MessageEnd, MessageStart, MessageUpdate
+from rho_fsm.formats import records
 from rho_fsm.messages import (
     NO_USAGE,
     AssistantBlock,
@@ -52,12 +53,13 @@ def ask_model(draft: Draft) -> None:
             setup.policy.max_output_tokens,
             room=None if window is None else max(window - draft.context_tokens, 0),
             hidden=_hidden_tools(draft),
+            without=draft.turn.without,
         )
     )
 
 
 def accept(draft: Draft, reply: Reply) -> None:
-    usage = draft.spend(usage_of(draft, reply), draft.model)
+    usage = draft.spend(usage_of(draft, reply), draft.model, reply.fees)
     whole = AssistantMessage(reply.content)
     if failure := _silent_overflow(draft, reply) or _contradiction(draft, whole):
         draft.turn = replace(draft.turn, failure=failure)
@@ -65,8 +67,10 @@ def accept(draft: Draft, reply: Reply) -> None:
     content = tuple(_with_unique_ids(draft, _agreeing_with_deltas(draft, whole)))
     asks = bool(whole.calls)
     stop_reason = "length" if reply.truncated else "toolUse" if asks else "stop"
+    if draft.turn.without:
+        draft.record(records.Simplified(draft.turn.without))
     _finish(draft, _message(draft, content, stop_reason, usage))
-    draft.run = replace(draft.run, needs_reply=asks, failed_turns=0)
+    draft.run = replace(draft.run, needs_reply=asks or reply.unfinished, failed_turns=0)
 
 
 def usage_of(draft: Draft, reply: Reply) -> Usage:
@@ -179,7 +183,12 @@ def _agreeing_with_deltas(draft: Draft, whole: AssistantMessage) -> tuple[Assist
     elif rest := whole.thinking.removeprefix(told.thinking):
         draft.emit(MessageUpdate("thinking", rest))
     if not whole.text.startswith(told.text):
-        content = (*(b for b in content if isinstance(b, Thinking)), Text(told.text), *whole.calls)
+        content = (
+            *(b for b in content if isinstance(b, Thinking)),
+            *whole.hosted_calls,
+            Text(told.text),
+            *whole.calls,
+        )
     elif rest := whole.text.removeprefix(told.text):
         draft.emit(MessageUpdate("text", rest))
     return content

@@ -1,11 +1,14 @@
 """Whether a failed model call is tried again: when, and on which model."""
 
+from typing import get_args
+
 from rho_fsm.base.replace import replace
 from rho_fsm.core._draft import Draft
 from rho_fsm.core._state import Failure
 from rho_fsm.core.effects import Wait
 from rho_fsm.core.phases import _reply, _run
 from rho_fsm.events import ModelChange, Retry
+from rho_fsm.formats.records import Fragile
 from rho_fsm.policy import Policy
 
 
@@ -16,8 +19,18 @@ def can_retry(draft: Draft) -> bool:
         return False
     if wait_before_retry(draft.setup.policy, failure, draft.turn.retries) is not None:
         return True
+    if _left_to_give_up(draft, failure):
+        return True
     unused_fallback = draft.setup.fallback is not None and draft.run.fallback == "unused"
     return unused_fallback and failure.kind in ("transient", "quota")
+
+
+def _left_to_give_up(draft: Draft, failure: Failure) -> list[Fragile]:
+    """If the provider refused the request itself, the history may be why, whatever its words."""
+    if failure.kind != "fatal" or failure.status not in (400, 422):
+        return []
+    left = draft.outline.fragile.difference(draft.turn.without)
+    return [each for each in get_args(Fragile) if each in left]
 
 
 def wait_before_retry(policy: Policy, failure: Failure, retries: int) -> float | None:
@@ -34,10 +47,19 @@ def schedule(draft: Draft) -> None:
     policy, failure = draft.setup.policy, draft.turn.failure
     assert failure is not None
     _reply.discard(draft)
-    wait = wait_before_retry(policy, failure, draft.turn.retries)
+    wait, left = (
+        wait_before_retry(policy, failure, draft.turn.retries),
+        _left_to_give_up(draft, failure),
+    )
+    if left:
+        wait, draft.turn = 0.0, replace(draft.turn, without=(*draft.turn.without, left[0]))
     attempt = 1 if wait is None else draft.turn.retries + 1
     most = max(policy.max_retries, 1)  # A fallback counts as a retry even where none is allowed.
-    draft.emit(Retry(attempt, most, round((wait or 0) * 1000), failure.message))
+    draft.emit(
+        Retry(
+            attempt, max(most, attempt + len(left) - 1), round((wait or 0) * 1000), failure.message
+        )
+    )
     if wait is None:
         draft.run = replace(draft.run, fallback="active")
         draft.emit(ModelChange(draft.model.name))

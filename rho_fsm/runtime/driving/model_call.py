@@ -85,7 +85,7 @@ async def _request(
     session_id: str,
     cache: dict[Any, Any],
 ) -> Request:
-    messages = conversation.messages(effect.model, effect.prompt_hash)
+    messages = conversation.messages(effect.model, effect.prompt_hash, effect.without)
     if adapters.transform_context:
         copies = list(map(copy_message, messages))
         context = adapters.context(session_id, conversation.entries)

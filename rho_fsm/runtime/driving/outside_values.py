@@ -12,6 +12,8 @@ from rho_fsm.core import Failure
 from rho_fsm.messages import (
     NO_USAGE,
     AssistantBlock,
+    Citation,
+    HostedCall,
     Image,
     Text,
     Thinking,
@@ -71,7 +73,15 @@ def valid_reply(reply: Reply) -> Reply:
         raise ProviderError(f"the reply has more than {limits.TOOL_CALLS} tool calls")
     content = tuple([_valid_block(block) for block in reply.content])
     usage = valid_usage(reply.usage)
-    return Reply(content, usage, bool(reply.truncated), reply.model, reply.response_id)
+    return Reply(
+        content,
+        usage,
+        bool(reply.truncated),
+        reply.model,
+        reply.response_id,
+        bool(reply.unfinished),
+        _amount(reply.fees) or 0.0,
+    )
 
 
 def _valid_block(block: AssistantBlock) -> AssistantBlock:
@@ -79,7 +89,11 @@ def _valid_block(block: AssistantBlock) -> AssistantBlock:
         raise TypeError(f"a reply holds Text, Thinking and ToolCall, not {type(block).__name__}")
     signature = None if block.signature is None else _text(block.signature)
     if isinstance(block, Text):
-        return Text(_text(block.text), signature)
+        cited = [Citation(_text(c.url), _text(c.title), _text(c.quote)) for c in block.citations]
+        return Text(_text(block.text), signature, tuple(cited))
+    if isinstance(block, HostedCall):
+        call = _text(block.id), _text(block.name), dict(plain(block.arguments))
+        return HostedCall(*call, _text(block.result), signature)
     if isinstance(block, Thinking):
         return Thinking(_text(block.thinking), signature, bool(block.redacted))
     arguments = plain(block.arguments)
