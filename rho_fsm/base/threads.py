@@ -18,6 +18,13 @@ T = TypeVar("T")
 
 # Set it to a list to learn of the threads that `in_thread` starts in this context.
 STARTED: contextvars.ContextVar[list[threading.Thread]] = contextvars.ContextVar("threads")
+# An ordeal sets this, so that a ledger's work keeps one order and stops at a crash.
+ON_THE_LOOP = contextvars.ContextVar("on the loop", default=False)
+
+
+async def off_the_loop(work: Callable[[], T]) -> T:
+    """Do blocking work of our own, which is sure to end."""
+    return work() if ON_THE_LOOP.get() else await in_thread(work)
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:

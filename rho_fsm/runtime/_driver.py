@@ -38,6 +38,8 @@ class Driver(Actions):
         self._working = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters = Waiters()
+        # The job of a caller who waits for the agent to be idle, and so for any run that follows.
+        self.awaited: Job | None = None
 
     # Commands
 
@@ -62,7 +64,8 @@ class Driver(Actions):
                 raise RefusedError(why)
             if job:
                 self._loop = running_loop()
-            self.stepper.inbox.append(Posted(command, receipt, job.pauses if job else None))
+            owner = job or self.awaited
+            self.stepper.inbox.append(Posted(command, receipt, owner.pauses if owner else None))
         try:
             if self.kick() and not running_loop():
                 receipt.taken.wait()  # The caller may exit next, so its message is stored first.

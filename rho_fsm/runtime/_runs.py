@@ -40,7 +40,11 @@ class Runs:
         driver.command(command, job)
 
     async def finish(self, job: Job) -> None:
-        await self.wait()
+        self._driver.awaited = job
+        try:
+            await self.wait()
+        finally:
+            self._driver.awaited = None
         if job.error:
             raise job.error
 

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rho_fsm.base.loops import running_loop
+from rho_fsm.base.threads import ON_THE_LOOP
 from rho_fsm.entries import Entry
 from rho_fsm.formats import pi
 from rho_fsm.sessions import SessionStore
@@ -116,6 +117,7 @@ class StoreHandle:
 
     def call(self, work: Callable[[], T], done: Callable[[T], object], slow: bool = False) -> None:
         """Do `work`, and give its outcome to `done`: at once, or later on this thread's loop."""
+        slow = slow and not ON_THE_LOOP.get()
         if not (slow or self.store.remote) or self.loop_is_closing or not (loop := running_loop()):
             with self._mutex:
                 result = work()

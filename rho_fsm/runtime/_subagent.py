@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 import uuid
 from typing import Any, TypeVar
 
@@ -11,6 +10,8 @@ import attrs
 from attrs import evolve
 
 from rho_fsm import core
+from rho_fsm.base import times
+from rho_fsm.base.loops import running_loop
 from rho_fsm.base.text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
@@ -41,17 +42,14 @@ def as_tool(agent: Driver, nested: bool, options: ToolOptions) -> Tool:
     async def delegate(task: str, context: ToolContext[Any]) -> ToolOutput:
         return await _delegate(agent, made.name, task, context, nested)
 
-    def tools() -> dict[str, Tool]:
-        return agent.adapters.offers[agent.stepper.toolset.version].tools
-
-    unpriced = [agent.state.setup.unpriced_model, *(t.unpriced_model for t in tools().values())]
+    tools = agent.adapters.offers[agent.stepper.toolset.version].tools
+    unpriced = [agent.state.setup.unpriced_model, *(t.unpriced_model for t in tools.values())]
     made = evolve(
         to_tool(tool(delegate, **options)), unpriced_model=next(filter(None, unpriced), None)
     )
     return AgentTool(
         **attrs.asdict(made, recurse=False),
-        child_tools=tools,
-        child_setup=lambda: agent.state.setup,
+        child=agent,
         nested=nested,
         sharing=agent.adapters.sharing,
         changes_results=agent.state.setup.changes_results,
@@ -129,7 +127,7 @@ def _progress(event: Event, session_id: str, nested: bool) -> object:
             to_json,  # Imported here, so that other programs start sooner.
         )
 
-        return {**to_json(event), "session_id": session_id, "time": round(time.time(), 3)}
+        return {**to_json(event), "session_id": session_id, "time": times.now() / 1000}
     if isinstance(event, MessageUpdate) and event.kind == "text":
         return event.delta
     return None  # The parent's core announces its calls.
@@ -138,6 +136,8 @@ def _progress(event: Event, session_id: str, nested: bool) -> object:
 class _ChildRuns(Runs):
     async def abandon(self, job: Job) -> None:
         """The parent's grace period has ended, so end the child's as well."""
+        if running_loop() is None:  # The loop is gone, and the parent's task is being freed.
+            return
         task = asyncio.current_task()
         if task and task.cancelling():
             self._driver.interrupt(inputs.Stop(no_grace=True))

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from rho_fsm.errors import MissingExtraError
 from rho_fsm.testing._checks import assert_valid, monitored
+from rho_fsm.testing._clock import now
+from rho_fsm.testing._reach import Reach, UnreachedWarning
 from rho_fsm.testing._scripted import Line, ScriptedProvider, call
 from rho_fsm.testing._store_contract import StoreContract
 from rho_fsm.testing._streams import sample_streams
@@ -14,12 +16,15 @@ from rho_fsm.testing._virtual_time import run_on_virtual_time
 __all__ = [
     "Line",
     "Ordeal",
+    "Reach",
     "ScriptedProvider",
     "StoreContract",
+    "UnreachedWarning",
     "assert_valid",
     "call",
     "event_streams",
     "monitored",
+    "now",
     "ordeals",
     "run_on_virtual_time",
     "sample_streams",

@@ -4,9 +4,12 @@ The values depend on an argument's type and not on its name. Two tools that have
 the same thing therefore still get the same value.
 """
 
+import contextlib
+import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations, islice, product
 from typing import Any, TypeAlias
 
 from rho_fsm.model import ToolSpec
@@ -15,6 +18,10 @@ from rho_fsm.testing._patterns import texts_matching
 from rho_fsm.tools import Tool
 
 Supplied: TypeAlias = Mapping[str, Sequence[Any]]  # The user's values, by argument name.
+Options: TypeAlias = dict[str, list[Any]]  # For each argument, the values that it may be given.
+# Takes a field's name, the values made from its schema, and a test of whether another value fits.
+# It returns the values to use instead.
+Suggest: TypeAlias = Callable[[str, list[Any], Callable[[Any], bool]], list[Any]]
 
 _LEFT_OUT = object()
 _FEW = range(3)
@@ -35,34 +42,60 @@ _FORMATS = {
     "ipv6": "2001:db8::{}",
 }
 _UNSTATED_FORMATS = ("date-time", "time", "decimal", "email", "uri")
+_MOST_TRIALS = 1000
 
 
 def arguments_for(
     spec: ToolSpec, choices: Sequence[int], supplied: Supplied, tool: Tool | None
 ) -> dict[str, Any]:
-    """Make one call's arguments. `choices`, repeated as needed, selects each argument's value.
+    """Make one call's arguments. `choices`, repeated as needed, selects each argument's value."""
+    return chosen(options_for(spec, supplied, tool), choices)
 
-    A schema says only "string" for a `datetime` and similar types. So if `tool` is given and
-    rejects an argument, other text formats are tried for that argument.
-    """
+
+def options_for(
+    spec: ToolSpec, supplied: Supplied, tool: Tool | None, suggest: Suggest | None = None
+) -> Options:
+    """List the values to try for each argument, the likeliest first."""
     schema = spec.parameters
 
-    def made(text_format: str) -> dict[str, Any]:
-        return _chosen(_Values(schema, supplied, text_format).fields(schema, ()) or {}, choices)
+    def made(text_format: str, suggest: Suggest | None = None) -> Options:
+        return _Values(schema, supplied, text_format, suggest).fields(schema, ()) or {}
 
-    def problem(arguments: dict[str, Any]) -> str:
-        return (tool and problem_with(tool, arguments)) or ""
+    formats = _formats_wanted(tool, made) if tool else {}
+    by_format = {each: made(each, suggest) for each in {"", *formats.values()}}
+    return {name: by_format[formats.get(name, "")][name] for name in by_format[""]}
 
-    arguments = made("")
-    for text_format in _UNSTATED_FORMATS:
-        if not (complaint := problem(arguments)):
-            break
-        for name, value in made(text_format).items():
-            mention = re.compile(rf"`{re.escape(name)}\b")
-            other = arguments | {name: value}
-            if mention.search(complaint) and not mention.search(problem(other)):
-                arguments = other
-    return arguments
+
+def _formats_wanted(tool: Tool, made: Callable[[str], Options]) -> dict[str, str]:
+    """Find by trial which arguments need which form of text.
+
+    A schema says only "string" for a `datetime` and similar types. A plain text takes any form, so
+    the search starts from one form for all, and then takes it back wherever it is not needed.
+    """
+    made = functools.cache(made)
+
+    def is_taken(formats: dict[str, str], choice: int) -> bool:
+        options = {name: made(formats.get(name, ""))[name] for name in made("")}
+        return not problem_with(tool, chosen(options, [choice]))
+
+    for choice in (1, 0):  # With the optional arguments, and then without.
+        if is_taken({}, choice):
+            return {}
+        texts = [name for name, values in made("").items() if values != made("time")[name]]
+        for formats in islice(_assignments(texts), _MOST_TRIALS):
+            if is_taken(formats, choice):
+                for name in texts:
+                    formats |= {name: ""} if is_taken(formats | {name: ""}, choice) else {}
+                return formats
+    return {}
+
+
+def _assignments(names: list[str]) -> Iterator[dict[str, str]]:
+    """Each way to give the names a format, those with the fewest exceptions to one format first."""
+    for count in range(len(names)):
+        for exceptions in combinations(names, count):
+            for usual, *others in product(_UNSTATED_FORMATS, repeat=count + 1):
+                yield dict.fromkeys(names, usual) | dict(zip(exceptions, others, strict=True))
 
 
 def names_in(schema: Any) -> Iterator[str]:
@@ -74,12 +107,12 @@ def names_in(schema: Any) -> Iterator[str]:
             yield from names_in(part)
 
 
-def _chosen(fields: dict[str, list[Any]], choices: Sequence[int]) -> dict[str, Any]:
-    chosen = {
+def chosen(fields: Options, choices: Sequence[int]) -> dict[str, Any]:
+    picked = {
         name: values[choices[at % len(choices)] % len(values)]
         for at, (name, values) in enumerate(fields.items())
     }
-    return {name: value for name, value in chosen.items() if value is not _LEFT_OUT}
+    return {name: value for name, value in picked.items() if value is not _LEFT_OUT}
 
 
 class _Values:
@@ -88,8 +121,11 @@ class _Values:
     The `inside` parameters hold the references being followed. A recursive reference has no values.
     """
 
-    def __init__(self, root: dict[str, Any], supplied: Supplied, text_format: str) -> None:
-        self._root, self._supplied = root, supplied
+    def __init__(
+        self, root: dict[str, Any], supplied: Supplied, text_format: str, suggest: Suggest | None
+    ) -> None:
+        self._root, self._supplied, self._suggest = root, supplied, suggest
+        self._field = ""  # The name of the innermost field whose values are being listed.
         self._any_text = {"format": text_format} if text_format else {}
 
     def fields(self, schema: dict[str, Any], inside: tuple[str, ...]) -> dict[str, Any] | None:
@@ -98,6 +134,7 @@ class _Values:
         for name, form in (
             dict.fromkeys(required, True) | (schema.get("properties") or {})
         ).items():
+            self._field = name
             if name in self._supplied:
                 values = list(self._supplied[name])
             elif name in required:
@@ -142,12 +179,20 @@ class _Values:
             case "boolean":
                 return [False, True]
             case "integer" | "number":
-                return _numbers(schema, whole=kind == "integer")
+                return self._suggested(_numbers(schema, whole=kind == "integer"), kind, schema)
             case "array":
                 return self._arrays(schema, inside)
             case "object":
                 return self._objects(schema, inside)
-        return _texts(schema if "pattern" in schema else self._any_text | schema)
+        if self._suggest and schema.get("format") == "decimal":  # It takes numbers too.
+            return self._suggested(list(_NUMBERS), "number", schema)
+        texts = _texts(schema if "pattern" in schema else self._any_text | schema)
+        return self._suggested(texts, "string", schema)
+
+    def _suggested(self, own: list[Any], kind: str, schema: dict[str, Any]) -> list[Any]:
+        if self._suggest is None:
+            return own
+        return self._suggest(self._field, own, lambda value: _fits(value, kind, schema))
 
     def _objects(self, schema: dict[str, Any], inside: tuple[str, ...]) -> list[Any]:
         if not schema.get("properties") and (form := schema.get("additionalProperties")):
@@ -156,7 +201,7 @@ class _Values:
         if (fields := self.fields(schema, inside)) is None:
             return []
         count = max(map(len, fields.values()), default=1)
-        return [_chosen(fields, [choice]) for choice in range(count)]
+        return [chosen(fields, [choice]) for choice in range(count)]
 
     def _arrays(self, schema: dict[str, Any], inside: tuple[str, ...]) -> list[Any]:
         items = schema.get("prefixItems") or schema.get("items", True)
@@ -186,6 +231,16 @@ class _Values:
                 merged = part | merged | {"required": required}
                 merged |= {"properties": properties} if properties else {}
         return merged
+
+
+def _fits(value: Any, kind: str, schema: dict[str, Any]) -> bool:
+    """A quick first test. The tool itself has the last word."""
+    if kind == "string":
+        with contextlib.suppress(re.error):
+            return isinstance(value, str) and bool(re.search(schema.get("pattern", ""), value))
+        return False
+    is_number = type(value) is int or (type(value) is float and kind == "number")
+    return is_number and schema.get("minimum", value) <= value <= schema.get("maximum", value)
 
 
 def _texts(schema: dict[str, Any]) -> list[Any]:

@@ -3,55 +3,82 @@
 import asyncio
 import difflib
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
+from typing import Literal, Protocol, TypeAlias
 
-from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolCall
 from rho_fsm.model import Delta, ProviderError, Reply, Request, ToolSpec
-from rho_fsm.runtime import Agent
-from rho_fsm.runtime.driving.adapters import AgentTool
+from rho_fsm.rules.rule import FINAL_RESULT
 from rho_fsm.runtime.driving.tool_call import problem_with
+from rho_fsm.testing._aims import Aim, Pursuit
 from rho_fsm.testing._arguments import Supplied, arguments_for, names_in
+from rho_fsm.testing._clock import Clock, spans_that_matter
+from rho_fsm.testing._foresight import Foresight
+from rho_fsm.testing._knowledge import Knowledge
+from rho_fsm.testing._members import Member
 from rho_fsm.testing._scripted import Line, ScriptedProvider
-from rho_fsm.tools import Tool
 
 Fault: TypeAlias = Literal["cut", "stall", "rate_limit", "overflow", "quota", "fatal"]
 # A number that selects the tool, and numbers that select its arguments' values.
 PlannedCall: TypeAlias = tuple[int, Sequence[int]]
+PlannedReply: TypeAlias = Sequence[PlannedCall] | Aim
 
-_RESULT_TOOL = "final_result"
+_DONE = "Done."
+
+
+class Part(Protocol):
+    """What the model has to say in one session, to its agent and to that agent's sub-agents."""
+
+    @property
+    def has_more(self) -> bool: ...
+
+    def next_line(self, speaker: Member, request: Request) -> Line: ...
+
+    def said(self, line: Line) -> None:
+        """The line was delivered whole."""
+
+
+# For the effect in whose task this is read: its session's part, and its agent.
+SPEAKER: ContextVar[tuple[Part, Member] | None] = ContextVar("speaker", default=None)
 
 
 class UnreliableModel:
-    """A provider that fails as planned. One instance serves all the processes of an ordeal.
+    """A provider that fails as planned. One instance serves all the agents of an ordeal.
 
-    Each request uses up one planned fault, but only a successful one uses up a line of the script.
-    After the script, every request gets `last_line`.
+    Each request uses up one planned fault, but only a successful one uses up a line.
     """
 
-    def __init__(self, script: Sequence[Line], faults: Sequence[tuple[Fault, int] | None]) -> None:
+    def __init__(
+        self,
+        faults: Sequence[tuple[Fault, int] | None],
+        waits: Sequence[tuple[int, int]],
+        clock: Clock,
+    ) -> None:
         self.requests: list[Request] = []
-        self.lines = deque(script)
-        self.last_line: Line = "Done."
-        self._faults = deque(faults)
+        self._faults, self._waits, self._clock = deque(faults), waits, clock
 
     async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
-        self.requests.append(request)
         fault, after = (self._faults.popleft() if self._faults else None) or (None, 0)
-        scripted = bool(self.lines and request.session_id)  # A summary request has no session.
-        line = self.lines[0] if scripted else self.last_line
+        part, line = None, _DONE
+        if (speaker := SPEAKER.get()) and request.session_id:  # A summary request has no session.
+            part, line = speaker[0], speaker[0].next_line(speaker[1], request)
+            self._let_time_pass(speaker[1])  # So the reply may rest on what is no longer true.
+        self.requests.append(request)
         async for item in ScriptedProvider([line]).stream(request):
             if fault and (after == 0 or isinstance(item, Reply)):
                 await _inject(fault)
-            # Sub-agents that share this model may both have used the final line, so check that one
-            # is left.
-            if isinstance(item, Reply) and scripted and self.lines:
-                self.lines.popleft()
+            if isinstance(item, Reply) and part:
+                part.said(line)
             after -= 1
             yield item
             await asyncio.sleep(0.01)
+
+    def _let_time_pass(self, member: Member) -> None:
+        for at, choice in self._waits:
+            if at == len(self.requests) and (spans := spans_that_matter(member.all_rules())):
+                self._clock.skip(spans[choice % len(spans)])
 
 
 async def _inject(fault: Fault) -> None:
@@ -62,67 +89,94 @@ async def _inject(fault: Fault) -> None:
     raise ProviderError(f"injected: {fault}", "transient" if fault in ("cut", "stall") else fault)
 
 
-class CallGenerator:
-    """Turns planned calls into calls to the tools that `agent` has at the time of each request."""
+class ScriptedPart:
+    def __init__(self, script: Sequence[Line]) -> None:
+        self._lines = deque(script)
 
-    agent: Agent[Any]  # The agent of the current process.
+    @property
+    def has_more(self) -> bool:
+        return bool(self._lines)
 
-    def __init__(self, values: Supplied) -> None:
-        self.values = {name: plain(list(each)) for name, each in values.items()}
+    def next_line(self, speaker: Member, request: Request) -> Line:
+        return self._lines[0] if self._lines else _DONE
 
-    def line(self, batch: Sequence[PlannedCall]) -> Line:
-        """Return a script line that makes these calls, or answers in text if there are none."""
+    def said(self, line: Line) -> None:
+        if self._lines:  # Sub-agents that run side by side may both have used the final line.
+            self._lines.popleft()
 
-        def answer(request: Request) -> list[ToolCall] | str:
-            specs = self._choices(request)
-            calls = [self._call(specs[at % len(specs)], each) for at, each in batch if specs]
-            return calls or "Done."
 
-        return answer
+class GeneratedPart:
+    """Turns planned replies into calls to the tools that the speaker has at the time."""
 
-    def last_line(self, request: Request) -> ToolCall | str:
-        wanted = next((spec for spec in request.tools if spec.name == _RESULT_TOOL), None)
-        return self._call(wanted, [0]) if wanted else "Done."
+    def __init__(
+        self, replies: Sequence[PlannedReply], knowledge: Knowledge, foresight: Foresight
+    ) -> None:
+        self._values = knowledge.supplied
+        self._plans: deque[Pursuit | Sequence[PlannedCall]] = deque(
+            Pursuit(each, knowledge, foresight) if each and isinstance(each[0], str) else each  # type: ignore[arg-type, misc]
+            for each in replies
+        )
+        self._unsaid: list[Line] = []  # The lines that were made from the first of the plans.
 
-    def check(self) -> None:
-        """Raise if a test could pass only because a tool never gets valid arguments."""
-        tools = self._tools()
-        names = {name for tool in tools for name in names_in(tool.spec.parameters)}
-        for name in sorted(self.values.keys() - names):
-            nearest = difflib.get_close_matches(name, names, n=1)
-            hint = f": the nearest is {nearest[0]!r}" if nearest else ""
-            raise ConfigError(f"arguments= names {name!r}, which no tool takes{hint}")
-        for tool in tools:
-            tries = [[0], [1], [2], [0, 1], [1, 0]]
-            problems = (problem_with(tool, self._call(tool.spec, each).arguments) for each in tries)
-            first = next(problems)
-            if first and all(problems) and not any(name in first for name in self.values):
+    @property
+    def has_more(self) -> bool:
+        return bool(self._plans)
+
+    def next_line(self, speaker: Member, request: Request) -> Line:
+        # A tool may run an agent of its own making on this model, and little is known of that one.
+        member = speaker if request.session_id == speaker.driver.session_id else None
+        while self._plans and isinstance(plan := self._plans[0], Pursuit):
+            if (calls := plan.calls(member) if member else []) is not None:
+                return calls or self._ending(member, request)
+            self._plans.popleft()
+        if not self._plans:
+            return self._ending(member, request)
+        specs, batch = _choices(member, request), self._plans[0]
+        assert not isinstance(batch, Pursuit)
+        made = [self._call(member, specs[at % len(specs)], each) for at, each in batch if specs]
+        self._unsaid.append(line := made or [_DONE])
+        return line
+
+    def said(self, line: Line) -> None:
+        if any(each is line for each in self._unsaid):
+            self._unsaid.clear()
+            self._plans.popleft()
+
+    def _ending(self, member: Member | None, request: Request) -> Line:
+        wanted = next((spec for spec in request.tools if spec.name == FINAL_RESULT), None)
+        return self._call(member, wanted, [0]) if wanted else _DONE
+
+    def _call(self, member: Member | None, spec: ToolSpec, choices: Sequence[int]) -> ToolCall:
+        tool = member.tools.get(spec.name) if member else None
+        return ToolCall("", spec.name, arguments_for(spec, choices, self._values, tool))
+
+
+def _choices(member: Member | None, request: Request) -> list[ToolSpec]:
+    if member is None:
+        return list(request.tools)
+    # A model may call a tool that is hidden from it. Tools that rules name come up more often.
+    own = [tool.spec for tool in member.tools.values() if tool.name != FINAL_RESULT]
+    rules = [rule for each in member.lineage for rule in each.driver.adapters.rules]
+    ruled = [spec for spec in own if any(spec.name in rule.tools for rule in rules)]
+    result = [spec for spec in request.tools if spec.name == FINAL_RESULT]
+    return own + ruled * (len(own) // max(len(ruled), 1)) + result
+
+
+def check_arguments(agent: Member, supplied: Supplied) -> None:
+    """Raise if a test could pass only because a tool never gets valid arguments."""
+    tools = [tool for member in agent.everyone() for tool in member.tools.values()]
+    names = {name for tool in tools for name in names_in(tool.spec.parameters)}
+    for name in sorted(supplied.keys() - names):
+        nearest = difflib.get_close_matches(name, names, n=1)
+        hint = f": the nearest is {nearest[0]!r}" if nearest else ""
+        raise ConfigError(f"arguments= names {name!r}, which no tool takes{hint}")
+    for tool in tools:
+        # A supplied strategy may give values that the tool refuses, and others in the next ordeal.
+        if supplied.keys().isdisjoint(names_in(tool.spec.parameters)):
+            tries = [[0], [1], [2], [0, 1], [1, 0], [0, 0, 1], [0, 1, 0], [1, 0, 0]]
+            problems = (problem_with(tool, arguments_for(tool.spec, t, {}, tool)) for t in tries)
+            if (first := next(problems)) and all(problems):
                 raise ConfigError(
                     f"the tool {tool.name!r} refuses the arguments made from its schema ({first}): "
                     "supply values with ordeals(arguments={name: strategy})"
                 )
-
-    def _choices(self, request: Request) -> list[ToolSpec]:
-        if request.session_id != self.agent.session_id:  # The request is a sub-agent's.
-            return list(request.tools)
-        # A model may call a tool that is hidden from it. Tools that rules name come up more often.
-        own = [tool.spec for tool in self.agent.tools]
-        named = {name for rule in self.agent.setup.rules for name in rule.tools}
-        ruled = [spec for spec in own if spec.name in named]
-        result = [spec for spec in request.tools if spec.name == _RESULT_TOOL]
-        return own + ruled * (len(own) // max(len(ruled), 1)) + result
-
-    def _call(self, spec: ToolSpec, choices: Sequence[int]) -> ToolCall:
-        tool = next((each for each in self._tools() if each.spec == spec), None)
-        return ToolCall("", spec.name, arguments_for(spec, choices, self.values, tool))
-
-    def _tools(self) -> list[Tool]:
-        output = self.agent.adapters.output
-        return list(_with_nested([*self.agent.tools, *([output.tool] if output else [])]))
-
-
-def _with_nested(tools: list[Tool]) -> Iterator[Tool]:
-    for tool in tools:
-        yield tool
-        if isinstance(tool, AgentTool):
-            yield from _with_nested(list(tool.child_tools().values()))

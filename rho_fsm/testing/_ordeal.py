@@ -3,32 +3,50 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import hypothesis
 from attrs import field, frozen
 
-from rho_fsm import core
-from rho_fsm.core import State, Step, effects, inputs
-from rho_fsm.errors import ConfigError, SessionError
+from rho_fsm.base import threads
+from rho_fsm.base.text import plain
+from rho_fsm.entries import Entry
+from rho_fsm.errors import ConfigError
 from rho_fsm.events import Event
-from rho_fsm.model import Provider
-from rho_fsm.runtime import Agent, Instrument, Result, RunError, SessionView
+from rho_fsm.ledger import Ledger
+from rho_fsm.rules.rule import Label
+from rho_fsm.runtime import Agent, Result
 from rho_fsm.sessions import SessionStore
 from rho_fsm.testing._arguments import Supplied
 from rho_fsm.testing._checks import monitored
-from rho_fsm.testing._model import CallGenerator, Fault, PlannedCall, UnreliableModel
+from rho_fsm.testing._clock import Clock
+from rho_fsm.testing._knowledge import Knowledge
+from rho_fsm.testing._members import Member
+from rho_fsm.testing._model import (
+    Fault,
+    GeneratedPart,
+    PlannedReply,
+    ScriptedPart,
+    UnreliableModel,
+    check_arguments,
+)
 from rho_fsm.testing._process import Crash, Crashed, CrashSchedule, Process
+from rho_fsm.testing._reach import Reach
 from rho_fsm.testing._scripted import Line
-from rho_fsm.testing._story import Story
-from rho_fsm.testing._user import Action, PlannedAnswer, User
+from rho_fsm.testing._session import Session
+from rho_fsm.testing._story import Narrator, Story
+from rho_fsm.testing._user import Action, PlannedAnswer, Plans, User
+from rho_fsm.testing._watch import Children, Findings, Watch
 from rho_fsm.verify import check_context, expect
 
-_A_WEEK = 7 * 24 * 3600
-# No generated ordeal needs more, unless the agent's caps keep every run from making progress.
-_MOST_RUNS = 40
+# Whether it runs beside the session before it or once that has finished, its labels, and its
+# replies. With None, its model wants the same as the first session's.
+OtherSession: TypeAlias = tuple[
+    Literal["after", "together"], Mapping[str, Label], Sequence[PlannedReply] | None
+]
 
 
 @frozen
@@ -37,6 +55,8 @@ class Outcome:
     # The events of all runs. A run that crashed has no `agent_end`.
     events: list[Event] = field(repr=False)
     story: str = field(default="", repr=False)
+    entries: Sequence[Entry] = field(default=(), repr=False)  # The session as it was left.
+    others: Sequence["Outcome"] = field(default=(), repr=False)  # Of the sessions after the first.
 
 
 @frozen(repr=False)
@@ -50,46 +70,57 @@ class Ordeal:
     actions: Sequence[tuple[int, Action, float | None]] = ()
     # The answer to every call under a script. Without one, it applies once `answers` is used up.
     approve: bool = True
-    # These three apply only without a script. A reply is a batch of calls, or text if empty.
-    replies: Sequence[Sequence[PlannedCall]] = field(default=(), kw_only=True)
+    # These three apply only without a script. A reply is an aim or a batch, or text if empty.
+    replies: Sequence[PlannedReply] = field(default=(), kw_only=True)
     values: Supplied = field(factory=dict, kw_only=True, hash=False)
     answers: Sequence[PlannedAnswer] = field(default=(), kw_only=True)
+    # The model requests during which the clock jumps, each with a number that selects how far.
+    waits: Sequence[tuple[int, int]] = field(default=(), kw_only=True)
     # If this is not None, the factory is also given a session.
     crashes: Sequence[Crash] | None = field(default=None, kw_only=True)
     # Whether a run that was cut short is resumed. If not, it is followed by a new prompt.
     resumes: bool = field(default=True, kw_only=True)
+    # If this is not None, the factory is also given a session and a ledger.
+    others: Sequence[OtherSession] | None = field(default=None, kw_only=True, hash=False)
+    # The first session's. If there are any, the factory is also given each session's labels.
+    labels: Mapping[str, Label] = field(factory=dict, kw_only=True, hash=False)
+    # Is told what the ordeal reached.
+    _report: Callable[[Reach], None] | None = field(default=None, kw_only=True, eq=False)
 
     def run(
         self,
-        make_agent: Callable[[Provider], Agent[Any]]
-        | Callable[[Provider, SessionStore], Agent[Any]],
+        make_agent: Callable[..., Agent[Any]],
         script: Sequence[Line] | None = None,
         prompt: str = "Go",
     ) -> Outcome:
         """Run the agent on virtual time. The model follows `script`, or else makes up its calls.
 
         The factory is called as `make_agent(provider)` or, under `ordeals(crashes=True)`, as
-        `make_agent(provider, session)` for each process. Raises `Violation` if an invariant
+        `make_agent(provider, session)` for each process. `ordeals(sessions=...)` adds the keyword
+        `ledger`, and `ordeals(labels=...)` the keyword `labels`. Raises `Violation` if an invariant
         breaks, a run hangs, or a task is left behind.
         """
-        ordeal_run = _OrdealRun(self, make_agent, script, prompt)
+        trial = Trial(self, make_agent, script, prompt)
         in_test = hypothesis.currently_in_test_context()
         try:
-            return ordeal_run.play()
+            outcome = trial.play()
         except Exception as error:
             if not in_test and not isinstance(error, ConfigError):
-                error.add_note(str(ordeal_run.story))
+                error.add_note(str(trial.story))
             raise
         finally:
             if in_test:  # Hypothesis shows the note if the test fails, even at a later assertion.
-                hypothesis.note(str(ordeal_run.story))
+                hypothesis.note(str(trial.story))
+        if self._report and script is None:
+            self._report(trial.reach)
+        return outcome
 
     def __repr__(self) -> str:
         plain = attrs.asdict(Ordeal(), recurse=False)
         shown = [
             f"{name}={value!r}"
             for name, value in attrs.asdict(self, recurse=False).items()
-            if value != plain[name] and (value != [] or name == "crashes")
+            if value != plain[name] and (value != [] or plain[name] is None) and name != "_report"
         ]
         return f"Ordeal({', '.join(shown)})"
 
@@ -98,12 +129,11 @@ class Ordeal:
         printer.text(repr(self))
 
 
-class _OrdealRun(Instrument):
-    """One execution of an ordeal: a series of processes, each with a series of runs.
+class Trial:
+    """One execution of an ordeal: a series of processes, each with some sessions side by side.
 
-    A process ends when it crashes, when it is closed after a pause, or when nothing is left to do,
-    which sets `_finished`. `_cut_short` is true if the last run did not complete and may be
-    resumed.
+    A process ends when it crashes, or when each of its sessions has finished or has been closed
+    after a pause.
     """
 
     def __init__(
@@ -113,140 +143,132 @@ class _OrdealRun(Instrument):
         script: Sequence[Line] | None,
         prompt: str,
     ) -> None:
-        self.story = Story()
-        self._ordeal, self._make_agent, self._prompt = ordeal, make_agent, prompt
-        self._generator = CallGenerator(ordeal.values) if script is None else None
-        self._model = UnreliableModel(script or (), ordeal.faults)
-        if self._generator:
-            self._model.lines += map(self._generator.line, ordeal.replies)
-            self._model.last_line = self._generator.last_line
-        answers, values = (ordeal.answers, self._generator.values) if self._generator else ((), {})
-        self._user = User(ordeal.actions, answers, ordeal.approve, values, self.story)
-        self._events: list[Event] = []
-        self._result: Result[Any] | None = None
-        self._run: asyncio.Task[Result[Any]] | None = None
-        self._ran: set[str] = set()  # The calls that must not run again, in any process.
-        self._ran_again: list[str] = []
-        self._runs = 0
-        self._cut_short = self._finished = False
+        self.story, self._findings = Story(), Findings()
+        self._ordeal, self._make_agent, self._script = ordeal, make_agent, script
+        self._clock = Clock(self.story)
+        self._model = UnreliableModel(ordeal.faults, ordeal.waits, self._clock)
+        is_generated = script is None
+        self._values = {n: plain(list(v)) for n, v in ordeal.values.items() if is_generated}
+        self._plans = Plans(ordeal.actions, ordeal.answers if is_generated else (), ordeal.approve)
+        self._ledger = None if ordeal.others is None else Ledger(":memory:")
+        self._tools: list[str] = []
+        self._rules: list[str] = []
+        self._company: list[Knowledge] = []
+        self._waves: list[list[Session]] = []
+        for when, labels, replies in [("after", ordeal.labels, None), *(ordeal.others or ())]:
+            self._waves += [[]] if when == "after" else []
+            planned = ordeal.replies if replies is None else replies
+            self._waves[-1].append(self._new_session(labels, planned, prompt))
+
+    @property
+    def reach(self) -> Reach:
+        found = self._findings
+        tools = Counter({name: int(name in found.tools) for name in self._tools})
+        return Reach(1, tools, Counter({name: int(name in found.rules) for name in self._rules}))
 
     def play(self) -> Outcome:
         schedule = CrashSchedule(self._ordeal.crashes or ())
-        process = Process((), schedule, self.story)
-        while True:
-            with contextlib.suppress(Crashed), contextlib.ExitStack() as monitoring:
-                process.run(self._process_main(process, monitoring))
-            self._cut_short |= process.crashed
-            expect(not self._ran_again, "at-most-once", f"{self._ran_again} not to run again")
-            if self._finished and not process.crashed:
-                break
-            self.story.tell("A new process opens the session.")
-            process = Process(process.store.load(), schedule, self.story)
+        with contextlib.ExitStack() as undoing:
+            undoing.enter_context(self._clock.in_force())
+            undoing.callback(threads.ON_THE_LOOP.reset, threads.ON_THE_LOOP.set(True))
+            undoing.enter_context(self._ledger or contextlib.nullcontext())
+            children = Children(self._model if self._script is None else None, undoing)
+            for wave in self._waves:
+                while wave := self._run_process(Process(schedule, self.story), wave, children):
+                    self.story.tell(f"A new process opens the session{'s' * (len(wave) > 1)}.")
         for request in self._model.requests:  # Check the requests as `transform_context` left them.
             check_context(request.messages)
-        return Outcome(self._result, self._events, str(self.story))
+        first, *others = [
+            Outcome(each.result, each.events, str(self.story), each.entries)
+            for wave in self._waves
+            for each in wave
+        ]
+        return attrs.evolve(first, others=others)
 
-    def stepped(
-        self, session: SessionView, before: State, input: inputs.Input, step: Step, now: float
-    ) -> None:
-        self._toolset = step.state.setup.toolset
+    def _new_session(
+        self, labels: Mapping[str, Label], replies: Sequence[PlannedReply], prompt: str
+    ) -> Session:
+        ordeal, number = self._ordeal, len(self._company)
+        self._company.append(knowledge := Knowledge(self._values, prompt, self._company))
+        narrator = Narrator(self.story, f"session {number + 1}" if ordeal.others else "")
+        if labels:
+            narrator.tell(f"The session has the labels {dict(labels)}.")
+        return Session(
+            number=number,
+            labels=labels,
+            prompt=prompt,
+            part=GeneratedPart(replies, knowledge, self._findings.foresight)
+            if self._script is None
+            else ScriptedPart(self._script),
+            knowledge=knowledge,
+            user=User(self._plans, self._values, self._clock, narrator),
+            narrator=narrator,
+            is_scripted=self._script is not None,
+            resumes=ordeal.resumes,
+            may_crash=ordeal.crashes is not None,
+        )
 
-    def around(
-        self, session: SessionView, effect: effects.Effect
-    ) -> contextlib.AbstractContextManager[object]:
-        """Check at-most-once across processes, since each monitor sees only its own process."""
-        if isinstance(effect, effects.RunTool) and not effect.given:
-            tool = self._toolset.find(effect.call.name)
-            if effect.call.id in self._ran and tool and not tool.idempotent:
-                self._ran_again.append(effect.call.name)
-            self._ran.add(effect.call.id)
-        return contextlib.nullcontext()
+    def _run_process(
+        self, process: Process, sessions: list[Session], children: Children
+    ) -> list[Session]:
+        """Returns the sessions that another process must go on with."""
+        stores = {each: process.open(each.number, each.entries) for each in sessions}
 
-    async def _process_main(self, process: Process, monitoring: contextlib.ExitStack) -> None:
-        agent = self._new_agent(process)
-        monitoring.enter_context(monitored(agent))
-        agent.instrument(process)
-        agent.instrument(self)
+        async def main(monitoring: contextlib.ExitStack) -> None:
+            self._clock.follow(asyncio.get_running_loop())
+            agents = {each: self._new_agent(each, store) for each, store in stores.items()}
+            for each, agent in agents.items():
+                monitoring.enter_context(monitored(agent))
+                agent.instrument(
+                    Watch(
+                        each.part, each.knowledge, self._findings, process, children, each.narrator
+                    )
+                )
+            await asyncio.gather(*(each.carry_on(agent) for each, agent in agents.items()))
+            await asyncio.sleep(1)
+            left = asyncio.all_tasks() - {asyncio.current_task()}
+            expect(not left, "always-ends", f"no task to outlive the run, but found {left}")
+            for each, agent in agents.items():
+                each.entries = agent.entries
 
-        def on_event(session_id: str, event: Event) -> None:
-            self._events.append(event)
-            self.story.on_event(event)
-            self._user.on_event(event, agent, self._run)
+        with contextlib.suppress(Crashed), contextlib.ExitStack() as monitoring:
+            process.run(main(monitoring))
+        if self._findings.errors:
+            raise self._findings.errors[0]
+        for each, store in stores.items() if self._gives_session else ():
+            each.entries = store.load()
+            each.cut_short |= process.crashed
+        return [each for each in sessions if process.crashed or not each.finished]
 
-        agent.subscribe(on_event)
-        self._finished = False
-        while not self._finished:
-            if self._runs < _MOST_RUNS and (run := self._next_run(agent)):
-                await self._await_run(run, agent)
-                if agent.pending and self._ordeal.crashes is not None:
-                    break
-            else:
-                self._finished = True
-        await agent.aclose()
-        await asyncio.sleep(1)
-        left = asyncio.all_tasks() - {asyncio.current_task()}
-        expect(not left, "always-ends", f"no task to outlive the run, but found {left}")
+    @property
+    def _gives_session(self) -> bool:
+        return self._ordeal.crashes is not None or self._ledger is not None
 
-    def _new_agent(self, process: Process) -> Agent[Any]:
-        with_session = self._ordeal.crashes is not None
-        arguments = (self._model, process.store) if with_session else (self._model,)
+    def _new_agent(self, session: Session, store: SessionStore) -> Agent[Any]:
+        arguments: dict[str, Any] = {"provider": self._model}
+        arguments |= {"session": store} if self._gives_session else {}
+        keywords: dict[str, Any] = {"ledger": self._ledger} if self._ledger else {}
+        keywords |= {"labels": dict(session.labels)} if self._ordeal.labels else {}
         try:
-            inspect.signature(self._make_agent).bind(*arguments)
+            inspect.signature(self._make_agent).bind(*arguments.values(), **keywords)
         except TypeError:
             raise ConfigError(
-                "the factory is called as make_agent(provider) under ordeals(), and as "
-                "make_agent(provider, session) under ordeals(crashes=True)"
+                f"under these ordeals the factory is make_agent({', '.join(arguments | keywords)}): "
+                "crashes= adds the session, sessions= adds it and the ledger, and labels= the labels"
             ) from None
-        agent = self._make_agent(*arguments)
+        agent = self._make_agent(*arguments.values(), **keywords)
         if not isinstance(agent, Agent):
             raise ConfigError(f"make_agent must return an Agent, not {type(agent).__name__}")
-        if with_session and agent.session_id != process.store.session_id:
-            raise ConfigError("make_agent must pass its session on: Agent(..., session=session)")
-        if self._generator:
-            self._generator.agent = agent
-            self._generator.check()
+        is_passed_on = {
+            "session": not self._gives_session or agent.session_id == store.session_id,
+            "ledger": not self._ledger or agent.adapters.ledger == self._ledger,
+            "labels": session.labels.items() <= agent.adapters.labels.items(),
+        }
+        for name in (name for name, holds in is_passed_on.items() if not holds):
+            raise ConfigError(f"make_agent must pass its {name} on: Agent(..., {name}={name})")
+        if self._script is None and not self._tools:
+            member = Member(agent._driver)
+            check_arguments(member, self._values)
+            self._tools = ["/".join(each.path) for each in member.all_tools()]
+            self._rules = [rule.name for rule in member.all_rules()]
         return agent
-
-    def _next_run(self, agent: Agent[Any]) -> Coroutine[Any, Any, Result[Any]] | None:
-        if not self._runs:
-            return agent.run(self._prompt)
-        if not self._generator and self._ordeal.crashes is None:  # A script is for one run.
-            waits_for_outside = any(call.needs == "result" for call in agent.pending)
-            if not waits_for_outside:
-                return None
-        if agent.pending:
-            answers = self._user.answers_for_resume(agent)
-            return agent.run(self._prompt) if answers is None else agent.resume(answers)
-        if self._cut_short and self._ordeal.resumes and _can_resume(agent):
-            self.story.tell("The run is resumed.")
-            return agent.resume()
-        more_to_say = self._model.lines and (self._generator or self._cut_short)
-        needs_prompt = self._cut_short and not (self._ordeal.resumes and agent.entries)
-        return agent.run(self._prompt) if more_to_say or needs_prompt else None
-
-    async def _await_run(self, run: Coroutine[Any, Any, Result[Any]], agent: Agent[Any]) -> None:
-        self._runs += 1
-        self._result = None
-        task = self._run = asyncio.create_task(run)
-        await asyncio.wait([task], timeout=_A_WEEK)
-        expect(task.done(), "always-ends", "the run to end within a week of virtual time")
-        self._user.cancel_timers()
-        agent.stop()  # A message from the user may have begun a run after the cancelled one.
-        with contextlib.suppress(SessionError):
-            await agent.wait()
-        try:
-            self._result = None if task.cancelled() else task.result()
-        except RunError as error:
-            self._result = error.result
-        except SessionError:
-            if self._ordeal.crashes is None:
-                raise
-        reason = self._result.reason if self._result else "stopped"
-        # A run that fails without an injected fault would fail again on every resume.
-        fails_again = reason == "error" and not self._model.lines and self._cut_short
-        self._cut_short = reason in ("stopped", "error") and not fails_again
-
-
-def _can_resume(agent: Agent[Any]) -> bool:
-    state = State(agent.setup, core.outline_of(agent.entries, agent.setup.rules))
-    return core.refusal(state, inputs.Resume()) is None

@@ -22,11 +22,10 @@ from rho_fsm.testing._virtual_time import VirtualLoop
 AtTool: TypeAlias = Literal["after_tool", "during_tool", "before_tool"]
 AtWrite: TypeAlias = Literal["before_write", "after_write", "refused_write", "lost_answer"]
 # The kind of crash, and the index of the tool run or write at which it happens, counted from 0
-# across processes. For "deep_in_tool", the index counts the timers and progress updates that occur
+# across processes, sessions and sub-agents. For "deep_in_tool", the index counts the timers and progress updates that occur
 # while tools run, such as those of a sub-agent.
 Crash: TypeAlias = tuple[AtTool | AtWrite | Literal["deep_in_tool"], int]
 
-_SESSION_ID = "00000000-0000-4000-8000-000000000000"
 # How long to wait, in real time, for a sync tool that was running at a crash.
 _THREAD_SECONDS = 2.0
 _KEPT_CRASHES = 100
@@ -56,19 +55,21 @@ class CrashSchedule:
 class Process(Instrument):
     """A simulated process, which is alive until `run` returns or it crashes.
 
-    After a crash, its loop runs no callback and its store accepts no write, so nothing is
+    After a crash, its loop runs no callback and its stores accept no write, so nothing is
     cancelled, cleaned up or reported.
     """
 
-    def __init__(self, stored: Sequence[Entry], schedule: CrashSchedule, story: Story) -> None:
+    def __init__(self, schedule: CrashSchedule, story: Story) -> None:
         self.schedule, self.story = schedule, story
-        self.store = _Store(self, stored)
         self._loop = _HaltingLoop(before_timer=self._maybe_crash_in_tool)
         self._running: list[str] = []  # The signatures of the running calls.
 
     @property
     def crashed(self) -> bool:
         return self._loop.halted
+
+    def open(self, session: int, stored: Sequence[Entry]) -> MemoryStore:
+        return _Store(self, f"00000000-0000-4000-8000-{session:012}", stored)
 
     def run(self, main: Coroutine[Any, Any, None]) -> None:
         """Run `main`, and raise `Crashed` if the process crashes before it ends."""
@@ -133,10 +134,10 @@ class Process(Instrument):
 
 
 class _Store(MemoryStore):
-    def __init__(self, process: Process, stored: Sequence[Entry]) -> None:
+    def __init__(self, process: Process, session_id: str, stored: Sequence[Entry]) -> None:
         # Copy through JSON, so that this process has only what a file would have given it.
         super().__init__(pi.read_entry(json.loads(json.dumps(pi.write_entry(e)))) for e in stored)
-        self.session_id, self._process = _SESSION_ID, process
+        self.session_id, self._process = session_id, process
 
     def append(self, entries: Sequence[Entry]) -> None:
         process = self._process

@@ -129,7 +129,7 @@ def test_each_event_is_listed_with_its_fields(kind):
 @pytest.mark.parametrize("kind", [Policy, Scenario, Ordeal])
 def test_the_reference_gives_each_field_with_its_default(kind):
     table = section("reference.md", kind.__name__)
-    for field in attrs.fields(kind):
+    for field in (each for each in attrs.fields(kind) if not each.name.startswith("_")):
         default = field.default
         if isinstance(default, attrs.Factory):
             default = default.factory()

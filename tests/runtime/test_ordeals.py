@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rho_fsm import Agent, Policy, ToolContext
-from rho_fsm.testing import call
+from rho_fsm.testing import call, run_on_virtual_time
 from tests.runtime.rig import add, pay, scripted
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -37,3 +37,16 @@ def test_the_driver_comes_through_ordeals(examples):
         assert any(event.type == "agent_end" for event in ordeal.run(make_agent, SCRIPT).events)
 
     comes_through()
+
+
+def test_run_returns_when_a_message_just_after_its_end_leads_to_an_approval():
+    """The caller has not woken yet, so it waits for that run too, which must therefore pause."""
+    agent, _ = scripted("Done.", call("pay", amount=1), tools=[pay])
+
+    def steer_soon(session_id, event):
+        if event.type == "agent_end" and event.reason == "done":
+            asyncio.get_running_loop().call_soon(agent.steer, "Pay")
+
+    agent.subscribe(steer_soon)
+    assert run_on_virtual_time(asyncio.wait_for(agent.run("Go"), 60)).text == "Done."
+    assert [each.name for each in agent.pending] == ["pay"]

@@ -33,11 +33,18 @@ ToolLike: TypeAlias = Tool | Callable[..., Any]
 class AgentTool(Tool):
     """A tool that runs an agent."""
 
-    child_tools: Callable[[], dict[str, Tool]] = field(repr=False)
-    child_setup: Callable[[], Setup] = field(repr=False)
+    child: Any = field(repr=False, eq=False)  # The `Driver` of which each call runs a copy.
     nested: bool = False  # Its events and its pending calls are part of its parent's run.
     changes_results: bool = False  # Whether that agent has `after_tool_call`.
     sharing: Sharing = field(default=Sharing(), repr=False, eq=False)
+
+    def child_tools(self) -> dict[str, Tool]:
+        offer: Offer = self.child.adapters.offers[self.child.stepper.toolset.version]
+        return offer.tools
+
+    def child_setup(self) -> Setup:
+        setup: Setup = self.child.state.setup
+        return setup
 
 
 def find_tool(tools: dict[str, Tool], path: tuple[str, ...]) -> Tool | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
-from rho_fsm.base.threads import in_thread
+from rho_fsm.base.threads import off_the_loop
 from rho_fsm.base.times import MILLISECOND
 from rho_fsm.core import effects, inputs
 from rho_fsm.ledger import Ledger, LedgerError
@@ -50,7 +50,7 @@ class LedgerGate:
             session_id, effect.call, self._labels, effect.now, effect.via, ending=ending
         )
         try:
-            await in_thread(partial(self.ledger.book.settle, booking))
+            await off_the_loop(partial(self.ledger.book.settle, booking))
         except Exception as error:
             trouble = _report(error, f"the end of {effect.call.name} is not recorded yet")
             if trouble in _MAY_PASS:
@@ -65,7 +65,7 @@ class LedgerGate:
         patience, began, pause = self.ledger.patience // MILLISECOND, clock(), _FIRST_PAUSE
         while True:
             now = effect.now + int((clock() - began) * 1000)
-            verdict = await in_thread(partial(book.reserve, self._shared, request, now))
+            verdict = await off_the_loop(partial(book.reserve, self._shared, request, now))
             if verdict is None:
                 await asyncio.sleep(GAP_SECONDS)
             elif verdict.rival_started is None or verdict.rival_started + patience <= now:
