@@ -12,8 +12,12 @@ from rho_fsm.testing._scripted import Line, ScriptedProvider, call
 from rho_fsm.testing._store_contract import StoreContract
 from rho_fsm.testing._streams import sample_streams
 from rho_fsm.testing._virtual_time import run_on_virtual_time
+from rho_fsm.testing._window import Bubble, Card, ChatWindow
 
 __all__ = [
+    "Bubble",
+    "Card",
+    "ChatWindow",
     "Line",
     "Ordeal",
     "Reach",

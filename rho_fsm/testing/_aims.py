@@ -78,8 +78,9 @@ class Pursuit:
             made = [each for each in reversed(self._knowledge.made) if each.outcome != "no_effect"]
             if not (made := [each for each in made if each.path in paths] or made):
                 return ()
-            path, self._settled_on, *_ = made[number % len(made)]
-            return path
+            earlier = made[number % len(made)]
+            self._settled_on = earlier.arguments
+            return earlier.path
         if self._kind == "allowed":
             return chief[(number + self._seed) % len(chief)].path if number < len(chief) else ()
         if self._kind == "any":

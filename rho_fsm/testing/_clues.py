@@ -78,7 +78,7 @@ def _in_prose(text: str, source: str) -> Iterator[Clue]:
             if number := _NUMBER.fullmatch(token):
                 yield from clues_in_data(float(token) if number[1] else int(token), label, source)
     if len(text.split()) == 1:
-        yield from clues_in_data(text.strip(), "", source)
+        yield from clues_in_data(text.strip().rstrip("."), "", source)
 
 
 class RuleClues:
@@ -105,13 +105,13 @@ class RuleClues:
         for node in ast.walk(definition):
             if isinstance(node, ast.Compare | ast.Call) or (summed and node is definition):
                 parts = list(ast.walk(node))
-                names = [*summed, *filter(None, map(_name_in, parts))]
-                self._relate(names)
+                named = [*summed, *filter(None, map(_name_in, parts))]
+                self._relate(named)
                 values = [value for part in parts for value in _constants_in(part, known)]
                 if isinstance(node, ast.Call):  # As for `path.startswith("src/")`.
                     texts = [each for each in values if isinstance(each, str)]
                     values = [*(f"{t}a" for t in texts), *(f"a{t}" for t in texts), *values]
-                self.clues += [Clue(value, name) for name in names for value in values]
+                self.clues += [Clue(value, name) for name in named for value in values]
 
     def _relate(self, names: Sequence[str]) -> None:
         for name in names:

@@ -76,7 +76,7 @@ class Knowledge:
         def suggest(name: str, own: list[Any], fits: Callable[[Any], bool]) -> list[Any]:
             def failures(value: Any) -> int:
                 causes = [m.cause for m in earlier if m.arguments.get(name) in (value, [value])]
-                return 0 if "returned" in causes else sum(map(causes.count, REJECTIONS))
+                return 0 if "returned" in causes else sum(each in REJECTIONS for each in causes)
 
             fitting = (clue for clue in clues if fits(clue.value))
             return ranked(name, own, fitting, compared.get(name, ()), failures)

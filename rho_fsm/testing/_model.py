@@ -61,7 +61,8 @@ class UnreliableModel:
 
     async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
         fault, after = (self._faults.popleft() if self._faults else None) or (None, 0)
-        part, line = None, _DONE
+        part: Part | None = None
+        line: Line = _DONE
         if (speaker := SPEAKER.get()) and request.session_id:  # A summary request has no session.
             part, line = speaker[0], speaker[0].next_line(speaker[1], request)
             self._let_time_pass(speaker[1])  # So the reply may rest on what is no longer true.
@@ -134,7 +135,8 @@ class GeneratedPart:
         specs, batch = _choices(member, request), self._plans[0]
         assert not isinstance(batch, Pursuit)
         made = [self._call(member, specs[at % len(specs)], each) for at, each in batch if specs]
-        self._unsaid.append(line := made or [_DONE])
+        line: Line = made if made else [_DONE]  # A new object, by which `said` knows it.
+        self._unsaid.append(line)
         return line
 
     def said(self, line: Line) -> None:

@@ -42,6 +42,9 @@ from rho_fsm.testing._user import Action, PlannedAnswer, Plans, User
 from rho_fsm.testing._watch import Children, Findings, Watch
 from rho_fsm.verify import check_context, expect
 
+# No generated ordeal needs more, unless the agent's caps keep every run from making progress.
+_MOST_RUNS = 40
+
 # Whether it runs beside the session before it or once that has finished, its labels, and its
 # replies. With None, its model wants the same as the first session's.
 OtherSession: TypeAlias = tuple[
@@ -142,7 +145,9 @@ class Trial:
         make_agent: Callable[..., Agent[Any]],
         script: Sequence[Line] | None,
         prompt: str,
+        most_runs: int = _MOST_RUNS,
     ) -> None:
+        self._most_runs = most_runs
         self.story, self._findings = Story(), Findings()
         self._ordeal, self._make_agent, self._script = ordeal, make_agent, script
         self._clock = Clock(self.story)
@@ -206,6 +211,7 @@ class Trial:
             is_scripted=self._script is not None,
             resumes=ordeal.resumes,
             may_crash=ordeal.crashes is not None,
+            most_runs=self._most_runs,
         )
 
     def _run_process(
@@ -253,15 +259,15 @@ class Trial:
             inspect.signature(self._make_agent).bind(*arguments.values(), **keywords)
         except TypeError:
             raise ConfigError(
-                f"under these ordeals the factory is make_agent({', '.join(arguments | keywords)}): "
-                "crashes= adds the session, sessions= adds it and the ledger, and labels= the labels"
+                f"here the factory is make_agent({', '.join(arguments | keywords)}): "
+                "crashes= adds the session, sessions= adds it and the ledger, labels= the labels"
             ) from None
         agent = self._make_agent(*arguments.values(), **keywords)
         if not isinstance(agent, Agent):
             raise ConfigError(f"make_agent must return an Agent, not {type(agent).__name__}")
         is_passed_on = {
             "session": not self._gives_session or agent.session_id == store.session_id,
-            "ledger": not self._ledger or agent.adapters.ledger == self._ledger,
+            "ledger": not self._ledger or agent.ledger == self._ledger,
             "labels": session.labels.items() <= agent.adapters.labels.items(),
         }
         for name in (name for name, holds in is_passed_on.items() if not holds):

@@ -22,8 +22,8 @@ from rho_fsm.testing._virtual_time import VirtualLoop
 AtTool: TypeAlias = Literal["after_tool", "during_tool", "before_tool"]
 AtWrite: TypeAlias = Literal["before_write", "after_write", "refused_write", "lost_answer"]
 # The kind of crash, and the index of the tool run or write at which it happens, counted from 0
-# across processes, sessions and sub-agents. For "deep_in_tool", the index counts the timers and progress updates that occur
-# while tools run, such as those of a sub-agent.
+# across processes, sessions and sub-agents. For "deep_in_tool", the index counts the timers and
+# progress updates that occur while tools run.
 Crash: TypeAlias = tuple[AtTool | AtWrite | Literal["deep_in_tool"], int]
 
 # How long to wait, in real time, for a sync tool that was running at a crash.

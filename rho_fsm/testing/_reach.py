@@ -1,4 +1,4 @@
-"""Which tools and rules some ordeals have reached, so that a test cannot pass for want of trying."""
+"""Which tools and rules some ordeals reached, so that no test passes for want of trying."""
 
 import os
 import warnings

@@ -21,8 +21,6 @@ from rho_fsm.testing._user import User
 from rho_fsm.verify import expect
 
 _A_WEEK = 7 * 24 * 3600
-# No generated ordeal needs more, unless the agent's caps keep every run from making progress.
-_MOST_RUNS = 40
 
 _Run = Coroutine[Any, Any, Result[Any]]
 
@@ -39,6 +37,7 @@ class Session:
     is_scripted: bool
     resumes: bool
     may_crash: bool
+    most_runs: int
 
     events: list[Event] = field(factory=list)
     entries: Sequence[Entry] = ()  # As the last process left them.
@@ -59,7 +58,7 @@ class Session:
 
         agent.subscribe(on_event)
         self.finished = False
-        while self._runs < _MOST_RUNS and (run := self._next_run(agent)):
+        while self._runs < self.most_runs and (run := self._next_run(agent)):
             await self._await_run(run, agent)
             if agent.pending and self.may_crash:
                 break

@@ -83,7 +83,7 @@ class Narrator:
                 self.tell("The context is compacted.")
             case events.Error(text):
                 self.tell(f"There is an error: {_quoted(text)}.")
-            case events.AgentEnd(reason) if reason != "done" or not self._is_child:
+            case events.AgentEnd(reason) if not (self._is_child and reason in ("done", "paused")):
                 self.tell(f"The run ends: {reason}.")
 
 

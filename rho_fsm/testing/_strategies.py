@@ -1,6 +1,7 @@
 """The Hypothesis strategies. The simplest option always comes first, since shrinking favours it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar, get_args
 
 from hypothesis import strategies as st
@@ -8,11 +9,14 @@ from hypothesis import strategies as st
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import Event
 from rho_fsm.rules.rule import Label
-from rho_fsm.testing._aims import AimKind
+from rho_fsm.runtime import Agent
+from rho_fsm.testing._aims import Aim, AimKind
+from rho_fsm.testing._brief import Events
 from rho_fsm.testing._model import Fault, PlannedReply
-from rho_fsm.testing._ordeal import Ordeal
+from rho_fsm.testing._ordeal import Ordeal, OtherSession
 from rho_fsm.testing._process import AtTool, AtWrite
 from rho_fsm.testing._reach import Reach, Tally
+from rho_fsm.testing._stand_in import stream_of
 from rho_fsm.testing._streams import GivenTools, Pick, Stream, StreamTools
 from rho_fsm.testing._user import Action, PlannedAnswer
 
@@ -49,17 +53,24 @@ _CHOICES = st.one_of(
 
 
 def event_streams(
-    max_runs: int = 3, *, tools: GivenTools | None = None
+    max_runs: int = 3, *, tools: GivenTools | None = None, agent: Agent[Any] | None = None
 ) -> st.SearchStrategy[list[Event]]:
     """Legal lists of one session's events, each ending with the agent idle.
 
     The model calls `tools`, which are functions, tools or names, with arguments that fit them.
+    With `agent` in their place, the lists have what its tools, rules, sub-agents and policy lead
+    to. None of the user's code is run.
     """
+    if agent is not None:
+        if tools is not None or not isinstance(agent, Agent):
+            raise ConfigError("event_streams takes either tools=[...] or agent=Agent(...)")
+        stream = partial(stream_of, agent, max_runs)
+        return st.builds(stream, ordeals(), st.lists(st.integers(0, 11), max_size=12)).map(Events)
     known = StreamTools.of(tools)
 
     @st.composite
     def event_stream(draw: st.DrawFn) -> list[Event]:
-        return Stream(picker(draw), known).play(max_runs)
+        return Events(Stream(picker(draw), known).play(max_runs))
 
     return event_stream()
 
@@ -104,7 +115,9 @@ def ordeals(
     if not isinstance(reach, Reach | None):
         raise ConfigError(f"reach= takes a Reach(), not {type(reach).__name__}")
     report = reach.add if reach else Tally().add
-    other = st.tuples(st.sampled_from(["after", "together"]), some_labels, st.none() | _replies())
+    other: st.SearchStrategy[OtherSession] = st.tuples(
+        st.sampled_from(["after", "together"]), some_labels, st.none() | _replies()
+    )
 
     @st.composite
     def ordeal(draw: st.DrawFn) -> Ordeal:
@@ -135,11 +148,13 @@ def ordeals(
 @st.composite
 def _replies(draw: st.DrawFn) -> list[PlannedReply]:
     """Mostly a call to each guarded tool that its rules allow, and then anything."""
-    # Each ordeal uses only a few tools at random, so that calls interact even if the agent has many.
+    # Only a few tools are called at random, so that calls interact even if the agent has many.
     tools = draw(st.lists(st.integers(0, 127), min_size=4, max_size=4))
     batch = st.lists(st.tuples(st.sampled_from(tools), _CHOICES), max_size=4)
     before, seed = draw(st.lists(batch | _AIM, max_size=2)), draw(_SEED)
-    allowed = [("allowed", at, seed) for at in range(_MOST_GUARDED_TOOLS) if draw(_MOSTLY)]
+    allowed: list[Aim] = [
+        ("allowed", at, seed) for at in range(_MOST_GUARDED_TOOLS) if draw(_MOSTLY)
+    ]
     return [*before, *allowed, *draw(st.lists(batch | _AIM, max_size=8))]
 
 

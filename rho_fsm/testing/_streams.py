@@ -32,7 +32,7 @@ _PRICE = Price(0, 1e6)  # A token of output costs one dollar.
 _WORDS = ("a", "b ", "\n", "é", "😀", "<i>")
 _FAILURES: list[FailureKind] = ["transient", "transient", "transient", "overflow"]
 _FAILURES += ["overflow", "transient", "quota", "fatal"]
-_BEGINS_AT = 1_800_000_000_000  # Unix milliseconds.
+BEGINS_AT = 1_800_000_000_000  # Unix milliseconds.
 _MILLISECONDS_PER_EVENT = 50
 
 
@@ -97,7 +97,7 @@ def sample_streams(
 
 
 def _time_of(event_index: int) -> int:
-    return _BEGINS_AT + event_index * _MILLISECONDS_PER_EVENT
+    return BEGINS_AT + event_index * _MILLISECONDS_PER_EVENT
 
 
 class World:
@@ -204,7 +204,9 @@ class Stream:
         self._events: list[Event] = []
         self._due: dict[int, list[inputs.Input]] = {}
         state = State(self._world.setup(), session=session)
-        self._stepper = stepper.Stepper(state, lambda: _time_of(len(self._events)))
+        self._stepper = stepper.Stepper(
+            state, lambda: _time_of(len(self._events)), core.step_by_table
+        )
 
     def play(self, max_runs: int) -> list[Event]:
         self._run(inputs.Prompt("Hello"))

@@ -116,7 +116,7 @@ class Airline(Business):
             return "issued"
 
         @rules.only_if(compensate)
-        def within_the_fare(dollars, card, booking=rules.latest(getBooking, same="bookingNumber")):  # noqa: B008
+        def within_the_fare(dollars, card, booking=rules.latest(getBooking, same="bookingNumber")):
             fare = booking["fare"]
             return card == fare["card"] and 50 <= dollars <= fare["paid"]
 

@@ -3,11 +3,13 @@ from typing import get_args
 import pytest
 from hypothesis import Phase, find, given, seed, settings
 
-from rho_fsm import from_json, to_json
+from rho_fsm import Agent, Policy, from_json, rules, to_json, tool
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason
 from rho_fsm.formats.codec import EVENT_TYPES
-from rho_fsm.testing import assert_valid, event_streams, sample_streams
+from rho_fsm.testing import Ordeal, ScriptedProvider, assert_valid, event_streams, sample_streams
+from rho_fsm.testing._brief import Events
+from rho_fsm.testing._stand_in import stream_of
 from rho_fsm.tools import to_tool
 from tests.testing import chat_window
 from tests.testing.shop import SHIP, Shop
@@ -111,3 +113,77 @@ def test_each_bug_planted_in_a_reducer_is_found_with_every_seed(bug):
 def test_the_reducer_without_a_bug_passes_with_the_same_seeds():
     for seed_number in range(10):
         window_test(None, seed_number)()
+
+
+def test_a_failing_property_is_a_short_story():
+    @settings(SEEDED, report_multiple_bugs=False)
+    @given(event_streams())
+    def test(events):
+        chat_window.check(chat_window.Window(chat_window.BUGS[0]), events)
+
+    with pytest.raises(AssertionError) as caught:
+        test()
+    printed = "\n".join(caught.value.__notes__)
+    assert "message_start assistant, message_update 'a'" in printed
+    assert len(printed.splitlines()) <= 20
+
+
+def desk():
+    """Its code raises, and its model would fail."""
+
+    def never(*values):
+        raise SystemExit("the user's code was run")
+
+    def pay(cents: int) -> None:
+        never()
+
+    def look(order_id: str) -> int:
+        never()
+
+    clerk = Agent("m", provider=ScriptedProvider(), tools=[tool(pay, needs_approval=never)])
+    reader = Agent("m", provider=ScriptedProvider(), tools=[look])
+    return Agent(
+        "m",
+        provider=ScriptedProvider(),
+        tools=[clerk.as_tool("clerk", "Pays.", nested=True), reader.as_tool("reader", "Reads.")],
+        rules=[
+            rules.only_if(pay, lambda total=rules.latest(look): never(), name="within the total"),
+            rules.at_most(1, pay, scope="shared", otherwise=rules.ask("lead"), name="once"),
+        ],
+        ledger=":memory:",
+        policy=Policy(stream_tool_calls=True),
+        before_tool_call=never,
+    )
+
+
+@pytest.mark.slow
+def test_an_agents_streams_have_its_children_its_rules_and_its_streamed_arguments():
+    seen = set()
+
+    @settings(SEEDED, max_examples=60)
+    @given(event_streams(agent=desk()))
+    def look(events):
+        assert_valid(events)
+        assert "SystemExit" not in repr(list(events))
+        for event in map(to_json, events):
+            carried = event.get("partial") if isinstance(event.get("partial"), dict) else {}
+            seen.update([event["type"], *event.get("roles", ()), f"carried {carried.get('type')}"])
+            seen.update(each["rule"] for each in carried.get("objections", ()))
+            seen.add(f"child {event.get('child', {}).get('name')}")
+
+    look()
+    assert {"tool_call_update", "lead", "within the total", "child look"} <= seen
+    assert {"carried tool_execution_end", "carried retry", "carried agent_end"} <= seen
+
+
+def test_an_agents_stream_is_the_same_each_time():
+    ordeal = Ordeal([("cut", 1)], replies=[("allowed", 0, 0), ("again", 0, 0)])
+    first, second = (stream_of(desk(), 3, ordeal, [1, 2]) for _ in range(2))
+    assert str(Events(first)) == str(Events(second))
+    assert any(each.type == "tool_approval_request" for each in first)
+
+
+@pytest.mark.parametrize("options", [{"agent": desk}, {"agent": desk(), "tools": []}])
+def test_only_one_agent_is_taken(options):
+    with pytest.raises(ConfigError, match="agent="):
+        event_streams(**options)
