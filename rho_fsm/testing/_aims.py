@@ -5,7 +5,6 @@ matter most untested.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rho_fsm.messages import ToolCall
@@ -17,7 +16,9 @@ from rho_fsm.testing._foresight import Foresight, Obstacle, Remedy
 from rho_fsm.testing._knowledge import REJECTIONS, Knowledge, Made
 from rho_fsm.testing._members import Member, Placed, Via
 
-AimKind: TypeAlias = Literal["allowed", "many", "again", "edge", "beyond", "altered", "any"]
+AimKind: TypeAlias = Literal[
+    "allowed", "many", "again", "edge", "beyond", "altered", "hasty", "any"
+]
 # What kind of call is wanted, a number that selects the tool, and one that selects the values.
 Aim: TypeAlias = tuple[AimKind, int, int]
 
@@ -110,6 +111,8 @@ class Pursuit:
     # How to get there
 
     def _steps(self, goal: Placed) -> list[_Step]:
+        if self._kind == "hasty" and self._settled_on is None:
+            self._settled_on = self._first_guess(goal)
         if self._settled_on is not None:
             return [self._insisting(goal, self._settled_on)]
         recent = self._recent
@@ -123,8 +126,7 @@ class Pursuit:
                 return looks
         if step is None:
             self._gave_up = True
-            any_values = self._knowledge.candidates(goal, {}, self._seed)
-            return [_Step(goal, arguments) for arguments in islice(any_values, 1)]
+            return [_Step(goal, self._first_guess(goal))]
         if step.placed.path != goal.path:
             return [step]
         if self._kind == "many":
@@ -134,9 +136,12 @@ class Pursuit:
             return [self._insisting(goal, self._settled_on)]
         return [step]
 
+    def _first_guess(self, goal: Placed) -> dict[str, Any]:
+        return next(self._knowledge.candidates(goal, {}, self._seed), {})
+
     def _insisting(self, goal: Placed, arguments: dict[str, Any]) -> _Step:
         """The call itself, once all is done that could help it through."""
-        if self._kind != "again" and not problem_with(goal.tool, arguments):
+        if self._kind not in ("again", "hasty") and not problem_with(goal.tool, arguments):
             obstacles = self._foresight.obstacles(goal, arguments)
             if not any(each.failed for each in self._recent[-1:]):
                 return self._remedying(goal, obstacles, 0) or _Step(goal, arguments)

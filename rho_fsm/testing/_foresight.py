@@ -3,9 +3,7 @@
 This only steers an ordeal's model. It may be wrong, since the agent still judges each call.
 """
 
-import contextlib
 import inspect
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +16,7 @@ from rho_fsm.rules.judge import Finding, Judge, objection
 from rho_fsm.rules.registers import Machine, blank_register
 from rho_fsm.rules.rule import ANY, Function, Rule, key_of
 from rho_fsm.testing._members import Member, Placed
+from rho_fsm.testing._quiet import unlogged
 
 _NO_LIMIT = 10**18
 
@@ -97,23 +96,8 @@ def _finding(judge: Member, placed: Placed, function: Function, call: Attempt) -
     if inspect.iscoroutinefunction(function.run) or any(f.kind == "deps" for f in function.facts):
         return Finding(function.id, number=_NO_LIMIT if function.gives == "limit" else 0)
     evaluator = driver.adapters.evaluator(driver.stepper.toolset.version).with_tool(placed.tool)
-    with _unlogged():
+    with unlogged():  # A function that fails on a call which is never made is no news.
         return evaluator.answer(call, [question], now)[0]
-
-
-@contextlib.contextmanager
-def _unlogged() -> Iterator[None]:
-    """A function that fails on a call which is never made is no news."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    log = logging.getLogger("rho_fsm")
-    log.addFilter(drop)
-    try:
-        yield
-    finally:
-        log.removeFilter(drop)
 
 
 def _first_moves(rule: Rule, start: int, wanted: int) -> list[int]:

@@ -82,12 +82,16 @@ class UnreliableModel:
                 self._clock.skip(spans[choice % len(spans)])
 
 
+class InjectedError(ProviderError):
+    """A planned failure, which is in the story and need not be logged."""
+
+
 async def _inject(fault: Fault) -> None:
     if fault == "stall":
         await asyncio.Event().wait()
     if fault == "rate_limit":
-        raise ProviderError("too many requests", "transient", retry_after=7)
-    raise ProviderError(f"injected: {fault}", "transient" if fault in ("cut", "stall") else fault)
+        raise InjectedError("too many requests", "transient", retry_after=7)
+    raise InjectedError(f"injected: {fault}", "transient" if fault in ("cut", "stall") else fault)
 
 
 class ScriptedPart:

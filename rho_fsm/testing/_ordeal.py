@@ -28,12 +28,14 @@ from rho_fsm.testing._members import Member
 from rho_fsm.testing._model import (
     Fault,
     GeneratedPart,
+    InjectedError,
     PlannedReply,
     ScriptedPart,
     UnreliableModel,
     check_arguments,
 )
 from rho_fsm.testing._process import Crash, Crashed, CrashSchedule, Process
+from rho_fsm.testing._quiet import unlogged
 from rho_fsm.testing._reach import Reach
 from rho_fsm.testing._scripted import Line
 from rho_fsm.testing._session import Session
@@ -175,6 +177,7 @@ class Trial:
         schedule = CrashSchedule(self._ordeal.crashes or ())
         with contextlib.ExitStack() as undoing:
             undoing.enter_context(self._clock.in_force())
+            undoing.enter_context(unlogged(InjectedError))
             undoing.callback(threads.ON_THE_LOOP.reset, threads.ON_THE_LOOP.set(True))
             undoing.enter_context(self._ledger or contextlib.nullcontext())
             children = Children(self._model if self._script is None else None, undoing)

@@ -5,6 +5,7 @@ The real driver runs the copy, so that its sub-agents' events are the real ones 
 
 import asyncio
 import contextvars
+import random
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -42,7 +43,12 @@ def stream_of(agent: Agent[Any], max_runs: int, ordeal: Ordeal, luck: Sequence[i
         times.CLOCK.set(lambda: BEGINS_AT)
         return Trial(ordeal, make_agent, None, "Hello", max_runs).play().events
 
-    return contextvars.copy_context().run(play)
+    # A retry's jitter comes from `random`, whose state Hypothesis wants no strategy to change.
+    state = random.getstate()
+    try:
+        return contextvars.copy_context().run(play)
+    finally:
+        random.setstate(state)
 
 
 class _StandIns:

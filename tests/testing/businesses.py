@@ -6,8 +6,10 @@ They differ in how they name things, in the shape of their results, and in what 
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
+from typing import Literal
 
 from rho_fsm import Agent, ToolError, rules, tool
+from rho_fsm.testing import ScriptedProvider
 
 
 def fillers(*names, read_only=False):
@@ -24,12 +26,11 @@ class Business:
     def __init__(self):
         self.writes = []
 
-    def agent(self, provider, session=None, **settings):
+    def agent(self, provider, session=None):
         tools, own_rules = self.parts()
-        assert len(tools) == 14
-        return Agent(
-            "m", provider=provider, session=session, tools=tools, rules=own_rules, **settings
-        )
+        agent = Agent("m", provider=provider, session=session, tools=tools, rules=own_rules)
+        assert len(agent.ruled_tools) == 14
+        return agent
 
 
 @dataclass
@@ -127,4 +128,75 @@ class Airline(Business):
         ], [within_the_fare]
 
 
-BUSINESSES = [Retail, Bank, Airline]
+class Utility(Business):
+    """A token that each call must carry, ids as the keys of a mapping, and a fact that ages."""
+
+    def parts(self):
+        def check(token):
+            if token != "tk-5f2a":
+                raise ToolError("not signed in")
+
+        async def authenticate(phone: str) -> dict:
+            return {"session": {"token": "tk-5f2a"}, "bills": {"2026-11": "paid", "2026-12": "due"}}
+
+        async def read_bill(token: str, period: str) -> dict:
+            check(token)
+            if period not in ("2026-11", "2026-12"):
+                raise ToolError("no such bill")
+            return {"kwh": 3100, "lines": [{"net": 74}, {"net": 9}], "gross": 96}
+
+        async def credit(
+            token: str, period: str, euros: int, why: Literal["outage", "error"]
+        ) -> str:
+            check(token)
+            self.writes.append((period, euros))
+            return "credited"
+
+        bill = rules.latest(read_bill, same="period", within=timedelta(minutes=10))
+        return [
+            credit,
+            *fillers("tariffs", "meter", "outages", "move", "cancel", "solar", "chat", "tips"),
+            *(read_bill, authenticate),
+            *fillers("paperless", "direct_debit", "engineer"),
+        ], [
+            rules.requires("*", after=authenticate),
+            rules.only_if(credit, lambda euros, bill=bill: 10 < euros <= bill["gross"] / 2),
+            rules.only_if(credit, lambda why: why == "error"),
+            rules.at_most(1, "engineer"),
+        ]
+
+
+class Warehouse(Business):
+    """The look-up and the write belong to a sub-agent, and the amount is inside an object."""
+
+    def parts(self):
+        @dataclass
+        class Line:
+            sku: str
+            units: int
+
+        async def badge_in(badge: str) -> list[dict]:
+            return [{"pallet": "P/0071", "dock": 4}, {"pallet": "P/0093", "dock": 2}]
+
+        async def inspect(pallet: str) -> dict:
+            if not pallet.startswith("P/"):
+                raise ToolError("no such pallet")
+            return {"sku": "KX-9", "on_hand": 36}
+
+        async def write_off(pallet: str, line: Line) -> str:
+            self.writes.append((pallet, line.units))
+            return "written off"
+
+        @rules.only_if(write_off)
+        def in_stock(line, stock=rules.latest(inspect, same="pallet")):
+            return line.sku == stock["sku"] and 0 < line.units <= stock["on_hand"]
+
+        own = [inspect, write_off, *fillers("count", "relabel", "photo")]
+        clerk = Agent("m", provider=ScriptedProvider(), tools=own)
+        return [
+            *fillers("shifts", "docks", "trucks", "safety", "canteen", "forklift", "gate"),
+            *(badge_in, clerk.as_tool("clerk", "Handles stock.")),
+        ], [rules.requires([inspect, write_off], after=badge_in), in_stock]
+
+
+BUSINESSES = [Retail, Bank, Airline, Utility, Warehouse]

@@ -65,6 +65,10 @@ def test_the_edge_of_a_sum_is_what_is_left_of_it():
     ]
 
 
+def test_a_hasty_call_skips_what_should_come_first():
+    assert attempts([pay, write], [rules.requires(pay, write)], ("hasty", 0, 0)) == [(1, False)]
+
+
 def test_a_count_is_passed_by_one():
     made = attempts([pay], [rules.at_most(7, pay)], ("many", 0, 0))
     assert [ran for _, ran in made] == [True] * 7 + [False]
