@@ -79,7 +79,7 @@ class Pursuit:
             made = [each for each in reversed(self._knowledge.made) if each.outcome != "no_effect"]
             if not (made := [each for each in made if each.path in paths] or made):
                 return ()
-            earlier = made[number % len(made)]
+            earlier: Made = made[number % len(made)]
             self._settled_on = earlier.arguments
             return earlier.path
         if self._kind == "allowed":

@@ -55,8 +55,8 @@ def test_streams_use_the_given_tools_with_their_options_and_arguments_that_fit()
     events = sampled_events([*tools, "ping"])
     starts = [event for event in events if event.type == "tool_execution_start"]
     assert {start.name for start in starts} == {"lookup", "refund", "close", "ping"}
-    for tool in tools:
-        assert not any(tool.validate(each.arguments) for each in starts if each.name == tool.name)
+    for one in tools:
+        assert not any(one.validate(each.arguments) for each in starts if each.name == one.name)
     asked = {event.name for event in events if event.type == "tool_approval_request"}
     assert asked == {"refund", "ping"}
     assert all(event.type != "tool_result_request" for event in events)
