@@ -90,7 +90,7 @@ class Ordeal:
     # The first session's. If there are any, the factory is also given each session's labels.
     labels: Mapping[str, Label] = field(factory=dict, kw_only=True, hash=False)
     # Is told what the ordeal reached.
-    _report: Callable[[Reach], None] | None = field(default=None, kw_only=True, eq=False)
+    _report: Callable[[Reach, "Ordeal"], None] | None = field(default=None, kw_only=True, eq=False)
 
     def run(
         self,
@@ -117,7 +117,7 @@ class Ordeal:
             if in_test:  # Hypothesis shows the note if the test fails, even at a later assertion.
                 hypothesis.note(str(trial.story))
         if self._report and script is None:
-            self._report(trial.reach)
+            self._report(trial.reach, self)
         return outcome
 
     def __repr__(self) -> str:

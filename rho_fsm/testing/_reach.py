@@ -48,24 +48,31 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        self._by_test: dict[tuple[object, ...], Reach] = {}
+        self._by_test: dict[tuple[object, ...], tuple[Reach, set[str]]] = {}
 
-    def add(self, one: Reach) -> None:
+    def add(self, one: Reach, ordeal: object) -> None:
         import hypothesis  # `Reach` can be had without it.
 
         if not hypothesis.currently_in_test_context():
             return
         examples = hypothesis.settings().max_examples
         test = (os.environ.get("PYTEST_CURRENT_TEST"), examples, *one.tools, *one.rules)
-        total = self._by_test.setdefault(test, Reach())
+        total, earlier = self._by_test.setdefault(test, (Reach(), set()))
         if total.ordeals < examples:
             total.add(one)
+            earlier.discard(repr(ordeal))
         if total.ordeals < examples:
+            earlier.add(repr(ordeal))
             return
-        # If warnings are errors, the total stays, so that Hypothesis sees the same failure again.
-        if total.missed:
-            warnings.warn(_complaint(total), UnreachedWarning, stacklevel=3)
-        del self._by_test[test]
+        try:
+            if total.missed:
+                warnings.warn(_complaint(total), UnreachedWarning, stacklevel=3)
+        except UnreachedWarning:
+            # Warnings are errors. Hypothesis repeats examples, and each must end as it did before.
+            if repr(ordeal) not in earlier:
+                raise
+        else:
+            del self._by_test[test]
 
 
 def _complaint(reach: Reach) -> str:

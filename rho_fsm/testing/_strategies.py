@@ -114,7 +114,7 @@ def ordeals(
         raise ConfigError(f"sessions= takes a whole number, 1 or more, not {sessions!r}")
     if not isinstance(reach, Reach | None):
         raise ConfigError(f"reach= takes a Reach(), not {type(reach).__name__}")
-    report = reach.add if reach else Tally().add
+    report = Tally().add if reach is None else lambda one, ordeal: reach.add(one)
     other: st.SearchStrategy[OtherSession] = st.tuples(
         st.sampled_from(["after", "together"]), some_labels, st.none() | _replies()
     )

@@ -4,7 +4,7 @@ import warnings
 from decimal import Decimal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from statemachine import State, StateChart
 
 from rho_fsm import Agent, ToolError, rules
@@ -122,7 +122,9 @@ def make_locked_agent(provider):
 
 
 def locked_test(**options):
-    @settings(max_examples=12, derandomize=True, deadline=None, database=None)
+    @settings(
+        max_examples=12, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+    )
     @given(ordeals(**options))
     def test(ordeal):
         ordeal.run(make_locked_agent)

@@ -115,6 +115,7 @@ def test_the_reducer_without_a_bug_passes_with_the_same_seeds():
         window_test(None, seed_number)()
 
 
+@pytest.mark.slow
 def test_a_failing_property_is_a_short_story():
     @settings(SEEDED, report_multiple_bugs=False)
     @given(event_streams())
