@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from attrs import field, frozen
 
 from rho_fsm.base.key_marks import NOT_IN_KEY
-from rho_fsm.messages import NO_USAGE, Image, Message, Text, Usage
+from rho_fsm.messages import NO_USAGE, File, Image, Message, Text, Usage
 
 __all__ = [
     "CompactionEntry",
@@ -41,7 +41,7 @@ class NoticeEntry(_Entry):
     """A message to the model that does not come from the user."""
 
     type: ClassVar[Literal["custom_message"]] = "custom_message"
-    content: tuple[Text | Image, ...]
+    content: tuple[Text | Image | File, ...]
     custom_type: str = "notice"
     details: Any = None  # JSON for programs. It is never sent to the model.
 

@@ -32,6 +32,7 @@ __all__ = [
 # Vendors accept images of 5 to 20 MB. An image that is too large for a vendor is left out of the
 # requests to that vendor.
 IMAGE_BYTES = 20 * 2**20
+FILE_BYTES = 32 * 2**20
 
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]+://|data:[\w.+-]*[/;,])", re.IGNORECASE)
 _IMAGE_MAGIC = {
@@ -82,11 +83,22 @@ class Image:
 
 @frozen
 class File:
-    """A document that the user attached: a PDF, or UTF-8 text (`text/plain`)."""
+    """A document in a prompt or a result: a PDF, or UTF-8 text (`text/plain`)."""
 
     data: str = field(repr=False)  # Base64.
     mime_type: str
     name: str = ""
+
+    @classmethod
+    def load(cls, source: bytes | str | os.PathLike[str]) -> Self:
+        """Make a document from the bytes or the path of a PDF or a text."""
+        data = read_source(source, FILE_BYTES, "a file")
+        name = os.path.basename(source) if isinstance(source, str | os.PathLike) else ""
+        return cls(
+            base64.b64encode(data).decode(),
+            "application/pdf" if is_pdf(data) else "text/plain",
+            name,
+        )
 
     @property
     def text(self) -> str | None:
@@ -128,6 +140,10 @@ def decode_base64(data: str, noun: str) -> bytes:
     raise ConfigError(f"the data of {noun} must be base64 text: give its bytes or its path instead")
 
 
+def is_pdf(data: bytes) -> bool:
+    return re.match(rb"(\xef\xbb\xbf)?\s{0,1024}%PDF-\d", data) is not None
+
+
 def image_type(start: bytes) -> str | None:
     """The media type that a file's first twelve bytes show, if it is an image that we know."""
     return next((kind for kind, magic in _IMAGE_MAGIC.items() if re.match(magic, start)), None)
@@ -152,6 +168,12 @@ def _tool_images(sources: Iterable[ImageSource]) -> tuple[Image, ...]:
         return ()
     # An `Image` is kept as it is: the tool has already run, and journals replay through here.
     return tuple(item if isinstance(item, Image) else Image.load(item) for item in _listed(sources))
+
+
+def _tool_files(sources: Iterable[File]) -> tuple[File, ...]:
+    if isinstance(sources, tuple | list) and all(isinstance(each, File) for each in sources):
+        return tuple(sources)
+    raise ConfigError("files takes a list of files: write files=[File.load(path_or_bytes)]")
 
 
 def _listed(sources: Iterable[ImageSource]) -> Iterable[ImageSource]:
@@ -270,7 +292,7 @@ class ToolResultMessage:
     role: ClassVar[Literal["toolResult"]] = "toolResult"
     call_id: str
     name: str
-    content: tuple[Text | Image, ...] = field(metadata=NOT_IN_KEY)
+    content: tuple[Text | Image | File, ...] = field(metadata=NOT_IN_KEY)
     is_error: bool = False
     details: Any = None  # What `keep_details` kept. Never sent to the model.
     # How the call ended. These two are None in a message from another program or an older release.
@@ -304,6 +326,7 @@ class ToolOutput:
     details: Any = field(default=None, kw_only=True)  # For subscribers, never the model.
     is_error: bool = field(default=False, kw_only=True)
     images: tuple[Image, ...] = field(default=(), kw_only=True, converter=_tool_images)
+    files: tuple[File, ...] = field(default=(), kw_only=True, converter=_tool_files)
     terminate: bool = field(default=False, kw_only=True)  # End the run after this batch.
     # JSON that rules read in place of `text`, such as an MCP tool's structured content.
     structured: str | None = field(default=None, kw_only=True)

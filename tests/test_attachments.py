@@ -3,8 +3,8 @@ import base64
 import pytest
 
 from rho_fsm.errors import ConfigError
-from rho_fsm.formats.attachments import FILE_BYTES, load_file, load_files
-from rho_fsm.messages import IMAGE_BYTES, File, Image, ToolOutput, load_images
+from rho_fsm.formats.attachments import load_file, load_files
+from rho_fsm.messages import FILE_BYTES, IMAGE_BYTES, File, Image, ToolOutput, load_images
 
 PNG, JPEG, PDF = b"\x89PNG\r\n\x1a\n\0\0", b"\xff\xd8\xff\xe0\0", b"%PDF-1.7\n%%EOF"
 

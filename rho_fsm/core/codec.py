@@ -17,7 +17,7 @@ from rho_fsm.core.calls._call_state import Calls, CallState
 from rho_fsm.core.effects import Effect
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.codec import explain, make_converter
-from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.messages import File, Image, ToolOutput
 from rho_fsm.rules import amounts
 from rho_fsm.rules.engine import Registers
 from rho_fsm.rules.registers import Mark, Register, Step
@@ -111,6 +111,7 @@ _converter.register_structure_hook(
         ToolOutput,
         _converter,
         images=override(struct_hook=lambda data, _: _converter.structure(data, list[Image])),
+        files=override(struct_hook=lambda data, _: _converter.structure(data, list[File])),
     ),
 )
 for _union in (Register, inputs.Deferred, inputs.Command | inputs.Outcome, inputs.Input, Effect):

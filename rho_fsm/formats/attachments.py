@@ -3,7 +3,6 @@
 import base64
 import io
 import os
-import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -11,12 +10,18 @@ from attrs import evolve
 
 from rho_fsm.base.text import mend
 from rho_fsm.errors import ConfigError
-from rho_fsm.messages import File, Image, decode_base64, image_type, load_images, read_source
+from rho_fsm.messages import (
+    FILE_BYTES,
+    File,
+    Image,
+    decode_base64,
+    image_type,
+    is_pdf,
+    load_images,
+    read_source,
+)
 
 FileSource: TypeAlias = File | Image | bytes | str | os.PathLike[str]
-
-FILE_BYTES = 32 * 2**20
-_PDF = re.compile(rb"(\xef\xbb\xbf)?\s{0,1024}%PDF-\d")
 
 
 def load_files(sources: Iterable[FileSource]) -> tuple[File | Image, ...]:
@@ -49,7 +54,7 @@ def _block(data: bytes, path: str) -> File | Image:
     subject, name = path or "the data", os.path.basename(path)
     if not data:
         raise ConfigError(f"{subject} is empty, so there is nothing to attach")
-    if _PDF.match(data):
+    if is_pdf(data):
         return File(base64.b64encode(data).decode(), "application/pdf", name)
     if (text := _as_text(data)) is not None:  # Before images, since a text may begin with "GIF8".
         return File(base64.b64encode(text.encode()).decode(), "text/plain", name)

@@ -192,8 +192,7 @@ def read_message(data: Any) -> Message | None:
     """Read a message. Returns None for a role that only pi has."""
     match _need(data, "role", str):
         case "user":
-            blocks = _read_blocks(data)
-            return UserMessage(tuple([b for b in blocks if isinstance(b, (Text, Image, File))]))
+            return UserMessage(read_content(data))
         case "assistant":
             return AssistantMessage(
                 tuple([b for b in _read_blocks(data) if not isinstance(b, (Image, File))]),
@@ -234,8 +233,8 @@ def _converted(data: Json, key: str, kind: type[T]) -> T:
         raise FormatError(f"'{key}' is not valid: {error}") from None
 
 
-def read_content(data: Json) -> tuple[Text | Image, ...]:
-    return tuple([block for block in _read_blocks(data) if isinstance(block, (Text, Image))])
+def read_content(data: Json) -> tuple[Text | Image | File, ...]:
+    return tuple([block for block in _read_blocks(data) if isinstance(block, (Text, Image, File))])
 
 
 def _read_blocks(data: Json) -> list[Block]:

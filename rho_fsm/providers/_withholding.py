@@ -139,7 +139,7 @@ def _without(message: Message, parts: Parts) -> Message:
         else part
         for part in message.content
     ]
-    return evolve(message, content=tuple(content))  # type: ignore[arg-type]
+    return evolve(message, content=tuple(content))
 
 
 def _name(part: object) -> str:

@@ -24,7 +24,8 @@ TOO_LARGE = f"was too large to keep whole (the limit is {limits.FACT_CHARS:,} ch
 
 
 def refusal(objection: Objection) -> str:
-    return f'This call was not run, because of the rule "{objection.rule}". {objection.text}'
+    name = objection.rule.rstrip(".")  # A docstring's sentence has its own full stop.
+    return f'This call was not run, because of the rule "{name}". {objection.text}'
 
 
 def reminder(debts: Sequence[tuple[Rule, Machine]]) -> str:

@@ -13,7 +13,7 @@ from attrs import evolve
 
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ToolError, UnknownOutcomeError
-from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.messages import File, Image, ToolOutput, is_pdf
 from rho_fsm.schemas import for_the_model
 
 ITERATED_ITEMS = 100_000  # An iterator may never end. This is far more than a model is shown.
@@ -35,6 +35,10 @@ def as_output(value: Any) -> ToolOutput:
         return value if type(value.text) is str else evolve(value, text=_text(value.text))
     if isinstance(value, Image):
         return ToolOutput("", images=[value])
+    if isinstance(value, File):
+        return ToolOutput("", files=[value])
+    if isinstance(value, bytes) and is_pdf(value):
+        return ToolOutput("", files=[File.load(value)])
     return ToolOutput(_text(value))
 
 

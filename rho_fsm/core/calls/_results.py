@@ -17,7 +17,7 @@ from rho_fsm.core.log._open_calls import Answer
 from rho_fsm.events import ToolExecutionEnd, ToolExecutionStart
 from rho_fsm.formats import records
 from rho_fsm.formats.old_results import ending_of
-from rho_fsm.messages import Image, Text, ToolOutput, ToolResultMessage
+from rho_fsm.messages import File, Image, Text, ToolOutput, ToolResultMessage
 from rho_fsm.outcomes import Cause, Objection, Outcome
 from rho_fsm.rules import wording
 
@@ -135,7 +135,7 @@ def result_message(
 ) -> ToolResultMessage:
     """`lead` goes before the result's text for the model."""
     text = lead + clip(output.text, draft.setup.policy.max_tool_output)
-    content: tuple[Text | Image, ...] = (Text(text), *output.images)
+    content: tuple[Text | Image | File, ...] = (Text(text), *output.images, *output.files)
     message = ToolResultMessage(
         call_id, name, content, output.is_error, outcome=outcome, cause=cause
     )

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from rho_fsm import limits
 from rho_fsm.base.text import mend, plain, text_of
 from rho_fsm.core import Failure
+from rho_fsm.formats.attachments import load_file
 from rho_fsm.messages import (
     NO_USAGE,
     AssistantBlock,
@@ -28,11 +29,20 @@ _LARGEST = 1e15  # Far above any count or cost, and below what a session file ca
 
 def valid_output(output: ToolOutput) -> ToolOutput:
     images = [Image(mend(image.data), mend(image.mime_type)) for image in output.images]
+    text, documents = mend(text_of(output.text)), []
+    for file in map(load_file, output.files):
+        if isinstance(file, Image):
+            images.append(file)
+        elif file.text is None:
+            documents.append(file)
+        else:  # As text, it is clipped, screened and read by rules like any other result.
+            text = f"{text}\n{file.text}" if text else file.text
     return ToolOutput(
-        mend(text_of(output.text)),
+        text,
         details=output.details,
         is_error=bool(output.is_error),
         images=tuple(images),
+        files=documents,
         terminate=bool(output.terminate),
         structured=None if output.structured is None else mend(text_of(output.structured)),
     )
