@@ -15,8 +15,8 @@ def result_of(value, **options):
         """Fetch the invoice."""
         return value
 
-    provider = ScriptedProvider(call("invoice"), "Done.")
-    Agent(provider, tools=[invoice], **options).prompt_sync("Fetch it.")
+    provider = ScriptedProvider([call("invoice"), "Done."])
+    Agent("scripted", provider=provider, tools=[invoice], **options).run_sync("Fetch it.")
     return provider.requests[-1].messages[-1]
 
 
@@ -31,7 +31,7 @@ def test_a_text_file_is_the_results_text():
 
 def test_a_document_is_kept_in_the_session_file(tmp_path):
     result_of(PDF, session=tmp_path / "s.jsonl")
-    kept = Agent(ScriptedProvider(), session=tmp_path / "s.jsonl").messages
+    kept = Agent("scripted", provider=ScriptedProvider([]), session=tmp_path / "s.jsonl").messages
     assert kept[2].content[1] == File.load(PDF)
 
 
