@@ -31,7 +31,13 @@ def test_a_text_file_is_the_results_text():
 
 def test_a_document_is_kept_in_the_session_file(tmp_path):
     result_of(PDF, session=tmp_path / "s.jsonl")
-    kept = Agent("scripted", provider=ScriptedProvider([]), session=tmp_path / "s.jsonl").messages
+    kept = [
+        e.message
+        for e in Agent(
+            "scripted", provider=ScriptedProvider([]), session=tmp_path / "s.jsonl"
+        ).entries
+        if e.type == "message"
+    ]
     assert kept[2].content[1] == File.load(PDF)
 
 
