@@ -96,6 +96,16 @@ def test_worlds_with_one_key_have_the_same_futures(monkeypatch, scenario):
     assert sum(merged) > 100
 
 
+WITH_EVERY_KIND_OF_CALL = [
+    _standard._TOOL_USE,
+    _standard._WAITING,
+    _standard._EDITS,
+    _standard._VERDICTS,
+    _standard._SUMS,
+    _standard._LEDGER_ASKS,
+]
+
+
 class SeenEnoughError(Exception):
     pass
 
@@ -112,8 +122,9 @@ def test_the_standard_scenarios_take_every_transition_of_a_calls_life(monkeypatc
         if report.states > 600:
             raise SeenEnoughError
 
+    assert all(each in _standard.STANDARD for each in WITH_EVERY_KIND_OF_CALL)
     monkeypatch.setattr(_call_state, "next_status", noting)
-    for scenario in _standard.STANDARD:
+    for scenario in WITH_EVERY_KIND_OF_CALL:
         with contextlib.suppress(SeenEnoughError):
             verify(scenarios=[scenario], progress=only_the_start)
     # Up to revision 2, an approved call was not checked again.

@@ -6,8 +6,9 @@ from datetime import timedelta
 import pytest
 
 from rho_fsm import Policy, rules
+from rho_fsm.base.replace import replace
 from rho_fsm.core import ToolInfo, inputs
-from rho_fsm.verify import Crash, ExploredTool, Scenario
+from rho_fsm.verify import Crash, ExploredTool, Monitor, Scenario
 from rho_fsm.verify.explorer import _moves
 from rho_fsm.verify.explorer._world import Choice, World
 
@@ -98,6 +99,8 @@ def walk(seed):
         while len(moves) < 150 and (choice := next_choice(world, rng)):
             moves.append(choice)
             world = world.after_choosing(choice, [])
+            if isinstance(choice.move, Crash) and rng.random() < 0.5:  # As `monitored` would begin.
+                world = replace(world, monitor=Monitor.of(world.state.setup, world.monitor.log))
     except Exception as error:
         error.add_note("\n".join(map(repr, [f"seed {seed}", *moves])))
         raise

@@ -89,7 +89,8 @@ class CallMonitor(Struct):
                 assert isinstance(record, records.Asked | records.Decided)
                 consent = monitor.consent(record.call_id).after(record, entry.timestamp)
                 monitor._set_consent(record.call_id, consent)
-            monitor.untold += isinstance(record, records.Resolved) and record.tell
+            elif isinstance(record, records.Resolved) and record.tell:
+                monitor.untold += not monitor._is_open(record.call_id)
             monitor._add(entry, monitor.history.after(entry, record, receive))
         monitor.history, monitor.inherited = monitor.history.orphaned(), bool(monitor.history.batch)
         return monitor
