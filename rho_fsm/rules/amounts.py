@@ -17,6 +17,8 @@ def exact(value: object) -> Number | None:
         return value if value.bit_length() < 4 * _DIGITS else None
     if isinstance(value, bool):
         return None
+    if isinstance(value, float) and value.is_integer():
+        return int(value)  # As an argument is stored, which differs only for a very large one.
     if isinstance(value, float | str):
         try:
             value = Decimal(float.__repr__(value) if isinstance(value, float) else value)

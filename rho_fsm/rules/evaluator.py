@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Awaitable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 
@@ -25,6 +25,7 @@ from rho_fsm.rules.engine import Attempt, Memory, Rulebook
 from rho_fsm.rules.judge import Finding, Judge, Question, amounts_in
 from rho_fsm.rules.registers import Mark
 from rho_fsm.rules.rule import Function
+from rho_fsm.schemas.hints import members_of
 from rho_fsm.schemas.reader import reader_for
 
 _log = logging.getLogger("rho_fsm")
@@ -149,7 +150,7 @@ class Evaluator:
         except (ValueError, RecursionError):
             data = mark.result
         # A tool's text is never quoted, so a text that happens to parse may still be a text.
-        if str in get_args(hint) and not isinstance(data, dict | list | None):
+        if str in members_of(hint) and not isinstance(data, dict | list | None):
             return _converted(data, hint, mark.tool, fallback=mark.result)
         return _converted(data, hint, mark.tool)
 

@@ -50,6 +50,11 @@ class DeclaredSchema:
         if effort(self._whole, depth=2) > _MOST_EFFORT:
             raise ValueError(f"it applies more than {_MOST_EFFORT} parts to one value")
 
+    @property
+    def own_fields(self) -> Schema:
+        """The schemas that every call's arguments fit. `shown` also has those of alternatives."""
+        return {} if "$ref" in self._whole else self._whole.get("properties", {})
+
     def problem(self, arguments: dict[str, Any]) -> str | None:
         shown = self.shown
         is_closed = shown.get("additionalProperties") is False and "patternProperties" not in shown

@@ -52,6 +52,15 @@ def reader_for(hint: Any) -> Reader:
     return _cached_reader(hint)
 
 
+def is_read_strictly(hint: Any) -> bool:
+    """Whether a text, such as "nan", is never read as a float of this type."""
+    try:
+        _msgspec_reader(hint)
+    except Exception:
+        return False
+    return True
+
+
 def fields_of_result(hint: Any) -> set[str] | None:
     """The names of the fields that a result of this type may have in JSON, or None if unknown."""
     names: set[str] = set()

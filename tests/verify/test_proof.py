@@ -165,6 +165,7 @@ def test_a_rule_may_name_the_typed_result():
 
 def test_a_search_that_is_too_large_says_so_and_never_passes(monkeypatch):
     monkeypatch.setattr("rho_fsm.verify._verify._MAX_STEPS", 50)
+    monkeypatch.setattr("rho_fsm.rules.proof.prove.find_spec", lambda name: None)
     report = verify(Shop().agent(rules=[ONCE]), claims=[rules.at_most(99, "refund")])
     assert not (report.ok or report.complete or report.proved)
     assert "refund at most 99 times" in report.undecided[0]

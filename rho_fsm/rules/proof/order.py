@@ -8,7 +8,7 @@ Rules about values are left out of both graphs. That only adds sequences, so wha
 impossible is impossible, and an example counts only once it has been replayed under all the rules.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve
 
@@ -31,7 +31,7 @@ class OrderProver:
 
     def __init__(self, subject: Subject, limit: int) -> None:
         self._subject, self._limit, self.steps = subject, limit, 0
-        self.complete: Callable[[list[Step]], list[Step] | None] = lambda steps: None
+        self.complete: Callable[[list[Step]], Iterable[list[Step]]] = lambda steps: ()
         self.rules = [rule for rule in subject.rules if _is_of_order(rule, subject)]
         self.left_out = [rule for rule in subject.rules if rule not in self.rules]
         self._tools = [
@@ -122,8 +122,8 @@ class OrderProver:
             ends = "anyhow"  # What is owed may be the typed result.
         if story := replay(self._subject, steps, ends, claim):
             return story
-        completed = self.complete(steps) if ends != "breach" and self.left_out else None
-        return replay(self._subject, completed, ends, claim) if completed else None
+        completed = self.complete(steps) if ends != "breach" and self.left_out else ()
+        return next(filter(None, (replay(self._subject, s, ends, claim) for s in completed)), None)
 
     def _decide(self, searches: Sequence[Search], share: int = 1) -> Answer:
         answer, steps = decide(searches, self._limit // share)

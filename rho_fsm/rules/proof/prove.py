@@ -1,5 +1,6 @@
 """Puts each question to the prover of order, and what that leaves open to the prover of values."""
 
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -9,30 +10,32 @@ from rho_fsm.rules.proof.call_space import compared
 from rho_fsm.rules.proof.order import OrderProver
 from rho_fsm.rules.proof.replay import replay
 from rho_fsm.rules.proof.search import Answer
-from rho_fsm.rules.proof.subject import Findings, Step, Story, Subject, Unsure, judges
+from rho_fsm.rules.proof.subject import UNREAD, Findings, Step, Story, Subject, Unsure, judges
 from rho_fsm.rules.rule import ANY, Rule
 
 if TYPE_CHECKING:
-    from rho_fsm.rules.proof.values.prover import ValueProver  # type: ignore[import-not-found]
+    from rho_fsm.rules.proof.values.prover import ValueProver
 
 _NO_SOLVER = Unsure("a proof about values needs z3: pip install 'rho-fsm[prove]'")
+_lock = threading.RLock()  # z3 has one context, which is not safe for threads.
 
 
 def prove(subject: Subject, claims: Sequence[Rule], limit: int, effort: int = 1) -> Findings:
     """`limit` is the most steps for one question about order. `effort` multiplies all bounds."""
-    return _Inquiry(subject, limit * effort, effort).run(claims)
+    with _lock:
+        return _Inquiry(subject, limit * effort, effort).run(claims)
 
 
 class _Inquiry:
     def __init__(self, subject: Subject, limit: int, effort: int) -> None:
         self._subject, self._effort, self._found = subject, effort, Findings()
         self._order = OrderProver(subject, limit)
-        self._order.complete = lambda steps: self._values and self._values.complete(steps)
+        self._order.complete = lambda steps: self._values.like(steps) if self._values else ()
         self._can_run: set[str] = set()
 
     @cached_property
     def _values(self) -> "ValueProver | None":
-        if find_spec("z3") is None or find_spec("rho_fsm.rules.proof.values") is None:
+        if find_spec("z3") is None:
             return None
         from rho_fsm.rules.proof.values.prover import ValueProver
 
@@ -65,7 +68,7 @@ class _Inquiry:
                 return answer
         if self._values is None:
             return answer if is_of_order and not self._order.left_out else _NO_SOLVER
-        return self._values.judge(claim)  # type: ignore[no-any-return]
+        return self._values.judge(claim)
 
     def _find_dead_tools(self) -> None:
         subject, found = self._subject, self._found
@@ -81,7 +84,7 @@ class _Inquiry:
                 found.dead_tools.append(name)
             elif isinstance(answer, Story):
                 self._can_run.add(name)
-            elif self._values and self._order.left_out and answer is self._values.UNREAD:
+            elif self._values and self._order.left_out and answer is UNREAD:
                 found.outside.append(f"Whether {name} can ever run: {answer.why}.")
             else:
                 found.undecided.append(f"whether {name} can ever run: {answer.why}")

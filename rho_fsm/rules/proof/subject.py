@@ -94,6 +94,7 @@ class Unsure:
 
 TOO_LARGE = Unsure("the search was too large, so try a deep one")
 UNREAL = Unsure("no proof was found, and no example that really runs")
+UNREAD = Unsure("that rests on a part of a function that the prover cannot read")
 
 
 @define
