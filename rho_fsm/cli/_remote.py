@@ -8,8 +8,8 @@ if TYPE_CHECKING:
 
 
 def open_remote(
-    address: str, session_id: str | None, task_queue: str | None
+    address: str, session_id: str | None, task_queue: str | None, labels: dict[str, str]
 ) -> "AbstractAsyncContextManager[RemoteAgent]":
     from rho_fsm.integrations.temporal import TASK_QUEUE, connect
 
-    return connect(address, session_id, task_queue=task_queue or TASK_QUEUE)
+    return connect(address, session_id, task_queue=task_queue or TASK_QUEUE, labels=labels)

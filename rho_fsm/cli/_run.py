@@ -17,6 +17,7 @@ from rho_fsm.cli._options import (
     file_option,
     journal_option,
     json_option,
+    labels_in,
     role_option,
     typed_options,
 )
@@ -90,7 +91,7 @@ def command(
     # A user's agent may bring its own session.
     if resume and not session and options["agent"] is None:
         raise click.UsageError("--resume needs --session")
-    _check_temporal_options(temporal, task_queue, ["journal", *options.keys() - {"yes"}])
+    _check_temporal_options(temporal, task_queue, ["journal", *options.keys() - {"yes", "label"}])
     if prompt == "-":
         prompt = _read_prompt()
     if prompt is not None and not prompt.strip():
@@ -106,7 +107,7 @@ def command(
     if temporal:
         from rho_fsm.cli._remote import open_remote
 
-        opening: Any = open_remote(temporal, session, task_queue)
+        opening: Any = open_remote(temporal, session, task_queue, labels_in(settings.label))
     else:
         store = session_store(settings, session, journal)
         if store and resume:

@@ -2,11 +2,11 @@
 
 from rho_fsm import limits
 from rho_fsm.core import inputs
-from rho_fsm.core._setup import Setup
 from rho_fsm.core._state import State
 from rho_fsm.core._views import unresolved_calls
 from rho_fsm.core.calls import _pending
 from rho_fsm.core.log._outline import Outline
+from rho_fsm.rules.rule import Label
 
 
 def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:
@@ -16,7 +16,7 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
     """
     queues, outline, queued = state.queues, state.outline, state.outline.queued
     now = command.at
-    if isinstance(command, inputs.Opening) and (why := why_not_labels(state.setup, outline)):
+    if isinstance(command, inputs.Opening) and (why := why_not_labels(state.setup.labels, outline)):
         return why
     match command:
         case inputs.Prompt() | inputs.Resume() | inputs.Compact() | inputs.Load() if (
@@ -50,8 +50,8 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
     return None
 
 
-def why_not_labels(setup: Setup, outline: Outline) -> str | None:
-    for name, value in setup.labels.items():
+def why_not_labels(labels: dict[str, Label], outline: Outline) -> str | None:
+    for name, value in labels.items():
         if (stored := outline.labels.get(name, value)) != value:
             return f"the label {name!r} of this session is {stored!r}, and cannot be {value!r}"
     return None

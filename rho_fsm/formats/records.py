@@ -4,7 +4,7 @@ They are pi's `custom` entries, which pi keeps and never sends to a model. A fie
 default is not written, and one that cannot be read gets its default.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, ClassVar, Final, Literal, NamedTuple, TypeAlias, get_args
 
@@ -253,3 +253,11 @@ def _as_json(value: Any) -> Any:
     if attrs.has(type(value)):
         return {name: _as_json(item) for name, item in attrs.asdict(value, recurse=False).items()}
     return [_as_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def labels_in(log: Iterable[Entry]) -> dict[str, str | int | float]:
+    labels: dict[str, str | int | float] = {}
+    for entry in log:
+        if getattr(entry, "custom_type", None) == Labelled.kind:
+            labels |= getattr(record_in(entry), "labels", {})
+    return labels

@@ -102,6 +102,8 @@ def _child(agent: Driver, name: str, context: CallContext, nested: bool) -> Driv
     # An earlier attempt at this call may have used ids that people were asked about.
     used_ids = core.child_call_ids(context.log, context.call_id)
     own: dict[str, Any] = {"used_ids": used_ids, "policy": policy}
+    labels = agent.adapters.labels
+    own["labels"] = {name: context.sharing.given.get(name, labels[name]) for name in labels}
     if context.gate:
         check_upheld(context.sharing, name, agent.adapters.sharing)
         unshared = tuple([rule for rule in agent.adapters.rules if rule.scope != "shared"])

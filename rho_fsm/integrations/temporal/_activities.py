@@ -24,6 +24,7 @@ from rho_fsm.integrations.temporal._served import Served
 from rho_fsm.integrations.temporal._wire import Intervals, Json
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolOutput
 from rho_fsm.runtime.driving import judging, model_call, tool_call
+from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.gates import ParentGate
 from rho_fsm.runtime.driving.screening import check_edits, with_checked_message
 from rho_fsm.runtime.driving.tool_call import failed_outcome
@@ -62,14 +63,16 @@ class Activities:
     @activity.defn(name=_wire.OPEN)
     async def open(self, request: Json) -> RawValue:
         def read() -> Json:
-            to_write, ledger = request.get("to_write", True), self._adapters.ledger_log
-            log = session.load_as_writer(ledger) if to_write else session.load()
+            to_write, given = request.get("to_write", True), request.get("given_labels", {})
+            stored = session.load() if given or self._served.setup.labels else ()
+            served = self._served.labelled(self._served.labels_of(stored, given, to_write))
+            log = session.load_as_writer(served.adapters.ledger_log) if to_write else session.load()
             try:
-                setup = self._served.setup_for(request.get("choices", {}))
+                setup = served.setup_for(request.get("choices", {}))
             except ConfigError:  # The chosen model can no longer be served.
                 if not request["choosing"]:
                     raise
-                setup = self._served.setup
+                setup = served.setup
             rules = _wire.digest_of_rules(setup)
             current, supported = request.get("revisions", (1, 1))
             revision = min(supported, LATEST_REVISION)
@@ -78,7 +81,7 @@ class Activities:
                 or request.get("rules", rules) != rules
                 or revision > current
             )
-            outline = self._adapters.outline_of(log if changed else (), self._served.setup)
+            outline = served.adapters.outline_of(log if changed else (), served.setup)
             state = State(setup, outline, revision=revision, session=request["session"])
             return {"state": codec.dump(state), "changed": changed, "intervals": self._intervals}
 
@@ -119,7 +122,7 @@ class Activities:
     async def append(self, request: Json) -> None:
         entries = cast(list[Entry], [from_json(entry) for entry in request["entries"]])
         session = self._database.session(request["session"])
-        appended = self._database.call(session.append, entries, self._adapters.ledger_log)
+        appended = self._database.call(session.append, entries, self._for(request).ledger_log)
         await attend(appended, self._intervals)
 
     @activity.defn(name=_wire.CALL_MODEL)
@@ -154,7 +157,7 @@ class Activities:
     async def judge(self, request: Json) -> RawValue:
         effect = codec.load(request["effect"], effects.Effect)
         ours = evolve(effect, toolset=self._toolset) if type(effect) is effects.Evaluate else effect
-        judged = judging.judge(self._adapters, request["session"], ours)
+        judged = judging.judge(self._for(request), request["session"], ours)
         return await self._answer(effect, judged, Relay(effect.id, self._intervals.progress))
 
     @activity.defn(name=_wire.RUN_TOOL)
@@ -206,6 +209,9 @@ class Activities:
 
         return await attend(answer(), self._intervals)
 
+    def _for(self, request: Json) -> Adapters:
+        return self._served.labelled(request.get("labels", {})).adapters
+
     async def _log(self, request: Json) -> Sequence[Entry]:
         return await self._database.call(self._database.session(request["session"]).load)
 
@@ -220,7 +226,7 @@ class Activities:
         log = await self._log(request)
         start = self._database.session(request["session"]).index_of(log, request["entry"])
         call = stored_call(log[start:], effect.call.id)
-        context = self._adapters.context(request["session"], log, call.id)
+        context = self._for(request).context(request["session"], log, call.id)
         return evolve(effect, call=call, toolset=self._toolset), context, log[start]
 
     async def _invoke(

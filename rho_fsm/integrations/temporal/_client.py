@@ -16,6 +16,8 @@ from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
 from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.rules.binding import as_labels
+from rho_fsm.rules.rule import Label
 from rho_fsm.rules.views import RuleState
 from rho_fsm.runtime import Result
 from rho_fsm.runtime._verbs import Verbs
@@ -30,6 +32,7 @@ async def connect(
     session_id: str | uuid.UUID | None = None,
     *,
     task_queue: str = _wire.TASK_QUEUE,
+    labels: Mapping[str, Label] | None = None,
     after: int | None = None,
     output: object = None,
     timeout: float = 30.0,
@@ -44,7 +47,7 @@ async def connect(
     except ValueError:
         raise ConfigError(f"a session on Temporal is named by a UUID, not {session_id!r}") from None
     output_type = OutputType.of(output)
-    link = Link(await client_for(temporal), session, task_queue, timeout)
+    link = Link(await client_for(temporal), session, task_queue, timeout, as_labels(labels))
     status = await link.open()
     if after is not None and not 0 <= after <= status["end"]:
         raise ConfigError(f"after={after} is no position of this workflow, now at {status['end']}")

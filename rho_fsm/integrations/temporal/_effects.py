@@ -65,8 +65,9 @@ class Effects:
         if isinstance(effect, effects.AnswerChild):
             self.verdicts[effect.host, effect.ticket] = codec.dump(effect)
             return
+        labels = {"labels": state.setup.labels}
         if isinstance(effect, effects.Evaluate | effects.Reserve | effects.Settle):
-            live = self._activity(_wire.JUDGE, effect, {})
+            live = self._activity(_wire.JUDGE, effect, labels)
         elif isinstance(effect, effects.Wait):
             live = _Live(effect, asyncio.create_task(workflow.sleep(effect.seconds)))
         elif isinstance(effect, effects.StopTools):
@@ -84,7 +85,8 @@ class Effects:
             name = _wire.CHECK_CALL if isinstance(effect, effects.CheckCall) else _wire.RUN_TOOL
             info = workflow.info()
             was_reset = info.run_id != info.original_execution_run_id
-            live = self._activity(name, bare, {"entry": state.turn.reply.id, "reset": was_reset})
+            request = {"entry": state.turn.reply.id, "reset": was_reset, **labels}
+            live = self._activity(name, bare, request)
         self._live[effect.id] = live
         live.task.add_done_callback(functools.partial(self._ended, effect.id))
 

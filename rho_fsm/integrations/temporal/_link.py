@@ -29,9 +29,11 @@ _HISTORY_ROOM = 40 * 2**20  # Temporal ends a workflow whose history passes 50 M
 
 
 class Link:
-    def __init__(self, client: Client, session_id: str, task_queue: str, patience: float) -> None:
+    def __init__(
+        self, client: Client, session_id: str, task_queue: str, patience: float, labels: Json
+    ) -> None:
         self.name = uuid.uuid4().hex[:16]
-        self.patience = patience
+        self.patience, self._labels = patience, labels
         self._client, self._session_id, self._task_queue = client, session_id, task_queue
         self._handle = client.get_workflow_handle(_wire.workflow_id(session_id))
         # The id of the first run, which distinguishes this workflow from a later one with its id.
@@ -122,7 +124,7 @@ class Link:
         return (await self._read(None, 0, None))[0]
 
     async def send(self, serial: int, message: Json) -> None:
-        text = _wire.encode(message)
+        text = _wire.encode(message | {"labels": self._labels} if self._labels else message)
         if len(text) > PIECE_BYTES:
             used = (await self._retry(self._handle.describe)).raw_info.history_size_bytes
             if len(text) * 1.01 > (room := _HISTORY_ROOM - used):

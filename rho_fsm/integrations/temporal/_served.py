@@ -4,26 +4,52 @@ A session's `choices` are JSON with any of the keys `model`, `effort`, `system` 
 workflow keeps them and sends them along, so that every worker comes to the same setup.
 """
 
+import functools
+import json
 from collections.abc import Sequence
-from typing import Any
 
 from attrs import evolve
 
 from rho_fsm.core import Setup, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
+from rho_fsm.formats.records import labels_in
+from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Json
-from rho_fsm.runtime import Agent, Result
+from rho_fsm.rules.binding import as_labels
+from rho_fsm.runtime import Result
 from rho_fsm.runtime._side_ask import side_ask_about
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.tools import Tool
 
+_LABELLED_KEPT = 1_000
+
 
 class Served:
-    def __init__(self, agent: Agent[Any]) -> None:
-        self.adapters, self.setup = agent.adapters, agent.setup
+    def __init__(self, adapters: Adapters, setup: Setup) -> None:
+        self.adapters, self.setup = adapters, setup
+        self._labelled = functools.lru_cache(_LABELLED_KEPT)(self._with_labels)
         self.toolset = self.setup.toolset.version
         self._tools = {tool.name: tool for tool in self.adapters.own_tools(self.toolset)}
+
+    def labels_of(self, log: Sequence[Entry], given: Json, to_write: bool) -> Json:
+        """A session's labels. The agent's own values would make all customers one."""
+        if not (names := self.setup.labels) and not given:
+            return {}
+        labels = labels_in(log) | as_labels(given)
+        if to_write and (missing := [name for name in names if name not in labels]):
+            raise ConfigError(
+                f"this session needs the label {missing[0]!r}: pass labels={{{missing[0]!r}: ...}} "
+                f"to connect, or --label {missing[0]}=VALUE"
+            )
+        return names | labels
+
+    def labelled(self, labels: Json) -> "Served":
+        return self._labelled(_wire.encode(labels)) if labels else self
+
+    def _with_labels(self, encoded: str) -> "Served":
+        labels = json.loads(encoded)
+        return Served(self.adapters.labelled(labels), evolve(self.setup, labels=labels))
 
     def setup_for(self, choices: Json) -> Setup:
         if not choices:

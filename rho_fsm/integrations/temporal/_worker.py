@@ -64,7 +64,7 @@ async def serve(
     converter = config["data_converter"]
     codec = LargePayloads(database, converter.payload_codec)
     config["data_converter"] = dataclasses.replace(converter, payload_codec=codec)
-    activities = Activities(Served(agent), intervals, database, codec)
+    activities = Activities(Served(agent.adapters, agent.setup), intervals, database, codec)
     async with (
         database.opened(),
         Worker(

@@ -233,12 +233,14 @@ class SessionWorkflow:
             self._stepper.reject(FormatError(message["fault"]))
         elif any(message.get(key, value) != value for key, value in now.items()):
             self._stepper.reject(None)
+        elif why := core.why_not_labels(message.get("labels", {}), self._stepper.state.outline):
+            self._stepper.reject(ConfigError(why))
         elif "set" in message:
             chosen = await self._choose(message["set"])
         while True:
             match self._stepper.next():
                 case stepper.Open(to_write):
-                    await self._open(to_write, choosing=chosen is not None)
+                    await self._open(to_write, chosen is not None, message.get("labels", {}))
                 case stepper.Screen() as screen:
                     await self._screen(screen)
                 case stepper.Write(entries):
@@ -266,7 +268,7 @@ class SessionWorkflow:
         if self._stepper.state.queues.setup is None:
             self._turn_choices = self._choices
 
-    async def _open(self, to_write: bool, choosing: bool) -> None:
+    async def _open(self, to_write: bool, choosing: bool, labels: Json) -> None:
         """Load the workers' current setup and the current log."""
         state = self._stepper.state
         request = {
@@ -277,6 +279,7 @@ class SessionWorkflow:
             "to_write": to_write,
             "choices": self._choices,
             "choosing": choosing,
+            "given_labels": labels,
         }
         try:
             opened = await self._call(_wire.OPEN, request)
@@ -304,7 +307,8 @@ class SessionWorkflow:
     async def _append(self, lines: list[Json]) -> None:
         """An attempt that finds the entries there already counts as a success."""
         try:
-            await self._call(_wire.APPEND, {"entries": lines})
+            labels = self._stepper.state.setup.labels
+            await self._call(_wire.APPEND, {"entries": lines, "labels": labels})
         except RhoError as error:
             self._stale = True
             return self._stepper.store_failed(error, str(error))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import msgspec
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from rho_fsm.core import Outline, Setup, ToolInfo, Toolset, check_cap, outline_of, why_not_labels
 from rho_fsm.entries import Entry
@@ -106,16 +106,29 @@ class Adapters:
             return
         # Imported here, so that programs without a ledger start sooner.
         from rho_fsm.ledger._ledger import as_ledger
-        from rho_fsm.runtime.driving.ledger_gate import LedgerGate
 
         ledger = None if given is None else as_ledger(given)
         shared = tuple([rule for rule in self.rules if rule.scope == "shared"])
         self.sharing = sharing = lifted(Sharing(ledger, shared, self.labels, self.deps), children)
         self.rules, self.labels = as_rules([*self.rules, *sharing.rules]), dict(sharing.labels)
-        assert sharing.ledger is not None
-        self.gate = LedgerGate(
-            sharing.ledger, self.rules, self.labels, lambda: self._ruled_tools(max(self.offers))
-        )
+        self._open_gate()
+
+    def labelled(self, labels: dict[str, Label]) -> "Adapters":
+        """These adapters for a session with other values for the labels."""
+        adapters = evolve(self, labels=labels, sharing=self.sharing._replace(given=labels))
+        adapters._open_gate()
+        return adapters
+
+    def _open_gate(self) -> None:
+        if self.sharing.ledger is not None:
+            from rho_fsm.runtime.driving.ledger_gate import LedgerGate
+
+            self.gate = LedgerGate(
+                self.sharing.ledger,
+                self.rules,
+                self.labels,
+                lambda: self._ruled_tools(max(self.offers)),
+            )
 
     @property
     def ledger_log(self) -> "LedgerLog | None":
@@ -189,7 +202,7 @@ class Adapters:
         outline = outline_of(
             log, self.rules, self.evaluator(version).complete if self.rules else None
         )
-        if why := why_not_labels(setup, outline):
+        if why := why_not_labels(setup.labels, outline):
             raise ConfigError(why)
         return outline
 

@@ -119,16 +119,8 @@ class LedgerLog:
             if _has(batch, records.Asked.kind)
             for call in core.pending_calls(core.State(_NO_TOOLS, _outline(batch)))
         }
-        labels = _labels_in(log) | self._labels if calls else {}
+        labels = records.labels_in(log) | self._labels if calls else {}
         return [ListedCall(**call, session_id=session_id, labels=labels) for call in calls.values()]
-
-
-def _labels_in(log: Sequence[Entry]) -> dict[str, Label]:
-    labels: dict[str, Label] = {}
-    for entry in log:
-        if isinstance(entry, CustomEntry) and entry.custom_type == records.Labelled.kind:
-            labels |= getattr(records.record_in(entry), "labels", {})
-    return labels
 
 
 def ending_in(message: ToolResultMessage, at: int) -> Ending:

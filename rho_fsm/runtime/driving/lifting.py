@@ -18,6 +18,7 @@ class Sharing(NamedTuple):
     rules: tuple[Rule, ...] = ()
     labels: Mapping[str, Label] = {}
     deps: Any = None
+    given: Mapping[str, Label] = {}  # Where one agent serves many sessions, this session's labels.
 
 
 def lifted(root: Sharing, children: Iterable[tuple[str, Sharing]]) -> Sharing:

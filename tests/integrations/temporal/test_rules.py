@@ -4,8 +4,9 @@ import pytest
 
 pytest.importorskip("temporalio")
 
-from rho_fsm import Approve, Policy, ToolOutput, external_tool, rules
-from rho_fsm.testing import assert_valid, call
+from rho_fsm import Agent, Approve, Policy, ToolOutput, external_tool, rules
+from rho_fsm.errors import ConfigError
+from rho_fsm.testing import ScriptedProvider, assert_valid, call
 from tests.integrations.temporal.rig import in_loop, record
 from tests.rules.bank import AS_PAID, DELIVERED, Bank, causes
 from tests.rules.test_trees import ASK, LOOK, helper, refund
@@ -50,3 +51,32 @@ async def test_a_late_result_passes_the_hook_and_reaches_the_model(site):
         await agent.resume({waiting.id: ToolOutput("SECRET")})
         assert await agent.unresolved() == []
     assert bank.model.requests[-1].messages[-1].text.endswith("***")
+
+
+@in_loop
+async def test_each_session_has_the_labels_of_its_first_client(site, tmp_path):
+    customer, bank = rules.label("customer"), Bank()
+    once = rules.at_most(1, "refund", same=customer, scope="shared")
+    not_c3 = rules.only_if("refund", lambda who=customer: who != "c3")
+    provider = ScriptedProvider([], default=lambda r: refund(1) if len(r.messages) == 1 else "Ok.")
+    served = Agent(
+        "scripted",
+        provider=provider,
+        tools=bank.tools,
+        rules=[once, not_c3],
+        labels={"customer": ""},
+        ledger=tmp_path / "ledger",
+    )
+    async with site.remote(served) as nameless:
+        with pytest.raises(ConfigError, match="labels="):
+            await nameless.run("Go.")
+        found = []
+        for who in ("c1", "c2", "c3", "c1"):
+            async with site.connect(labels={"customer": who}) as agent:
+                found += causes(await agent.run("Go."))
+        async with site.connect(agent.session_id) as later:
+            assert (await later.run("Thanks.")).reason == "done"
+        async with site.connect(agent.session_id, labels={"customer": "c2"}) as other:
+            with pytest.raises(ConfigError, match="'c1'"):
+                await other.run("Go.")
+    assert found == ["returned", "returned", "refused", "refused"]
