@@ -128,7 +128,7 @@ class SQLite:
             return work(transaction)
 
     def _connected(self, line: _Line) -> sqlite3.Connection:
-        # A connection is of no use once its file has been replaced.
+        # A connection is of no use once its file has been replaced, and never gains rights to it.
         identity = self._identity()
         if line.connection is None or identity != line.identity:
             line.close()
@@ -140,13 +140,14 @@ class SQLite:
             return None
         try:
             try:
-                return os.stat(self.name).st_ino
+                found = os.stat(self.name)
             except FileNotFoundError:
                 with _creating, contextlib.suppress(FileExistsError):
                     self._path.parent.mkdir(parents=True, exist_ok=True)
                     # SQLite gives its other files the mode of this one.
                     os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-                return os.stat(self.name).st_ino
+                found = os.stat(self.name)
+            return found.st_ino, found.st_mode
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error)
             raise LedgerError(self.name, "cannot be reached", cause) from error

@@ -66,11 +66,13 @@ def test_a_full_ledger_stops_the_call(shop):
 def test_a_read_only_ledger_stops_the_call(shop, place):
     shop.refund("B")
     shop.ledger.close()
+    place.chmod(stat.S_IREAD)
     if os.name == "posix" and os.geteuid() == 0:  # Root may write any file.
         shop.ledger.book.database.run("write", lambda t: t.write("PRAGMA query_only = ON"))
-    place.chmod(stat.S_IREAD)
     check_unusable(shop, "is read-only")
-    place.chmod(0o600)
+    for each in place.parent.iterdir():
+        each.chmod(0o600)
+    assert shop.refund().cause == "returned"
 
 
 def test_a_newer_ledger_stops_the_call(shop, place):
