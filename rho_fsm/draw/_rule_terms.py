@@ -89,7 +89,7 @@ def reach(rule: Rule) -> list[str]:
     lines = ["with the same arguments"] if compared == [ANY] else []
     if names := [name for name in (*compared, *rule.labels) if name != ANY]:
         lines.append(f"for the same {' and '.join(names)}")
-    return [*lines, "at each call" if rule.form == "only_if" else _SCOPES[rule.scope]]
+    return [*lines, "at each call" if len(rule.states) == 1 else _SCOPES[rule.scope]]
 
 
 def consequence(rule: Rule) -> list[str]:

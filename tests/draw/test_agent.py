@@ -76,6 +76,11 @@ def test_a_condition_shows_its_source_and_what_each_name_in_it_stands_for():
     }
 
 
+def test_a_rule_that_remembers_nothing_holds_at_each_call():
+    assert rule_row(rules.never("pay"))["Holds"] == "at each call"
+    assert rule_row(rules.never("pay", after="ship"))["Holds"] == "in one session"
+
+
 def test_a_function_without_source_is_drawn_by_its_name():
     rule = rules.only_if("pay", eval("lambda cents: cents < 5"))
     assert rule_row(rule)["Rule"] == "pay only if a function of cents, 5"
