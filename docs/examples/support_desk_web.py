@@ -1,8 +1,8 @@
 """The support desk in a browser: python docs/examples/support_desk_web.py
 
-It needs the `web` extra and uvicorn, and npm the first time, to fetch @ag-ui/client for the page.
-Anyone may write as the customer. To answer as the team lead or the warehouse, enter the staff key
-that it prints. A real desk signs its users in, and names each session after its user too.
+It needs the `web` extra, FastAPI and uvicorn, and npm the first time, to fetch @ag-ui/client.
+Anyone may write as either customer. The inbox, at /staff, needs the staff key that it prints.
+A real desk signs its users in.
 """
 
 import argparse
@@ -11,19 +11,34 @@ import secrets
 import subprocess
 import uuid
 from pathlib import Path
+from typing import Annotated, Any
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import FileResponse
-from starlette.routing import Mount, Route
+from fastapi import Depends, FastAPI, Header, HTTPException, Request
+from fastapi.responses import FileResponse
+from pydantic import BaseModel
 from support_desk import Shop, make_agent
 
-from rho_fsm import Agent
+from rho_fsm import Agent, Approve, Deny, ToolOutput
+from rho_fsm.errors import RhoError
 from rho_fsm.providers import Provider
 from rho_fsm.web import ag_ui
 
 HERE = Path(__file__).resolve().parent
+
+
+class Decision(BaseModel):
+    customer: str
+    chat: uuid.UUID  # So that it cannot name any other file.
+    call_id: str
+    approved: bool = False
+    arguments: dict[str, Any] | None = None
+    report: str | None = None
+
+    def answer(self) -> Approve | Deny | ToolOutput:
+        if self.report is not None:
+            return ToolOutput(self.report)
+        return Approve(self.arguments, "staff", role="lead") if self.approved else Deny(by="staff")
 
 
 def create_app(
@@ -32,25 +47,70 @@ def create_app(
     staff_key: str,
     model: str | None = None,
     provider: Provider | None = None,
-) -> Starlette:
+) -> FastAPI:
     folder.mkdir(parents=True, exist_ok=True)
-    shop = Shop(folder / "shop.db")
+    app, shop = FastAPI(), Shop(folder / "shop.db")
+    deciding: list[uuid.UUID] = []  # The chats in which a decision is being carried out.
 
-    def agent_for(request: Request, thread_id: str) -> Agent[object]:
-        name = uuid.uuid5(uuid.NAMESPACE_URL, thread_id)
-        return make_agent(provider, folder / f"{name}.jsonl", model=model, shop=shop)
+    def open_chat(customer: str, chat: uuid.UUID) -> Agent[Any]:
+        # The inbox lists each call with these labels, which lead back to its session.
+        labels = {"customer": customer, "chat": str(chat)}
+        return make_agent(provider, folder / f"{chat}.jsonl", model=model, shop=shop, labels=labels)
 
-    def may_answer(request: Request, call: object) -> str | bool:
-        given = request.headers.get("x-staff-key", "")
-        return secrets.compare_digest(given.encode(), staff_key.encode()) and "staff"
+    # For customers. Without `may_answer`, their page can answer no call.
 
-    return Starlette(
-        routes=[
-            Route("/", lambda request: FileResponse(HERE / "support_desk_web.html")),
-            Route("/client.js", lambda request: FileResponse(client, media_type="text/javascript")),
-            Mount("/agent", ag_ui(agent_for, may_answer=may_answer, client_tools=False)),
-        ]
-    )
+    def chat_of(request: Request, thread_id: str) -> tuple[str, uuid.UUID]:
+        customer = request.headers.get("x-customer")  # Stands for your sign-in.
+        if customer not in ("c7", "c8"):
+            raise HTTPException(401, "Sign in first.")
+        return customer, uuid.uuid5(uuid.NAMESPACE_URL, f"{customer}/{thread_id}")
+
+    app.mount("/agent", ag_ui(lambda *given: open_chat(*chat_of(*given)), client_tools=False))
+
+    @app.get("/version")
+    def version(request: Request, thread: str) -> int | None:
+        """A number that changes with the conversation, or None while the staff are changing it."""
+        _, chat = chat_of(request, thread)
+        path = folder / f"{chat}.jsonl"
+        size = path.stat().st_size if path.exists() else 0
+        return None if chat in deciding else size
+
+    # For the staff
+
+    def staff_only(x_staff_key: Annotated[str, Header()] = "") -> None:
+        if not secrets.compare_digest(x_staff_key.encode(), staff_key.encode()):
+            raise HTTPException(401, "Enter the staff key.")
+
+    @app.get("/inbox", dependencies=[Depends(staff_only)])
+    def inbox() -> list[dict[str, Any]]:
+        fields = ("id", "name", "arguments", "needs", "rules", "since", "labels")
+        return [{name: getattr(call, name) for name in fields} for call in shop.ledger.waiting()]
+
+    @app.post("/inbox", dependencies=[Depends(staff_only)])
+    def decide(decision: Decision) -> str:
+        deciding.append(decision.chat)
+        try:
+            agent = open_chat(decision.customer, decision.chat)
+            result = agent.resume_sync({decision.call_id: decision.answer()})
+        except RhoError as error:
+            raise HTTPException(409, str(error)) from None
+        finally:
+            deciding.remove(decision.chat)
+        results = [e.message for e in result.entries if e.type == "message"]
+        ended = (
+            m.text for m in results if m.role == "toolResult" and m.call_id == decision.call_id
+        )
+        return next(ended, "Recorded.")
+
+    pages = {
+        "/": HERE / "support_desk_web.html",
+        "/staff": HERE / "support_desk_staff.html",
+        "/style.css": HERE / "support_desk.css",
+        "/client.js": client,
+    }
+    for address, file in pages.items():
+        app.add_route(address, lambda request, file=file: FileResponse(file))
+    return app
 
 
 def main() -> None:

@@ -13,9 +13,9 @@ from rho_fsm import Approve, ToolOutput
 
 RECEIPT = Path(support_desk.__file__).with_name("receipt.txt")
 ANSWERS = {
-    "claim_from_carrier": Approve(by="lead"),
+    "claim_from_carrier": Approve(by="lead", role="lead"),
     "inspect_return": ToolOutput("Only the lid is broken."),
-    "refund": Approve({"order_id": 1042, "cents": 9000}, by="lead"),
+    "refund": Approve({"order_id": 1042, "cents": 9000}, by="lead", role="lead"),
 }
 
 

@@ -22,7 +22,7 @@ from tests.support.temporal import ROOT, temporal_address, worker_processes  # n
 
 DESK = RECEIPT.parent
 SETTLED = Resolution(1042, "refunded", 9000)
-LEDGER = [("claim", 1042, 12000), ("refund", 1042, 9000), ("email", 1042, 0)]
+ACTIONS = [("claim", 1042, 12000), ("refund", 1042, 9000), ("email", 1042, 0)]
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_the_readme_tells_what_the_commands_print(shop, tmp_path, monkeypatch, c
         printed = capsys.readouterr().out.strip()
         call_id = printed.split()[0]
         assert printed == expected.replace("ID", call_id)
-    assert shop.ledger() == LEDGER
+    assert shop.actions() == ACTIONS
 
 
 def test_it_uses_only_public_names():
@@ -66,7 +66,19 @@ def test_a_small_refund_needs_no_approval_and_is_not_paid_again(shop):
             (job,) = desk.run_sync("Order 1041 is torn.").pending
             outputs.append(desk.resume_sync({job.id: ToolOutput("Torn.")}).output)
     assert outputs == [Resolution(1041, "refunded", 1200), Resolution(1041, "declined", 0)]
-    assert [row for row in shop.ledger() if row[0] == "refund"] == [("refund", 1041, 1200)]
+    assert [row for row in shop.actions() if row[0] == "refund"] == [("refund", 1041, 1200)]
+
+
+def test_another_customers_order_is_not_touched(shop):
+    result = make_agent(labels={"customer": "c8"}).run_sync("Order 1042 is broken.")
+    assert (result.output.outcome, shop.actions()) == ("declined", [])
+
+
+def test_a_second_conversation_does_not_refund_the_order_again(shop):
+    for outcome in ("refunded", "declined"):
+        desk = make_agent()
+        (job,) = desk.run_sync("Order 1041 is torn.").pending
+        assert desk.resume_sync({job.id: ToolOutput("Torn.")}).output.outcome == outcome
 
 
 def test_a_denied_refund_pays_nothing(shop):
@@ -75,7 +87,7 @@ def test_a_denied_refund_pays_nothing(shop):
         result = desk.run_sync("Order 1042 is broken.")
         while result.pending:
             result = desk.resume_sync({call.id: answers[call.name] for call in result.pending})
-    assert (result.output.outcome, shop.ledger()) == ("declined", [LEDGER[0], LEDGER[2]])
+    assert (result.output.outcome, shop.actions()) == ("declined", [ACTIONS[0], ACTIONS[2]])
 
 
 @pytest.mark.slow
@@ -106,7 +118,7 @@ def test_it_is_killed_and_reopened_at_each_pause(store, shop, tmp_path, request)
     for code, printed in [*((-signal.SIGKILL, name) for name in ANSWERS), (0, str(SETTLED))]:
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
         assert (done.returncode, done.stdout.strip()) == (code, printed), done.stderr
-    assert shop.ledger() == LEDGER
+    assert shop.actions() == ACTIONS
 
 
 @pytest.mark.slow
@@ -130,4 +142,4 @@ def test_on_temporal_its_worker_is_killed_at_each_pause(shop, tmp_path, request)
             result = asyncio.run(step(pending))
         pending = result.pending
         assert [call.name for call in pending] == waits
-    assert (result.output, shop.ledger()) == (SETTLED, LEDGER)
+    assert (result.output, shop.actions()) == (SETTLED, ACTIONS)

@@ -26,10 +26,10 @@ SCRIPT = Path(__file__).parents[2] / "docs" / "examples" / "support_desk_web.py"
 @pytest.fixture
 def page(browser):  # noqa: F811
     expect.set_options(timeout=30_000)
-    with closing(browser.new_page()) as page:
+    with closing(browser.new_context()) as context:
         errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
+        context.on("weberror", lambda error: errors.append(error.error))
+        yield context.new_page()
         assert errors == []
 
 
@@ -58,39 +58,87 @@ def say(page, text):
     page.get_by_role("button", name="Send").click()
 
 
-def test_a_complaint_is_settled_with_a_reload_in_every_pause(page, desk, tmp_path):
-    def reload_at(question):
-        expect(page.get_by_label(question)).to_be_visible()
-        own = "#messages p:not(.nested)"
-        before = page.locator(own).all_inner_texts()
-        page.reload()
-        expect(page.get_by_label(question)).to_be_visible()
-        assert page.locator(own).all_inner_texts() == before
+def staff_page(page, desk):
+    staff = page.context.new_page()
+    staff.goto(f"{desk}/staff")
+    expect(staff.get_by_role("status")).to_have_text("Enter the staff key.")
+    staff.get_by_label("Staff key").fill("open")
+    return staff
 
+
+def answer_all(staff, tool, button, count):
+    forms = staff.get_by_role("form", name=tool)
+    expect(forms).to_have_count(count)
+    for left in reversed(range(count)):
+        forms.first.get_by_role("button", name=button).click()
+        expect(forms).to_have_count(left)
+
+
+def actions(folder):
+    with closing(sqlite3.connect(folder / "desk" / "shop.db")) as shop:
+        return shop.execute("SELECT action, cents FROM actions WHERE cents").fetchall()
+
+
+def test_two_chats_ask_for_one_refund_the_lead_approves_both_and_one_is_paid(page, desk, tmp_path):
+    chats = [page, page.context.new_page()]
+    for chat in chats:
+        chat.goto(desk)
+        say(chat, "My order 1042 arrived broken.")
+        expect(chat.locator("#waiting")).to_contain_text("Waiting for a lead")
+    staff = staff_page(page, desk)
+    answer_all(staff, "claim_from_carrier", "Approve", 2)
+    answer_all(staff, "inspect_return", "Report", 2)
+    for chat in chats:
+        expect(chat.locator("#waiting")).to_contain_text("Waiting for a lead to approve refund")
+    say(page, "Any news?")
+    expect(page.get_by_label("Message")).to_be_empty()
+    page.reload()
+    expect(page.locator(".user").last).to_have_text("Any news?")
+    expect(staff.get_by_role("form").first).to_contain_text("Refund up to $50.")
+    page.screenshot(path=tmp_path / "customer.png", full_page=True)
+    staff.screenshot(path=tmp_path / "staff.png")
+    answer_all(staff, "refund", "Approve", 2)
+    expect(staff.get_by_role("status")).to_contain_text("was not run")
+    expect(chats[0].get_by_role("status")).to_have_text("Order 1042: refunded, $120.00.")
+    expect(chats[1].get_by_role("status")).to_have_text("Order 1042: declined, $0.00.")
+    chats[1].screenshot(path=tmp_path / "declined.png", full_page=True)
+    assert actions(tmp_path) == [("claim", 12000), ("refund", 12000)]
+
+
+def test_nothing_typed_is_lost_when_requests_fail(page, desk, tmp_path):
+    message, complaint = page.get_by_label("Message"), "My order 1042 arrived broken."
+    page.route("**/agent/", lambda route: route.abort())
     page.goto(desk)
-    say(page, "My order 1042 arrived broken.")
-    reload_at("Approve the call to claim_from_carrier?")
-    expect(page.locator(".nested.call").last).to_contain_text("claim_from_carrier")
-    page.get_by_role("button", name="Approve").click()
-    expect(page.get_by_role("status")).to_contain_text("You may not answer")
-    page.get_by_label("Staff key").fill("open")
-    page.get_by_role("button", name="Approve").click()
-    reload_at("What does the warehouse report?")
-    page.get_by_label("Staff key").fill("wrong")
-    page.get_by_role("button", name="Report").click()
-    expect(page.get_by_role("status")).to_contain_text("You may not answer")
-    page.get_by_label("Staff key").fill("open")
-    page.get_by_role("button", name="Report").click()
-    reload_at(question := "Approve the call to refund?")
-    page.get_by_label(question).fill('{"order_id": 1042, "cents": -1}')
-    page.get_by_role("button", name="Approve").click()
-    expect(page.get_by_role("status")).to_contain_text("invalid")
-    page.get_by_label(question).fill('{"order_id": 1042, "cents": 9000}')
-    page.get_by_role("button", name="Approve").click()
-    expect(page.get_by_role("status")).to_have_text("Order 1042: refunded, 9000 cents.")
-    with closing(sqlite3.connect(tmp_path / "desk" / "shop.db")) as shop:
-        ledger = shop.execute("SELECT action, cents FROM ledger").fetchall()
-    assert ledger == [("claim", 12000), ("refund", 9000), ("email", 0)]
+    expect(page.get_by_role("status")).not_to_be_empty()
+    expect(page.get_by_role("button", name="Send")).to_be_disabled()
+    page.unroute("**/agent/")
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    page.route("**/agent/", lambda route: route.abort(), times=1)
+    say(page, complaint)
+    expect(page.get_by_role("status")).to_contain_text("was not sent")
+    expect(message).to_have_value(complaint)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#waiting")).to_contain_text("Waiting for a lead")
+    expect(page.locator(".user")).to_have_count(1)
+
+    address = page.url
+    message.fill("A draft")
+    page.goto(f"{desk}/#c8/another")
+    expect(page.locator("#messages p, #waiting p")).to_have_count(0)
+    page.goto(address)
+    expect(message).to_have_value("A draft")
+
+    staff = staff_page(page, desk)
+    answer_all(staff, "claim_from_carrier", "Approve", 1)
+    answer_all(staff, "inspect_return", "Report", 1)
+    staff.get_by_label("Amount in dollars").fill("90.10")
+    staff.get_by_label("Staff key").fill("wrong")
+    staff.get_by_role("button", name="Approve").click()
+    expect(staff.get_by_role("alert")).to_have_text("Enter the staff key.")
+    staff.get_by_label("Staff key").fill("open")
+    answer_all(staff, "refund", "Approve", 1)
+    expect(page.get_by_role("status")).to_have_text("Order 1042: refunded, $90.10.")
+    assert actions(tmp_path) == [("claim", 12000), ("refund", 9010)]
 
 
 def test_a_reply_is_shown_as_it_streams_and_its_html_stays_text(page, tmp_path, monkeypatch):

@@ -14,7 +14,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("support_desk", description=__doc__)
     parser.add_argument("--session", default="complaint.jsonl")
     parser.add_argument("--model", help="such as anthropic:claude-sonnet-5-5")
-    parser.add_argument("--by", help="who approves or denies")
+    parser.add_argument("--customer", default="c7")
+    parser.add_argument("--by", help="the name of the lead who approves or denies")
     commands = parser.add_subparsers(dest="command", required=True)
     say = commands.add_parser("say", help="write as the customer")
     say.add_argument("text")
@@ -31,12 +32,14 @@ def parse() -> argparse.Namespace:
 
 def main(given: argparse.Namespace) -> None:
     shop = Shop(os.environ.get("SHOP_DB", "shop.db"))
-    agent = make_agent(session=given.session, model=given.model, shop=shop)
+    labels = {"customer": given.customer}
+    agent = make_agent(session=given.session, model=given.model, shop=shop, labels=labels)
     match given.command:
-        case "say":  # A customer who writes again must not cancel the call that is waiting.
+        case "say":  # A customer who writes again must not cancel the warehouse's job.
             result = agent.run_sync(given.text, files=given.files, on_pending="queue")
         case "approve":
-            result = agent.resume_sync({given.call_id: Approve(given.arguments, by=given.by)})
+            approval = Approve(given.arguments, by=given.by, role="lead")
+            result = agent.resume_sync({given.call_id: approval})
         case "deny":
             result = agent.resume_sync({given.call_id: Deny(given.text, by=given.by)})
         case "report":

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -11,10 +11,8 @@ from rho_fsm import Agent, ToolContext, external_tool, rules, tool
 from rho_fsm.providers import Provider
 from rho_fsm.sessions import SessionStore
 
-from .shop import Shop
+from .shop import Order, Shop
 from .stand_in import stand_in
-
-APPROVAL_OVER_CENTS = 5000
 
 SYSTEM = """You settle complaints for a shop. Look the order up, ask the shipping specialist
 about a damaged parcel, and have the warehouse inspect the return. Then refund the order or
@@ -23,11 +21,10 @@ replace it, and tell the customer by email what was really done."""
 # The desk's tools
 
 
-@tool(idempotent=True)
-def look_up_order(order_id: int, context: ToolContext[Shop]) -> dict[str, Any]:
-    """An order's item, and its price in cents."""
-    order = context.deps.order(order_id)
-    return {"item": order.item, "cents": order.cents}
+@tool(read_only=True)
+def look_up_order(order_id: int, context: ToolContext[Shop]) -> Order:
+    """An order's customer, its item, and its price in cents."""
+    return context.deps.order(order_id)
 
 
 inspect_return = external_tool(
@@ -37,7 +34,6 @@ inspect_return = external_tool(
 )
 
 
-@tool(needs_approval=lambda call, context: call.arguments["cents"] > APPROVAL_OVER_CENTS)
 def refund(
     order_id: int, cents: Annotated[int, Field(gt=0)], context: ToolContext[Shop]
 ) -> dict[str, int]:
@@ -61,33 +57,54 @@ def email_customer(order_id: int, text: str, context: ToolContext[Shop]) -> str:
 # The shipping specialist's tools
 
 
-@tool(idempotent=True)
+@tool(read_only=True)
 def track_parcel(order_id: int, context: ToolContext[Shop]) -> str:
     """What the carrier says of an order's parcel."""
     return context.deps.order(order_id).parcel
 
 
-@tool(needs_approval=True)
 def claim_from_carrier(order_id: int, context: ToolContext[Shop]) -> str:
     """Claim an order's price from the carrier."""
     context.deps.record("claim", order_id, context.deps.order(order_id).cents)
     return "The claim is filed."
 
 
-# The agent enforces these, whatever the model asks for.
+order = rules.latest(look_up_order, same="order_id")
+customer = rules.label("customer")
+lead = rules.ask("lead")
+
+
+@rules.only_if([claim_from_carrier, inspect_return, refund, replace, email_customer])
+def own_order(order: Order = order, me: str = customer) -> bool:
+    """Only the customer's own orders are dealt with."""
+    return order.customer == me
+
+
+@rules.only_if(refund)
+def within_the_price(cents: int, order: Order = order) -> bool:
+    """A refund is at most the order's price."""
+    return cents <= order.cents
+
+
+# The agent enforces these, whatever the model asks for. They hold for the specialist too.
 RULES = [
-    rules.requires(inspect_return, after=look_up_order, same="order_id"),
+    own_order,
+    within_the_price,
+    rules.only_if(refund, lambda cents: cents <= 5000, otherwise=lead, name="Refund up to $50."),
+    rules.never(claim_from_carrier, otherwise=lead, name="Make no claim unasked."),
     rules.requires([refund, replace], after=inspect_return, same="order_id"),
-    rules.at_most(1, [refund, replace], same="order_id"),
     rules.must(email_customer, after=[refund, replace], same="order_id"),
+    # These two count the calls of every conversation, in every process.
+    rules.at_most(1, [refund, replace], same="order_id", scope="shared"),
+    rules.at_most(1, claim_from_carrier, same="order_id", scope="shared"),
 ]
 
 # Nothing enforces these. `verify` proves that they follow from the rules.
 CLAIMS = [
     rules.requires(refund, after=look_up_order, same="order_id"),
-    rules.at_most(1, refund, same="order_id"),
-    rules.never(refund, after=replace, same="order_id"),
-    rules.never(replace, after=refund, same="order_id"),
+    rules.at_most(1, refund, same="order_id", scope="shared"),
+    rules.never(refund, after=replace, same="order_id", scope="shared"),
+    rules.never(replace, after=refund, same="order_id", scope="shared"),
 ]
 
 
@@ -106,14 +123,17 @@ def make_agent(
     *,
     model: str | None = None,
     shop: Shop | None = None,
+    labels: dict[str, str] | None = None,
 ) -> Agent[Resolution | str]:
     """The agent for one complaint. It ends with a `Resolution`, or with a question as plain text.
 
     With neither a `model`, such as "anthropic:claude-sonnet-5-5", nor a `provider`, a stand-in
-    answers. The default shop is the file that SHOP_DB names, or else one in memory.
+    answers. The default shop is the file that SHOP_DB names, or else one in memory. `labels`
+    name the `customer`, who is c7 by default.
     """
     if model is None:
         model, provider = "stand-in", provider or stand_in()
+    shop = shop or Shop(os.environ.get("SHOP_DB", ":memory:"))
     specialist = Agent(
         model,
         provider=provider,
@@ -131,6 +151,8 @@ def make_agent(
         tools=[look_up_order, ask_shipping, inspect_return, refund, replace, email_customer],
         rules=RULES,
         output=Resolution | str,
-        deps=shop or Shop(os.environ.get("SHOP_DB", ":memory:")),
+        deps=shop,
+        labels=labels or {"customer": "c7"},
+        ledger=shop.ledger,
         session=session,
     )

@@ -1,4 +1,4 @@
-"""The back end: orders in SQLite, and a ledger of all that was done about them."""
+"""The back end: orders in SQLite, and a record of all that was done about them."""
 
 import sqlite3
 import threading
@@ -7,19 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rho_fsm import ToolError
+from rho_fsm.ledger import Ledger
 
 SCHEMA = """
-CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, item TEXT, cents INTEGER, parcel TEXT);
-CREATE TABLE IF NOT EXISTS ledger (action TEXT, order_id INTEGER, cents INTEGER, note TEXT);
+CREATE TABLE IF NOT EXISTS orders (
+    id INTEGER PRIMARY KEY, customer TEXT, item TEXT, cents INTEGER, parcel TEXT
+);
+CREATE TABLE IF NOT EXISTS actions (action TEXT, order_id INTEGER, cents INTEGER, note TEXT);
 INSERT OR IGNORE INTO orders VALUES
-    (1041, 'Tea towel', 1200, 'delivered'),
-    (1042, 'Glass teapot', 12000, 'damaged in transit');
+    (1041, 'c7', 'Tea towel', 1200, 'delivered'),
+    (1042, 'c7', 'Glass teapot', 12000, 'damaged in transit'),
+    (1043, 'c8', 'Copper kettle', 8000, 'delivered');
 """
 
 
 @dataclass
 class Order:
     id: int
+    customer: str
     item: str
     cents: int
     parcel: str
@@ -34,6 +39,8 @@ class Shop:
         weakref.finalize(self, self._db.close)
         self._lock = threading.Lock()
         self._db.executescript(SCHEMA)
+        # All of the shop's conversations share this, for their limits and their waiting calls.
+        self.ledger = Ledger(path if path == ":memory:" else Path(path).with_suffix(".ledger"))
 
     def order(self, order_id: int) -> Order:
         with self._lock:
@@ -44,19 +51,17 @@ class Shop:
 
     def record(self, action: str, order_id: int, cents: int = 0, note: str = "") -> None:
         """Stands for the real thing: a call to the payment service, the carrier or the mailer."""
-        order = self.order(order_id)
-        if cents > order.cents:
-            raise ToolError(f"Order {order_id} cost only {order.cents} cents.")
         with self._lock, self._db:
             self._db.execute(
-                "INSERT INTO ledger VALUES (?, ?, ?, ?)", [action, order_id, cents, note]
+                "INSERT INTO actions VALUES (?, ?, ?, ?)", [action, order_id, cents, note]
             )
 
-    def ledger(self) -> list[tuple[str, int, int]]:
+    def actions(self) -> list[tuple[str, int, int]]:
         """Each action with its order and its amount, the oldest first."""
         with self._lock:
-            query = "SELECT action, order_id, cents FROM ledger ORDER BY rowid"
+            query = "SELECT action, order_id, cents FROM actions ORDER BY rowid"
             return self._db.execute(query).fetchall()
 
     def close(self) -> None:
         self._db.close()
+        self.ledger.close()

@@ -19,12 +19,11 @@ def stand_in() -> ScriptedProvider:
 
 
 def answer(request: Request) -> str | ToolCall:
-    asked, results = _since_the_prompt(request)
-    number = re.search(r"order\D{0,10}(\d{1,9})", asked, re.IGNORECASE)
-    if number is None:
+    order_id, results = _latest_case(request)
+    if order_id is None:
         return "Which order is this about? Give me its number, or attach the receipt."
     is_specialist = any(tool.name == "track_parcel" for tool in request.tools)
-    return (_as_specialist if is_specialist else _as_desk)(int(number[1]), results)
+    return (_as_specialist if is_specialist else _as_desk)(order_id, results)
 
 
 def _as_desk(order_id: int, results: Results) -> str | ToolCall:
@@ -54,16 +53,18 @@ def _as_specialist(order_id: int, results: Results) -> str | ToolCall:
     return "; ".join(result.text for result in results.values())
 
 
-def _since_the_prompt(request: Request) -> tuple[str, Results]:
-    """The last prompt with its text files, and the results that have come since."""
-    asked, results = "", {}
+def _latest_case(request: Request) -> tuple[int | None, Results]:
+    """The order that a prompt or its text files last named, and the results since then."""
+    order_id, results = None, {}
     for message in request.messages:
         if message.role == "user":
             files = [block.text or "" for block in message.content if isinstance(block, File)]
-            asked, results = "\n".join([message.text, *files]), {}
+            asked = "\n".join([message.text, *files])
+            if number := re.search(r"order\D{0,10}(\d{1,9})", asked, re.IGNORECASE):
+                order_id, results = int(number[1]), {}
         elif message.role == "toolResult":
             results[message.name] = message
-    return asked, results
+    return order_id, results
 
 
 def _data(result: ToolResultMessage) -> dict[str, int]:

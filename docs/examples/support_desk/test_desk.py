@@ -30,7 +30,7 @@ def test_the_claims_hold_whatever_the_model_does():
 def assert_no_order_is_made_good_twice(ordeal, script=None):
     with closing(Shop()) as shop:
         ordeal.run(lambda provider, session: make_agent(provider, session, shop=shop), script)
-        orders = [order for action, order, _ in shop.ledger() if action in ("refund", "replace")]
+        orders = [order for action, order, _ in shop.actions() if action in ("refund", "replace")]
     assert len(orders) == len(set(orders)), "an order was made good twice"
 
 
