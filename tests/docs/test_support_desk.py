@@ -71,7 +71,7 @@ def test_a_small_refund_needs_no_approval_and_is_not_paid_again(shop):
 
 def test_another_customers_order_is_not_touched(shop):
     result = make_agent(labels={"customer": "c8"}).run_sync("Order 1042 is broken.")
-    assert (result.output.outcome, shop.actions()) == ("declined", [])
+    assert (result.output[:24], shop.actions()) == ("I cannot find order 1042", [])
 
 
 def test_a_second_conversation_does_not_refund_the_order_again(shop):

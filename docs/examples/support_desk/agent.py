@@ -23,7 +23,7 @@ replace it, and tell the customer by email what was really done."""
 
 @tool(read_only=True)
 def look_up_order(order_id: int, context: ToolContext[Shop]) -> Order:
-    """An order's customer, its item, and its price in cents."""
+    """An order's item, and its price in cents."""
     return context.deps.order(order_id)
 
 
@@ -74,10 +74,20 @@ customer = rules.label("customer")
 lead = rules.ask("lead")
 
 
-@rules.only_if([claim_from_carrier, inspect_return, refund, replace, email_customer])
-def own_order(order: Order = order, me: str = customer) -> bool:
+@rules.only_if(
+    [
+        look_up_order,
+        track_parcel,
+        claim_from_carrier,
+        inspect_return,
+        refund,
+        replace,
+        email_customer,
+    ]
+)
+def own_order(order_id: int, shop: Shop = rules.DEPS, me: str = customer) -> bool:
     """Only the customer's own orders are dealt with."""
-    return order.customer == me
+    return order_id in shop.orders_of(me)
 
 
 @rules.only_if(refund)
@@ -92,6 +102,7 @@ RULES = [
     within_the_price,
     rules.only_if(refund, lambda cents: cents <= 5000, otherwise=lead, name="Refund up to $50."),
     rules.never(claim_from_carrier, otherwise=lead, name="Make no claim unasked."),
+    rules.requires(inspect_return, after=look_up_order, same="order_id"),
     rules.requires([refund, replace], after=inspect_return, same="order_id"),
     rules.must(email_customer, after=[refund, replace], same="order_id"),
     # These two count the calls of every conversation, in every process.

@@ -49,6 +49,11 @@ class Shop:
             raise ToolError(f"There is no order {order_id}.")
         return Order(*row)
 
+    def orders_of(self, customer: str) -> list[int]:
+        with self._lock:
+            rows = self._db.execute("SELECT id FROM orders WHERE customer = ?", [customer])
+            return [order_id for (order_id,) in rows]
+
     def record(self, action: str, order_id: int, cents: int = 0, note: str = "") -> None:
         """Stands for the real thing: a call to the payment service, the carrier or the mailer."""
         with self._lock, self._db:
