@@ -29,6 +29,7 @@ class Shop:
         self.refunds = []
         self.receipts = []
 
+    @tool(read_only=True)
     def look_up(self, order_id: str) -> str:
         """Find what an order cost."""
         if order_id not in self.totals:

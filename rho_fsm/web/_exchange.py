@@ -134,11 +134,15 @@ async def _begin(
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
     page_tools = _page_tools.not_the_servers(agent, tools_of_reply(log))
     waiting = {call.call_id: call for call in transcript.waiting}
-    answers = {
-        call.id: await accepted(agent, call, answer, may_answer, page_tools)
-        for call in pending
-        if call.id in waiting and (answer := request.answer_to(waiting[call.id])) is not None
-    }
+    answers = {}
+    for call in pending:
+        if call.id in waiting and (answer := request.answer_to(waiting[call.id])) is not None:
+            try:
+                answers[call.id] = await accepted(agent, call, answer, may_answer, page_tools)
+            except HTTPException as refusal:
+                # A client reposts a refused answer with each message until the call is decided.
+                if not (refusal.status_code == 403 and plan.prompt and is_for_others(call)):
+                    raise
     late = await late_results(agent, log, transcript, request, may_answer, bool(plan.receipt))
     # After a crash or a deadline, calls may be open without being pending. This run finishes them.
     cut_short = bool((intent.message or intent.has_approvals) and outline.open and not pending)

@@ -64,12 +64,12 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def chat(agent, *options):
+def chat(agent, *options, verb="chat"):
     import termios
 
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (30, 100))
-    command = [sys.executable, "-m", "rho_fsm", "chat", "--agent", f"tests.cli.agents:{agent}"]
+    command = [sys.executable, "-m", "rho_fsm", verb, "--agent", f"tests.cli.agents:{agent}"]
     variables = {"TERM": "xterm", "PYTHONPATH": str(ROOT), "LOGNAME": "lead"}
     variables["PROMPT_TOOLKIT_NO_CPR"] = "1"  # Nothing here would say where the cursor is.
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
@@ -77,7 +77,8 @@ def chat(agent, *options):
         os.close(theirs)
         try:
             terminal = Terminal(process, ours)
-            terminal.expect("/help")
+            if verb == "chat":
+                terminal.expect("/help")
             yield terminal
         finally:
             process.kill()

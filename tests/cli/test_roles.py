@@ -63,3 +63,16 @@ def test_an_unanswered_question_ends_at_its_deadline():
         terminal.enter(LARGE)
         terminal.expect("expires 20", "approval expired", "done:")
         assert terminal.leave() == 0
+
+
+@at_a_terminal
+def test_run_asks_once_for_each_role_and_withdraws_a_question_at_its_deadline():
+    with chat("signed", LARGE, "--role=lead", "--role=finance", verb="run") as terminal:
+        for roles in ("by lead and finance", "by finance"):
+            terminal.expect(roles, "Allow?")
+            terminal.enter("y")
+        terminal.expect("wrote 500")
+        assert terminal.status() == 0
+    with chat("hurried", LARGE, "--role=lead", verb="run") as terminal:
+        terminal.expect("approval expired")
+        assert terminal.status() == 0

@@ -74,15 +74,15 @@ def test_the_webhook_waits_for_a_busy_session_and_outlasts_a_new_message(recipes
     recipes["model"].script.append(call("refund", order=8))
     for text in ("Refund order 8.", "Any news?"):
         asyncio.run(recipes["on_message"](chat, text))
-    ((_, call_id),) = reviews
+    (ticket,) = reviews
 
-    def deliver(call_id):
-        return asyncio.run(recipes["on_webhook"](chat, call_id, True, "lead"))
+    def deliver():
+        return asyncio.run(recipes["on_webhook"](ticket, True, "lead"))
 
     (other_writer := FileStore(f"{chat}.jsonl")).lock()
-    assert deliver(call_id) == 503
+    assert deliver() == 503
     other_writer.unlock()
-    assert [deliver(each) for each in ("unknown", call_id, call_id)] == [409, 200, 409]
+    assert [deliver(), deliver()] == [200, 409]
     told = [message.text for message in recipes["model"].requests[-1].messages]
     assert told[-2:] == ["Order 8 is refunded.", "Any news?"]
 

@@ -3,11 +3,12 @@
 import json
 import random
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 
 import pytest
 
-from rho_fsm import Agent, Policy, rules, tool
+from rho_fsm import Agent, Policy, ToolContext, rules, tool
 from rho_fsm.events import AgentStart, MessageEnd
 from rho_fsm.messages import Thinking
 from rho_fsm.model import ProviderError
@@ -270,3 +271,25 @@ def test_check_refuses_every_damaged_stream_that_the_client_refuses(sessions):
     refused = [(s, v["refusal"]) for s, v in zip(streams, verdicts, strict=True) if v["refusal"]]
     assert len(refused) > len(streams) / 3
     assert [why for stream, why in refused if not violations(stream)] == []
+
+
+@pytest.mark.parametrize("version", [None, 6, 7], ids=["ag_ui", "ai 6", "ai 7"])
+def test_each_client_is_asked_again_for_a_second_role(version, tmp_path):
+    pytest.importorskip("starlette")
+    model, paid = ScriptedProvider([call("refund", order=7, cents=900), "Done."]), []
+
+    def refund(order: int, cents: int, context: ToolContext) -> str:
+        paid.append((cents, [each.role for each in context.approvals]))
+        return "Paid."
+
+    asking = [rules.ask(role, expires=timedelta(hours=1)) for role in ("lead", "finance")]
+    ruled = [rules.never(refund, otherwise=ask, name=str(at)) for at, ask in enumerate(asking)]
+    app = (partial(vercel, sdk_version=version) if version else ag_ui)(
+        lambda *_: Agent("m", provider=model, tools=[refund], rules=ruled, session=tmp_path / "t"),
+        may_answer=lambda request, call: ("staff", call.roles[0]),
+    )
+    with serving(app) as (url, _):
+        given = TALK | {"url": url, "version": version, "prompts": ["Refund 7"]}
+        seen = in_node("talkVercel" if version else "talkAgUi", given)
+    assert (seen["errors"], seen.get("warnings", [])) == ([], [])
+    assert paid == [(40, ["lead", "finance"])]

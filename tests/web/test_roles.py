@@ -143,6 +143,15 @@ def test_a_new_message_waits_behind_a_call_that_is_for_a_lead(client):
     assert desk.context[-2:] == ["Refunded.", "Any news?"]
 
 
+def test_a_refused_approval_that_is_posted_again_does_not_keep_the_next_message_out(client):
+    desk = Desk(over(100, "lead"))
+    request = asked(desk.events(client.say("Go")))
+    body = yes(client, request)
+    assert desk.post(body).status_code == 403
+    body["messages"] += client.say("Any news?", "u2")["messages"]
+    assert (asked(desk.events(body)), desk.refunds) == (request, [])
+
+
 def test_cancelling_a_leads_interrupt_denies_nothing_and_the_queued_message_outlasts_a_reload():
     pytest.importorskip("starlette")
     desk = Desk(over(100, "lead"))
