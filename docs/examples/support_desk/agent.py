@@ -74,19 +74,9 @@ customer = rules.label("customer")
 lead = rules.ask("lead")
 
 
-@rules.only_if(
-    [
-        look_up_order,
-        track_parcel,
-        claim_from_carrier,
-        inspect_return,
-        refund,
-        replace,
-        email_customer,
-    ]
-)
+@rules.only_if([look_up_order, track_parcel])
 def own_order(order_id: int, shop: Shop = rules.DEPS, me: str = customer) -> bool:
-    """Only the customer's own orders are dealt with."""
+    """Only the customer's own orders are looked up."""
     return order_id in shop.orders_of(me)
 
 
@@ -102,7 +92,8 @@ RULES = [
     within_the_price,
     rules.only_if(refund, lambda cents: cents <= 5000, otherwise=lead, name="Refund up to $50."),
     rules.never(claim_from_carrier, otherwise=lead, name="Make no claim unasked."),
-    rules.requires(inspect_return, after=look_up_order, same="order_id"),
+    # Every other call follows from a look-up, so it too is about one of the customer's orders.
+    rules.requires([inspect_return, email_customer], after=look_up_order, same="order_id"),
     rules.requires([refund, replace], after=inspect_return, same="order_id"),
     rules.must(email_customer, after=[refund, replace], same="order_id"),
     # These two count the calls of every conversation, in every process.
