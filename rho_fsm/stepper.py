@@ -128,13 +128,17 @@ class Stepper:
         state: State,
         clock: Callable[[], int] | None = None,
         step: Callable[[State, inputs.Input], Step] = core.step,
+        always_pauses: bool = False,
     ) -> None:
-        """`clock` gives Unix milliseconds. Without one, inputs keep the times that they have."""
+        """`clock` gives Unix milliseconds. Without one, inputs keep the times that they have.
+
+        `always_pauses` is for a driver that has nobody to answer an approval during a run.
+        """
         self.state = state
         self.inbox: deque[Posted] = deque()
         self.unstarted: deque[effects.Effect] = deque()
         self.waiting: Open | Screen | Write | None = None
-        self.pauses = False
+        self.pauses = self._always_pauses = always_pauses
         self.needs_setup = False  # The state is a placeholder, so any command opens the log first.
         self._clock, self._step = clock, step
         self._opened = self._screened = False  # For the input at the head.
@@ -194,7 +198,7 @@ class Stepper:
         if self.state.phase == "tools_running" and self._should_pause():
             return self._answer(inputs.Pause())
         if self.state.phase == "idle":
-            self.pauses = False
+            self.pauses = self._always_pauses
         return None
 
     # The driver's reports

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rho_fsm.errors import MissingExtraError
 from rho_fsm.testing._checks import assert_valid, monitored
 from rho_fsm.testing._clock import now
+from rho_fsm.testing._driver_contract import DriverContract
 from rho_fsm.testing._reach import Reach, UnreachedWarning
 from rho_fsm.testing._scripted import Line, ScriptedProvider, call
 from rho_fsm.testing._store_contract import StoreContract
@@ -18,6 +19,7 @@ __all__ = [
     "Bubble",
     "Card",
     "ChatWindow",
+    "DriverContract",
     "Line",
     "Ordeal",
     "Reach",

@@ -67,6 +67,7 @@ def test_python_examples_run(page, request, monkeypatch):
     if page.name == "postgres.md":
         monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("postgres_url"))
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    monkeypatch.syspath_prepend(ROOT / "docs/examples")
     for number, block in enumerate(blocks(page, "python"), 1):
         (source := Path(f"block_{number}.py").absolute()).write_text(block, "utf-8")
         try:  # From a file, since a proof reads a condition's source.

@@ -92,12 +92,6 @@ def test_a_provider_of_ones_own(capsys):
     assert capsys.readouterr().out == "HELLO! THERE! \n"
 
 
-def test_driving_the_core_by_hand(capsys):
-    runpy.run_path(str(EXAMPLES / "by_hand.py"), run_name="__main__")
-    *kinds, answer = capsys.readouterr().out.splitlines()
-    assert (kinds[0], kinds[-1], "It is 5." in answer) == ("agent_start", "agent_end", True)
-
-
 @pytest.fixture
 def model():
     return ScriptedProvider()

@@ -78,13 +78,13 @@ class Adapters:
     policy: Policy
     deps: Any
     rules: tuple[Rule, ...]
-    before_tool_call: Hook | None
-    after_tool_call: Hook | None
-    transform_context: Hook | None
-    summarize: Hook | None
-    keep_details: KeepDetails | None
-    check_input: CheckInput | None
-    output: OutputType | None
+    before_tool_call: Hook | None = None
+    after_tool_call: Hook | None = None
+    transform_context: Hook | None = None
+    summarize: Hook | None = None
+    keep_details: KeepDetails | None = None
+    check_input: CheckInput | None = None
+    output: OutputType | None = None
     # Keyed by toolset version, so that a turn keeps its tools even if they are changed meanwhile.
     offers: dict[int, Offer] = field(factory=dict)
     labels: dict[str, Label] = field(factory=dict)
