@@ -2,9 +2,10 @@
 
 import hashlib
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
-from docs.examples import refunds
+from docs.examples import refunds, support_desk
 from rho_fsm import draw
 from tests.draw.real_runs import desk
 
@@ -16,10 +17,16 @@ def desk_run(language):
         return draw.sequence(desk(Path(folder)).session, language)
 
 
+def support_desks_agent(language):
+    with closing(support_desk.Shop(":memory:")) as shop:
+        return draw.agent(support_desk.make_agent(shop=shop), language)
+
+
 PICTURES = {
     "lifecycle": draw.lifecycle,
     "calls": draw.calls,
     "refunds": lambda language: draw.agent(refunds.make(), language),
+    "support_desk": support_desks_agent,
     "run": desk_run,
 }
 
