@@ -383,7 +383,7 @@ DEEP = (
     evolve(_FORGETTING, stops=True),
     evolve(_OWED_RESULT, runs=2, crashes=1, calls=1),
     evolve(_DELEGATING, store_failures=1),
-    evolve(_VERDICTS, calls=2, store_failures=0, stops=False),
+    evolve(_VERDICTS, runs=3),
     evolve(_FACTS, runs=2, crashes=1, batches=1, ledger=True),
     evolve(_SUMS, batches=None),
     evolve(_UNDOING, runs=2, crashes=1, batches=1),
