@@ -10,7 +10,7 @@ from rho_fsm.verify import verify
 
 from . import CLAIMS, Shop, make_agent
 
-ARGUMENTS = {"order_id": st.sampled_from([1041, 1042]), "cents": st.sampled_from([900, 9000])}
+ARGUMENTS = {"order_id": st.sampled_from([1041, 1042, 1043]), "cents": st.sampled_from([900, 9000])}
 GREEDY = [
     call("look_up_order", order_id=1042),
     call("inspect_return", order_id=1042),
