@@ -58,8 +58,8 @@ def test_one_conversation_shows_all_22_variants_with_their_fields(tmp_path):
         Say(calls=calls),
         Say("word " * 3000, usage=(9000, 3000)),
         "aside",
-        Fail(400, "no summary"),
-        Fail(400, "no answer"),
+        Fail(403, "no summary"),
+        Fail(403, "no answer"),
         "a summary",
     ]
     options = ["--tools", "write,bash,todo", "--yes", "--cwd", tmp_path, "--context-window", 8000]
