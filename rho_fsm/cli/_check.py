@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import click
@@ -18,7 +18,7 @@ from rho_fsm.recordings.reader import Source, Store
 from rho_fsm.recordings.replay import setting_of
 from rho_fsm.recordings.sources import read_recording, rewindable
 from rho_fsm.recordings.summary import counted, excerpt
-from rho_fsm.rules import Breach, audit
+from rho_fsm.rules import Breach
 from rho_fsm.verify import EVENT_INVARIANTS, TraceReport, TraceViolation, check_trace
 
 _WIDTH = 300
@@ -53,8 +53,9 @@ def command(
     """Check traces or sessions against the invariants, and against your rules.
 
     FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
-    input. With --rules it may also hold any agent's conversations, one on each line, as
-    {"messages": [...]} in OpenAI's or Anthropic's form.
+    input. With --rules it may also hold another agent's messages or log, as JSON or JSON Lines:
+    from OpenAI, Anthropic, the AI SDK, AG-UI, pydantic-ai, LangChain, OpenTelemetry, Claude Code or
+    Codex.
 
     \b
     Examples:
@@ -68,30 +69,32 @@ def command(
             print_out(f"{name}:", bold=True)
         try:
             with opened(name, postgres) as source:
-                report, breaches = _examine(source, name, audits, partial)
+                report, audited = _examine(source, name, audits, partial)
         except RhoError as error:
             if not several:
                 raise
             print_err(f"error: {name}: {error}")  # The other files are still checked.
             exits.append(Exit.USAGE)
             continue
-        ok = (report is None or report.ok) and not breaches
+        ok = (report is None or report.ok) and not (audited and audited.breaches)
         exits.append(Exit.OK if ok else Exit.FAILED)
         if as_json:
             place = {"file": name} if several else {}
-            print_out(json.dumps(place | {"ok": ok} | _as_json(report, breaches)))
+            print_out(json.dumps(place | {"ok": ok} | _as_json(report, audited)))
             continue
         if report:
             _show_report(report)
-        if breaches is not None:
-            _show_breaches(breaches)
+        if audited:
+            _show_audit(audited)
     if audits and (across := audits.across_files()) is not None:
-        exits.append(Exit.FAILED if across else Exit.OK)
+        exits.append(Exit.FAILED if across.breaches else Exit.OK)
         if as_json:
-            print_out(json.dumps({"file": None, "ok": not across} | _as_json(None, across)))
+            print_out(
+                json.dumps({"file": None, "ok": not across.breaches} | _as_json(None, across))
+            )
         else:
             print_out("shared rules, across all files:", bold=True)
-            _show_breaches(across)
+            _show_audit(across)
     click.get_current_context().exit(max(exits))
 
 
@@ -105,6 +108,13 @@ def _failure_test(pattern: str | None) -> Callable[[str], bool] | None:
     return lambda text: match(text) is not None
 
 
+class _Audited(NamedTuple):
+    breaches: list[Breach]
+    conversations: int
+    calls: int
+    left_out: dict[str, int]
+
+
 class _Audits:
     """Audits each file by itself. If there are several, shared rules hold across them all."""
 
@@ -116,27 +126,31 @@ class _Audits:
         several: bool,
     ) -> None:
         shared = [rule for rule in given.rules if several and rule.scope == "shared"]
-        self._own = [rule for rule in given.rules if rule not in shared]
-        self._needs: dict[str, Any] = given.needs | {"failed": failed}
-        self._absent = absent
+        own = [rule for rule in given.rules if rule not in shared]
+        self._own = setting_of(own, **given.needs) if own else None
+        self._failed, self._absent = failed, absent
         self._across = Auditor(setting_of(shared, **given.needs), failed) if shared else None
 
-    def of_file(
-        self, reopen: Callable[[], Source], name: str, partial: bool
-    ) -> list[Breach] | None:
+    def of_file(self, reopen: Callable[[], Source], name: str, partial: bool) -> _Audited | None:
         if self._across:
             self._across.read(read_recording(reopen(), partial=partial), name)
         if not self._own:
             return None
-        return audit(self._own, reopen(), **self._needs, partial=partial, absent=self._absent)
+        auditor = Auditor(self._own, self._failed)
+        auditor.read(read_recording(reopen(), partial=partial), None)
+        return self._finish(auditor)
 
-    def across_files(self) -> list[Breach] | None:
-        return self._across.finish(self._absent) if self._across else None
+    def across_files(self) -> _Audited | None:
+        return self._finish(self._across) if self._across else None
+
+    def _finish(self, auditor: Auditor) -> _Audited:
+        breaches = auditor.finish(self._absent)
+        return _Audited(breaches, auditor.conversations, auditor.calls, dict(auditor.left_out))
 
 
 def _examine(
     source: Source, name: str, audits: _Audits | None, partial: bool
-) -> tuple[TraceReport | None, list[Breach] | None]:
+) -> tuple[TraceReport | None, _Audited | None]:
     """Return the report and the breaches. Other programs' conversations have no report.
 
     They hold no events, so the invariants cannot be checked.
@@ -155,20 +169,27 @@ def _examine(
         return report, audits.of_file(reopen, name, partial)
 
 
-def _as_json(report: TraceReport | None, breaches: list[Breach] | None) -> dict[str, Any]:
-    found = {} if breaches is None else {"breaches": [attrs.asdict(each) for each in breaches]}
-    return (attrs.asdict(report) if report else {}) | found
+def _as_json(report: TraceReport | None, audited: _Audited | None) -> dict[str, Any]:
+    found = attrs.asdict(report) if report else {}
+    if audited:
+        found |= audited._asdict() | {"breaches": [attrs.asdict(each) for each in audited.breaches]}
+    return found
 
 
-def _show_breaches(breaches: list[Breach]) -> None:
-    for breach in breaches:
+def _show_audit(audited: _Audited) -> None:
+    for breach in (breaches := audited.breaches):
         print_out(str(breach))
         if breach.kind == "unchecked":
             print_out(f"  {excerpt(breach.reason, _WIDTH)}", dim=True)
         for name, value in breach.values.items():
             print_out(f"  {excerpt(f'{name} = {value}', _WIDTH)}", dim=True)
     if not breaches:
-        print_out("ok: no rule was broken", fg="green")
+        read = counted(audited.conversations, "conversation")
+        if audited.calls:
+            calls = counted(audited.calls, "call")
+            print_out(f"ok: no rule was broken by {calls} in {read}", fg="green")
+        else:
+            print_out(f"nothing to audit: there is no tool call in {read}", fg="yellow")
         return
     conversations = counted(len({breach.conversation for breach in breaches}), "conversation")
     print_out(f"{counted(len(breaches), 'breach', 'breaches')} in {conversations}", fg="red")

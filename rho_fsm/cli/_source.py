@@ -19,6 +19,12 @@ postgres_option = click.option(
     help="Read a session in this database: give its id in place of a file. An id that names no "
     "file is also looked for at $DATABASE_URL.",
 )
+conversation_option = click.option(
+    "--conversation",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Only this conversation of the file, by the number that `check --rules` gives it.",
+)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from importlib import resources
@@ -15,12 +15,13 @@ from rho_fsm.draw._cards import Card
 from rho_fsm.draw._lifecycle import COLORS, edges, phases
 from rho_fsm.draw._rule_states import first_state, mentions
 from rho_fsm.draw._timeline import Timeline
+from rho_fsm.formats.foreign.conversation import left_out_note
 from rho_fsm.recordings.nested import with_nested
 from rho_fsm.recordings.reader import Source
-from rho_fsm.recordings.record import CONVERSATION, TORN_LINE
+from rho_fsm.recordings.record import CONVERSATION, LEFT_OUT, TORN_LINE
 from rho_fsm.recordings.replay import setting_of
 from rho_fsm.recordings.session_events import session_limits
-from rho_fsm.recordings.sources import read_recording
+from rho_fsm.recordings.sources import only_conversation, read_recording
 from rho_fsm.rules import Rule
 from rho_fsm.rules.rule import Label
 from rho_fsm.verify import Checker
@@ -33,6 +34,7 @@ def page(
     *,
     title: str = "trace",
     partial: bool = False,
+    conversation: int | None = None,
     rules: Iterable[Rule] = (),
     tools: Iterable[Any] = (),
     labels: Mapping[str, Label] | None = None,
@@ -41,6 +43,7 @@ def page(
 ) -> str:
     """Return the page's HTML. With `partial`, the trace may end inside a run or a line.
 
+    `conversation` keeps only the one of that number, as a `Breach` gives it.
     With `rules`, the page shows each rule's state at the selected event. `tools`, `labels`, `now`
     and `deps` are as for `rules.audit`.
     """
@@ -50,7 +53,11 @@ def page(
     timelines: defaultdict[str | None, Timeline] = defaultdict(Timeline)
     callers: dict[str | None, tuple[str | None, int]] = {}  # The parent's session and row.
     notes: list[str] = []
-    for record in with_nested(read_recording(source, partial=partial, with_json=True)):
+    records = read_recording(source, partial=partial, with_json=True)
+    if conversation is not None:
+        records = only_conversation(records, conversation)
+    left_out: Counter[str] = Counter()
+    for record in with_nested(records):
         name = record.session_id
         timelines[name].see(record)
         # Do not check sub-agents, since a parent that stops may drop its child's last events.
@@ -61,10 +68,14 @@ def page(
         elif (call := timelines[record.caller[0]].card_of(record.caller[1])) and name:
             callers.setdefault(name, (record.caller[0], call.start))
             call.children.setdefault(name)
-        if limits := session_limits(record):
+        if record.stored and CONVERSATION in record.data:
+            left_out.update(record.data.get(LEFT_OUT))
+        elif limits := session_limits(record):
             notes.append(limits)
         elif record.data["type"] == TORN_LINE:
             notes.append(f"Line {record.line}, the last, is incomplete.")
+    if left_out:
+        notes.append(f"In this file, {left_out_note(left_out)}.")
     violations = defaultdict(list)
     for found in checker.finish(partial).violations:
         violations[found.session_id].append((found.line, found.invariant, found.expected))

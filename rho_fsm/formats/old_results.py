@@ -3,6 +3,8 @@
 This is the only place that reads a fact from the words of a result.
 """
 
+import re
+
 from rho_fsm.events import ToolExecutionEnd
 from rho_fsm.messages import ToolResultMessage
 from rho_fsm.outcomes import STARTED, Cause, Objection, Outcome
@@ -31,6 +33,12 @@ _KNOWN: dict[str, Outcome] = {
     "This call was interrupted, but it is known to have taken effect.": "took_effect",
     "This call was interrupted, and it is known not to have taken effect.": "no_effect",
 }
+_FAILURE = re.compile(
+    r"""\s*(error[: ]|exception:|traceback \(|\{\s*["']error["'](?!:\s*(null|none|false)))"""
+    r"|an error occurred while |tool execution was not approved"  # OpenAI's Agents SDK.
+    r"|(.*\n){0,3}(exit code:|process exited with code) -?[1-9]",  # Codex.
+    re.IGNORECASE,
+)
 _EDIT_NOTE = "[The user changed this call's arguments to "
 
 
@@ -94,5 +102,4 @@ def _cause_in(text: str) -> Cause:
 
 def reports_failure(message: ToolResultMessage) -> bool:
     """Whether another program's result may be a failure, though it is not marked as one."""
-    start = message.text[:200].lstrip().lower()
-    return start.startswith(("error:", "error ", "exception:", "traceback (", '{"error"'))
+    return _FAILURE.match(message.text[:200]) is not None

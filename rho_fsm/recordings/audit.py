@@ -32,7 +32,7 @@ def audit(
     Args:
         rules: The rules, which need not be those that the agent ran with.
         source: A path, a binary file or a session's store, a conversation in memory, or a list of
-            these. A file is a trace, a session, or JSON Lines of `{"messages": [...]}`.
+            these. A file is a trace, a session, or another agent's saved messages or log.
         tools: They give arguments and results their types, as in an agent.
         labels: For a conversation that lacks one of these names.
         now: The time, for a source that has none.

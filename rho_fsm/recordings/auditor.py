@@ -2,10 +2,12 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from rho_fsm.errors import ConfigError, FormatError
+from rho_fsm.formats.foreign.conversation import left_out_note
 from rho_fsm.outcomes import Objection, Outcome
 from rho_fsm.recordings.breach import Breach
 from rho_fsm.recordings.calls import Call, Done, Prompt, Start
@@ -46,28 +48,32 @@ class _Shared(NamedTuple):
 class Auditor:
     def __init__(self, setting: Setting, failed: Callable[[str], bool] | None) -> None:
         self._setting, self._failed = setting, failed
-        self._conversations = 0
+        self.conversations = self.calls = 0
+        self.left_out: Counter[str] = Counter()
         self._found: list[tuple[tuple[int, int, int], Breach]] = []  # Each with its sort key.
         self._shared: list[list[_Shared]] = []  # For each conversation.
         self._names = NamesInUse()
         self._ranks = {rule.name: rank for rank, rule in enumerate(setting.rules)}
         # Calls of unknown outcome that a rule follows, and those of them that it forbids.
-        self._unknown: dict[Call, int] = {}
-        self._suspects: dict[Call, int] = {}
+        self._unknown: dict[tuple[int, int], str] = {}
+        self._suspects: dict[tuple[int, int], str] = {}
 
     def read(self, records: Iterable[Record], file: str | None) -> None:
         try:
             for fold in folds(records):
-                self._conversations += 1
+                self.conversations += 1
+                self.left_out += fold.left_out
                 self._audit(fold, file)
         except FormatError as error:
             raise FormatError(f"{file}: {error}" if file else str(error)) from None
 
     def finish(self, absent: Collection[str]) -> list[Breach]:
         self._judge_shared()
+        if self.left_out:
+            _logger.warning("%s", left_out_note(self.left_out))
         self._names.check(self._setting.rules, absent)
         _warn_of(self._suspects, "of unknown outcome broke a rule if it took effect")
-        others = {call: at for call, at in self._unknown.items() if call not in self._suspects}
+        others = {at: call for at, call in self._unknown.items() if at not in self._suspects}
         _warn_of(others, "that a rule counts may or may not have taken effect")
         return [breach for _, breach in sorted(self._found, key=lambda each: each[0])]
 
@@ -75,7 +81,7 @@ class Auditor:
         if line := fold.repeats_an_id_at:
             problem = "two calls of this reply have one id, so their results cannot be matched"
             raise FormatError(f"line {line}: {problem}")
-        replay, number = Replay(self._setting, fold.labels), self._conversations
+        replay, number = Replay(self._setting, fold.labels), self.conversations
         debts = _Debts(replay)
         self._shared.append([])
         for order, step in enumerate(fold.steps):
@@ -89,6 +95,7 @@ class Auditor:
                     self._add(order, Breach(*place, "owed", certain, file=file))
             elif isinstance(step, Start):
                 self._names.see(call := step.call)
+                self.calls += 1
                 if call.ran and replay.book.columns(call.name):
                     judged = _Judged(number, order, file, call, self._outcome(call))
                     try:
@@ -96,6 +103,8 @@ class Auditor:
                     except RecursionError:
                         problem = "its JSON is nested too deeply"
                         raise FormatError(f"line {call.line}: {problem}") from None
+        if not self._shared[-1]:
+            self._shared.pop()
 
     def _outcome(self, call: Call) -> Outcome:
         if self._failed and call.message and _is_unmarked(call):
@@ -118,7 +127,7 @@ class Auditor:
             for each in verdict.objections:
                 self._object(judged, each)
         if rules and judged.outcome == "unknown":
-            self._unknown[call] = judged.conversation
+            self._unknown[judged.conversation, judged.order] = _named(call)
         ending = replay.ending(call, judged.outcome)
         if replay.book.shares(call.name):
             times, marks = (replay.clock(time), ending.at), _shared_marks(replay, attempt, ending)
@@ -138,7 +147,7 @@ class Auditor:
                 f"{untimed[0].judged.conversation} has no times while others do: pass now=..."
             )
         registers: dict[int, dict[str, Any]] = {}
-        for each in heapq.merge(*self._shared, key=lambda each: each.times):
+        for each in heapq.merge(*_without_copies(self._shared), key=lambda each: each.times):
             for touch, mark, is_judged in each.marks:
                 rule, kept = self._setting.rules[touch.watch], registers.setdefault(touch.watch, {})
                 if touch.key is not None and touch.key not in kept:
@@ -155,7 +164,7 @@ class Auditor:
         if call.is_overruled(against):
             return
         if not took_effect and not _is_unmarked(call):
-            self._suspects[call] = judged.conversation
+            self._suspects[judged.conversation, judged.order] = _named(call)
             return
         place = judged.conversation, call.id, call.name, against.rule, call.line
         found = against.certain and took_effect, against.text, against.values, judged.file
@@ -166,6 +175,20 @@ class Auditor:
 
     def _add(self, order: int, breach: Breach) -> None:
         self._found.append(((breach.conversation, order, self._ranks[breach.rule]), breach))
+
+
+def _without_copies(conversations: list[list[_Shared]]) -> list[list[_Shared]]:
+    """A fork repeats its origin's calls. Of each, keep the first copy that knows the outcome."""
+    kept: dict[Hashable, _Shared] = {}
+    for each in (each for calls in conversations for each in calls):
+        first = kept.setdefault(identity := each.judged.call.identity, each)
+        if first.judged.outcome == "unknown" != each.judged.outcome:
+            kept[identity] = each
+    kept.pop(None, None)
+    return [
+        [each for each in calls if kept.get(each.judged.call.identity, each) is each]
+        for calls in conversations
+    ]
 
 
 def _is_unmarked(call: Call) -> bool:
@@ -227,14 +250,18 @@ class _Debts:
         return found
 
 
-def _warn_of(calls: dict[Call, int], what: str) -> None:
-    """`calls` maps each call to the number of its conversation."""
+def _named(call: Call) -> str:
+    return excerpt(f"{call.name} ({call.id})")
+
+
+def _warn_of(calls: dict[tuple[int, int], str], what: str) -> None:
+    """`calls` has each call's name, by its conversation and its order there."""
     if calls:
-        first = min(calls, key=lambda call: (calls[call], call.line))
+        first = min(calls)
         _logger.warning(
             "%s %s, first in conversation %d: %s",
             "a call" if len(calls) == 1 else f"each of {counted(len(calls), 'call')}",
             what,
+            first[0],
             calls[first],
-            excerpt(f"{first.name} ({first.id})"),
         )

@@ -1,5 +1,6 @@
 """What the fold makes of a recording: calls, and the steps in which things happened."""
 
+from collections.abc import Hashable
 from typing import Any, Final, Literal, TypeAlias
 
 from attrs import define, field, frozen
@@ -77,6 +78,8 @@ class Call:
     message: ToolResultMessage | None = None
     outcome: Outcome = "no_effect"  # The latest that is known. It is "unknown" while it runs.
     cause: Cause | None = None
+    # The same in each copy of a stored call, as in a fork and its origin.
+    identity: Hashable = None
     resolved: bool = False  # Whether the outcome was found out after the call had ended.
 
     @property

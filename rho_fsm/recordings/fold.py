@@ -4,7 +4,7 @@ A reader turns its format into `Record`s, which hold our own events. Whatever au
 a recording takes its calls from here.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +15,14 @@ from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage, UserMess
 from rho_fsm.outcomes import Approval, Cause, Outcome
 from rho_fsm.recordings.calls import Call, Decision, Done, End, Prompt, Start, Step
 from rho_fsm.recordings.nested import carried_by
-from rho_fsm.recordings.record import LATEST, SESSION_HEADER, Record, is_recovery
+from rho_fsm.recordings.record import (
+    CONVERSATION,
+    LATEST,
+    LEFT_OUT,
+    SESSION_HEADER,
+    Record,
+    is_recovery,
+)
 from rho_fsm.rules.rule import FINAL_RESULT, Label
 
 _CUT_SHORT = "No end of this call was recorded."
@@ -50,17 +57,27 @@ class Fold:
         self.recovering = False
         self.labels: dict[str, Label] = {}
         self.queues: dict[str, list[str]] = {}  # The texts that wait for a turn.
+        self.left_out: Counter[str] = Counter()  # What the reader passed over, by name.
         self.repeats_an_id_at: int | None = None  # The line of a reply with two calls of one id.
         self._in_doubt: dict[str, Call] = {}
         self._place: tuple[int, int, float | None] = (-1, 0, None)  # As for a `Step`.
         self._reminders = 0
+        self._lineage: int | None = None  # A hash of a stored session's entries so far.
 
     def see(self, record: Record) -> Call | None:
         """Apply a record, and return the call that it is about, if there is one."""
         row, _, time = self._place
         self._place = row + 1, record.line, record.time or time
-        stored = records.record_in(record.entry)
+        stored = records.record_in(entry := record.entry)
+        if entry and self._lineage is not None:
+            # Ids only count up, so it takes the times and the words to tell sessions apart.
+            words = entry.message.text if isinstance(entry, MessageEntry) else repr(stored)
+            self._lineage = hash((self._lineage, entry.id, entry.timestamp, words))
         match event := record.event:
+            case None if record.stored and record.data["type"] == SESSION_HEADER:
+                is_foreign = CONVERSATION in record.data
+                self.left_out.update(record.data.get(LEFT_OUT) if is_foreign else None)
+                self._lineage = None if is_foreign else 0
             case None:
                 return self._see_stored(stored) if stored else None
             case events.MessageUpdate():
@@ -110,6 +127,8 @@ class Fold:
             or Call(new.id, new.name, record.line, new.arguments, new.arguments)
             for new in made
         }
+        for call in self.calls.values() if self._lineage is not None else ():
+            call.identity = self._lineage, call.id, call.name, repr(call.proposed)
         if len(self.calls) < len(made):
             self.repeats_an_id_at = self.repeats_an_id_at or record.line
 
@@ -159,8 +178,6 @@ class Fold:
                 )
             case records.Resolved():
                 self._resolve(stored)
-            case records.Owed():
-                self._go_on()
             case records.Labelled(labels):
                 self.labels |= labels
             case records.Queued(queue, text, message):
@@ -242,6 +259,7 @@ class Fold:
         (self.nested if parent else self.calls)[call_id] = call
         if parent:
             parent.children.append(call)
+            call.identity = parent.identity and (parent.identity, call_id)
         return call
 
     def _wait(

@@ -15,6 +15,7 @@ SESSION_HEADER = "session"
 TORN_LINE = "torn_line"
 # A key in the header that stands before a list of messages, which is read as if it were a session.
 CONVERSATION = "conversation"
+LEFT_OUT = "left_out"  # Another key there, which counts what the reader passed over, by name.
 
 LATEST = 1e11  # Unix seconds. A comparison with this rejects impossible times, including NaN.
 

@@ -11,6 +11,7 @@ from rho_fsm import events
 from rho_fsm.core import OpenCalls
 from rho_fsm.entries import (
     CompactionEntry,
+    CustomEntry,
     Entry,
     MessageEntry,
     ModelChangeEntry,
@@ -19,9 +20,10 @@ from rho_fsm.entries import (
 from rho_fsm.errors import FormatError
 from rho_fsm.formats import old_results, records
 from rho_fsm.formats.codec import to_json
+from rho_fsm.formats.foreign.conversation import left_out_note
 from rho_fsm.formats.pi import Json
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage
-from rho_fsm.recordings.record import CONVERSATION, SESSION_HEADER, Record
+from rho_fsm.recordings.record import CONVERSATION, LEFT_OUT, SESSION_HEADER, Record
 from rho_fsm.recordings.summary import counted
 from rho_fsm.rules.rule import FINAL_RESULT
 
@@ -43,7 +45,7 @@ def session_records(
     branch = _last_branch(entries)
     data = header | {"type": SESSION_HEADER, "on_other_branches": len(entries) - len(branch)}
     yield Record(header_line, session_id, data, None, stored=True)
-    builder = _EventBuilder(session_id, with_json)
+    builder = _EventBuilder(session_id, with_json, [entry for _, entry in branch])
     for line, entry in branch:
         yield from builder.see(line, entry)
     yield from builder.finish()
@@ -51,15 +53,18 @@ def session_records(
 
 def branch_records(branch: Sequence[Entry]) -> Iterator[Record]:
     """The records of a branch that may go on, without a header and without their JSON."""
-    builder = _EventBuilder(None, with_json=False)
+    builder = _EventBuilder(None, False, branch)
     for line, entry in enumerate(branch, 2):
         yield from builder.see(line, entry)
 
 
 def session_limits(record: Record) -> str | None:
     """For a session's header, return a note on what a session cannot show. Otherwise None."""
-    if record.data["type"] != SESSION_HEADER or CONVERSATION in record.data:
+    if record.data["type"] != SESSION_HEADER:
         return None
+    if CONVERSATION in record.data:
+        left_out = record.data.get(LEFT_OUT)
+        return f"In this conversation, {left_out_note(left_out)}." if left_out else None
     others = counted(count := record.data["on_other_branches"], "entry", "entries")
     return _LIMITS + (f" This is its last branch, without {others} on others." if count else "")
 
@@ -78,6 +83,17 @@ def _last_branch(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entry]
     return branch[::-1]
 
 
+def _replies_sent_back(branch: Sequence[Entry]) -> set[str]:
+    """The ids of the messages after which a rule still required a call, so the run was not done."""
+    found, latest = set(), ""
+    for entry in branch:
+        if isinstance(entry, MessageEntry):
+            latest = entry.id
+        elif isinstance(entry, CustomEntry) and entry.custom_type == records.Owed.kind:
+            found.add(latest)
+    return found
+
+
 class _EventBuilder:
     """Turns a branch's entries into events. It is in one of four states.
 
@@ -87,13 +103,15 @@ class _EventBuilder:
     - In a turn, after its reply: `_calls` wait for their results.
 
     A user message, a reply or a compaction inside a run needs a turn that has no reply yet. A turn
-    ends with its last result, and a run with a typed result or a reply that has no calls. Result
-    messages are held until their batch is over, because in a trace they follow the last
-    `tool_execution_end`.
+    ends with its last result, and a run with a typed result or a reply that has no calls, unless a
+    rule sent the model back to work. Result messages are held until their batch is over, because in
+    a trace they follow the last `tool_execution_end`.
     """
 
-    def __init__(self, session_id: str | None, with_json: bool) -> None:
+    def __init__(self, session_id: str | None, with_json: bool, branch: Sequence[Entry]) -> None:
         self._session_id, self._with_json = session_id, with_json
+        self._sent_back = _replies_sent_back(branch)
+        self._reminders = 0
         self._line = 0
         self._turn = 0
         self._in_turn = False
@@ -114,6 +132,7 @@ class _EventBuilder:
             case MessageEntry(message=AssistantMessage() as reply):
                 yield from self._see_reply(entry, reply)
             case MessageEntry():
+                self._reminders = 0
                 yield from self._open_turn()
                 yield from self._announce(entry)
             case NoticeEntry():
@@ -147,10 +166,11 @@ class _EventBuilder:
         self._open = {call.id: OpenCalls(entry, (call,)) for call in self._calls.values()}
         if not self._calls:
             yield from self._close_turn(reply.error)
-            yield self._end_run(_END_REASONS.get(reply.stop_reason, "done"))
+            if entry.id not in self._sent_back:
+                yield self._end_run(_END_REASONS.get(reply.stop_reason, "done"))
 
     def _end_run(self, reason: events.EndReason) -> Record:
-        self._turn = 0
+        self._turn = self._reminders = 0
         return self._record(events.AgentEnd(reason, []))
 
     def _see_result(self, entry: MessageEntry, result: ToolResultMessage) -> Iterator[Record]:
@@ -165,12 +185,18 @@ class _EventBuilder:
         if len(self._results) == len(self._calls):
             is_done = self._has_typed_result
             yield from self._close_turn()
-            if is_done:
+            if is_done and entry.id not in self._sent_back:
                 yield self._end_run("done")
 
     def _see_record(self, entry: Entry) -> Iterator[Record]:
         """Yield a call's events, only once even if a restart asked about it or started it again."""
         stored = records.record_in(entry)
+        if isinstance(stored, records.Owed):
+            yield self._record(None, entry)
+            self._reminders += 1
+            if self._reminders > old_results.MOST_REMINDERS and self._turn and not self._in_turn:
+                yield self._end_run("error")
+            return
         if isinstance(stored, records.ToolResult):
             if (call_id := stored.message.call_id) in self._calls and call_id not in self._ended:
                 yield from self._end_call(stored.message, entry)

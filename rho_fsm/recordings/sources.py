@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, TypeAlias, cast
 
 from rho_fsm.errors import ConfigError, FormatError
+from rho_fsm.formats.foreign.conversation import is_item
 from rho_fsm.recordings.conversations import (
+    Saved,
     conversation_records,
     holds_conversations,
     read_conversations,
@@ -30,7 +32,7 @@ def read_recording(
     """
     with rewindable(source) as opened:
         if holds_conversations(opened):
-            yield from read_conversations(cast(BinaryIO, opened), with_json)
+            yield from read_conversations(cast(BinaryIO, opened), partial, with_json)
         else:
             yield from read_trace(opened, partial=partial)
 
@@ -43,12 +45,11 @@ def read_each(sources: Sources, *, partial: bool) -> Iterator[tuple[str | None, 
     listed = [sources] if isinstance(sources, Mapping) else list(sources)
     if not listed:
         raise ConfigError("the list of sources is empty, so there is nothing to audit")
-    items: list[Any] = [listed] if _is_message(listed[0]) else listed
+    items: list[Any] = [listed] if _is_one_conversation(listed) else listed
     for index, each in enumerate(items):
         if isinstance(each, Mapping | list | tuple):
-            data = each if isinstance(each, Mapping) else {"messages": each}
             try:
-                found = conversation_records(data, index + 1, index + 1)
+                found = conversation_records(Saved(each, index + 1), index + 1)
             except FormatError as error:
                 raise FormatError(f"conversation {index + 1}: {error}") from None
             yield None, found
@@ -61,10 +62,26 @@ def _is_file_or_store(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike | Store) or hasattr(source, "readline")
 
 
-def _is_message(item: object) -> bool:
-    if isinstance(item, Mapping):
-        return "role" in item and "messages" not in item
-    return hasattr(item, "role")
+def _is_one_conversation(listed: list[Any]) -> bool:
+    """Whether the list holds messages, and not sources."""
+    if isinstance(first := listed[0], Mapping):
+        return "messages" not in first and (any(map(is_item, listed)) or "resourceSpans" in first)
+    return not isinstance(first, list | tuple) and any(
+        hasattr(first, name) for name in ("role", "type", "kind")
+    )
+
+
+def only_conversation(source: Iterable[Record], number: int) -> Iterator[Record]:
+    """The records of the conversation that has this place in an audit of the source."""
+    met: dict[str | None, int] = {}
+    for record in source:
+        place = met.setdefault(record.session_id, len(met) + 1)
+        if place == number:
+            yield record
+        elif record.stored and place > number:
+            return
+    if not 0 < number <= len(met):
+        raise ConfigError(f"there is no conversation {number}: the file has {len(met):,}")
 
 
 @contextlib.contextmanager

@@ -1,37 +1,45 @@
 """Starting a session from a conversation that another program held."""
 
+import logging
 import os
 import time
-from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
 from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.formats.foreign_messages import read_messages
-from rho_fsm.formats.old_results import reports_failure
-from rho_fsm.messages import AssistantMessage, Message, Text, ToolCall, ToolResultMessage
+from rho_fsm.messages import Message, Text, ToolCall, ToolResultMessage
 from rho_fsm.sessions._file import FileStore
 from rho_fsm.sessions._fork import Place, fill
 from rho_fsm.sessions._memory import MemoryStore
 from rho_fsm.sessions._store import SessionStore
 
+if TYPE_CHECKING:
+    from rho_fsm.formats.foreign.conversation import Exchange
+
+_logger = logging.getLogger("rho_fsm")
 _NO_RESULT = Text("No result was recorded, so the outcome is unknown. Check before you repeat it.")
 
 
 def from_messages(messages: Iterable[Any], target: Place | None = None) -> SessionStore:
-    """Make a session from an OpenAI Chat or Anthropic message list, without its system messages.
+    """Make a session from another program's list of messages, without its system messages.
 
     `target` is a new path, an empty store, or None for memory. Returns its store.
     """
+    # Imported late, because only an import needs the readers.
+    from rho_fsm.formats.foreign.conversation import Conversation, left_out_note
+
     now = time.time_ns() // 1_000_000
     entries: list[Entry] = []
 
     def place() -> tuple[str, str | None, int]:
         return f"{len(entries) + 1:08x}", entries[-1].id if entries else None, now
 
-    for message in _with_calls_closed(read_messages(messages)):
+    conversation = Conversation(messages, whole=True)
+    if conversation.left_out:
+        _logger.warning("%s", left_out_note(conversation.left_out))
+    for message in _with_calls_closed(conversation.exchanges):
         entries.append(MessageEntry(*place(), message))
     if target is None:
         target = MemoryStore()
@@ -41,53 +49,35 @@ def from_messages(messages: Iterable[Any], target: Place | None = None) -> Sessi
     return target
 
 
-def _with_calls_closed(messages: Sequence[Message]) -> Iterator[Message]:
+def _with_calls_closed(exchanges: Sequence["Exchange"]) -> Iterator[Message]:
     """Give each call an id of its own and a result.
 
     The other program may have run a call whose result is missing, so `resume` must not run it.
     """
-    ids = _UniqueIds(messages)
-    for index, message in enumerate(messages):
-        if isinstance(message, AssistantMessage):
-            content = tuple(
-                evolve(block, id=ids.take(block.id)) if isinstance(block, ToolCall) else block
-                for block in message.content
-            )
-            yield (reply := evolve(message, content=content))
-            results = _results_after(messages, index)
-            for original, call in zip(message.calls, reply.calls, strict=True):
-                if results[original.id]:
-                    result = evolve(results[original.id].popleft(), call_id=call.id)
-                    in_doubt = not result.is_error and reports_failure(result)
-                    yield evolve(result, outcome="unknown", cause="failed") if in_doubt else result
-                else:
-                    yield ToolResultMessage(
-                        call.id,
-                        call.name,
-                        (_NO_RESULT,),
-                        True,
-                        outcome="unknown",
-                        cause="interrupted",
-                    )
-        elif not isinstance(message, ToolResultMessage):
-            yield message
-
-
-def _results_after(messages: Sequence[Message], index: int) -> dict[str, deque[ToolResultMessage]]:
-    by_id: dict[str, deque[ToolResultMessage]] = defaultdict(deque)
-    for later in range(index + 1, len(messages)):
-        if not isinstance(result := messages[later], ToolResultMessage):
-            break
-        by_id[result.call_id].append(result)
-    return by_id
+    ids = _UniqueIds({each.call.id for exchange in exchanges for each in exchange.calls})
+    for exchange in exchanges:
+        if exchange.prompt:
+            yield exchange.prompt
+            continue
+        content = tuple(
+            evolve(block, id=ids.take(block.id)) if isinstance(block, ToolCall) else block
+            for block in exchange.said
+        )
+        yield (reply := evolve(exchange.reply, content=content))
+        for original, call in zip(exchange.calls, reply.calls, strict=True):
+            if original.result:
+                yield evolve(original.result, call_id=call.id)
+            else:
+                yield ToolResultMessage(
+                    call.id, call.name, (_NO_RESULT,), True, outcome="unknown", cause="interrupted"
+                )
 
 
 class _UniqueIds:
     """Makes call ids unique. The first call keeps its id, and later ones get a numeric suffix."""
 
-    def __init__(self, messages: Sequence[Message]) -> None:
-        replies = (message for message in messages if isinstance(message, AssistantMessage))
-        self._original = {call.id for reply in replies for call in reply.calls}
+    def __init__(self, original: set[str]) -> None:
+        self._original = original
         self._taken = {""}
         self._number = 1
 

@@ -101,7 +101,10 @@ class TestWithRules:
 
     def test_a_tool_that_is_never_called_is_a_warning_and_no_failure(self):
         result = audited(conversations([*did("a", "lookup"), *did("b", "refunds")]))
-        assert (result.exit_code, result.stdout) == (0, "ok: no rule was broken\n")
+        assert (result.exit_code, result.stdout) == (
+            0,
+            "ok: no rule was broken by 2 calls in 1 conversation\n",
+        )
         assert "'refund', which is never called: the nearest is 'refunds'" in result.stderr
 
     def test_a_near_miss_exits_2_unless_the_name_is_said_to_be_absent(self):
@@ -159,7 +162,13 @@ class TestWithRules:
         breach = {"conversation": 1, "call_id": "a", "tool": "refund", "rule": "look"}
         breach |= {"line": 1, "kind": "forbidden", "certain": True, "values": {}, "file": None}
         breach["reason"] = "First call lookup with order=1. After that, call refund again."
-        assert json.loads(result.stdout) == {"ok": False, "breaches": [breach]}
+        assert json.loads(result.stdout) == {
+            "ok": False,
+            "breaches": [breach],
+            "conversations": 1,
+            "calls": 1,
+            "left_out": {},
+        }
 
     def test_a_trace_is_held_against_both_the_invariants_and_the_rules(self):
         report = json.loads(audited(Recorded(call("refund", order=1)).run().trace, "--json").stdout)

@@ -8,7 +8,6 @@ import pytest
 
 from rho_fsm import Agent, rules
 from rho_fsm.errors import ConfigError, FormatError, SessionError
-from rho_fsm.formats.foreign_messages import read_messages
 from rho_fsm.messages import File, Image, Text, Thinking
 from rho_fsm.sessions import FileStore, MemoryStore, from_messages
 from rho_fsm.testing import ScriptedProvider
@@ -88,7 +87,6 @@ def test_recorded_conversations_import_whole_and_go_on(api):
 def test_repeated_ids_become_unique_and_keep_their_results():
     listed = [HELLO, asks("a", "a"), answers("a", "1"), answers("a", "2")]
     listed += [asks("a_2", "a"), answers("a", "4"), answers("a_2", "3")]
-    assert [call.id for call in read_messages(listed)[1].calls] == ["a", "a"]
     results = [each for each in messages_of(from_messages(listed)) if each.role == "toolResult"]
     assert [(each.call_id, each.name, each.text) for each in results] == [
         ("a", "act", "1"),
@@ -138,7 +136,8 @@ def test_an_sdks_objects_and_the_old_function_form_are_read():
         def model_dump(self, mode):
             return {"role": "assistant", "function_call": {"name": "act", "arguments": '{"n": 1}'}}
 
-    _, reply, answer = read_messages([HELLO, Reply(), {"role": "function", "content": "ok"}])
+    listed = [HELLO, Reply(), {"role": "function", "content": "ok"}]
+    _, reply, answer = messages_of(from_messages(listed))
     assert (reply.calls[0].arguments, answer.name, answer.text) == ({"n": 1}, "act", "ok")
 
 

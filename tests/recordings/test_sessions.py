@@ -1,0 +1,50 @@
+"""What readers infer about stored sessions: the ends of runs, and which calls are copies."""
+
+from rho_fsm import rules
+from rho_fsm.events import AgentEnd
+from rho_fsm.messages import ToolCall
+from rho_fsm.recordings.reader import read_trace
+from rho_fsm.rules import audit
+from rho_fsm.sessions import fork
+from rho_fsm.verify import check_trace
+from tests.recordings.rig import NOTIFY, Recorded
+
+TWICE = [rules.at_most(2, "refund", scope="shared", name="twice")]
+
+
+def refunds(call_id):
+    return [ToolCall(call_id, "refund", {"order": 7})]
+
+
+def endings(source):
+    return [each.event.reason for each in read_trace(source) if isinstance(each.event, AgentEnd)]
+
+
+def test_a_run_that_a_rule_sends_back_to_work_is_not_done():
+    obeys = [refunds("a"), "Done.", [ToolCall("b", "notify", {"order": 7})]]
+    for script, expected in [(obeys, ["done"]), ([refunds("a")], ["error"])]:
+        recorded = Recorded(*script, rules=[NOTIFY]).run()
+        assert endings(recorded.session) == endings(recorded.trace) == expected
+        assert check_trace(recorded.session).ok
+
+
+def test_a_call_that_a_fork_shares_with_its_origin_counts_once():
+    origin = Recorded(refunds("a")).run()
+    copy = Recorded(refunds("b"), session=fork(origin.session)).run()
+    assert audit(TWICE, [origin.session, copy.session]) == []
+    # The origin's next call has the same ids and arguments as the fork's, but it is another call.
+    Recorded(refunds("b"), session=origin.session).run()
+    breaches = audit(TWICE, [origin.session, copy.session])
+    assert [(each.conversation, each.call_id) for each in breaches] == [(1, "b")]
+
+
+def test_the_origin_knows_the_outcome_of_a_call_that_was_open_at_the_fork():
+    origin = Recorded(refunds("a"), refunds("b"), refunds("c")).run().session
+    reply = next(e for e in origin.load() if e.type == "message" and e.message.role == "assistant")
+    breaches = audit(TWICE, [fork(origin, at=reply.id), origin])
+    assert [(each.call_id, each.certain) for each in breaches] == [("c", True)]
+
+
+def test_sessions_that_only_look_alike_count_apart():
+    sessions = [Recorded(refunds("a")).run().session for _ in range(3)]
+    assert [each.conversation for each in audit(TWICE, sessions)] == [3]
