@@ -11,9 +11,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from attrs import frozen
 
 from rho_fsm.rules.proof import arguments
-from rho_fsm.rules.proof.examples import example, main_form, parameter, result_schema, variety
+from rho_fsm.rules.proof.examples import (
+    arguments_schema,
+    example,
+    main_form,
+    parameter,
+    result_schema,
+    variety,
+)
 from rho_fsm.rules.proof.subject import Offered, Step
-from rho_fsm.rules.rule import ANY, Rule
+from rho_fsm.rules.rule import ANY, Rule, key_of
 from rho_fsm.schemas.reader import fields_of_result
 
 OTHER = -1  # Stands for any value that the search does not track.
@@ -164,6 +171,20 @@ def steps_of(calls: Sequence[Call | None]) -> list[Step]:
     return steps
 
 
+def follows(steps: Sequence[Step], calls: Sequence[Call | None]) -> bool:
+    """Whether the last steps have equal arguments just where the calls have equal numbers.
+
+    They may not, if a type has too few values.
+    """
+    pairs = {
+        (slot.family, number, key_of([step.arguments.get(slot.name)]))
+        for step, call in zip(reversed(steps), filter(None, reversed(calls)), strict=False)
+        for slot, number in zip(call.action.slots, call.numbers, strict=True)
+        if slot.source == "argument"
+    }
+    return len(pairs) == len({each[:2] for each in pairs}) == len({each[::2] for each in pairs})
+
+
 def _form(known: Known, slot: Slot) -> tuple[Any, Any]:
     """The schema of a slot's values, and the schema that its references point into."""
     tools = [each.tool for each in known.offered]
@@ -171,7 +192,7 @@ def _form(known: Known, slot: Slot) -> tuple[Any, Any]:
         root = result_schema(tools[0])
         return main_form(main_form(root, root).get("properties", {}).get(slot.name), root), root
     tool = next((each for each in tools if slot.name in arguments.declared(each)), tools[0])
-    return parameter(tool, slot.name), tool.spec.parameters
+    return parameter(tool, slot.name), arguments_schema(tool)
 
 
 def _is_null_by_default(known: Known, name: str) -> bool:

@@ -9,10 +9,11 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import Annotated, Any
 
 from rho_fsm.errors import ConfigError
-from rho_fsm.rules.binding import RuledTool
+from rho_fsm.rules.proof.subject import ProvedTool
+from rho_fsm.schemas import hints
 from rho_fsm.schemas.shape import Shape
 
 Schema = Mapping[str, Any]
@@ -47,17 +48,38 @@ def main_form(schema: Any, root: Schema) -> Schema:
     return next((each for each in forms_of(schema, root) if each.get("type") != "null"), {})
 
 
-def parameter(tool: RuledTool, name: str) -> Schema:
-    root = tool.spec.parameters
+def parameter(tool: ProvedTool, name: str) -> Schema:
+    root = arguments_schema(tool)
     return main_form(root.get("properties", {}).get(name), root)
 
 
-def result_schema(tool: RuledTool) -> Schema:
+def arguments_schema(tool: ProvedTool) -> Schema:
+    root = tool.spec.parameters
+    if not (timed := [each for each in tool.takes if _has_times(each.hint)]):
+        return root
+    definitions = dict(root.get("$defs", {}))
+    own = {each.name: _schema_of(each.hint, definitions) for each in timed}
+    return {**root, "properties": root["properties"] | own, "$defs": definitions}
+
+
+def result_schema(tool: ProvedTool) -> Schema:
     definitions: dict[str, Any] = {}
+    return {**_schema_of(tool.returns, definitions), "$defs": definitions}
+
+
+def _schema_of(hint: Any, definitions: dict[str, Any]) -> Schema:
     try:
-        return {**Shape(tool.returns, definitions, "").schema, "$defs": definitions}
-    except ConfigError:
+        if _has_times(hint):  # Only pydantic gives these a format, and this note chooses it.
+            from pydantic import Field
+
+            hint = Annotated[hint, Field()]
+        return Shape(hint, definitions, "").schema
+    except (ConfigError, NameError):
         return {}
+
+
+def _has_times(hint: Any) -> bool:
+    return any(each in (datetime.datetime, datetime.time) for each in hints.walk(hint))
 
 
 def completed(value: Any, schema: Any, root: Schema, depth: int = 0) -> Any:
@@ -120,7 +142,9 @@ def _number(form: Schema, number: int) -> int | float:
 
 
 def _text(form: Schema, number: int) -> str:
-    kind, day = form.get("format"), datetime.date(2030, 1, 1) + datetime.timedelta(number)
+    # Stories begin on this day, so the dates are in their future and their past by turns.
+    days = datetime.timedelta((number % 50_000 + 1) * (-1) ** number)
+    kind, day = form.get("format"), datetime.date(2030, 1, 1) + days
     if kind in ("date", "date-time"):
         return f"{day}T00:00:00Z" if kind == "date-time" else str(day)
     if kind in _FORMATS:

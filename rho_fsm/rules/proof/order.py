@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve
 
-from rho_fsm.rules.proof.call_space import Known, actions_of, steps_of
+from rho_fsm.rules.proof.call_space import NONE, Known, actions_of, follows, steps_of
 from rho_fsm.rules.proof.replay import Ends, replay
 from rho_fsm.rules.proof.search import Answer, Path, Search, decide, find
 from rho_fsm.rules.proof.sequences import Abstract, Edge, Exact
@@ -26,14 +26,17 @@ _IMPLIED_STEPS = 2_000
 class OrderProver:
     """`limit` is the most steps that one question may take.
 
-    `complete` tries to give a story the values that the rules which are left out need.
+    `complete` tries to give a story the values that the rules which are left out need. It may put
+    calls of the given tools first, to get facts.
     """
 
     def __init__(self, subject: Subject, limit: int) -> None:
         self._subject, self._limit, self.steps = subject, limit, 0
-        self.complete: Callable[[list[Step]], Iterable[list[Step]]] = lambda steps: ()
+        self.complete: Callable[[list[Step], set[str]], Iterable[list[Step]]] = lambda *_: ()
         self.rules = [rule for rule in subject.rules if _is_of_order(rule, subject)]
         self.left_out = [rule for rule in subject.rules if rule not in self.rules]
+        # Where rules are left out, a long search is less likely to decide than z3 is.
+        self._share = 20 if self.left_out else 1
         self._tools = [
             Known(name, tuple(offered), self._traits(name))
             for name, offered in subject.by_name.items()
@@ -45,10 +48,15 @@ class OrderProver:
 
     def judge(self, claim: Rule) -> Answer:
         """A story that breaks the claim, or "none" if it holds."""
+        if any(evolve(rule, name=claim.name) == claim for rule in self.rules):
+            return "none"
         rules = [*self.rules, *self._ending] if claim.can_owe else self.rules
         searches = [self._breach(claim, rules, Exact)]
         searches += [self._breach(claim, each, Abstract) for each in _stages(rules)]
-        answer = self._decide(searches)
+        alike = [r for r in rules if (r.form, r.same[:1]) == (claim.form, claim.same[:1])]
+        if alike and len(alike) < len(rules):  # These often prove it alone, and soon.
+            searches.append(self._breach(claim, alike, Abstract))
+        answer = self._decide(searches, share=self._share)
         # A sub-agent's own rules prove nothing here, but they show which stories are likely real.
         children = {child: None for each in self._subject.tools for child in each.via}
         theirs = [r for child in children for r in child.rules if _is_of_order(r, self._subject)]
@@ -86,7 +94,12 @@ class OrderProver:
                 stages = [Abstract(some, actions_of(some, tools)) for some in _stages(rules)[:-1]]
                 graphs = [each for each in stages if any(a.tool is tool for a in each.actions)]
                 searches = [find(each, is_run) for each in (*graphs, Abstract(rules, actions))]
-                yield alike, self._decide([find(Exact(rules, actions), is_run, confirm), *searches])
+                yield (
+                    alike,
+                    self._decide(
+                        [find(Exact(rules, actions), is_run, confirm), *searches], self._share
+                    ),
+                )
 
     def traps(
         self, is_usable: Callable[[str], bool]
@@ -97,7 +110,7 @@ class OrderProver:
                 exact = Exact(rules, actions := actions_of(rules, tools))
                 traps = Traps(exact, lambda path: self._replay(path, "owing"))
                 usable = [each for each in actions if any(map(is_usable, each.alike))]
-                yield owed, self._decide(traps.searches(usable)), traps.found
+                yield owed, self._decide(traps.searches(usable), self._share), traps.found
 
     def _breach(self, claim: Rule, enforced: Sequence[Rule], kind: type[Exact]) -> Search:
         # To break a claim about its end, a run must be done, so it must also satisfy the rules that
@@ -118,12 +131,28 @@ class OrderProver:
 
     def _replay(self, path: Path, ends: Ends, claim: Rule | None = None) -> Story | None:
         steps = steps_of(path)
-        if ends == "owing" and self._ending:
-            ends = "anyhow"  # What is owed may be the typed result.
-        if story := replay(self._subject, steps, ends, claim):
+
+        # That a story ends in a trap is known only if its values differ just where the path's do.
+        def play(steps: list[Step]) -> Story | None:
+            if ends != "owing":
+                return replay(self._subject, steps, ends, claim)
+            # What is owed may be the typed result, which the engine does not count as a debt.
+            wanted: Ends = "anyhow" if self._ending else ends
+            return replay(self._subject, steps, wanted) if follows(steps, path) else None
+
+        if story := play(steps):
             return story
-        completed = self.complete(steps) if ends != "breach" and self.left_out else ()
-        return next(filter(None, (replay(self._subject, s, ends, claim) for s in completed)), None)
+        # Other values would be another story, if it rests on a null or on what a call returns.
+        slots = [
+            (s.source, n) for c in path if c for s, n in zip(c.action.slots, c.numbers, strict=True)
+        ]
+        is_plain = all(source == "argument" and number != NONE for source, number in slots)
+        if ends == "breach" or not (self.left_out and is_plain):
+            return None
+        loose = [rule for rule in self.rules if not _only_refuses_more(rule)]
+        harmless = self._subject.by_name.keys() - self._tools_of(loose)
+        completed = self.complete(steps, harmless)
+        return next(filter(None, map(play, completed)), None)
 
     def _decide(self, searches: Sequence[Search], share: int = 1) -> Answer:
         answer, steps = decide(searches, self._limit // share)

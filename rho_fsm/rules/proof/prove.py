@@ -30,7 +30,7 @@ class _Inquiry:
     def __init__(self, subject: Subject, limit: int, effort: int) -> None:
         self._subject, self._effort, self._found = subject, effort, Findings()
         self._order = OrderProver(subject, limit)
-        self._order.complete = lambda steps: self._values.like(steps) if self._values else ()
+        self._order.complete = lambda *given: self._values.like(*given) if self._values else ()
         self._can_run: set[str] = set()
 
     @cached_property

@@ -21,7 +21,7 @@ from rho_fsm.rules import wording
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.judge import Finding, Judge, Question, amounts_in, objection
-from rho_fsm.rules.proof.examples import completed, result_schema
+from rho_fsm.rules.proof.examples import arguments_schema, completed, result_schema
 from rho_fsm.rules.proof.subject import Child, Offered, ProvedTool, Step, Story, Subject, covers
 from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.schemas.reader import fields_of_result, reader_for
@@ -191,6 +191,8 @@ class _Replay:
 
     def _played(self, session: _Session, offered: Offered, step: Step) -> _Session:
         for child in offered.via[len(session.open) :]:
+            if any(rule.scope == "shared" for rule in child.rules):  # Its ledger is not ours.
+                raise _NotPlayableError
             host = evolve(step, tool=child.tool.spec.name, arguments={}, result=...)
             session, call_id = self._started(
                 session, child.tool, evolve(host, outcome="took_effect")
@@ -250,7 +252,7 @@ class _Replay:
 
     def _filled(self, step: Step, tool: ProvedTool) -> tuple[Step, dict[str, Any]]:
         """The step with all its arguments and its result, and what the tool receives."""
-        root = tool.spec.parameters
+        root = arguments_schema(tool)
         if id(tool) not in self._schemas:
             self._schemas[id(tool)] = result_schema(tool)
         schema, result = self._schemas[id(tool)], None

@@ -13,6 +13,7 @@ MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
 
 @dataclass
 class Order:
+    id: str
     cents: int
     status: str
     customer: str
@@ -25,7 +26,7 @@ def positive_refund(order_id: str, cents: Annotated[int, Field(gt=0)]) -> str: .
 
 
 def eligible(order):
-    return sum(map(ord, order.status)) % 7 != 3
+    return sum(map(ord, order.id + order.status)) % 7 != 3
 
 
 order = rules.latest(look_up, same="order_id")

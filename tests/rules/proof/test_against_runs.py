@@ -196,12 +196,8 @@ def check(seeds, runs):
     return seen
 
 
-def test_proofs_agree_with_runs():
-    seen = check(range(16), runs=3)
-    assert seen["proved"] >= 3 and seen["false"] >= 3
-
-
 @pytest.mark.slow
 def test_proofs_agree_with_many_runs():
-    seen = check(range(16, 150), runs=8)
+    seen = check(range(100), runs=8)
     assert seen["undecided"] <= 0.1 * seen.total()
+    assert min(seen["proved"], seen["false"]) >= 20

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from msgspec import Meta
@@ -182,6 +182,15 @@ def test_a_debt_that_no_call_can_name_is_a_trap():
 
     (trap,) = proof(agent_with([pay, receipt], [rules.must(receipt, pay, same="order")])).traps
     assert trap.calls == [("pay", {})]
+
+
+def test_no_trap_is_reported_that_needs_more_values_than_there_are():
+    def pay(order: Literal["a", "b"]): ...
+    def ship(order: Literal["a", "b"]): ...
+
+    stated = [rules.must(ship, pay, same="order"), rules.at_most(2, ship)]
+    traps = proof(agent_with([pay, ship], stated), limit=5_000).traps
+    assert traps and all("ship" in dict(trap.calls) for trap in traps)
 
 
 def test_a_rule_that_the_others_imply_is_named_once():

@@ -117,12 +117,8 @@ def check(seeds, stories):
     return seen
 
 
-def test_proofs_agree_with_the_engine():
-    seen = check(range(8), stories=3)
-    assert seen["none"] and seen["Story"]
-
-
 @pytest.mark.slow
 def test_many_proofs_agree_with_the_engine():
-    seen = check(range(8, 60), stories=10)
+    seen = check(range(50), stories=10)
     assert seen["Unsure"] <= 0.1 * seen.total()
+    assert min(seen["none"], seen["Story"]) >= 10

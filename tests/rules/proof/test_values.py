@@ -4,7 +4,7 @@ import enum
 import importlib.util
 import random
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -298,6 +298,22 @@ def test_a_sum_of_floats_is_proved_as_the_engine_counts_it():
     assert not results(agent.run_sync("Go").entries)[0].is_error
 
 
+@dataclass
+class Trip:
+    departs: datetime
+
+
+def test_a_counterexample_may_need_a_time():
+    def look_up(order_id: str) -> Trip: ...
+    def refund(order_id: str, on: datetime) -> str: ...
+
+    for condition in (
+        lambda trip=order, now=rules.NOW: now < trip.departs,
+        lambda trip=order, now=rules.NOW: now > trip.departs,
+    ):
+        assert verdict(agent_with([look_up, refund], [only_if(refund, condition)]), ONCE) == "false"
+
+
 FIXED, REBOUND, BLOCKED = 500, 500, {"7"}
 
 
@@ -407,6 +423,8 @@ def test_dead_tools_and_traps_take_values_into_account():
     ]
     (trap,) = report(exact, owed, rules.never(edit, after=refund)).traps
     assert trap.calls[0][1]["cents"] == 77
+    (trap,) = report(PAID, owed, rules.never(edit, after=refund)).traps
+    assert [name for name, _ in trap.calls] == ["look_up", "refund"]
     free = report(exact, owed, only_if(edit, lambda order_id: order_id == "x"))
     assert not (free.traps or free.undecided or free.dead_tools)
     hemmed = report(owed, only_if(edit, lambda past=past: len(past) < 2))
@@ -420,6 +438,7 @@ def test_without_z3_the_report_says_what_to_install(monkeypatch):
     assert [each.endswith("pip install 'rho-fsm[prove]'") for each in report.undecided] == [True]
 
 
+@pytest.mark.slow
 def test_verify_is_ok_for_an_agent_with_rules_of_every_kind(tmp_path):
     stated = [
         only_if(refund, lambda order=order, me=customer: order.customer == me),

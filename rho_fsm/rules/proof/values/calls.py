@@ -39,6 +39,7 @@ class Run:
         self.question, self.symbols, self.store = question, symbols, store
         self.shapes, self.null = Shapes(symbols), symbols.number_of(None)
         self.results: list[tuple[Term, Value]] = []  # Those that were read, by their numbers.
+        self.own_labels: list[Truth] = []  # That each label read is the agent's own.
         self.constants: dict[str, Any] = {}
         self.has_unknowns = False
 
@@ -48,7 +49,9 @@ class Run:
         kinds = [self.shapes.typed(each, "argument", key, [session]) for each in (str, int, float)]
         value = symbols.one_of(kinds, key, [session])
         own = self.question.subject.labels.get(name, "")
-        symbols.wishes += [each.when for each in value if each.kind == KIND_OF[type(own)]]
+        (same,) = [each for each in value if each.kind == KIND_OF[type(own)]]
+        symbols.wishes.append(same.when)
+        self.own_labels.append(same.term == symbols.constant(own).term)
         return value
 
     def key_of(self, value: Value) -> Term:
@@ -104,7 +107,7 @@ class Call:
         if part.source == "session":
             return session
         if part.source == "tool":
-            return symbols.number_of(self.offered.name)
+            return symbols.number_of((self.offered.name,))
         if symbols.flat:
             key = symbols.apply(("key", part), INT)
             return choose(self.has(part.name), key, run.null) if part.source == "argument" else key

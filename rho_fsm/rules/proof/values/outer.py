@@ -19,6 +19,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from rho_fsm.rules.source import Definition, definition_of
+from rho_fsm.schemas import hints
 
 _VALUES = (type(None), bool, int, float, str, bytes, Decimal, Fraction, range, re.Pattern)
 _TIMES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone)
@@ -26,24 +27,18 @@ _PURE_MODULES = {
     *("math", "re", "decimal", "fractions", "string", "json", "statistics", "unicodedata"),
     *("datetime", "itertools", "hashlib", "_hashlib", "zlib", "base64", "fnmatch", "builtins"),
 }
-# Names that change something, or that give another answer each time.
-UNSTEADY_NAMES = {
+# Methods that change something, or that give another answer each time.
+_UNSTEADY_METHODS = {
     *("append", "extend", "insert", "remove", "pop", "popitem", "clear", "sort", "reverse", "add"),
     *("discard", "update", "setdefault", "difference_update", "intersection_update", "popleft"),
     *("symmetric_difference_update", "appendleft", "extendleft", "rotate", "send", "write"),
-    *("now", "utcnow", "today", "getcontext", "setcontext", "next", "id", "open", "input", "eval"),
-    *("exec", "globals", "locals", "vars", "getattr", "setattr", "delattr", "__import__"),
-    *(
-        "exists",
-        "is_file",
-        "is_dir",
-        "stat",
-        "read_text",
-        "read_bytes",
-        "resolve",
-        "iterdir",
-        "glob",
-    ),
+    *("__setattr__", "__delattr__", "__setitem__", "__delitem__", "__next__", "__init__"),
+    *("now", "utcnow", "today", "getcontext", "setcontext"),
+    *("exists", "is_file", "is_dir", "stat", "read_text", "read_bytes", "resolve", "iterdir"),
+}
+_UNSTEADY_FUNCTIONS = {
+    *("next", "id", "open", "input", "eval", "exec", "globals", "locals", "vars", "__import__"),
+    *("getattr", "setattr", "delattr", "getcontext", "setcontext"),
 }
 _UNSTEADY_STEPS = {
     *("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "IMPORT_NAME"),
@@ -108,7 +103,7 @@ class Steadiness:
         while members := [each for each in self._members() if id(each) not in self._seen]:
             if not all(map(self._is_steady, members)):
                 return False
-        return self._attributes.isdisjoint(UNSTEADY_NAMES)
+        return self._attributes.isdisjoint(_UNSTEADY_METHODS)
 
     def _members(self) -> Iterator[Any]:
         for kind in self._classes:
@@ -122,7 +117,12 @@ class Steadiness:
         if id(thing) in self._seen:
             return True
         self._seen.add(id(thing))
-        if isinstance(thing, enum.Enum | enum.EnumMeta) or dataclasses.is_dataclass(thing):
+        is_record = hints.is_record(thing) or (isinstance(thing, type) and hints.is_pydantic(thing))
+        if (
+            is_record
+            or isinstance(thing, enum.Enum | enum.EnumMeta)
+            or dataclasses.is_dataclass(thing)
+        ):
             self._classes.append(thing if isinstance(thing, type) else type(thing))
             return all(map(self._is_steady, _fields_in(thing)))
         if type(thing) in (*_VALUES, *_TIMES):
@@ -134,7 +134,7 @@ class Steadiness:
             return thing.__name__ in _PURE_MODULES
         module, name = getattr(thing, "__module__", ""), getattr(thing, "__name__", "")
         if module in _PURE_MODULES and getattr(sys.modules.get(module), name, None) is thing:
-            return name not in UNSTEADY_NAMES
+            return name not in _UNSTEADY_FUNCTIONS
         return isinstance(thing, FunctionType) and self._is_pure(thing)
 
     def _is_pure(self, function: FunctionType) -> bool:

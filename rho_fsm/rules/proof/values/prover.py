@@ -1,5 +1,6 @@
 """The questions that z3 answers: about values, sums, windows and several sessions."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,7 +28,9 @@ from rho_fsm.rules.rule import Rule
 _EFFORT = 2_000_000  # z3's steps for one query, which are about a second.
 _LONGEST = 12  # The calls in a story that z3 searches for.
 _MOST_CALLS = 20_000  # In a story that is made by repeating calls.
+_MOST_REPLAYS = 12
 _COMPLETIONS = 6
+_MOST_LOOK_UPS = 2
 
 
 class ValueProver:
@@ -60,27 +63,30 @@ class ValueProver:
         if self.proves(claim):
             return "none"
         stories = Stories(self._question(claim), self._effort)
-        for steps in stories.breaches(self._longest // 2):
-            if story := replay(self._subject, steps, "breach", claim):
-                return story
-        if story := self._by_repeating(claim):
+
+        def search(longest: int) -> Story | None:
+            tried = itertools.islice(stories.breaches(longest), _MOST_REPLAYS)
+            return next(
+                filter(None, (replay(self._subject, s, "breach", claim) for s in tried)), None
+            )
+
+        story = search(self._longest // 2) or self._by_repeating(claim) or search(self._longest)
+        if story:
             return story
-        for steps in stories.breaches(self._longest):
-            if story := replay(self._subject, steps, "breach", claim):
-                return story
         return UNREAD if stories.run.has_unknowns else TOO_LARGE if stories.gave_up else UNREAL
 
     def run(self, tool: str) -> Answer:
         """A story that ends with a call of the tool, or "none" if there can be none."""
         return self.judge(never(tool))
 
-    def like(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
-        """The story with values that may get its calls past the rules."""
+    def like(self, steps: Sequence[Step], first: set[str]) -> Iterator[list[Step]]:
+        """The story with values that may get its calls past the rules, after any of `first`."""
         self._completions += 1
         if steps and len(steps) <= self._longest and self._completions <= _COMPLETIONS:
             names = [step.tool for step in steps]
             question = Question(self._subject, self._rules, never(names[0]), False, names)
-            yield from Stories(question, self._effort).like(steps)
+            for count in range(_MOST_LOOK_UPS + 1):
+                yield from Stories(question, self._effort).like(steps, [first] * count)
 
     def truth(self, rule: Rule) -> str | None:
         """Says "always" or "never" if the rule's condition is always or never true."""

@@ -17,6 +17,7 @@ import msgspec
 from rho_fsm.rules.proof.subject import ProvedTool
 from rho_fsm.rules.proof.values.symbols import (
     BOOL,
+    FIRST_NAME,
     INT,
     Atom,
     Kind,
@@ -206,9 +207,11 @@ class Shapes:
                 cents = symbols.apply(("cents", atom.term.get_id()), INT)
                 symbols.wishes.append(both(atom.term * 100 == cents, abs(atom.term) < 10**12))
             if atom.kind == "text":
-                symbols.wishes.append(implies(atom.term > -(10**9), atom.term > 0))
+                symbols.wishes.append(implies(atom.term > FIRST_NAME, atom.term > 0))
             if atom.kind in ("int", "float", "decimal", "text"):
                 symbols.leaves.append(atom.term)
+            elif atom.kind == "object":
+                symbols.leaves.append(atom.identity)
 
     def _bounded(self, atom: Atom, bounds: dict[str, Any]) -> Atom:
         is_number = atom.kind in ("int", "float", "decimal")

@@ -14,6 +14,7 @@ from rho_fsm.rules.proof import subject
 from rho_fsm.rules.proof.call_space import Known
 from rho_fsm.rules.proof.examples import (
     Schema,
+    arguments_schema,
     example,
     main_form,
     parameter,
@@ -77,9 +78,18 @@ class Stories:
                 return story, low
         return [], Fraction(1)
 
-    def like(self, given: Sequence[subject.Step]) -> Iterator[list[subject.Step]]:
-        """Stories with these calls, in which the same arguments are equal."""
+    def like(
+        self, given: Sequence[subject.Step], first: Sequence[set[str]]
+    ) -> Iterator[list[subject.Step]]:
+        """Stories with these calls, in which the same arguments are equal.
+
+        Before them comes one call from each set in `first`.
+        """
         wanted, keys = [], list[tuple[Any, Term]]()
+        for names in first:
+            step = self._grow()
+            fitting = [at for at, call in enumerate(step.calls) if call.offered.name in names]
+            wanted.append(either(*[step.chosen == at for at in fitting]))
         for each in given:
             if each.after_prompt:
                 wanted.append(self._grow().chosen == steps.PROMPT)
@@ -130,15 +140,19 @@ class Stories:
         one_session = [each.session == self._steps[0].session for each in self._steps]
         at_once = [each.now == 0 for each in self._steps]
         in_seconds = [each.now % 1000 == 0 for each in self._steps]
-        usual = [each >= 1 for each in symbols.leaves]
-        wishes = (self._plain, symbols.wishes, one_session, at_once, in_seconds, usual)
-        for wish in (both(*each) for each in wishes):
+        positive = [
+            either(each >= 1, *[each == n for n in symbols.texts]) for each in symbols.leaves
+        ]
+        small = [each <= 100 for each in symbols.leaves]
+        wishes = (self._plain, symbols.wishes, one_session, at_once, in_seconds)
+        likings = (self.run.own_labels, positive, small)
+        for wish in (both(*each) for each in (*wishes, *likings)):
             if wish is True or z3.is_true(model.eval(wish, model_completion=True)):
                 goal = both(goal, wish)
             elif better := self._model(both(goal, wish), counts=False):
                 goal, model = both(goal, wish), better
-        for _ in range(_TRIES):
-            yield _Reader(self.run, model).story(self._steps)
+        for attempt in range(_TRIES):
+            yield _Reader(self.run, model, attempt).story(self._steps)
             others = [each != model.eval(each, model_completion=True) for each in symbols.leaves]
             for change in (both(*others), either(*others)):
                 if model := self._model(both(goal, change), counts=False):
@@ -163,8 +177,9 @@ class _Model:
 
 
 class _Reader:
-    def __init__(self, run: Run, model: Any) -> None:
+    def __init__(self, run: Run, model: Any, attempt: int) -> None:
         self._run, self._symbols, self._model = run, run.symbols, model
+        self._attempt = attempt
         self._inside: list[tuple[Any, int]] = []
 
     def story(self, taken: Sequence[steps.Step]) -> list[subject.Step]:
@@ -175,7 +190,7 @@ class _Reader:
                 after_prompt.add(session)
                 continue
             call, tool = step.calls[chosen], step.calls[chosen].offered.tool
-            root = tool.spec.parameters
+            root = arguments_schema(tool)
             given = {
                 name: self._value(value, parameter(tool, name), root)
                 for name, value in call.values.items()
@@ -183,7 +198,10 @@ class _Reader:
             }
             if call.whole is not None and (spare := _spare(call)):
                 given[spare] = example(parameter(tool, spare), root, abs(self._whole(call.whole)))
-            labels = {name: self._run.label(name, step.session) for name in self._labels()}
+            own = self._run.question.subject.labels
+            labels = {
+                n: self._value(self._run.label(n, step.session), {}, {}) for n in self._labels()
+            }
             story.append(
                 subject.Step(
                     call.offered.name,
@@ -193,7 +211,7 @@ class _Reader:
                     session in after_prompt,
                     self._whole(step.now),
                     session,
-                    {name: self._value(value, {}, {}) for name, value in labels.items()},
+                    {name: value for name, value in labels.items() if value != own.get(name)},
                 )
             )
             after_prompt.discard(session)
@@ -258,7 +276,7 @@ class _Reader:
             return self._symbols.texts[number]
         if form.get("type") in ("integer", "number"):
             return number
-        return example(form, root, abs(number - 1)) if variety(form) < 2 else str(number)
+        return example(form, root, abs(number - 1) % 100_000) if variety(form) < 2 else str(number)
 
     def _object(self, atom: Atom, form: Schema, root: Schema) -> Any:
         own, schemas = self._whole(atom.identity), form.get("properties", {})
@@ -275,7 +293,7 @@ class _Reader:
             return fields
         if (length := self._length(atom)) is not None:
             return [example(form.get("items"), root, at) for at in range(length)]
-        return example(form, root, abs(own) % 1000) if form.get("type") else {}
+        return example(form, root, abs(own) % 500 * 2 + self._attempt) if form.get("type") else {}
 
     def _length(self, atom: Atom) -> int | None:
         def number(each: Atom) -> int:

@@ -30,7 +30,7 @@ Origin: TypeAlias = Literal["given", "made", "kept", "unsteady"]
 INT, REAL, BOOL = z3.IntSort(), z3.RealSort(), z3.BoolSort()
 KINDS: tuple[Kind, ...] = ("none", "bool", "int", "float", "decimal", "endless", "text", "object")
 NUMBERS = ("bool", "int", "float", "decimal")
-_FIRST_NAME = -(10**9)  # Constants are numbered from here down. Any other text is its own digits.
+FIRST_NAME = -(10**9)  # Constants are numbered from here down. Any other text is its own digits.
 
 
 class Atom(NamedTuple):
@@ -169,7 +169,7 @@ class Symbols:
 
     def number_of(self, thing: Any) -> Term:
         if (key := _key_of(thing)) not in self._numbers:
-            self._numbers[key] = _FIRST_NAME - len(self._numbers)
+            self._numbers[key] = FIRST_NAME - len(self._numbers)
             self._kept.append(thing)
             if type(thing) is str:
                 self.texts[self._numbers[key]] = thing
