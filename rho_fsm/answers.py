@@ -14,11 +14,15 @@ USER: Final = "user"  # The role of the person in the conversation.
 
 @frozen
 class Approve:
-    """Let the call run, with edited `arguments` if they are given. `by` is stored with it."""
+    """Let the call run, with edited `arguments` if they are given. `by` is stored with it.
+
+    `shown` is the request that the person saw. The approval is refused if that is out of date.
+    """
 
     arguments: dict[str, Any] | None = None
     by: str | None = None
     role: str | None = None
+    shown: "PendingCall | None" = field(default=None, kw_only=True)
 
 
 @frozen
@@ -63,6 +67,7 @@ class Decision:
     result: ToolOutput | None = None
     nobody_to_ask: bool = False  # It was denied because no person could be reached.
     role: str | None = None
+    shown: PendingCall | None = None
 
     @property
     def answers(self) -> Need:

@@ -108,7 +108,7 @@ class Host:
         if not _approval.may_decide(call, self.roles):
             role = shlex.quote(call.roles[0])
             raise RefusedError(f"the call {call.id!r} needs another role: add --role {role}")
-        return evolve(answer, role=_approval.role_for(call, self.roles))
+        return evolve(answer, role=_approval.role_for(call, self.roles), shown=call)
 
     async def _view(self, name: str) -> Any:
         """What is a property of an `Agent` is an async method of a Temporal client."""
@@ -189,9 +189,9 @@ class Host:
             self._call_soon(self._pause)
         elif answer is not True:
             await _send(agent.deny, call.id, answer, name)
-        # Another client may have changed the request. Its new event then has it asked again.
-        elif call == await self._waiting(call.id):
-            await _send(agent.approve, call.id, None, name, _approval.role_for(call, self.roles))
+        else:  # If another client has changed the request, its new event has it asked again.
+            role = _approval.role_for(call, self.roles)
+            await _send(agent.approve, call.id, None, name, role, call)
 
     async def _pause(self) -> None:
         async with self._asking:  # The other calls of the batch get their answers first.

@@ -71,6 +71,7 @@ class Approve(_Timed):
     arguments: dict[str, Any] | None = None  # Edited arguments, already validated by the driver.
     by: str | None = None
     role: str | None = None
+    shown: PendingCall | None = None
 
 
 @frozen

@@ -24,7 +24,7 @@ class SharedBook(Rulebook):
     """A rulebook that keeps the registers of shared rules, which a session's leaves to us."""
 
     @cached_property
-    def _remembered(self) -> set[int]:
+    def remembered(self) -> set[int]:
         return set(range(len(self.rules)))
 
     def labelled(self, labels: Mapping[str, Label]) -> Self:

@@ -142,7 +142,8 @@ class Schedule:
         if (task := self._compaction or self._resumption) and not self._task_began:
             task.cancel()
         self._stopping = self._in_a_job and not self._compaction
-        self._agent.stop()
+        # Closing the server must not cancel what a lead has yet to decide.
+        self._agent.stop(after_turn=self._closed and any(map(is_for_others, self.approvals)))
         self.advance()
 
     def close(self) -> None:

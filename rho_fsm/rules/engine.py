@@ -189,7 +189,7 @@ class Rulebook:
         if call.id in memory.running:
             return memory
         watched = self._watched(memory)
-        for touch in self.touches(call, self._remembered):
+        for touch in self.touches(call, self.remembered):
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             mark = self.mark(touch, call, None)
             assert mark is not None
@@ -214,7 +214,7 @@ class Rulebook:
         if ending.outcome == "unknown":
             unresolved = unresolved | {call_id: Unresolved(call, ending.at)}
         watched = self._watched(memory)
-        for touch in self.touches(call, self._remembered):
+        for touch in self.touches(call, self.remembered):
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             if touch.key is None:
                 watched[touch.watch] = self._ended_keyless(keyed, touch, call, ending, is_late)
@@ -280,7 +280,7 @@ class Rulebook:
         return list(memory.watched) or [_UNUSED] * len(self.watches)
 
     @cached_property
-    def _remembered(self) -> set[int]:
+    def remembered(self) -> set[int]:
         """A ledger keeps the registers of shared rules, and `only_if` needs none."""
         return {
             index

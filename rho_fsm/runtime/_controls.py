@@ -162,9 +162,10 @@ class Controls:
         arguments: Mapping[str, Any] | None = None,
         by: str | None = None,
         role: str | None = None,
+        shown: PendingCall | None = None,
     ) -> None:
         """Let a waiting call run, with edited `arguments` if they are given."""
-        self._driver.command(given.as_approve(call_id, arguments, by, role))
+        self._driver.command(given.as_approve(call_id, arguments, by, role, shown))
 
     def deny(self, call_id: str, reason: str = "", by: str | None = None) -> None:
         self._driver.command(given.as_deny(call_id, reason, by))

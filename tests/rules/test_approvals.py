@@ -152,3 +152,17 @@ def test_the_tool_gets_the_very_values_that_were_shown_and_judged():
     (waiting,) = run(first := Bank().agent(call("pay"), **settings)).pending
     resume(Bank().agent(session=first.store, **settings), {waiting.id: True})
     assert got == [waiting.arguments["key"]]
+
+
+def test_a_second_signer_does_not_approve_an_edit_that_they_never_saw():
+    both = [rules.never("refund", otherwise=rules.ask(role), name=role) for role in ("a", "b")]
+    bank = Bank()
+    agent = bank.agent(call("refund", order_id="7", cents=100), rules=both)
+    (first,) = run(agent).pending
+    edit = Approve({"order_id": "7", "cents": 5000}, role="a", shown=first)
+    (second,) = resume(agent, {first.id: edit}).pending
+    with pytest.raises(RefusedError, match="has changed since it was shown"):
+        resume(agent, {first.id: Approve(role="b", shown=first)})
+    assert not bank.paid
+    resume(agent, {first.id: Approve(role="b", shown=second)})
+    assert bank.paid == [("7", 5000)]

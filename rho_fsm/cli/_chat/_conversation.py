@@ -319,7 +319,7 @@ class Conversation:
 
     def _decide(self, call: PendingCall, answer: Approve | Deny | ToolOutput) -> None:
         if isinstance(answer, Approve):
-            answer = evolve(answer, role=_approval.role_for(call, self._roles))
+            answer = evolve(answer, role=_approval.role_for(call, self._roles), shown=call)
 
         async def resume() -> Result[Any]:
             await self._agent.load()  # Another process may have changed the request meanwhile.
@@ -330,7 +330,7 @@ class Conversation:
         if self._agent.phase == "idle":
             self._start(resume)
         elif isinstance(answer, Approve):
-            self._agent.approve(call.id, answer.arguments, answer.by, answer.role)
+            self._agent.approve(call.id, answer.arguments, answer.by, answer.role, call)
         elif isinstance(answer, Deny):
             self._agent.deny(call.id, answer.reason, answer.by)
         self._ask()

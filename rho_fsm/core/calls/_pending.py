@@ -54,8 +54,8 @@ def holds_back(state: State, on_pending: inputs.OnPending, now: int) -> bool:
 
 def decisions_in(command: inputs.Input) -> Sequence[Decision]:
     match command:
-        case inputs.Approve(call_id, arguments, by, role):
-            return [Decision(call_id, True, arguments, by=by, role=role)]
+        case inputs.Approve(call_id, arguments, by, role, shown):
+            return [Decision(call_id, True, arguments, by=by, role=role, shown=shown)]
         case inputs.Deny(call_id, reason, by, nobody_to_ask):
             return [Decision(call_id, False, None, reason, by, nobody_to_ask=nobody_to_ask)]
         case inputs.GiveResult(call_id, output):
@@ -172,6 +172,11 @@ def _misfit(request: PendingCall | None, decision: Decision, now: int) -> str | 
         return f"{call} does not wait for a result: approve or deny it"
     if request is None or not decision.approved:
         return None
+    if (shown := decision.shown) and not (
+        (shown.name, shown.arguments) == (request.name, request.arguments)
+        and set(request.rules) <= set(shown.rules)
+    ):
+        return f"the request to approve {call} has changed since it was shown: show it again"
     if request.expires and has_expired(request, now):
         return f"the request to approve {call} expired at {request.expires.isoformat()}"
     if request.roles and decision.role not in request.roles:

@@ -124,7 +124,7 @@ class _ToolMaker:
             if not ctx.stopping:
                 await self._server.catch_up(min(spare, _CATCH_UP_SECONDS))
             # The SDKs report any exception of a handler in this way, whatever it had done by then.
-            if output.is_error and not declared.read_only:
+            if output.is_error:
                 raise UnknownOutcomeError(output.text or "The tool reported an error.")
             return output
 

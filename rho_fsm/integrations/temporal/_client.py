@@ -160,8 +160,9 @@ class RemoteAgent(Verbs[Any]):
         arguments: Mapping[str, Any] | None = None,
         by: str | None = None,
         role: str | None = None,
+        shown: PendingCall | None = None,
     ) -> Awaitable[None]:
-        return self._follower.command(given.as_approve(call_id, arguments, by, role))
+        return self._follower.command(given.as_approve(call_id, arguments, by, role, shown))
 
     def deny(self, call_id: str, reason: str = "", by: str | None = None) -> Awaitable[None]:
         return self._follower.command(given.as_deny(call_id, reason, by))

@@ -55,7 +55,7 @@ class _SharedBook(Rulebook):
     """Keeps the registers that a ledger would."""
 
     @cached_property
-    def _remembered(self) -> set[int]:
+    def remembered(self) -> set[int]:
         return {index for index, rule in enumerate(self.rules) if rule.scope == "shared"}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from rho_fsm.answers import Approve, Deny
+from rho_fsm.answers import Approve, Deny, PendingCall
 from rho_fsm.base.text import mend, plain
 from rho_fsm.core import decisions_in, inputs
 from rho_fsm.errors import ConfigError, FormatError
@@ -42,8 +42,16 @@ def as_prompt(
 
 
 def as_approve(
-    call_id: str, arguments: Mapping[str, Any] | None, by: str | None, role: str | None
+    call_id: str,
+    arguments: Mapping[str, Any] | None,
+    by: str | None,
+    role: str | None,
+    shown: PendingCall | None = None,
 ) -> inputs.Approve:
+    if shown is not None:
+        if not isinstance(shown, PendingCall):
+            raise ConfigError(f"shown= takes a pending call, not {type(shown).__name__}")
+        shown = PendingCall(shown.id, shown.name, plain(shown.arguments), rules=shown.rules)
     if arguments is not None and not isinstance(arguments, Mapping):
         raise ConfigError(f"edited arguments must be a dict, not {type(arguments).__name__}")
     try:
@@ -51,7 +59,7 @@ def as_approve(
     except FormatError as error:
         raise ConfigError(f"the edited arguments cannot be stored: {error}") from None
     return inputs.Approve(
-        _as_id(call_id), edited, as_optional_text(by, "by"), as_optional_text(role, "role")
+        _as_id(call_id), edited, as_optional_text(by, "by"), as_optional_text(role, "role"), shown
     )
 
 
@@ -86,7 +94,7 @@ def _as_command(call_id: str, answer: Answer) -> inputs.Command:
     if isinstance(answer, bool):
         answer = Approve() if answer else Deny()
     if isinstance(answer, Approve):
-        return as_approve(call_id, answer.arguments, answer.by, answer.role)
+        return as_approve(call_id, answer.arguments, answer.by, answer.role, answer.shown)
     if isinstance(answer, Deny):
         return as_deny(call_id, answer.reason, answer.by)
     return as_result(call_id, answer)

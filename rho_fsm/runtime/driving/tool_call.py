@@ -185,7 +185,9 @@ async def _invoke(tool: Tool, arguments: dict[str, Any], context: CallContext) -
         raise
     except (ToolError, UnknownOutcomeError) as error:
         outcome: Outcome = "no_effect" if isinstance(error, ToolError) else "unknown"
-        return _Ended(_failure(mend(str(error)) or "The tool failed."), outcome, "failed")
+        # Hosts show the text of a failure without effect to people, and this one is not for them.
+        cause: Cause = "raised" if outcome == "unknown" and tool.read_only else "failed"
+        return _Ended(_failure(mend(str(error)) or "The tool failed."), outcome, cause)
     except _FAULTS as error:
         _log.warning("the tool %s raised an exception", tool.name, exc_info=True)
         return _Ended(_failure(f"The tool raised {kind_of(error)}."), "unknown", "raised")
