@@ -143,7 +143,9 @@ class Schedule:
             task.cancel()
         self._stopping = self._in_a_job and not self._compaction
         # Closing the server must not cancel what a lead has yet to decide.
-        self._agent.stop(after_turn=self._closed and any(map(is_for_others, self.approvals)))
+        if keeps_waiting := self._closed and any(map(is_for_others, self.approvals)):
+            self._agent.pause()
+        self._agent.stop(after_turn=keeps_waiting)
         self.advance()
 
     def close(self) -> None:
@@ -155,6 +157,8 @@ class Schedule:
         if task := self._compaction or self._resumption:
             await asyncio.wait([task])
         try:
+            with contextlib.suppress(RhoError):  # Closing the agent would stop it at once.
+                await self._agent.wait()
             await self._agent.aclose()
         finally:
             self.advance()

@@ -119,9 +119,9 @@ async def test_workers_share_the_served_agents_labels_and_ledger(tmp_path):
 
 @on_loop
 async def test_a_call_that_waits_for_a_lead_outlasts_the_server(tmp_path):
-    async with hub_with(over(100, "lead"), session=tmp_path / "s.jsonl") as hub:
-        async with Watcher.attach(hub) as client:
-            client.submit("Go")
-            await client.next(wire.ToolApprovalRequest)
+    hub = hub_with(over(100, "lead"), session=tmp_path / "s.jsonl")
+    async with hub, Watcher.attach(hub) as client:
+        client.submit("Go")
+        await client.next(wire.ToolApprovalRequest)
     reopened = Agent("m", provider=ScriptedProvider(), tools=[refund], session=tmp_path / "s.jsonl")
     assert [each.roles for each in reopened.pending] == [("lead",)]
