@@ -1,4 +1,4 @@
-"""The peer protocol's limits. docs/protocol.md says what happens at each."""
+"""The peer protocol's limits."""
 
 FRAME_BYTES = 16 * 2**20  # The size of the largest request.
 # A client with more unread, not counting its largest frame, is disconnected.

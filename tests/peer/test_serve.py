@@ -91,7 +91,7 @@ def test_one_conversation_shows_all_22_variants_with_their_fields(tmp_path):
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
 def test_the_node_client_submits_steers_and_cancels():
     client, steered = DOCS / "examples" / "client.mjs", threading.Event()
-    assert client.read_text() in (DOCS / "protocol.md").read_text()
+    assert "(examples/client.mjs)" in (DOCS / "protocol.md").read_text()
     poem = Say(["Roses ", "are red"], stall=2, until=steered)
     with Server(poem, "Violets are blue", STALL) as server:
         with process("--base-url", server.base_url(), command=["node", client, *SERVE]) as node:
