@@ -3,6 +3,9 @@ and timers, and publishes each step in a feed that clients read.
 
 Stored histories are replayed through this code and the core. A change here to which activities or
 timers start, or in what order, needs `workflow.patched`. A change in the core needs a revision.
+
+Each write is a full activity, because the history must hold the entries before the database does.
+If a worker died just after a local one, the workflow could decide that step again, differently.
 """
 
 import asyncio
