@@ -78,6 +78,12 @@ class Setup:
                 f'the rule "{shared[0].name}" holds across sessions, so it needs a ledger: pass '
                 'ledger="shop.ledger", or a PostgreSQL URL'
             )
+        for rule in self.rules:
+            if rule.scope == "shared" and self.output_tool in rule.tools:
+                raise ConfigError(
+                    f'the shared rule "{rule.name}" names {self.output_tool}, but a typed result '
+                    "is not recorded in the ledger: put the rule on the tool that acts"
+                )
 
     @cached_property
     def rulebook(self) -> Rulebook:

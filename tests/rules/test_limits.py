@@ -6,10 +6,11 @@ from decimal import Decimal
 import pytest
 
 from rho_fsm import rules
+from rho_fsm.errors import ConfigError
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.judge import Judge
 from rho_fsm.testing import call
-from tests.rules.bank import AS_PAID, ORDER, Bank, causes, run, told
+from tests.rules.bank import AS_PAID, ORDER, Bank, Order, causes, run, told
 
 LOOK, HOUR = call("look_up", order_id="7"), 3_600_000
 
@@ -127,3 +128,9 @@ def test_unless_lets_a_call_through_and_is_asked_only_when_needed():
 def test_never_alone_can_be_a_confirmation():
     agent = Bank().agent(refund(1), rules=[rules.never("refund", otherwise=rules.ask("user"))])
     assert run(agent).pending[0].roles == ("user",)
+
+
+def test_a_shared_rule_cannot_name_the_typed_result():
+    once = rules.at_most(1, "final_result", scope="shared")
+    with pytest.raises(ConfigError, match="not recorded in the ledger"):
+        Bank().agent(rules=[once], output=Order, ledger=":memory:")
