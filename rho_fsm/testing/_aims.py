@@ -150,9 +150,12 @@ class Pursuit:
     def _towards(self, placed: Placed, fixed: dict[str, Any], depth: int = 0) -> _Step | None:
         """A call to the tool that the rules let through, or else one that brings that nearer."""
         curable: list[list[Obstacle]] = []
+        read, judged = _read_by_rules(placed), list[list[Any]]()
         for arguments in self._knowledge.candidates(placed, fixed, self._seed):
-            if self._is_spent(placed, arguments):
+            gist = [each for each in arguments.items() if each[0] in read or ANY in read]
+            if gist in judged or self._is_spent(placed, arguments):
                 continue
+            judged.append(gist)
             obstacles = self._foresight.obstacles(placed, arguments)
             if all(each.objection.asks and not each.remedies for each in obstacles):
                 return _Step(placed, arguments)
@@ -284,6 +287,16 @@ def _guarded(tools: Sequence[Placed], rules: Sequence[Rule]) -> list[Placed]:
                 leading.add(name)
     guarded = [each for each in tools if each.tool.name in barred or each.tool.needs_approval]
     return [each for each in guarded if each.tool.name not in leading] or guarded
+
+
+def _read_by_rules(placed: Placed) -> set[str]:
+    """The names of the arguments that may change a verdict."""
+    names: set[str] = set()
+    for rule in placed.rules:
+        names.update(*rule.same, [rule.of or ""])
+        for each in (each for function in rule.functions for each in function.parameters):
+            names.update(each.fact.compared(placed.tool.name) if each.fact else [each.name])
+    return names
 
 
 def _spoilers(rule: Rule) -> list[str]:

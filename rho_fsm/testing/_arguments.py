@@ -160,6 +160,8 @@ class _Values:
         if "const" in schema:
             return [schema["const"]]
         if listed := schema.get("enum") or schema.get("examples"):
+            if self._suggest and all(isinstance(each, str) for each in listed):
+                return self._suggest(self._field, list(listed), listed.__contains__)
             return list(listed)
         if "allOf" in schema:
             return self.of(self._merged(schema, "allOf", schema["allOf"]), inside)

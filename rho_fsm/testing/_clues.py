@@ -58,7 +58,7 @@ def clues_in_data(data: Any, name: str = "", above: str = "") -> Iterator[Clue]:
     if isinstance(data, Mapping):
         for key, item in data.items():
             if _NOT_A_WORD.search(key):  # A mapping from ids to things.
-                yield from clues_in_data(key, name, above)
+                yield from clues_in_data(key, name, f"{above} id")
             yield from clues_in_data(item, key, name or above)
     elif isinstance(data, list):
         for item in data:
@@ -111,6 +111,8 @@ class RuleClues:
                 if isinstance(node, ast.Call):  # As for `path.startswith("src/")`.
                     texts = [each for each in values if isinstance(each, str)]
                     values = [*(f"{t}a" for t in texts), *(f"a{t}" for t in texts), *values]
+                else:  # A strict comparison leaves out the constant itself.
+                    values += [n + by for n in values if not isinstance(n, str) for by in (1, -1)]
                 self.clues += [Clue(value, name) for name in named for value in values]
 
     def _relate(self, names: Sequence[str]) -> None:
@@ -170,7 +172,12 @@ def ranked(
         score = _SAME_NAME if words_of(clue.name) in names else _likeness(words_of(name), clue)
         scores[clue.value] = max(score * clue.weight, scores.get(clue.value, 0))
     scores |= {value: max(_FROM_SCHEMA, scores.get(value, 0)) for value in from_schema}
-    order = sorted(scores, key=lambda value: -scores[value] - _FAILED_ONCE * failures(value))
+
+    def standing(value: Any) -> tuple[bool, float]:
+        """A value of the right name stays ahead, since the call may have failed for another."""
+        return scores[value] < _SAME_NAME, -scores[value] - _FAILED_ONCE * failures(value)
+
+    order = sorted(scores, key=standing)
     return [value for at, value in enumerate(order) if at < _MOST_SUGGESTED or value in from_schema]
 
 

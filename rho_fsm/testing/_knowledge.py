@@ -65,17 +65,19 @@ class Knowledge:
         return next((each.arguments for each in uses), None)
 
     def options(self, placed: Placed) -> Options:
-        """The values for each argument. Those with which the tool has only failed move back."""
+        """The values for each argument. Those with which calls have only failed move back."""
         if self._from_rules is None:
             self._from_rules = RuleClues(placed.owner.all_rules())
             self._clues += clues_in_data(placed.owner.lineage[-1].driver.adapters.labels)
         compared, clues = self._from_rules.compared, [*self._clues, *self._from_rules.clues]
         clues += self._of_others()
-        earlier = [each for each in self.made if each.path == placed.path]
 
         def suggest(name: str, own: list[Any], fits: Callable[[Any], bool]) -> list[Any]:
+            names = {name, *compared.get(name, ())}
+            given = [(m.arguments[n], m.cause) for m in self.made for n in names & {*m.arguments}]
+
             def failures(value: Any) -> int:
-                causes = [m.cause for m in earlier if m.arguments.get(name) in (value, [value])]
+                causes = [cause for each, cause in given if each in (value, [value])]
                 return 0 if "returned" in causes else sum(each in REJECTIONS for each in causes)
 
             fitting = (clue for clue in clues if fits(clue.value))
