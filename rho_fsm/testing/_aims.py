@@ -79,6 +79,8 @@ class Pursuit:
             made = [each for each in reversed(self._knowledge.made) if each.outcome != "no_effect"]
             if not (made := [each for each in made if each.path in paths] or made):
                 return ()
+            calls = [each[:2] for each in made]
+            made = [each for at, each in enumerate(made) if calls.index(each[:2]) == at]
             earlier: Made = made[number % len(made)]
             self._settled_on = earlier.arguments
             return earlier.path
@@ -151,7 +153,9 @@ class Pursuit:
         """A call to the tool that the rules let through, or else one that brings that nearer."""
         curable: list[list[Obstacle]] = []
         read, judged = _read_by_rules(placed), list[list[Any]]()
-        for arguments in self._knowledge.candidates(placed, fixed, self._seed):
+        # Once a call has failed, the likeliest values come before variety.
+        seed = 0 if any(each.cause in REJECTIONS for each in self._recent) else self._seed
+        for arguments in self._knowledge.candidates(placed, fixed, seed):
             gist = [each for each in arguments.items() if each[0] in read or ANY in read]
             if gist in judged or self._is_spent(placed, arguments):
                 continue

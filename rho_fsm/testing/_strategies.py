@@ -147,7 +147,7 @@ def ordeals(
 
 @st.composite
 def _replies(draw: st.DrawFn) -> list[PlannedReply]:
-    """Mostly a call to each guarded tool that its rules allow, and then anything."""
+    """Mostly a call to each guarded tool that its rules allow, then anything, then repeats."""
     # Only a few tools are called at random, so that calls interact even if the agent has many.
     tools = draw(st.lists(st.integers(0, 127), min_size=4, max_size=4))
     batch = st.lists(st.tuples(st.sampled_from(tools), _CHOICES), max_size=4)
@@ -155,7 +155,9 @@ def _replies(draw: st.DrawFn) -> list[PlannedReply]:
     allowed: list[Aim] = [
         ("allowed", at, seed) for at in range(_MOST_GUARDED_TOOLS) if draw(_MOSTLY)
     ]
-    return [*before, *allowed, *draw(st.lists(batch | _AIM, max_size=8))]
+    # A repeat that comes last has the most chances of a crash or a wait before it.
+    again: list[Aim] = [("again", at, 0) for at in range(3) if draw(_MOSTLY)]
+    return [*before, *allowed, *draw(st.lists(batch | _AIM, max_size=6)), *again]
 
 
 def _in_turn(by_place: dict[int, T]) -> list[T | None]:
