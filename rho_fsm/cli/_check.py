@@ -50,9 +50,7 @@ def command(
     as_json: bool,
     postgres: str | None,
 ) -> None:
-    """Check traces or sessions against the invariants, and against your rules.
-
-    FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
+    """FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's; - is standard
     input. With --rules it may also hold another agent's messages or log, as JSON or JSON Lines:
     from OpenAI, Anthropic, the AI SDK, AG-UI, pydantic-ai, LangChain, OpenTelemetry, Claude Code or
     Codex.

@@ -69,8 +69,7 @@ class _Phases(Instrument):
     "--json", "as_json", is_flag=True, help="Print the run's trace, as `run --json` does."
 )
 def command(as_json: bool) -> None:
-    """Watch a run go through all eight phases, with no key or network.
-
+    """
     \b
     Example:
       rho-fsm demo --json | rho-fsm view - -o demo.html

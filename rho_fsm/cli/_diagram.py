@@ -56,8 +56,7 @@ def command(
     session_id: str | None,
     postgres: str | None,
 ) -> None:
-    """Draw the lifecycle, your agent, a tool call's life, or what happened in a trace or a session.
-
+    """
     \b
     Examples:
       rho-fsm diagram -o lifecycle.svg

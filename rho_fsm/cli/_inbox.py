@@ -28,9 +28,7 @@ from rho_fsm.ledger._ledger import is_file, with_labels
 )
 @click.option("--json", "as_json", is_flag=True, help="Print both lists as one JSON object.")
 def command(source: str, role: str | None, labels: tuple[str, ...], as_json: bool) -> None:
-    """List the calls that wait, and those of unknown outcome, in all of a ledger's sessions.
-
-    LEDGER is a SQLite file or a PostgreSQL URL.
+    """LEDGER is a SQLite file or a PostgreSQL URL.
 
     \b
     Examples:

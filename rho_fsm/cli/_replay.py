@@ -9,9 +9,7 @@ from rho_fsm.runtime import replay
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 def command(file: str) -> None:
-    """Replay a journal, and print its events as `run --json` did.
-
-    No model, tool or network is used. Record a journal with `run --journal FILE`.
+    """No model, tool or network is used. Record a journal with `run --journal FILE`.
 
     \b
     Example:

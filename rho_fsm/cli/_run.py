@@ -69,8 +69,7 @@ def command(
     task_queue: str | None,
     **options: Any,
 ) -> None:
-    """Run an agent on PROMPT (- reads it from standard input).
-
+    """
     Exit status: 0 done; 1 failed; 2 bad usage; 3 a cap, a pause or a cut-off answer; 130 stopped.
 
     \b

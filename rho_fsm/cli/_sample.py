@@ -30,9 +30,7 @@ from rho_fsm.testing import sample_streams
     help="Events as `run --json` prints them, or AG-UI's events.",
 )
 def command(count: int, seed: int, agent: str | None, form: str) -> None:
-    """Print legal streams of events as JSON Lines, for testing whatever consumes them.
-
-    The real core makes them, with retries, stops, pauses, compactions and parallel calls.
+    """The real core makes them, with retries, stops, pauses, compactions and parallel calls.
 
     \b
     Example:

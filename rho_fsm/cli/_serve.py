@@ -51,8 +51,7 @@ from rho_fsm.tools import READ_ONLY_TOOLS
 def command(
     socket: Path | None, sessions: Path | None, events: str, max_workers: int | None, **options: Any
 ) -> None:
-    """Speak the peer protocol, in JSON lines, on stdio or a socket.
-
+    """
     \b
     Examples:
       rho-fsm serve --model anthropic:claude-sonnet-5-5

@@ -18,9 +18,7 @@ from rho_fsm.recordings.sources import only_conversation, read_recording
 def command(
     trace: str, full: bool, session_id: str | None, conversation: int | None, postgres: str | None
 ) -> None:
-    """Print a session or a trace as a conversation.
-
-    It has each call with its arguments and result, who approved or denied it, compactions, what
+    """It has each call with its arguments and result, who approved or denied it, compactions, what
     still waits, and the cost. FILE is a session file, a trace from `rho-fsm run --json`, or either
     of pi's, or another agent's messages or log; - is standard input.
 

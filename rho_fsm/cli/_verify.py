@@ -32,9 +32,7 @@ from rho_fsm.verify import INVARIANTS, Counterexample, Report, Scenario, verify
 def command(
     deep: bool, as_json: bool, agent: str | None, claims: str | None, processes: int | None
 ) -> None:
-    """Check the invariants over every run of the core, within bounds, or prove an agent's claims.
-
-    NAME is the agent or the list, or a function without parameters that returns it.
+    """NAME is the agent or the list, or a function without parameters that returns it.
 
     \b
     Example:

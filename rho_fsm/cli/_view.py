@@ -26,9 +26,7 @@ def command(
     given: GivenRules | None,
     postgres: str | None,
 ) -> None:
-    """Write a trace or a session as one HTML page, to search and step through.
-
-    FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's, or another
+    """FILE is a trace from `rho-fsm run --json`, a session file, or either of pi's, or another
     agent's messages or log; - is standard input. With --rules, the page shows their states at each
     event.
 

@@ -45,9 +45,7 @@ from rho_fsm.cli._terminal import print_err
     "or three heartbeats, whichever is longer.",
 )
 def command(factory: str, temporal: str, postgres: str, task_queue: str, **intervals: Any) -> None:
-    """Serve an agent's sessions on Temporal.
-
-    FACTORY is a function with no arguments that returns the Agent. MODULE is also looked for in
+    """FACTORY is a function with no arguments that returns the Agent. MODULE is also looked for in
     the current folder.
 
     \b

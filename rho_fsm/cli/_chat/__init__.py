@@ -42,9 +42,7 @@ def command(
     journal: Path | None,
     **given: Any,
 ) -> None:
-    """Talk to an agent.
-
-    Typing during a run steers it, Ctrl-C stops the run, and Ctrl-D leaves. /help lists the rest.
+    """Typing during a run steers it, Ctrl-C stops the run, and Ctrl-D leaves. /help lists the rest.
     With piped input, each line is a prompt, the output is that of `rho-fsm run`, and the first run
     that is not done ends the chat with its exit status.
 
