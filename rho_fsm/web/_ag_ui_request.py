@@ -9,12 +9,13 @@ from rho_fsm.base.text import mend, text_of
 from rho_fsm.messages import File, ToolOutput
 from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.web._ag_ui_encoder import AgUiEncoder, result_id
+from rho_fsm.web._attachments import attachment, page_output
 from rho_fsm.web._items import Call, Json, Prompt
 from rho_fsm.web._request import (
+    CONTEXT_CHARS,
     Intent,
     Message,
     PageAnswer,
-    attachment,
     checked_id,
     checked_thread_id,
     client_tools,
@@ -34,20 +35,12 @@ _PAYLOAD = (
 # body, which lets a client that has not signed in spend gigabytes.
 
 
-class _Source(msgspec.Struct):
-    value: str
-
-
-class _Part(msgspec.Struct):
-    type: Literal["text", "image", "audio", "video", "document"]
-    text: str | None = None
-    source: _Source | None = None
-
-
 class _Message(msgspec.Struct, rename="camel"):
     id: str
     role: Literal["developer", "system", "assistant", "user", "tool", "activity", "reasoning"]
-    content: str | list[_Part] | Json | None = None
+    content: Any = (
+        None  # It is checked only if it is used, so an old message cannot spoil a request.
+    )
     tool_call_id: str | None = None
     error: str | None = None
     subagent_run_id: str | None = None
@@ -65,11 +58,17 @@ class _ResumeEntry(msgspec.Struct, rename="camel"):
     payload: Any = None
 
 
+class _Context(msgspec.Struct):
+    description: str
+    value: Any
+
+
 class _Body(msgspec.Struct, rename="camel"):
     thread_id: str
     run_id: str
     messages: list[_Message]
     tools: list[_Tool] | None = None
+    context: list[_Context] | None = None
     resume: list[_ResumeEntry] | None = None
 
 
@@ -89,8 +88,10 @@ class AgUiRequest:
             None if newest is None else _message(newest),
             self._run_id,
             starts_over=bool(said) and said[-1] is newest and not given.resume,
+            regenerates=True,
             tools=tools,
             has_approvals=bool(given.resume),
+            context=_context(given.context or []),
         )
         self._shown = given.messages
         self._resumed = {entry.interrupt_id: entry for entry in given.resume or ()}
@@ -105,6 +106,9 @@ class AgUiRequest:
         if entry.status == "cancelled":
             return None if call.request and is_for_others(call.request) else Deny()
         return _decision(entry)
+
+    def is_reposted(self, call: Call) -> bool:
+        return call.needs == "result"
 
     def late_result(self, call: Call) -> ToolOutput | None:
         given = [m for m in self._shown if m.role == "tool" and m.tool_call_id == call.id]
@@ -133,11 +137,15 @@ def _output(result: _Message | None) -> ToolOutput | None:
     if result is None:
         return None
     if result.error:
-        return ToolOutput(mend(result.error), is_error=True)
-    text, files = _content(result)
-    if files:
-        raise invalid("a tool's result must be text")
-    return ToolOutput(mend(text))
+        return page_output(result.error, is_error=True)
+    return page_output(*_content(result))
+
+
+def _context(items: list[_Context]) -> str:
+    text = "\n".join(f"{item.description}: {text_of(json_value(item.value))}" for item in items)
+    if len(text) > CONTEXT_CHARS:
+        raise invalid(f"a request's context may have {CONTEXT_CHARS:,} characters at most")
+    return mend(text)
 
 
 def _outline(messages: list[_Message]) -> list[tuple[str, Any]]:
@@ -152,7 +160,8 @@ def _outline(messages: list[_Message]) -> list[tuple[str, Any]]:
 
 
 def _message(message: _Message) -> Message:
-    return Message(checked_id(message.id, "a message's id"), *_content(message))
+    text, files = _content(message)
+    return Message(checked_id(message.id, "a message's id"), text, [*files])
 
 
 def _content(message: _Message) -> tuple[str, list[File]]:
@@ -161,14 +170,29 @@ def _content(message: _Message) -> tuple[str, list[File]]:
     if not isinstance(message.content, list):
         raise invalid(f"the content of a {message.role} message is a text or a list of parts")
     texts, files = [], []
-    for part in message.content:
-        if part.type == "text" and part.text is not None:
-            texts.append(part.text)
-        elif part.type != "text" and part.source:
-            files.append(attachment(part.source.value))
-        else:
-            raise invalid("a text part needs a text, and any other part a source")
+    for number, part in enumerate(message.content, 1):
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case (
+                {"type": "image" | "audio" | "video" | "document", "source": {"value": str(data)}}
+                | {"type": "binary", "data": str(data)}  # The protocol's form before 1.0.
+                | {"type": "binary", "url": str(data)}
+            ):
+                files.append(attachment(data, _file_name(part)))
+            case _:
+                raise invalid(
+                    f"part {number} of the {message.role} message cannot be read: a text part "
+                    "needs a text, a binary part its data, and any other a source with a value"
+                )
     return "\n".join(texts), files
+
+
+def _file_name(part: Json) -> str:
+    match part:
+        case {"filename": str(name)} | {"metadata": {"filename": str(name)}}:
+            return name
+    return ""
 
 
 def _decision(entry: _ResumeEntry) -> Approve | Deny:

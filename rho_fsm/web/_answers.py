@@ -1,6 +1,7 @@
 """Decides which of a request's answers count, and in whose name."""
 
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from typing import Any
 
 from attrs import evolve
@@ -11,10 +12,12 @@ from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import Agent
+from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.runtime.driving.adapters import find_tool
 from rho_fsm.runtime.driving.screening import check_edits
 from rho_fsm.runtime.driving.tool_call import problem_with
-from rho_fsm.web._request import PageAnswer, invalid
+from rho_fsm.web._items import Call
+from rho_fsm.web._request import ClientRequest, PageAnswer, invalid
 from rho_fsm.web._screening import screened_text
 
 MayAnswer = Callable[[PendingCall], Awaitable[Any]]
@@ -31,6 +34,34 @@ _NEEDS_ROLE = (
 )
 
 
+async def answers_in(
+    request: ClientRequest,
+    agent: Agent[object],
+    waiting: dict[str, Call],
+    may_answer: MayAnswer | None,
+    page_tools: Collection[str],
+    has_prompt: bool,
+) -> dict[str, PageAnswer]:
+    """Return the accepted answers, by call id.
+
+    A client keeps an answer that was refused, and posts it again with each later message. Beside a
+    new message it is therefore left out, and the message does what it would have done alone.
+    """
+    answers, cancels = {}, False
+    for call in agent.pending:
+        if (shown := waiting.get(call.id)) is None:
+            continue
+        try:
+            if (answer := request.answer_to(shown)) is not None:
+                answers[call.id] = await accepted(agent, call, answer, may_answer, page_tools)
+        except HTTPException as refusal:
+            # An AG-UI client cannot send a message without answering, even if it may not answer.
+            if not (has_prompt and (request.is_reposted(shown) or refusal.status_code == 403)):
+                raise
+            cancels = cancels or not is_for_others(call)
+    return {} if cancels else answers  # With any answer, the message would wait for the others.
+
+
 async def accepted(
     agent: Agent[object],
     call: PendingCall,
@@ -43,7 +74,9 @@ async def accepted(
     if isinstance(answer, ToolOutput):
         if call.via or call.name not in page_tools:
             await _person(may_answer, _as_it_would_run(agent, call, answer), or_the_user=False)
-        return evolve(answer, text=await screened_text(check, answer.text, "the tool's result"))
+        screened = partial(screened_text, check, what="the tool's result")
+        files = [evolve(file, name=await screened(file.name)) for file in answer.files]
+        return evolve(answer, text=await screened(answer.text), files=files)
     would_run = _as_it_would_run(agent, call, answer)
     if isinstance(answer, Deny):
         name, _ = await _person(may_answer, would_run, or_the_user=USER in call.roles)

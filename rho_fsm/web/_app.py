@@ -24,6 +24,7 @@ from rho_fsm.errors import ConfigError, SessionError
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime._settings import DefaultStore
 from rho_fsm.runtime.driving.hooks import resolved
+from rho_fsm.web._body import LEFT_OUT, ReadRequest, check_whole, read_body
 from rho_fsm.web._exchange import exchange
 from rho_fsm.web._request import ClientRequest, needs_own_session
 from rho_fsm.web._response import EventResponse
@@ -56,11 +57,12 @@ class Endpoint:
         return Router([Route("/", self, methods=["POST"])])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
         try:
-            client = await run_in_threadpool(self._parse, await self._body(request))
+            body = await read_body(Request(scope, receive), self.max_body_bytes)
+            client = await run_in_threadpool(self._parse, body)
+            request = ReadRequest(scope, body)
             agent = await self._agent(request, client.intent.thread_id)
-            return await self._respond(request, client, agent, send)
+            return await self._respond(request, client, agent, receive, send)
         except ClientDisconnect:
             return
         except HTTPException as error:
@@ -81,14 +83,19 @@ class Endpoint:
         return agent
 
     async def _respond(
-        self, request: Request, client: ClientRequest, agent: Agent[Any], send: Send
+        self,
+        request: Request,
+        client: ClientRequest,
+        agent: Agent[Any],
+        receive: Receive,
+        send: Send,
     ) -> None:
         """The run has its own task, since a server may cancel this one when the client leaves."""
         response = EventResponse(self.keep_alive)
         run = asyncio.create_task(self._run(request, client, agent, response))
         _runs.add(run)
         run.add_done_callback(_runs.discard)
-        watcher = asyncio.create_task(response.watch(request.receive))
+        watcher = asyncio.create_task(response.watch(receive))
         try:
             if await response.has_events():
                 with contextlib.suppress(OSError):  # The client has gone.
@@ -112,28 +119,14 @@ class Endpoint:
         finally:
             response.end()
 
-    async def _body(self, request: Request) -> bytearray:
-        too_large = HTTPException(413, f"The body is over {self.max_body_bytes:,} bytes.")
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and float(declared) > self.max_body_bytes:
-            raise too_large
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self.max_body_bytes:
-                raise too_large
-        # Another site can make a browser post other content types with the user's cookies.
-        media_type = request.headers.get("content-type", "").partition(";")[0]
-        if media_type.strip().lower() != "application/json":
-            raise HTTPException(400, "The body must be sent as application/json.")
-        return body
-
-    def _parse(self, body: bytearray) -> ClientRequest:
+    def _parse(self, body: bytes) -> ClientRequest:
         try:
             data = json.loads(body)
         except (ValueError, RecursionError) as error:
             raise HTTPException(400, f"The body cannot be read as JSON: {error}") from None
         client = self.read_request(data)
+        if LEFT_OUT.encode() in body:  # The host may read the rest, so that has to be whole.
+            check_whole(json.dumps({**data, "messages": None}))
         if not self.client_tools:
             client.intent.tools = []
         return client

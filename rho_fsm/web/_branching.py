@@ -1,18 +1,24 @@
 """Decides whether a client's newest message is new, is a repeat, or starts a new branch."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from attrs import evolve
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core
 from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.errors import ConfigError
-from rho_fsm.formats import records
-from rho_fsm.formats.attachments import load_files
-from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage, UserMessage
-from rho_fsm.web._receipts import is_receipt, message_ids, new_receipt, was_received
-from rho_fsm.web._request import Intent, Message, invalid
+from rho_fsm.messages import File, Image, Text, UserMessage
+from rho_fsm.runtime import Agent
+from rho_fsm.runtime.asking import is_for_others
+from rho_fsm.runtime.driving.arguments import as_prompt
+from rho_fsm.runtime.driving.hooks import CheckInput
+from rho_fsm.runtime.driving.screening import with_checked_message
+from rho_fsm.web._attachments import loaded
+from rho_fsm.web._kept import carried_over, last_action
+from rho_fsm.web._receipts import chained, message_ids, new_receipt, was_received
+from rho_fsm.web._request import Intent, Message
 from rho_fsm.web._transcript import shown_text
 
 _WOULD_FORGET = (
@@ -26,98 +32,89 @@ _WOULD_CANCEL = (
 
 
 class Plan(NamedTuple):
-    receipt: Entry | None = None  # None if the message asks for nothing new.
-    # If None while there is a receipt, the stored prompt is answered again.
+    # The receipt, and what a new branch takes along. None if the message asks for nothing new.
+    entries: list[Entry] | None = None
+    # If None while there are entries, the stored prompt is answered again.
     prompt: Message | None = None
 
 
-def plan_for(intent: Intent, log: Sequence[Entry], setup: core.Setup, others_decide: bool) -> Plan:
-    """`others_decide` says that a call waits for somebody other than the person who writes."""
-    message, request_id = intent.message, intent.request_id
-    if message is None:
-        return Plan()
+def may_be_new(intent: Intent, log: Sequence[Entry]) -> bool:
+    """Whether the request's message could start a run."""
+    if (message := intent.message) is None:
+        return False
     if message.id not in message_ids(log).values():
-        return Plan(new_receipt(log[-1].id if log else None, message.id, request_id, True), message)
-    if not intent.starts_over or was_received(log, message.id, request_id):
+        return True
+    return intent.starts_over and not was_received(log, message.id, intent.request_id)
+
+
+async def plan_for(intent: Intent, log: Sequence[Entry], agent: Agent[object]) -> Plan:
+    message, request_id = intent.message, intent.request_id
+    if message is None or not may_be_new(intent, log):
         return Plan()
+    message = evolve(message, files=loaded(message.text, message.files))
+    if message.id not in message_ids(log).values():
+        return Plan(
+            [new_receipt(log[-1].id if log else None, message.id, request_id, True)], message
+        )
     branch = core.branch(log)
     ids = message_ids(branch)
     for at, entry in enumerate(branch):
         stored = entry.message if isinstance(entry, MessageEntry) else None
         if isinstance(stored, UserMessage) and ids[entry.id] == message.id:
-            if others_decide:
+            message = _with_named_files(message, stored)
+            is_edit = not await _is_unchanged(message, stored, agent.adapters.check_input)
+            if not (is_edit or intent.regenerates):
+                return Plan()  # An edit that was sent twice.
+            if any(map(is_for_others, agent.pending)):
                 raise HTTPException(409, _WOULD_CANCEL)
-            if _is_unchanged(message, stored):
-                parent = _regenerate_after(branch[at:], setup)
-                return Plan(new_receipt(parent, message.id, request_id, False))
-            if _last_action(branch[at:], setup) is not None:
+            if is_edit and last_action(branch[at:], agent.setup, is_edit) is not None:
                 raise HTTPException(409, _WOULD_FORGET)
-            before = branch[at - 1] if at and is_receipt(branch[at - 1]) else entry
-            return Plan(new_receipt(before.parent_id, message.id, request_id, True), message)
+            cut = at if is_edit else at + _kept_by_regenerating(branch[at:], agent.setup)
+            parent = branch[cut - 1].id if cut else None
+            entries = [new_receipt(parent, message.id, request_id, is_edit)]
+            entries += chained(entries[0].id, carried_over(branch[cut:]))
+            return Plan(entries, message if is_edit else None)
     return Plan()  # The message is on an abandoned branch.
 
 
-def _is_unchanged(message: Message, stored: UserMessage) -> bool:
-    """After a snapshot, the page's text names the attachments, and it no longer has their data."""
-    if not message.files:
-        return message.text == shown_text(stored)
-    try:
-        given = {block.data for block in load_files(message.files)}
-    except ConfigError as error:
-        raise invalid(str(error)) from None
-    attached = {block.data for block in stored.content if not isinstance(block, Text)}
-    return (message.text, given) == (stored.text, attached)
+def _with_named_files(message: Message, stored: UserMessage) -> Message:
+    """After a reload, the page's text names the attachments, and it no longer has their data."""
+    names = shown_text(stored).removesuffix(stored.text)
+    if not (names and message.text.startswith(names)):
+        return message
+    files = [*_files_of(stored), *message.files]
+    return Message(message.id, message.text.removeprefix(names), files)
 
 
-def _regenerate_after(tail: list[Entry], setup: core.Setup) -> str:
-    """Return the id of the entry to regenerate from. `tail` starts with the prompt.
+async def _is_unchanged(message: Message, stored: UserMessage, check: CheckInput | None) -> bool:
+    """The page may have the message as it was typed, or as `check_input` left it.
 
-    That entry is the prompt, unless a tool has acted since, in which case it is that batch's last
+    No digest of the typed one is stored, since a redacted number could be guessed from it.
+    """
+    given = as_prompt(message.text, files=message.files)
+    forms = [given]
+    if check:
+        with contextlib.suppress(Exception):  # It is then an edit, which the run refuses.
+            forms.append(await with_checked_message(check, given))
+    had = stored.text, _files_of(stored)
+    return any((form.text, [*form.images, *form.files]) == had for form in forms)
+
+
+def _files_of(message: UserMessage) -> list[File | Image]:
+    return [block for block in message.content if not isinstance(block, Text)]
+
+
+def _kept_by_regenerating(tail: list[Entry], setup: core.Setup) -> int:
+    """Return how many entries of `tail`, which starts with the prompt, stay on the new branch.
+
+    That is only the prompt, unless a tool has acted since. Then all stays, up to that batch's last
     result. A branch without the call would let the model repeat it, and the rules would allow that.
     """
-    if (acted := _last_action(tail, setup)) is None:
-        return tail[0].id
+    if (acted := last_action(tail, setup, is_edit=False)) is None:
+        return 1
     roles = [entry.message.role if isinstance(entry, MessageEntry) else "" for entry in tail]
-    end = next((at for at in range(acted, len(tail)) if roles[at] == "assistant"), len(tail))
+    end = next((at for at in range(acted + 1, len(tail)) if roles[at] == "assistant"), len(tail))
     results = [at for at in range(acted, end) if roles[at] == "toolResult"]
     if "user" in roles[1:acted] or not results:
         raise HTTPException(409, _WOULD_FORGET)
-    return tail[results[-1]].id
-
-
-def _last_action(tail: list[Entry], setup: core.Setup) -> int | None:
-    """Return the index of the last entry that a new branch must keep.
-
-    It shows that a call ran which may not simply be repeated, or that a named person denied a call.
-    """
-    names: dict[str, str] = {}
-    last = None
-    for at, entry in enumerate(tail):
-        match entry.message if isinstance(entry, MessageEntry) else records.record_in(entry):
-            case AssistantMessage() as reply:
-                names = {call.id: call.name for call in reply.calls}
-            case ToolResultMessage(name=name, is_error=False) if _counts(name, setup):
-                last = at
-            case records.ToolStart(call_id) if _counts(names.get(call_id, ""), setup):
-                last = at
-            case records.ChildStart() as start if not start.read_only or _is_limited(
-                start.name, setup
-            ):
-                last = at
-            case records.Decided(approved=False, by=str()):
-                last = at
-    return last
-
-
-def _counts(name: str, setup: core.Setup) -> bool:
-    tool = setup.toolset.find(name)
-    if tool and tool.read_only:
-        return _is_limited(name, setup)
-    is_ruled = any(rule.column(name) is not None for rule in setup.rules)
-    return is_ruled or not (tool and tool.idempotent)
-
-
-def _is_limited(name: str, setup: core.Setup) -> bool:
-    """Whether forgetting a call that only reads could let a page have more of them than allowed."""
-    forms = ("at_most", "machine")
-    return any(rule.form in forms and rule.column(name) is not None for rule in setup.rules)
+    return results[-1] + 1

@@ -15,11 +15,11 @@ from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
 from rho_fsm.messages import ToolOutput, ToolResultMessage
 from rho_fsm.runtime import Agent
-from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.runtime.driving.job import EventStream
 from rho_fsm.web import _page_tools
-from rho_fsm.web._answers import MayAnswer, accepted
+from rho_fsm.web._answers import MayAnswer, answers_in
 from rho_fsm.web._branching import Plan, plan_for
+from rho_fsm.web._context import context_notices
 from rho_fsm.web._held_store import HeldStore
 from rho_fsm.web._items import Json, Prompt
 from rho_fsm.web._late import late_results
@@ -122,9 +122,9 @@ async def _begin(
             raise HTTPException(409, _BUSY) from None
         log = await _thread_log(held, intent.thread_id)
     await agent.load()
-    plan = plan_for(intent, log, agent.setup, any(map(is_for_others, agent.pending)))
-    if plan.receipt:
-        held.staged, log = [plan.receipt], [*log, plan.receipt]
+    plan = await plan_for(intent, log, agent)
+    if plan.entries:
+        held.staged, log = [*plan.entries], [*log, *plan.entries]
         await agent.load()
     outline = core.outline_of(log)
     transcript.restore(log)
@@ -134,26 +134,22 @@ async def _begin(
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
     page_tools = _page_tools.not_the_servers(agent, tools_of_reply(log))
     waiting = {call.call_id: call for call in transcript.waiting}
-    answers = {}
-    for call in pending:
-        if call.id in waiting and (answer := request.answer_to(waiting[call.id])) is not None:
-            try:
-                answers[call.id] = await accepted(agent, call, answer, may_answer, page_tools)
-            except HTTPException as refusal:
-                # A client reposts a refused answer with each message until the call is decided.
-                if not (refusal.status_code == 403 and plan.prompt and is_for_others(call)):
-                    raise
-    late = await late_results(agent, log, transcript, request, may_answer, bool(plan.receipt))
+    answers = await answers_in(request, agent, waiting, may_answer, page_tools, bool(plan.prompt))
+    asks_for_more = bool(plan.entries or answers)
+    late = await late_results(agent, log, transcript, request, may_answer, asks_for_more)
     # After a crash or a deadline, calls may be open without being pending. This run finishes them.
     cut_short = bool((intent.message or intent.has_approvals) and outline.open and not pending)
-    runs = bool(plan.receipt or answers or late or cut_short)
+    runs = bool(asks_for_more or late or cut_short)
     request.attach_encoder(transcript, queued, plan.prompt, runs)
     if not runs:
         return _empty_run("paused" if pending else _last_ending(log))
+    check = agent.adapters.check_input
+    notices = await context_notices(intent.context, log, check, bool(plan.prompt))
     offered = await _page_tools.offer(agent, intent.tools, page_tools, pending)
+    held.staged += notices
     if (page := Page(held.session_id, intent.thread_id, offered)) != latest_page(log):
-        held.staged.append(page.record(log[-1].id))
-    return _run(agent, plan, answers, late)
+        held.staged.append(page.record((notices or log)[-1].id))
+    return _run(agent, held, plan, answers, late)
 
 
 async def _thread_log(held: HeldStore, thread_id: str) -> Sequence[Entry]:
@@ -166,8 +162,13 @@ async def _thread_log(held: HeldStore, thread_id: str) -> Sequence[Entry]:
 
 
 async def _run(
-    agent: Agent[object], plan: Plan, answers: dict[str, PageAnswer], late: dict[str, ToolOutput]
+    agent: Agent[object],
+    held: HeldStore,
+    plan: Plan,
+    answers: dict[str, PageAnswer],
+    late: dict[str, ToolOutput],
 ) -> AsyncGenerator[events.Event, None]:
+    held.defers = True
     if plan.prompt:  # The model is to know of these before it reads the message.
         for call_id, output in late.items():
             agent.give_result(call_id, output)
@@ -178,6 +179,7 @@ async def _run(
         async with contextlib.aclosing(_prompted(agent, plan.prompt, queue=True)) as queueing:
             async for _ in queueing:
                 pass
+    held.defers = False
     prompt = None if answers else plan.prompt
     stream = _prompted(agent, prompt, queue=False) if prompt else _resumed(agent, answers)
     async with contextlib.aclosing(stream):

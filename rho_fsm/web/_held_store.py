@@ -14,12 +14,14 @@ class HeldStore:
     between the decision on what a request means and the run that carries it out.
 
     The `staged` entries are loaded as part of the log at once, but are written only with the
-    agent's first entries.
+    agent's first entries. While it `defers`, the agent's entries are staged too, so a request
+    that takes several commands stores nothing if the last is refused.
     """
 
     def __init__(self, store: SessionStore) -> None:
         self.store = store
         self.staged: list[Entry] = []
+        self.defers = False
         self._mutex = threading.Lock()  # A cancelled request may call `release` during `hold`.
         self._state = "new"
 
@@ -47,6 +49,8 @@ class HeldStore:
         return [*self.store.load(), *self.staged] if self.staged else self.store.load()
 
     def append(self, entries: Sequence[Entry]) -> None:
+        if self.defers:
+            return self.staged.extend(entries)
         self.store.append([*self.staged, *entries])
         self.staged = []
 

@@ -38,7 +38,7 @@ async def late_results(
         if not (isinstance(asked, records.Asked) and asked.needs == "result"):
             continue
         call = shown.get(asked.call_id) if asked.call_id in unresolved else None
-        if call is None or (output := request.late_result(call)) is None:
+        if call is None:
             continue
         arguments = call.arguments if asked.arguments is None else asked.arguments
         pending = PendingCall(
@@ -46,6 +46,8 @@ async def late_results(
         )
         page_tools = not_the_servers(agent, tools_of_reply(log, call.call_id))
         try:
+            if (output := request.late_result(call)) is None:
+                continue
             answer = await accepted(agent, pending, output, may_answer, page_tools)
         except HTTPException:
             if asks_for_more:

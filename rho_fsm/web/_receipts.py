@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
+from attrs import evolve
+
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.formats.records import Queued, record_in
 
@@ -18,14 +20,26 @@ _RECEIPT = "rho.web_request"
 
 def new_receipt(
     parent_id: str | None, message_id: str, request_id: str | None, brings_message: bool
-) -> CustomEntry:
+) -> Entry:
     data = {"messageId": message_id, "requestId": request_id, "bringsMessage": brings_message}
     return new_record(parent_id, _RECEIPT, data)
 
 
 def new_record(parent_id: str | None, custom_type: str, data: dict[str, Any]) -> CustomEntry:
-    now = time.time_ns() // 1_000_000
-    return CustomEntry(f"web-{uuid.uuid4().hex[:16]}", parent_id, now, custom_type, data)
+    return CustomEntry(*new_place(parent_id), custom_type, data)
+
+
+def new_place(parent_id: str | None) -> tuple[str, str | None, int]:
+    return f"web-{uuid.uuid4().hex[:16]}", parent_id, time.time_ns() // 1_000_000
+
+
+def chained(parent_id: str, entries: Iterable[Entry]) -> list[Entry]:
+    """Return copies of `entries` that follow `parent_id`. They keep their times."""
+    copies = []
+    for entry in entries:
+        copies.append(evolve(entry, id=new_place(None)[0], parent_id=parent_id))
+        parent_id = copies[-1].id
+    return copies
 
 
 def is_receipt(entry: Entry) -> TypeGuard[CustomEntry]:
@@ -55,6 +69,8 @@ def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
             announced = (
                 str(entry.data.get("messageId")) if entry.data.get("bringsMessage") else None
             )
+            if announced in queued:  # An edit of a message that had been queued.
+                queued.clear()
         elif isinstance(entry, MessageEntry) and entry.message.role == "user":
             if queued:
                 ids[entry.id] = queued.pop(0)

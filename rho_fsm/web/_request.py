@@ -13,8 +13,9 @@ from starlette.exceptions import HTTPException
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import mend, plain
 from rho_fsm.errors import ConfigError, FormatError
-from rho_fsm.messages import File, ToolOutput
+from rho_fsm.messages import File, Image, ToolOutput
 from rho_fsm.model import ToolSpec
+from rho_fsm.web._body import check_whole
 from rho_fsm.web._items import Call, Json, Prompt
 from rho_fsm.web._page_schema import page_tool
 from rho_fsm.web._transcript import Transcript
@@ -26,6 +27,7 @@ ID_CHARS = 1_000  # The longest id of a thread, a run or a message.
 CLIENT_TOOLS = 128  # No provider takes more in a request.
 CLIENT_TOOL_CHARS = 2**20  # Of all of a page's tools as JSON. They are screened and stored.
 CLIENT_TOOL_VALUES = 50_000
+CONTEXT_CHARS = 2**20
 
 _log = logging.getLogger("rho_fsm")
 # A separator, a control character, a Windows drive, or a name for this folder or its parent.
@@ -38,7 +40,7 @@ class Message:
 
     id: str
     text: str = field(converter=mend)
-    files: list[File] = field(factory=list)
+    files: list[File | Image] = field(factory=list)
 
 
 @define
@@ -49,10 +51,12 @@ class Intent:
     message: Message | None
     # Together with the message's id, this tells a repeat from a request to regenerate or edit.
     request_id: str | None
-    # Whether the page has dropped what followed the message, and wants another answer to it.
+    # Whether the page has dropped what followed the message, which it may have edited.
     starts_over: bool
+    regenerates: bool  # Whether it then wants another answer even to an unchanged message.
     tools: list[ToolSpec]
     has_approvals: bool  # Whether it answers any request for approval, even one that has gone.
+    context: str = ""
 
 
 class ClientRequest(Protocol):
@@ -64,6 +68,9 @@ class ClientRequest(Protocol):
 
     def answer_to(self, call: Call) -> PageAnswer | None:
         """Return the client's answer to a pending call, if the request has one."""
+
+    def is_reposted(self, call: Call) -> bool:
+        """Whether that answer is in the history, which a client posts with every request."""
 
     def late_result(self, call: Call) -> ToolOutput | None:
         """Return the client's own result for a call that the server has closed, if it has one."""
@@ -103,7 +110,8 @@ def read_as(shape: type[T], body: Any, what: str) -> T:
 
 def json_value(value: Any) -> Any:
     try:
-        return plain(value)
+        check_whole(repr(value := plain(value)))
+        return value
     except FormatError as error:
         raise invalid(str(error)) from None
 
@@ -119,13 +127,6 @@ def checked_thread_id(value: str, what: str) -> str:
     if _leaves_a_folder(thread_id := checked_id(value, what)):
         raise invalid(f"{what} must not be a path, or have a slash or a control character")
     return thread_id
-
-
-def attachment(data: str, name: str = "") -> File:
-    """Read base64, bare or in a data URL. The agent refuses other URLs, so nothing is fetched."""
-    head, comma, rest = data.partition(",")
-    is_data_url = comma and head.startswith("data:") and head.endswith(";base64")
-    return File(mend(rest if is_data_url else data), "", name)
 
 
 def client_tools(declared: Iterable[tuple[str, str, Json | None]]) -> list[ToolSpec]:

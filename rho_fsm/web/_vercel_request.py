@@ -6,13 +6,13 @@ import msgspec
 
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import text_of
-from rho_fsm.messages import ToolOutput
+from rho_fsm.messages import File, ToolOutput
+from rho_fsm.web._attachments import attachment, page_output
 from rho_fsm.web._items import Call, Json, Prompt
 from rho_fsm.web._request import (
     Intent,
     Message,
     PageAnswer,
-    attachment,
     checked_id,
     checked_thread_id,
     client_tools,
@@ -69,6 +69,7 @@ class VercelRequest:
             None if newest is None else _message(newest),
             request_id,
             starts_over=bool(said) and said[-1] is newest and (regenerates or names_prompt),
+            regenerates=regenerates,
             tools=tools,
             has_approvals=any(p.get("state") == "approval-responded" for p in self._continued),
         )
@@ -80,6 +81,9 @@ class VercelRequest:
             case "approval", {"state": "approval-responded", "approval": dict(approval)}:
                 return _decision(call, approval, part.get("input", call.arguments))
         return _output(part) if call.needs == "result" else None
+
+    def is_reposted(self, call: Call) -> bool:
+        return True
 
     def late_result(self, call: Call) -> ToolOutput | None:
         part = json_value(self._parts.get(call.id, {}))
@@ -108,25 +112,41 @@ def _tool_parts(parts: list[Json]) -> dict[str, Json]:
 
 
 def _output(part: Json) -> ToolOutput | None:
-    match part.get("state"):
-        case "output-available":
-            return ToolOutput(text_of(part.get("output")))
-        case "output-error":
-            return ToolOutput(text_of(part.get("errorText") or "It failed."), is_error=True)
+    match part.get("state"), part.get("output"):
+        case "output-available", dict(file) if _has_files([file]):
+            return page_output(*_content([file]))
+        case "output-available", list(parts) if _has_files(parts):
+            return page_output(*_content(parts))
+        case "output-available", output:
+            return page_output(text_of(output))
+        case "output-error", _:
+            return page_output(text_of(part.get("errorText") or "It failed."), is_error=True)
     return None
 
 
+def _has_files(output: list[Any]) -> bool:
+    """Whether a tool's output is a list of a message's parts, with a file among them."""
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in output]
+    are_parts = all(kind in ("text", "file") for kind in kinds)
+    return are_parts and any(str(part.get("url")).startswith("data:") for part in output)
+
+
 def _message(message: _UiMessage) -> Message:
+    text, files = _content(message.parts)
+    return Message(checked_id(message.id, "a message's id"), text, [*files])
+
+
+def _content(parts: list[Json]) -> tuple[str, list[File]]:
     texts, files = [], []
-    for part in message.parts:
+    for number, part in enumerate(parts, 1):
         match part:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "file", "url": str(url)}:
                 files.append(attachment(url, text_of(json_value(part.get("filename") or ""))))
             case {"type": "text" | "file"}:
-                raise invalid("a text part needs a text, and a file part a url")
-    return Message(checked_id(message.id, "a message's id"), "\n".join(texts), files)
+                raise invalid(f"part {number}: a text part needs a text, and a file part a url")
+    return "\n".join(texts), files
 
 
 def _decision(call: Call, approval: Json, shown: Any) -> Approve | Deny | None:
