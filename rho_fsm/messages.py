@@ -57,6 +57,7 @@ class Text:
     text: str
     signature: str | None = None  # Opaque; goes back only to the model that made it.
     citations: tuple[Citation, ...] = field(default=(), repr=False)
+    commentary: bool = field(default=False, repr=False)  # A remark on the way to the answer.
 
 
 @frozen
@@ -201,6 +202,11 @@ class HostedCall:
     arguments: dict[str, Any] = field(factory=dict)
     result: str = ""  # As far as the vendor shows it.
     signature: str | None = field(default=None, repr=False)  # The vendor's own blocks.
+    completed: bool = True  # False if it failed, or if its result comes in the next reply.
+
+    @property
+    def outcome(self) -> Outcome:
+        return "took_effect" if self.completed else "no_effect"
 
 
 @frozen
@@ -269,6 +275,17 @@ class AssistantMessage:
     @property
     def text(self) -> str:
         return _joined(self.content)
+
+    @property
+    def answer(self) -> str:
+        """The text without the model's commentary, unless that is all of it."""
+        texts = [b for b in self.content if isinstance(b, Text) and not b.commentary]
+        return _joined(texts) or self.text
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        cited = [each for b in self.content if isinstance(b, Text) for each in b.citations]
+        return tuple(dict.fromkeys(cited))
 
     @property
     def thinking(self) -> str:

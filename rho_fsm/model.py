@@ -11,12 +11,21 @@ from rho_fsm.messages import NO_USAGE, AssistantBlock, Message, Usage
 
 FailureKind: TypeAlias = Literal["transient", "quota", "overflow", "fatal"]
 
+WEB_SEARCH, CODE_EXECUTION = "web_search", "code_execution"
+
 
 @frozen
 class ToolSpec:
     name: str
     description: str
     parameters: dict[str, Any]  # A JSON Schema of type "object".
+
+
+@frozen
+class HostedSpec(ToolSpec):
+    """A tool that the vendor runs. Its `name` says which: `WEB_SEARCH` or `CODE_EXECUTION`."""
+
+    allowed_domains: tuple[str, ...] = ()  # For a search. Empty if any will do.
 
 
 @frozen
@@ -37,6 +46,9 @@ class Request:
     # A cache for the provider's own use. It lasts as long as the conversation, whose messages stay
     # the same objects from call to call, so a message need only be encoded once.
     cache: dict[Any, Any] = field(factory=dict, eq=False, repr=False)
+    hosted: tuple[HostedSpec, ...] = ()  # They are not among `tools`.
+    result_tool: str | None = None  # The one of `tools` that takes the typed result.
+    must_call: bool = False  # Plain text is of no use now, so force a call if the model allows it.
 
 
 class Delta(msgspec.Struct, frozen=True, gc=False):  # Not attrs: deltas must be cheap to make.
@@ -65,6 +77,8 @@ class Reply:
     response_id: str = ""
     unfinished: bool = False  # The vendor paused in a long turn, and goes on if it is called again.
     fees: float = 0.0  # USD for hosted calls, beyond the price of the tokens.
+    # Seconds until the first delta came. The agent measures this, and not the provider.
+    first_delta_after: float | None = field(default=None, kw_only=True, eq=False, repr=False)
 
 
 class ProviderError(RhoError):
@@ -92,7 +106,8 @@ class ProviderError(RhoError):
 class Provider(Protocol):
     """Calls a model. It may also have `name` and `api` strings, which are stored with each reply
     so that signatures return only to their origin, and an `async aclose()`. One whose protocol
-    depends on the model has `api_for(model)` in place of `api`.
+    depends on the model has `api_for(model)` in place of `api`. `url_for(model)` tells traces the
+    address. Only one with `why_not_hosted(model, tools)` is given hosted tools, if that is None.
     """
 
     def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TextIO
 from rho_fsm import events
 from rho_fsm.base.text import text_of
 from rho_fsm.cli._terminal import print_err, print_out
+from rho_fsm.entries import MessageEntry
 from rho_fsm.formats.codec import to_json
-from rho_fsm.messages import Usage
+from rho_fsm.messages import AssistantMessage, Usage
 from rho_fsm.outcomes import STARTED, Objection
 from rho_fsm.recordings.nested import carried_by
 from rho_fsm.recordings.record import Record
@@ -73,6 +74,8 @@ def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
             elif event.cause and event.cause not in STARTED:
                 ending = "not run"
             return Note(f"< {name} {ending}: {one_line(text)}", "red" if is_error else "green")
+        case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
+            return Note("\n".join(lines), "cyan") if (lines := hosted_lines(reply)) else None
         case events.Retry(attempt, most, delay_ms, error):
             return Note(f"retry {attempt}/{most} in {delay_ms / 1000:.1f} s: {error}{discarded}")
         case events.ModelChange(model):
@@ -84,6 +87,12 @@ def note_of(event: events.Event, showed_text: bool = False) -> Note | None:
         case events.CompactionSkipped(_, why):
             return Note(f"compaction skipped: {why}")
     return None
+
+
+def hosted_lines(reply: AssistantMessage) -> list[str]:
+    """Return a line for each call that the vendor ran, and for each source that it cited."""
+    calls = [f"> {c.name} {one_line(c.arguments)} (at the vendor)" for c in reply.hosted_calls]
+    return calls + [f"source: {one_line(url)}" for url in {c.url: None for c in reply.citations}]
 
 
 def why_refused(objection: Objection) -> list[str]:
@@ -127,6 +136,8 @@ class TextPrinter:
             case events.MessageStart() | events.MessageEnd():
                 self._end_line()
                 self._showed_text = False
+                if note := note_of(event):
+                    print_err(note.text, fg=note.colour or "reset")
             case events.TurnStart(turn):
                 self.turns = turn
             case events.ToolExecutionUpdate(_, _, partial) if not inner_event(event):

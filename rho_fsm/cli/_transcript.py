@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 from rho_fsm import events
+from rho_fsm.cli._output import hosted_lines
 from rho_fsm.core import message_of
 from rho_fsm.entries import EffortChangeEntry, MessageEntry, NoticeEntry, OtherEntry
 from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usage
@@ -172,6 +173,7 @@ class Transcript:
             yield "  thinking", _DIM
             yield from _quoted(self._shortened(reply.thinking), _DIM, "    ")
         yield from _quoted(reply.text)
+        yield from [(f"  {line}", _DIM) for line in hosted_lines(reply)]
         if reply.stop_reason not in ("stop", "toolUse"):
             ending = ": ".join(filter(None, (reply.stop_reason, reply.error)))
             yield f"  the reply ended with {excerpt(ending, _MOST_CHARS)}", _BAD

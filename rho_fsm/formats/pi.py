@@ -113,6 +113,7 @@ def write_block(block: Block) -> Json:
     match block:
         case Text():
             text = _present(type="text", text=block.text, textSignature=block.signature)
+            text |= _present(commentary=block.commentary or None)
             return text | _present(citations=[*map(attrs.asdict, block.citations)] or None)
         case HostedCall():  # pi has no such block, so it sees a line of text in the call's place.
             return {"type": "text", "text": f"[{block.name}]", "hosted": attrs.asdict(block)}
@@ -255,7 +256,8 @@ def read_block(data: Any) -> Block | None:
             cited = (
                 _converted(data, "citations", tuple[Citation, ...]) if "citations" in data else ()
             )
-            return Text(_need(data, "text", str), _get(data, "textSignature", str), cited)
+            text, signature = _need(data, "text", str), _get(data, "textSignature", str)
+            return Text(text, signature, cited, data.get("commentary") is True)
         case "thinking":
             signature = _get(data, "thinkingSignature", str)
             text = _get(data, "thinking", str) or ""

@@ -5,11 +5,22 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from rho_fsm import core, events
 from rho_fsm.core import ModelInfo, State, Step, effects, inputs
 from rho_fsm.errors import MissingExtraError
-from rho_fsm.messages import AssistantMessage, Message, Text, Thinking, ToolCall, Usage
+from rho_fsm.messages import (
+    AssistantMessage,
+    File,
+    HostedCall,
+    Image,
+    Message,
+    Text,
+    Thinking,
+    ToolCall,
+    Usage,
+)
 from rho_fsm.runtime import Agent, Instrument, SessionView
 
 try:
@@ -24,6 +35,7 @@ _PROVIDER_NAMES = {
     "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
     "mistral": "mistral_ai",
+    "moonshot": "moonshot_ai",
     "vertex": "gcp.vertex_ai",
     "xai": "x_ai",
 }
@@ -180,7 +192,13 @@ class _Spans(Instrument):
     def _start_chat(
         self, session: SessionView, effect: effects.CallModel | effects.Summarize
     ) -> trace.Span:
-        about = _about(session, effect.model)
+        about = _about(session, effect.model) | {"gen_ai.request.stream": True}
+        if url := session.url_for(effect.model):
+            server = urlsplit(url)
+            port = server.port or (443 if server.scheme == "https" else 80)
+            about |= {"server.address": server.hostname, "server.port": port}
+        if isinstance(effect, effects.CallModel) and effect.effort:
+            about["gen_ai.request.reasoning.level"] = effect.effort
         if effect.max_output_tokens:
             about["gen_ai.request.max_tokens"] = effect.max_output_tokens
         span = self._start("chat", effect.model.id, about)
@@ -204,7 +222,9 @@ class _Spans(Instrument):
         if isinstance(answer, inputs.ModelReplied):
             reply = AssistantMessage(answer.reply.content)
             why = "length" if answer.reply.truncated else "tool_call" if reply.calls else "stop"
-            span.set_attributes(_counts(charge(answer.reply.usage)))
+            span.set_attributes(_counts(charge(answer.reply.usage), answer.reply.fees))
+            if (waited := answer.reply.first_delta_after) is not None:
+                span.set_attribute("gen_ai.response.time_to_first_chunk", waited)
             span.set_attribute("gen_ai.response.finish_reasons", [why])
             span.set_attributes(_known({"gen_ai.response.model": answer.reply.model}))
             span.set_attributes(_known({"gen_ai.response.id": answer.reply.response_id}))
@@ -253,7 +273,7 @@ def _input_tokens(usage: Usage) -> int:
     return usage.total - usage.output  # The conventions count the cache's tokens too.
 
 
-def _counts(usage: Usage) -> dict[str, Any]:
+def _counts(usage: Usage, fees: float = 0.0) -> dict[str, Any]:
     if not usage.total and not usage.cost:  # The server gave no counts, which does not mean zero.
         return {}
     counts = {
@@ -264,13 +284,14 @@ def _counts(usage: Usage) -> dict[str, Any]:
         "gen_ai.usage.cache_write.input_tokens": usage.cache_write,
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write,
     }
-    return counts if usage.cost is None else {**counts, "rho_fsm.cost_usd": usage.cost}
+    return counts if usage.cost is None else {**counts, "rho_fsm.cost_usd": usage.cost + fees}
 
 
 def _message(message: Message) -> dict[str, Any]:
     if message.role == "toolResult":
         part = {"type": "tool_call_response", "id": message.call_id, "response": message.text}
-        return {"role": "tool", "parts": [part]}
+        attached = [block for block in message.content if not isinstance(block, Text)]
+        return {"role": "tool", "parts": [part, *_parts(attached)]}
     return {"role": message.role, "parts": _parts(message.content)}
 
 
@@ -284,4 +305,13 @@ def _parts(blocks: Sequence[object]) -> list[dict[str, Any]]:
         elif isinstance(block, ToolCall):
             call = {"id": block.id, "name": block.name, "arguments": block.arguments}
             parts.append({"type": "tool_call", **call})
+        elif isinstance(block, HostedCall):
+            made = {"type": block.name, "arguments": block.arguments}
+            call = {"id": block.id, "name": block.name, "server_tool_call": made}
+            parts.append({"type": "server_tool_call", **call})
+        elif isinstance(block, Image | File):
+            kind = "image" if isinstance(block, Image) else "document"
+            blob = {"modality": kind, "mime_type": block.mime_type}
+            # The bytes are left out: each later span would repeat them, past any exporter's limit.
+            parts.append({"type": "blob", **blob, "content": ""})
     return parts

@@ -1,15 +1,16 @@
-"""The base of the three adapters: their options, and the steps from a request to a reply."""
+"""The base of the four adapters: their options, and the steps from a request to a reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import httpx
 import msgspec
+from attrs import evolve
 
 from rho_fsm.base.text import mend
 from rho_fsm.errors import ConfigError
-from rho_fsm.model import Delta, ProviderError, Reply, Request
+from rho_fsm.model import Delta, HostedSpec, ProviderError, Reply, Request, ToolSpec
 from rho_fsm.providers import _effort, _failures
 from rho_fsm.providers._credentials import Key
 from rho_fsm.providers._endpoint import Endpoint, locate
@@ -36,6 +37,7 @@ class Adapter(ABC):
     _key_header: ClassVar[str] = "authorization"
     _headers: ClassVar[Mapping[str, str]] = {}
     _proxied: ClassVar[bool] = True
+    _has_hosted_tools: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class Adapter(ABC):
         call = _Call(self, request)
         outcome: Reply | ProviderError | None = None
         while outcome is None:  # `_Call` returns None when it needs another HTTP exchange.
-            reader, exchange = call.reader, Exchange(self._channel)
+            reader, exchange = call.reader, Exchange(self._channel_for(request.model))
             deltas, framing = reader.deltas, self._channel.endpoint.framing()
             try:
                 chunks = await exchange.open(call.body(), call.headers(), call.renewing)
@@ -126,6 +128,26 @@ class Adapter(ABC):
         """Close this provider's idle connections on the running loop. It stays usable."""
         await self._channel.aclose()
 
+    def url_for(self, model: str) -> str:
+        """The scheme, host and port that requests go to."""
+        return self._channel.endpoint.origin
+
+    def why_not_hosted(self, model: str, tools: Sequence[ToolSpec]) -> str | None:
+        """Why `model` cannot be given the hosted ones among these tools, or None if it can."""
+        dialect = self._dialect(model)
+        hosted = [tool for tool in tools if isinstance(tool, HostedSpec)]
+        for tool in hosted:
+            if not self._has_hosted_tools or tool.name not in dialect.hosted:
+                return f"{self.name} does not run {tool.name} for it, over {self.api}"
+            if tool.name in dialect.hosted_alone and len(hosted) < len(tools):
+                return f"{self.name} cannot run {tool.name} for it beside other tools or output="
+            if tool.allowed_domains and not dialect.filters_domains:
+                return "its search cannot be kept to allowed_domains"
+        return None
+
+    def _channel_for(self, model: str) -> Channel:
+        return self._channel
+
     def _dialect(self, model: str) -> Dialect:
         return dialect_of(self._channel.endpoint.vendor.name, model)
 
@@ -145,8 +167,8 @@ class _Call:
 
     The request is first sent unchanged. Until output arrives, two failures are retried: refused
     credentials are renewed once, and a rejected request is sent again without each set of suspect
-    parts in turn (see `Withholding`). After output arrives, a turn that the server paused is sent
-    back to be continued. Any other outcome ends the call.
+    parts in turn (see `Withholding`). After output arrives, a reply that the server broke off
+    is asked for again with the server's token. Any other outcome ends the call.
     """
 
     def __init__(self, adapter: Adapter, request: Request) -> None:
@@ -162,7 +184,7 @@ class _Call:
         self._suspects: Iterator[Parts] = iter(())
         # The rejection of the unchanged request, and its redacted form for the user.
         self._refusal: tuple[_failures.Rejection, ProviderError] | None = None
-        self._continued: list[Object] = []
+        self._continued: Object = {}
 
     def headers(self) -> dict[str, str]:
         name, session_id = self._dialect.session_header, self._request.session_id[:256].strip()
@@ -181,12 +203,11 @@ class _Call:
         try:
             fields: Object = {"model": request.model, "stream": True}
             fields |= adapter._fields(request, self._dialect) | self._endpoint.envelope
-            fields = _merged(fields, adapter._extra_body)
+            fields = _merged(fields, adapter._extra_body) | self._continued
             name = adapter._history_field
             preamble = [msgspec.json.encode(message) + b"," for message in fields.pop(name, ())]
             head = msgspec.json.encode(fields)[:-1] + b',"%s":[' % name.encode()
-            tail = [b"," + msgspec.json.encode(message) for message in self._continued]
-            body = b"".join([head, *preamble, *history.encode(messages), *tail, b"]}"])
+            body = b"".join([head, *preamble, *history.encode(messages), b"]}"])
         except (TypeError, ValueError) as error:
             raise ProviderError(f"the request cannot be encoded: {error}") from None
         request.cache[History] = history
@@ -200,7 +221,8 @@ class _Call:
             return None
         reply = self.reader.reply()
         self._withholding.succeeded(self._request.messages, self._left_out, self._label)
-        return reply
+        fees = self.reader.fees(self._dialect)
+        return evolve(reply, fees=fees) if fees else reply
 
     def failed(self, error: ProviderError, exchange: Exchange) -> ProviderError | None:
         """The error to raise, or None if another exchange is worth trying."""

@@ -5,13 +5,31 @@ from typing import ClassVar
 
 from attrs import frozen
 
-from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
-from rho_fsm.model import ProviderError, Request, ToolSpec
+from rho_fsm.messages import (
+    AssistantBlock,
+    AssistantMessage,
+    File,
+    HostedCall,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+)
+from rho_fsm.model import WEB_SEARCH, HostedSpec, ProviderError, Request, ToolSpec
 from rho_fsm.providers._adapter import CACHE_MARK, Adapter, output_cap
 from rho_fsm.providers._anthropic_reader import AnthropicReader
 from rho_fsm.providers._effort import LEVELS, effort_for
-from rho_fsm.providers._history import Input, Part, attachments_of, parts, text_of
-from rho_fsm.providers._json import Object
+from rho_fsm.providers._history import (
+    Input,
+    Part,
+    attachments_of,
+    in_words,
+    own_blocks,
+    parts,
+    text_of,
+)
+from rho_fsm.providers._json import Object, load_signature
+from rho_fsm.providers._strict import strict_schema
 from rho_fsm.providers._vendors import ANTHROPIC, Dialect
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
@@ -47,12 +65,24 @@ class Anthropic(Adapter):
         fields: Object = {"max_tokens": cap}
         if request.system and request.system.strip():
             fields["system"] = [_part(Text(request.system)) | CACHE_MARK]
-        if request.tools:
-            fields["tools"] = [_tool(tool) for tool in request.tools]
-            fields["tools"][-1] |= CACHE_MARK
-        if effort := effort_for(request.effort, dialect):
+        tools = [*map(_hosted, request.hosted)]
+        tools += [_tool(tool, strict_schema(tool, request, dialect)) for tool in request.tools]
+        if tools:
+            fields["tools"] = [*tools[:-1], tools[-1] | CACHE_MARK]
+        effort = effort_for(request.effort, dialect)
+        if effort:
             fields |= _thinking(dialect, effort, cap)
-        return fields
+        if request.must_call and dialect.forces_calls and effort in (None, "none"):
+            fields["tool_choice"] = {"type": "any"}  # It cannot be combined with thinking.
+        return fields | {"container": _container(request)}
+
+
+def _container(request: Request) -> str | None:
+    """The sandbox in which the latest reply left code running. Older ones may have expired."""
+    replies = (each for each in reversed(request.messages) if isinstance(each, AssistantMessage))
+    calls = next(replies, AssistantMessage()).hosted_calls
+    blocks = (block for call in calls if not call.completed for block in own_blocks(call))
+    return next((block.get("id") for block in blocks if block.get("type") == "container"), None)
 
 
 def _thinking(dialect: Dialect, effort: str, cap: int) -> Object:
@@ -71,7 +101,17 @@ def _thinking(dialect: Dialect, effort: str, cap: int) -> Object:
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def _tool(tool: ToolSpec) -> Object:
+def _hosted(tool: HostedSpec) -> Object:
+    # Later versions of the search run code of their own, which the agent may not have been given.
+    kind = "web_search_20250305" if tool.name == WEB_SEARCH else "code_execution_20250825"
+    domains = {"allowed_domains": tool.allowed_domains} if tool.allowed_domains else {}
+    return {"type": kind, "name": tool.name} | domains
+
+
+def _tool(tool: ToolSpec, strict: Object | None) -> Object:
+    named = {"name": tool.name, "description": tool.description}
+    if strict:
+        return named | {"input_schema": strict, "strict": True}
     # The API refuses anyOf, oneOf and allOf at the root of a schema, so the model is shown only the
     # properties of their branches.
     schema = {key: value for key, value in tool.parameters.items() if key not in _COMBINATORS}
@@ -80,15 +120,16 @@ def _tool(tool: ToolSpec) -> Object:
         for branch in tool.parameters.get(key, ()):
             properties |= branch.get("properties", {}) if isinstance(branch, dict) else {}
     schema |= {"type": "object", "properties": properties | schema.get("properties", {})}
-    return {"name": tool.name, "description": tool.description, "input_schema": schema}
+    return named | {"input_schema": schema}
 
 
 @frozen
 class _Writer:
     call_id: str = r"[a-zA-Z0-9_-]{1,64}"
+    resumes: bool = True
 
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
-        return [{"role": "assistant", "content": list(filter(None, map(_block, blocks)))}]
+        return [{"role": "assistant", "content": [each for b in blocks for each in _sent(b)]}]
 
     def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
         results: list[Object] = []
@@ -101,7 +142,7 @@ class _Writer:
             # The API refuses attachments inside an error result, so they are sent after it.
             if message.is_error and (images := attachments_of(content)):
                 said += images
-                content = [Text(text_of(content) or "(see the image below)")]
+                content = [Text(text_of(content) or "(see the attachment below)")]
             results.append(_result(message, content))
         blocks = results + [_part(part) for part in said]
         if last:
@@ -120,18 +161,22 @@ def _result(message: ToolResultMessage, content: list[Part]) -> Object:
     }
 
 
-def _block(block: AssistantBlock) -> Object | None:
+def _sent(block: AssistantBlock) -> list[Object]:
     match block:
+        case Text() if (cited := load_signature(block.signature, list[Object])) is not None:
+            return [_part(block) | ({"citations": cited} if cited else {})]
         case Text() if block.text.strip():
-            return _part(block)
-        case ToolCall():
-            call = {"id": block.id, "name": block.name, "input": block.arguments}
-            return {"type": "tool_use"} | call
+            return [_part(block)]
+        case ToolCall(call_id, name, arguments):
+            return [{"type": "tool_use", "id": call_id, "name": name, "input": arguments}]
+        case HostedCall():
+            own = [each for each in own_blocks(block) if each.get("type") != "container"]
+            return own or [_part(in_words(block))]
         case Thinking() if block.signature and block.redacted:
-            return {"type": "redacted_thinking", "data": block.signature}
+            return [{"type": "redacted_thinking", "data": block.signature}]
         case Thinking() if block.signature:
-            return {"type": "thinking", "thinking": block.thinking, "signature": block.signature}
-    return None
+            return [{"type": "thinking", "thinking": block.thinking, "signature": block.signature}]
+    return []
 
 
 def _part(part: Part) -> Object:

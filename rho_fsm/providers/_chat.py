@@ -23,6 +23,7 @@ from rho_fsm.providers._history import (
     text_of,
 )
 from rho_fsm.providers._json import Object, load_signature
+from rho_fsm.providers._strict import strict_schema
 from rho_fsm.providers._think_tags import CLOSE, OPEN
 from rho_fsm.providers._vendors import OPENAI, Dialect
 
@@ -37,6 +38,7 @@ class OpenAIChat(Adapter):
     api = "openai-completions"
     _home = OPENAI
     _path = "/chat/completions"
+    _has_hosted_tools = False
     _echo_reasoning: bool | None = None
 
     def __init__(
@@ -69,7 +71,10 @@ class OpenAIChat(Adapter):
         return _Writer(dialect)
 
     def _fields(self, request: Request, dialect: Dialect) -> Object:
-        fields: Object = {"tools": [_tool(tool) for tool in request.tools] or None}
+        tools = [_tool(tool, strict_schema(tool, request, dialect)) for tool in request.tools]
+        fields: Object = {"tools": tools or None}
+        if request.must_call and dialect.forces_calls:
+            fields["tool_choice"] = "required"
         if request.tools:
             fields |= dialect.with_tools
         if request.system:
@@ -89,6 +94,7 @@ class OpenAIChat(Adapter):
 @frozen
 class _Writer:
     dialect: Dialect
+    resumes: bool = False
 
     @property
     def call_id(self) -> str:
@@ -116,7 +122,7 @@ class _Writer:
         for message in messages:
             content = parts(message)
             if isinstance(message, ToolResultMessage):
-                text = text_of(content) or "(see the image below)"
+                text = text_of(content) or "(see the attachment below)"
                 results.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
                 if images := attachments_of(content):  # A tool message cannot hold attachments.
                     said.append(
@@ -155,9 +161,10 @@ def _effort_fields(effort: str, dialect: Dialect) -> Object:
     return {**dialect.thinking_on, **level}
 
 
-def _tool(tool: ToolSpec) -> Object:
+def _tool(tool: ToolSpec, strict: Object | None) -> Object:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+    held = {"parameters": strict, "strict": True} if strict else {}
+    return {"type": "function", "function": function | held}
 
 
 def _call(call: ToolCall) -> Object:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from urllib.parse import quote
 import httpx
 
 from rho_fsm.errors import ConfigError, MissingExtraError
-from rho_fsm.model import Delta, Reply, Request
+from rho_fsm.model import Delta, Reply, Request, ToolSpec
 from rho_fsm.providers._adapter import Adapter, check_client, checked_extra_body
 from rho_fsm.providers._credentials import (
     AwsSignature,
@@ -40,6 +40,7 @@ class Cloud(ABC):
     """Keeps an adapter for each model that it has been asked for."""
 
     name: str
+    _apis: tuple[Api, ...] = ("chat", "responses", "anthropic")
 
     def __init__(
         self,
@@ -50,8 +51,8 @@ class Cloud(ABC):
         extra_body: Mapping[str, Any] | None,
         client: httpx.AsyncClient | None,
     ) -> None:
-        if api is not None and api not in ADAPTERS:
-            raise ConfigError(f"api must be one of {', '.join(ADAPTERS)}, not {api!r}")
+        if api is not None and api not in self._apis:
+            raise ConfigError(f"api must be one of {', '.join(self._apis)}, not {api!r}")
         if api_key is not None and credentials is not None:
             raise ConfigError(f"give {type(self).__name__} an api_key or credentials, not both")
         if not (api_key is None or callable(api_key) or header_value(api_key, "api_key")):
@@ -68,6 +69,14 @@ class Cloud(ABC):
     def api_for(self, model: str) -> str:
         """The protocol used for `model`. Raises `ConfigError` if a setting is missing."""
         return self._adapter(model).api
+
+    def url_for(self, model: str) -> str:
+        """The scheme, host and port that requests for `model` go to."""
+        return self._adapter(model).url_for(model)
+
+    def why_not_hosted(self, model: str, tools: Sequence[ToolSpec]) -> str | None:
+        """Why `model` cannot be given the hosted ones among these tools, or None if it can."""
+        return self._adapter(model).why_not_hosted(model, tools)
 
     def stream(self, request: Request) -> AsyncGenerator[Delta | Reply, None]:
         """Yield deltas, then one `Reply`; or raise `ProviderError`."""
@@ -272,6 +281,7 @@ class Vertex(Cloud):
     """Models on Vertex AI. `credentials` comes from google-auth; `api_key` is an access token."""
 
     name = "vertex"
+    _apis = (*ADAPTERS,)
 
     def __init__(
         self,
@@ -302,12 +312,15 @@ class Vertex(Cloud):
         else:
             host = f"{location}-aiplatform.googleapis.com"
         gateway = _url_from("ANTHROPIC_VERTEX_BASE_URL") if api == "anthropic" else None
-        base = self._base or gateway or parse_url(f"https://{host}/v1")
+        version = "v1beta1" if api == "gemini" else "v1"
+        base = self._base or gateway or parse_url(f"https://{host}/{version}")
         path = f"/projects/{quote(project, safe=':')}/locations/{location}"
         envelope: Object = {}
         if api == "anthropic":
             path += f"/publishers/anthropic/models/{quote(model, safe='@')}:streamRawPredict"
             envelope = self._envelope(model)
+        elif api == "gemini":
+            path += "/publishers/google"
         elif api == "responses":
             path += "/publishers/openai/v1/responses"
         else:

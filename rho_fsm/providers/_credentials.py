@@ -52,11 +52,23 @@ def key_header(name: str, key: str) -> dict[str, str]:
 
 def failure(error: Exception, text: str | None = None) -> ProviderError:
     """Wrap a failure to get credentials. It is retried only if the network caused it."""
-    classes = {kind.__name__ for kind in type(error).__mro__}
-    transient = classes & _NETWORK_ERRORS or getattr(error, "retryable", False)
+    transient = any(map(_is_of_the_network, _with_causes(error)))
     text = text or (str(error) if isinstance(error, ConfigError) else describe(error))
     message = f"cannot get credentials: {text}"
     return ProviderError(message, "transient" if transient else "fatal")
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    """azure-identity raises its own error from whatever went wrong."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def _is_of_the_network(error: BaseException) -> bool:
+    classes = {kind.__name__ for kind in type(error).__mro__}
+    return bool(classes & _NETWORK_ERRORS or getattr(error, "retryable", False))
 
 
 async def _call(function: Callable[..., Any], *arguments: Any) -> Any:

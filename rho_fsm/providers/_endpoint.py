@@ -1,6 +1,7 @@
 """Resolves the address and the API key for requests, and redacts the key from errors."""
 
 import base64
+import copy
 import json
 import os
 import re
@@ -24,7 +25,7 @@ _HEADERS = {
 }
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password|sig", re.IGNORECASE)
-_KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
+_KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
 _VENDOR_AT = {"/".join(vendor.base_url.split("/")[:3]): vendor for vendor in VENDORS.values()}
 
 
@@ -55,11 +56,16 @@ class Endpoint:
         # Errors name the gateway, so that its failures are not blamed on the vendor.
         via_gateway = vendor.base_url and _vendor_at(base) is not vendor
         self.via = f" at {address}" if via_gateway else ""
-        prefix, mark, query = base.raw_path.partition(b"?")
-        self.url = base.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
+        self.url = _joined(base, path)
         login = {"authorization": f"Basic {_basic(base)}"} if base.userinfo else {}
         self.headers = httpx.Headers({**_HEADERS, **headers, **login})
         self._given_headers = headers
+
+    def below(self, path: str, **query: str) -> "Endpoint":
+        """The same endpoint, at a longer path."""
+        longer = copy.copy(self)
+        longer.url = _joined(self.url, path).copy_merge_params(query)
+        return longer
 
     def redact(self, text: str, request_headers: Mapping[str, str]) -> str:
         """`text` without the credentials of this endpoint or of one request's own headers."""
@@ -68,6 +74,11 @@ class Endpoint:
             pattern = re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b"
             text = re.sub(pattern, "[redacted]", text)
         return text
+
+
+def _joined(base: httpx.URL, path: str) -> httpx.URL:
+    prefix, mark, query = base.raw_path.partition(b"?")
+    return base.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
 
 
 def locate(

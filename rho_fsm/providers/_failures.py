@@ -14,7 +14,7 @@ from rho_fsm.model import FailureKind, ProviderError
 # quota and billing.
 _QUOTA_CODE = (
     r"insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)|billing_"
-    r"|usage_limit_exceeded|perday"
+    r"|usage_limit_exceeded|perday|servicequotaexceeded"
 )
 _QUOTA_TEXT = r"credit balance is too low|reached your specified (workspace )?api usage limits"
 _RATE_LIMIT = r"rate.?limit|too many requests|tokens per (min|day)|throttl"
@@ -30,6 +30,7 @@ _OVERFLOW = (
     r"|configured context size|range of input length|decoded body exceeds"
     r"|input tokens exceed the configured limit"
 )
+_ASKED_OF_LIMIT = r"limit:? (\d{1,12}),.{0,40}requested:? (\d{1,12})"
 _TOO_MANY_BYTES = r"request_too_large|decoded body exceeds"
 # The model wrote a tool call that the server could not use. A retry usually succeeds.
 BOTCHED_CALL = (
@@ -83,6 +84,8 @@ def _parse(body: bytes) -> Any:
 def _failure(body: Any, status: int | None, headers: Mapping[str, str]) -> ProviderError:
     fields = list(_fields(body, "message"))
     codes = [str(value) for key, value in fields if key in _CODE_KEYS]
+    if aws_type := headers.get("x-amzn-errortype", "").partition(":")[0]:
+        codes.append(aws_type)
     prose = [str(value) for key, value in fields if key in ("message", "error", "detail", "raw")]
     prose += [f"{value}" for key, value in fields if key in ("msg", "loc")]
     message = "; ".join(dict.fromkeys(filter(None, prose))) or " ".join(codes) or "no details"
@@ -136,6 +139,8 @@ def _kind(status: int | None, codes: str, message: str) -> FailureKind:
     if status == 429 or re.search(_RATE_LIMIT, said):
         if status == 413:  # The request is larger than the account's rate limit ever allows.
             return "quota"
+        if (asked := re.search(_ASKED_OF_LIMIT, message)) and int(asked[2]) > int(asked[1]):
+            return "overflow"  # No wait would let it through, but a shorter context will.
     elif status == 413 or re.search(_OVERFLOW, said):
         return "overflow"
     if re.search(_PERMANENT_ERROR, message):
@@ -143,7 +148,8 @@ def _kind(status: int | None, codes: str, message: str) -> FailureKind:
     if status is None:
         permanent = re.search(_FATAL_CODE, codes) and not re.search(_RATE_LIMIT, codes)
         return "fatal" if permanent else "transient"
-    return "transient" if status in (408, 409, 429) or status >= 500 else "fatal"
+    # Bedrock gives 424 for a failure of the model behind it.
+    return "transient" if status in (408, 409, 424, 429) or status >= 500 else "fatal"
 
 
 def _retry_after(headers: Mapping[str, str], fields: Mapping[str, str | int]) -> float | None:

@@ -16,6 +16,7 @@ from rho_fsm.messages import (
     AssistantBlock,
     AssistantMessage,
     File,
+    HostedCall,
     Image,
     Message,
     Text,
@@ -24,7 +25,7 @@ from rho_fsm.messages import (
     UserMessage,
     image_type,
 )
-from rho_fsm.providers._json import Object
+from rho_fsm.providers._json import Object, load_signature
 
 Input: TypeAlias = UserMessage | ToolResultMessage
 Part: TypeAlias = Text | Image | File  # Here a `File` is a PDF: a text file has become `Text`.
@@ -39,6 +40,10 @@ class Writer(Protocol):
     @property
     def call_id(self) -> str:
         """A regex for the call ids that the server accepts. It must match nine alphanumerics."""
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a turn that ends on a hosted call goes on when it is sent as the last message."""
 
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
         """Encode everything that the model said between two inputs."""
@@ -65,7 +70,7 @@ class History:
     def encode(self, messages: tuple[Message, ...]) -> tuple[bytearray, bytes]:
         """Return the items of the JSON array in two parts: the cached ones and the last input.
 
-        Servers require a conversation to begin and end with input.
+        Servers require a conversation to begin and end with input, unless its turn was paused.
         """
         start = len(self._settled)
         added = ((at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new))
@@ -80,6 +85,8 @@ class History:
             else:
                 inputs = [new for _, new in side if not isinstance(new, AssistantMessage)]
         self._settled = messages[:start]
+        if not inputs and start and self.writer.resumes and _is_paused(messages[start - 1]):
+            return self._encoded[:-1], b""
         return self._encoded, msgspec.json.encode(self._input(inputs, last=True))[1:-1]
 
     def _output(self, messages: list[AssistantMessage]) -> list[Object]:
@@ -127,7 +134,24 @@ def _is_output(message: Message) -> bool:
 
 
 def _is_blank(message: Message) -> bool:
-    return isinstance(message, AssistantMessage) and not (message.text.strip() or message.calls)
+    return isinstance(message, AssistantMessage) and not (
+        message.text.strip() or message.calls or message.hosted_calls
+    )
+
+
+def _is_paused(message: Message) -> bool:
+    return any(isinstance(last, HostedCall) and last.signature for last in message.content[-1:])
+
+
+def own_blocks(call: HostedCall) -> list[Object]:
+    """The vendor's JSON for a call that it ran, as it came."""
+    return load_signature(call.signature, list[Object]) or []
+
+
+def in_words(call: HostedCall) -> Text:
+    """What stands for a hosted call whose own blocks cannot be sent."""
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    return Text(f"[I called {call.name} with {arguments}] {call.result}".strip())
 
 
 def parts(message: Input) -> list[Part]:

@@ -21,6 +21,7 @@ from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.model import Delta, ProviderError, Reply, Request
 from rho_fsm.providers._chat import OpenAIChat
+from rho_fsm.providers._vendors import Dialect
 
 # A model's full window may need more memory than the machine has.
 _CONTEXT_TOKENS = 16384
@@ -34,6 +35,9 @@ class _HubFile:
 
 class _Loopback(OpenAIChat):
     _proxied = False
+
+    def _dialect(self, model: str) -> Dialect:
+        return super()._dialect(model)._replace(forces_calls=True)  # llama.cpp uses a grammar.
 
 
 @frozen

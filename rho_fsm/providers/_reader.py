@@ -1,4 +1,4 @@
-"""The base of the three stream readers, which builds up a reply from events."""
+"""The base of the four stream readers, which builds up a reply from events."""
 
 import json
 import math
@@ -11,14 +11,27 @@ from attrs import evolve
 
 from rho_fsm import limits
 from rho_fsm.base.text import mend
-from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
-from rho_fsm.model import Delta, ProviderError, Reply
+from rho_fsm.messages import (
+    NO_USAGE,
+    AssistantBlock,
+    Citation,
+    HostedCall,
+    Text,
+    Thinking,
+    ToolCall,
+    Usage,
+)
+from rho_fsm.model import CODE_EXECUTION, WEB_SEARCH, Delta, ProviderError, Reply
 from rho_fsm.providers import _failures
 from rho_fsm.providers._json import Object, bounded, decode, dump, garbled, too_deep
+from rho_fsm.providers._vendors import Dialect
+
+# A "break" is the blank line that we put between two texts which would otherwise run together.
+Kind = Literal["text", "thinking", "call", "hosted", "break"]
 
 
 class Block(msgspec.Struct, eq=False):
-    kind: Literal["text", "thinking", "call"]
+    kind: Kind
     pieces: list[str] = []  # Its text, or a call's arguments.
     id: str = ""
     name: str = ""
@@ -28,6 +41,14 @@ class Block(msgspec.Struct, eq=False):
     place: int | None = None
     # Its arguments are "{}" so far, which some servers send ahead of the real ones.
     provisional: bool = False
+    # For a text.
+    citations: list[Citation] = []
+    commentary: bool = False
+    kept_if_empty: bool = False
+    # For a hosted call. `raw` is the vendor's own JSON, to send back.
+    raw: list[Object] = []
+    result: str = ""
+    completed: bool = False
 
     @property
     def text(self) -> str:
@@ -39,8 +60,12 @@ class Block(msgspec.Struct, eq=False):
             arguments, fault = parse_arguments(text)
             call = ToolCall(self.id, self.name, arguments, self.signature, fault)
             return call if self.name or text else None
-        if self.kind == "text":
-            return Text(text, self.signature) if text else None
+        if self.kind == "hosted":
+            arguments, raw = parse_arguments(text)[0], dump(self.raw) if self.raw else None
+            return HostedCall(self.id, self.name, arguments, self.result, raw, self.completed)
+        if self.kind != "thinking":
+            said = Text(text, self.signature, tuple(self.citations), self.commentary)
+            return said if text or self.kept_if_empty else None
         return Thinking(text, self.signature, self.redacted) if text or self.signature else None
 
 
@@ -58,6 +83,9 @@ class Reader(ABC):
         self._blocks: list[Block] = []
         self._latest: dict[str, Block] = {}
         self._calls = 0
+        self._hosted: dict[str, Block] = {}  # By id.
+        self._ended_text: Block | None = None  # A text that the next one must not run on from.
+        self._searches: int | None = None  # As the server counted them.
 
     @abstractmethod
     def read(self, data: bytes) -> None:
@@ -67,15 +95,24 @@ class Reader(ABC):
     def has_output(self) -> bool:
         return bool(self._blocks)
 
-    def resume(self) -> list[Object]:
-        """If the server paused the turn, get ready for the rest and return what to send back."""
-        return []
+    def resume(self) -> Object:
+        """If the server broke the reply off, get ready for the rest and return what asks for it."""
+        return {}
+
+    def fees(self, dialect: Dialect) -> float:
+        done = [block.name for block in self._blocks if block.completed]
+        searches = done.count(WEB_SEARCH) if self._searches is None else self._searches
+        searches = min(searches, 1) if dialect.one_search_fee else searches
+        return searches * dialect.search_fee + (
+            dialect.sandbox_fee if CODE_EXECUTION in done else 0
+        )
 
     def reply(self) -> Reply:
         if self.stop_reason is None:
             raise ProviderError("the stream ended before the reply was finished", "transient")
         reason = self.stop_reason.lower()
-        if reason not in _FINISHED and reason not in _TRUNCATED:
+        paused = reason == "pause_turn" and self.has_output
+        if reason not in _FINISHED and reason not in _TRUNCATED and not paused:
             message = f"the model stopped with the reason {self.stop_reason!r}"
             message += f": {self._explanation}" if self._explanation else ""
             transient = reason in _INTERRUPTED or re.search(_failures.BOTCHED_CALL, reason)
@@ -88,7 +125,8 @@ class Reader(ABC):
         calls = [(b.id, b.name, b.text) for b in self._blocks if b.kind == "call" and b.id]
         if len(set(calls)) < len(calls):
             raise ProviderError("the stream sent one tool call twice", "transient")
-        return Reply(content, self.usage, reason in _TRUNCATED, self._model, self._response_id)
+        truncated = reason in _TRUNCATED
+        return Reply(content, self.usage, truncated, self._model, self._response_id, paused)
 
     def _identify(self, model: Any, response_id: Any) -> None:
         if model and isinstance(model, str):
@@ -96,7 +134,11 @@ class Reader(ABC):
         if response_id and isinstance(response_id, str):
             self._response_id = mend(response_id[:_NAME_CHARS])
 
-    def _open(self, kind: Literal["text", "thinking", "call"]) -> Block:
+    def _open(self, kind: Kind) -> Block:
+        if kind == "text" and (ended := self._ended_text):
+            self._blocks.append(Block("break", ["\n\n"], commentary=ended.commentary))
+            self.deltas.append(Delta("text", "\n\n"))
+            self._ended_text = None
         if kind == "call":
             self._calls += 1
         if self._calls > limits.TOOL_CALLS:
@@ -104,6 +146,35 @@ class Reader(ABC):
         block = self._latest[kind] = Block(kind)
         self._blocks.append(block)
         return block
+
+    def _end_text(self) -> None:
+        """Whatever the model says next is a new paragraph."""
+        if (text := self._latest.pop("text", None)) and text.pieces:
+            self._ended_text = text
+
+    def _start_hosted(self, call_id: Any, name: str, arguments: Any, raw: Object | None) -> Block:
+        self._end_text()
+        self._latest.pop("thinking", None)
+        call = self._open("hosted")
+        call.id = self._emit_hidden(str(call_id or f"hosted_{len(self._blocks)}"))
+        call.name, call.pieces = name, [self._emit_hidden(dump(arguments))] if arguments else []
+        self._hosted[call.id] = call
+        self._keep(call, raw)
+        return call
+
+    def _end_hosted(self, call_id: Any, name: str, result: str | None, raw: Object) -> None:
+        """`result` is None if the call failed. The call itself may be in an earlier reply."""
+        # The vendor's blocks go back in their order, so a late result needs a block of its own.
+        call = self._hosted.get(str(call_id))
+        if call is None or self._blocks[-1].kind != "hosted":
+            call = self._start_hosted(call_id, name, None, None)
+        self._keep(self._blocks[-1], raw)
+        call.result, call.completed = result or "", result is not None
+
+    def _keep(self, call: Block, raw: Object | None) -> None:
+        if raw:
+            self._emit_hidden(dump(raw))
+            call.raw.append(raw)
 
     def _emit(self, kind: Literal["text", "thinking"], text: str | None) -> None:
         # Always append to the latest block of this kind, so that the blocks match the deltas.
@@ -151,9 +222,12 @@ _FINISHED = {
 }
 _TRUNCATED = {
     *("length", "model_length", "max_tokens", "max_output_tokens"),
-    "model_context_window_exceeded",
+    *("model_context_window_exceeded", "reasoning_deadline_exceeded"),
 }
-_INTERRUPTED = {"error", "network_error", "insufficient_system_resource", "abort", "pause_turn"}
+_INTERRUPTED = {
+    *("error", "network_error", "insufficient_system_resource", "abort", "pause_turn"),
+    *("malformed_response", "continuation"),
+}
 
 
 class _Head(msgspec.Struct, gc=False):
@@ -174,6 +248,20 @@ def event_type(data: bytes) -> str:
     if not head.type:
         raise garbled(data.decode(errors="replace"))
     return head.type
+
+
+def citations(sources: Any, url: str = "url", quote: str = "") -> list[Citation]:
+    """The web pages in a vendor's list of sources, which has them under the given keys."""
+    return [
+        Citation(str(each[url]), str(each.get("title") or ""), str(each.get(quote) or ""))
+        for each in (sources if isinstance(sources, list) else ())
+        if isinstance(each, dict) and each.get(url)
+    ]
+
+
+def listed(sources: list[Citation]) -> str:
+    """A search's result, as text."""
+    return "\n".join([f"{each.url} {each.title}".strip() for each in sources])
 
 
 class CacheCounts(msgspec.Struct):

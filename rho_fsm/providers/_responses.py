@@ -5,8 +5,16 @@ from collections.abc import Sequence
 import msgspec
 from attrs import frozen
 
-from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
-from rho_fsm.model import Request, ToolSpec
+from rho_fsm.messages import (
+    AssistantBlock,
+    File,
+    HostedCall,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+)
+from rho_fsm.model import WEB_SEARCH, HostedSpec, Request, ToolSpec
 from rho_fsm.providers._adapter import Adapter, output_cap
 from rho_fsm.providers._effort import effort_for
 from rho_fsm.providers._history import (
@@ -14,15 +22,19 @@ from rho_fsm.providers._history import (
     Part,
     attachments_of,
     data_url,
+    in_words,
+    own_blocks,
     parts,
     pdf_name,
     text_of,
 )
 from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._responses_reader import ResponsesReader
+from rho_fsm.providers._strict import strict_schema
 from rho_fsm.providers._vendors import OPENAI, Dialect
 
 _MIN_OUTPUT_CAP = 16
+_SOURCES, _OUTPUTS = "web_search_call.action.sources", "code_interpreter_call.outputs"
 
 
 class OpenAIResponses(Adapter):
@@ -37,35 +49,48 @@ class OpenAIResponses(Adapter):
         return ResponsesReader()
 
     def _writer(self, dialect: Dialect) -> "_Writer":
-        return _Writer()
+        return _Writer(dialect.reasons)
 
     def _fields(self, request: Request, dialect: Dialect) -> Object:
-        fields: Object = {
-            "store": False,
-            "instructions": request.system or None,
-            "tools": [_tool(tool) for tool in request.tools] or None,
-        }
+        tools = [_tool(tool, strict_schema(tool, request, dialect)) for tool in request.tools]
+        fields: Object = {"store": False, "tools": [*tools, *map(_hosted, request.hosted)] or None}
+        if dialect.caches_instructions:
+            fields["instructions"] = request.system or None
+        elif request.system:
+            fields["input"] = [{"role": "developer", "content": [_part(Text(request.system))]}]
+        if request.must_call and dialect.forces_calls:
+            fields["tool_choice"] = "required"
         if dialect.takes_cache_key:
             fields["prompt_cache_key"] = request.session_id[:64] or None
         if request.max_output_tokens:
             cap = output_cap(request.max_output_tokens, request.room)
             fields["max_output_tokens"] = max(cap, _MIN_OUTPUT_CAP)
+        include = [_SOURCES if tool.name == WEB_SEARCH else _OUTPUTS for tool in request.hosted]
         if dialect.reasons:
-            fields["include"] = ["reasoning.encrypted_content"]
+            include.append("reasoning.encrypted_content")
             if effort := effort_for(request.effort, dialect):
                 summary = {} if effort == "none" else {"summary": "auto"}
                 fields["reasoning"] = {"effort": effort} | summary
-        return fields
+        return fields | {"include": include or None}
 
 
-def _tool(tool: ToolSpec) -> Object:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "strict": False} | function
+def _tool(tool: ToolSpec, strict: Object | None) -> Object:
+    named = {"type": "function", "name": tool.name, "description": tool.description}
+    return named | {"parameters": strict or tool.parameters, "strict": strict is not None}
+
+
+def _hosted(tool: HostedSpec) -> Object:
+    if tool.name != WEB_SEARCH:
+        return {"type": "code_interpreter", "container": {"type": "auto"}}
+    domains = {"filters": {"allowed_domains": tool.allowed_domains}} if tool.allowed_domains else {}
+    return {"type": "web_search"} | domains
 
 
 @frozen
 class _Writer:
+    reasons: bool
     call_id: str = r"[a-zA-Z0-9_-]{1,64}"
+    resumes: bool = False
 
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
         items: list[Object] = []
@@ -76,6 +101,9 @@ class _Writer:
                 item = load_signature(block.signature, Object) or {}
                 if reasoned := bool(item.get("encrypted_content") or item.get("content")):
                     items.append(item)
+            elif isinstance(block, HostedCall):
+                own = own_blocks(block) if reasoned or not self.reasons else []
+                items += own or [_message(in_words(block), with_id=False)]
             elif isinstance(block, ToolCall):
                 items.append(_call(block, reasoned))
             elif isinstance(block, Text) and block.text.strip():

@@ -7,14 +7,16 @@ import msgspec
 from msgspec import Struct
 
 from rho_fsm.base.text import mend
-from rho_fsm.model import ProviderError
+from rho_fsm.model import CODE_EXECUTION, WEB_SEARCH, ProviderError
 from rho_fsm.providers import _failures
-from rho_fsm.providers._json import Object, decode, dump, garbled
+from rho_fsm.providers._json import Object, bounded, decode, dump, garbled
 from rho_fsm.providers._reader import (
     Block,
     CacheCounts,
     Reader,
+    citations,
     event_type,
+    listed,
     parse_arguments,
     second_reply,
     usage_with_cache_in_input,
@@ -23,12 +25,19 @@ from rho_fsm.providers._reader import (
 
 _Kind = Literal["text", "thinking", "call"]
 _KINDS: dict[str, _Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
+_HOSTED_NAMES = {"web_search_call": WEB_SEARCH, "code_interpreter_call": CODE_EXECUTION}
+# Items that wait for an answer which only their own kind of client can give.
+_FOR_THE_CLIENT = {
+    *("mcp_approval_request", "shell_call", "local_shell_call", "apply_patch_call"),
+    *("custom_tool_call", "computer_call"),
+}
 
 
 class _Part(Struct, omit_defaults=True):
     type: str | None = None
     text: str | None = None
     refusal: str | None = None
+    annotations: Any = None
 
 
 class _Item(Struct, omit_defaults=True):
@@ -75,7 +84,19 @@ class _Event(Struct):
     response: _Response | None = None
 
 
+class _RawResponse(Struct):
+    output: list[Object] | None = None
+
+
+class _Raw(Struct):
+    """Hosted items are kept as they came, because real ones have fields that no SDK lists."""
+
+    item: Object | None = None
+    response: _RawResponse | None = None
+
+
 _EVENT = msgspec.json.Decoder(_Event)
+_RAW = msgspec.json.Decoder(_Raw)
 
 
 class ResponsesReader(Reader):
@@ -84,6 +105,7 @@ class ResponsesReader(Reader):
         self._known: dict[tuple[_Kind, int | str | None], Block] = {}  # By index and by id.
         self._done: dict[Block | None, _Item] = {}
         self._summary_part: tuple[Block | None, int | None] = (None, None)
+        self._unanswered: list[str] = []  # The types of the items that wait for the client.
 
     def read(self, data: bytes) -> None:
         match kind := event_type(data).removeprefix("response."):
@@ -100,10 +122,42 @@ class ResponsesReader(Reader):
                 event = decode(_EVENT, data)
                 if event.item and event.item.type in _KINDS:
                     self._read_item(event.item, event.output_index, kind == "output_item.done")
+                elif event.item and kind == "output_item.done":
+                    self._read_hosted(decode(_RAW, data).item or {})
+                elif event.item:
+                    self._emit_hidden(event.item.type)
             case "created" if self.has_output:
                 raise second_reply()
             case "completed" | "incomplete" | "failed":
-                self._end(kind, decode(_EVENT, data).response or _Response())
+                response = decode(_EVENT, data).response or _Response()
+                if any(item.type not in _KINDS for item in response.output or ()):
+                    for item in (decode(_RAW, data).response or _RawResponse()).output or ():
+                        self._read_hosted(item)
+                self._end(kind, response)
+
+    def _read_hosted(self, item: Object) -> None:
+        item, kind = bounded(item), str(item.get("type", ""))
+        if kind in _KINDS or not item.get("id"):
+            return
+        if known := self._hosted.get(str(item["id"])):
+            known.raw = [item]  # The final event's copy may be more complete.
+            return
+        if kind in _FOR_THE_CLIENT:
+            self._unanswered.append(kind)
+        elif kind.removesuffix("_output") in self._unanswered:  # The vendor ran it after all.
+            self._unanswered.remove(kind.removesuffix("_output"))
+        action, outputs = item.get("action"), item.get("outputs")
+        arguments = dict(action) if isinstance(action, dict) else {}
+        sources = listed(citations(arguments.pop("sources", None)))
+        arguments |= {key: item[key] for key in ("code", "name", "arguments") if item.get(key)}
+        call = self._start_hosted(item["id"], _HOSTED_NAMES.get(kind, kind), arguments, item)
+        logs = [
+            each.get("logs")
+            for each in (outputs if isinstance(outputs, list) else ())
+            if isinstance(each, dict)
+        ]
+        call.result = sources or "".join(map(str, filter(None, logs)))
+        call.completed = item.get("status") in (None, "completed") and not item.get("error")
 
     def _read_thinking(self, event: _Event) -> None:
         if event.delta:
@@ -130,12 +184,15 @@ class ResponsesReader(Reader):
             self._finish(block, item)
 
     def _start(self, item: _Item, index: int | None) -> Block:
+        if item.type == "message" and (text := self._latest.get("text")) and text.commentary:
+            self._end_text()
         block = self._open(_KINDS[item.type])
+        block.commentary = item.phase == "commentary"
         self._emit_hidden(f"{item.type}{item.id or ''}{item.call_id or ''}{item.name or ''}")
         block.id, block.name = item.call_id or "", item.name or ""
         for key in (index, item.id, item.call_id):
             if key is not None and key != "":
-                self._known[block.kind, key] = block
+                self._known[_KINDS[item.type], key] = block
         return block
 
     def _finish(self, block: Block, item: _Item) -> None:
@@ -150,6 +207,10 @@ class ResponsesReader(Reader):
         if block.kind == "text":
             signed = {"v": 1, "id": item.id} | ({"phase": item.phase} if item.phase else {})
             block.signature = self._emit_hidden(dump(signed)) if item.id or item.phase else None
+            block.commentary = block.commentary or item.phase == "commentary"
+            parts = item.content if isinstance(item.content, list) else ()
+            block.citations = [each for part in parts for each in citations(part.annotations)]
+            self._emit_hidden("".join([each.url + each.title for each in block.citations]))
             whole = "".join(_texts(item.content))
         else:
             signed = {"summary": []} | msgspec.to_builtins(item)
@@ -157,8 +218,8 @@ class ResponsesReader(Reader):
             block.signature = self._emit_hidden(dump(signed))
             whole = "\n\n".join(_texts(item.summary)) or "".join(_texts(item.content))
         streamed, whole = mend(block.text), mend(whole)
-        if whole.startswith(streamed) and block is self._latest[block.kind]:
-            self._emit(block.kind, whole[len(streamed) :])
+        if whole.startswith(streamed) and block is self._latest.get(block.kind):
+            self._emit("text" if block.kind == "text" else "thinking", whole[len(streamed) :])
         elif block.kind == "text" and len("".join(whole.split())) > len("".join(streamed.split())):
             raise garbled("part of the text did not arrive")
 
@@ -188,6 +249,11 @@ class ResponsesReader(Reader):
             self.stop_reason = str((response.incomplete_details or {}).get("reason", "incomplete"))
         elif any(block.kind == "call" and block not in self._done for block in self._blocks):
             raise ProviderError("the stream ended inside a tool call", "transient")
+        elif self._unanswered:
+            raise ProviderError(
+                f"the reply waits for an answer to its {self._unanswered[0]}, which the agent "
+                "cannot give: take that tool out of extra_body, and pass it in tools=[...]"
+            )
         else:
             self.stop_reason = "completed"
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-Api: TypeAlias = Literal["chat", "responses", "anthropic"]
+Api: TypeAlias = Literal["chat", "responses", "anthropic", "gemini"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -57,6 +57,15 @@ ANTHROPIC = Vendor(
     url_variables=("ANTHROPIC_BASE_URL",),
     custom_headers_variable="ANTHROPIC_CUSTOM_HEADERS",
 )
+GEMINI = Vendor(
+    "gemini",
+    "https://generativelanguage.googleapis.com/v1beta",
+    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),  # The second may be for another of Google's APIs.
+    api="gemini",
+    url_variables=("GOOGLE_GEMINI_BASE_URL",),
+    url_suffix="/v1beta",
+    catalog="google",
+)
 _OTHERS = (
     Vendor("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
     Vendor("deepseek", "https://api.deepseek.com", ("DEEPSEEK_API_KEY",)),
@@ -68,14 +77,7 @@ _OTHERS = (
         url_suffix="/openai/v1",
     ),
     Vendor("mistral", "https://api.mistral.ai/v1", ("MISTRAL_API_KEY",)),
-    Vendor(
-        "gemini",
-        "https://generativelanguage.googleapis.com/v1beta/openai",
-        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),  # The second may be for another of Google's APIs.
-        url_variables=("GOOGLE_GEMINI_BASE_URL",),
-        url_suffix="/v1beta/openai",
-        catalog="google",
-    ),
+    GEMINI,
     Vendor("xai", "https://api.x.ai/v1", ("XAI_API_KEY",), catalog="x-ai"),
     Vendor(
         "together",
@@ -130,6 +132,16 @@ class Dialect(NamedTuple):
     takes_cache_key: bool = False
     session_header: str = ""  # A header that routes a session to the machine that holds its cache.
     reserved_output: int = 0  # The part of the published window that input may not use.
+    forces_calls: bool = False  # A request can insist on a call.
+    strict_tools: bool = False  # The server can hold a tool's arguments to a simple schema.
+
+    # Hosted tools. Chat Completions has none.
+    hosted: tuple[str, ...] = ()
+    hosted_alone: tuple[str, ...] = ()  # Those that cannot be given beside an agent's own tools.
+    filters_domains: bool = True
+    search_fee: float = 0.0  # USD for each search,
+    one_search_fee: bool = False  # or for all those of a reply.
+    sandbox_fee: float = 0.0  # USD for a reply that runs code, taken to start a new sandbox.
 
     # Chat Completions.
     cap_field: str = "max_tokens"
@@ -150,6 +162,13 @@ class Dialect(NamedTuple):
 
     # Responses.
     reasons: bool = True
+    caches_instructions: bool = True  # Otherwise the system prompt goes as the first message.
+
+    # Gemini.
+    thinks_unasked: bool = False
+    thinking_levels: bool = True  # Otherwise thinking gets a budget of tokens.
+    files_in_results: bool = False
+    shows_hosted_calls: bool = False  # A request can ask for the parts of the server's own calls.
 
     # Messages.
     # The API requires an output cap, and refuses one above the model's limit.
@@ -168,8 +187,8 @@ class Rule(NamedTuple):
 
 
 def _rule(vendors: str, models: str = "", **traits: Any) -> Rule:
-    if "efforts" in traits:
-        traits["efforts"] = tuple(traits["efforts"].split())
+    for name in traits.keys() & {"efforts", "hosted", "hosted_alone"}:
+        traits[name] = tuple(traits[name].split())
     return Rule(tuple(vendors.split()), models, traits)
 
 
@@ -179,6 +198,8 @@ _NO_MINOR = r"(?![-.]\d\b)"  # So that "5" does not match "5-5", but does match 
 _CLAUDE_TO_4_5 = rf"claude-(3|[a-z]+-4([-.][0-5]\b|{_NO_MINOR}))"
 _CLAUDE_4_6 = r"claude-[a-z]+-4[-.]6"
 _GPT = r"(^|[./:])gpt-"
+_GEMINI_2 = r"gemini-[12]\."
+_BOTH = "web_search code_execution"
 
 # Every rule that matches applies, in order, so a later one overrides an earlier one.
 RULES = (
@@ -198,6 +219,7 @@ RULES = (
         takes_cache_key=False,
     ),
     _rule("azure bedrock vertex", "claude", api="anthropic"),
+    _rule("vertex", "gemini", api="gemini"),
     _rule("bedrock vertex", _GPT + "(?!oss)", api="responses"),
     _rule("bedrock", _GPT + "(?!oss)|gemma-4|grok", mantle_path="/openai/v1"),
     _rule("bedrock", "^arn:.*application-inference-profile", api="anthropic"),
@@ -216,6 +238,15 @@ RULES = (
     ),
     _rule("groq", cap_field="max_completion_tokens", echoes_reasoning=False),
     _rule(
+        "groq",
+        r"qwen3(?!\.[89])",
+        efforts="none high",
+        effort_field="",
+        thinking_on={"reasoning_effort": "default"},
+        thinking_off={"reasoning_effort": "none"},
+    ),
+    _rule("groq", r"qwen3\.[89]", efforts="none low medium high"),
+    _rule(
         "mistral",
         asks_for_usage=False,
         takes_cache_key=True,
@@ -225,6 +256,8 @@ RULES = (
         user_may_follow_tool=False,
         pdf_part="document_url",
     ),
+    _rule("mistral", "m(ag)?istral-(small|medium)", efforts="none high"),
+    _rule("mistral", "mistral-large-(4|latest)", efforts="low medium high"),
     _rule("gemini", echoes_reasoning=False, requires_call_signature=True, pdf_part="image_url"),
     _rule(
         "vertex",
@@ -299,6 +332,45 @@ RULES = (
         _ANY, _GPT + r"(6.*-astra|6\.\d-sol|(5\.6|6)-cyber)", efforts="low medium high xhigh max"
     ),
     _rule("openai azure", r"^o[134]\b", efforts="low medium high"),
+    _rule(_ANY, _GPT + r"6\.[23]\b", caches_instructions=False),
+    # Gemini, wherever it is served.
+    _rule(
+        _ANY,
+        "gemini-",
+        efforts="minimal low medium high",
+        thinks_unasked=True,
+        files_in_results=True,
+    ),
+    _rule(
+        _ANY, r"gemini-(3\.[7-9]-flash|3\.1-pro|4|(pro|flash)-latest)", efforts="low medium high"
+    ),
+    _rule(_ANY, "gemini-3-pro", efforts="low high"),
+    _rule(_ANY, "gemini-4-(hydrogen|neon)", efforts="low medium high xhigh"),
+    _rule(_ANY, "gemini-helium", efforts="minimal low medium high xhigh"),
+    _rule(_ANY, _GEMINI_2, thinking_levels=False, files_in_results=False),
+    _rule(_ANY, r"gemini-2\.5-flash", efforts="none minimal low medium high"),
+    _rule(_ANY, r"gemini-(1\.|2\.0|2\.5-flash-lite)", thinks_unasked=False),
+    _rule("gemini", "gemma-4", efforts="minimal high"),
+    # Typed results. A server that is not named here is asked for nothing more.
+    _rule("openai azure", _GPT + r"(4\.1|[5-9])|^o[34]\b", forces_calls=True, strict_tools=True),
+    _rule("openai azure", _GPT + "4o", forces_calls=True),
+    _rule("gemini vertex", "gemini-", forces_calls=True),
+    _rule("mistral", forces_calls=True),
+    # Later models think unasked, and a forced call is refused or stops their thinking.
+    _rule("anthropic azure bedrock vertex", "claude-(3|[a-z]+-4)", forces_calls=True),
+    _rule("anthropic", r"claude-[a-z]+-(4[-.][5-8]\b|[5-9])", strict_tools=True),
+    # Hosted tools. A gateway is taken to pass them on to the model's maker.
+    _rule("openai azure", hosted=_BOTH, search_fee=0.01, sandbox_fee=0.03),
+    _rule(_ANY, _GPT + "(?!oss)", hosted=_BOTH, search_fee=0.01, sandbox_fee=0.03),
+    _rule(_ANY, "claude-", hosted=_BOTH, search_fee=0.01, sandbox_fee=0.0),
+    _rule(_ANY, "gemini-", hosted=_BOTH, search_fee=0.014, filters_domains=False),
+    _rule(_ANY, r"gemini-(?![12]\.)", shows_hosted_calls=True),
+    _rule("bedrock openrouter", hosted="", search_fee=0.0, sandbox_fee=0.0),
+    _rule("vertex", "claude-", hosted="web_search"),
+    _rule("vertex", _GPT, hosted=""),
+    # Vertex reports a search only with the text that cites it, so a call could hide one from rules.
+    _rule("vertex", "gemini-", shows_hosted_calls=False, hosted_alone="web_search"),
+    _rule(_ANY, _GEMINI_2, hosted_alone=_BOTH, search_fee=0.035, one_search_fee=True),
 )
 
 

@@ -1,8 +1,8 @@
-"""Keeps a session going after a server refuses something in its history.
+"""Keeps a session going after a server refuses an attachment in its history.
 
-An image, a PDF or a reasoning signature that a server refuses would be refused in every later
-request too. Servers seldom say which one they mean, so the adapter sends the request again with
-suspects left out, fewest first, until one is accepted. A refused request is not billed.
+An image or a PDF that a server refuses would be refused in every later request too. Servers seldom
+say which one they mean, so the adapter sends the request again with suspects left out, fewest
+first, until one is accepted. A refused request is not billed. The core deals with any other cause.
 """
 
 import logging
@@ -12,23 +12,14 @@ from typing import TypeAlias
 
 from attrs import evolve
 
-from rho_fsm.messages import (
-    AssistantMessage,
-    File,
-    Image,
-    Message,
-    Text,
-    Thinking,
-    UserMessage,
-)
+from rho_fsm.messages import File, Image, Message, Text, UserMessage
 from rho_fsm.providers._failures import Rejection
 
 Attachment: TypeAlias = Image | File
-Parts: TypeAlias = frozenset[Attachment | Thinking]
+Parts: TypeAlias = frozenset[Attachment]
 
 _ABOUT_ATTACHMENTS = r"image|vision|modal|media|mime|pdf|document|\bfiles?\b|file_|_file|base64"
 _ABOUT_THEIR_NUMBER = r"too many|many-image|at most|up to \d|maximum of|too much media"
-_ABOUT_SIGNATURES = r"encrypted.content|signature.{0,20}thinking|thinking.{0,20}signature"
 _SINGLE_SUSPECTS = 6  # Each costs a request, so beyond this many they are left out together.
 _log = logging.getLogger("rho_fsm")
 
@@ -63,13 +54,7 @@ class Withholding:
 
     def suspects(self, messages: tuple[Message, ...], error: Rejection) -> Iterator[Parts]:
         """The sets of parts to try the request without, in order."""
-        earlier, _ = _split(messages)
-        choices: Sequence[Sequence[Attachment | Thinking]]
-        if re.search(_ABOUT_SIGNATURES, error.said):
-            blocks = [block for message in earlier for block in message.content]
-            choices = [[block for block in blocks if isinstance(block, Thinking)]]
-        else:
-            choices = self._attachments_to_try(earlier, error)
+        choices = self._attachments_to_try(_split(messages)[0], error)
         fresh = (frozenset(choice) - self._withheld for choice in choices)
         yield from filter(None, dict.fromkeys(fresh))
 
@@ -128,24 +113,21 @@ def _attachments(messages: Iterable[Message]) -> list[Attachment]:
 
 
 def _without(message: Message, parts: Parts) -> Message:
-    if not any(isinstance(p, Image | File | Thinking) and p in parts for p in message.content):
+    if not any(isinstance(p, Image | File) and p in parts for p in message.content):
         return message
-    if isinstance(message, AssistantMessage):
-        kept = [block for block in message.content if not isinstance(block, Thinking)]
-        return evolve(message, content=tuple(kept))
     content = [
         Text(f"[{_name(part)} was here, but it is left out because the server refused it.]")
         if part in parts
         else part
         for part in message.content
     ]
-    return evolve(message, content=tuple(content))
+    return evolve(message, content=tuple(content))  # type: ignore[arg-type]
 
 
 def _name(part: object) -> str:
     if isinstance(part, File):
         return f"the file {part.name!r}" if part.name else "a PDF"
-    return "an image" if isinstance(part, Image) else "earlier reasoning"
+    return "an image"
 
 
 def _listed(parts: Iterable[object]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.formats import old_results, records
-from rho_fsm.messages import AssistantMessage, Text, ToolResultMessage, UserMessage
+from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolResultMessage, UserMessage
 from rho_fsm.outcomes import Approval, Cause, Outcome
 from rho_fsm.recordings.calls import Call, Decision, Done, End, Prompt, Start, Step
 from rho_fsm.recordings.nested import carried_by
@@ -122,6 +122,8 @@ class Fold:
             self.nested = {}
         if record.stored:
             self._go_on()
+        for hosted in () if reply.failed or self.recovering else reply.hosted_calls:
+            self._see_hosted(hosted, record.line)
         self.calls = {
             new.id: known.get(new.id)
             or Call(new.id, new.name, record.line, new.arguments, new.arguments)
@@ -131,6 +133,12 @@ class Fold:
             call.identity = self._lineage, call.id, call.name, repr(call.proposed)
         if len(self.calls) < len(made):
             self.repeats_an_id_at = self.repeats_an_id_at or record.line
+
+    def _see_hosted(self, hosted: HostedCall, line: int) -> None:
+        """The vendor ran it before any call of its reply."""
+        call = Call(hosted.id, hosted.name, line, hosted.arguments, hosted.arguments)
+        end = events.ToolExecutionEnd(call.id, call.name, hosted.result, not hosted.completed)
+        self._end(call, end, hosted.outcome, "returned" if hosted.completed else "failed")
 
     def _see_notice(self, notice: NoticeEntry, record: Record) -> None:
         if notice.custom_type == records.RESOLVED_NOTICE:

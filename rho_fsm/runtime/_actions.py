@@ -14,7 +14,7 @@ from rho_fsm import core, limits, stepper
 from rho_fsm.base import times
 from rho_fsm.base.loops import run_blocking, running_loop
 from rho_fsm.base.text import describe
-from rho_fsm.core import Conversation, Setup, State, effects, inputs
+from rho_fsm.core import Conversation, ModelInfo, Setup, State, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.model import Request
@@ -102,6 +102,10 @@ class Actions(abc.ABC):
 
     def reader_behind(self) -> Awaitable[None] | None:
         return self.job.caught_up() if self.job and self.job.backlogged else None
+
+    def url_for(self, model: ModelInfo) -> str | None:
+        url_for = getattr(self.adapters.models.provider(model.name), "url_for", None)
+        return url_for(model.id) if url_for else None
 
     def request_for(self, effect: effects.CallModel) -> Request:
         messages = self.conversation.messages(effect.model, effect.prompt_hash, effect.without)

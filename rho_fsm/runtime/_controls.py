@@ -179,7 +179,9 @@ class Controls:
         self._driver.command(given.as_resolve(call_id, happened))
 
     def set_model(self, model: str) -> None:
-        info = self._driver.adapters.models.describe(model)
+        adapters = self._driver.adapters
+        info = adapters.models.describe(model)
+        adapters.check_hosted(adapters.offers[self._driver.stepper.toolset.version].tools, info)
         # Building the setup raises an error if there is a cost cap and the price is unknown.
         evolve(self._driver.state.setup, model=info)
         self._driver.command(inputs.SetModel(info))
@@ -191,7 +193,8 @@ class Controls:
         """Change the tools, starting with the next turn. The rules still apply."""
         adapters = self._driver.adapters
         system = adapters.offers[self._driver.stepper.toolset.version].system
-        self._driver.command(inputs.SetTools(adapters.add_toolset(tools, system)))
+        toolset = adapters.add_toolset(tools, system, self.setup.model)
+        self._driver.command(inputs.SetTools(toolset))
 
     def set_system(self, text: str | None) -> None:
         """Change the system prompt, from the next turn."""

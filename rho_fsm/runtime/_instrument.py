@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Protocol
 
-from rho_fsm.core import State, Step, effects, inputs
+from rho_fsm.core import ModelInfo, State, Step, effects, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.model import Request
 
@@ -20,6 +20,9 @@ class SessionView(Protocol):
 
     def request_for(self, effect: effects.CallModel) -> Request:
         """The request for a model call, before `transform_context` has seen it."""
+
+    def url_for(self, model: ModelInfo) -> str | None:
+        """The address of the model's server, if its provider tells."""
 
 
 class Instrument:

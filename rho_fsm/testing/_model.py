@@ -59,6 +59,9 @@ class UnreliableModel:
         self.requests: list[Request] = []
         self._faults, self._waits, self._clock = deque(faults), waits, clock
 
+    def why_not_hosted(self, model: str, tools: Sequence[ToolSpec]) -> None:
+        """It stands in for any vendor, so an agent keeps its hosted tools."""
+
     async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
         fault, after = (self._faults.popleft() if self._faults else None) or (None, 0)
         part: Part | None = None

@@ -10,8 +10,8 @@ import msgspec
 
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
-from rho_fsm.messages import NO_USAGE, AssistantBlock, Text, Thinking, ToolCall, Usage
-from rho_fsm.model import Delta, ProviderError, Reply, Request
+from rho_fsm.messages import NO_USAGE, AssistantBlock, HostedCall, Text, Thinking, ToolCall, Usage
+from rho_fsm.model import Delta, ProviderError, Reply, Request, ToolSpec
 
 # A number is a wait in seconds, and an exception is raised at that point of the stream.
 Part: TypeAlias = str | AssistantBlock | Usage | float | BaseException
@@ -42,6 +42,9 @@ class ScriptedProvider:
         self.script = deque([script] if isinstance(script, str) else script)
         self.default = default
         self.requests: list[Request] = []
+
+    def why_not_hosted(self, model: str, tools: Sequence[ToolSpec]) -> None:
+        """It stands in for any vendor, so an agent keeps its hosted tools."""
 
     async def stream(self, request: Request) -> AsyncIterator[Delta | Reply]:
         self.requests.append(request)
@@ -81,6 +84,8 @@ def _deltas(block: AssistantBlock, call_index: int) -> list[Delta]:
         return [Delta("text", piece) for piece in _pieces(block.text)]
     if isinstance(block, Thinking):
         return [Delta("thinking", piece) for piece in _pieces(block.thinking)]
+    if isinstance(block, HostedCall):
+        return []
     text = msgspec.json.encode(plain(block.arguments)).decode()
     starts = range(0, len(text), _ARGUMENT_CHARS)
     return [

@@ -10,6 +10,7 @@ from rho_fsm.tools._tool import Tool, ToolContext
 
 if TYPE_CHECKING:
     from rho_fsm.tools._external import external_tool
+    from rho_fsm.tools._hosted import code_execution, web_search
     from rho_fsm.tools._todo import keep_todos, todos_of
     from rho_fsm.tools._workspace import (
         READ_ONLY_TOOLS,
@@ -21,6 +22,7 @@ else:
     __getattr__ = lazy_names(
         __name__,
         _external=("external_tool",),
+        _hosted=("code_execution", "web_search"),
         _todo=("keep_todos", "todos_of"),
         _workspace=("READ_ONLY_TOOLS", "WORKSPACE_TOOLS", "preview_change", "workspace_tools"),
     )
@@ -32,6 +34,7 @@ __all__ = [
     "ToolContext",
     "ToolOptions",
     "ToolOutput",
+    "code_execution",
     "external_tool",
     "keep_todos",
     "output_tool",
@@ -40,5 +43,6 @@ __all__ = [
     "to_tool",
     "todos_of",
     "tool",
+    "web_search",
     "workspace_tools",
 ]

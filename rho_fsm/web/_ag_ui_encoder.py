@@ -107,6 +107,9 @@ class AgUiEncoder(Encoder):
             if not call.pieces:
                 self.arguments_added(call, text_of(call.arguments))
                 self._close_call(call)
+        if reply.sources:
+            value = {"messageId": reply.id, "sources": reply.sources}
+            self._send("CUSTOM", reply, name="sources", value=value)
 
     def reply_discarded(self, reply: Reply) -> None:
         self._close(reply)

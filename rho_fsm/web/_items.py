@@ -24,6 +24,7 @@ class Reply:
     caller: "Call | None"  # The call whose sub-agent wrote it.
     pieces: dict[TextKind, list[str]] = field(factory=lambda: {"thinking": [], "text": []})
     calls: "list[Call]" = field(factory=list)
+    sources: list[Json] = field(factory=list)  # The `url` and `title` of each page that it cites.
 
     def joined(self, kind: TextKind) -> str:
         return "".join(self.pieces[kind])

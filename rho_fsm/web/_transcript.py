@@ -10,7 +10,7 @@ from rho_fsm import core, events
 from rho_fsm.answers import PendingCall
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.formats.old_results import without_edit_note
-from rho_fsm.messages import AssistantMessage, ToolCall, UserMessage
+from rho_fsm.messages import AssistantMessage, HostedCall, ToolCall, UserMessage
 from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.nested import carried_by, with_nested
 from rho_fsm.recordings.record import Record, is_recovery
@@ -23,6 +23,7 @@ from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 OUTPUT_TOOL = "final_result"
 _WITHHELD = "The result is withheld."
+_WEB_SCHEMES = ("https://", "http://")
 
 
 @define(eq=False)
@@ -208,10 +209,11 @@ class Transcript:
         if agent.caller is None:
             self._lifted = {}
         calls = () if message.failed else message.calls
+        hosted = () if message.failed else message.hosted_calls
         failed = message.stop_reason == "error"
         if failed or (agent.reply and not _streamed_as(agent.reply, calls)):
             self._discard(agent)
-        if failed or not (agent.reply or message.text or message.thinking or calls):
+        if failed or not (agent.reply or message.text or message.thinking or calls or hosted):
             return
         reply = self._streaming(agent)
         self._add_text(reply, "thinking", message.thinking[len(reply.joined("thinking")) :])
@@ -225,8 +227,22 @@ class Transcript:
             call = agent.calls[made.id] = reply.calls[index]
             call.call_id = f"{caller.call_id}/{made.id}" if caller else made.id
             call.arguments = made.arguments
+        ended = [self._hosted(reply, each, index) for index, each in enumerate(hosted)]
+        reply.calls += ended
+        # A page makes links of these, so no other scheme may pass.
+        titles = {c.url: c.title for c in message.citations if c.url.startswith(_WEB_SCHEMES)}
+        reply.sources = [{"url": url, "title": title} for url, title in titles.items()]
         agent.reply = None
         self.encoder.reply_ended(reply)
+        for call in ended:
+            self.encoder.call_ended(call)
+
+    def _hosted(self, reply: Reply, made: HostedCall, index: int) -> Call:
+        """A call that the vendor has already run."""
+        page_id = f"{reply.id}-hosted-{index}"
+        text = _WITHHELD if self._is_withheld(made.name) else made.result
+        outcome = Outcome(text, False) if made.completed else Outcome("No result came.", True)
+        return Call(page_id, made.name, reply, page_id, made.arguments, outcome=outcome)
 
     # Calls
 

@@ -181,6 +181,8 @@ class VercelEncoder(Encoder):
     def _end_step(self, reply: Reply) -> None:
         self._fill_step()
         self._close_parts()
+        for index, source in enumerate(reply.sources):
+            self._send("source-url", sourceId=f"{reply.id}-source-{index}", **source)
         for call in reply.calls:
             if call.pieces and self._streams:
                 self._show(call)

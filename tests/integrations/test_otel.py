@@ -9,7 +9,7 @@ from rho_fsm.errors import ToolError
 from rho_fsm.messages import Text, Usage
 from rho_fsm.model import ProviderError, Reply
 from rho_fsm.testing import ScriptedProvider, call
-from tests.support.server import Fail, Say, Server
+from tests.support.server import Call, Fail, Say, Server
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace")
 
@@ -51,6 +51,22 @@ def measuring(tracing):
 def totals(metric, attribute):
     points = metric.data.data_points
     return {point.attributes.get(attribute): (point.count, point.sum) for point in points}
+
+
+def test_a_chat_span_has_the_server_the_stream_the_effort_and_the_attachments(tracing):
+    with Server(Say(calls=[Call("look")]), "A cat.") as server:
+        provider = server.provider("chat")
+        provider.name = "moonshot"
+        agent = Agent("m", provider=provider, effort="low")
+        instrument(agent, tracing, capture_content=True)
+        agent.run_sync("What is it?", images=[b"\x89PNG...."])
+    about = next(span.attributes for span in tracing.spans() if span.name == "chat m")
+    assert (about["server.address"], about["server.port"]) == ("127.0.0.1", server.port)
+    assert about["gen_ai.provider.name"] == "moonshot_ai" and about["gen_ai.request.stream"] is True
+    assert about["gen_ai.request.reasoning.level"] == "low"
+    assert about["gen_ai.response.time_to_first_chunk"] > 0  # Though the reply has no text.
+    attached = json.loads(about["gen_ai.input.messages"])[0]["parts"][1]
+    assert (attached["type"], attached["mime_type"]) == ("blob", "image/png")
 
 
 class Dated:

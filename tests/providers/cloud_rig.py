@@ -28,9 +28,17 @@ def aws_frame(payload, **headers):
     return message + struct.pack(">I", crc32(message))
 
 
+def gemini(*parts, **candidate):
+    """One event of Gemini's stream."""
+    return {"candidates": [{"content": {"role": "model", "parts": list(parts)}, **candidate}]}
+
+
 def answer(path, say):
     """The body with which the service at `path` would stream `say`."""
     last = path.rpartition("/")[2]
+    if last.endswith(":streamGenerateContent"):
+        calls = [{"functionCall": {"name": c.name, "args": c.arguments}} for c in say.calls]
+        return wire.sse(gemini({"text": say.text}, *calls, finishReason="STOP"))
     api = {"responses": "responses", "completions": "chat"}.get(last, "anthropic")
     events = wire.events(api, say, serial=time.monotonic_ns())
     if last != "invoke-with-response-stream":

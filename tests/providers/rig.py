@@ -15,7 +15,7 @@ from rho_fsm.messages import (
     ToolResultMessage,
     UserMessage,
 )
-from rho_fsm.providers import Delta, ProviderError, Reply, Request
+from rho_fsm.providers import Delta, Gemini, ProviderError, Reply, Request
 from tests.support import wire
 from tests.support.server import APIS, Say, adapter
 from tests.support.strict import history_fault
@@ -84,7 +84,8 @@ def ask(provider, asked=None):
 
 def mocked(api, handler, **options):
     client = httpx.AsyncClient(transport=httpx.MockTransport(handler))
-    return adapter(api)(client=client, **{"base_url": "http://mock.test"} | options)
+    kind = Gemini if api == "gemini" else adapter(api)
+    return kind(client=client, **{"base_url": "http://mock.test"} | options)
 
 
 def playing(api, chunks):

@@ -59,8 +59,8 @@ def test_the_environment_moves_a_vendor_and_its_key(through, prefix, variable, v
 
 
 def test_other_variables_of_the_sdks_are_read(through):
-    assert through("gemini:m", GOOGLE_API_KEY="g").headers["authorization"] == "Bearer g"
-    assert through("gemini:m", GEMINI_API_KEY="own").headers["authorization"] == "Bearer own"
+    assert through("gemini:m", GOOGLE_API_KEY="g").headers["x-goog-api-key"] == "g"
+    assert through("gemini:m", GEMINI_API_KEY="own").headers["x-goog-api-key"] == "own"
     custom = "X-Team: a\nX-Route: b:c"
     headers = through(
         "anthropic:m", ANTHROPIC_AUTH_TOKEN="t", ANTHROPIC_CUSTOM_HEADERS=custom
@@ -122,9 +122,11 @@ def test_open_models_on_bedrock_use_chat(through):
     assert seen.url == "https://bedrock-mantle.us-east-1.api.aws/v1/chat/completions"
 
 
-def test_gemini_on_vertex_uses_chat():
+def test_gemini_on_vertex_can_still_be_asked_over_chat():
     transport = Transport()
-    vertex = Vertex(project="shop", location="global", api_key="t", client=transport.client)
+    vertex = Vertex(
+        project="shop", location="global", api_key="t", api="chat", client=transport.client
+    )
     ask(vertex, request(model="gemini-3-pro"))
     assert transport.requests[0].url == f"{GOOGLE}/endpoints/openapi/chat/completions"
     assert json.loads(transport.requests[0].content)["model"] == "google/gemini-3-pro"

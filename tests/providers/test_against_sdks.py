@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 import typing
 
 import pytest
 
 from rho_fsm.messages import File, Image, ToolCall
-from rho_fsm.providers import Anthropic, Azure, Bedrock, OpenAIResponses, ToolSpec, Vertex
+from rho_fsm.providers import Anthropic, Azure, Bedrock, Gemini, OpenAIResponses, ToolSpec, Vertex
+from rho_fsm.tools import code_execution, web_search
 from tests.providers.cloud_rig import AzureCredential, Transport, signed_scope
 from tests.providers.rig import ask, assistant, play, request, result, sent, user
 
@@ -96,7 +98,7 @@ def both(call, model, sdk_class, sdk_options, our_class, our_options):
 
 
 def authentication(http_request):
-    names = ("authorization", "api-key", "x-api-key", "x-amz-security-token")
+    names = ("authorization", "api-key", "x-api-key", "x-goog-api-key", "x-amz-security-token")
     return {name: http_request.headers[name] for name in names if name in http_request.headers}
 
 
@@ -178,6 +180,76 @@ def test_gpt_on_vertex(openai, google):
     )
     ours = place | {"credentials": google}
     agree(responses, "gpt-5.5", openai.AsyncOpenAI, {"provider": provider}, Vertex, ours)
+
+
+@pytest.mark.parametrize("location", [None, "global", "eu", "us-east5"])
+def test_gemini_on_its_own_api_and_on_vertex(google, location):
+    genai = pytest.importorskip("google.genai")
+    theirs, ours, model = Transport(), Transport(), "gemini-3-flash-preview"
+    http = {"httpx_async_client": theirs.client}
+    if location:
+        place = {"project": "shop", "location": location, "credentials": google}
+        client = genai.Client(vertexai=True, http_options=http, **place)
+        provider = Vertex(client=ours.client, **place)
+    else:
+        client = genai.Client(api_key="key", http_options=http | {"api_version": "v1beta"})
+        provider = Gemini(api_key="key", client=ours.client)
+    declared = {"name": "f", "description": "Does f.", "parameters_json_schema": SCHEMA}
+    choice = {"function_calling_config": {"mode": "ANY"}}
+    config = {
+        "system_instruction": "Be brief.",
+        "max_output_tokens": 500,
+        "thinking_config": {"include_thoughts": True, "thinking_level": "LOW"},
+        "tools": [
+            {"google_search": {}},
+            {"code_execution": {}},
+            {"function_declarations": [declared]},
+        ],
+        "tool_config": choice
+        | ({} if location else {"include_server_side_tool_invocations": True}),
+    }
+    pdf = {"inline_data": {"mime_type": "application/pdf", "data": b"ABC"}}
+    made = {"function_call": {"name": "f", "args": {"a": 1}}}
+    answered = {"name": "f", "response": {"output": "r"}, "parts": [pdf]}
+    contents = [
+        {"role": "user", "parts": [{"text": "hi"}, pdf]},
+        {
+            "role": "model",
+            "parts": [made | {"thought_signature": b"skip_thought_signature_validator"}],
+        },
+        {"role": "user", "parts": [{"function_response": answered}]},
+    ]
+
+    async def through_the_sdk():
+        call = client.aio.models.generate_content_stream
+        return [
+            each.text async for each in await call(model=model, contents=contents, config=config)
+        ]
+
+    assert asyncio.run(through_the_sdk()) == ["ok"]
+    file = File("QUJD", "application/pdf")
+    history = user("hi", file), assistant(ToolCall("c", "f", {"a": 1})), result("c", "r", file)
+    asked = request(
+        *history,
+        model=model,
+        system="Be brief.",
+        tools=(ToolSpec("f", "Does f.", SCHEMA),),
+        effort="low",
+        max_output_tokens=500,
+        hosted=(web_search().spec, code_execution().spec),
+        must_call=True,
+    )
+    assert ask(provider, asked).said("text") == "ok"
+    (expected,), (actual,) = theirs.requests, ours.requests
+    assert (actual.url, authentication(actual)) == (expected.url, authentication(expected))
+    assert json.loads(actual.content) == camel(json.loads(expected.content))
+
+
+def camel(value):
+    """Google takes a field under either of its two spellings, and its SDK mixes them."""
+    if isinstance(value, dict):
+        return {re.sub("_(.)", lambda m: m[1].upper(), k): camel(v) for k, v in value.items()}
+    return [camel(each) for each in value] if isinstance(value, list) else value
 
 
 def test_a_gateway_in_the_environment(openai, anthropic, monkeypatch):

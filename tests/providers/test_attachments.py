@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from rho_fsm import Agent, RunError, ToolOutput
-from rho_fsm.messages import File, Image, Thinking, ToolCall
+from rho_fsm.messages import File, Image, ToolCall
 from tests.providers.rig import (
     answering,
     ask,
@@ -149,19 +149,6 @@ def test_another_model_is_shown_what_one_refused():
     history = (user("Look."), *from_a_tool(BAD))
     assert server.ask(*history, model="blind").reply
     assert server.ask(*history, model="sighted").reply and BAD.data in server.bodies[-1]
-
-
-@pytest.mark.parametrize(
-    ("api", "signature", "message"),
-    [
-        ("anthropic", "sealed", "Invalid `signature` in `thinking` block"),
-        ("responses", '{"encrypted_content":"sealed"}', "The encrypted content is not verified"),
-    ],
-)
-def test_reasoning_that_another_account_signed_is_left_out(api, signature, message):
-    server = Picky(api, lambda body: "sealed" in body, message=message)
-    assert server.ask(user("a"), assistant(Thinking("hm", signature), "kept"), user("c")).reply
-    assert "kept" in server.bodies[-1]
 
 
 @every_api

@@ -15,6 +15,7 @@ def test_a_prefix_gives_its_vendors_provider(prefix, monkeypatch):
     monkeypatch.setenv(f"{prefix.upper()}_API_KEY", "k")
     provider, name = resolve(f"{prefix}:org/model:7b")
     api = {"openai": "openai-responses", "anthropic": "anthropic-messages"}
+    api["gemini"] = "google-generative-ai"
     assert (provider.name, name) == (prefix, "org/model:7b")
     assert provider.api == api.get(prefix, "openai-completions")
 

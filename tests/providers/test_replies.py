@@ -1,14 +1,13 @@
-"""Thinking inside content, pieces of arguments, paused turns, and a reply's identity."""
+"""Thinking inside content, pieces of arguments, and a reply's identity."""
 
 import json
 
-import httpx
 import pytest
 
-from rho_fsm.messages import AssistantMessage, Text, Usage
-from tests.providers.rig import ask, every_api, mocked, play, request, sent, user
+from rho_fsm.messages import AssistantMessage
+from tests.providers.rig import every_api, play, request, sent, user
 from tests.support import wire
-from tests.support.server import Call, Raw, Say, Server
+from tests.support.server import Call, Say
 from tests.support.wire import chunk
 
 
@@ -129,27 +128,6 @@ def message(stop_reason, *blocks):
     delta = {"stop_reason": stop_reason}
     yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 2}}
     yield {"type": "message_stop"}
-
-
-def test_a_paused_turn_is_sent_back_and_continued():
-    thought = {"type": "thinking", "thinking": "hm", "signature": "s"}
-    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
-    text = {"type": "text", "text": "Searching."}
-    paused = message("pause_turn", (thought,), (text,), (search, {"partial_json": '{"q":"a"}'}))
-    rest = message("end_turn", ({"type": "text", "text": "Found."},))
-    with Server(Raw([wire.sse(*paused)]), Raw([wire.sse(*rest)]), strict=False) as server:
-        outcome = ask(server.provider("anthropic"))
-    first, second = [received.body["messages"] for received in server.requests]
-    content = [thought, text, search | {"input": {"q": "a"}}]
-    assert second == [*first, {"role": "assistant", "content": content}]
-    assert outcome.reply.content[1:] == (Text("Searching."), Text("Found."))
-    assert (outcome.reply.usage, streamed_calls(outcome)) == (Usage(20, 4), {})
-
-
-def test_a_turn_that_pauses_for_ever_ends_and_is_charged():
-    body = wire.sse(*message("pause_turn", ({"type": "text", "text": "a"},)))
-    error = ask(mocked("anthropic", lambda _: httpx.Response(200, content=body))).error
-    assert (error.kind, error.usage) == ("fatal", Usage(110, 22))
 
 
 @every_api

@@ -57,9 +57,16 @@ def _responses(body):
             yield from _call(item["call_id"], item["arguments"])
         elif kind == "function_call_output":
             yield "result", item["call_id"]
+        elif item.get("role") == "developer" or str(kind).endswith("_call"):
+            continue
         elif kind != "reasoning":
             yield item["role"], all(part.get("text", "image").strip() for part in item["content"])
-        elif following.get("type") not in ("reasoning", "message", "function_call"):
+        elif following.get("type") not in (
+            "reasoning",
+            "message",
+            "function_call",
+            "web_search_call",
+        ):
             yield "fault", "a reasoning item lacks the item that follows it"
 
 

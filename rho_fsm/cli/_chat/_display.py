@@ -142,6 +142,8 @@ class Display(Instrument):
                 self._screen.note(Note(f"notice: {one_line(notice.text)}"))
             case events.MessageEnd() | events.TurnEnd():
                 self._end_reply()
+                if note := note_of(event):
+                    self._screen.note(note)
             case _ if note := note_of(event, self._showed_text):
                 self._end_reply()
                 self._screen.note(note)

@@ -35,7 +35,7 @@ class CallFold:
         for each in hosted:  # The vendor ran these before any call of ours.
             call_id = f"{entry.id}:{each.id}"
             self._start(Attempt(call_id, each.name, each.arguments), True, entry.timestamp)
-            self._end(call_id, Ending("took_effect", entry.timestamp, result=each.result))
+            self._end(call_id, Ending(each.outcome, entry.timestamp, result=each.result))
         self.open, self._lacking = OpenCalls(entry, calls) if calls else None, None
 
     def add_record(self, record: records.Record, at: int) -> None:

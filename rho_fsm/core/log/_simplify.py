@@ -69,9 +69,12 @@ def without_reasoning(reply: AssistantMessage, keep_call_signatures: bool) -> As
 
 def _plainer(entries: list[Entry], without: Collection[Fragile]) -> list[Entry]:
     failed = _at_a_failure(entries) if "failed_messages" in without else set()
+    newest = next((each for each in reversed(entries) if isinstance(each, MessageEntry)), None)
 
     def plainer(entry: MessageEntry) -> MessageEntry:
         message = entry.message
+        if entry is newest and message.role == "user" and entry.id not in failed:
+            return entry  # An answer that was given without its attachments would be wrong.
         if isinstance(message, AssistantMessage):  # Any change makes later signatures invalid.
             message = without_reasoning(message, keep_call_signatures=False)
         elif entry.id in failed:

@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from rho_fsm.model import HostedSpec
 from rho_fsm.rules.proof.call_space import compared
 from rho_fsm.rules.proof.order import OrderProver
 from rho_fsm.rules.proof.replay import replay
@@ -132,6 +133,8 @@ class _Inquiry:
         outside.append("Calls from before these rules, and tools that are set later.")
         if any(rule.scope == "shared" for rule in rules):
             outside.append("Sessions that use the ledger with other rules or other tools.")
+        if any(isinstance(each.tool.spec, HostedSpec) for each in self._subject.tools):
+            outside.append("Hosted calls in a reply that failed, which the model never sees again.")
         if any(rule.within for rule in rules):
             outside.append("A clock that is set back.")
         if values := self.__dict__.get("_values"):

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import msgspec
 from attrs import define, evolve, field, frozen
 
-from rho_fsm.core import Outline, Setup, ToolInfo, Toolset, check_cap, outline_of, why_not_labels
+from rho_fsm.core import (
+    ModelInfo,
+    Outline,
+    Setup,
+    ToolInfo,
+    Toolset,
+    check_cap,
+    outline_of,
+    why_not_labels,
+)
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy
@@ -15,6 +24,7 @@ from rho_fsm.rules.binding import as_rules, check_rules
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.rule import FINAL_RESULT, Label, Rule
+from rho_fsm.runtime.driving import hosted
 from rho_fsm.runtime.driving.gates import Gate
 from rho_fsm.runtime.driving.hooks import CheckInput, Hook, KeepDetails
 from rho_fsm.runtime.driving.lifting import Sharing, check_upheld, lifted
@@ -145,9 +155,9 @@ class Adapters:
     ) -> Setup:
         fallback, summarizer = self.policy.fallback_model, self.policy.compaction_model
         return Setup(
-            self.models.describe(model),
+            info := self.models.describe(model),
             self.policy,
-            self.add_toolset(tools, system),
+            self.add_toolset(tools, system, info),
             effort,
             self.models.describe(fallback) if fallback else None,
             self.models.describe(summarizer) if summarizer else None,
@@ -160,7 +170,9 @@ class Adapters:
             gate=self.gate.kind if self.gate else None,
         )
 
-    def add_toolset(self, given: Iterable[ToolLike], system: str | None) -> Toolset:
+    def add_toolset(
+        self, given: Iterable[ToolLike], system: str | None, model: ModelInfo | None = None
+    ) -> Toolset:
         if not isinstance(given, Iterable):
             raise ConfigError("tools takes a list: write tools=[function]")
         tools: dict[str, Tool] = {}
@@ -173,6 +185,7 @@ class Adapters:
             if isinstance(tool, AgentTool):
                 check_upheld(self.sharing, tool.name, tool.sharing)
             tools[tool.name] = tool
+        self.check_hosted(tools, model)
         if self.rules:
             check_rules(self.rules, tools_in_tree(tools.values()), may_lack_tools=True)
         version = max(self.offers, default=-1) + 1
@@ -180,6 +193,16 @@ class Adapters:
         prompt = msgspec.json.encode([system, [tool.spec for tool in tools.values()]])
         infos = tuple(map(_info, tools.values()))
         return Toolset(infos, version, len(prompt) // 4, hashlib.sha256(prompt).hexdigest()[:12])
+
+    def check_hosted(self, tools: dict[str, Tool], model: ModelInfo | None) -> None:
+        if self.rules:
+            children = [tool for tool in tools.values() if isinstance(tool, AgentTool)]
+            hosted.check_rules(self.rules, tools.values(), tools_in_tree(children))
+        if hosted.hosted_among(tools.values()):
+            hosted.check_options(tools.values())
+            fallback = self.policy.fallback_model
+            for each in filter(None, [model, self.models.describe(fallback) if fallback else None]):
+                hosted.check_provider(self.models.provider(each.name), each, tools.values())
 
     def forget_toolsets_before(self, version: int) -> None:
         for old in [each for each in list(self.offers) if each < version]:

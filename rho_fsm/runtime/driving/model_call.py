@@ -2,11 +2,15 @@
 
 import asyncio
 import random
+import re
 from collections.abc import Awaitable, Sequence
 from typing import Any, Literal, Protocol
 
+import msgspec
+from attrs import evolve
+
 from rho_fsm import limits
-from rho_fsm.base.text import describe, mend
+from rho_fsm.base.text import describe, mend, plain
 from rho_fsm.core import (
     Conversation,
     Failure,
@@ -16,15 +20,20 @@ from rho_fsm.core import (
     messages_to_summarize,
     without_reasoning,
 )
+from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
     AssistantMessage,
     Message,
     Text,
+    ToolCall,
 )
-from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
+from rho_fsm.model import Delta, HostedSpec, Provider, ProviderError, Reply, Request
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.copies import copy_message
 from rho_fsm.runtime.driving.outside_values import valid_failure, valid_reply, valid_usage
+from rho_fsm.runtime.driving.result import OutputType
+
+_FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
 
 class Listener(Protocol):
@@ -61,7 +70,10 @@ async def call_model(
             request = build_summary_request(conversation.entries, effect)
         provider = adapters.models.provider(effect.model.name)
         hearer = listener if isinstance(effect, effects.CallModel) else None
-        return inputs.ModelReplied(effect.id, await _read(provider, request, hearer, patience))
+        reply = await _read(provider, request, hearer, patience)
+        if adapters.output and request.result_tool and not adapters.output.takes_prose:
+            reply = _with_json_as_result(reply, adapters.output)
+        return inputs.ModelReplied(effect.id, reply)
     except ProviderError as error:
         listener.failed(error)
         failure = valid_failure(error, random.random())
@@ -70,6 +82,23 @@ async def call_model(
         # The error came from the user's code, so a retry would only repeat it.
         listener.failed(error)
         return inputs.ModelFailed(effect.id, Failure("fatal", describe(error)))
+
+
+def _with_json_as_result(reply: Reply, output: OutputType) -> Reply:
+    """If the answer is JSON, add the call that was meant, so that it is judged like any other."""
+    message = AssistantMessage(reply.content)
+    if message.calls or reply.truncated or reply.unfinished:
+        return reply
+    fenced = _FENCED.fullmatch(text := message.answer.strip())
+    try:
+        value = plain(msgspec.json.decode(fenced[1] if fenced else text))
+    except (msgspec.DecodeError, FormatError, RecursionError):
+        return reply
+    if output.boxed and not (isinstance(value, dict) and [*value] == ["value"]):
+        value = {"value": value}
+    if not isinstance(value, dict):
+        return reply
+    return evolve(reply, content=(*reply.content, ToolCall("", output.tool.name, value)))
 
 
 def _as_summary(effect: effects.Summarize, text: object) -> inputs.ModelReplied:
@@ -93,17 +122,33 @@ async def _request(
             messages, await adapters.transform_context(copies, context=context)
         )
     system, tools = adapters.offers[effect.toolset]
+    adapters.check_hosted(tools, effect.model)  # A sub-agent's tools may have changed since.
+    specs = [tool.spec for name, tool in tools.items() if name not in effect.hidden]
+    functions = tuple([spec for spec in specs if not isinstance(spec, HostedSpec)])
+    output = adapters.output
+    result_tool = output.tool.name if output and output.tool.name not in effect.hidden else None
+    needs_result = bool(result_tool and output and not output.takes_prose)
     return Request(
         effect.model.id,
         messages,
         system,
-        tuple([tool.spec for name, tool in tools.items() if name not in effect.hidden]),
+        functions,
         effect.effort,
         effect.max_output_tokens,
         effect.room,
         session_id,
         cache,
+        tuple([spec for spec in specs if isinstance(spec, HostedSpec)]),
+        result_tool,
+        # With other tools, the model is free to remark on its work until it ends in plain text.
+        must_call=needs_result and (len(specs) == 1 or _last_reply_is_prose(messages)),
     )
+
+
+def _last_reply_is_prose(messages: Sequence[Message]) -> bool:
+    """Whether it called no tool, and is no paused turn that is about to go on."""
+    reply = next((each for each in reversed(messages) if isinstance(each, AssistantMessage)), None)
+    return reply is not None and not reply.calls and reply is not messages[-1]
 
 
 def _without_stale_thinking(
@@ -131,7 +176,7 @@ async def _read(
 ) -> Reply:
     clock = asyncio.get_running_loop().time
     halves = _SurrogateJoiner()
-    size = 0
+    size, began, waited = 0, clock(), None
     stream = provider.stream(request)
     try:
         async with asyncio.timeout(None) as timeout:
@@ -139,11 +184,13 @@ async def _read(
             try:
                 async for item in stream:
                     if not isinstance(item, Delta):
-                        return valid_reply(item)
+                        return evolve(valid_reply(item), first_delta_after=waited)
                     kind, text = item.kind, item.text
                     if not text:
                         continue
                     watchdog.heard_at = clock()
+                    if waited is None:
+                        waited = watchdog.heard_at - began
                     if (size := size + len(text)) > limits.REPLY_CHARS:
                         raise ProviderError(f"the reply passed {limits.REPLY_CHARS} characters")
                     if listener is None:

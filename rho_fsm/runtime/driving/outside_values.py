@@ -100,10 +100,10 @@ def _valid_block(block: AssistantBlock) -> AssistantBlock:
     signature = None if block.signature is None else _text(block.signature)
     if isinstance(block, Text):
         cited = [Citation(_text(c.url), _text(c.title), _text(c.quote)) for c in block.citations]
-        return Text(_text(block.text), signature, tuple(cited))
+        return Text(_text(block.text), signature, tuple(cited), bool(block.commentary))
     if isinstance(block, HostedCall):
         call = _text(block.id), _text(block.name), dict(plain(block.arguments))
-        return HostedCall(*call, _text(block.result), signature)
+        return HostedCall(*call, _text(block.result), signature, bool(block.completed))
     if isinstance(block, Thinking):
         return Thinking(_text(block.thinking), signature, bool(block.redacted))
     arguments = plain(block.arguments)

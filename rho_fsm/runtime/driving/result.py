@@ -106,7 +106,7 @@ class ResultBuilder:
         reason = self.end.reason
         pending = list(self._asked.values()) if self.pending is None else self.pending
         result = Result(
-            text=self._reply.text,
+            text=self._reply.answer,
             truncated=self._reply.stop_reason == "length",
             output=self._output(output),
             reason=reason,
@@ -123,7 +123,7 @@ class ResultBuilder:
     def _output(self, output: OutputType | None) -> Any:
         in_prose = self.end is not None and self.end.reason == "done" and not self._reply.calls
         if output and output.takes_prose and in_prose:
-            return self._reply.text
+            return self._reply.answer
         if self._output_call is None:
             return None
         arguments = copy_call(self._output_call).arguments

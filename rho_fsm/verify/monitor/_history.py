@@ -109,6 +109,15 @@ class History(Struct, frozen=True):
             return self
         history = self._closed(entry.timestamp)
         if message.role == "assistant":
+            hosted = [
+                Past(c.id, c.name, c.arguments, {}, c.outcome, entry.timestamp, result=c.result)
+                for c in message.hosted_calls
+            ]
+            history = (
+                replace(history, current=tuple(hosted))._closed(entry.timestamp)
+                if hosted
+                else history
+            )
             calls = {call.id: call for call in message.calls}
             return replace(history, batch=calls) if calls else history
         if any(isinstance(each, Rule) and each.scope == "prompt" for each in self.watches):
