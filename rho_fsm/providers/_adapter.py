@@ -15,7 +15,7 @@ from rho_fsm.providers import _effort, _failures
 from rho_fsm.providers._credentials import Key
 from rho_fsm.providers._endpoint import Endpoint, locate
 from rho_fsm.providers._history import History, Writer
-from rho_fsm.providers._http import NETWORK_ERRORS, Channel, Exchange, network_failure
+from rho_fsm.providers._http import NETWORK_ERRORS, Channel, Client, Exchange, network_failure
 from rho_fsm.providers._json import Object
 from rho_fsm.providers._reader import Reader
 from rho_fsm.providers._sse import Event
@@ -46,7 +46,7 @@ class Adapter(ABC):
         api_key: Key | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
-        client: httpx.AsyncClient | None = None,
+        client: Client = None,
     ) -> None:
         check_client(client)
         self._attach(self._locate(self._home, base_url, api_key, headers), extra_body, client)
@@ -67,7 +67,7 @@ class Adapter(ABC):
         cls,
         endpoint: Endpoint,
         extra_body: Mapping[str, Any] | None = None,
-        client: httpx.AsyncClient | None = None,
+        client: Client = None,
     ) -> Self:
         """Build an adapter for an endpoint that a model prefix or a cloud has already resolved."""
         adapter = cls.__new__(cls)
@@ -78,7 +78,7 @@ class Adapter(ABC):
         self,
         endpoint: Endpoint,
         extra_body: Mapping[str, Any] | None,
-        client: httpx.AsyncClient | None,
+        client: Client,
     ) -> None:
         self.name = endpoint.name
         self._channel = Channel(endpoint, client, self._proxied)
@@ -281,10 +281,11 @@ def _one_line(text: str, limit: int) -> str:
 
 
 def check_client(client: object) -> None:
-    if client is not None and not isinstance(client, httpx.AsyncClient):
+    if client not in (None, "aiohttp") and not isinstance(client, httpx.AsyncClient):
         kind = f"{type(client).__module__.partition('.')[0]}.{type(client).__name__}"
+        kind = kind.removeprefix("builtins.")
         raise ConfigError(
-            f"client must be an httpx.AsyncClient, not {kind.removeprefix('builtins.')}: make an "
+            f"client must be 'aiohttp' or an httpx.AsyncClient, not {kind}: make an "
             "httpx.AsyncClient with the same settings, or leave client out"
         )
 

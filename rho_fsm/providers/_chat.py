@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import httpx
 import msgspec
 from attrs import frozen
 
@@ -22,6 +21,7 @@ from rho_fsm.providers._history import (
     pdf_name,
     text_of,
 )
+from rho_fsm.providers._http import Client
 from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._strict import strict_schema
 from rho_fsm.providers._think_tags import CLOSE, OPEN
@@ -48,7 +48,7 @@ class OpenAIChat(Adapter):
         api_key: Key | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
-        client: httpx.AsyncClient | None = None,
+        client: Client = None,
         echo_reasoning: bool | None = None,
     ) -> None:
         super().__init__(

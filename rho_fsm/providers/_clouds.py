@@ -31,6 +31,7 @@ from rho_fsm.providers._endpoint import (
     parse_url,
 )
 from rho_fsm.providers._event_stream import EventStream
+from rho_fsm.providers._http import Client
 from rho_fsm.providers._json import Object
 from rho_fsm.providers._protocols import ADAPTERS
 from rho_fsm.providers._vendors import CLOUDS, Api, dialect_of
@@ -49,7 +50,7 @@ class Cloud(ABC):
         credentials: object,
         headers: Mapping[str, str] | None,
         extra_body: Mapping[str, Any] | None,
-        client: httpx.AsyncClient | None,
+        client: Client,
     ) -> None:
         if api is not None and api not in self._apis:
             raise ConfigError(f"api must be one of {', '.join(self._apis)}, not {api!r}")
@@ -142,7 +143,7 @@ class Azure(Cloud):
         api: Api | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
-        client: httpx.AsyncClient | None = None,
+        client: Client = None,
     ) -> None:
         super().__init__(api, api_key, credentials, headers, extra_body, client)
         _check_credentials(credentials, "get_token", "azure-identity")
@@ -217,7 +218,7 @@ class Bedrock(Cloud):
         api: Api | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
-        client: httpx.AsyncClient | None = None,
+        client: Client = None,
     ) -> None:
         super().__init__(api, api_key, credentials, headers, extra_body, client)
         _check_credentials(credentials, "get_frozen_credentials", "botocore")
@@ -294,7 +295,7 @@ class Vertex(Cloud):
         api: Api | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
-        client: httpx.AsyncClient | None = None,
+        client: Client = None,
     ) -> None:
         super().__init__(api, api_key, credentials, headers, extra_body, client)
         _check_credentials(credentials, "refresh", "google-auth")

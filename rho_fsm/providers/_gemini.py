@@ -52,9 +52,8 @@ class Gemini(Adapter):
     def _channel_for(self, model: str) -> Channel:
         if model not in self._channels:
             name = quote(model.removeprefix("google/").removeprefix("models/"), safe="@")
-            root = self._channel
-            endpoint = root.endpoint.below(f"/models/{name}:streamGenerateContent", alt="sse")
-            self._channels[model] = Channel(endpoint, root.client, self._proxied)
+            path = f"/models/{name}:streamGenerateContent"
+            self._channels[model] = self._channel.below(path, alt="sse")
         return self._channels[model]
 
     def _reader(self) -> GeminiReader:

@@ -1,21 +1,25 @@
 """One POST and its streamed response, over our own connections or the user's client."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any, Literal, TypeAlias, cast
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 from rho_fsm.base.text import describe
-from rho_fsm.errors import ConfigError
+from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.model import ProviderError
 from rho_fsm.providers import _credentials, _failures
 from rho_fsm.providers._endpoint import Endpoint
 from rho_fsm.providers._pool import Pool, Route
+
+# The user's own client, or the library for our own connections, which is httpx by default.
+Client: TypeAlias = httpx.AsyncClient | Literal["aiohttp"] | None
 
 NETWORK_ERRORS = (httpx.HTTPError, OSError)
 
@@ -32,14 +36,24 @@ _DRAIN_SECONDS = 0.1  # Roughly the time that opening a new connection would tak
 class Channel:
     """A provider's endpoint, with the client or the connection route that reaches it."""
 
-    def __init__(self, endpoint: Endpoint, client: httpx.AsyncClient | None, proxied: bool) -> None:
+    def __init__(self, endpoint: Endpoint, client: Client, proxied: bool) -> None:
         self.endpoint = endpoint
-        self.client = client
-        proxy = _proxy_for(endpoint.url) if proxied and client is None else None
-        self.route = Route(endpoint.origin, proxy)
+        self.client = client if isinstance(client, httpx.AsyncClient) else None
+        proxy = _proxy_for(endpoint.url) if proxied and self.client is None else None
+        self.route = Route(endpoint.origin, proxy, client == "aiohttp")
+        if self.route.aiohttp and not find_spec("httpx_aiohttp"):
+            raise MissingExtraError("aiohttp")
+        if self.route.aiohttp and proxy and proxy.lower().startswith("socks"):
+            raise ConfigError('aiohttp cannot use a SOCKS proxy: leave out client="aiohttp"')
         self.has_answered = False
         # Built once, because httpx is slow to work out `Host` and the other automatic headers.
         self._headers = httpx.Request("POST", endpoint.url, headers=endpoint.headers).headers
+
+    def below(self, path: str, **query: str) -> "Channel":
+        """The same way to the same server, at a longer path."""
+        longer = copy.copy(self)
+        longer.endpoint = self.endpoint.below(path, **query)
+        return longer
 
     def request(self, body: bytes, extensions: dict[str, Any]) -> httpx.Request:
         url = self.endpoint.url
@@ -67,7 +81,8 @@ class Exchange:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._pool: Pool | None = None
-        self._transport: httpx.AsyncHTTPTransport | None = None
+        self._transport: httpx.AsyncBaseTransport | None = None
+        self._was_idle = False  # The transport came from the pool's idle ones.
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes] | None = None
         self._drained = False
@@ -142,7 +157,7 @@ class Exchange:
         send: Callable[[httpx.Request], Awaitable[httpx.Response]]
         if client is None:
             self._pool = await Pool.of_this_loop()
-            self._transport = await self._pool.take(channel.route)
+            self._transport, self._was_idle = await self._pool.take(channel.route)
             send = self._transport.handle_async_request
         else:
             send = partial(client.send, stream=True, follow_redirects=False)
@@ -164,8 +179,8 @@ class Exchange:
             details["request"].extensions.pop("trace", None)
 
     def _was_reused(self) -> bool:
-        if not self._steps:  # Only httpcore reports its steps, so guess for other transports.
-            return self._channel.has_answered
+        if not self._steps:  # Only httpcore reports its steps, so guess for a user's transport.
+            return self._was_idle if self._pool else self._channel.has_answered
         return not any(".connect_" in step for step in self._steps)
 
     async def _read_rest(self, limit: int, seconds: float) -> bytes:

@@ -12,6 +12,7 @@ import ssl
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
+from importlib import import_module
 from typing import NamedTuple
 
 import httpx
@@ -23,10 +24,11 @@ _LIMITS = httpx.Limits(keepalive_expiry=_KEEP_SECONDS)
 class Route(NamedTuple):
     origin: str
     proxy: str | None
+    aiohttp: bool = False
 
 
 class _Idle(NamedTuple):
-    transport: httpx.AsyncHTTPTransport
+    transport: httpx.AsyncBaseTransport
     last_user: object
     since: float
 
@@ -60,16 +62,21 @@ class Pool:
                 while idle:
                     await idle.pop().transport.aclose()
 
-    async def take(self, route: Route) -> httpx.AsyncHTTPTransport:
+    async def take(self, route: Route) -> tuple[httpx.AsyncBaseTransport, bool]:
+        """A transport, and whether it has been used before."""
         idle = self._idle[route]
         while idle and idle[0].since < time.monotonic() - _KEEP_SECONDS:
             await idle.popleft().transport.aclose()
         if idle:
-            return idle.pop().transport
+            return idle.pop().transport, True
         tls = _tls(route.origin.startswith("https:"))
-        return httpx.AsyncHTTPTransport(verify=tls, limits=_LIMITS, proxy=route.proxy)
+        kind = httpx.AsyncHTTPTransport
+        if route.aiohttp:
+            kind = import_module("httpx_aiohttp").AiohttpTransport
+        proxy = httpx.Proxy(route.proxy) if route.proxy else None
+        return kind(verify=tls, limits=_LIMITS, proxy=proxy), False
 
-    def give_back(self, route: Route, transport: httpx.AsyncHTTPTransport, user: object) -> None:
+    def give_back(self, route: Route, transport: httpx.AsyncBaseTransport, user: object) -> None:
         self._idle[route].append(_Idle(transport, user, time.monotonic()))
 
     async def close_idle(self, route: Route, user: object) -> None:

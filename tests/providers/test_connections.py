@@ -27,8 +27,11 @@ def no_garbage_of_other_tests():
         gc.collect()
 
 
-@pytest.fixture(params=["own", "httpx", "aiohttp"])
+@pytest.fixture(params=["own", "httpx", "aiohttp", "own aiohttp"])
 def make_client(request):
+    if request.param == "own aiohttp":
+        pytest.importorskip("httpx_aiohttp")
+        return lambda: "aiohttp"
     if request.param == "aiohttp":
         aiohttp_client = pytest.importorskip("httpx_aiohttp").HttpxAiohttpClient
         return lambda: aiohttp_client(verify=False)
@@ -41,7 +44,7 @@ def run_with(make_client, server, work, api="chat"):
         try:
             return await work(server.provider(api, client=client))
         finally:
-            if client:
+            if isinstance(client, httpx.AsyncClient):
                 await client.aclose()
 
     return asyncio.run(main())

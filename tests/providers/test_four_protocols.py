@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow  # The SDKs take seconds to import.
 
 
 def look() -> str:
-    return "Clouds. " * 50
+    return "Clouds. " * 100
 
 
 def whole(value):
