@@ -72,7 +72,8 @@ class Anthropic(Adapter):
         effort = effort_for(request.effort, dialect)
         if effort:
             fields |= _thinking(dialect, effort, cap)
-        if request.must_call and dialect.forces_calls and effort in (None, "none"):
+        thinks = effort not in (None, "none") or "thinking" in self._extra_body
+        if request.must_call and dialect.forces_calls and not thinks:
             fields["tool_choice"] = {"type": "any"}  # It cannot be combined with thinking.
         return fields | {"container": _container(request)}
 

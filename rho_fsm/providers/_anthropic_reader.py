@@ -173,7 +173,8 @@ class AnthropicReader(Reader):
         else:
             block = Block("hosted")  # Of a kind that we do not know, so it is not in the reply.
         self._by_index[index] = block
-        self._extend(index, content)
+        if block.kind != "hosted":
+            self._extend(index, content)
 
     def _extend(self, index: int | None, delta: _Content) -> None:
         self._emit("text", delta.text)

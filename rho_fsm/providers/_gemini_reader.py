@@ -146,7 +146,7 @@ class GeminiReader(Reader):
         self._token = candidate.continuation_token or self._token
 
     def _read_part(self, part: _Part, raw: Object) -> None:
-        if part.text or part.text is None:
+        if part.text or raw.keys() - {"text", "thought", "thoughtSignature"}:
             self.stop_reason = None  # With a hosted tool, the reply goes on after a first STOP.
         if part.function_call is not None:
             self._read_call(part.function_call, part.thought_signature)

@@ -254,7 +254,7 @@ def test_closing_frees_connections_and_leaves_the_provider_usable(make_client):
 
     with Server(default="a") as server:
         run_with(make_client, server, work)
-    assert server.connections == (1 if make_client() else 2)
+    assert server.connections == (1 if isinstance(make_client(), httpx.AsyncClient) else 2)
 
 
 def test_proxy_variables_are_honoured(monkeypatch):

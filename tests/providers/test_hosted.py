@@ -1,12 +1,14 @@
 """Tools that the vendor runs: on the wire, in the session, in the caps and before the rules."""
 
 import pytest
+from hypothesis import given, settings
 
-from rho_fsm import Policy, Price, RunError, rules, tool
+from rho_fsm import Agent, Policy, Price, RunError, rules, tool
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import AssistantMessage, Text
 from rho_fsm.providers import Bedrock, Vertex
 from rho_fsm.recordings.audit import audit
+from rho_fsm.testing import ordeals
 from rho_fsm.tools import code_execution, web_search
 from rho_fsm.verify import verify
 from rho_fsm.web import to_ag_ui, to_vercel
@@ -50,11 +52,11 @@ def first_reply(api, body):
 @every_vendor
 def test_a_search_is_stored_and_goes_back_unchanged_from_another_process(api, tmp_path):
     vendor = Vendor(api, searching(api))
-    settings = {"tools": [send, web_search()], "session": tmp_path / "s"}
-    reply = run(vendor.agent(**settings)).entries[-1].message
+    options = {"tools": [send, web_search()], "session": tmp_path / "s"}
+    reply = run(vendor.agent(**options)).entries[-1].message
     assert [(each.name, each.completed) for each in reply.hosted_calls] == [("web_search", True)]
     assert [(each.url, each.title) for each in reply.citations] == [(*PAGE.values(),)]
-    run(vendor.agent(**settings))
+    run(vendor.agent(**options))
     assert first_reply(api, vendor.bodies[1]) == SEARCH[api]
     assert len(vendor.bodies[0]["tools"]) == 2
 
@@ -193,8 +195,8 @@ def test_pages_and_the_terminal_are_shown_the_call_and_its_sources(capsys):
 # What cannot be upheld
 
 
-def agent_with(*given, tools=None, **settings):
-    return Vendor("anthropic").agent(tools=tools or [send, web_search()], rules=given, **settings)
+def agent_with(*held_to, tools=None, **options):
+    return Vendor("anthropic").agent(tools=tools or [send, web_search()], rules=held_to, **options)
 
 
 @pytest.mark.parametrize(
@@ -280,3 +282,16 @@ def test_verify_proves_what_is_enforced_and_nothing_about_the_search_itself():
     report = verify(agent_with(NOT_AFTER_READING), claims=[true, *false])
     assert (report.proved, len(report.violations)) == (["true"], 2)
     assert any("Hosted calls" in each for each in report.outside)
+
+
+@pytest.mark.slow
+@settings(max_examples=15, deadline=None)
+@given(ordeals(crashes=True))
+def test_an_agent_keeps_its_hosted_tools_in_an_ordeal(ordeal):
+    def make_agent(provider, session):
+        tools = [send, web_search()]
+        return Agent(
+            "m", provider=provider, session=session, tools=tools, rules=[NOT_AFTER_READING]
+        )
+
+    ordeal.run(make_agent)  # It raises if a rule or an invariant is broken.

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from rho_fsm import Agent, Policy, rules
+from rho_fsm.providers import Anthropic
 from rho_fsm.testing import ScriptedProvider
 from tests.providers.vendor_rig import MODELS, Vendor, run
 from tests.support.server import Call, Say
@@ -87,6 +88,13 @@ def test_a_call_is_forced_once_nothing_else_will_do(api):
 def test_a_claude_that_thinks_is_not_forced(model, effort):
     vendor = Vendor("anthropic", GIVES)
     run(vendor.agent(model, output=Bill, effort=effort))
+    assert not forced(vendor.bodies[0])
+
+
+def test_nor_is_one_that_extra_body_makes_think():
+    vendor, thinking = Vendor("anthropic", GIVES), {"thinking": {"type": "adaptive"}}
+    vendor.provider = Anthropic(api_key="k", client=vendor.client, extra_body=thinking)
+    run(vendor.agent(output=Bill))
     assert not forced(vendor.bodies[0])
 
 

@@ -125,9 +125,11 @@ async def _request(
     adapters.check_hosted(tools, effect.model)  # A sub-agent's tools may have changed since.
     specs = [tool.spec for name, tool in tools.items() if name not in effect.hidden]
     functions = tuple([spec for spec in specs if not isinstance(spec, HostedSpec)])
+    hosted = tuple([spec for spec in specs if isinstance(spec, HostedSpec)])
     output = adapters.output
     result_tool = output.tool.name if output and output.tool.name not in effect.hidden else None
-    needs_result = bool(result_tool and output and not output.takes_prose)
+    # A forced call could keep the model from its hosted tools.
+    may_force = bool(result_tool and output and not output.takes_prose and not hosted)
     return Request(
         effect.model.id,
         messages,
@@ -138,10 +140,10 @@ async def _request(
         effect.room,
         session_id,
         cache,
-        tuple([spec for spec in specs if isinstance(spec, HostedSpec)]),
+        hosted,
         result_tool,
         # With other tools, the model is free to remark on its work until it ends in plain text.
-        must_call=needs_result and (len(specs) == 1 or _last_reply_is_prose(messages)),
+        must_call=may_force and (len(specs) == 1 or _last_reply_is_prose(messages)),
     )
 
 
