@@ -1,6 +1,6 @@
 """The cards that the page's detail pane shows for a call, a reply, a message, a turn or a run."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from attrs import define, field
 
@@ -9,9 +9,10 @@ from rho_fsm.messages import AssistantMessage, ToolResultMessage, Usage
 from rho_fsm.recordings.calls import Call
 from rho_fsm.recordings.exact_json import exact, member
 from rho_fsm.recordings.reader import Record
-from rho_fsm.recordings.summary import attachments, duration, usage_summary
+from rho_fsm.recordings.summary import attachments, duration, excerpt, usage_summary
 
 DETAIL_CHARS = 100_000
+_LEAST_DELAY = 0.25  # Seconds.
 
 
 class Section(NamedTuple):
@@ -76,6 +77,14 @@ def describe_result(card: Card, call: Call, record: Record) -> None:
         card.show("Details", exact(member(record.raw, "details"), call.end.details), "json")
 
 
+def describe_delay(card: Card, in_tool: float, whole: float) -> None:
+    """Say so if the tool's own time is much less than that between the call's start and end."""
+    if whole - in_tool > max(_LEAST_DELAY, whole / 5):
+        delay = duration((whole - in_tool) * 1000)
+        card.facts["Outside the tool"] = f"{delay}, as in a hook or a write to the session"
+        card.label = f"{card.label}: {card.took}, and {delay} outside the tool"
+
+
 def describe_attachments(card: Card, result: ToolResultMessage) -> None:
     card.show("Images", "\n".join(attachments(result.content)))
 
@@ -83,6 +92,8 @@ def describe_attachments(card: Card, result: ToolResultMessage) -> None:
 def describe_outcome(card: Card, call: Call) -> None:
     """Add the facts that may be known only after the card's last event. Call this last."""
     facts = {"Call": call.id, "Decision": call.verdict, "Outcome": call.effect}
+    if call.edit is not None:
+        facts["Edit"] = _changes(call.proposed, call.edit)
     if call.rule is not None:
         facts["Refused by the rule" if call.status == "refused" else "Asked by the rule"] = (
             call.rule
@@ -94,3 +105,14 @@ def describe_outcome(card: Card, call: Call) -> None:
     card.facts = {name: text for name, text in facts.items() if text} | card.facts
     if call.edited:
         card.show("The model's arguments", exact(b"", call.proposed), "json")
+        if card.kind == "approval":  # Its event has the arguments from before the edit.
+            card.sections.pop("Arguments", None)
+            card.show("Approved arguments", exact(b"", call.edit), "json")
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+    def shown(arguments: dict[str, Any], name: str) -> str:
+        return excerpt(exact(b"", arguments[name]), 60) if name in arguments else "nothing"
+
+    changed = [name for name in before | after if before.get(name, ...) != after.get(name, ...)]
+    return "; ".join(f"{name}: {shown(before, name)} → {shown(after, name)}" for name in changed)

@@ -53,7 +53,7 @@ def page(
     timelines: defaultdict[str | None, Timeline] = defaultdict(Timeline)
     callers: dict[str | None, tuple[str | None, int]] = {}  # The parent's session and row.
     notes: list[str] = []
-    records = read_recording(source, partial=partial, with_json=True)
+    records = read_recording(source, partial=partial, in_full=True)
     if conversation is not None:
         records = only_conversation(records, conversation)
     left_out: Counter[str] = Counter()

@@ -147,6 +147,8 @@ class Timeline:
                 self._abandon(at=len(self.rows), keep=(_RUN, _TURN))
                 if ended := self._close(_TURN, "done" if error is None else "failed"):
                     ended.show("Error", error or "", "error")
+                if run := self._open.get(_RUN):
+                    run.show("Error", error or "", "error")
                 return ended
             case events.AgentEnd(ending, unsent):
                 self._abandon(at=len(self.rows), keep=(_RUN,))
@@ -178,6 +180,8 @@ class Timeline:
             card = self._open.pop(call)
             seconds = None if call.duration_ms is None else call.duration_ms / 1000
             card.close(len(self.rows), call.status, seconds)
+            if seconds is not None and (whole := self._since(card)):
+                _cards.describe_delay(card, seconds, whole)
             _cards.describe_result(card, call, record)
         elif call in self._latest:
             card = self._latest[call]

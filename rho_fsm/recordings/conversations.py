@@ -70,11 +70,11 @@ def _is_whole(data: Any) -> bool:
     return isinstance(data, list | tuple)
 
 
-def read_conversations(file: BinaryIO, partial: bool, with_json: bool) -> Iterator[Record]:
+def read_conversations(file: BinaryIO, partial: bool, in_full: bool) -> Iterator[Record]:
     """The records of each conversation in turn. Its place in the file is its session's id."""
     for number, saved in enumerate(_saved_in(file, partial), 1):
         try:
-            found = conversation_records(saved, number, with_json)
+            found = conversation_records(saved, number, in_full)
         except FormatError as error:
             raise FormatError(f"{'' if saved.lines else f'line {saved.line}: '}{error}") from None
         yield from found
@@ -147,7 +147,7 @@ def _ids_of(item: Any) -> list[str]:
     return [str(each) for each in found if each is not None]
 
 
-def conversation_records(saved: Saved, number: int, with_json: bool = False) -> Iterator[Record]:
+def conversation_records(saved: Saved, number: int, in_full: bool = False) -> Iterator[Record]:
     """Beside `messages`, a conversation's texts and numbers are its labels."""
     items, left_out = saved.data, Counter[str]()
     labels: dict[str, Label] = {}
@@ -176,7 +176,7 @@ def conversation_records(saved: Saved, number: int, with_json: bool = False) -> 
         for time, item in _as_stored(exchange):
             store(line, time, item)
     header = {"id": number, CONVERSATION: number, LEFT_OUT: dict(left_out + conversation.left_out)}
-    return session_records(saved.line, header, entries, with_json)
+    return session_records(saved.line, header, entries, in_full)
 
 
 def _as_stored(exchange: Exchange) -> Iterator[tuple[int, Message | records.ToolStart]]:
@@ -196,10 +196,11 @@ def _as_stored(exchange: Exchange) -> Iterator[tuple[int, Message | records.Tool
 def _batch(
     reply: AssistantMessage, calls: list[Called], time: int
 ) -> Iterator[tuple[int, Message | records.ToolStart]]:
-    """Each call gets a start, since one without a result may have run."""
+    """Starts put calls in order, and show that one without a result may have run."""
     yield time, reply
-    for each in sorted(calls, key=lambda each: each.call.name == FINAL_RESULT):
-        yield time, records.ToolStart(each.call.id)
+    if len(calls) > 1 or (calls and not calls[0].result):
+        for each in sorted(calls, key=lambda each: each.call.name == FINAL_RESULT):
+            yield time, records.ToolStart(each.call.id)
     for each in calls:
         if each.result:
             yield each.time, each.result

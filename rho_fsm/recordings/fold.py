@@ -11,7 +11,7 @@ from typing import Any
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.formats import old_results, records
-from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolResultMessage, UserMessage
+from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolResultMessage
 from rho_fsm.outcomes import Approval, Cause, Outcome
 from rho_fsm.recordings.calls import Call, Decision, Done, End, Prompt, Start, Step
 from rho_fsm.recordings.nested import carried_by
@@ -31,6 +31,7 @@ _CUT_SHORT = "No end of this call was recorded."
 def folds(source: Iterable[Record]) -> Iterator["Fold"]:
     """The whole fold of each session, in the order in which the sessions begin."""
     found: dict[str | None, Fold] = {}
+    ended: set[str | None] = set()
     for record in source:
         if record.stored and record.data["type"] == SESSION_HEADER:  # The one before it is whole.
             yield from found.values()
@@ -39,6 +40,11 @@ def folds(source: Iterable[Record]) -> Iterator["Fold"]:
             if record.session_id not in found:
                 found[record.session_id] = Fold(whole=True)
             found[record.session_id].see(record)
+        if record.is_last:
+            ended.add(record.session_id)
+            while found and (first := next(iter(found))) in ended:
+                ended.remove(first)
+                yield found.pop(first)
     yield from found.values()
 
 
@@ -82,14 +88,10 @@ class Fold:
                 return self._see_stored(stored) if stored else None
             case events.MessageUpdate():
                 pass
+            case events.MessageEnd():
+                return self._see_message(event.entry, record)
             case events.MessageStart(MessageEntry(message=AssistantMessage() as reply)):
                 self.recovering = event.again or is_recovery(reply)
-            case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
-                self._see_reply(reply, record)
-            case events.MessageEnd(MessageEntry(message=UserMessage() as message)):
-                self.steps.append(Prompt(*self._place, message.text))
-            case events.MessageEnd(NoticeEntry() as notice):
-                self._see_notice(notice, record)
             case events.Queue(steering, follow_up):
                 self.queues = {"steering": steering, "follow_up": follow_up}
             case events.AgentEnd("done"):
@@ -110,6 +112,24 @@ class Fold:
         return None
 
     # Messages and runs
+
+    def _see_message(self, entry: MessageEntry | NoticeEntry, record: Record) -> Call | None:
+        if isinstance(entry, NoticeEntry):
+            self._see_notice(entry, record)
+        elif entry.message.role == "assistant":
+            self._see_reply(entry.message, record)
+        elif entry.message.role == "user":
+            self.steps.append(Prompt(*self._place, entry.message.text))
+        else:
+            return self._see_result(entry.message, "")
+        return None
+
+    def _see_result(self, result: ToolResultMessage, prefix: str) -> Call | None:
+        ended = (self.nested if prefix else self.calls).get(prefix + result.call_id)
+        # Unlike the end event, the message has the whole of a result that was clipped.
+        if ended and not ended.resolved:
+            ended.message = result
+        return ended
 
     def _see_reply(self, reply: AssistantMessage, record: Record) -> None:
         made = () if reply.failed else reply.calls
@@ -251,11 +271,7 @@ class Fold:
             case events.MessageStart(MessageEntry(message=ToolResultMessage() as result)):
                 return self.calls.get(result.call_id)
             case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)):
-                ended = (self.nested if prefix else self.calls).get(prefix + result.call_id)
-                # Unlike the end event, the message has the whole of a result that was clipped.
-                if ended and not ended.resolved:
-                    ended.message = result
-                return ended
+                return self._see_result(result, prefix)
         return None
 
     def _find(self, call_id: str, name: str = "", arguments: dict[str, Any] | None = None) -> Call:

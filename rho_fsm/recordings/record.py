@@ -32,6 +32,7 @@ class Record(msgspec.Struct, gc=False):
     stored: bool = False  # Whether the source is a session, whose events are derived from entries.
     entry: Entry | None = None  # The session entry that this record came from, if any.
     caller: tuple[str | None, str] | None = None  # For a sub-agent: the parent's session and call.
+    is_last: bool = False  # Whether it is known that its session has no later record.
 
     @property
     def foreign(self) -> bool:

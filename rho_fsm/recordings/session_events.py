@@ -35,24 +35,26 @@ _END_REASONS: dict[str, events.EndReason] = {"error": "error", "aborted": "stopp
 
 
 def session_records(
-    header_line: int, header: Json, entries: Sequence[tuple[int, Entry]], with_json: bool = True
+    header_line: int, header: Json, entries: Sequence[tuple[int, Entry]], in_full: bool = True
 ) -> Iterator[Record]:
     """Yield the header, with a count of the entries on other branches, and then the last branch.
 
-    Without `with_json`, a record's `data` has only its type and its time, which is much quicker.
+    Without `in_full`, a record's `data` has only its type and its time, and the events that only
+    frame others are left out: the starts of messages, and the brackets of turns. That is much
+    quicker.
     """
     session_id = None if header.get("id") is None else str(header["id"])
     branch = _last_branch(entries)
     data = header | {"type": SESSION_HEADER, "on_other_branches": len(entries) - len(branch)}
     yield Record(header_line, session_id, data, None, stored=True)
-    builder = _EventBuilder(session_id, with_json, [entry for _, entry in branch])
+    builder = _EventBuilder(session_id, in_full, [entry for _, entry in branch])
     for line, entry in branch:
         yield from builder.see(line, entry)
     yield from builder.finish()
 
 
 def branch_records(branch: Sequence[Entry]) -> Iterator[Record]:
-    """The records of a branch that may go on, without a header and without their JSON."""
+    """The records of a branch that may go on, without a header, and not in full."""
     builder = _EventBuilder(None, False, branch)
     for line, entry in enumerate(branch, 2):
         yield from builder.see(line, entry)
@@ -108,8 +110,8 @@ class _EventBuilder:
     a trace they follow the last `tool_execution_end`.
     """
 
-    def __init__(self, session_id: str | None, with_json: bool, branch: Sequence[Entry]) -> None:
-        self._session_id, self._with_json = session_id, with_json
+    def __init__(self, session_id: str | None, in_full: bool, branch: Sequence[Entry]) -> None:
+        self._session_id, self._in_full = session_id, in_full
         self._sent_back = _replies_sent_back(branch)
         self._reminders = 0
         self._line = 0
@@ -158,8 +160,9 @@ class _EventBuilder:
 
     def _see_reply(self, entry: MessageEntry, reply: AssistantMessage) -> Iterator[Record]:
         yield from self._open_turn()
-        empty = AssistantMessage(api=reply.api, provider=reply.provider, model=reply.model)
-        yield self._record(events.MessageStart(evolve(entry, message=empty)))
+        if self._in_full:
+            empty = AssistantMessage(api=reply.api, provider=reply.provider, model=reply.model)
+            yield self._record(events.MessageStart(evolve(entry, message=empty)))
         yield self._record(events.MessageEnd(entry), entry)
         self._reply = entry
         self._calls = {} if reply.failed else {call.id: call for call in reply.calls}
@@ -240,7 +243,8 @@ class _EventBuilder:
             yield self._record(events.AgentStart())
         if not self._in_turn:
             self._turn, self._in_turn = self._turn + 1, True
-            yield self._record(events.TurnStart(self._turn))
+            if self._in_full:
+                yield self._record(events.TurnStart(self._turn))
 
     def _close_turn(self, error: str | None = None) -> Iterator[Record]:
         current_line = self._line
@@ -248,14 +252,16 @@ class _EventBuilder:
             self._line = line
             yield from self._announce(entry)
         self._line = current_line
-        results = [entry for _, entry in self._results]
-        yield self._record(events.TurnEnd(self._turn, self._reply, results, error))
+        if self._in_full:
+            results = [entry for _, entry in self._results]
+            yield self._record(events.TurnEnd(self._turn, self._reply, results, error))
         self._in_turn, self._reply, self._calls, self._results = False, None, {}, []
         self._asked, self._started, self._ended = set(), set(), set()
         self._has_typed_result = False
 
     def _announce(self, entry: MessageEntry | NoticeEntry) -> Iterator[Record]:
-        yield self._record(events.MessageStart(entry))
+        if self._in_full:
+            yield self._record(events.MessageStart(entry))
         yield self._record(events.MessageEnd(entry), entry)
 
     def _record(self, event: events.Event | None, entry: Entry | None = None) -> Record:
@@ -263,7 +269,7 @@ class _EventBuilder:
         told = event or entry
         assert told is not None
         try:
-            data: Json = to_json(told) if self._with_json else {"type": told.type}
+            data: Json = to_json(told) if self._in_full else {"type": told.type}
         except RecursionError:
             raise FormatError(f"line {self._line}: its JSON is nested too deeply") from None
         if entry and entry.timestamp:

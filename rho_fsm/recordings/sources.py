@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, TypeAlias, cast
 
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.formats.foreign.conversation import is_item
+from rho_fsm.formats.jsonl import read_lines
 from rho_fsm.recordings.conversations import (
     Saved,
     conversation_records,
@@ -24,17 +25,33 @@ Sources: TypeAlias = Source | Mapping[str, Any] | Iterable[Any]
 
 
 def read_recording(
-    source: Source, *, partial: bool = False, with_json: bool = False
+    source: Source, *, partial: bool = False, in_full: bool = False
 ) -> Iterator[Record]:
     """The records of a trace, a session or a file of conversations.
 
-    `partial` is as for `read_trace`, and `with_json` as for `session_records`.
+    `partial` is as for `read_trace`, and `in_full` as for `session_records`.
     """
     with rewindable(source) as opened:
         if holds_conversations(opened):
-            yield from read_conversations(cast(BinaryIO, opened), partial, with_json)
-        else:
-            yield from read_trace(opened, partial=partial)
+            yield from read_conversations(cast(BinaryIO, opened), partial, in_full)
+            return
+        last_lines = {} if isinstance(opened, Store) else _last_lines(opened)
+        for record in read_trace(opened, partial=partial):
+            record.is_last = bool(record.raw) and record.line == last_lines.get(record.session_id)
+            yield record
+
+
+def _last_lines(file: BinaryIO) -> dict[str | None, int]:
+    """Where each session of our own trace ends, so that an audit need not keep them all."""
+    start = file.tell()
+    found: dict[str | None, int] = {}
+    for line, data in read_lines(file):
+        if type(data) is dict and (name := data.get("session_id")) is not None:
+            found[str(name)] = line
+        elif not found and (type(data) is not dict or "parentId" in data or "threadId" in data):
+            break  # It is in another format.
+    file.seek(start)
+    return found
 
 
 def read_each(sources: Sources, *, partial: bool) -> Iterator[tuple[str | None, Iterator[Record]]]:

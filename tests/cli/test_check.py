@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from rho_fsm.cli import main
+from rho_fsm.messages import ToolCall
 from rho_fsm.testing import call
 from tests.recordings.rig import DONE, Recorded, conversations, did
 from tests.verify.traces import PI, SESSION, encoded, markup, our_trace, record
@@ -214,3 +215,9 @@ def test_several_files_are_each_checked_and_the_worst_decides_the_exit_code(tmp_
     result = check(tmp_path / "missing.jsonl", good)
     assert (result.exit_code, "missing.jsonl" in result.stderr) == (2, True)
     assert f"{good}:\nok: 40 events" in result.stdout
+
+
+def test_a_lost_end_of_a_call_is_named_with_its_call():
+    events = Recorded([ToolCall("c7", "lookup", {"order": 7})]).run().events
+    result = check("-", input=encoded([e for e in events if e["type"] != "tool_execution_end"]))
+    assert "expected a tool_execution_end for call 'c7' before any result" in result.stdout

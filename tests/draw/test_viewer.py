@@ -1,9 +1,16 @@
 """The page in Chromium."""
 
+import asyncio
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rho_fsm import Agent, rules, to_json, tool
+from rho_fsm.answers import Approve
+from rho_fsm.messages import ToolCall
+from rho_fsm.testing import ScriptedProvider
 from tests.draw.rig import Trace, haystack, nested, refused, step
 from tests.verify.traces import MARKUP, SESSION, encoded, markup, our_trace, pi_trace, record
 
@@ -293,3 +300,59 @@ def test_a_session_is_shown_with_its_decisions_and_without_durations(show):
     }
     press(tab, "T")
     assert pane(tab)["Result"] == "5" and "Duration" not in pane(tab)
+
+
+def test_a_failed_run_is_in_the_header_and_nothing_there_is_green(show):
+    trace = Trace().run("Go")
+    trace[-2]["error"], trace[-1]["reason"] = "The budget is spent.", "error"
+    tab = show(trace)
+    colors = tab.locator("#troubles button").evaluate_all(
+        "all => all.map(each => getComputedStyle(each).color)"
+    )
+    assert "rgb(4, 120, 87)" not in colors
+    assert tab.text_content("#failed-runs") == "1 failed run"
+    tab.click("#failed-runs")
+    assert pane(tab)["Error"] == "The budget is spent."
+    assert show(Trace().run("Go")).locator("#failed-runs").is_hidden()
+
+
+def test_a_refusal_shows_the_rules_state_before_long_arguments(show):
+    trace = Trace().run("Go", [refused("refund", "never", note=MANY_LINES)])
+    tab = show(trace, rules=[rules.never("refund", name="never")])
+    tab.click("text=Refused 1")
+    box = tab.locator("#rules").bounding_box()
+    assert box["y"] + box["height"] < tab.viewport_size["height"]
+
+
+def test_the_selected_row_stays_in_sight_in_a_small_window(show):
+    tab = show(Trace().run("Go", [step("look")] * 20))
+    tab.set_viewport_size({"width": 800, "height": 600})
+    for key in ("End", "Home", "t"):
+        press(tab, key)
+        box = tab.locator('.row[aria-selected="true"]').bounding_box()
+        assert 0 <= box["y"] <= 601 - box["height"]
+
+
+def test_an_edit_and_a_slow_hook_are_plain_to_see(show):
+    @tool(needs_approval=True)
+    async def refund(cents: int) -> str:
+        """Refund."""
+        return "Paid."
+
+    async def slow(call, result):
+        await asyncio.sleep(0.5)
+
+    script = ScriptedProvider([[ToolCall("a", "refund", {"cents": 900})], "Done."])
+    agent, trace = Agent("m", provider=script, tools=[refund], after_tool_call=slow), []
+    agent.subscribe(lambda _, event: trace.append(to_json(event) | {"time": time.time()}))
+    # Playwright holds this thread's event loop.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(agent.run_sync, "Go").result()
+        pool.submit(agent.resume_sync, {"a": Approve({"cents": 400})}).result()
+    tab = show(trace)
+    tab.click("text=Approvals 1")
+    facts = pane(tab)
+    assert (facts["Edit"], "Arguments" in facts) == ("cents: 900 → 400", False)
+    assert "400" in facts["Approved arguments"] and "900" in facts["The model's arguments"]
+    tab.click("text=Tool calls 1")
+    assert "hook" in pane(tab)["Outside the tool"]

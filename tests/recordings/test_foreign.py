@@ -106,6 +106,13 @@ def test_a_trace_may_be_an_array_of_events(indent):
     assert "2 calls" in run("show", file=io.BytesIO(array)).stdout
 
 
+def test_a_traces_sessions_are_audited_whole_though_they_take_turns():
+    first, second = (Recorded([ToolCall("a", "refund", {"order": 7})]).run() for _ in "ab")
+    again = Recorded([ToolCall("b", "refund", {"order": 7})]).run()
+    later = [event | {"session_id": first.events[0]["session_id"]} for event in again.events]
+    assert found(lines(*first.events, *second.events, *later)) == [(1, "b")]
+
+
 def test_a_breach_names_the_line_of_its_message():
     (breach,) = audit(RULES, LOGS["openai-agents.json"])
     assert '"c4"' in LOGS["openai-agents.json"].read_text().splitlines()[breach.line + 1]

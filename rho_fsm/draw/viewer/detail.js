@@ -65,7 +65,10 @@ function cardParts(card) {
 
 function showDetail() {
   const { card, line, type, time } = chosen, parts = card ? cardParts(card) : [];
-  parts.push(...(chosen.delta ? replySoFar() : card?.sections ?? []).map(section), ...ruleParts());
+  const sections = (chosen.delta ? replySoFar() : card?.sections ?? []).map(section);
+  // Where a rule has stopped a call, its state comes first, because it is the reason.
+  const isRuled = card?.facts.some(([name]) => name.endsWith("by the rule"));
+  parts.push(...(isRuled ? [...ruleParts(), ...sections] : [...sections, ...ruleParts()]));
   if (!chosen.delta) {
     const raw = Object.assign(section(["Event", indented(chosen.detail), "text"]), { id: "raw" });
     parts.push(raw);

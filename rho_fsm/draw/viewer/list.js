@@ -88,6 +88,11 @@ function showInList() {
   drawRows();
 }
 
+// In a small window the page itself scrolls, and the list may lie below its edge.
+function showRowInWindow() {
+  byId(`row-${chosen.place}`)?.scrollIntoView({ block: "nearest" });
+}
+
 function drawKinds() {
   const chips = [["", "All"], ...KINDS].flatMap(([name, title]) => {
     const found = ofKind.get(name);

@@ -19,6 +19,7 @@ function choose(event) {
 function stepTo(event) {
   if (!event || event === chosen) return;
   choose(event);
+  showRowInWindow();
   savePlace();
 }
 
@@ -31,6 +32,7 @@ function jumpTo(event) {
     applyFilter();
     showInList();
   }
+  showRowInWindow();
   writePlace("pushState");
 }
 
@@ -70,6 +72,7 @@ function readPlace() {
   choose(events[place.get("event") - 1] ?? events[0]);
   applyFilter();
   showInList();
+  if (place.has("event")) showRowInWindow();
   byId("session").selectedIndex = session.number;
 }
 
@@ -153,11 +156,12 @@ document.onkeydown = (press) => {
 byId("search").oninput = ({ target }) => setFilter({ text: target.value }, false);
 byId("session").onchange = ({ target }) => showSession(target.selectedIndex);
 byId("verdict").onclick = KEYS.get("v");
+byId("failed-runs").onclick = () => jumpTo(nextOf("failed-runs", 1));
 byId("failures").onclick = KEYS.get("f");
 window.onpopstate = readPlace;
 window.onpageshow = () => (byId("session").selectedIndex = session.number);
 window.onresize = () => {
-  drawRows();
+  showInList();
   setView(...view);
 };
 
@@ -165,7 +169,10 @@ function drawHeader() {
   document.title = `${data.title} \u2013 rho-fsm`;
   byId("title").textContent = data.title;
   byId("notes").textContent = data.notes.join(" ");
-  const troubles = [["failures", "failed", "failed call"], ["verdict", "violations", "violation"]];
+  const troubles = [
+    ["failed-runs", "failed-runs", "failed run"], ["failures", "failed", "failed call"],
+    ["verdict", "violations", "violation"],
+  ];
   const marks = sessions.map(({ events }) => [count(events.length, "event")]);
   for (const [id, kind, noun] of troubles) {
     const found = ofKind.get(kind), perSession = new Map();
@@ -174,6 +181,7 @@ function drawHeader() {
     for (const event of found) perSession.set(event.session, (perSession.get(event.session) ?? 0) + 1);
     for (const [{ number }, n] of perSession) marks[number].push(count(n, noun));
   }
+  byId("failed-runs").hidden = byId("failed-runs").disabled;
   byId("session").hidden = sessions.length === 1;
   for (const each of sessions) {
     const id = each.prompt && each.id ? [each.id.slice(0, 8)] : [];

@@ -93,8 +93,8 @@ def call(call_id: Any, name: str, arguments: Any) -> ToolCall:
 def result(call_id: Any, value: Any, failure: Cause | None = None) -> Iterator[Part]:
     """`value` is a list of blocks, or what the tool returned. `failure` is as the form marks it."""
     content: list[Text | Image | File] = []
-    is_blocks = isinstance(value, list) and all(map(_is_result_block, value))
-    for block in read_content(value if is_blocks or value is None else text_of(value)):
+    is_blocks = value is None or (isinstance(value, list) and all(map(_is_result_block, value)))
+    for block in read_content(value) if is_blocks else [Text(text_of(value))]:
         if isinstance(block, File) and block.text is not None:
             block = Text(block.text)
         if isinstance(block, LeftOut):

@@ -6,7 +6,7 @@ from typing import Any
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.foreign import ai_sdk, blocks
 from rho_fsm.formats.foreign.blocks import Block, LeftOut, Part
-from rho_fsm.messages import Thinking
+from rho_fsm.messages import Text, Thinking
 
 _CALLS = ("tool_calls", "toolCalls", "function_call")
 _PLAIN = frozenset(["role", "id", "name", "type", "refusal", *_CALLS])
@@ -33,8 +33,11 @@ def _read_blocks(data: dict[str, Any]) -> Iterator[Block]:
     if thinking and isinstance(thinking, str):
         yield Thinking(thinking)
     content = data.get("content") or data.get("refusal")
-    for block in content if isinstance(content, list) else [content] if content else []:
-        yield from ai_sdk.read_model_block(block)
+    if isinstance(content, str):
+        yield Text(content)
+    elif content:
+        for block in content if isinstance(content, list) else [content]:
+            yield from ai_sdk.read_model_block(block)
     yield from read_calls(data)
     for key, value in data.items():
         if value and key not in _PLAIN:

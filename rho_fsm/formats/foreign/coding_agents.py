@@ -43,6 +43,8 @@ class Log:
                 yield from responses.read(item)
             case {"type": "user" | "assistant" | "response_item" as kind}:
                 raise FormatError(f"this {kind!r} line holds no message")
+            case {"message": {"role": _}} | {"role": _}:
+                raise FormatError("it holds a message, but is no line of Claude Code or Codex")
             case {"type": str(kind)}:
                 yield LeftOut(f"{kind[:80]!r} lines")
             case _:

@@ -123,11 +123,11 @@ async def run_tool(
             lines = tuple(map(pi.write_entry, paused.entries))
             return inputs.ToolSuspended(effect.id, lines, tuple(paused.pending))
     output, outcome, cause = ended
+    duration_ms = round((clock() - began) * 1000)
     if adapters.after_tool_call:
         seen = call if effect.received is None else evolve(call, arguments=effect.received)
         output, was_withheld = await _after_hook(adapters, seen, output, context)
         cause = "withheld" if was_withheld else cause
-    duration_ms = round((clock() - began) * 1000)
     kept = _details_to_store(adapters, call, output)
     return inputs.ToolFinished(effect.id, output, duration_ms, kept, outcome, cause)
 

@@ -149,7 +149,9 @@ class EventMonitor:
         expect(not self.paused, "tool-brackets", "every call to start and end before the next turn")
         expect(event.entry == self.reply, "message-brackets", "turn_end to carry the turn's reply")
         stages = {stage for _, stage in self.calls}
-        expect("started" not in stages, "tool-brackets", "every started call to end in its turn")
+        if running := [each for each, stage in self.calls if stage == "started"]:
+            wanted = f"a tool_execution_end for call {running[0]!r} before its turn ends"
+            raise Violation("tool-brackets", wanted)
         self.paused = bool(stages - {"ended"})
         if not self.paused:
             complete = len(self.results) == len(self.calls)
@@ -180,9 +182,12 @@ class EventMonitor:
         self.open_role, self.open_id = role, entry.id
 
     def _expect_result(self, call_id: str) -> None:
-        stages = {stage for _, stage in self.calls}
-        expect("announced" not in stages, "tool-brackets", "a start and an end for every call")
-        expect(stages <= {"ended"}, "results-in-call-order", "results only after the last end")
+        if open := [(each, stage) for each, stage in self.calls if stage != "ended"]:
+            for each, stage in open:
+                wanted = f"a tool_execution_start and a tool_execution_end for call {each!r}"
+                expect(stage != "announced", "tool-brackets", wanted)
+            wanted = f"a tool_execution_end for call {open[0][0]!r} before any result"
+            raise Violation("results-in-call-order", wanted)
         due = self.calls[len(self.results)][0] if len(self.results) < len(self.calls) else None
         wanted = "no more results" if due is None else f"the result of call {due!r} next"
         expect(call_id == due, "results-in-call-order", wanted)
