@@ -50,6 +50,10 @@ class Knowledge:
         match event:
             case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply)):
                 self._written |= {(session, call.id): call.arguments for call in reply.calls}
+                self.made += [
+                    Made((*member.via, call.name), call.arguments, call.outcome, "returned")
+                    for call in reply.hosted_calls
+                ]
             case events.ToolExecutionEnd():
                 arguments = self._written.get((session, event.id), {})
                 made = Made((*member.via, event.name), arguments, event.outcome, event.cause)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Literal, Protocol, TypeAlias
 
 from rho_fsm.errors import ConfigError
-from rho_fsm.messages import ToolCall
+from rho_fsm.messages import HostedCall, ToolCall
 from rho_fsm.model import Delta, ProviderError, Reply, Request, ToolSpec
 from rho_fsm.rules.rule import FINAL_RESULT
 from rho_fsm.runtime.driving.tool_call import problem_with
@@ -70,7 +70,7 @@ class UnreliableModel:
             part, line = speaker[0], speaker[0].next_line(speaker[1], request)
             self._let_time_pass(speaker[1])  # So the reply may rest on what is no longer true.
         self.requests.append(request)
-        async for item in ScriptedProvider([line]).stream(request):
+        async for item in ScriptedProvider([_as_a_vendor(line, request)]).stream(request):
             if fault and (after == 0 or isinstance(item, Reply)):
                 await _inject(fault)
             if isinstance(item, Reply) and part:
@@ -83,6 +83,17 @@ class UnreliableModel:
         for at, choice in self._waits:
             if at == len(self.requests) and (spans := spans_that_matter(member.all_rules())):
                 self._clock.skip(spans[choice % len(spans)])
+
+
+def _as_a_vendor(line: Line, request: Request) -> Line:
+    """A vendor makes the calls to hosted tools itself, and goes on if there are no others."""
+    names = {spec.name for spec in request.hosted}
+    calls = [each for each in line if isinstance(each, ToolCall)] if isinstance(line, list) else []
+    if calls != line or names.isdisjoint([each.name for each in calls]):
+        return line
+    hosted = [HostedCall(f"h{at}", c.name) for at, c in enumerate(calls) if c.name in names]
+    own = [each for each in calls if each.name not in names]
+    return Reply((*hosted, *own), unfinished=not own)
 
 
 class InjectedError(ProviderError):

@@ -63,9 +63,11 @@ class Narrator:
                 if not self._is_child:  # Its task is in the call to it.
                     self.tell(f"The user says {_quoted(message.text)}.")
             case events.MessageEnd(MessageEntry(message=AssistantMessage() as reply) as entry):
+                for hosted in () if entry.id in self._replies else reply.hosted_calls:
+                    self.tell(f"The vendor runs {hosted.name}.")
                 if reply.calls and entry.id not in self._replies:
                     self.tell(f"The model calls {' and '.join(map(signature, reply.calls))}.")
-                elif not (reply.calls or reply.failed or self._is_child):
+                elif not (reply.calls or reply.hosted_calls or reply.failed or self._is_child):
                     self.tell(f"The model says {_quoted(reply.text)}.")
                 self._replies.add(entry.id)
             case events.ToolExecutionStart(call_id, name, arguments):

@@ -157,12 +157,14 @@ class Watch(Instrument):
             findings.ran.add((member.driver.session_id, call.id))
 
     def _see(self, member: Member, event: Event) -> None:
+        known = len(self.knowledge.made)
         made = self.knowledge.on_event(member, event)
+        for each in self.knowledge.made[known:]:  # A reply may bring several hosted calls.
+            if each.outcome == "took_effect":
+                self.findings.tools.add("/".join(each.path))
         if isinstance(event, ToolApprovalRequest):
             self.findings.rules.update(event.rules)
         elif isinstance(event, ToolExecutionEnd) and made:
-            if made.outcome == "took_effect":
-                self.findings.tools.add("/".join(made.path))
             objections = [*event.objections, *self._further_objections(member, made)]
             self.findings.rules.update(o.rule for o in objections if o.kind == "forbidden")
 

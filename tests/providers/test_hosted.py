@@ -8,7 +8,7 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.messages import AssistantMessage, Text
 from rho_fsm.providers import Bedrock, Vertex
 from rho_fsm.recordings.audit import audit
-from rho_fsm.testing import ordeals
+from rho_fsm.testing import Reach, ordeals
 from rho_fsm.tools import code_execution, web_search
 from rho_fsm.verify import verify
 from rho_fsm.web import to_ag_ui, to_vercel
@@ -285,13 +285,19 @@ def test_verify_proves_what_is_enforced_and_nothing_about_the_search_itself():
 
 
 @pytest.mark.slow
-@settings(max_examples=15, deadline=None)
-@given(ordeals(crashes=True))
-def test_an_agent_keeps_its_hosted_tools_in_an_ordeal(ordeal):
+def test_in_an_ordeal_the_vendor_searches_and_the_rule_is_reached():
     def make_agent(provider, session):
         tools = [send, web_search()]
         return Agent(
             "m", provider=provider, session=session, tools=tools, rules=[NOT_AFTER_READING]
         )
 
-    ordeal.run(make_agent)  # It raises if a rule or an invariant is broken.
+    reach = Reach()
+
+    @settings(max_examples=40, deadline=None, derandomize=True)
+    @given(ordeals(crashes=True, reach=reach))
+    def survives(ordeal):
+        ordeal.run(make_agent)
+
+    survives()
+    assert reach.tools["web_search"] and not reach.missed

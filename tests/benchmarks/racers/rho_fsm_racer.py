@@ -11,7 +11,6 @@ from rho_fsm import Agent, Policy
 from rho_fsm.providers import OpenAIChat
 
 VARIANT = os.environ.get("RACE_VARIANT")
-CLIENTS = []  # Kept until the process ends, as a server would keep its own.
 
 
 def build(base_url: str, model: str, tally: Tally) -> Run:
@@ -41,16 +40,7 @@ def build(base_url: str, model: str, tally: Tally) -> Run:
 
 
 def client():
-    if VARIANT != "aiohttp":
-        return None
-    import logging
-
-    logging.getLogger("asyncio").disabled = True  # It would report each of them as unclosed.
-    import httpx
-    import httpx_aiohttp
-
-    CLIENTS.append(httpx_aiohttp.HttpxAiohttpClient(limits=httpx.Limits(max_connections=None)))
-    return CLIENTS[-1]
+    return "aiohttp" if VARIANT == "aiohttp" else None
 
 
 if __name__ == "__main__":
