@@ -1,15 +1,13 @@
 """Calls that wait, and what a person can say about them beyond `True` and `False`."""
 
 from datetime import datetime
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
 from rho_fsm.messages import ToolOutput
 
 Need: TypeAlias = Literal["approval", "result"]
-
-USER: Final = "user"  # The role of the person in the conversation.
 
 
 @frozen

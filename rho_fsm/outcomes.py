@@ -24,6 +24,7 @@ Cause: TypeAlias = Literal[
     "unavailable",  # The ledger could not be reached.
 ]
 
+USER: Final = "user"  # The role of the person in the conversation.
 STARTED: Final = frozenset[Cause](
     ["returned", "failed", "raised", "timed_out", "interrupted", "withheld"]
 )
@@ -54,6 +55,6 @@ class Approval:
     edited: bool = False
 
     def overrules(self, objection: Objection) -> bool:
-        return (
-            objection.asks and objection.rule in self.rules and objection.role in (None, self.role)
-        )
+        """The user, when asked as such, speaks only for the rules that ask for the user."""
+        may = objection.role == self.role or (objection.role is None and self.role != USER)
+        return may and objection.asks and objection.rule in self.rules

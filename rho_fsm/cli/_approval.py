@@ -8,11 +8,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Literal, cast
 
-from rho_fsm.answers import USER, PendingCall
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.threads import in_thread
 from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import print_err
+from rho_fsm.outcomes import USER
 from rho_fsm.tools import preview_change
 
 _PREVIEWED = ("write", "edit", "bash")

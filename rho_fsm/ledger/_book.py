@@ -155,9 +155,13 @@ class Book:
         """Record what the session's log shows of a reserved call. None: it has never started."""
 
         def work(writer: _Writer) -> None:
-            if (known := writer.known) and (ending or known.outcome == "took_effect"):
-                _end(writer, known, ending or Ending("no_effect", ran=False))
-            elif known:
+            if (known := writer.known) is None:
+                return
+            if ending:
+                _end(writer, known, ending)
+            elif known.ending and known.outcome != "no_effect":  # The ledger knows more.
+                _end(writer, known, known.ending)
+            else:
                 writer.release(known)
 
         self._write(session_id, call_id, work)
@@ -282,8 +286,11 @@ def _end(writer: _Writer, known: Booking, ending: Ending, untold: bool = False) 
     """An outcome may become certain. A certain one changes only to took_effect."""
     if known.ending is None:
         writer.change(Change(known, False, ending))
+    elif known.outcome == "unknown" and not ending.ran:
+        return  # That is the end of a second attempt, which was refused.
     elif known.outcome == "unknown" and ending.outcome != "unknown":
-        writer.change(Change(known, False, ending := replace(ending, at=known.ending.at)))
+        ending = ending if known.lasting else replace(ending, at=known.ending.at)
+        writer.change(Change(known, False, ending))
     elif known.outcome == "no_effect" and ending.outcome == "took_effect":
         writer.change(Change(known, True, ending))
     elif known.untold and ending.outcome != "unknown":

@@ -123,6 +123,10 @@ def as_ledger(given: Ledger | Source) -> Ledger:
     """Agents that name one place share one ledger, and so its connections."""
     if isinstance(given, Ledger):
         return given
+    if given == MEMORY:
+        raise ConfigError(
+            f"each agent would get a ledger of its own: make one Ledger({MEMORY!r}), and pass it"
+        )
     ledger = Ledger(given)
     return _in_use.setdefault(ledger._place, ledger)
 

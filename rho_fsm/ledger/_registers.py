@@ -95,10 +95,12 @@ class Sheet:
         booking, starts, ending = change
         book, call = tally.book.labelled(booking.labels), replace(booking.call, id=booking.id)
         memory = Memory((self._keyed.get(tally.id, Keyed()),))
+        ending = ending.left_open() if ending and booking.lasting else ending
         if starts:
             memory = book.started(memory, call)
         elif booking.ending:
-            memory = replace(memory, unresolved={call.id: Unresolved(call, booking.ending.at)})
+            earlier = booking.ending.left_open() if booking.lasting else booking.ending
+            memory = replace(memory, unresolved={call.id: Unresolved(call, earlier.at)})
         else:
             memory = replace(memory, running={call.id: call})
         self._keyed[tally.id] = (book.ended(memory, call.id, ending) if ending else memory).of(0)

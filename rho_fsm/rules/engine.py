@@ -43,6 +43,10 @@ class Ending(Struct, frozen=True):
     result: str | None = None  # The text that facts read.
     lost: bool = False  # It had a result that was too large to keep.
 
+    def left_open(self) -> "Ending":
+        """For a call that others carry out, which may yet act if it was closed without a result."""
+        return replace(self, at=RUNNING) if self.outcome == "unknown" else self
+
 
 class Touch(NamedTuple):
     """A register that a call changes."""
@@ -202,7 +206,10 @@ class Rulebook:
         return Memory(tuple(watched), running, memory.unresolved, memory.said, self.digest)
 
     def ended(self, memory: Memory, call_id: str, ending: Ending) -> Memory:
-        """End a running call, or resolve one of unknown outcome, which keeps its time."""
+        """End a running call, or resolve one of unknown outcome, which keeps its time.
+
+        One that ended at `RUNNING` may act at any later time, so it takes that of its resolution.
+        """
         running, unresolved = dict(memory.running), memory.unresolved
         is_late = call_id not in running
         if (call := running.pop(call_id, None)) is None:
@@ -210,7 +217,8 @@ class Rulebook:
                 return memory
             unresolved = dict(unresolved)
             earlier = unresolved.pop(call_id)
-            call, ending = earlier.call, replace(ending, at=earlier.at)
+            call = earlier.call
+            ending = ending if earlier.at == RUNNING else replace(ending, at=earlier.at)
         if ending.outcome == "unknown":
             unresolved = unresolved | {call_id: Unresolved(call, ending.at)}
         watched = self._watched(memory)
@@ -347,7 +355,8 @@ def _amount(rule: Rule, call: Attempt) -> Number:
     if rule.amount_by:
         return call.amounts.get(rule.amount_by.digest, UNMEASURED)
     # Only a call from before the rule can have an amount that the rule refuses.
-    return max(exact(call.arguments.get(rule.of)) or 0, 0) if rule.of else 1
+    amount = exact(call.arguments.get(rule.of)) if rule.of else 1
+    return UNMEASURED if amount is None else max(amount, 0)
 
 
 def _fields_in(result: str | None) -> dict[str, Any]:

@@ -192,6 +192,9 @@ class Evaluator:
                 if "arguments" not in cache:
                     cache["arguments"] = self._received(call)
                 if name in (arguments := cache["arguments"]):
+                    if each.optional and not self._declares(call.name, name):
+                        # The default is then a constant, which the model must not replace.
+                        raise _UnreadableError(f"the tool has no argument `{name}`: leave it out")
                     values[name] = _as_annotated(arguments[name], call, name, hint)
                 elif not each.optional:
                     raise _UnreadableError(f"the call has no argument `{name}`")
@@ -213,6 +216,10 @@ class Evaluator:
                 case "deps":
                     values[name] = self._deps
         return values
+
+    def _declares(self, tool: str, argument: str) -> bool:
+        known = self._tools.get(tool)
+        return known is None or argument in known.spec.parameters.get("properties", ())
 
     def _received(self, call: Attempt) -> dict[str, Any]:
         if call.written is None or (tool := self._tools.get(call.name)) is None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 from rho_fsm.base import loops
 from rho_fsm.core import inputs
 from rho_fsm.core.inputs import OnPending
-from rho_fsm.errors import RefusedError
+from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.formats.attachments import FileSource
 from rho_fsm.messages import ImageSource
 from rho_fsm.model import Provider
@@ -120,9 +120,14 @@ class Agent(Controls, Verbs[Output]):
             labels=own_labels,
             ledger=None if ledger is None else adapters.sharing.ledger,
         )
-        self._output = output
+        self._output, self._is_a_tool = output, False
         if not (store.remote and loops.running_loop()):
             self._driver.load_now()
+        if self.ledger and getattr(store, "lost_its_id", False) and self._driver.state.outline.open:
+            raise ConfigError(
+                "these entries have open calls, which the ledger knows by their session's id: pass "
+                "MemoryStore(entries, session_id=...), or use sessions.fork for a new session"
+            )
         if journal is not None:
             self.instrument(Journal(journal))
 
@@ -153,6 +158,8 @@ class Agent(Controls, Verbs[Output]):
         old = self._driver
         if self._is_hosted or not old.settled:
             raise RefusedError("the agent is busy: configure it while it is idle")
+        if self._is_a_tool:
+            raise RefusedError("a tool would keep the old settings: configure it before as_tool")
         new = Agent(self.model if model is None else model, **{**self.settings, **changes})
         self._output = new._output
         new._driver.subscribers = old.subscribers
@@ -197,6 +204,7 @@ class Agent(Controls, Verbs[Output]):
         With `nested`, its events and its pending calls become part of the parent's run.
         """
         named = cast(ToolOptions, {**options, "name": name, "description": description})
+        self._is_a_tool = True
         return _subagent.as_tool(self._driver, nested, named)
 
     async def aclose(self) -> None:

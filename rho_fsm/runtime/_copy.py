@@ -27,8 +27,7 @@ def copy_of(
     adapters = evolve(driver.adapters, offers={}, **changes)
     tools = driver.adapters.own_tools(version) if tools is None else tools
     system = driver.adapters.offers[version].system
-    store = MemoryStore(entries)
-    store.session_id = session_id or store.session_id
+    store = MemoryStore(entries, session_id)
     twin = Driver(adapters, adapters.setup(old.model.name, tools, system, old.effort), store)
     twin.load_now(used_ids)
     twin.instruments = tuple(filter(None, [each.for_child() for each in driver.instruments]))

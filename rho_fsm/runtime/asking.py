@@ -7,12 +7,13 @@ import json
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from rho_fsm.answers import USER, PendingCall
+from rho_fsm.answers import PendingCall
 from rho_fsm.base.times import now, to_milliseconds
 from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Event, ToolApprovalRequest
 from rho_fsm.formats import records
+from rho_fsm.outcomes import USER
 from rho_fsm.runtime._agent import Agent
 
 Request: TypeAlias = PendingCall | ToolApprovalRequest

@@ -14,8 +14,8 @@ class MemoryStore:
 
     remote = False
 
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.session_id = str(uuid.uuid4())
+    def __init__(self, entries: Iterable[Entry] = (), session_id: str | None = None) -> None:
+        self.session_id = session_id or str(uuid.uuid4())
         self._log = Log()
         self._mutex = threading.Lock()
         self._locked = False
@@ -27,6 +27,7 @@ class MemoryStore:
                     "OpenAI or Anthropic message list, call sessions.from_messages(messages)."
                 )
         self._extend(entries)
+        self.lost_its_id = bool(entries) and session_id is None
 
     def load(self) -> Sequence[Entry]:
         with self._mutex:

@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from rho_fsm.answers import USER, Approve, PendingCall
+from rho_fsm.answers import Approve, PendingCall
 from rho_fsm.base import times
 from rho_fsm.errors import RefusedError, SessionError
 from rho_fsm.events import Event
 from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.outcomes import USER
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime.driving.adapters import find_tool
 from rho_fsm.runtime.driving.arguments import Answer

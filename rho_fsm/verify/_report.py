@@ -73,3 +73,11 @@ class Report:
     @property
     def ok(self) -> bool:
         return self.complete and not (self.violations or self.dead_tools or self.traps)
+
+    def __str__(self) -> str:
+        lines = [f"Proved: {name}" for name in self.proved]
+        lines += map(str, (*self.violations, *self.traps))
+        lines += [f"Can never run: {name}" for name in self.dead_tools]
+        lines += [f"Undecided: {question}" for question in self.undecided]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join([*lines, f"{'ok' if self.ok else 'not ok'}, in {self.states:,} states"])

@@ -7,10 +7,11 @@ from typing import Any
 from attrs import evolve
 from starlette.exceptions import HTTPException
 
-from rho_fsm.answers import USER, Approve, Deny, PendingCall
+from rho_fsm.answers import Approve, Deny, PendingCall
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError, RefusedError
 from rho_fsm.messages import ToolOutput
+from rho_fsm.outcomes import USER
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.runtime.driving.adapters import find_tool

@@ -311,8 +311,8 @@ def test_a_branch_from_before_a_calls_start_does_not_free_its_place(shop):
     agent = shop.agent(call("refund", order="A", how="crash"))
     agent.run_sync("Go.")
     prompt, reply, start = agent.entries[:3]
-    store = sessions.MemoryStore([prompt, reply, start, CustomEntry("fork", reply.id, 1, "mark")])
-    store.session_id = agent.session_id
+    entries = [prompt, reply, start, CustomEntry("fork", reply.id, 1, "mark")]
+    store = sessions.MemoryStore(entries, agent.session_id)
     again = shop.agent(session=store)
     again.run_sync("Never mind.")
     again.run_sync("Well?")

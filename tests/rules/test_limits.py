@@ -7,6 +7,7 @@ import pytest
 
 from rho_fsm import rules
 from rho_fsm.errors import ConfigError
+from rho_fsm.ledger import Ledger
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.judge import Judge
 from rho_fsm.testing import call
@@ -133,4 +134,4 @@ def test_never_alone_can_be_a_confirmation():
 def test_a_shared_rule_cannot_name_the_typed_result():
     once = rules.at_most(1, "final_result", scope="shared")
     with pytest.raises(ConfigError, match="not recorded in the ledger"):
-        Bank().agent(rules=[once], output=Order, ledger=":memory:")
+        Bank().agent(rules=[once], output=Order, ledger=Ledger(":memory:"))

@@ -7,6 +7,7 @@ from rho_fsm import Agent, Policy, from_json, rules, to_json, tool
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason
 from rho_fsm.formats.codec import EVENT_TYPES
+from rho_fsm.ledger import Ledger
 from rho_fsm.testing import Ordeal, ScriptedProvider, assert_valid, event_streams, sample_streams
 from rho_fsm.testing._brief import Events
 from rho_fsm.testing._stand_in import stream_of
@@ -151,7 +152,7 @@ def desk():
             rules.only_if(pay, lambda total=rules.latest(look): never(), name="within the total"),
             rules.at_most(1, pay, scope="shared", otherwise=rules.ask("lead"), name="once"),
         ],
-        ledger=":memory:",
+        ledger=Ledger(":memory:"),
         policy=Policy(stream_tool_calls=True),
         before_tool_call=never,
     )

@@ -19,7 +19,7 @@ from rho_fsm.core.inputs import CallChecked, ToolSuspended
 from rho_fsm.core.log._open_calls import OpenCalls, has_expired, request_record
 from rho_fsm.events import ToolApprovalRequest, ToolResultRequest
 from rho_fsm.formats import records
-from rho_fsm.outcomes import Objection
+from rho_fsm.outcomes import USER, Objection
 from rho_fsm.rules.amounts import Number, stored
 
 # Before it runs
@@ -48,6 +48,8 @@ def checked(draft: Draft, call: CallState, answer: CallChecked) -> CallState:
     call = call.moved("pass", needs_approval=call.needs_approval or asks)
     if _open(draft).consent(call.call.id).shown not in (None, call.arguments):
         call = replace(call, decision=None)  # What was approved is not what would run now.
+    if asks and {each.role for each in approvals_of(draft, call)} == {USER}:
+        call = replace(call, decision=None)  # The tool's own approval is not the user's to give.
     if not needs_answer(call):
         return call.moved("allow")
     return call if call.touches or is_gated(draft, call) else ask(draft, call)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from rho_fsm.answers import USER, Decision, PendingCall
+from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.base.replace import replace
 from rho_fsm.core import inputs
 from rho_fsm.core._draft import Draft
@@ -15,6 +15,7 @@ from rho_fsm.core.calls._recovery import recovered_calls
 from rho_fsm.core.log._open_calls import OpenCalls, has_expired
 from rho_fsm.formats import records
 from rho_fsm.messages import ToolCall
+from rho_fsm.outcomes import USER
 
 
 def pending_calls(state: State, now: int = 0) -> list[PendingCall]:

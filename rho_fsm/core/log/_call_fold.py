@@ -57,7 +57,13 @@ class CallFold:
             case records.ChildStart():
                 self._start(guest_attempt(record), True, at)
             case records.ChildEnd(message) if message.call_id in self.memory.running:
-                self._end(message.call_id, ending_of(message, *earlier.ending_of(message), at))
+                start, ending = (
+                    earlier.guests.get(message.call_id),
+                    ending_of(message, *earlier.ending_of(message), at),
+                )
+                self._end(
+                    message.call_id, ending.left_open() if start and start.lasting else ending
+                )
 
     def add_answer(self, answer: Answer, at: int) -> None:
         open, call_id = self.open, answer.message.call_id
@@ -75,7 +81,8 @@ class CallFold:
             if outcome != "no_effect" and call_id not in open.started:
                 self.start_own(call_id, {}, at)
             if call_id in self.memory.running:
-                self._end(call_id, ending_of(answer.message, outcome, cause, at))
+                ending = ending_of(answer.message, outcome, cause, at)
+                self._end(call_id, ending.left_open() if call_id in open.suspended else ending)
         if answer.entry:
             without_message.discard(call_id)
         self.open = replace(open, answers=(*open.answers, answer)) if without_message else None

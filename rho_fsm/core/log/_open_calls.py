@@ -15,7 +15,7 @@ from rho_fsm.formats import pi, records
 from rho_fsm.formats.old_results import ending_of
 from rho_fsm.formats.pi import Json
 from rho_fsm.messages import ToolCall, ToolResultMessage
-from rho_fsm.outcomes import Approval, Cause, Outcome
+from rho_fsm.outcomes import USER, Approval, Cause, Outcome
 
 T = TypeVar("T")
 
@@ -138,6 +138,8 @@ class OpenCalls(Struct, frozen=True):
         if not decided.approved or (request and request.parent):
             return answered
         rules, roles = (request.rules, request.roles) if request else ((), ())
+        # If no role was asked for, the host has chosen to let the user decide all of it.
+        role = None if role == USER and not roles else role
         approval = Approval(decided.by, role, rules, edited=edit is not None)
         if edit is None:
             consent = replace(consent, approvals=(*consent.approvals, approval))

@@ -48,7 +48,7 @@ class LedgerLog:
             waiting = self._waiting(store.session_id, log)
             if _by_id(listed) != _by_id(waiting):
                 self._book.list_waiting(store.session_id, waiting)
-            return self._settle(store, log, bookings) if bookings else log
+            return self._settle(store, log, bookings, waiting) if bookings else log
         except LedgerError as error:
             # A call that was cut short may run again without a new verdict. It must not, if the
             # ledger has given its place away.
@@ -93,7 +93,11 @@ class LedgerLog:
             _log.error("the ledger is behind until this session's next run, because %s", error)
 
     def _settle(
-        self, store: SessionStore, log: Sequence[Entry], bookings: Sequence[Booking]
+        self,
+        store: SessionStore,
+        log: Sequence[Entry],
+        bookings: Sequence[Booking],
+        waiting: list[ListedCall],
     ) -> Sequence[Entry]:
         started, endings = _calls_in(log)
         for booking in bookings:
@@ -107,6 +111,9 @@ class LedgerLog:
                 log, ending = store.load(), booking.ending
             elif is_in_doubt and (booking.ending or not ending):
                 continue  # The log knows no more than the ledger.
+            elif not ending and (call_id in _by_id(waiting) or not _was_asked_for(log, call_id)):
+                # This log cannot have reserved it, so it is an earlier copy, such as a backup.
+                ending = Ending("unknown", times.now())
             self._book.learn(store.session_id, call_id, ending)
         return log
 
@@ -163,6 +170,13 @@ def _calls_in(log: Sequence[Entry]) -> tuple[set[str], dict[str, Ending]]:
         if known is None or not known.ran or known.outcome == "unknown" != ending.outcome:
             endings[call_id] = ending
     return started, endings
+
+
+def _was_asked_for(log: Sequence[Entry], call_id: str) -> bool:
+    """Whether a reply has the call, or the call that leads to its sub-agent."""
+    ids = call_id, call_id.partition("/")[0]
+    messages = (each.message for each in reversed(log) if isinstance(each, MessageEntry))
+    return any(call.id in ids for m in messages if m.role == "assistant" for call in m.calls)
 
 
 def _last_batch(log: Sequence[Entry], on_branch: bool) -> list[Entry]:

@@ -49,6 +49,8 @@ def lifted(root: Sharing, children: Iterable[tuple[str, Sharing]]) -> Sharing:
                     f"its parent judges {its}, and SAID is then what the user said to the parent. "
                     "If that is meant, add the rule to the parent's rules=[...]"
                 )
+        # A rule that is added later may read any of them in the calls that are recorded now.
+        labels = {**child.labels, **labels}
         root = Sharing(child.ledger, (*root.rules, *new), labels, root.deps)
     return root
 
