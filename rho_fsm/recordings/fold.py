@@ -11,7 +11,7 @@ from typing import Any
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.formats import old_results, records
-from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolResultMessage
+from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import Approval, Cause, Outcome
 from rho_fsm.recordings.calls import Call, Decision, Done, End, Prompt, Start, Step
 from rho_fsm.recordings.nested import carried_by
@@ -144,19 +144,19 @@ class Fold:
             self._go_on()
         for hosted in () if reply.failed or self.recovering else reply.hosted_calls:
             self._see_hosted(hosted, record.line)
-        self.calls = {
-            new.id: known.get(new.id)
-            or Call(new.id, new.name, record.line, new.arguments, new.arguments)
-            for new in made
-        }
-        for call in self.calls.values() if self._lineage is not None else ():
-            call.identity = self._lineage, call.id, call.name, repr(call.proposed)
+        self.calls = {new.id: known.get(new.id) or self._new_call(new, record.line) for new in made}
         if len(self.calls) < len(made):
             self.repeats_an_id_at = self.repeats_an_id_at or record.line
 
+    def _new_call(self, made: ToolCall | HostedCall, line: int) -> Call:
+        call = Call(made.id, made.name, line, made.arguments, made.arguments)
+        if self._lineage is not None:
+            call.identity = self._lineage, made.id, made.name, repr(made.arguments)
+        return call
+
     def _see_hosted(self, hosted: HostedCall, line: int) -> None:
         """The vendor ran it before any call of its reply."""
-        call = Call(hosted.id, hosted.name, line, hosted.arguments, hosted.arguments)
+        call = self._new_call(hosted, line)
         end = events.ToolExecutionEnd(call.id, call.name, hosted.result, not hosted.completed)
         self._end(call, end, hosted.outcome, "returned" if hosted.completed else "failed")
 

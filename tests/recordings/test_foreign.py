@@ -165,17 +165,17 @@ def test_an_audit_of_no_calls_says_so():
 def test_what_is_passed_over_is_counted_by_each_reader(caplog):
     messages = [
         {"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]},
-        {"type": "mcp_call", "name": "refund", "arguments": "{}"},
+        {"type": "web_search_call", "id": "ws_1"},
         {"role": "assistant", "text": "Hello"},
     ]
     saved = {"messages": messages, "response": {"choices": []}}
     assert json.loads(checked(lines(saved), "--json").stdout)["left_out"] == {
         "the key 'response'": 1,
         "'input_audio' blocks": 1,
-        "calls that the vendor ran (refund)": 1,
+        "calls that the vendor ran (web_search)": 1,
         "'text' blocks": 1,
     }
-    note = "calls that the vendor ran (refund) (1)"
+    note = "calls that the vendor ran (web_search) (1)"
     assert note in run("show", file=lines(saved)).stdout
     assert note in draw.page(lines(saved))
     for read in (lambda: audit(RULES, messages), lambda: from_messages(messages[1:2])):
@@ -227,6 +227,16 @@ def test_a_denied_call_did_not_run_and_a_waiting_one_may_have():
     for state, certain in [("output-denied", []), ("approval-requested", [False])]:
         messages = [{"role": "assistant", "parts": [part("a", state), paid]}]
         assert [each.certain for each in audit(RULES, messages)] == certain
+
+
+def test_calls_to_a_hosted_mcp_server_are_judged():
+    item = {"type": "mcp_call", "name": "refund", "arguments": '{"order": 7}'}
+    items = [item | {"id": "a", "error": "No."}, *[item | {"id": i, "output": "ok"} for i in "bc"]]
+    assert found(items) == [(1, "c")]
+    use = {"type": "mcp_tool_use", "name": "refund", "input": {"order": 7}}
+    answer = {"type": "mcp_tool_result", "content": "ok"}
+    content = [each for i in "ab" for each in (use | {"id": i}, answer | {"tool_use_id": i})]
+    assert found([{"role": "assistant", "content": content}]) == [(1, "b")]
 
 
 def test_langchain_holds_a_call_twice_and_it_counts_once():

@@ -71,7 +71,7 @@ def has_results(content: Any) -> bool:
     return False
 
 
-def read_model_block(data: Any) -> Iterator[Block]:
+def read_model_block(data: dict[str, Any]) -> Iterator[Block]:
     match data:
         case {"type": "tool-call", "toolName": str(name)}:
             yield blocks.call(data.get("toolCallId"), name, data.get("input", data.get("args")))
@@ -86,4 +86,4 @@ def read_model_block(data: Any) -> Iterator[Block]:
         case {"type": "tool-approval-request" | "tool-approval-response"}:
             yield LeftOut("requests for approval, and their answers")
         case _:
-            yield from blocks.read_block(data)
+            yield blocks.unknown(data["type"])

@@ -146,12 +146,18 @@ def read_block(data: Any) -> Iterator[Block]:
             yield Thinking(text)
         case {"type": "reasoning"}:
             yield from _read_reasoning(data)
-        case {"type": "tool_use", "name": str(name)}:
+        # The vendor makes the calls to a hosted MCP server, but the tools are the user's own.
+        case {"type": "tool_use" | "mcp_tool_use", "name": str(name)}:
             yield call(data.get("id"), name, data.get("input"))
-        case {"type": "tool_result"}:
+        case {"type": "tool_result" | "mcp_tool_result"}:
             failure: Cause | None = "failed" if data.get("is_error") else None
             yield from result(data.get("tool_use_id"), data.get("content"), failure)
-        case {"type": "server_tool_use" | "mcp_tool_use" | "server_tool_call"}:
+        case {"type": "mcp_call", "name": str(name)}:
+            yield call(data.get("id"), name, data.get("arguments"))
+            if (error := data.get("error")) or data.get("output") is not None:
+                value = error or data["output"]
+                yield from result(data.get("id"), value, "failed" if error else None)
+        case {"type": "server_tool_use" | "server_tool_call"}:
             yield hosted(data.get("name"))
         case {"type": "redacted_thinking"}:
             yield LeftOut("redacted thinking")

@@ -37,7 +37,8 @@ def _read_blocks(data: dict[str, Any]) -> Iterator[Block]:
         yield Text(content)
     elif content:
         for block in content if isinstance(content, list) else [content]:
-            yield from ai_sdk.read_model_block(block)
+            is_sdks = isinstance(block, dict) and str(block.get("type")).startswith("tool-")
+            yield from ai_sdk.read_model_block(block) if is_sdks else blocks.read_block(block)
     yield from read_calls(data)
     for key, value in data.items():
         if value and key not in _PLAIN:

@@ -14,6 +14,7 @@ _CALL_BLOCKS = (
     *("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call"),
     *("function_call", "custom_tool_call"),
 )
+_USERS_OWN = (*_CALL_BLOCKS, "mcp_call")
 
 
 def is_message(data: dict[str, Any]) -> bool:
@@ -54,7 +55,7 @@ def _read_reply(fields: dict[str, Any]) -> Iterator[Block]:
         match block:
             case {"type": str(kind)} if kind in _CALL_BLOCKS and calls:
                 pass
-            case {"type": str(kind)} if kind.endswith("_call") and kind not in _CALL_BLOCKS:
+            case {"type": str(kind)} if kind.endswith("_call") and kind not in _USERS_OWN:
                 yield blocks.hosted(block.get("name") or kind.removesuffix("_call"))
             case {"type": "non_standard", "value": inner} | inner:
                 yield from blocks.read_block(inner)

@@ -32,7 +32,7 @@ def read(data: dict[str, Any]) -> Iterator[Part]:
             yield from _reply(call_id, name, data.get("arguments"))
         case {"type": "custom_tool_call", "name": str(name)}:
             yield from _reply(call_id, name, {"input": data.get("input")})
-        case {"type": "reasoning"}:
+        case {"type": "reasoning" | "mcp_call"}:
             yield from blocks.said("assistant", blocks.read_block(data))
         case {"type": "item_reference"}:
             raise FormatError(
