@@ -34,6 +34,8 @@ _KINDS: dict[type, str] = {
     dict: "object",
 }
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+_TIME_FORMATS = ("date-time", "date-time-local", "time", "partial-time")
+_WITHOUT_SECONDS = re.compile(r"((?:[\d-]{10}[Tt ])?\d\d:\d\d)([Zz]|[+-][\d:]{4,5}|)")
 _NOT_FINITE = re.compile(r"(?i)\s*[+-]?(s?nan\d*|inf|infinity)\s*")
 
 
@@ -52,13 +54,15 @@ class Reading(NamedTuple):
     converted: bool = False
 
 
-def read_against(value: Any, schema: Any, root: Schema, *, scalars: bool = True) -> Reading:
+def read_against(
+    value: Any, schema: Any, root: Schema, *, scalars: bool = True, seconds: bool = False
+) -> Reading:
     """Read JSON data, which is not changed. References in `schema` point into `root`.
 
     With `scalars=False`, numbers and booleans keep their spelling, for a library that converts
-    them by rules of its own.
+    them by rules of its own. With `seconds`, a time that has none gets them.
     """
-    return _Reader(root, scalars).read(value, schema)
+    return _Reader(root, scalars, seconds).read(value, schema)
 
 
 def located(path: Path, text: str) -> str:
@@ -83,8 +87,8 @@ def summary(problems: Sequence[str]) -> str | None:
 
 
 class _Reader:
-    def __init__(self, root: Schema, scalars: bool) -> None:
-        self._root, self._scalars = root, scalars
+    def __init__(self, root: Schema, scalars: bool, seconds: bool) -> None:
+        self._root, self._scalars, self._seconds = root, scalars, seconds
         # Without this, nested unions would take exponential time. The value is kept with its
         # reading so that its id is not used again.
         self._seen: dict[tuple[int, int], tuple[Any, Reading]] = {}
@@ -161,6 +165,9 @@ class _Reader:
             return self._read_object(value, schema)
         if isinstance(value, list):
             return self._read_array(value, schema)
+        is_time = self._seconds and schema.get("format") in _TIME_FORMATS
+        if is_time and (short := _WITHOUT_SECONDS.fullmatch(str(value))):
+            return Reading(f"{short[1]}:00{short[2]}", converted=True)
         is_nan = schema.get("format") == "decimal" and _NOT_FINITE.fullmatch(str(value))
         is_huge = (
             schema.get("type") == "number"

@@ -42,6 +42,7 @@ class _DroppedFieldsError(Exception):
 class PydanticType:
     # pydantic converts them by its own rules, which a type can make strict.
     converts_scalars = True
+    needs_seconds = False
 
     def __init__(self, hint: Any) -> None:
         self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(

@@ -17,6 +17,7 @@ import msgspec
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
 from rho_fsm.schemas import Path, declare_items, for_the_model, hints, located, read_against
+from rho_fsm.schemas._times import has_times, schema_with_times
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -26,6 +27,7 @@ class _Type(Protocol):
 
     converts_scalars: bool
     refuses_unknown_fields: bool
+    needs_seconds: bool  # The hint has a time, which the library refuses without its seconds.
 
     def schema(self, ref_prefix: str) -> Schema: ...
     def decode(self, data: bytes) -> Any: ...
@@ -66,7 +68,8 @@ class Shape:
         value, library = plain(value), self._type
         if type(value) is self._bare_type:
             return value
-        reading = read_against(value, self.schema, self._root, scalars=not library.converts_scalars)
+        scalars, seconds = not library.converts_scalars, library.needs_seconds
+        reading = read_against(value, self.schema, self._root, scalars=scalars, seconds=seconds)
         # The kinds of fault that the library would miss. It reports all others itself.
         unseen = ("misread",) if library.refuses_unknown_fields else ("misread", "unknown")
         problems = [
@@ -143,7 +146,7 @@ class _MsgspecType:
     refuses_unknown_fields = False
 
     def __init__(self, hint: Any) -> None:
-        self._hint = hint
+        self._hint, self.needs_seconds = hint, has_times(hint)
         self._decoder = msgspec.json.Decoder(hint, dec_hook=path_value)
         self._first_schema = self._describe("#/$defs/")  # Raises for a class that it does not know.
 
@@ -152,7 +155,8 @@ class _MsgspecType:
 
     def _describe(self, ref_prefix: str) -> Schema:
         template = ref_prefix + "{name}"
-        return msgspec.json.schema(self._hint, schema_hook=path_schema, ref_template=template)
+        describe = schema_with_times if self.needs_seconds else msgspec.json.schema
+        return describe(self._hint, schema_hook=path_schema, ref_template=template)
 
     def decode(self, data: bytes) -> Any:
         return self._decoder.decode(data)

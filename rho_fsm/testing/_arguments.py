@@ -29,7 +29,9 @@ _NUMBERS = (1, 1000, 2)  # One is large, to exceed any limit above which a call 
 _FORMATS = {
     "date": "2030-01-0{}",
     "date-time": "2030-01-0{}T12:00:00Z",
-    "time": "0{}:00:00",
+    "date-time-local": "2030-01-0{}T12:00:00",
+    "time": "0{}:00:00Z",
+    "partial-time": "0{}:00:00",
     "decimal": "{}",
     "base64": "AAA{}",
     "duration": "P{}D",

@@ -25,7 +25,9 @@ _FORMATS = {
     "email": "user{}@example.com",
     "uri": "https://example.com/{}",
     "duration": "PT{}S",
-    "time": "00:00:00.{:06}",
+    "time": "00:00:00.{:06}Z",
+    "partial-time": "00:00:00.{:06}",
+    "date-time-local": "2030-01-01T00:00:00.{:06}",
 }
 
 
