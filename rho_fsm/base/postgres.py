@@ -119,9 +119,10 @@ def _read_url(url: str) -> dict[str, Any]:
 
 def query(connection: Connection, sql: LiteralString, *values: Any) -> list[tuple[Any, ...]]:
     """With no values, `sql` may be several statements, which are then one transaction."""
-    with connection.cursor(row_factory=tuple_row, binary=bool(values)) as cursor:
+    # Not `connection.cursor()`: a pool's own kind of cursor may take other placeholders.
+    with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
         # A pooler does not carry a prepared statement from one server connection to the next.
-        cursor.execute(sql, values or None, prepare=False)
+        cursor.execute(sql, values or None, prepare=False, binary=bool(values))
         return cursor.fetchall() if cursor.description else []
 
 

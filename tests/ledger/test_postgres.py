@@ -45,11 +45,13 @@ def test_it_works_behind_a_pooler_in_transaction_mode(url):
 
 
 def test_it_works_on_the_applications_pool_whatever_its_settings(url):
+    from psycopg import RawCursor
     from psycopg.rows import dict_row
     from psycopg_pool import ConnectionPool
 
     options = {
         "row_factory": dict_row,
+        "cursor_factory": RawCursor,
         "options": "-c default_transaction_isolation=serializable",
     }
     with ConnectionPool(url, min_size=3, kwargs=options) as pool:

@@ -34,9 +34,9 @@ class TestWithUrl(StoreContract):
 
 
 class TestWithPool(TestWithUrl):
-    @pytest.fixture(autouse=True)
-    def _source(self, postgres_url):
-        settings = {"row_factory": psycopg.rows.dict_row}
+    @pytest.fixture(autouse=True, params=[psycopg.ClientCursor, psycopg.RawCursor])
+    def _source(self, postgres_url, request):
+        settings = {"row_factory": psycopg.rows.dict_row, "cursor_factory": request.param}
         with psycopg_pool.ConnectionPool(postgres_url, kwargs=settings, open=True) as self.source:
             yield
             with self.source.connection() as connection:
