@@ -55,6 +55,10 @@ class Server:
         self._sessions = [*(each for each in self._sessions if not each.holder.done()), session]
         return await session.opened(self._connect_timeout)
 
+    @property
+    def instructions(self) -> str | None:
+        return self._sessions[-1].client.instructions
+
     async def close(self) -> None:
         self._closed = True
         for task in self._tasks:

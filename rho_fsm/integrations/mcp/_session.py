@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 from mcp import Client, types
+from mcp.shared.exceptions import MCPError
 
 from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError
@@ -63,12 +64,25 @@ class Session:
 
     async def list_tools(self) -> list[types.Tool]:
         found: dict[str, types.Tool] = {}
-        cursor = None
+        cursor: str | None = None
         for _ in range(_MAX_PAGES):
-            page = await self.client.list_tools(cursor=cursor)
+            try:
+                page = await self.client.list_tools(cursor=cursor)
+            except MCPError as error:
+                has_none = cursor is None and not self.client.server_capabilities.tools
+                if has_none and error.code == types.METHOD_NOT_FOUND:
+                    return []
+                if cursor == "" and error.code == types.INVALID_PARAMS:
+                    return list(found.values())
+                raise
+            known = len(found)
             found |= {item.name: item for item in page.tools}
-            if not (cursor := page.next_cursor):
+            # An empty cursor is a cursor like any other. Some servers mean the end by it, though,
+            # and then refuse it or start again.
+            is_again = len(found) == known and (page.tools or page.next_cursor == "")
+            if page.next_cursor is None or (cursor == "" and is_again):
                 return list(found.values())
+            cursor = page.next_cursor
         raise ConfigError(f"its list of tools has more than {_MAX_PAGES} pages")
 
     async def call(self, name: str, arguments: dict[str, Any], report: Any) -> types.CallToolResult:

@@ -1,9 +1,7 @@
 """Turns a server's listing into tools, with names that providers accept."""
 
 import asyncio
-import hashlib
 import logging
-import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, Self
@@ -12,9 +10,9 @@ from attrs import evolve
 from mcp import types
 
 from rho_fsm.errors import ConfigError, UnknownOutcomeError
+from rho_fsm.integrations.mcp._names import Aliases, distinct_names, legal_tool_name
 from rho_fsm.integrations.mcp._server import Server
 from rho_fsm.messages import ToolOutput
-from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH
 from rho_fsm.tools import Tool, ToolContext, external_tool, to_tool
 
 _log = logging.getLogger("rho_fsm")
@@ -25,6 +23,7 @@ _CATCH_UP_SECONDS = 2.0
 class McpTools(list[Tool]):
     """The tools of a server. The list is fixed until `subscribe`, and then follows the server."""
 
+    instructions: str  # What the server says of how to use its tools, for a system prompt.
     _server: Server
     _maker: "_ToolMaker"
     _listed: list[types.Tool]
@@ -43,6 +42,7 @@ class McpTools(list[Tool]):
         maker = _ToolMaker(server, prefix, asks, timeout)
         tools = cls(maker.make_all(listed))
         tools._server, tools._maker, tools._listed, tools._listeners = server, maker, listed, []
+        tools.instructions = server.instructions or ""
         return tools
 
     def subscribe(self, listener: Callable[[list[Tool]], object]) -> Callable[[], None]:
@@ -80,7 +80,8 @@ class _ToolMaker:
         self._names: dict[str, str] = {}  # Each tool's name, by its name on the server.
 
     def make_all(self, listed: list[types.Tool]) -> list[Tool]:
-        self._name([item.name for item in listed if item.name not in self._names])
+        new = [item.name for item in listed if item.name not in self._names]
+        self._names |= distinct_names(new, legal_tool_name, self._names.values(), self._prefix)
         tools = []
         for item in listed:
             description = item.description or item.title or ""
@@ -95,30 +96,13 @@ class _ToolMaker:
                 tools.append(self._runnable(declared, item.name))
         return tools
 
-    def _name(self, new: list[str]) -> None:
-        """Assign names to new tools. A name that is too long or would clash gets a hash suffix."""
-        taken = set(self._names.values())
-        # Names that are already legal go first, so that they stay unchanged.
-        for name in sorted(new, key=lambda name: self._legal(name) != self._prefix + name):
-            legal, seed = self._legal(name), name
-            while len(legal) > NAME_LENGTH or legal in taken:
-                seed = hashlib.sha256(seed.encode()).hexdigest()[:8]
-                legal = f"{self._legal(name)[: NAME_LENGTH - len(seed) - 1]}_{seed}"
-            taken.add(legal)
-            self._names[name] = legal
-
-    def _legal(self, name: str) -> str:
-        changed = re.sub(f"[^{NAME_CHARS}]", "_", self._prefix + name)
-        # Gemini requires a name to start with a letter or an underscore.
-        return changed if re.match("[A-Za-z_]", changed) else f"_{changed}"
-
     def _runnable(self, declared: Tool, name: str) -> Tool:
-        timeout = self._timeout
+        timeout, aliases = self._timeout, Aliases(declared)
 
         async def invoke(arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
             clock = asyncio.get_running_loop().time
             began = clock()
-            output = await self._server.call(name, declared.received(arguments), ctx)
+            output = await self._server.call(name, aliases.for_the_server(arguments), ctx)
             # Use only half the remaining time, so that the time limit cannot discard the result.
             spare = _CATCH_UP_SECONDS if timeout is None else (began + timeout - clock()) / 2
             if not ctx.stopping:
@@ -128,9 +112,9 @@ class _ToolMaker:
                 raise UnknownOutcomeError(output.text or "The tool reported an error.")
             return output
 
-        guarded = self._asks(name)
+        shown, guarded = aliases.tool(), self._asks(name)
         return to_tool(
-            evolve(declared, external=False, invoke=invoke, needs_approval=guarded, timeout=timeout)
+            evolve(shown, external=False, invoke=invoke, needs_approval=guarded, timeout=timeout)
         )
 
 
