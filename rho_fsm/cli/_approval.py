@@ -10,13 +10,12 @@ from typing import Literal, cast
 
 from rho_fsm.answers import PendingCall
 from rho_fsm.base.threads import in_thread
-from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import print_err
 from rho_fsm.outcomes import USER
-from rho_fsm.tools import preview_change
+from rho_fsm.runtime import Agent
+from rho_fsm.runtime.driving.adapters import find_tool
 
-_PREVIEWED = ("write", "edit", "bash")
 _COLOURS = {"+": "green", "-": "red"}
 
 
@@ -32,15 +31,15 @@ def login_name() -> str | None:
         return None
 
 
-def question(call: PendingCall, options: AgentOptions | None) -> Iterator[Note]:
-    """Yield the lines that describe a pending call. `options` is None if the tools are remote."""
+def question(call: PendingCall, agent: object) -> Iterator[Note]:
+    """Yield the lines that describe a pending call. `agent` may be a remote one."""
     name = " > ".join([*call.via, call.name])
     wants = "wants to run" if call.needs == "approval" else "waits for its result"
     rules = f", {against(call)}" if call.rules else ""
     yield Note(f"{name} {wants}{rules}:", "yellow")
-    # Preview only the built-in tools. Another tool of the same name may do something else.
-    if options and call.name in _PREVIEWED and call.name in options.tool_names and not call.via:
-        shown = preview_change(options.cwd, call.name, call.arguments)
+    tools = {tool.name: tool for tool in agent.tools} if isinstance(agent, Agent) else {}
+    if (tool := find_tool(tools, (*call.via, call.name))) and tool.preview:
+        shown = tool.preview(call.arguments)
     else:
         shown = json.dumps(call.arguments, indent=2, ensure_ascii=False)
     # The margin stops the arguments from posing as this command's own output.
@@ -79,13 +78,13 @@ def verdict(answer: str) -> Literal[True] | str:
     return answer.lower() in ("y", "yes") or ("" if answer.lower() in ("n", "no") else answer)
 
 
-async def ask(call: PendingCall, options: AgentOptions | None) -> bool | str | None:
+async def ask(call: PendingCall, agent: object) -> bool | str | None:
     """Ask about a call. Returns the `verdict`, or None if the input has ended."""
     if sys.platform != "win32":
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead is no answer to this.
-    for note in question(call, options):
+    for note in question(call, agent):
         print_err(note.text, fg=note.colour or "reset")
     print_err("Allow? [y, n, or why not] ", end="", bold=True)
     line = await _read_line()

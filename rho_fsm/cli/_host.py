@@ -16,7 +16,6 @@ from rho_fsm import events
 from rho_fsm.answers import Approve, PendingCall
 from rho_fsm.cli import _approval
 from rho_fsm.cli._opening import keeps_session, refusing_input
-from rho_fsm.cli._options import AgentOptions
 from rho_fsm.cli._output import TextPrinter, one_line, print_json
 from rho_fsm.cli._terminal import Exit, discard_output, print_err
 from rho_fsm.core import State, Step, inputs
@@ -41,7 +40,6 @@ class Host:
 
     as_json: bool
     yes: bool
-    options: AgentOptions | None  # None if the agent runs on a Temporal worker.
     roles: Sequence[str] = ()
     agent: Any = None
     output_error: OSError | None = None
@@ -184,7 +182,7 @@ class Host:
         if self.yes and yes_answers(call):
             return await _send(agent.approve, call.id, None, YES)
         can_answer = _approval.can_ask() and _approval.may_decide(call, self.roles)
-        answer = await _approval.ask(call, self.options) if can_answer else None
+        answer = await _approval.ask(call, self.agent) if can_answer else None
         if answer is None:
             self._call_soon(self._pause)
         elif answer is not True:

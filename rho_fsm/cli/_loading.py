@@ -7,8 +7,10 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, TypeVar, cast
+
+import click
 
 from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError, RhoError
@@ -19,19 +21,20 @@ from rho_fsm.runtime import Agent
 T = TypeVar("T")
 
 
-async def make_agent(target: str) -> Agent[Any]:
-    """`target` names an agent, or a function without parameters that returns one."""
-    agent = await _value_of(target, "app:make")
-    if not isinstance(agent, Agent):
-        raise ConfigError(
-            f"{target} must be an Agent or must return an Agent, not {type(agent).__name__}"
-        )
-    return agent
+@contextlib.asynccontextmanager
+async def own_agent(target: str) -> AsyncIterator[Agent[Any]]:
+    """`target` names an agent, an async context manager of one, or a function that gives either."""
+    async with _opened(target, "app:make") as agent:
+        if not isinstance(agent, Agent):
+            raise ConfigError(
+                f"{target} must be an Agent or must return an Agent, not {type(agent).__name__}"
+            )
+        yield agent
 
 
 def load_agent(target: str) -> Agent[Any]:
-    """Call `make_agent` from a command that has no event loop."""
-    return _quietly(make_agent(target))
+    """Open `own_agent` for the rest of a command that has no event loop."""
+    return click.get_current_context().with_resource(_held(own_agent(target)))
 
 
 def load_rules(target: str) -> tuple[Rule, ...]:
@@ -40,7 +43,7 @@ def load_rules(target: str) -> tuple[Rule, ...]:
 
 
 def load_rules_with_agent(target: str) -> tuple[tuple[Rule, ...], Agent[Any] | None]:
-    value = _quietly(_value_of(target, "app:RULES"))
+    value = click.get_current_context().with_resource(_held(_opened(target, "app:RULES")))
     agent = value if isinstance(value, Agent) else None
     value = agent.setup.rules if agent else value
     value = [value] if isinstance(value, Rule) else value
@@ -51,13 +54,58 @@ def load_rules_with_agent(target: str) -> tuple[tuple[Rule, ...], Agent[Any] | N
     return as_rules(value), agent
 
 
-def _quietly(loading: Coroutine[Any, Any, T]) -> T:
-    """Keep what the user's module prints out of the command's output."""
-    with contextlib.redirect_stdout(sys.stderr):
-        return asyncio.run(loading)
+@contextlib.contextmanager
+def _held(opening: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
+    """Enter on a loop that then stands still, so that the `deps` which rules read stay open."""
+
+    async def hold() -> None:  # One task enters and leaves, as a task group demands.
+        async with opening as value:
+            entered.set_result(value)
+            await leave.wait()
+
+    async def leave_it() -> None:
+        leave.set()
+        await holder
+
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        entered: asyncio.Future[T] = runner.get_loop().create_future()
+        leave, holder = asyncio.Event(), runner.get_loop().create_task(hold())
+        either: list[asyncio.Future[Any]] = [entered, holder]
+        # What the user's module prints is kept out of the command's output.
+        with contextlib.redirect_stdout(sys.stderr):
+            runner.run(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
+        try:
+            yield entered.result() if entered.done() else cast(T, holder.result())
+        finally:
+            with contextlib.redirect_stdout(sys.stderr):
+                runner.run(leave_it())
 
 
-async def _value_of(target: str, example: str) -> object:
+@contextlib.asynccontextmanager
+async def _opened(target: str, example: str) -> AsyncIterator[object]:
+    value = _named(target, example)
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            if callable(value) and not _is_to_be_entered(value):
+                value = value()
+                value = await value if inspect.isawaitable(value) else value
+            if _is_to_be_entered(value):
+                value = await stack.enter_async_context(value)
+        except RhoError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"{target}() failed: {describe(error)}") from None
+        if inspect.isasyncgen(value):
+            raise ConfigError(f"{target} yields: put @contextlib.asynccontextmanager above it")
+        yield value
+
+
+def _is_to_be_entered(value: object) -> bool:
+    """An agent is entered later, once the options have changed it."""
+    return hasattr(type(value), "__aenter__") and not isinstance(value, Agent)
+
+
+def _named(target: str, example: str) -> Any:
     module_name, _, name = target.partition(":")
     if not module_name or not name:
         raise ConfigError(
@@ -73,13 +121,4 @@ async def _value_of(target: str, example: str) -> object:
         nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
         hint = f": the nearest is {nearest[0]!r}" if nearest else ""
         raise ConfigError(f"{module_name} has no function {name!r}, and no such value{hint}")
-    value = getattr(module, name)
-    if not callable(value):
-        return value
-    try:
-        made = value()
-        return await made if inspect.isawaitable(made) else made
-    except RhoError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"{target}() failed: {describe(error)}") from None
+    return getattr(module, name)

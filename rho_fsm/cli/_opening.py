@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve
 
 from rho_fsm.base.text import describe
-from rho_fsm.cli._loading import make_agent
+from rho_fsm.cli._loading import own_agent
 from rho_fsm.cli._options import POLICY_OPTIONS, AgentOptions, labels_in
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.policy import Price
@@ -25,15 +25,17 @@ async def open_agent(
     follow_mcp: bool = True,
 ) -> AsyncIterator[Agent[Any]]:
     """Open the agent. With `follow_mcp`, its tools change when an MCP server's list does."""
-    agent = None if options.agent is None else await make_agent(options.agent)
-    model = agent.model if agent and "model" not in options.typed else options.model_name
-    provider, own_tools = options.provider(), agent.tools if agent else []
-
-    def set_tools(added: list[Tool]) -> None:
-        if agent and follow_mcp:
-            agent.set_tools([*own_tools, *added])
-
     async with contextlib.AsyncExitStack() as stack:
+        agent = None
+        if options.agent is not None:
+            agent = await stack.enter_async_context(own_agent(options.agent))
+        model = agent.model if agent and "model" not in options.typed else options.model_name
+        provider, own_tools = options.provider(), agent.tools if agent else []
+
+        def set_tools(added: list[Tool]) -> None:
+            if agent and follow_mcp:
+                agent.set_tools([*own_tools, *added])
+
         if close := getattr(provider, "aclose", None):
             stack.push_async_callback(close)
         added = await stack.enter_async_context(options.open_tools(set_tools))

@@ -36,8 +36,9 @@ _OPTIONS = [
     click.option(
         "--agent",
         metavar="MODULE:NAME",
-        help="Your own agent, or a function that returns it. Other options change it only if "
-        "you give them, and --tools and --mcp add to its tools.",
+        help="Your own agent, a function that returns it, or an async context manager that "
+        "yields it. Other options change it only if you give them, and --tools and --mcp add to "
+        "its tools.",
     ),
     click.option(
         "--model",

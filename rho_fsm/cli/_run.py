@@ -112,7 +112,7 @@ def command(
         if store and resume:
             check_resumable(store, settings, deny)
         opening = open_agent(settings, store, journal)
-    host = Host(as_json, settings.yes, None if temporal else settings, roles)
+    host = Host(as_json, settings.yes, roles)
 
     async def run() -> Result[Any]:
         async with host.attached(opening):

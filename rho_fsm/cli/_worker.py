@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from rho_fsm.cli._loading import make_agent
+from rho_fsm.cli._loading import own_agent
 from rho_fsm.cli._terminal import print_err
 
 
@@ -60,10 +60,12 @@ async def _work(
 ) -> None:
     from rho_fsm.integrations.temporal import serve
 
-    agent, leave = await make_agent(factory), asyncio.Event()
-    serving = serve(agent, temporal, postgres, task_queue=task_queue, **intervals)
-    async with contextlib.aclosing(agent), serving:
-        loop = asyncio.get_running_loop()
+    async with (
+        own_agent(factory) as agent,
+        contextlib.aclosing(agent),
+        serve(agent, temporal, postgres, task_queue=task_queue, **intervals),
+    ):
+        loop, leave = asyncio.get_running_loop(), asyncio.Event()
 
         def shut_down(number: int, frame: object) -> None:
             signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.

@@ -69,6 +69,8 @@ class Tool:
     takes: Sequence[Field] = field(default=(), repr=False, eq=False)  # A function's parameters.
     returns: Any = field(default=Any, repr=False)  # The type hint of its result.
     external: bool = False  # Something else runs it, and gives its result later.
+    # Says what a call would do, for the person who approves it. It is given `received` arguments.
+    preview: Callable[[dict[str, Any]], str] | None = field(default=None, repr=False, eq=False)
 
     @property
     def name(self) -> str:

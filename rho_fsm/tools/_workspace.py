@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -115,6 +116,8 @@ class _Workspace:
         made = to_tool(todo if name == "todo" else getattr(self, name))
         if name == "read":
             made = tool(made, needs_approval=self._is_secret)
+        elif name != "todo":
+            made = evolve(made, preview=partial(preview_change, self._root, name))
         if "path" not in made.spec.parameters["properties"]:
             return made
 

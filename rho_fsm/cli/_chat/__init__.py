@@ -63,7 +63,7 @@ def command(
 
         run_blocking(converse(opening, options, attached, roles))
     else:
-        host = Host(as_json, options.yes, options, roles)
+        host = Host(as_json, options.yes, roles)
         sys.exit(run_blocking(_line_by_line(host, opening, attached, session)))
 
 

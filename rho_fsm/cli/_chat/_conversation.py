@@ -280,7 +280,7 @@ class Conversation:
             with self._reporting(""):
                 self._decide(call, Approve(by=YES))
         elif call:
-            self._screen.note(*_approval.question(call, self._options))
+            self._screen.note(*_approval.question(call, self._agent))
         self._screen.refresh()
 
     @property
@@ -290,7 +290,7 @@ class Conversation:
     def _show_what_waits_for_others(self) -> None:
         others = [call for call in self._agent.pending if call not in self._answerable]
         for call in others:
-            self._screen.note(*_approval.question(call, self._options))
+            self._screen.note(*_approval.question(call, self._agent))
         if others:
             self._screen.note(
                 Note("A new message waits until that is decided. /resume looks again.")
