@@ -5,8 +5,11 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from docs.examples import refunds, support_desk
+from docs.examples import coding_agent, refunds, support_desk
+from docs.examples.coding_agent.scratch import forge_tools
 from rho_fsm import draw
+from rho_fsm.ledger import Ledger
+from rho_fsm.testing import ScriptedProvider
 from tests.draw.real_runs import desk
 
 DIAGRAMS = Path(__file__).parents[2] / "diagrams"
@@ -22,11 +25,19 @@ def support_desks_agent(language):
         return draw.agent(support_desk.make_agent(shop=shop), language)
 
 
+def coding_agents_page(language):
+    tools = [*coding_agent.checkout_tools(DIAGRAMS, "pytest"), *forge_tools(Path("unused"))]
+    with Ledger(":memory:") as ledger:
+        agent = coding_agent.make_agent(tools, ledger, provider=ScriptedProvider())
+        return draw.agent(agent, language)
+
+
 PICTURES = {
     "lifecycle": draw.lifecycle,
     "calls": draw.calls,
     "refunds": lambda language: draw.agent(refunds.make(), language),
     "support_desk": support_desks_agent,
+    "coding_agent": coding_agents_page,
     "run": desk_run,
 }
 
