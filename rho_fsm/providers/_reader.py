@@ -116,7 +116,9 @@ class Reader(ABC):
             message = f"the model stopped with the reason {self.stop_reason!r}"
             message += f": {self._explanation}" if self._explanation else ""
             transient = reason in _INTERRUPTED or re.search(_failures.BOTCHED_CALL, reason)
-            raise ProviderError(message, "transient" if transient else "fatal")
+            if transient:
+                raise ProviderError(message, "transient")
+            raise ProviderError(message, "fatal", status=200)
         for block in self._blocks:
             if block.provisional:
                 self._emit_arguments(block, "{}")

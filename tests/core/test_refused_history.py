@@ -5,6 +5,7 @@ import pytest
 from rho_fsm import Agent, RunError, rules
 from rho_fsm.messages import HostedCall, Text, Thinking, ToolCall
 from rho_fsm.model import ProviderError, Reply
+from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import monitored, run_on_virtual_time
 
 
@@ -12,12 +13,13 @@ class Fussy:
     """Gives `replies` in turn, and refuses any request with a block that it `dislikes`."""
 
     def __init__(self, dislikes, *replies):
+        self.status = 400
         self.dislikes, self.replies, self.requests = dislikes, list(replies), []
 
     async def stream(self, request):
         self.requests.append(request)
         if any(self.dislikes(block) for each in request.messages for block in each.content):
-            raise ProviderError("no", status=400)
+            raise ProviderError("no", status=self.status)
         yield self.replies.pop(0) if self.replies else Reply([Text("Done.")])
 
 
@@ -70,3 +72,12 @@ def test_rules_know_of_a_call_that_the_vendor_ran_and_a_paused_turn_goes_on():
     rule = rules.never(add, after_reading=web_search)
     agent = Agent("m", provider=model, tools=[add, web_search], rules=[rule])
     assert agent.run_sync("Go.").entries[-2].message.cause == "refused"
+
+
+def test_a_prompt_that_the_model_refused_does_not_spoil_the_next():
+    model, store = Fussy(lambda block: block == Text("Rude.")), MemoryStore()
+    model.status = 200
+    with pytest.raises(RunError):
+        run(model, "Rude.", store)
+    assert len(model.requests) == 1
+    assert run(model, "Polite.", store).entries[-1].message.text == "Done."

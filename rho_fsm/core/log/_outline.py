@@ -239,6 +239,7 @@ def outline_of(
             queued=whole.queued,
             memory=whole.memory,
             untold=whole.untold,
+            fragile=whole.fragile,
             labels=whole.labels,
         )
     # New ids count up from the largest, so none collides with an entry on any branch.

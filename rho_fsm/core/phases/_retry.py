@@ -27,9 +27,11 @@ def can_retry(draft: Draft) -> bool:
 
 def _left_to_give_up(draft: Draft, failure: Failure) -> list[Fragile]:
     """If the provider refused the request itself, the history may be why, whatever its words."""
-    if failure.kind != "fatal" or failure.status not in (400, 422):
+    if failure.kind != "fatal" or failure.status not in (200, 400, 422):
         return []
     left = draft.outline.fragile.difference(draft.turn.without)
+    if failure.status == 200:  # The form was accepted, and the model refused what it says.
+        left &= {"failed_messages"}
     return [each for each in get_args(Fragile) if each in left]
 
 
