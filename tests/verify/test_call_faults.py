@@ -99,7 +99,7 @@ RULES_HOLD = {
     "an approval overrules a rule that it was not shown": (
         VERDICTS,
         Approval.overrules,
-        "objection.rule in self.rules and ",
+        " and objection.rule in self.rules",
         "",
     ),
     "anyone may sign for a role": (SIGNATURES, judge._objection, "rule.role", "None"),

@@ -107,7 +107,7 @@ FAULTS = [
         "valid-context",
         evolve(FAILING, runs=2),
         _request._Pairing.add,
-        "not message.failed and ",
+        "and not message.failed",
         "",
     ),
 ]
