@@ -168,7 +168,7 @@ class _Reader:
         is_time = self._seconds and schema.get("format") in _TIME_FORMATS
         if is_time and (short := _WITHOUT_SECONDS.fullmatch(str(value))):
             return Reading(f"{short[1]}:00{short[2]}", converted=True)
-        is_nan = schema.get("format") == "decimal" and _NOT_FINITE.fullmatch(str(value))
+        is_nan = schema.get("format") == "decimal" and _NOT_FINITE.fullmatch(_bare(value))
         is_huge = (
             schema.get("type") == "number"
             and type(value) is int
@@ -269,10 +269,15 @@ def _passes_for_a_number(value: Any, options: list[Schema]) -> bool:
         return False
     try:
         return isinstance(value, bool) or (
-            isinstance(value, str) and not math.isfinite(float(value))
+            isinstance(value, str) and not math.isfinite(float(_bare(value)))
         )
     except ValueError:
         return False
+
+
+def _bare(number: Any) -> str:
+    """Libraries skip underscores anywhere in a number, and so read "n_an" as NaN."""
+    return str(number).replace("_", "")
 
 
 def _wrong_kind(value: Any, options: list[Schema]) -> Fault:

@@ -289,6 +289,8 @@ READINGS = [
     (float, "1e999", REFUSED),
     (Decimal, 0.1, Decimal("0.1")),
     (Decimal, "NaN", REFUSED),
+    (Decimal, "n_an", REFUSED),
+    (Annotated[float, "Read by pydantic."], "i_nf", REFUSED),
     (bool, "false", False),
     (bool, "True", True),
     (bool, "maybe", REFUSED),

@@ -165,7 +165,8 @@ class Call:
                     given[each.name] = self._parameter(function, each.name, hint)
             is_given = both(*[either(*[a.when for a in value]) for value in given.values()])
             self.is_judged = both(self.is_judged, is_given)
-            value, has_unknowns, constants = translate(function.run, given, self._symbols)
+            classes = [*self._run.question.classes, *outer.classes_in(annotated.values())]
+            value, has_unknowns, constants = translate(function.run, given, classes, self._symbols)
             self._run.has_unknowns |= has_unknowns
             self._run.constants |= constants
             self._returned[key] = only(is_given, value)
@@ -182,10 +183,12 @@ class Call:
             atoms += only(is_read, self._run.shapes.result(hint, key, of))
             self._run.has_unknowns = True
         assert function.run is not None
-        default = inspect.signature(function.run).parameters[name].default
+        # A wrapper shows the signature of what it wraps, but runs with its own defaults.
+        own = inspect.signature(function.run, follow_wrapped=False).parameters.get(name)
+        default = (own or inspect.signature(function.run).parameters[name]).default
         if default is not inspect.Parameter.empty:
             steady = outer.Steadiness([]).holds([default], [])
-            key_of_default = symbols.number_of(default).get_id() if steady else symbols.new_name()
+            key_of_default = id(default) if steady else symbols.new_name()
             unknown = symbols.anything(
                 ("default", key_of_default), (), "made" if steady else "unsteady"
             )

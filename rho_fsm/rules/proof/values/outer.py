@@ -12,11 +12,12 @@ import linecache
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from typing import Any, NamedTuple, get_origin
 
 from rho_fsm.rules.source import Definition, definition_of
 from rho_fsm.schemas import hints
@@ -44,6 +45,10 @@ _UNSTEADY_STEPS = {
     *("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "IMPORT_NAME"),
     *("DELETE_GLOBAL", "DELETE_ATTR", "DELETE_SUBSCR"),
 }
+COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_LIBRARIES = {*sys.stdlib_module_names, "pydantic", "attr"}
+_BUILT_IN_METHODS = (MethodDescriptorType, WrapperDescriptorType)
+_NEW_VALUES = (ast.Constant, ast.List, ast.Set, ast.Dict, ast.ListComp)
 _TESTS = {"startswith", "endswith", "issubset", "issuperset", "isdisjoint", "isdigit", "isalpha"}
 _TESTS |= {"isalnum", "isupper", "islower", "isspace", "isnumeric", "isdecimal", "isascii"}
 
@@ -88,6 +93,30 @@ def is_frozen(value: Any) -> bool:
     return type(value) in (*_VALUES, *_TIMES) or isinstance(value, enum.Enum)
 
 
+def classes_in(given: Iterable[Any]) -> list[type]:
+    """The classes, apart from Python's basic ones, that values of these types may hold."""
+    waiting, found = list(given), dict[type, None]()
+    while waiting:
+        with suppress(NameError):  # A type that cannot be resolved is read as JSON.
+            for part in hints.walk(waiting.pop()):
+                if isinstance(kind := get_origin(part) or part, type) and kind not in found:
+                    found[kind] = None
+                    fields = getattr(kind, "__pydantic_fields__", {})
+                    waiting += [each.annotation for each in fields.values()]
+    return [each for each in found if each.__module__ != "builtins"]
+
+
+def compares_in_its_own_way(kind: type) -> bool:
+    """Whether the user wrote a comparison for the class. It may return anything."""
+    methods = [inspect.getattr_static(kind, name) for name in COMPARISONS]
+    return any(
+        isinstance(each, FunctionType)
+        and not each.__code__.co_filename.startswith(("<string>", "<attrs"))  # Generated.
+        and each.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
+        for each in methods
+    )
+
+
 class Steadiness:
     """Finds out whether some code gives the same answer for the same values, and changes none."""
 
@@ -110,7 +139,8 @@ class Steadiness:
             for name in self._attributes:
                 member = inspect.getattr_static(kind, name, None)
                 member = getattr(member, "fget", None) or getattr(member, "__func__", member)
-                if member is not None and not inspect.isdatadescriptor(member):
+                is_built_in = isinstance(member, _BUILT_IN_METHODS)  # Its name says enough.
+                if not (member is None or is_built_in or inspect.isdatadescriptor(member)):
                     yield member
 
     def _is_steady(self, thing: Any) -> bool:
@@ -125,7 +155,7 @@ class Steadiness:
         ):
             self._classes.append(thing if isinstance(thing, type) else type(thing))
             return all(map(self._is_steady, _fields_in(thing)))
-        if type(thing) in (*_VALUES, *_TIMES):
+        if type(thing) in (*_VALUES, *_TIMES) or thing is NotImplemented:
             return True
         if type(thing) in (tuple, list, set, frozenset, dict):
             values = thing.values() if isinstance(thing, dict) else ()
@@ -138,18 +168,51 @@ class Steadiness:
         return isinstance(thing, FunctionType) and self._is_pure(thing)
 
     def _is_pure(self, function: FunctionType) -> bool:
-        code, read = function.__code__, _globals_read(function.__code__)
+        code, read, is_in_place = function.__code__, _globals_read(function.__code__), False
         for step in (step for each in _codes(code) for step in dis.get_instructions(each)):
             rebinds = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
             if rebinds or step.opname in _UNSTEADY_STEPS:
                 return False
+            is_in_place |= step.opname == "BINARY_OP" and step.argrepr.endswith("=")
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 self._attributes.add(step.argval)
+        if is_in_place and (not (source := source_of(function)) or changes_in_place(source)):
+            return False
         found = [outer(function, name) for name in (*code.co_freevars, *read)]
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         return all(each and self._is_steady(each.value) for each in found) and all(
             map(self._is_steady, defaults)
         )
+
+
+def changes_in_place(node: ast.AST, objects: Container[str] = ()) -> bool:
+    """Whether `+=` or its like may change an object that the code did not make itself.
+
+    `objects` are the names that may hold one before the code runs.
+    """
+    nodes = list(ast.walk(node))
+    changed = [each.target for each in nodes if isinstance(each, ast.AugAssign)]
+    made = [
+        target
+        for each in nodes
+        if isinstance(each, ast.Assign) and isinstance(each.value, _NEW_VALUES)
+        for target in each.targets
+    ]
+    held = {name for each in nodes if each not in (*changed, *made) for name in binds(each)}
+    held |= {each.arg for each in nodes if isinstance(each, ast.arg)}
+    return any(
+        not isinstance(each, ast.Name) or each.id in held or each.id in objects for each in changed
+    )
+
+
+def binds(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.Name(name, ast.Store()) | ast.MatchMapping(rest=str(name)):
+            yield name
+        case ast.alias(name, alias):
+            yield alias or name.partition(".")[0]
+        case _ if isinstance(own := getattr(node, "name", None), str):
+            yield own  # Of a function, a class, an exception or a pattern.
 
 
 def gives_bool(node: ast.expr, function_named: Callable[[str], Any], depth: int = 0) -> bool:
@@ -175,8 +238,6 @@ def _returns_bool(function: Any, depth: int) -> bool:
         return False
     if inspect.isgeneratorfunction(function):
         return False
-    if function.__annotations__.get("return") in (bool, "bool"):
-        return True
 
     def named(name: str) -> Any:
         found = outer(function, name)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.rules.proof.call_space import compared
 from rho_fsm.rules.proof.subject import Offered, Subject, judges, only_tightens
+from rho_fsm.rules.proof.values.outer import classes_in
 from rho_fsm.rules.rule import ANY, Fact, Rule
 
 
@@ -91,6 +92,12 @@ class Question:
                 count += slot == count
                 known = dict.fromkeys(named, slot) | known
         return slots
+
+    @cached_property
+    def classes(self) -> list[type]:
+        """Those whose methods a function may reach through an argument or a result."""
+        tools = [each.tool for each in self.tools]
+        return classes_in([h for t in tools for h in (t.returns, *[f.hint for f in t.takes])])
 
     def _followed_by(self, *watches: Rule | Fact) -> set[str]:
         return {n for n in self.subject.by_name for each in watches if each.column(n) is not None}

@@ -6,7 +6,7 @@ A type that is not understood, or that has a validator, allows anything.
 import dataclasses
 import enum
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -15,6 +15,7 @@ import attrs
 import msgspec
 
 from rho_fsm.rules.proof.subject import ProvedTool
+from rho_fsm.rules.proof.values.outer import classes_in
 from rho_fsm.rules.proof.values.symbols import (
     BOOL,
     FIRST_NAME,
@@ -61,6 +62,7 @@ _JSON_KINDS: dict[str, tuple[Kind, ...]] = {
     "array": ("object",),
     "object": ("object",),
 }
+_OPTIONS = ("use_enum_values", "allow_inf_nan")  # Of a model. They change what its fields may hold.
 _LIBRARIES = ("builtins", "typing", "pydantic", "msgspec", "abc")
 _HOOKS = ("__post_init__", "__attrs_post_init__", "__getattr__", "__getattribute__", "__new__")
 
@@ -81,6 +83,8 @@ class Shapes:
             forms = getattr(getattr(tool.validate, "__self__", None), "own_fields", {})
             return self._symbols.one_of(list(self._declared(forms.get(name), key)), key, ())
         field = next((each for each in tool.takes if each.name == name), None)
+        if field and _has_iterators(field.hint):
+            return self._symbols.anything(key, (), "unsteady")
         return (
             self._field(field, "argument", key, ())
             if field
@@ -90,7 +94,15 @@ class Shapes:
     def result(self, hint: Any, key: Hashable, of: Sequence[Term]) -> Value:
         is_read = reader_for(hint) is not reader_for(Any)
         place: Place = "result" if is_read_strictly(hint) else "lax result"
-        return self.typed(hint, place, key, of) if is_read else self.json(key, of)
+        if _has_iterators(hint) and place != "result":
+            return self._symbols.anything(key, of, "unsteady")
+        if not is_read:
+            return self.json(key, of)
+        options = list(self._options(hint, {}, place, key, of))
+        if str in hints.members_of(hint) and any(map(hints.notes_of, hints.walk(hint))):
+            # A text that does not fit its bounds is given to the function all the same.
+            options.append((self._leaf("text", (key, "as it is"), of),))
+        return self._symbols.one_of(options, key, of)
 
     def json(self, key: Hashable, of: Sequence[Term]) -> Value:
         kinds: tuple[Kind, ...] = ("int", "text", "object", "float", "bool", "none")
@@ -152,14 +164,15 @@ class Shapes:
             yield from [(self._symbols.constant(each),) for each in parts or hint]
         elif isinstance(hint, type | None) and hint in KIND_OF:
             yield (self._bounded(self._leaf(KIND_OF[hint], key, of), bounds),)
-            if place.endswith("result") and (
-                hint is Decimal or (hint is float and place != "result")
+            if (hint is Decimal and place.endswith("result")) or (
+                hint is float and _reads_nan(place)
             ):
                 yield (self._leaf("endless", key, of),)
         elif hint is Any:
             yield self.json(key, of)
         elif origin in (list, dict, set, frozenset, tuple):
-            is_json = all(_is_json(each) for each in hints.walk(hint))
+            parts = tuple(hints.walk(hint))
+            is_json = all(map(_is_json, parts)) and not (float in parts and _reads_nan(place))
             leaf = self._leaf("object", key, of, "json" if is_json else "sized")
             yield (self._bounded(leaf, bounds if origin in (list, tuple) else {}),)
         elif record := _as_record(hint, place):
@@ -253,6 +266,8 @@ def _bounds_in(notes: Sequence[Any], place: Place) -> dict[str, Any] | None:
     is_sure = True
     for note in (part for each in notes for part in getattr(each, "metadata", None) or [each]):
         name = type(note).__name__
+        if getattr(note, "allow_inf_nan", None):
+            return None
         if isinstance(note, msgspec.Meta):
             is_checked = not place.startswith("model")
         elif hints.is_pydantic(note) and name in _ONLY_CHECKS:
@@ -268,6 +283,16 @@ def _bounds_in(notes: Sequence[Any], place: Place) -> dict[str, Any] | None:
                 found.setdefault(bound, []).append(getattr(note, bound))
     names = _BOUNDS if is_sure else _BOUNDS[:4]  # A text may be stripped after it is measured.
     return {k: some[0] for k, some in found.items() if len(some) == 1 and k in names}
+
+
+def _has_iterators(hint: Any) -> bool:
+    """Reading an iterator uses it up. pydantic makes one of an `Iterable` too."""
+    return not {Iterable, Iterator, Generator}.isdisjoint(classes_in([hint]))
+
+
+def _reads_nan(place: Place) -> bool:
+    """Whether pydantic may read a float there from a text such as "nan"."""
+    return place in ("lax result", "model in result")
 
 
 def _is_json(hint: Any) -> bool:
@@ -304,7 +329,7 @@ def _fields_of(record: Record) -> dict[str, hints.Field]:
         checks = (*marks.field_validators.values(), *marks.validators.values())
         changed |= {name for each in checks for name in each.info.fields}
         custom = kind.__pydantic_post_init__ or kind.__pydantic_custom_init__
-        options = [name for name in config if name.startswith("str_") or name == "use_enum_values"]
+        options = [name for name in config if name.startswith("str_") or name in _OPTIONS]
         changed |= (
             {"*"} if marks.model_validators or marks.root_validators or custom or options else set()
         )

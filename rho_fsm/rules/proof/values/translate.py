@@ -8,14 +8,13 @@ import ast
 import copy
 import enum
 import inspect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
 from rho_fsm.rules.proof.values import outer
 from rho_fsm.rules.proof.values.operators import ORDERS, Operators
-from rho_fsm.rules.proof.values.shapes import Record
 from rho_fsm.rules.proof.values.symbols import (
     BOOL,
     Atom,
@@ -28,7 +27,6 @@ from rho_fsm.rules.proof.values.symbols import (
     no,
     only,
 )
-from rho_fsm.schemas import hints
 
 _CHANGES_NAMES = (ast.NamedExpr, ast.Global, ast.Nonlocal, ast.Delete, ast.Yield, ast.YieldFrom)
 _RUNS_CODE = (ast.Call, ast.Await, ast.stmt, ast.comprehension)
@@ -40,13 +38,17 @@ class Translated(NamedTuple):
     constants: dict[str, Any]  # The outer variables that are taken to keep their values.
 
 
-def translate(run: Any, given: dict[str, Value], symbols: Symbols) -> Translated:
-    return _Translator(run, symbols).call(given)
+def translate(
+    run: Any, given: dict[str, Value], classes: Sequence[type], symbols: Symbols
+) -> Translated:
+    """`classes` are all that the given values may hold, at any depth."""
+    return _Translator(run, classes, symbols).call(given)
 
 
 class _Translator:
-    def __init__(self, run: Any, symbols: Symbols) -> None:
+    def __init__(self, run: Any, classes: Sequence[type], symbols: Symbols) -> None:
         self._run, self._symbols, self._ops = run, symbols, Operators(symbols)
+        self._classes = classes
         self._names: dict[str, Value] = {}
         self._given: dict[str, Value] = {}
         self._returned: list[Atom] = []
@@ -185,7 +187,7 @@ class _Translator:
                 return self._chain(self._value(left), list(zip(comparisons, rights, strict=True)))
             case ast.Attribute(owner, name) if not self._is_outer(owner) and name[:2] != "__":
                 value = self._value(owner)
-                steady = outer.Steadiness([name]).holds([], _classes_in([value]))
+                steady = outer.Steadiness([name]).holds([], self._classes)
                 return ops.each(value, lambda atom: ops.attribute(atom, name, steady))
             case ast.Subscript(owner, ast.Constant(str(key))) if not self._is_outer(owner):
                 return ops.each(self._value(owner), lambda atom: ops.item(atom, key, None))
@@ -218,17 +220,27 @@ class _Translator:
         elif isinstance(op, ast.Is | ast.IsNot):
             value = ops.pairs(left, right, ops.identical)
         else:
-            kind = type(op) if type(op) in ORDERS else ast.Eq
-            value = ops.pairs(left, right, partial(ops.compare, kind))
+            value = ops.pairs(left, right, partial(self._compare, type(op)))
         if isinstance(rest[0][1], ast.Set):  # A value that cannot be hashed raises.
             ops.each(left, lambda a: ops.unknown("hash", [(a,)]) if _may_not_hash(a) else ())
-        if isinstance(op, ast.NotIn | ast.IsNot | ast.NotEq):
+        if isinstance(op, ast.NotIn | ast.IsNot):
             value = (boolean(no(ops.truth(value))),)
         if len(rest) == 1:
             return value
         with ops.under(truth := ops.truth(value)):
             later = self._chain(right, rest[1:])
         return self._symbols.merged((*only(truth, later), *only(no(truth), value)))
+
+    def _compare(self, op: type, a: Atom, b: Atom) -> Value:
+        ops, objects = self._ops, [each for each in (a, b) if each.kind == "object"]
+        kinds = [
+            k for o in objects for k in (self._classes if o.constant is ... else [type(o.constant)])
+        ]
+        if own := list(filter(outer.compares_in_its_own_way, kinds)):
+            steady = outer.Steadiness(outer.COMPARISONS).holds([], own)
+            return ops.unknown(("own", op), [(a,), (b,)], steady)
+        value = ops.compare(op if op in ORDERS else ast.Eq, a, b)
+        return (boolean(no(ops.truth(value))),) if op is ast.NotEq else value
 
     def _call(self, function: ast.expr, arguments: list[ast.expr]) -> tuple[Value] | None:
         """The value of a call that is understood."""
@@ -249,7 +261,7 @@ class _Translator:
                 max,
             ):
                 best, *others = map(self._value, arguments)
-                order = partial(ops.compare, ast.Lt if builtin is min else ast.Gt)
+                order = partial(self._compare, ast.Lt if builtin is min else ast.Gt)
                 for other in others:
                     wins = ops.truth(ops.pairs(other, best, order))
                     best = self._symbols.merged((*only(wins, other), *only(no(wins), best)))
@@ -323,9 +335,12 @@ class _Translator:
         attributes = [each.attr for each in nodes if isinstance(each, ast.Attribute)]
         objects = [a for value in given for a in value if a.kind == "object" and a.constant is ...]
         steady = (
-            outer.Steadiness(attributes).holds(things, _classes_in(given))
-            and not any(_changes(each, self._is_scalar) for each in nodes)
-            and not any(atom.origin in ("kept", "unsteady") for atom in objects)
+            outer.Steadiness(attributes).holds(things, self._classes if objects else ())
+            and not any(map(_changes, nodes))
+            and not outer.changes_in_place(
+                node, [each for each in free if not self._is_scalar(each)]
+            )
+            and not any(atom.origin == "kept" or ops.is_unsteady(atom) for atom in objects)
             and not (ops.disturbed and things)
         )
         read = [self._read(each) for each in free]
@@ -336,39 +351,21 @@ class _Translator:
         if not steady and any(isinstance(each, _RUNS_CODE) for each in nodes):
             ops.disturbed = True
             ops.objects_disturbed |= any(atom.origin != "unsteady" for atom in objects)
-        # The parameters of an inner function keep their names, so then all do.
-        for each in names if not any(isinstance(n, ast.arg) for n in nodes) else ():
+        # A parameter or a pattern's variable keeps its name, so then all do.
+        others = [each for each in nodes if not isinstance(each, ast.Name)]
+        keeps_names = any(isinstance(each, ast.arg) or any(outer.binds(each)) for each in others)
+        for each in () if keeps_names else names:
             each.id = str(order.index(each.id))
         return (ast.dump(node), tuple(map(order.index, free))), read, steady
 
 
 def _bound_in(node: ast.AST) -> list[str]:
-    return list(dict.fromkeys(name for each in ast.walk(node) for name in _binds(each)))
+    return list(dict.fromkeys(name for each in ast.walk(node) for name in outer.binds(each)))
 
 
-def _binds(node: ast.AST) -> Iterator[str]:
-    match node:
-        case ast.Name(name, ast.Store()) | ast.MatchMapping(rest=str(name)):
-            yield name
-        case ast.alias(name, alias):
-            yield alias or name.partition(".")[0]
-        case _ if isinstance(own := getattr(node, "name", None), str):
-            yield own  # Of a function, a class, an exception or a pattern.
-
-
-def _changes(node: ast.AST, is_scalar: Any) -> bool:
-    match node:
-        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) | ast.alias():
-            return True
-        case ast.AugAssign(ast.Name(name)):
-            return not is_scalar(name)
-    return False
-
-
-def _classes_in(values: Sequence[Value]) -> list[type]:
-    records = [a.shape for value in values for a in value if isinstance(a.shape, Record)]
-    parts = [part for record in records for part in hints.walk(record.hint)]
-    return [each for each in parts if isinstance(each, type) and each.__module__ != "builtins"]
+def _changes(node: ast.AST) -> bool:
+    is_stored = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return is_stored or isinstance(node, ast.alias)
 
 
 def _is_code(thing: Any) -> bool:
