@@ -3,7 +3,8 @@
 Only the starts and ends of runs and turns are inferred. There are no deltas, retries or durations.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve
 
@@ -53,11 +54,13 @@ def session_records(
     yield from builder.finish()
 
 
-def branch_records(branch: Sequence[Entry]) -> Iterator[Record]:
-    """The records of a branch that may go on, without a header, and not in full."""
-    builder = _EventBuilder(None, False, branch)
-    for line, entry in enumerate(branch, 2):
-        yield from builder.see(line, entry)
+def entry_reader() -> Callable[[Entry], Iterator[Record]]:
+    """Return a function that gives the records of a branch's next entry, though not in full.
+
+    It cannot look ahead, so it takes a reply that a rule sent back for the end of a run.
+    """
+    builder, lines = _EventBuilder(None, False, ()), itertools.count(2)
+    return lambda entry: builder.see(next(lines), entry)
 
 
 def session_limits(record: Record) -> str | None:

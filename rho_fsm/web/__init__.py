@@ -36,7 +36,7 @@ _DEFAULTS: _Options = {
     "may_answer": None,
     "client_tools": True,
     "stop_on_disconnect": True,
-    "max_body_bytes": 16 * 2**20,  # Clients post the whole conversation, with its attachments.
+    "max_body_bytes": 16 * 2**20,  # Without old attachments, which are left out to fit.
     "keep_alive": 15.0,  # Seconds. Proxies commonly drop a response that is silent for 60.
 }
 
@@ -60,7 +60,10 @@ def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
 def vercel(
     make_agent: "_MakeAgent", *, sdk_version: SdkVersion = 7, **options: Unpack[_Options]
 ) -> "ASGIApp":
-    """Like `ag_ui`, but for the AI SDK's `useChat`. `sdk_version` is the major version of `ai`."""
+    """Like `ag_ui`, but for the AI SDK's `useChat`. `sdk_version` is the major version of `ai`.
+
+    For a reload, it also answers a GET of `/{id}/messages` and of `/{id}/stream`.
+    """
     try:
         from rho_fsm.web._app import Endpoint
         from rho_fsm.web._vercel_request import VercelRequest
@@ -68,4 +71,5 @@ def vercel(
         raise MissingExtraError("web") from error
     read_request = partial(VercelRequest, sdk_version=checked_version(sdk_version))
     settings = _DEFAULTS | options
-    return Endpoint(read_request=read_request, make_agent=make_agent, **settings).as_app()
+    endpoint = Endpoint(read_request=read_request, make_agent=make_agent, **settings)
+    return endpoint.as_app(for_use_chat=True)

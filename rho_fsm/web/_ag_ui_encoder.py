@@ -8,6 +8,7 @@ from rho_fsm.entries import Entry
 from rho_fsm.events import EndReason, Event
 from rho_fsm.web._errors import RUN_FAILURES
 from rho_fsm.web._items import Call, Encoder, Json, Prompt, Reply, TextKind
+from rho_fsm.web._session_transcript import SessionTranscript
 from rho_fsm.web._transcript import Transcript
 
 APPROVAL_SCHEMA = {
@@ -30,7 +31,7 @@ def to_ag_ui(
     `history` is the session's entries from before the first event. A snapshot replaces everything
     that a page shows, so without `history` it would erase the earlier messages.
     """
-    transcript = Transcript()
+    transcript = SessionTranscript()
     transcript.restore(history)
     transcript.encoder = AgUiEncoder(transcript, thread_id)
     return transcript.translate(events)
@@ -151,6 +152,9 @@ class AgUiEncoder(Encoder):
         else:
             message = RUN_FAILURES.get(reason, "The agent was stopped.")
             self._send("SUBAGENT_ERROR", subagentRunId=run_id, message=message, code=reason)
+
+    def lines_restored(self, replies: list[Reply]) -> None:
+        self.snapshot()
 
     def run_ended(self, reason: EndReason) -> None:
         if reason in RUN_FAILURES:

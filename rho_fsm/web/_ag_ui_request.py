@@ -23,7 +23,7 @@ from rho_fsm.web._request import (
     json_value,
     read_as,
 )
-from rho_fsm.web._transcript import Transcript
+from rho_fsm.web._session_transcript import SessionTranscript
 
 _PAYLOAD = (
     'its payload is {"approved": true or false}, '
@@ -82,15 +82,18 @@ class AgUiRequest:
         tools = client_tools((t.name, t.description, t.parameters) for t in given.tools or ())
         said = [m for m in given.messages if m.role in ("user", "assistant", "tool")]
         newest = next((m for m in reversed(said) if m.role == "user"), None)
+        # The client has to cancel its interrupts even to edit or regenerate.
+        resumes = any(entry.status == "resolved" for entry in given.resume or ())
         self.headers: dict[str, str] = {}
         self.intent = Intent(
             thread_id,
             None if newest is None else _message(newest),
             self._run_id,
-            starts_over=bool(said) and said[-1] is newest and not given.resume,
+            starts_over=bool(said) and said[-1] is newest and not resumes,
             regenerates=True,
             tools=tools,
             has_approvals=bool(given.resume),
+            has_results=bool(said) and said[-1].role == "tool",
             context=_context(given.context or []),
         )
         self._shown = given.messages
@@ -115,7 +118,11 @@ class AgUiRequest:
         return _output(next((m for m in given if m.id != result_id(call)), None))
 
     def attach_encoder(
-        self, transcript: Transcript, queued: list[Prompt], new_message: Message | None, runs: bool
+        self,
+        transcript: SessionTranscript,
+        queued: list[Prompt],
+        new_message: Message | None,
+        runs: bool,
     ) -> None:
         page_has = [mend(message.id) for message in self._shown if message.role != "tool"]
         encoder = AgUiEncoder(transcript, self.intent.thread_id, self._run_id, page_has)

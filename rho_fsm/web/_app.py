@@ -5,17 +5,18 @@ import contextlib
 import inspect
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
+import msgspec
 from attrs import frozen
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -26,12 +27,39 @@ from rho_fsm.runtime._settings import DefaultStore
 from rho_fsm.runtime.driving.hooks import resolved
 from rho_fsm.web._body import LEFT_OUT, ReadRequest, check_whole, read_body
 from rho_fsm.web._exchange import exchange
+from rho_fsm.web._following import follow, is_under_way
+from rho_fsm.web._items import Json
 from rho_fsm.web._request import ClientRequest, needs_own_session
 from rho_fsm.web._response import EventResponse
+from rho_fsm.web._threads import ends_with_an_answer, own_store, thread_log
+from rho_fsm.web._vercel_messages import ui_messages
 
 _log = logging.getLogger("rho_fsm")
 _runs: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
 _thread_of: WeakKeyDictionary[Agent[Any], str] = WeakKeyDictionary()
+_UNCACHED = {"cache-control": "no-store"}
+
+_Batches = AsyncGenerator[list[Json], None]
+_Handler = Callable[[Request, Send], Awaitable[None]]
+
+
+@frozen
+class _Refusing:
+    """An ASGI application that turns its handler's refusals into responses."""
+
+    handle: _Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            return await self.handle(Request(scope, receive), send)
+        except ClientDisconnect:
+            return
+        except HTTPException as error:
+            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+        except SessionError:
+            _log.exception("a thread's session could not be opened")
+            refusal = JSONResponse({"detail": "The conversation is not available now."}, 503)
+        await refusal(scope, receive, send)
 
 
 @frozen(kw_only=True)
@@ -52,25 +80,47 @@ class Endpoint:
         if not (self.max_body_bytes > 0 and self.keep_alive > 0):
             raise ConfigError("max_body_bytes and keep_alive must be above 0")
 
-    def as_app(self) -> ASGIApp:
+    def as_app(self, for_use_chat: bool = False) -> ASGIApp:
         """Return a plain router and not an application, so that `request.app` stays the user's."""
-        return Router([Route("/", self, methods=["POST"])])
+        routes = [Route("/", _Refusing(self._post), methods=["POST"])]
+        if for_use_chat:  # AG-UI does both with a POST that has no message.
+            routes += [
+                Route("/{id}/messages", _Refusing(self._load), methods=["GET"]),
+                Route("/{id}/stream", _Refusing(self._resume), methods=["GET"]),
+            ]
+        return Router(routes)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            body = await read_body(Request(scope, receive), self.max_body_bytes)
-            client = await run_in_threadpool(self._parse, body)
-            request = ReadRequest(scope, body)
-            agent = await self._agent(request, client.intent.thread_id)
-            return await self._respond(request, client, agent, receive, send)
-        except ClientDisconnect:
-            return
-        except HTTPException as error:
-            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
-        except SessionError:
-            _log.exception("a thread's session could not be opened")
-            refusal = JSONResponse({"detail": "The conversation is not available now."}, 503)
-        await refusal(scope, receive, send)
+    async def _post(self, given: Request, send: Send) -> None:
+        body = await read_body(given, self.max_body_bytes)
+        client = await run_in_threadpool(self._parse, body)
+        request = ReadRequest(given.scope, body)
+        agent = await self._agent(request, client.intent.thread_id)
+        may_answer = self.may_answer and partial(_call_user_function, self.may_answer, request)
+        response = EventResponse(self.keep_alive)
+        batches = exchange(agent, client, may_answer, response.left, self.stop_on_disconnect)
+        await _respond(response, batches, client, given.receive, send)
+
+    async def _load(self, request: Request, send: Send) -> None:
+        client, agent = await self._named_in_path(request)
+        messages = await ui_messages(agent, client.intent.thread_id)
+        response = Response(msgspec.json.encode(messages), 200, _UNCACHED, "application/json")
+        await response(request.scope, request.receive, send)
+
+    async def _resume(self, request: Request, send: Send) -> None:
+        client, agent = await self._named_in_path(request)
+        log = await thread_log(own_store(agent), client.intent.thread_id)
+        if ends_with_an_answer(log) or not await is_under_way(agent):
+            return await Response(None, 204, _UNCACHED)(request.scope, request.receive, send)
+        response = EventResponse(self.keep_alive)
+        batches = follow(agent, client, response.left)
+        await _respond(response, batches, client, request.receive, send)
+
+    async def _named_in_path(self, request: Request) -> tuple[ClientRequest, Agent[Any]]:
+        """A GET stands for a body without messages, which is also what the host reads."""
+        body = {"id": request.path_params["id"], "messages": []}
+        client = self.read_request(body)
+        readable = ReadRequest(request.scope, json.dumps(body).encode())
+        return client, await self._agent(readable, client.intent.thread_id)
 
     async def _agent(self, request: Request, thread_id: str) -> Agent[Any]:
         agent = await _call_user_function(self.make_agent, request, thread_id)
@@ -81,43 +131,6 @@ class Endpoint:
         if _thread_of.setdefault(agent, thread_id) != thread_id:
             raise needs_own_session("the agent of another thread")
         return agent
-
-    async def _respond(
-        self,
-        request: Request,
-        client: ClientRequest,
-        agent: Agent[Any],
-        receive: Receive,
-        send: Send,
-    ) -> None:
-        """The run has its own task, since a server may cancel this one when the client leaves."""
-        response = EventResponse(self.keep_alive)
-        run = asyncio.create_task(self._run(request, client, agent, response))
-        _runs.add(run)
-        run.add_done_callback(_runs.discard)
-        watcher = asyncio.create_task(response.watch(receive))
-        try:
-            if await response.has_events():
-                with contextlib.suppress(OSError):  # The client has gone.
-                    await response.send(send, client.headers, client.last_bytes)
-        finally:
-            response.leave()
-            watcher.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([run, watcher])
-        run.result()
-
-    async def _run(
-        self, request: Request, client: ClientRequest, agent: Agent[Any], response: EventResponse
-    ) -> None:
-        may_answer = self.may_answer and partial(_call_user_function, self.may_answer, request)
-        left = response.left if self.stop_on_disconnect else None
-        try:
-            async with contextlib.aclosing(exchange(agent, client, may_answer, left)) as batches:
-                async for batch in batches:
-                    response.write(batch)
-        finally:
-            response.end()
 
     def _parse(self, body: bytes) -> ClientRequest:
         try:
@@ -130,6 +143,35 @@ class Endpoint:
         if not self.client_tools:
             client.intent.tools = []
         return client
+
+
+async def _respond(
+    response: EventResponse, batches: _Batches, client: ClientRequest, receive: Receive, send: Send
+) -> None:
+    """The run has its own task, since a server may cancel this one when the client leaves."""
+    run = asyncio.create_task(_write(response, batches))
+    _runs.add(run)
+    run.add_done_callback(_runs.discard)
+    watcher = asyncio.create_task(response.watch(receive))
+    try:
+        if await response.has_events():
+            with contextlib.suppress(OSError):  # The client has gone.
+                await response.send(send, client.headers, client.last_bytes)
+    finally:
+        response.leave()
+        watcher.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([run, watcher])
+    run.result()
+
+
+async def _write(response: EventResponse, batches: _Batches) -> None:
+    try:
+        async with contextlib.aclosing(batches):
+            async for batch in batches:
+                response.write(batch)
+    finally:
+        response.end()
 
 
 async def _call_user_function(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -3,37 +3,74 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Sequence
-from itertools import takewhile
+import time
+from collections.abc import AsyncGenerator
 
 from starlette.exceptions import HTTPException
 
 from rho_fsm import core, events
-from rho_fsm.base.text import plain
 from rho_fsm.base.threads import in_thread
-from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
-from rho_fsm.messages import ToolOutput, ToolResultMessage
+from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionError, SessionLockedError
+from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime.driving.job import EventStream
 from rho_fsm.web import _page_tools
 from rho_fsm.web._answers import MayAnswer, answers_in
-from rho_fsm.web._branching import Plan, plan_for
+from rho_fsm.web._branching import Plan, may_be_new, plan_for
 from rho_fsm.web._context import context_notices
+from rho_fsm.web._following import follow, followable
 from rho_fsm.web._held_store import HeldStore
-from rho_fsm.web._items import Json, Prompt
+from rho_fsm.web._items import Json
 from rho_fsm.web._late import late_results
 from rho_fsm.web._leaving import stopping_after
+from rho_fsm.web._nested_lines import line_records
 from rho_fsm.web._pages import Page, latest_page, tools_of_reply
-from rho_fsm.web._request import ClientRequest, Message, PageAnswer, invalid, needs_own_session
-from rho_fsm.web._transcript import OUTPUT_TOOL, Transcript, shown_text
-from rho_fsm.web._withheld import withheld_by
+from rho_fsm.web._request import ClientRequest, Message, PageAnswer, invalid
+from rho_fsm.web._session_transcript import SessionTranscript
+from rho_fsm.web._threads import (
+    ends_with_an_answer,
+    last_ending,
+    own_store,
+    thread_log,
+    transcript_for,
+)
 
 _log = logging.getLogger("rho_fsm")
-_BUSY = "This thread has a run under way."
+
+BUSY_SECONDS = 2.0  # How long a request waits for a run that was just stopped to wind down.
+
+
+class _BusyError(Exception):
+    """The session has another writer."""
 
 
 async def exchange(
+    agent: Agent[object],
+    request: ClientRequest,
+    may_answer: MayAnswer | None,
+    left: "asyncio.Future[None]",
+    stop_on_disconnect: bool,
+) -> AsyncGenerator[list[Json], None]:
+    """Carry out the request. If a run is under way and it asks for nothing new, follow that run."""
+    intent, deadline = request.intent, time.monotonic() + BUSY_SECONDS
+    while True:
+        own_turn = _carry_out(agent, request, may_answer, left if stop_on_disconnect else None)
+        with contextlib.suppress(_BusyError):
+            async with contextlib.aclosing(own_turn):
+                async for batch in own_turn:
+                    yield batch
+            return
+        log = await thread_log(own_store(agent), intent.thread_id)
+        if not (intent.has_approvals or intent.has_results or may_be_new(intent, log)):
+            break
+        if time.monotonic() > deadline:
+            raise HTTPException(409, "This thread has a run under way.")
+        await asyncio.sleep(0.1)
+    async for batch in follow(agent, request, left):
+        yield batch
+
+
+async def _carry_out(
     agent: Agent[object],
     request: ClientRequest,
     may_answer: MayAnswer | None,
@@ -44,7 +81,7 @@ async def exchange(
     The last batch comes after the session is unlocked, since a client may post again on seeing it.
     Once `left` is resolved, the run is stopped as soon as that is safe.
     """
-    transcript, reason = _transcript_for(agent), None
+    transcript, reason = transcript_for(agent), None
     started = False
     try:
         async with contextlib.AsyncExitStack() as stack:
@@ -52,6 +89,9 @@ async def exchange(
             if left is not None:
                 stack.enter_context(stopping_after(left, agent))
             stream = await _begin(agent, held, request, transcript, may_answer)
+            if held.is_held:
+                thread_id = request.intent.thread_id
+                stack.enter_context(followable(held.session_id, thread_id, transcript))
             async for event in await stack.enter_async_context(contextlib.aclosing(stream)):
                 if isinstance(event, events.Error):
                     _log.error("a run of session %s failed: %s", agent.session_id, event.message)
@@ -65,6 +105,9 @@ async def exchange(
                     batch += transcript.encoder.take()
                 if batch:
                     yield batch
+            if transcript.finished_callers:
+                await agent.wait()
+                await in_thread(lambda: _keep_nested_lines(held, transcript))
     except Exception:
         if not started:
             raise
@@ -73,13 +116,12 @@ async def exchange(
     yield transcript.translate([events.AgentEnd(reason or "error", [])])
 
 
-def _transcript_for(agent: Agent[object]) -> Transcript:
-    output = agent.adapters.output
-    return Transcript(
-        ids_by_place=agent.setup.policy.stream_tool_calls,
-        read_result=lambda arguments: plain(output.read(plain(arguments))) if output else None,
-        is_withheld=withheld_by(agent),
-    )
+def _keep_nested_lines(held: HeldStore, transcript: SessionTranscript) -> None:
+    try:
+        last = held.load()[-1].id
+        held.append(line_records(transcript.finished_callers, transcript.items, last))
+    except SessionError:
+        _log.exception("a nested agent's lines could not be kept for a reload")
 
 
 def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore:
@@ -88,7 +130,7 @@ def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore
     try:
         stack.enter_context(agent.hosted(held))
     except RefusedError:
-        raise HTTPException(409, _BUSY) from None
+        raise _BusyError from None
     own_tools = agent.tools
 
     async def restore_tools() -> None:
@@ -107,20 +149,19 @@ async def _begin(
     agent: Agent[object],
     held: HeldStore,
     request: ClientRequest,
-    transcript: Transcript,
+    transcript: SessionTranscript,
     may_answer: MayAnswer | None,
 ) -> AsyncGenerator[events.Event, None]:
     """Decide what the request means, and return the events that answer it."""
     intent = request.intent
-    log = await _thread_log(held, intent.thread_id)
-    outline = core.outline_of(log)
-    # Otherwise the request can change nothing.
-    if intent.message or outline.open or outline.memory.unresolved:
+    log = await thread_log(held, intent.thread_id)
+    # Otherwise the request can change nothing, and no run is under way.
+    if intent.message or intent.has_results or not ends_with_an_answer(log):
         try:
             await in_thread(held.hold)
         except SessionLockedError:
-            raise HTTPException(409, _BUSY) from None
-        log = await _thread_log(held, intent.thread_id)
+            raise _BusyError from None
+        log = await thread_log(held, intent.thread_id)
     await agent.load()
     plan = await plan_for(intent, log, agent)
     if plan.entries:
@@ -129,20 +170,21 @@ async def _begin(
     outline = core.outline_of(log)
     transcript.restore(log)
     transcript.wait_for(pending := agent.pending)
-    unsent = zip(transcript.prompt_ids, outline.queued.prompt, strict=False)
-    queued = [Prompt(page_id, shown_text(message)) for page_id, message in unsent]
+    queued = transcript.queued(outline)
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
     page_tools = _page_tools.not_the_servers(agent, tools_of_reply(log))
     waiting = {call.call_id: call for call in transcript.waiting}
     answers = await answers_in(request, agent, waiting, may_answer, page_tools, bool(plan.prompt))
     asks_for_more = bool(plan.entries or answers)
-    late = await late_results(agent, log, transcript, request, may_answer, asks_for_more)
+    late = {}
+    if held.is_held:
+        late = await late_results(agent, log, transcript, request, may_answer, asks_for_more)
     # After a crash or a deadline, calls may be open without being pending. This run finishes them.
     cut_short = bool((intent.message or intent.has_approvals) and outline.open and not pending)
     runs = bool(asks_for_more or late or cut_short)
     request.attach_encoder(transcript, queued, plan.prompt, runs)
     if not runs:
-        return _empty_run("paused" if pending else _last_ending(log))
+        return _empty_run("paused" if pending else last_ending(log))
     check = agent.adapters.check_input
     notices = await context_notices(intent.context, log, check, bool(plan.prompt))
     offered = await _page_tools.offer(agent, intent.tools, page_tools, pending)
@@ -150,15 +192,6 @@ async def _begin(
     if (page := Page(held.session_id, intent.thread_id, offered)) != latest_page(log):
         held.staged.append(page.record((notices or log)[-1].id))
     return _run(agent, held, plan, answers, late)
-
-
-async def _thread_log(held: HeldStore, thread_id: str) -> Sequence[Entry]:
-    """Read the session, unless it belongs to another thread."""
-    log = await in_thread(held.load)
-    page = latest_page(log)
-    if page and page.session_id == held.session_id and page.thread_id != thread_id:
-        raise needs_own_session("an agent on the session of another thread")
-    return log
 
 
 async def _run(
@@ -231,20 +264,3 @@ async def _resumed(
 async def _empty_run(reason: events.EndReason) -> AsyncGenerator[events.Event, None]:
     yield events.AgentStart()
     yield events.AgentEnd(reason, [])
-
-
-def _last_ending(log: Sequence[Entry]) -> events.EndReason:
-    """Infer how the session's last run ended. It counts as done only if it gave an answer."""
-    messages = [entry.message for entry in core.branch(log) if isinstance(entry, MessageEntry)]
-    last = messages[-1] if messages else None
-    if last is None:
-        return "done"
-    if last.role == "assistant":
-        endings: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
-        return endings.get(last.stop_reason, "done")
-    results = takewhile(lambda message: message.role == "toolResult", reversed(messages))
-    is_answered = any(
-        isinstance(each, ToolResultMessage) and each.name == OUTPUT_TOOL and not each.is_error
-        for each in results
-    )
-    return "done" if is_answered else "stopped"

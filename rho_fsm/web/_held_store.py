@@ -38,6 +38,10 @@ class HeldStore:
                 self.store.unlock()
 
     @property
+    def is_held(self) -> bool:
+        return self._state == "held"
+
+    @property
     def session_id(self) -> str:
         return self.store.session_id
 

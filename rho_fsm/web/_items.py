@@ -60,6 +60,7 @@ class Call:
     needs: str | None = None  # "approval" or "result".
     request: Request | None = None  # The latest request for approval,
     request_id: str = ""  # and the id that an answer to it must give.
+    has_started: bool = False
     outcome: Outcome | None = None
 
     @property
@@ -118,5 +119,7 @@ class Encoder:
     def subagent_started(self, call: Call) -> None: ...
 
     def subagent_ended(self, call: Call, reason: EndReason) -> None: ...
+
+    def lines_restored(self, replies: list[Reply]) -> None: ...
 
     def run_ended(self, reason: EndReason) -> None: ...

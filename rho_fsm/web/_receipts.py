@@ -82,6 +82,11 @@ def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
     return ids
 
 
+def answer_ids(branch: Iterable[Entry]) -> dict[str, str]:
+    """Map the page's id of each message to the latest receipt that asked for its answer."""
+    return {str(entry.data.get("messageId")): entry.id for entry in branch if is_receipt(entry)}
+
+
 def queued_ids(entries: Sequence[Entry]) -> list[str]:
     """Return the page's ids for the messages that are still queued, oldest first."""
     ids = message_ids(entries)

@@ -18,7 +18,7 @@ from rho_fsm.model import ToolSpec
 from rho_fsm.web._body import check_whole
 from rho_fsm.web._items import Call, Json, Prompt
 from rho_fsm.web._page_schema import page_tool
-from rho_fsm.web._transcript import Transcript
+from rho_fsm.web._session_transcript import SessionTranscript
 
 T = TypeVar("T")
 PageAnswer: TypeAlias = Approve | Deny | ToolOutput
@@ -56,6 +56,7 @@ class Intent:
     regenerates: bool  # Whether it then wants another answer even to an unchanged message.
     tools: list[ToolSpec]
     has_approvals: bool  # Whether it answers any request for approval, even one that has gone.
+    has_results: bool  # Whether it ends with what may be the result of one of the page's tools.
     context: str = ""
 
 
@@ -76,7 +77,11 @@ class ClientRequest(Protocol):
         """Return the client's own result for a call that the server has closed, if it has one."""
 
     def attach_encoder(
-        self, transcript: Transcript, queued: list[Prompt], new_message: Message | None, runs: bool
+        self,
+        transcript: SessionTranscript,
+        queued: list[Prompt],
+        new_message: Message | None,
+        runs: bool,
     ) -> None:
         """Attach this protocol's encoder. `queued` are the messages that wait behind calls."""
 

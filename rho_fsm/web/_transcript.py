@@ -4,22 +4,17 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from attrs import define, evolve, field
+from attrs import define, field
 
-from rho_fsm import core, events
-from rho_fsm.answers import PendingCall
-from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.formats.old_results import without_edit_note
+from rho_fsm import events
+from rho_fsm.entries import MessageEntry
 from rho_fsm.messages import AssistantMessage, HostedCall, ToolCall, UserMessage
-from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.nested import carried_by, with_nested
 from rho_fsm.recordings.record import Record, is_recovery
-from rho_fsm.recordings.session_events import branch_records
 from rho_fsm.recordings.summary import attachments
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Json, Outcome, Prompt, Reply, TextKind
-from rho_fsm.web._receipts import is_receipt, message_ids, queued_ids
 
 OUTPUT_TOOL = "final_result"
 _WITHHELD = "The result is withheld."
@@ -27,7 +22,7 @@ _WEB_SCHEMES = ("https://", "http://")
 
 
 @define(eq=False)
-class _Agent:
+class AgentState:
     """The state of the root agent, or of the sub-agent that the call `caller` runs."""
 
     caller: Call | None = None
@@ -38,7 +33,7 @@ class _Agent:
     reply: Reply | None = None  # The reply that is streaming.
     recovering: bool = False
     calls: dict[str, Call] = field(factory=dict)  # The calls of the latest reply.
-    children: "dict[str, _Agent]" = field(factory=dict)  # By the id of their call.
+    children: "dict[str, AgentState]" = field(factory=dict)  # By the id of their call.
 
 
 class Transcript:
@@ -61,9 +56,10 @@ class Transcript:
         self.encoder = Encoder()
         self.items: list[Prompt | Reply] = []
         self.prompt_ids: list[str] = []  # The page's own ids for the messages that are to come.
+        self.finished_callers: list[Call] = []  # The top agent's calls whose nested agents ended.
         self._ids_by_place, self._read_result = ids_by_place, read_result
         self._is_withheld = is_withheld
-        self._root = _Agent()
+        self._root = AgentState()
         self._request_ids = RequestIds()
         self._lifted: dict[str, Call] = {}  # By `call_id`.
         self._has_replied = False  # Whether a reply has begun in this run.
@@ -86,7 +82,10 @@ class Transcript:
     @property
     def result(self) -> Any:
         """The typed result, if the latest reply gave one that was accepted."""
-        for call in self._root.calls.values():
+        return self.result_of(self._root.calls.values())
+
+    def result_of(self, calls: Iterable[Call]) -> Any:
+        for call in calls:
             if call.name == OUTPUT_TOOL and call.outcome and not call.outcome.is_error:
                 return self._read_result(call.arguments)
         return None
@@ -96,39 +95,7 @@ class Transcript:
             self._on_event(self._root, event)
         return self.encoder.take()
 
-    def restore(self, log: Sequence[Entry]) -> None:
-        """Load a session's last branch. Call this before `encoder` is set, so nothing is sent."""
-        self._restore(self._root, branch := core.branch(log))
-        self.prompt_ids, self._request_ids = queued_ids(branch), RequestIds(log)
-
-    def wait_for(self, pending: Sequence[PendingCall]) -> None:
-        """Mark which of the restored calls are pending."""
-        for each in pending:
-            if call := self._waiting_call(each.id, each.name, each.arguments):
-                call.needs, call.arguments = each.needs, each.arguments
-                call.request, call.request_id = each, self._request_ids.of(each)
-
-    def _restore(self, agent: _Agent, branch: list[Entry]) -> None:
-        ids, fold = message_ids(branch), Fold()
-        for record in branch_records(branch):
-            known, entry = fold.see(record), record.entry
-            if entry and is_receipt(entry):
-                agent.latest_entry = entry.id
-            elif isinstance(event := record.event, events.MessageEnd):
-                self.prompt_ids = [ids[event.entry.id]] if event.entry.id in ids else []
-                self._on_event(agent, event)
-            elif isinstance(event, events.ToolExecutionEnd) and known and known.message:
-                # An older release's error states no outcome, and its text is not for the page.
-                text, outcome = without_edit_note(event.text), known.message.outcome
-                self._on_event(agent, evolve(event, text=text, outcome=outcome))
-            elif known and known.edit is not None and known.id in agent.calls:
-                agent.calls[known.id].arguments = known.edit
-        for call_id, call in agent.calls.items():
-            is_shown = call.outcome is None and not self._is_withheld(call.name)
-            if is_shown and (child_log := core.child_log(branch, call_id)):
-                self._restore(agent.children.setdefault(call_id, _Agent(call)), child_log)
-
-    def _on_event(self, agent: _Agent, event: events.Event) -> None:
+    def _on_event(self, agent: AgentState, event: events.Event) -> None:
         match event:
             case events.MessageUpdate(kind, delta):
                 self._add_text(self._streaming(agent), kind, delta)
@@ -148,8 +115,7 @@ class Transcript:
             case events.ToolExecutionStart() if call := agent.calls.get(event.id):
                 call.needs = None
                 self._edit(call, event.arguments)
-                if call.outcome is None:
-                    self.encoder.call_started(call)
+                self._start_call(call)
             case events.ToolExecutionUpdate() if call := agent.calls.get(event.id):
                 self._progress(agent, call, event)
             case events.ToolExecutionEnd() if call := agent.calls.get(event.id):
@@ -162,10 +128,13 @@ class Transcript:
 
     # Messages
 
-    def _streaming(self, agent: _Agent) -> Reply:
+    def _reply_id(self, agent: AgentState) -> str:
+        prefix = f"{agent.caller.id}/" if agent.caller else ""
+        return f"{prefix}reply-{agent.latest_entry or 0}"
+
+    def _streaming(self, agent: AgentState) -> Reply:
         if agent.reply is None:
-            prefix = f"{agent.caller.id}/" if agent.caller else ""
-            agent.reply = Reply(f"{prefix}reply-{agent.latest_entry or 0}", agent.caller)
+            agent.reply = Reply(self._reply_id(agent), agent.caller)
             self.items.append(agent.reply)
             self._has_replied = True
         return agent.reply
@@ -182,13 +151,13 @@ class Transcript:
             reply.calls[update.index].pieces.append(update.delta)
             self.encoder.arguments_added(reply.calls[update.index], update.delta)
 
-    def _discard(self, agent: _Agent) -> None:
+    def _discard(self, agent: AgentState) -> None:
         reply, agent.reply = agent.reply, None
         if reply:
             self.items.remove(reply)
             self.encoder.reply_discarded(reply)
 
-    def _end_message(self, agent: _Agent, entry: MessageEntry) -> None:
+    def _end_message(self, agent: AgentState, entry: MessageEntry) -> None:
         message, recovering, agent.recovering = entry.message, agent.recovering, False
         if isinstance(message, UserMessage) and agent.caller is None:
             page_id = self.prompt_ids.pop(0) if self.prompt_ids else entry.id
@@ -204,7 +173,7 @@ class Transcript:
             self._end_reply(agent, AssistantMessage(message.calls) if recovering else message)
         agent.latest_entry = entry.id
 
-    def _end_reply(self, agent: _Agent, message: AssistantMessage) -> None:
+    def _end_reply(self, agent: AgentState, message: AssistantMessage) -> None:
         agent.calls, agent.children = {}, {}
         if agent.caller is None:
             self._lifted = {}
@@ -248,7 +217,7 @@ class Transcript:
 
     def _wait(
         self,
-        agent: _Agent,
+        agent: AgentState,
         request: events.ToolApprovalRequest | events.ToolResultRequest,
         needs: str,
     ) -> None:
@@ -292,12 +261,17 @@ class Transcript:
             call.needs, call.outcome = None, Outcome(_WITHHELD, is_error)
             self.encoder.call_ended(call)
 
+    def _start_call(self, call: Call) -> None:
+        if call.outcome is None:
+            call.has_started = True
+            self.encoder.call_started(call)
+
     def _edit(self, call: Call, arguments: Json) -> None:
         if call.outcome is None and arguments != call.arguments:
             call.arguments = arguments
             self.encoder.call_edited(call)
 
-    def _progress(self, agent: _Agent, call: Call, update: events.ToolExecutionUpdate) -> None:
+    def _progress(self, agent: AgentState, call: Call, update: events.ToolExecutionUpdate) -> None:
         if agent.caller is None and self._is_withheld(call.name):
             return self._follow_lifted(update)
         inner = carried_by(Record(0, None, {}, update))
@@ -305,16 +279,18 @@ class Transcript:
             return None  # A sub-agent that is not nested shows only its text.
         if inner is None or inner.event is None:
             return self.encoder.call_progressed(call, update.partial)
-        child = agent.children.setdefault(update.id, _Agent(call))
+        child = agent.children.setdefault(update.id, AgentState(call))
         if not child.running:
             child.running = True
             self.encoder.subagent_started(call)
         self._on_event(child, inner.event)
 
-    def _end_call(self, agent: _Agent, call: Call, end: events.ToolExecutionEnd) -> None:
+    def _end_call(self, agent: AgentState, call: Call, end: events.ToolExecutionEnd) -> None:
         if call.outcome is not None:
             return  # A recovery repeats the events of calls that had already ended.
         if child := agent.children.get(end.id):
+            if agent.caller is None:
+                self.finished_callers.append(call)
             self._end_run(child, "stopped")
             for inner_id, inner in child.calls.items():
                 cut_short = events.ToolExecutionEnd(
@@ -327,7 +303,7 @@ class Transcript:
         call.needs, call.outcome = None, outcome_of(end)
         self.encoder.call_ended(call)
 
-    def _end_run(self, agent: _Agent, reason: events.EndReason) -> None:
+    def _end_run(self, agent: AgentState, reason: events.EndReason) -> None:
         if not agent.running:
             return
         for child in agent.children.values():

@@ -45,8 +45,11 @@ class VercelEncoder(Encoder):
     parent's.
     """
 
-    def __init__(self, transcript: Transcript, sdk_version: SdkVersion) -> None:
+    def __init__(
+        self, transcript: Transcript, sdk_version: SdkVersion, message_id: str | None = None
+    ) -> None:
         super().__init__()
+        self._message_id = message_id
         self._transcript, self._streams = transcript, sdk_version >= 7
         self._step: Literal["none", "empty", "filling", "full"] = "none"
         self._open: dict[str, str] = {}  # The type of each open part, by its id.
@@ -65,16 +68,23 @@ class VercelEncoder(Encoder):
         for at, reply in enumerate(replies):
             if at > max(known, default=-1) and reply.joined("text") not in texts:
                 self._send_whole(reply)
-            for call in reply.calls:
-                if call.outcome:
-                    self.call_ended(call)
+            self._show_calls(reply)
+
+    def lines_restored(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            self._send_whole(reply)
+            self._show_calls(reply)
+
+    def show_result(self, result: Any) -> None:
+        if result is not None:
+            self._send("data-result", id="result", data=result)
 
     def leave_out(self, calls: Iterable[Call]) -> None:
         """Send nothing for these calls. They are in an earlier message, which cannot be changed."""
         self._parts |= {call.id: _ENDED for call in calls}
 
     def run_started(self) -> None:
-        self._send("start")
+        self._send("start", **({"messageId": self._message_id} if self._message_id else {}))
 
     def prompted(self, prompt: Prompt, opens_run: bool) -> None:
         if not opens_run:
@@ -147,8 +157,8 @@ class VercelEncoder(Encoder):
             self._send("tool-output-available", **fields, output=outcome.text)
 
     def run_ended(self, reason: EndReason) -> None:
-        if reason == "done" and (result := self._transcript.result) is not None:
-            self._send("data-result", id="result", data=result)
+        if reason == "done":
+            self.show_result(self._transcript.result)
         if self._step != "none":
             self._send("finish-step")
         self._step = "none"
@@ -158,6 +168,13 @@ class VercelEncoder(Encoder):
             self._send("error", errorText=RUN_FAILURES[reason])
         finish_reason = {"done": "stop", "paused": "tool-calls"}.get(reason, "error")
         self._send("finish", finishReason=finish_reason)
+
+    def _show_calls(self, reply: Reply) -> None:
+        for call in reply.calls:
+            if call.outcome:
+                self.call_ended(call)
+            elif call.has_started:
+                self.call_started(call)
 
     def _send_whole(self, reply: Reply) -> None:
         if caller := reply.caller:

@@ -20,7 +20,7 @@ from rho_fsm.web._request import (
     json_value,
     read_as,
 )
-from rho_fsm.web._transcript import Transcript
+from rho_fsm.web._session_transcript import SessionTranscript
 from rho_fsm.web._vercel_encoder import SdkVersion, VercelEncoder
 
 
@@ -53,8 +53,11 @@ class VercelRequest:
         said = [message for message in given.messages if message.role != "system"]
         newest = next((message for message in reversed(said) if message.role == "user"), None)
         replies = [message for message in said if message.role == "assistant"]
-        # The SDK adds the response to the last message, if that is the assistant's.
-        self._continued = said[-1].parts if said and said[-1] is not newest else []
+        # The SDK adds the response to the message that it names, or else to the last one, if that
+        # is the assistant's.
+        named = [m for m in replies if m.id == given.message_id] or said[-1:]
+        self._continues = bool(named) and named[0].role == "assistant"
+        self._continued = named[0].parts if self._continues else []
         self._sdk_version = sdk_version
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
         names_prompt = newest is not None and given.message_id == newest.id
@@ -72,6 +75,11 @@ class VercelRequest:
             regenerates=regenerates,
             tools=tools,
             has_approvals=any(p.get("state") == "approval-responded" for p in self._continued),
+            has_results=any(
+                p.get("state") in ("output-available", "output-error")
+                and not p.get("providerExecuted")
+                for p in self._continued
+            ),
         )
         self._parts = _tool_parts([part for reply in replies for part in reply.parts])
 
@@ -91,9 +99,18 @@ class VercelRequest:
         return None if is_the_servers else _output(part)
 
     def attach_encoder(
-        self, transcript: Transcript, queued: list[Prompt], new_message: Message | None, runs: bool
+        self,
+        transcript: SessionTranscript,
+        queued: list[Prompt],
+        new_message: Message | None,
+        runs: bool,
     ) -> None:
-        transcript.encoder = self._encoder = VercelEncoder(transcript, self._sdk_version)
+        # With the id that a reload gives the message, a resumed stream replaces it.
+        prompts = (item for item in reversed(transcript.items) if isinstance(item, Prompt))
+        prompt = None if self._continues else new_message or next(prompts, None)
+        message_id = transcript.answer_id(prompt.id) if prompt else None
+        self._encoder = VercelEncoder(transcript, self._sdk_version, message_id)
+        transcript.encoder = self._encoder
         self._transcript, self._has_new_message, self._runs = transcript, bool(new_message), runs
 
     def catch_up(self) -> None:

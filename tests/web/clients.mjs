@@ -1,14 +1,8 @@
 // The official clients as judges. Usage: node clients.mjs FOLDER TASK < input.json
 import { readFileSync } from "node:fs";
-import { createRequire } from "node:module";
-import { join } from "node:path";
-import { pathToFileURL } from "node:url";
+import { HttpAgent, newChat, sdks } from "./official.mjs";
 
-const [folder, task] = process.argv.slice(2);
-const { resolve } = createRequire(join(folder, "package.json"));
-const load = (name) => import(pathToFileURL(resolve(name)));
-const { HttpAgent } = await load("@ag-ui/client");
-const sdks = { 6: await load("ai6"), 7: await load("ai") };
+const task = process.argv[3];
 
 let warnings = [];
 console.warn = (text) => warnings.push(String(text));
@@ -17,19 +11,6 @@ console.error = () => {};
 const asBody = (events) => events.map((event) => `data: ${JSON.stringify(event)}\n\n`).join("");
 const answering = (events) => async () =>
   new Response(asBody(events), { headers: { "content-type": "text/event-stream" } });
-
-// What useChat is, without React.
-function newChat(ai, options) {
-  const state = {
-    status: "ready",
-    messages: [],
-    pushMessage: (message) => (state.messages = [...state.messages, structuredClone(message)]),
-    popMessage: () => (state.messages = state.messages.slice(0, -1)),
-    replaceMessage: (at, message) => (state.messages = state.messages.with(at, structuredClone(message))),
-    snapshot: structuredClone,
-  };
-  return new (class extends ai.AbstractChat {})({ ...options, state });
-}
 
 const tasks = {
   async judgeAgUi(streams) {

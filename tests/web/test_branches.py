@@ -40,3 +40,26 @@ def test_an_idempotent_sub_agents_call_is_kept_if_its_child_acted(name, status, 
 )
 def test_a_look_up_may_be_forgotten_unless_a_rule_counts_it(rule, status):
     assert status_of_an_edit(call("look_up"), tools=[look_up, ship], rules=[rule]) == status
+
+
+def was_found(found=rules.latest(look_up)):  # noqa: B008
+    return found == "Found."
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rules.requires(ship, after=look_up),
+        rules.never(ship, after=look_up),
+        rules.never(ship, after_reading=look_up),
+        rules.only_if(ship, was_found),
+    ],
+    ids=str,
+)
+def test_regenerating_keeps_a_look_up_that_any_rule_has_seen(rule):
+    site = Site(call("look_up"), "Done.", "Again.", tools=[look_up, ship], rules=[rule])
+    for run in ("r1", "r2"):
+        site.events(run_input(user("Go"), run=run))
+    assert site.context == ["Go", "", "Found."]
+    edit = site.post(run_input(user("Go away"), run="r3"))
+    assert edit.status_code == (200 if rule.form == "requires" else 409)

@@ -125,15 +125,13 @@ def test_two_servers_over_postgresql_run_a_request_once(postgres_url):  # noqa: 
         async with new_client() as client:
             async with client.stream("POST", one, json=first):
                 for url in (one, other):
-                    assert (await client.post(url, json=first)).status_code == 409
+                    async with client.stream("POST", url, json=first) as following:
+                        assert following.status_code == 200
                     assert (await client.post(url, json=second)).status_code == 409
                 while not model.requests:
                     await asyncio.sleep(0.01)
 
-            async def is_free():
-                return (await client.post(other, json=first)).status_code == 200
-
-            await until(is_free)
+            await client.post(other, json=first)  # It follows the run until that has stopped.
             answers = await asyncio.gather(*(client.post(u, json=second) for u in [one, other] * 4))
             assert {answer.status_code for answer in answers} - {409} == {200}
             assert all("Quickly." in answer.text for answer in answers if answer.is_success)

@@ -300,7 +300,7 @@ def test_a_bad_client_tool_is_refused(declared):
     assert Site().post(body).status_code == 422
 
 
-def test_a_locked_session_is_busy_and_make_agent_can_refuse():
+def test_a_locked_session_is_busy_and_make_agent_can_refuse(impatient):
     site = Site()
     site.store.lock()
     assert site.post(run_input(user("Hi"))).status_code == 409
@@ -329,7 +329,7 @@ def test_a_message_that_waits_behind_a_call_keeps_its_id_and_goes_in_once():
     assert (site.context.count("Thanks"), site.paid) == (1, [98, 99])
 
 
-def test_a_thread_id_is_passed_on_and_a_kept_agent_that_runs_is_busy():
+def test_a_thread_id_is_passed_on_and_a_kept_agent_that_runs_is_busy(impatient):
     site, seen = Site(["Slowly", 600]), []
     agent = site.make_agent(None, "t")
     site.make_agent = lambda request, thread_id: seen.append(thread_id) or agent
@@ -416,3 +416,48 @@ def test_an_approval_of_a_regenerated_call_does_not_pass_to_one_with_its_id():
     site.post(run_input(user("Pay"), resume=resume(stale), run="r3"))
     waiting = site.make_agent(None, "t").pending
     assert (site.paid, [each.arguments for each in waiting]) == ([], [{"cents": 9_000}])
+
+
+def test_an_older_clients_binary_part_is_read_and_a_bad_part_is_named_and_then_passed_over():
+    site, data = Site("Read.", "Hi."), base64.b64encode(b"mine").decode()
+    part = {"type": "binary", "mimeType": "text/plain", "filename": "a.txt"}
+    site.events(run_input(user([part | {"data": data}])))
+    assert File(data, "text/plain", "a.txt") in site.model.requests[0].messages[0].content
+    bad = user([{"type": "text", "text": "Read"}, part | {"id": "stored"}], "u2")
+    assert "part 2" in site.post(run_input(bad)).json()["detail"]
+    site.events(run_input(bad, user("Hi", "u3")))
+    assert site.context[-1] == "Hi"
+
+
+def test_a_late_result_beside_a_refused_message_is_not_stored():
+    site = Site(call("locate"), "Wait.", check_input=lambda text: 1 / 0 if text == "Rude" else text)
+    events = site.events(run_input(user("Go"), tools=[{"name": "locate", "description": ""}]))
+    [id] = events[-1]["outcome"]["pendingToolCallIds"]
+    site.events(run_input(user("News?", "u2")))
+    stored = site.store.load()
+    assert site.post(run_input(tool_message(id), user("Rude", "u3"))).status_code == 422
+    assert site.store.load() == stored
+
+
+@pytest.mark.parametrize("piece", [1, 300, 10**6])
+def test_old_attachments_are_left_out_of_a_large_body_however_it_arrives(piece):
+    site = Site("Read.", options={"max_body_bytes": 3_000})
+
+    def status(*texts, **more):
+        messages = [ui_user("Read", f"u{len(text)}") for text in texts]
+        for message, text in zip(messages, texts, strict=True):
+            url = f"data:text/plain;base64,{base64.b64encode(text).decode()}"
+            message["parts"].append({"type": "file", "url": url})
+        body = json.dumps(more | chat_input(*messages)).encode()
+
+        async def pieces():
+            for at in range(0, len(body), piece):
+                yield body[at : at + piece]
+
+        headers = {"content-type": "application/json"}
+        return site.send(vercel, content=pieces(), headers=headers).status_code
+
+    assert status(b"a" * 3_000) == 413
+    assert status(b"a" * 1_500, state={"data": "A" * 2_000}) == 413
+    assert status(b"a" * 3_000, b"b" * 1_400, b"c" * 1_500) == 200
+    assert site.model.requests[0].messages[0].content[1].text == "c" * 1_500

@@ -1,0 +1,168 @@
+"""A transcript that starts from a session's entries, and can follow the session as it grows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import evolve
+
+from rho_fsm import core, events
+from rho_fsm.answers import PendingCall
+from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.formats import records
+from rho_fsm.formats.old_results import without_edit_note
+from rho_fsm.messages import AssistantMessage, ToolResultMessage
+from rho_fsm.recordings.fold import Fold
+from rho_fsm.recordings.record import Record
+from rho_fsm.recordings.session_events import entry_reader
+from rho_fsm.runtime.asking import RequestIds
+from rho_fsm.web._errors import outcome_of
+from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
+from rho_fsm.web._nested_lines import lines_in, root_call
+from rho_fsm.web._receipts import answer_ids, is_receipt, message_ids, queued_ids
+from rho_fsm.web._transcript import AgentState, Transcript, shown_text
+
+
+class _Reading:
+    """How far one agent's branch has been read."""
+
+    def __init__(self, agent: AgentState) -> None:
+        self.agent, self.fold, self.records_of = agent, Fold(), entry_reader()
+        self.count = 0
+        self.batch: list[Entry] = []  # The latest reply, and the entries since.
+        self.paused: set[str] = set()  # The calls with a nested agent's log that is yet to be read.
+
+
+class SessionTranscript(Transcript):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._branch: list[Entry] = []
+        self._reading = _Reading(self._root)
+        self._answer_ids: dict[str, str] = {}
+
+    def restore(self, log: Sequence[Entry]) -> bool:
+        """Read what the session's last branch has gained. False if it is another branch by now."""
+        branch, count = core.branch(log), len(self._branch)
+        if [entry.id for entry in branch[count - 1 : count]] != [e.id for e in self._branch[-1:]]:
+            return False
+        self._branch = branch
+        self._read(self._reading, branch)
+        self.prompt_ids, self._request_ids = queued_ids(branch), RequestIds(log)
+        self._answer_ids = answer_ids(branch)
+        return True
+
+    def wait_for(self, pending: Sequence[PendingCall]) -> None:
+        """Mark which of the restored calls are pending."""
+        for each in pending:
+            if call := self._waiting_call(each.id, each.name, each.arguments):
+                call.needs, call.arguments = each.needs, each.arguments
+                call.request, call.request_id = each, self._request_ids.of(each)
+
+    def queued(self, outline: core.Outline) -> list[Prompt]:
+        """The page's messages that wait behind calls."""
+        unsent = zip(self.prompt_ids, outline.queued.prompt, strict=False)
+        return [Prompt(page_id, shown_text(message)) for page_id, message in unsent]
+
+    def answer_id(self, prompt_id: str) -> str:
+        """An id for all the replies to a message. It changes when they are regenerated."""
+        return f"answer-{self._answer_ids.get(prompt_id, prompt_id)}"
+
+    def mirror(self, running: Transcript) -> None:
+        """Show the reply that streams in a run's own transcript, if it is the next one here."""
+        if (reply := running._root.reply) and reply.id == self._reply_id(self._root):
+            texts = {kind: reply.joined(kind) for kind in reply.pieces}
+            self._discard_unless_start_of(texts)
+            own = self._streaming(self._root)
+            for kind, text in texts.items():
+                self._add_text(own, kind, text[len(own.joined(kind)) :])
+
+    def _discard_unless_start_of(self, texts: dict[TextKind, str]) -> None:
+        """What was mirrored may be of an attempt that has since been retried."""
+        own = self._root.reply
+        if own and not all(text.startswith(own.joined(kind)) for kind, text in texts.items()):
+            self._discard(self._root)
+
+    def _read(self, reading: _Reading, branch: list[Entry]) -> None:
+        ids = message_ids(branch)
+        for entry in branch[reading.count :]:
+            if isinstance(entry, MessageEntry) and isinstance(entry.message, AssistantMessage):
+                reading.batch = []
+                if reading is self._reading:
+                    texts: dict[TextKind, str] = {"text": entry.message.text}
+                    self._discard_unless_start_of(texts | {"thinking": entry.message.thinking})
+            reading.batch.append(entry)
+            for record in reading.records_of(entry):
+                self._see(reading, record, ids)
+        reading.count = len(branch)
+        for call_id in [*reading.paused]:
+            self._read_child(reading, call_id)
+
+    def _see(self, reading: _Reading, record: Record, ids: dict[str, str]) -> None:
+        agent, known, entry = reading.agent, reading.fold.see(record), record.entry
+        call = agent.calls.get(known.id) if known else None
+        if known and call and known.edit is not None:
+            self._edit(call, known.edit)
+        match record.event:
+            case events.MessageEnd() as event:
+                self.prompt_ids = [ids[event.entry.id]] if event.entry.id in ids else []
+                self._on_event(agent, event)
+            case events.ToolExecutionStart() if entry and call:
+                self._start_call(call)
+            case events.ToolExecutionEnd() as event if known and known.message:
+                self._close_child(reading, event.id)
+                # An older release's error states no outcome, and its text is not for the page.
+                text, outcome = without_edit_note(event.text), known.message.outcome
+                self._on_event(agent, evolve(event, text=text, outcome=outcome))
+            case None if entry and is_receipt(entry):
+                agent.latest_entry = entry.id
+            case None if entry and (found := lines_in(entry, self.items)):
+                if not self._is_withheld(found[0].name):
+                    self._put_lines(*found)
+            case None if isinstance(stored := records.record_in(entry), records.ChildLog):
+                reading.paused.add(stored.call_id)
+
+    # Nested agents
+
+    def _read_child(self, reading: _Reading, call_id: str) -> list[Reply]:
+        """Show a nested agent's lines as far as its last pause, and return them."""
+        reading.paused.discard(call_id)
+        call = reading.agent.calls.get(call_id)
+        if call is None or self._is_withheld(call.name):
+            return []
+        child = reading.agent.children[call_id] = AgentState(call)
+        items, encoder, self.items, self.encoder = self.items, self.encoder, [], Encoder()
+        self._read(_Reading(child), core.child_log(reading.batch, call_id))
+        lines = [item for item in self.items if isinstance(item, Reply)]
+        self.items, self.encoder = items, encoder
+        if reading is self._reading:
+            self._put_lines(call, lines)
+        else:
+            self.items += lines
+        return lines
+
+    def _close_child(self, reading: _Reading, call_id: str) -> None:
+        """Give a paused agent's calls their results, in case no page saw the rest of its run."""
+        if call_id not in reading.paused and call_id not in reading.agent.children:
+            return
+        stored = map(records.record_in, self._reading.batch)
+        ends = {e.message.call_id: e.message for e in stored if isinstance(e, records.ChildEnd)}
+        for line in self._read_child(reading, call_id):
+            for call in line.calls:
+                if call.outcome is None and call.call_id in ends:
+                    call.outcome = outcome_of(_as_event(ends[call.call_id]))
+                    self.encoder.lines_restored([line])
+        reading.agent.children.pop(call_id, None)
+
+    def _put_lines(self, call: Call, lines: list[Reply]) -> None:
+        """Replace the lines of the nested agent that `call` runs. They follow the call's reply."""
+        start = next(at for at in reversed(range(len(self.items))) if self.items[at] is call.reply)
+        later = [item for item in self.items[start + 1 :] if root_call(item) is not call]
+        at = next((at for at, item in enumerate(later) if root_call(item) is None), len(later))
+        self.items[start + 1 :] = [*later[:at], *lines, *later[at:]]
+        self.encoder.lines_restored(lines)
+
+
+def _as_event(result: ToolResultMessage) -> events.ToolExecutionEnd:
+    told = without_edit_note(result.text), result.is_error, None, None
+    return events.ToolExecutionEnd(
+        result.call_id, result.name, *told, result.outcome, result.cause, result.objections
+    )
