@@ -65,7 +65,11 @@ def create_app(
             raise HTTPException(401, "Sign in first.")
         return customer, uuid.uuid5(uuid.NAMESPACE_URL, f"{customer}/{thread_id}")
 
-    app.mount("/agent", ag_ui(lambda *given: open_chat(*chat_of(*given)), client_tools=False))
+    def customers_chat(request: Request, thread_id: str) -> Agent[Any]:
+        return open_chat(*chat_of(request, thread_id))
+
+    # The page has no stop button, so a client that leaves is only reloading.
+    app.mount("/agent", ag_ui(customers_chat, client_tools=False, stop_on_disconnect=False))
 
     @app.get("/version")
     def version(request: Request, thread: str) -> int | None:

@@ -42,7 +42,7 @@ def test_a_look_up_may_be_forgotten_unless_a_rule_counts_it(rule, status):
     assert status_of_an_edit(call("look_up"), tools=[look_up, ship], rules=[rule]) == status
 
 
-def was_found(found=rules.latest(look_up)):  # noqa: B008
+def was_found(found=rules.latest(look_up)):
     return found == "Found."
 
 

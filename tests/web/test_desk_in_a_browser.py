@@ -141,7 +141,7 @@ def test_nothing_typed_is_lost_when_requests_fail(page, desk, tmp_path):
     assert actions(tmp_path) == [("claim", 12000), ("refund", 9010)]
 
 
-def test_a_reply_is_shown_as_it_streams_and_its_html_stays_text(page, tmp_path, monkeypatch):
+def test_a_reply_streams_across_a_reload_and_its_html_stays_text(page, tmp_path, monkeypatch):
     markup, seen = '<img src=x onerror="document.title=1"><b>bold</b>', threading.Event()
 
     class Model:
@@ -158,6 +158,8 @@ def test_a_reply_is_shown_as_it_streams_and_its_html_stays_text(page, tmp_path, 
     with serving(app) as (url, _):
         page.goto(url)
         say(page, "Hello")
+        expect(page.locator(".assistant")).to_have_text(markup)
+        page.reload()
         expect(page.locator(".assistant")).to_have_text(markup)
         seen.set()
         expect(page.locator(".assistant")).to_have_text(f"{markup} The end.")

@@ -145,7 +145,7 @@ def test_the_ag_ui_client_ends_with_the_right_messages(desk):
         "tool: Result accepted.",
     ]
     reloaded = [in_short(message) for message in seen["reloaded"]]
-    assert sorted(reloaded) == sorted(shown)  # A live result goes right after its call.
+    assert reloaded[:3] + sorted(reloaded[3:5]) + reloaded[5:] == shown
     assert (seen["errors"], seen["results"], seen["warnings"]) == ([FAILED], [{"solved": True}], [])
     assert (seen["argumentDeltas"] > 8) == desk.policy.stream_tool_calls
     desk.assert_all_ran_once()
