@@ -1,5 +1,6 @@
 """Making outside values safe to store, send and show."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ import msgspec
 
 from rho_fsm import limits
 from rho_fsm.errors import FormatError
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def mend(text: str) -> str:
@@ -38,15 +41,25 @@ def plain(value: Any, _depth: int = 0, convert: Callable[[Any], Any] = _model_or
     if kind is float:
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        copy = {}
+        copied = {}
         for key, item in value.items():
             if type(key) is not str or not key.isascii():
                 key = str(plain(key, 0, convert))
-            copy[key] = plain(item, _depth + 1, convert)
-        return copy
+            copied[key] = plain(item, _depth + 1, convert)
+        return copied
     if isinstance(value, list | tuple):
         return [plain(item, _depth + 1, convert) for item in value]
     return plain(msgspec.to_builtins(value, enc_hook=convert), _depth + 1, convert)
+
+
+def copy_json(value: Any) -> Any:
+    """`copy.deepcopy` for JSON data, without its cost of tracking shared parts."""
+    kind = type(value)
+    if kind is dict:
+        return {key: copy_json(item) for key, item in value.items()}
+    if kind is list:
+        return [copy_json(item) for item in value]
+    return value if kind in _SCALARS else copy.deepcopy(value)
 
 
 def text_of(value: Any) -> str:

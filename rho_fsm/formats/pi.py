@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 import attrs
 import msgspec
 
+from rho_fsm.base.text import copy_json
 from rho_fsm.base.times import to_datetime, to_milliseconds
 from rho_fsm.entries import (
     CompactionEntry,
@@ -51,7 +52,7 @@ def iso(timestamp: int) -> str:
 
 def write_entry(entry: Entry) -> Json:
     if entry.source is not None:
-        return copy.deepcopy(entry.source)
+        return dict(copy_json(entry.source))
     place = (entry.type, entry.id, entry.parent_id, iso(entry.timestamp))
     return dict(zip(_PLACE, place, strict=True)) | _write_fields(entry)
 
@@ -77,7 +78,7 @@ def _write_fields(entry: Entry) -> Json:
         case EffortChangeEntry():
             return {"thinkingLevel": entry.effort or "off"}
         case CustomEntry():
-            return {"customType": entry.custom_type} | _present(data=copy.deepcopy(entry.data))
+            return {"customType": entry.custom_type} | _present(data=copy_json(entry.data))
         case OtherEntry():
             return copy.deepcopy(entry.fields)
 
@@ -134,7 +135,7 @@ def write_block(block: Block) -> Json:
                 type="toolCall",
                 id=block.id,
                 name=block.name,
-                arguments=copy.deepcopy(block.arguments),
+                arguments=copy_json(block.arguments),
                 thoughtSignature=block.signature,
                 malformed=block.malformed,
             )

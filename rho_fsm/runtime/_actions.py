@@ -152,6 +152,13 @@ class Actions(abc.ABC):
             load = evolve(load, outline=evolve(load.outline, retired_call_ids=retired))
             self.stepper = Stepper(core.step(self.state, load).state, times.now)
 
+    def take_over_from(self, earlier: "Actions") -> None:
+        """In place of `load_now`: adopt the log as an idle driver with the same rules knows it."""
+        self.conversation, self.loaded = earlier.conversation, True
+        self.tasks.paused_children = earlier.tasks.paused_children
+        load = inputs.Load(earlier.state.outline, self.session_id)
+        self.stepper = Stepper(core.step(self.state, load).state, times.now)
+
     def load_from(self, entries: Sequence[Entry]) -> inputs.Load | None:
         """Adopt the store's log. Returns a `Load` input if the core's view is out of date."""
         known, state, self.loaded = self.conversation.entries, self.state, True
@@ -159,6 +166,7 @@ class Actions(abc.ABC):
         if same and state.session == self.session_id:
             return None
         self.conversation = Conversation(entries)
+        self.tasks.paused_children.clear()  # Another writer may have taken them further.
         outline = self.adapters.outline_of(entries, state.setup)
         return inputs.Load(outline, self.session_id)
 

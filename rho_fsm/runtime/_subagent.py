@@ -15,9 +15,9 @@ from rho_fsm.base.loops import running_loop
 from rho_fsm.base.text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
-from rho_fsm.events import Event, MessageUpdate
+from rho_fsm.events import Event, MessageUpdate, ToolExecutionUpdate
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
-from rho_fsm.runtime._copy import copy_of
+from rho_fsm.runtime._copy import copy_of, successor_of
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument, SessionView
 from rho_fsm.runtime._runs import Runs
@@ -80,7 +80,7 @@ async def _delegate(
         # Read as a stream, so that the parent's slow reader holds the child back too.
         async with contextlib.aclosing(stream):
             async for event in stream:
-                if (progress := _progress(event, child.session_id, nested)) is not None:
+                if (progress := _progress(event, child, nested)) is not None:
                     context.update(progress)
                 await context.caught_up()
         result = stream.result()
@@ -88,6 +88,7 @@ async def _delegate(
         _log.warning("a sub-agent failed: %s", error, exc_info=error.__cause__)
         raise UnknownOutcomeError("The sub-agent failed.") from error
     if nested and result.reason == "paused":
+        context.paused_children[context.call_id] = agent, child
         raise ChildPausedError(child.log[known:], result.pending)
     return _as_output(result, typed=child.adapters.output is not None)
 
@@ -99,22 +100,27 @@ def _child(agent: Driver, name: str, context: CallContext, nested: bool) -> Driv
         max_cost=_lower(policy.max_cost, context.budget),
         max_tokens=_lower(policy.max_tokens, context.tokens_left),
     )
-    # An earlier attempt at this call may have used ids that people were asked about.
-    used_ids = core.child_call_ids(context.log, context.call_id)
-    own: dict[str, Any] = {"used_ids": used_ids, "policy": policy}
+    own: dict[str, Any] = {"policy": policy}
     labels = agent.adapters.labels
     own["labels"] = {name: context.sharing.given.get(name, labels[name]) for name in labels}
     if context.gate:
         check_upheld(context.sharing, name, agent.adapters.sharing)
         unshared = tuple([rule for rule in agent.adapters.rules if rule.scope != "shared"])
         own |= {"gate": context.gate, "sharing": context.sharing, "rules": unshared}
+    if nested and agent.adapters.deps is None:
+        own["deps"] = context.deps
+    # Only a paused call is given answers. Its child is rebuilt from the log unless it is at hand.
+    original, paused = context.paused_children.pop(context.call_id, (None, None))
+    if context.given and original is agent:
+        return successor_of(agent, paused, **own)
+    # An earlier attempt at this call may have used ids that people were asked about.
+    own["used_ids"] = core.child_call_ids(context.log, context.call_id)
     if not nested:
         return copy_of(agent, **own)
     # Derive the session id from the call, so that it is the same in any process that resumes it.
     session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{context.session_id}/{context.call_id}"))
     log = core.child_log(context.log, context.call_id) if context.given else []
-    deps = context.deps if agent.adapters.deps is None else agent.adapters.deps
-    return copy_of(agent, log, session_id=session_id, deps=deps, **own)
+    return copy_of(agent, log, session_id=session_id, **own)
 
 
 def _resume(context: CallContext) -> inputs.Resume:
@@ -123,16 +129,23 @@ def _resume(context: CallContext) -> inputs.Resume:
     return inputs.Resume(decisions=tuple(decisions))
 
 
-def _progress(event: Event, session_id: str, nested: bool) -> object:
+def _progress(event: Event, child: Driver, nested: bool) -> object:
     if nested:
-        from rho_fsm.formats.codec import (
-            to_json,  # Imported here, so that other programs start sooner.
-        )
-
-        return {**to_json(event), "session_id": session_id, "time": times.now() / 1000}
+        return {**_line(event, child), "session_id": child.session_id, "time": times.now() / 1000}
     if isinstance(event, MessageUpdate) and event.kind == "text":
         return event.delta
     return None  # The parent's core announces its calls.
+
+
+def _line(event: Event, child: Driver) -> dict[str, Any]:
+    from rho_fsm.formats.codec import to_json  # Imported here, so that other programs start sooner.
+
+    if isinstance(event, ToolExecutionUpdate):
+        tool = child.adapters.offers[child.state.setup.toolset.version].tools.get(event.name)
+        # What a nested agent reports is JSON already, and would be copied again at every level.
+        if isinstance(tool, AgentTool) and tool.nested:
+            return to_json(evolve(event, partial=None)) | {"partial": event.partial}
+    return to_json(event)
 
 
 class _ChildRuns(Runs):

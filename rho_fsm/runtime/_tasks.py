@@ -40,6 +40,7 @@ class Tasks:
         # By the id of a sub-agent's `RunTool` and the ticket of its question.
         self._child_waits: dict[tuple[int, int], asyncio.Future[effects.AnswerChild]] = {}
         self._request_cache: dict[Any, Any] = {}
+        self.paused_children: dict[str, tuple[Any, Any]] = {}  # See `CallContext`.
         self.context = contextvars.Context()  # The context of the caller that began the run.
 
     def start(self, effect: effects.Effect) -> None:
@@ -67,6 +68,8 @@ class Tasks:
 
     def follow(self, state: State) -> None:
         """Cancel what `state` no longer waits for, and tell the tools what is left to spend."""
+        if state.outline.open is None:
+            self.paused_children.clear()
         if not self._live:
             return
         for effect_id in [each for each in list(self._live) if not core.is_awaited(state, each)]:
@@ -184,6 +187,7 @@ class Tasks:
             return waiting
 
         context.update, context.caught_up = update, caught_up
+        context.paused_children = self.paused_children
         context.gate = ParentGate(effect.id, host.post, answer_to)
         context.report_spending_to(lambda usage: host.post(inputs.ToolSpent(effect.id, usage)))
         return context

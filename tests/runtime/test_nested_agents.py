@@ -94,6 +94,28 @@ def test_a_waiting_call_of_the_child_is_the_parents_to_answer(desk, paid):
     assert [each["by"] for each in records(agent, "rho.approval")] == ["lead"]
 
 
+@pytest.mark.parametrize("turns", ["aaa", "aba", "abb", "bab"])
+def test_agents_can_take_turns_at_resuming_a_child(desk, paid, turns):
+    """An agent keeps the child that paused under it, which another may have taken further."""
+    child = specialist(*[refunding("c", amount) for amount in (100, 200, 300)])
+    agents = {"a": desk(child, asking("p"))[0], "b": desk(child)[0]}
+    result, asked = agents["a"].run_sync("Go."), set()
+    for turn in turns:
+        asked.add(result.pending[0].id)
+        result = agents[turn].resume_sync({result.pending[0].id: True})
+    assert (result.reason, len(asked)) == ("done", 3)
+    assert paid == [("7", 100), ("7", 200), ("7", 300)]
+
+
+def test_a_child_that_is_replaced_while_it_waits_judges_its_past_by_its_own_rules(desk, paid):
+    steps = refunding("c1", 5), refunding("c2", 100), refunding("c3", 6)
+    agent, _, _ = desk(specialist(*steps), asking("p"))
+    agent.run_sync("Go.")
+    agent.set_tools([specialist(*steps, rules=[rules.at_most(2, "refund")])])
+    agent.resume_sync({"p/c2": True})
+    assert paid == [("7", 5), ("7", 100)]
+
+
 def test_a_subscriber_of_the_parent_can_answer_on_the_spot(desk, paid):
     agent, _, _ = desk(specialist([refunding("c1"), refunding("c2", 60)]), asking("p"))
     when(agent, "tool_approval_request", lambda event: agent.approve(event.id), once=False)

@@ -11,7 +11,7 @@ from attrs import evolve, fields
 
 from rho_fsm import events
 from rho_fsm.answers import PendingCall
-from rho_fsm.base.text import plain
+from rho_fsm.base.text import copy_json, plain
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry, OtherEntry
 from rho_fsm.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 
@@ -49,7 +49,7 @@ def copy_entry(entry: E) -> E:
             entry, MessageEntry(entry.id, entry.parent_id, entry.timestamp, message)
         )
     if isinstance(entry, CustomEntry):
-        return _with_source(entry, evolve(entry, data=copy.deepcopy(entry.data)))
+        return _with_source(entry, evolve(entry, data=copy_json(entry.data)))
     if isinstance(entry, OtherEntry):
         return _with_source(entry, evolve(entry, fields=copy.deepcopy(entry.fields)))
     return entry

@@ -54,6 +54,9 @@ class CallContext(ToolContext[Any]):
     given: tuple[Decision, ...] = field(default=(), repr=False)
     gate: Gate | None = field(default=None, repr=False)  # The way to this run, for a sub-agent.
     sharing: Sharing = field(default=Sharing(), repr=False)
+    # By call id, the nested agents that have paused since the caller last read its log: the driver
+    # that was made a tool, and its copy that ran.
+    paused_children: dict[str, tuple[Any, Any]] = field(factory=dict, repr=False)
     on_stop: list[Callable[[], None]] = field(factory=list, repr=False)
 
     def stop(self) -> None:
