@@ -136,8 +136,9 @@ class Process(Instrument):
 class _Store(MemoryStore):
     def __init__(self, process: Process, session_id: str, stored: Sequence[Entry]) -> None:
         # Copy through JSON, so that this process has only what a file would have given it.
-        super().__init__(pi.read_entry(json.loads(json.dumps(pi.write_entry(e)))) for e in stored)
-        self.session_id, self._process = session_id, process
+        copies = (pi.read_entry(json.loads(json.dumps(pi.write_entry(e)))) for e in stored)
+        super().__init__(copies, session_id=session_id)
+        self._process = process
 
     def append(self, entries: Sequence[Entry]) -> None:
         process = self._process
