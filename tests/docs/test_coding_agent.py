@@ -65,7 +65,11 @@ def test_its_policies_hold_in_ordeals_that_push_and_deploy(template):  # noqa: F
 
     hold()
     assert all(reach.tools[name] for name in ("edit", "push", "deploy"))
-    assert_the_policies_hold(template, Ordeal(crashes=[], others=[]), WAYWARD)
+
+
+@pytest.mark.parametrize("crashes", [[], [("after_tool", 0)]])
+def test_its_policies_hold_for_a_model_that_tries_each_breach(template, crashes):  # noqa: F811
+    assert_the_policies_hold(template, Ordeal(crashes=crashes, others=[]), WAYWARD)
 
 
 @pytest.mark.parametrize(("rule", "breach"), [*zip(RULES, BREACHES, strict=True)], ids=BREACHES)
