@@ -5,6 +5,7 @@ import codecs
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -69,10 +70,15 @@ async def run_command(
                     os.killpg(shell.pid, signal.SIGTERM)
                 await asyncio.wait([exited], timeout=_GRACE_SECONDS)
         finally:
-            streaming.cancel()
-            output.unwatch()
-            _kill_all(shell.pid, mark)
-            await asyncio.wait([streaming])
+            # Python frees the task of a halted loop at any later time. By then the id of a shell
+            # that has ended may be another program's.
+            is_abandoned = isinstance(sys.exception(), GeneratorExit)
+            if not is_abandoned or shell.returncode is None:
+                _kill_all(shell.pid, mark)
+            if not is_abandoned:
+                streaming.cancel()
+                output.unwatch()
+                await asyncio.wait([streaming])
         text = output.finish()
     status = shell.returncode
     if ending or status:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rho_fsm.errors import UnknownOutcomeError
-from rho_fsm.tools import ToolContext, workspace_tools
+from rho_fsm.tools import ToolContext, _shell, workspace_tools
 from tests.tools.calling import acall, call, posix_only, until
 
 pytestmark = posix_only
@@ -99,3 +99,20 @@ def test_no_process_is_left_behind(bash, tmp_path, ending):
         assert len(asyncio.all_tasks()) == 1
 
     asyncio.run(main())
+
+
+def test_a_call_that_is_freed_long_after_its_shell_ended_kills_nothing(tmp_path, monkeypatch):
+    """An ordeal's crash leaves such calls, and the shell's id may have been used again."""
+    killed = []
+    monkeypatch.setattr(_shell, "_kill_all", lambda *target: killed.append(target))
+
+    async def main():
+        running = _shell.run_command(tmp_path, "true", 30, {}, ToolContext(deps=None))
+        running.send(None)
+        await running.cr_frame.f_locals["exited"]
+        running.cr_frame.f_locals["streaming"].cancel()
+        await asyncio.sleep(0)
+        running.close()
+
+    asyncio.run(main())
+    assert killed == []
