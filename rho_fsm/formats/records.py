@@ -4,9 +4,9 @@ They are pi's `custom` entries, which pi keeps and never sends to a model. A fie
 default is not written, and one that cannot be read gets its default.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import Any, ClassVar, Final, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, ClassVar, Final, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 import attrs
 import msgspec
@@ -180,6 +180,7 @@ Record: TypeAlias = (
     | Simplified
     | Labelled
 )
+R = TypeVar("R", bound=Record)
 _BY_KIND: Final = {each.kind: each for each in get_args(Record)}
 
 
@@ -190,6 +191,14 @@ def as_entry(record: Record, entry_id: str, parent_id: str | None, timestamp: in
 def record_in(entry: Entry | None) -> Record | None:
     """None for any other entry, and for a record that lacks a field which it needs."""
     return read(entry.custom_type, entry.data) if isinstance(entry, CustomEntry) else None
+
+
+def of_kind(kind: type[R], entries: Iterable[Entry]) -> Iterator[R]:
+    """The records of one kind. The others are passed over without the cost of reading them."""
+    for entry in entries:
+        is_of_kind = isinstance(entry, CustomEntry) and entry.custom_type == kind.kind
+        if is_of_kind and isinstance(record := record_in(entry), kind):
+            yield record
 
 
 def write(record: Record) -> Json:
@@ -257,7 +266,6 @@ def _as_json(value: Any) -> Any:
 
 def labels_in(log: Iterable[Entry]) -> dict[str, str | int | float]:
     labels: dict[str, str | int | float] = {}
-    for entry in log:
-        if getattr(entry, "custom_type", None) == Labelled.kind:
-            labels |= getattr(record_in(entry), "labels", {})
+    for record in of_kind(Labelled, log):
+        labels |= record.labels
     return labels

@@ -29,8 +29,8 @@ class RequestIds:
 
     def __init__(self, log: Iterable[Entry] = ()) -> None:
         self._first: dict[str, str] = {}
-        for asked in map(records.record_in, log):
-            if isinstance(asked, records.Asked) and asked.needs == "approval":
+        for asked in records.of_kind(records.Asked, log):
+            if asked.needs == "approval":
                 rules = asked.rules if asked.rule is None else (asked.rule,)
                 digest = _digest(asked.arguments, rules, asked.roles, asked.since)
                 self._first.setdefault(asked.call_id, digest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import takewhile
 from typing import TypeVar
 
 from attrs import evolve
@@ -205,8 +206,8 @@ def stored_call(log: Sequence[Entry], call_id: str) -> ToolCall:
 def child_log(log: Sequence[Entry], call_id: str) -> list[Entry]:
     """The log of the nested agent that this call runs, as far as its last pause."""
     lines: list[Json] = []
-    for record in _records_since_call(log, call_id):
-        if isinstance(record, records.ChildLog) and record.call_id == call_id:
+    for record in records.of_kind(records.ChildLog, _since_call(log, call_id)):
+        if record.call_id == call_id:
             lines[:0] = record.entries
             if lines and lines[0].get("parentId") is None:
                 break  # Earlier records belong to a previous attempt at this idempotent call.
@@ -215,24 +216,19 @@ def child_log(log: Sequence[Entry], call_id: str) -> list[Entry]:
 
 def child_call_ids(log: Sequence[Entry], call_id: str) -> frozenset[str]:
     """The ids that this call's sub-agent has used, in any attempt."""
+    entries = _since_call(log, call_id)
     ids = [
-        record.message.call_id if isinstance(record, records.ChildEnd) else record.call_id
-        for record in _records_since_call(log, call_id)
-        if isinstance(record, records.Asked | records.ChildStart | records.ChildEnd)
+        *(each.call_id for each in records.of_kind(records.Asked, entries)),
+        *(each.call_id for each in records.of_kind(records.ChildStart, entries)),
+        *(each.message.call_id for each in records.of_kind(records.ChildEnd, entries)),
     ]
     prefix = f"{call_id}/"
     return frozenset(i.removeprefix(prefix).split("/")[0] for i in ids if i.startswith(prefix))
 
 
-def _records_since_call(log: Sequence[Entry], call_id: str) -> list[records.Record]:
+def _since_call(log: Sequence[Entry], call_id: str) -> list[Entry]:
     """Newest first."""
-    found = []
-    for entry in reversed(log):
-        if _call_in(entry, call_id):
-            break
-        if record := records.record_in(entry):
-            found.append(record)
-    return found
+    return list(takewhile(lambda entry: not _call_in(entry, call_id), reversed(log)))
 
 
 def _call_in(entry: Entry, call_id: str) -> ToolCall | None:
