@@ -6,6 +6,8 @@ import hashlib
 import inspect
 import linecache
 from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
 from types import CodeType
 from typing import Any, Literal, TypeAlias
 
@@ -145,9 +147,17 @@ def _body(run: Callable[..., Any]) -> str:
 def _constants(run: Callable[..., Any]) -> list[object]:
     """The plain values that tell apart the functions made from one piece of source."""
     values = [*(getattr(run, "__defaults__", None) or ())]
+    values += (getattr(run, "__kwdefaults__", None) or {}).values()
     for cell in getattr(run, "__closure__", None) or ():
         try:
             values.append(cell.cell_contents)
         except ValueError:  # Not yet assigned.
             continue
-    return [each for each in values if isinstance(each, _SCALARS)]
+    return list(filter(_is_constant, values))
+
+
+def _is_constant(value: object) -> bool:
+    """Whether it cannot change, and is written the same in every process."""
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, (*_SCALARS, Decimal, Fraction))

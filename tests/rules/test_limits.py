@@ -12,6 +12,7 @@ from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.judge import Judge
 from rho_fsm.testing import call
 from tests.rules.bank import AS_PAID, ORDER, Bank, Order, causes, run, told
+from tests.rules.rig import Shop, refusers
 
 LOOK, HOUR = call("look_up", order_id="7"), 3_600_000
 
@@ -135,3 +136,15 @@ def test_a_shared_rule_cannot_name_the_typed_result():
     once = rules.at_most(1, "final_result", scope="shared")
     with pytest.raises(ConfigError, match="not recorded in the ledger"):
         Bank().agent(rules=[once], output=Order, ledger=Ledger(":memory:"))
+
+
+def test_amounts_from_one_source_with_other_constants_are_kept_apart():
+    def at(rate):
+        return lambda order: order * rate
+
+    stated = [
+        rules.at_most(10, "refund", of=at(Decimal(1)), name="in dollars"),
+        rules.at_most(250, "refund", of=at(Decimal(100)), name="in cents"),
+    ]
+    agent = Shop().agent(*[call("refund")] * 3, rules=stated)
+    assert refusers(agent.run_sync("Go").entries) == [None, None, "in cents"]
