@@ -16,9 +16,9 @@ from rho_fsm.ledger._counting import Measure, count_earlier
 from rho_fsm.ledger._database import Database, T, Transaction, escaped
 from rho_fsm.ledger._inbox import ListedCall
 from rho_fsm.ledger._registers import Change, MustBeAloneError, Sheet
-from rho_fsm.ledger._tallies import READ_TALLIES, SharedBook, Tally, tallies_in, tally_for
+from rho_fsm.ledger._tallies import READ_TALLIES, Tally, tallies_in, tally_for
 from rho_fsm.outcomes import Approval, Objection
-from rho_fsm.rules.engine import Ending
+from rho_fsm.rules.engine import Ending, Rulebook
 from rho_fsm.rules.judge import Finding, objection
 from rho_fsm.rules.registers import RUNNING, Mark
 from rho_fsm.rules.rule import Rule
@@ -34,7 +34,7 @@ class SharedRules:
     def __init__(self, rules: Sequence[Rule], measure: Measure | None = None) -> None:
         self.measure = measure
         self.rules = [rule for rule in rules if rule.scope == "shared"]
-        self.book = SharedBook(self.rules)
+        self.book = Rulebook(self.rules, shared=True)
         self.tallies = list(map(tally_for, self.rules))
 
 

@@ -4,42 +4,24 @@ The shape leaves out what only a verdict needs: the name, the limit, the window'
 conditions. It is stored, so every process keeps every tally up to date, whatever its own rules.
 """
 
-import copy
 import hashlib
 import json
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
-from typing import Final, NamedTuple, Self
+from functools import lru_cache
+from typing import Final, NamedTuple
 
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Query, Row, as_text
 from rho_fsm.rules.engine import Rulebook
-from rho_fsm.rules.rule import Function, Label, Rule
+from rho_fsm.rules.rule import Function, Rule
 
 READ_TALLIES: Final[Query] = "SELECT shape, counted_to FROM rho_fsm_ledger_tallies", ()
 _ANY_WINDOW = 2**59
 
 
-class SharedBook(Rulebook):
-    """A rulebook that keeps the registers of shared rules, which a session's leaves to us."""
-
-    @cached_property
-    def remembered(self) -> set[int]:
-        return set(range(len(self.rules)))
-
-    def labelled(self, labels: Mapping[str, Label]) -> Self:
-        """For the calls of a session with these labels."""
-        if not any(rule.labels for rule in self.rules):
-            return self
-        book = copy.copy(self)
-        book.labels = labels
-        return book
-
-
 class Tally(NamedTuple):
     id: str
     shape: str
-    book: SharedBook  # It has the shape as its one rule.
+    book: Rulebook  # It has the shape as its one rule.
     remeasures: bool  # An agent with the rule can work out the amount of another agent's call.
     # The position of the last call that it has counted. None if it counts each call as it comes.
     counted_to: int | None = None
@@ -99,4 +81,4 @@ def _tally(shape: str, counted_to: int | None = None) -> Tally:
         of=data["of"],
         amount_by=digest and Function(id="", gives="amount", parameters=(), text="", digest=digest),
     )
-    return Tally(tally_id, shape, SharedBook([rule]), data["remeasures"], counted_to)
+    return Tally(tally_id, shape, Rulebook([rule], shared=True), data["remeasures"], counted_to)

@@ -7,6 +7,7 @@ A call that has started is a call of unknown outcome until it ends. So a batch, 
 process need no cases of their own.
 """
 
+import copy
 import hashlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -91,10 +92,15 @@ _UNUSED = Keyed()
 
 
 class Rulebook:
-    """Some rules, with the facts that they read. `watches` has the rules first, in their order."""
+    """Some rules, with the facts that they read. `watches` has the rules first, in their order.
 
-    def __init__(self, rules: Sequence[Rule], labels: Mapping[str, Label] | None = None) -> None:
-        self.rules, self.labels = tuple(rules), labels or {}
+    A session's book remembers all but the shared rules. A `shared` one, a ledger's, has only those.
+    """
+
+    def __init__(
+        self, rules: Sequence[Rule], labels: Mapping[str, Label] | None = None, shared: bool = False
+    ) -> None:
+        self.rules, self.labels, self._shared = tuple(rules), labels or {}, shared
         read = [fact for rule in rules for each in rule.functions for fact in each.facts]
         facts = [fact for fact in dict.fromkeys(read) if fact.tools]
         self.watches: tuple[Rule | Fact, ...] = (*rules, *facts)
@@ -112,6 +118,14 @@ class Rulebook:
     def digest(self) -> str:
         names = "\n".join(rule.name for rule in self.rules)
         return hashlib.sha256(names.encode(errors="replace")).hexdigest()[:16]
+
+    def labelled(self, labels: Mapping[str, Label]) -> "Rulebook":
+        """The same book, for the calls of a session with these labels."""
+        if not any(rule.labels for rule in self.rules):
+            return self
+        book = copy.copy(self)
+        book.labels = labels
+        return book
 
     def check(self, memory: Memory) -> None:
         if memory.rules is not None and memory.rules != self.digest:
@@ -290,6 +304,8 @@ class Rulebook:
     @cached_property
     def remembered(self) -> set[int]:
         """A ledger keeps the registers of shared rules, and `only_if` needs none."""
+        if self._shared:
+            return {index for index, rule in enumerate(self.rules) if rule.scope == "shared"}
         return {
             index
             for index, watch in enumerate(self.watches)

@@ -8,7 +8,6 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from attrs import evolve
@@ -51,14 +50,6 @@ def replay(
         _replaying.reset(token)
 
 
-class _SharedBook(Rulebook):
-    """Keeps the registers that a ledger would."""
-
-    @cached_property
-    def remembered(self) -> set[int]:
-        return {index for index, rule in enumerate(self.rules) if rule.scope == "shared"}
-
-
 class _Keeper(NamedTuple):
     """Some rules, with what they remember of one session and of all."""
 
@@ -71,7 +62,7 @@ class _Keeper(NamedTuple):
     @staticmethod
     def of(rules: Sequence[Rule], labels: Mapping[str, Label], subject: Subject) -> "_Keeper":
         book, tools = Rulebook(rules, labels), {k: v[0].tool for k, v in subject.by_name.items()}
-        return _Keeper(book, _SharedBook(rules, labels), Evaluator(book, tools))
+        return _Keeper(book, Rulebook(rules, labels, shared=True), Evaluator(book, tools))
 
     def start(self, call: Attempt, tool: ProvedTool, now: int) -> tuple["_Keeper", list[Objection]]:
         judge = Judge(self.book, self.memory, now)
