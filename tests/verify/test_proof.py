@@ -81,6 +81,7 @@ def test_a_false_claim_gets_a_shortest_counterexample_that_a_model_can_follow(st
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(stated_rules, max_size=3), stated_rules)
+@pytest.mark.slow
 def test_the_proof_agrees_with_trying_every_short_sequence(stated, claimed):
     def breaks(calls):
         *past, last = calls
@@ -204,6 +205,7 @@ def small():
     return Shop().agent(rules=[ONCE])
 
 
+@pytest.mark.slow
 def test_the_command_proves_claims_and_prints_a_counterexample():
     def run(*arguments):
         return CliRunner().invoke(main, ["verify", "--agent", f"{__name__}:small", *arguments])

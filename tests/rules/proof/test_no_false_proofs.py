@@ -13,9 +13,12 @@ from pydantic import BaseModel, Field, field_validator
 from rho_fsm import rules
 from rho_fsm.rules import only_if
 from rho_fsm.testing import call
-from tests.rules.proof.rig import agent_with, verdict
+from rho_fsm.verify._verify import subject_of
+from tests.rules.proof.rig import agent_with
 
 pytest.importorskip("z3")
+
+from rho_fsm.rules.proof.values.prover import ValueProver
 
 found = rules.latest("look_up")
 
@@ -24,7 +27,7 @@ def assert_not_proved(tools, stated, claim, script, **options):
     agent = agent_with(tools, stated, script, **options)
     agent.run_sync("Go")
     assert rules.audit([claim], agent.store, tools=agent.ruled_tools), "no run breaks it"
-    assert verdict(agent_with(tools, stated, **options), claim) != "proved"
+    assert not ValueProver(subject_of(agent), effort=1).proves(claim)
 
 
 def paying(hint):
@@ -100,6 +103,8 @@ class Line:
         self.cents = 0
         return True
 
+    is_waived = property(waive)
+
 
 @dataclass
 class Odd:
@@ -151,6 +156,12 @@ CONDITIONS = {
         lambda value: value[0].waive() and value[0].cents == 0,
         lambda value: value[0].cents == 0,
         [{"cents": 9}],
+    ),
+    "a property that changes its object": (
+        Line,
+        lambda value: value.is_waived and value.cents == 0,
+        lambda value: value.cents == 0,
+        {"cents": 9},
     ),
     "a class's own !=": (
         Odd,

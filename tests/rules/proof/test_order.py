@@ -71,6 +71,7 @@ def test_a_number_and_its_text_are_one_value():
     assert found.calls == [("cancel", {"order": "1"}), ("refund", {"order": 1})]
 
 
+@pytest.mark.slow
 def test_an_external_tool_under_a_limit_verifies():
     paying = declared("refund", {"type": "integer"}, required=["order"])
     assert verify(agent_with([paying], [ONCE]), claims=[ONCE]).ok
@@ -136,6 +137,7 @@ def test_a_claim_that_asks_a_role_needs_that_role(asked, claimed, expected):
     assert verdict(agent, rules.never(refund, otherwise=claimed)) == expected
 
 
+@pytest.mark.slow
 def test_a_counterexample_follows_a_sub_agents_own_rules():
     helper = agent_with([look_up, refund], [LOOK_FIRST, ONCE]).as_tool("helper", "Helps.")
     (found,) = proof(agent_with([helper]), [ONCE]).violations

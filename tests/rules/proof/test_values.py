@@ -161,7 +161,7 @@ LOOKED_HERE = rules.requires(refund, after=look_up, same="order_id")
         ([each_customer(3)], rules.at_most(3, refund), "proved"),
         ([each_customer(1)], ONCE_EVER, "false"),
         ([LOOKED_HERE], LOOKED_ANYWHERE, "proved"),
-        ([LOOKED_ANYWHERE], LOOKED_HERE, "false"),
+        pytest.param([LOOKED_ANYWHERE], LOOKED_HERE, "false", marks=pytest.mark.slow),
         ([], only_if(refund, lambda me=customer: me == "c7"), "false"),
     ],
 )
@@ -303,6 +303,7 @@ class Trip:
     departs: datetime
 
 
+@pytest.mark.slow
 def test_a_counterexample_may_need_a_time():
     def look_up(order_id: str) -> Trip: ...
     def refund(order_id: str, on: datetime) -> str: ...

@@ -284,6 +284,9 @@ class Operators:
         is_known = atom.kind != "object" or atom.shape == "json"
         if is_known and not any(hasattr(each, name) for each in _TYPES[atom.kind]):
             return self.fail()
+        if atom.kind == "object" and not steady:  # A property may change anything.
+            self.disturbed = True
+            self.objects_disturbed |= atom.origin != "unsteady"
         return self.unknown(("attribute", name), [(atom,)], steady)
 
     def item(self, atom: Atom, key: str, default: Value | None) -> Value:
