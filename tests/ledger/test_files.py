@@ -67,7 +67,8 @@ def test_a_read_only_ledger_stops_the_call(shop, place):
     shop.refund("B")
     shop.ledger.close()
     place.chmod(stat.S_IREAD)
-    if os.name == "posix" and os.geteuid() == 0:  # Root may write any file.
+    with contextlib.suppress(PermissionError):
+        place.open("r+b").close()  # Root may write any file, under Wine too.
         shop.ledger.book.database.run("write", lambda t: t.write("PRAGMA query_only = ON"))
     check_unusable(shop, "is read-only")
     for each in place.parent.iterdir():
