@@ -71,7 +71,7 @@ class Auditor:
         self._judge_shared()
         if self.left_out:
             _logger.warning("%s", left_out_note(self.left_out))
-        self._names.check(self._setting.rules, absent)
+        self._names.check(self._setting.rules, {*absent, *self._setting.tools})
         _warn_of(self._suspects, "of unknown outcome broke a rule if it took effect")
         others = {at: call for at, call in self._unknown.items() if at not in self._suspects}
         _warn_of(others, "that a rule counts may or may not have taken effect")

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import ToolSpec
 from rho_fsm.rules.rule import ANY, Fact, Function, Label, Rule
+from rho_fsm.rules.source import are_confusable
 from rho_fsm.schemas.reader import fields_of_result
 
 _NUMBERS = {"integer", "number"}
@@ -31,13 +32,23 @@ def as_rules(given: Iterable[Rule], what: str = "rules") -> tuple[Rule, ...]:
     if isinstance(given, Rule | str) or not isinstance(given, Iterable):
         raise ConfigError(f"{what}= takes a list: write {what}=[rules.requires(...)]")
     by_name: dict[str, Rule] = {}
+    by_amount: dict[str, Rule] = {}
     for rule in given:
         if not isinstance(rule, Rule):
             hint = ": wrap a chart in rules.machine(...)" if hasattr(rule, "states") else ""
             hint = hint or (": give a condition to rules.only_if(...)" if callable(rule) else "")
             raise ConfigError(f"{what}= takes what rho_fsm.rules makes, not {rule!r}{hint}")
-        if by_name.setdefault(rule.name, rule) != rule:
+        first = by_name.setdefault(rule.name, rule)
+        if first != rule or any(map(are_confusable, first.functions, rule.functions)):
             raise ConfigError(f"two {what} are named {rule.name!r}: give one another name=")
+        if amount := rule.amount_by:  # Amounts are stored under their function's digest.
+            earlier = by_amount.setdefault(amount.digest, rule)
+            if earlier.amount_by and are_confusable(earlier.amount_by, amount):
+                raise ConfigError(
+                    f'the of= functions of "{earlier.name}" and "{rule.name}" differ only in '
+                    "objects that they use: bind a text or a number that tells them apart, as in "
+                    "lambda cents, unit=unit: ..."
+                )
     return tuple(by_name.values())
 
 

@@ -144,8 +144,19 @@ def _body(run: Callable[..., Any]) -> str:
     return ast.unparse(definition.body) if definition else ""  # type: ignore[arg-type]
 
 
+def are_confusable(one: Function, other: Function) -> bool:
+    """Whether they have one digest, although they have taken different values with them."""
+    if one.digest != other.digest or one.run is None or other.run is None or one.run is other.run:
+        return False
+    return _captured(one.run) != _captured(other.run)
+
+
 def _constants(run: Callable[..., Any]) -> list[object]:
     """The plain values that tell apart the functions made from one piece of source."""
+    return list(filter(_is_constant, _captured(run)))
+
+
+def _captured(run: Callable[..., Any]) -> list[object]:
     values = [*(getattr(run, "__defaults__", None) or ())]
     values += (getattr(run, "__kwdefaults__", None) or {}).values()
     for cell in getattr(run, "__closure__", None) or ():
@@ -153,7 +164,7 @@ def _constants(run: Callable[..., Any]) -> list[object]:
             values.append(cell.cell_contents)
         except ValueError:  # Not yet assigned.
             continue
-    return list(filter(_is_constant, values))
+    return values
 
 
 def _is_constant(value: object) -> bool:

@@ -71,6 +71,7 @@ def test_a_read_only_ledger_stops_the_call(shop, place):
         place.open("r+b").close()  # Root may write any file, under Wine too.
         shop.ledger.book.database.run("write", lambda t: t.write("PRAGMA query_only = ON"))
     check_unusable(shop, "is read-only")
+    shop.ledger.close()
     for each in place.parent.iterdir():
         each.chmod(0o600)
     assert shop.refund().cause == "returned"

@@ -148,3 +148,12 @@ def test_amounts_from_one_source_with_other_constants_are_kept_apart():
     ]
     agent = Shop().agent(*[call("refund")] * 3, rules=stated)
     assert refusers(agent.run_sync("Go").entries) == [None, None, "in cents"]
+
+
+@pytest.mark.parametrize(("names", "why"), [("ab", "tells them apart"), ("aa", "another name")])
+def test_functions_that_differ_only_in_a_captured_object_are_not_taken_for_one(names, why):
+    def limit(name, rates):
+        return rules.at_most(100, "refund", of=lambda cents: cents * rates["eur"], name=name)
+
+    with pytest.raises(ConfigError, match=why):
+        Bank().agent(rules=[limit(names[0], {"eur": 1}), limit(names[1], {"eur": 2})])
