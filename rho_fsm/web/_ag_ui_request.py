@@ -94,6 +94,7 @@ class AgUiRequest:
             tools=tools,
             has_approvals=bool(given.resume),
             has_results=bool(said) and said[-1].role == "tool",
+            continues=bool(said) and said[-1] is not newest,
             context=_context(given.context or []),
         )
         self._shown = given.messages

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 
 from starlette.exceptions import HTTPException
 
-from rho_fsm import core, events
+from rho_fsm import events
 from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionError, SessionLockedError
 from rho_fsm.messages import ToolOutput
@@ -31,6 +31,7 @@ from rho_fsm.web._threads import (
     ends_with_an_answer,
     last_ending,
     own_store,
+    reload,
     thread_log,
     transcript_for,
 )
@@ -55,11 +56,19 @@ async def exchange(
     intent, deadline = request.intent, time.monotonic() + BUSY_SECONDS
     while True:
         own_turn = _carry_out(agent, request, may_answer, left if stop_on_disconnect else None)
-        with contextlib.suppress(_BusyError):
+        try:
             async with contextlib.aclosing(own_turn):
                 async for batch in own_turn:
                     yield batch
             return
+        except HTTPException as refusal:
+            # A message that was refused stays in the page's history. It must not block an answer.
+            if not (intent.message and intent.continues and refusal.status_code in (413, 422)):
+                raise
+            intent.message = None
+            continue
+        except _BusyError:
+            pass
         log = await thread_log(own_store(agent), intent.thread_id)
         if not (intent.has_approvals or intent.has_results or may_be_new(intent, log)):
             break
@@ -90,8 +99,7 @@ async def _carry_out(
                 stack.enter_context(stopping_after(left, agent))
             stream = await _begin(agent, held, request, transcript, may_answer)
             if held.is_held:
-                thread_id = request.intent.thread_id
-                stack.enter_context(followable(held.session_id, thread_id, transcript))
+                stack.enter_context(followable(held.session_id, transcript))
             async for event in await stack.enter_async_context(contextlib.aclosing(stream)):
                 if isinstance(event, events.Error):
                     _log.error("a run of session %s failed: %s", agent.session_id, event.message)
@@ -101,7 +109,7 @@ async def _carry_out(
                 batch = transcript.translate([event])
                 if isinstance(event, events.AgentStart):
                     started = True
-                    request.catch_up()
+                    await in_thread(request.catch_up)
                     batch += transcript.encoder.take()
                 if batch:
                     yield batch
@@ -162,15 +170,14 @@ async def _begin(
         except SessionLockedError:
             raise _BusyError from None
         log = await thread_log(held, intent.thread_id)
-    await agent.load()
+    await reload(agent)
     plan = await plan_for(intent, log, agent)
     if plan.entries:
         held.staged, log = [*plan.entries], [*log, *plan.entries]
-        await agent.load()
-    outline = core.outline_of(log)
-    transcript.restore(log)
+        await reload(agent)
+    await in_thread(lambda: transcript.restore(log))
     transcript.wait_for(pending := agent.pending)
-    queued = transcript.queued(outline)
+    queued = transcript.queued
     transcript.prompt_ids += [plan.prompt.id] if plan.prompt else []
     page_tools = _page_tools.not_the_servers(agent, tools_of_reply(log))
     waiting = {call.call_id: call for call in transcript.waiting}
@@ -180,9 +187,11 @@ async def _begin(
     if held.is_held:
         late = await late_results(agent, log, transcript, request, may_answer, asks_for_more)
     # After a crash or a deadline, calls may be open without being pending. This run finishes them.
-    cut_short = bool((intent.message or intent.has_approvals) and outline.open and not pending)
+    cut_short = (
+        bool(intent.message or intent.has_approvals) and transcript.has_open_calls and not pending
+    )
     runs = bool(asks_for_more or late or cut_short)
-    request.attach_encoder(transcript, queued, plan.prompt, runs)
+    await in_thread(lambda: request.attach_encoder(transcript, queued, plan.prompt, runs))
     if not runs:
         return _empty_run("paused" if pending else last_ending(log))
     check = agent.adapters.check_input
@@ -191,6 +200,8 @@ async def _begin(
     held.staged += notices
     if (page := Page(held.session_id, intent.thread_id, offered)) != latest_page(log):
         held.staged.append(page.record((notices or log)[-1].id))
+    if held.staged != (plan.entries or []):
+        await reload(agent)
     return _run(agent, held, plan, answers, late)
 
 

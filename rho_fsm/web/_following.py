@@ -8,8 +8,9 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from rho_fsm import core, events
+from rho_fsm import events
 from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry
 from rho_fsm.errors import SessionError, SessionLockedError
@@ -24,17 +25,21 @@ from rho_fsm.web._transcript import Transcript
 POLL_SECONDS = 0.2
 
 _log = logging.getLogger("rho_fsm")
-_running: dict[tuple[str, str], Transcript] = {}  # By the ids of the session and of the thread.
+# By the ids of the session and of its latest receipt. A host chooses the first, and may use it in
+# two databases. The second is random, so only a reader of that session can name a run.
+_running: dict[tuple[str, str | None], Transcript] = {}
 
 
 @contextmanager
-def followable(session_id: str, thread_id: str, transcript: Transcript) -> Iterator[None]:
+def followable(session_id: str, transcript: SessionTranscript) -> Iterator[None]:
     """Offer a run's transcript to followers. The caller holds the session's lock."""
-    _running[session_id, thread_id] = transcript
+    key = session_id, transcript.latest_receipt
+    if transcript.latest_receipt:
+        _running[key] = transcript
     try:
         yield
     finally:
-        del _running[session_id, thread_id]
+        _running.pop(key, None)
 
 
 async def is_under_way(agent: Agent[object]) -> bool:
@@ -59,13 +64,17 @@ async def follow(
 ) -> AsyncGenerator[list[Json], None]:
     store, thread_id = own_store(agent), request.intent.thread_id
     log, transcript = await thread_log(store, thread_id), transcript_for(agent)
-    transcript.restore(log)
-    request.attach_encoder(transcript, transcript.queued(core.outline_of(log)), None, runs=False)
-    batch = transcript.translate([events.AgentStart()])
-    request.catch_up()
-    yield batch + transcript.encoder.take()
+
+    def so_far() -> list[Json]:
+        transcript.restore(log)
+        request.attach_encoder(transcript, transcript.queued, None, runs=False)
+        start = transcript.translate([events.AgentStart()])
+        request.catch_up()
+        return start + transcript.encoder.take()
+
+    yield await in_thread(so_far)
     try:
-        async for batch in _news(agent, transcript, log, thread_id, left):
+        async for batch in _news(agent, transcript, log, left):
             yield batch
     except SessionError:
         _log.exception("the session %s could not be followed", store.session_id)
@@ -76,12 +85,11 @@ async def _news(
     agent: Agent[object],
     transcript: SessionTranscript,
     log: Sequence[Entry],
-    thread_id: str,
     left: "asyncio.Future[None]",
 ) -> AsyncGenerator[list[Json], None]:
     store, goes_on, is_on_its_branch = own_store(agent), True, True
     while goes_on and is_on_its_branch:
-        if running := _running.get((store.session_id, thread_id)):
+        if running := _running.get((store.session_id, transcript.latest_receipt)):
             transcript.mirror(running)
         if batch := transcript.encoder.take():
             yield batch
@@ -89,7 +97,7 @@ async def _news(
             return
         goes_on = await is_under_way(agent)  # Before reading, so that no last entry is missed.
         count, log = len(log), await in_thread(store.load)
-        is_on_its_branch = len(log) == count or transcript.restore(log)
+        is_on_its_branch = len(log) == count or await in_thread(partial(transcript.restore, log))
     reason: events.EndReason = "stopped"
     if is_on_its_branch:
         await agent.load()

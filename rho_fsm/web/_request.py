@@ -57,6 +57,7 @@ class Intent:
     tools: list[ToolSpec]
     has_approvals: bool  # Whether it answers any request for approval, even one that has gone.
     has_results: bool  # Whether it ends with what may be the result of one of the page's tools.
+    continues: bool  # Whether it goes on with a reply, so that its message was posted before.
     context: str = ""
 
 

@@ -14,6 +14,7 @@ from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.session_events import entry_reader
+from rho_fsm.rules.engine import Rulebook
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
@@ -27,7 +28,7 @@ class _Reading:
 
     def __init__(self, agent: AgentState) -> None:
         self.agent, self.fold, self.records_of = agent, Fold(), entry_reader()
-        self.count = 0
+        self.count, self.queued = 0, core.Outline().queued
         self.batch: list[Entry] = []  # The latest reply, and the entries since.
         self.paused: set[str] = set()  # The calls with a nested agent's log that is yet to be read.
 
@@ -35,6 +36,7 @@ class _Reading:
 class SessionTranscript(Transcript):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.latest_receipt: str | None = None
         self._branch: list[Entry] = []
         self._reading = _Reading(self._root)
         self._answer_ids: dict[str, str] = {}
@@ -57,9 +59,15 @@ class SessionTranscript(Transcript):
                 call.needs, call.arguments = each.needs, each.arguments
                 call.request, call.request_id = each, self._request_ids.of(each)
 
-    def queued(self, outline: core.Outline) -> list[Prompt]:
+    @property
+    def has_open_calls(self) -> bool:
+        """Whether the latest reply's calls still lack any of their results in the session."""
+        return core.Outline().extended(self._reading.batch, Rulebook(())).open is not None
+
+    @property
+    def queued(self) -> list[Prompt]:
         """The page's messages that wait behind calls."""
-        unsent = zip(self.prompt_ids, outline.queued.prompt, strict=False)
+        unsent = zip(self.prompt_ids, self._reading.queued.prompt, strict=False)
         return [Prompt(page_id, shown_text(message)) for page_id, message in unsent]
 
     def answer_id(self, prompt_id: str) -> str:
@@ -113,12 +121,16 @@ class SessionTranscript(Transcript):
                 text, outcome = without_edit_note(event.text), known.message.outcome
                 self._on_event(agent, evolve(event, text=text, outcome=outcome))
             case None if entry and is_receipt(entry):
-                agent.latest_entry = entry.id
+                agent.latest_entry = self.latest_receipt = entry.id
             case None if entry and (found := lines_in(entry, self.items)):
                 if not self._is_withheld(found[0].name):
                     self._put_lines(*found)
-            case None if isinstance(stored := records.record_in(entry), records.ChildLog):
-                reading.paused.add(stored.call_id)
+            case None:
+                match records.record_in(entry):
+                    case records.ChildLog(call_id):
+                        reading.paused.add(call_id)
+                    case records.Queued() | records.Dequeued() as change:
+                        reading.queued = reading.queued.with_record(change)
 
     # Nested agents
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from rho_fsm import core, events
+from rho_fsm.base.loops import run_blocking
 from rho_fsm.base.text import plain
 from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, MessageEntry
@@ -30,6 +31,14 @@ async def thread_log(store: SessionStore, thread_id: str) -> Sequence[Entry]:
     if page and page.session_id == store.session_id and page.thread_id != thread_id:
         raise needs_own_session("an agent on the session of another thread")
     return log
+
+
+async def reload(agent: Agent[object]) -> None:
+    """Have an agent that this request has borrowed read its session.
+
+    The agent folds the whole log on whichever loop asks it to, so it is given one of its own.
+    """
+    await in_thread(lambda: run_blocking(agent.load()))
 
 
 def transcript_for(agent: Agent[object]) -> SessionTranscript:

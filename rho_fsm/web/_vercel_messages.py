@@ -6,7 +6,6 @@ Each answer is encoded as it would be streamed, and its chunks are put together 
 from collections.abc import Iterator
 from itertools import groupby
 
-from rho_fsm import core
 from rho_fsm.base.threads import in_thread
 from rho_fsm.runtime import Agent
 from rho_fsm.web._items import Json, Prompt, Reply
@@ -23,8 +22,7 @@ async def ui_messages(agent: Agent[object], thread_id: str) -> list[Json]:
     def read() -> list[Json]:
         transcript.restore(log)
         transcript.wait_for(pending)
-        queued = transcript.queued(core.outline_of(log))
-        return [*_messages(transcript), *map(_user_message, queued)]
+        return [*_messages(transcript), *map(_user_message, transcript.queued)]
 
     return await in_thread(read)
 

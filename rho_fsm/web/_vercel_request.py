@@ -75,6 +75,7 @@ class VercelRequest:
             regenerates=regenerates,
             tools=tools,
             has_approvals=any(p.get("state") == "approval-responded" for p in self._continued),
+            continues=self._continues,
             has_results=any(
                 p.get("state") in ("output-available", "output-error")
                 and not p.get("providerExecuted")

@@ -134,7 +134,7 @@ class UseChatTab extends Tab {
   }
 
   waiting(need) {
-    return (this.chat.lastMessage?.parts ?? []).filter(({ state, providerExecuted }) =>
+    return (this.chat.messages.findLast(({ role }) => role === "assistant")?.parts ?? []).filter(({ state, providerExecuted }) =>
       need === "approval" ? state === "approval-requested" : state === "input-available" && !providerExecuted,
     );
   }

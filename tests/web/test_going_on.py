@@ -52,6 +52,15 @@ def test_a_message_runs_after_a_refused_result(shop):
     assert "rude" not in repr(shop.store.load())
 
 
+@pytest.mark.parametrize("shop", [6, 7], indirect=True)
+def test_a_refused_message_does_not_block_an_approval_in_the_message_before_it(shop):
+    shop.settings["check_input"] = lambda text: 1 / 0 if text == "rude" else text
+    tab = shop.open()
+    tab.say("pay 1")
+    assert tab.say("rude").statuses == [422]
+    assert (tab.do("approve").errors, shop.ran) == ([], [1])
+
+
 def test_an_invalid_edit_beside_a_message_is_refused_whole_or_left_out(shop):
     tab = shop.open()
     tab.say("pay 1")

@@ -11,7 +11,7 @@ from rho_fsm.verify import check_trace
 pytestmark = pytest.mark.slow
 
 VERBS = ["talk", "ship", "pay", "pay", "locate", "locate", "ask", "tell", "crash", "fail"]
-SEEDS, STEPS = range(5), 12
+SEEDS, STEPS = range(8), 12
 
 
 def next_step(chance, shown, order):

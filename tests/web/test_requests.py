@@ -13,6 +13,7 @@ from rho_fsm.messages import File, ToolCall
 from rho_fsm.model import ProviderError
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, call
+from rho_fsm.verify import check_trace
 from rho_fsm.web import ag_ui, vercel
 from tests.web.site import Site, approved_part, last_snapshot, resume, tool_message, ui_reply
 from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user
@@ -461,3 +462,11 @@ def test_old_attachments_are_left_out_of_a_large_body_however_it_arrives(piece):
     assert status(b"a" * 1_500, state={"data": "A" * 2_000}) == 413
     assert status(b"a" * 3_000, b"b" * 1_400, b"c" * 1_500) == 200
     assert site.model.requests[0].messages[0].content[1].text == "c" * 1_500
+
+
+def test_a_new_context_may_come_with_an_approval():
+    site = Site(call("pay", cents=99), "Done.")
+    context = [{"description": "The open page", "value": "Orders"}]
+    site.events(run_input(resume=resume(site.pause()), context=context))
+    assert (site.paid, site.context[-2], "Orders" in site.context[-1]) == ([99], "Paid.", True)
+    assert check_trace(site.store).ok
