@@ -125,7 +125,7 @@ def typed_result(size, folder):
 
 def compaction(size, folder):
     small = Policy(
-        max_iterations=10_000, context_window=1000, reserve_tokens=400, keep_recent_tokens=200
+        max_iterations=10_000, context_window=500, reserve_tokens=150, keep_recent_tokens=100
     )
     script = calls("look_up", size)
     return agents(script, tools=[look_up], policy=small, summarize=lambda messages: "So far.")
