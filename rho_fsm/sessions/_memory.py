@@ -27,7 +27,12 @@ class MemoryStore:
                     "OpenAI or Anthropic message list, call sessions.from_messages(messages)."
                 )
         self._extend(entries)
-        self.lost_its_id = bool(entries) and session_id is None
+        self._made_up_id = self.session_id if entries and session_id is None else None
+
+    @property
+    def lost_its_id(self) -> bool:
+        """Whether it was given the entries of a session, and not that session's id."""
+        return self.session_id == self._made_up_id
 
     def load(self) -> Sequence[Entry]:
         with self._mutex:
