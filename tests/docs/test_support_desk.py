@@ -131,7 +131,7 @@ def test_on_temporal_its_worker_is_killed_at_each_pause(shop, tmp_path, request)
 
     async def step(pending):
         options = {"task_queue": queue, "output": Resolution | str, "timeout": 90}
-        async with connect(address, session_id, **options) as desk:
+        async with connect(address, session_id, labels={"customer": "c7"}, **options) as desk:
             if pending:
                 return await desk.resume({call.id: ANSWERS[call.name] for call in pending})
             return await desk.run("It came broken.", files=[RECEIPT])
