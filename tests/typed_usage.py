@@ -1,6 +1,6 @@
 """The public API as a typed program uses it. It is checked by strict mypy, and never run."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, assert_type
@@ -37,10 +37,13 @@ from rho_fsm import (
     verify,
     web,
 )
-from rho_fsm.answers import PendingCall
+from rho_fsm.answers import Decision, PendingCall
+from rho_fsm.embed import Embedded
 from rho_fsm.entries import Entry
 from rho_fsm.integrations import mcp, otel, temporal
+from rho_fsm.ledger import Ledger, ListedCall
 from rho_fsm.messages import Message, Text, ToolCall
+from rho_fsm.outcomes import Outcome
 from rho_fsm.sessions.postgres import PostgresStore
 
 
@@ -231,8 +234,7 @@ def building_blocks(entries: list[Entry], model: core.ModelInfo, state: core.Sta
     assert_type(tools.external_tool("ask", "Asks.", {"type": "object"}), tools.Tool)
     assert_type(tools.preview_change(".", tools.WORKSPACE_TOOLS[0], {}), str)
     tools.workspace_tools(".", tools.READ_ONLY_TOOLS)
-    assert_type(sessions.folder_of(sessions.file_in_folder("s.jsonl", ".")), str)
-    print(peer.Stdio, peer.MAX_WORKERS, temporal.TASK_QUEUE, verify.Checker)
+    print(temporal.TASK_QUEUE, verify.Checker)
     verify.Monitor.of(state.setup).finish()
     verify.check_context([])
     verify.expect(entries, "my-invariant", "some entries")
@@ -260,22 +262,38 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     assert_type(verify.verify(agent, claims=stated).dead_tools, list[str])
     verify.Scenario(name="s", policy=Policy(), tools=(verify.ExploredTool(core.ToolInfo("t")),))
     assert_type(rules.audit(stated, "trace.jsonl", partial=True), list[rules.Breach])
-    assert_type(core.RuleMemory().unresolved(), list[ToolCall])
+    assert_type(agent.unresolved, list[ToolCall])
     assert_type(draw.calls(), str)
     print(draw.agent(agent, "dot"), draw.page("trace", rules=stated), peer.Hub(agent))
     agent.configure(session="other.jsonl", system=agent.settings["system"])
-    print(core.RuleMemory(), peer.wire.ToolResultRequest)
+    print(peer.wire.ToolResultRequest)
     assert_type(core.CALL_LIFE[0], core.CallTransition)
     assert_type(core.outline_of(session.log, stated), core.Outline)
     assert_type(core.stored_call(core.child_log(session.log, "a"), "b"), ToolCall)
-    assert_type(core.decisions_in(core.inputs.Approve("a")), list[core.Decision])
+    assert_type(core.decisions_in(core.inputs.Approve("a")), Sequence[Decision])
     assert_type(core.edited_calls(state, core.inputs.Stop()), list[PendingCall])
-    outcome: core.CallOutcome = "unknown"
+    outcome: Outcome = "unknown"
     print(core.pending_calls(state), core.rule_states(state), core.unresolved_calls(state))
-    print(core.BEHAVIOURS[core.LATEST_REVISION], core.messages_to_summarize, core.Rule)
+    print(core.BEHAVIOURS[core.LATEST_REVISION], core.messages_to_summarize)
     assert_type(core.is_awaited(state, 1), bool)
     assert_type(core.step_by_table(state, core.inputs.Stop()), core.Step)
     raise ToolError(outcome)
+
+
+async def values_and_a_ledger(entries: list[Entry]) -> None:
+    order = rules.latest("look_up", same="order_id")
+    stated = [
+        rules.only_if("refund", lambda cents: cents < 50, otherwise=rules.ask("lead")),
+        rules.at_most(lambda o=order: o.cents, "refund", of="cents", scope="shared"),
+    ]
+    ledger = Ledger("shop.ledger")
+    agent = Agent("model", rules=stated, ledger=ledger, labels={"customer": "c7"})
+    for waiting in ledger.waiting(role="lead"):
+        assert_type(waiting, ListedCall)
+        await agent.resume({waiting.id: Approve(by="me", role="lead", shown=waiting)})
+    embedded = Embedded("model", tools=[count], rules=stated[:1])
+    embedded.open("chat", entries).post(core.inputs.Prompt("Hello"))
+    print(verify.verify(embedded).proved, draw.agent(embedded))
 
 
 def web_front_ends(seen: list[events.Event]) -> None:

@@ -30,6 +30,7 @@ from rho_fsm.core.log._request import (
     messages_to_summarize,
 )
 from rho_fsm.core.log._simplify import without_reasoning
+from rho_fsm.rules.views import RuleState
 
 __all__ = [
     "BEHAVIOURS",
@@ -46,6 +47,7 @@ __all__ = [
     "ModelInfo",
     "OpenCalls",
     "Outline",
+    "RuleState",
     "Setup",
     "State",
     "Step",
