@@ -156,6 +156,7 @@ def play(seed):
 @pytest.mark.parametrize(
     "seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.slow)]
 )
+@pytest.mark.timeout(900)
 def test_the_same_calls_run_as_one_at_a_time_and_many_overlap(seeds, caplog):
     caplog.set_level("CRITICAL", "rho_fsm")
     overlapped = 0
