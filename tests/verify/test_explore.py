@@ -243,3 +243,9 @@ def test_an_invariant_that_other_processes_cannot_import_is_refused(monkeypatch)
 def test_a_wrong_number_of_processes_is_refused(count):
     with pytest.raises(ConfigError, match="processes="):
         verify(scenarios=[SMALL], processes=count)
+
+
+def test_rules_with_lambdas_can_be_explored_by_several_processes():
+    scenario = evolve(SMALL, tools=("plain",), rules=(rules.only_if("plain", lambda: True),))
+    alone, together = (verify(scenarios=[scenario], processes=count) for count in (1, 2))
+    assert together.ok and together.states == alone.states

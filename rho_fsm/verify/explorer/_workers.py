@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import copy
+import io
 import itertools
 import multiprocessing
 import pickle
@@ -10,7 +12,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from attrs import evolve
+
 from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.rules.rule import Function
 from rho_fsm.verify.explorer._expansion import Expander, Expansion, Invariant, Task
 from rho_fsm.verify.explorer._scenario import Scenario
 
@@ -42,6 +47,15 @@ class _LocalWorker:
         return self._expander.expand(tasks)
 
 
+class _WithoutRulesCode(pickle.Pickler):
+    """The explorer never calls a rule's functions, and a lambda could not be sent."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Function) and value.run is not None:
+            return copy.copy, (evolve(value, run=None),)
+        return NotImplemented
+
+
 class _ProcessWorker:
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
@@ -52,11 +66,11 @@ class _ProcessWorker:
 
     def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
         try:
-            setting = pickle.dumps((scenario, invariants))
+            _WithoutRulesCode(setting := io.BytesIO()).dump((scenario, invariants))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ConfigError(f"{_NOT_IMPORTABLE}: {error}") from None
         with self._reporting_exit():
-            self._pipe.send(setting)
+            self._pipe.send(setting.getvalue())
 
     def expand(self, tasks: list[Task]) -> Iterator[Expansion]:
         if tasks:
