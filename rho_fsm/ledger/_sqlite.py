@@ -155,7 +155,7 @@ class SQLite:
     def _connect(self) -> sqlite3.Connection:
         with _creating:
             connection = sqlite3.connect(
-                self.name, _POLL_SECONDS, isolation_level=None, check_same_thread=False
+                self.name, timeout=_POLL_SECONDS, isolation_level=None, check_same_thread=False
             )
         try:
             connection.execute("PRAGMA synchronous = FULL")  # A reservation outlives a power cut.
