@@ -120,8 +120,8 @@ async def _person(
 def _user_suffices(agent: Agent[object], call: PendingCall) -> bool:
     """Whether the page may confirm the call without `may_answer`.
 
-    Any approval also counts as the tool's own, and overrules the rules that name no role. The user
-    has no such right, so somebody with another role has to sign such a call as well.
+    The user's approval covers neither the tool's own nor a rule that names no role. Unless another
+    role signs too, such a call is left to `may_answer`.
     """
     if USER not in call.roles:
         return False
