@@ -24,7 +24,7 @@ def test_importing_it_loads_no_extra_and_httpx_only_for_an_adapter():
     loaded = loaded_by("from rho_fsm import *; from rho_fsm.providers import OpenAIChat")
     assert not loaded & {*EXTRAS, "hypothesis", "rho_fsm.cli"}
     loaded = loaded_by("from rho_fsm import *; from rho_fsm.providers import Reply")
-    assert not loaded & {"httpx", "click", "rich"}
+    assert not loaded & {"httpx", "click"}
 
 
 @pytest.mark.slow
@@ -38,6 +38,7 @@ def test_it_works_when_installed(source, tmp_path):
 
     names = {package["name"] for package in json.loads(output(pip, "list", "--format=json"))}
     assert len(names - {"pip", "setuptools"}) <= 26
+    assert "rich" not in names  # httpx would import it in every program.
     assert list(tmp_path.glob("env/lib/*/site-packages/rho_fsm/py.typed"))
     assert "invariants hold" in output(rho, "demo", cwd=tmp_path)
     with Server("Hello.", "Again.") as server:

@@ -1,17 +1,18 @@
 """`rho-fsm verify`."""
 
+import contextlib
 import json
 import os
+import shutil
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import click
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from rho_fsm.cli._loading import load_agent, load_rules
-from rho_fsm.cli._terminal import Exit, print_err, print_out
+from rho_fsm.cli._terminal import Exit, print_err, print_out, safe
 from rho_fsm.core import codec, inputs
 from rho_fsm.errors import ConfigError
 from rho_fsm.formats.codec import to_json
@@ -44,21 +45,8 @@ def command(
     processes = processes or (1 if agent else os.cpu_count() or 1)
     subject = load_agent(agent) if agent else None
     claimed = load_rules(claims) if claims else ()
-    console, began = Console(stderr=True), _cpu_seconds()
-    columns = (SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task, current = bar.add_task(""), None
-
-        def progress(scenario: Scenario, report: Report) -> None:
-            nonlocal current
-            line = f"exploring {scenario.name}: {report.states:,} states, {report.steps:,} steps"
-            bar.update(task, description=line)
-            if scenario is not current and not console.is_terminal:
-                print_err(line)
-            current = scenario
-
+    began = _cpu_seconds()
+    with _progress() as progress:
         report = verify(subject, deep=deep, progress=progress, claims=claimed, processes=processes)
     seconds = round(_cpu_seconds() - began, 1)
     if as_json:
@@ -66,6 +54,32 @@ def command(
     else:
         _print(report, seconds, of_agent=bool(agent))
     sys.exit(Exit.OK if report.ok else Exit.FAILED)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[Scenario, Report], None]]:
+    """At a terminal, one line is redrawn and then erased. Elsewhere, each scenario gets a line."""
+    current, at_terminal = None, sys.stderr.isatty()
+
+    def show(scenario: Scenario, report: Report) -> None:
+        nonlocal current
+        line = f"exploring {scenario.name}: {report.states:,} states, {report.steps:,} steps"
+        if at_terminal:
+            _redraw(line)
+        elif scenario is not current:
+            print_err(line)
+        current = scenario
+
+    try:
+        yield show
+    finally:
+        if at_terminal:
+            _redraw("")
+
+
+def _redraw(line: str) -> None:
+    width = shutil.get_terminal_size().columns - 1
+    click.echo(f"\r{safe(line)[:width]:{width}}\r", nl=False, err=True)
 
 
 def _cpu_seconds() -> float:

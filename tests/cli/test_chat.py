@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from rho_fsm.cli._chat._markdown import Blocks, rendered
+from rho_fsm.cli._chat._layout import rendered
+from rho_fsm.cli._chat._markdown import Blocks
 from rho_fsm.testing import assert_valid
 from tests.cli.agents import NESTED
 from tests.cli.terminal import BACKSPACE, CTRL_C, CTRL_U, UP, chat, words

@@ -1,12 +1,8 @@
 """Renders a reply as Markdown for a terminal while the reply is still streaming."""
 
-import io
 import re
 
-from rich.console import Console
-from rich.markdown import Markdown
-from rich.segment import Segment, Segments
-
+from rho_fsm.cli._chat._layout import PARSER, rendered
 from rho_fsm.cli._terminal import safe
 
 _AFTER_BLANK_LINE = re.compile(r"\n[ \r]*\n *\S")
@@ -37,7 +33,8 @@ class Blocks:
         if not due or not _AFTER_BLANK_LINE.search(self._tail):
             return ""
         text = self.take()
-        starts = [token.map[0] for token in _parsed(text).parsed if token.level == 0 and token.map]
+        tokens = PARSER.parse(safe(text))
+        starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
         lines = text.split("\n")
         # Without a blank line before it, the last block may yet turn out to be part of another.
         cut = max((at for at in starts[1:] if not lines[at - 1].strip()), default=0)
@@ -58,24 +55,3 @@ class Blocks:
         text = "".join(self._pieces)
         self._pieces = [text] if text else []
         return rendered(text, width) if len(text) < _PREVIEW_CHARS else safe(text[-_PREVIEW_CHARS:])
-
-
-def rendered(text: str, width: int) -> str:
-    """Render Markdown. The only escape sequences in the result are those that set styles."""
-    file = io.StringIO()
-    console = Console(
-        file=file, width=width, force_terminal=True, color_system="standard", legacy_windows=False
-    )
-    # An entity in Markdown can produce a control character, so escape the output as well.
-    segments = [Segment(safe(each.text), each.style) for each in console.render(_parsed(text))]
-    console.print(Segments(segments), end="")
-    return file.getvalue().strip("\n")
-
-
-def _parsed(text: str) -> Markdown:
-    markdown = Markdown(safe(text), code_theme="ansi_dark", hyperlinks=False)
-    for token in markdown.parsed:  # rich drops HTML, which would lose text such as `list<int>`.
-        token.type = "code_block" if token.type == "html_block" else token.type
-        for child in token.children or ():
-            child.type = "text" if child.type == "html_inline" else child.type
-    return markdown

@@ -20,7 +20,8 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.renderer import print_formatted_text
 from prompt_toolkit.styles import Style
 
-from rho_fsm.cli._chat._markdown import Blocks, rendered
+from rho_fsm.cli._chat._layout import rendered
+from rho_fsm.cli._chat._markdown import Blocks
 from rho_fsm.cli._output import Note
 from rho_fsm.cli._terminal import safe
 
