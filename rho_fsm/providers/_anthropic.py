@@ -1,6 +1,7 @@
 """Requests in Anthropic's Messages protocol."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import ClassVar
 
 from attrs import frozen
@@ -20,12 +21,11 @@ from rho_fsm.providers._adapter import CACHE_MARK, Adapter, output_cap
 from rho_fsm.providers._anthropic_reader import AnthropicReader
 from rho_fsm.providers._effort import LEVELS, effort_for
 from rho_fsm.providers._history import (
-    Input,
     Part,
+    Results,
     attachments_of,
     in_words,
     own_blocks,
-    parts,
     text_of,
 )
 from rho_fsm.providers._json import Object, load_signature
@@ -132,20 +132,16 @@ class _Writer:
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
         return [{"role": "assistant", "content": [each for b in blocks for each in _sent(b)]}]
 
-    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
-        results: list[Object] = []
-        said: list[Part] = []
-        for message in messages:
-            content = parts(message)
-            if not isinstance(message, ToolResultMessage):
-                said += content
-                continue
+    def input(self, results: Results, prompts: list[list[Part]], last: bool) -> list[Object]:
+        blocks: list[Object] = []
+        moved: list[Part] = []
+        for message, content in results:
             # The API refuses attachments inside an error result, so they are sent after it.
             if message.is_error and (images := attachments_of(content)):
-                said += images
+                moved += images
                 content = [Text(text_of(content) or "(see the attachment below)")]
-            results.append(_result(message, content))
-        blocks = results + [_part(part) for part in said]
+            blocks.append(_result(message, content))
+        blocks += map(_part, chain(moved, *prompts))
         if last:
             blocks[-1] |= CACHE_MARK
         return [{"role": "user", "content": blocks}]

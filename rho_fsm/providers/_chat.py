@@ -6,18 +6,17 @@ from typing import Any
 import msgspec
 from attrs import frozen
 
-from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall, ToolResultMessage
+from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall
 from rho_fsm.model import Request, ToolSpec
 from rho_fsm.providers._adapter import CACHE_MARK, Adapter, output_cap
 from rho_fsm.providers._chat_reader import REASONING_FIELDS, ChatReader
 from rho_fsm.providers._credentials import Key
 from rho_fsm.providers._effort import effort_for
 from rho_fsm.providers._history import (
-    Input,
     Part,
+    Results,
     attachments_of,
     data_url,
-    parts,
     pdf_name,
     text_of,
 )
@@ -116,23 +115,17 @@ class _Writer:
                 message.setdefault("reasoning_content", "")
         return [message]
 
-    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
-        results: list[Object] = []
-        said: list[Object] = []
-        for message in messages:
-            content = parts(message)
-            if isinstance(message, ToolResultMessage):
-                text = text_of(content) or "(see the attachment below)"
-                results.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
-                if images := attachments_of(content):  # A tool message cannot hold attachments.
-                    said.append(
-                        self._user([Text(f"From the tool call {message.call_id}:"), *images])
-                    )
-            else:
-                said.append(self._user(content))
-        if results and said and not self.dialect.user_may_follow_tool:
-            results.append({"role": "assistant", "content": "I have the results."})
-        items = results + said
+    def input(self, results: Results, prompts: list[list[Part]], last: bool) -> list[Object]:
+        items: list[Object] = []
+        moved: list[list[Part]] = []
+        for message, content in results:
+            text = text_of(content) or "(see the attachment below)"
+            items.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
+            if images := attachments_of(content):  # A tool message cannot hold attachments.
+                moved.append([Text(f"From the tool call {message.call_id}:"), *images])
+        if results and (moved or prompts) and not self.dialect.user_may_follow_tool:
+            items.append({"role": "assistant", "content": "I have the results."})
+        items += map(self._user, moved + prompts)
         if last and self.dialect.marks_cache:
             items[-1] = _cached(items[-1])
         return items

@@ -4,22 +4,22 @@ import base64
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from urllib.parse import quote
 
 from attrs import define, field
 
-from rho_fsm.messages import AssistantBlock, HostedCall, Text, Thinking, ToolCall, ToolResultMessage
+from rho_fsm.messages import AssistantBlock, HostedCall, Text, Thinking, ToolCall
 from rho_fsm.model import WEB_SEARCH, ProviderError, Request, ToolSpec
 from rho_fsm.providers._adapter import Adapter, output_cap
 from rho_fsm.providers._effort import LEVELS, effort_for
 from rho_fsm.providers._gemini_reader import GeminiReader
 from rho_fsm.providers._history import (
-    Input,
     Part,
+    Results,
     attachments_of,
     in_words,
     own_blocks,
-    parts,
     text_of,
 )
 from rho_fsm.providers._http import Channel
@@ -134,25 +134,21 @@ class _Writer:
                 return [{"functionCall": {**named, "args": block.arguments}, **own}]
         return []
 
-    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
-        results: list[Object] = []
-        said: list[Part] = []
-        for message in messages:
-            content = parts(message)
-            if not isinstance(message, ToolResultMessage):
-                said += content
-                continue
+    def input(self, results: Results, prompts: list[list[Part]], last: bool) -> list[Object]:
+        responses: list[Object] = []
+        moved: list[Part] = []
+        for message, content in results:
             # It goes as text, because Gemini takes a "$ref" in a JSON result for a reference.
             text = text_of(content) or "(see the attachment)"
             result: Object = {"response": {"error" if message.is_error else "output": text}}
             if (files := attachments_of(content)) and self.files_in_results:
                 result["parts"] = [_part(each) for each in files]
             elif files:
-                said += [Text(f"From the tool {message.name}:"), *files]
+                moved += [Text(f"From the tool {message.name}:"), *files]
             named = self._named.get(message.call_id, {"name": message.name})
-            results.append({"functionResponse": named | result})
+            responses.append({"functionResponse": named | result})
         # The turn after calls must have their results, and nothing else.
-        turns = [results, [_part(part) for part in said]]
+        turns = [responses, [_part(part) for part in chain(moved, *prompts)]]
         return [{"role": "user", "parts": each} for each in turns if each]
 
 

@@ -29,6 +29,7 @@ from rho_fsm.providers._json import Object, load_signature
 
 Input: TypeAlias = UserMessage | ToolResultMessage
 Part: TypeAlias = Text | Image | File  # Here a `File` is a PDF: a text file has become `Text`.
+Results: TypeAlias = list[tuple[ToolResultMessage, list[Part]]]  # Each with its sendable content.
 
 _CONTINUE = UserMessage((Text("Continue."),))
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
@@ -48,8 +49,8 @@ class Writer(Protocol):
     def output(self, blocks: Sequence[AssistantBlock]) -> list[Object]:
         """Encode everything that the model said between two inputs."""
 
-    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
-        """Encode everything that the model was sent between two outputs, tool results first."""
+    def input(self, results: Results, prompts: list[list[Part]], last: bool) -> list[Object]:
+        """Encode everything that the model was sent between two outputs."""
 
 
 class History:
@@ -116,17 +117,16 @@ class History:
         sent_ids: dict[str, list[str]] = {}
         for stored, sent in reversed(self._last_call_ids):
             sent_ids.setdefault(stored, []).append(sent)
-        legal = [
-            _with_call_id(message, sent_ids[message.call_id].pop())
-            if isinstance(message, ToolResultMessage) and sent_ids.get(message.call_id)
-            else message
-            for message in messages
-        ]
-        return self.writer.input(legal or [_CONTINUE], last)
-
-
-def _with_call_id(result: ToolResultMessage, call_id: str) -> ToolResultMessage:
-    return result if result.call_id == call_id else evolve(result, call_id=call_id)
+        results: Results = []
+        prompts: list[list[Part]] = []
+        for message in messages or [_CONTINUE]:
+            if isinstance(message, UserMessage):
+                prompts.append(_parts(message))
+                continue
+            if (ids := sent_ids.get(message.call_id)) and (sent := ids.pop()) != message.call_id:
+                message = evolve(message, call_id=sent)
+            results.append((message, _parts(message)))
+        return self.writer.input(results, prompts, last)
 
 
 def _is_output(message: Message) -> bool:
@@ -154,7 +154,7 @@ def in_words(call: HostedCall) -> Text:
     return Text(f"[I called {call.name} with {arguments}] {call.result}".strip())
 
 
-def parts(message: Input) -> list[Part]:
+def _parts(message: Input) -> list[Part]:
     """A message's content as servers take it: never empty, and with no blank text."""
     content = [_sendable(part) for part in message.content]
     kept = [part for part in content if not isinstance(part, Text) or part.text.strip()]

@@ -18,13 +18,12 @@ from rho_fsm.model import WEB_SEARCH, HostedSpec, Request, ToolSpec
 from rho_fsm.providers._adapter import Adapter, output_cap
 from rho_fsm.providers._effort import effort_for
 from rho_fsm.providers._history import (
-    Input,
     Part,
+    Results,
     attachments_of,
     data_url,
     in_words,
     own_blocks,
-    parts,
     pdf_name,
     text_of,
 )
@@ -113,8 +112,9 @@ class _Writer:
             items.pop()
         return items
 
-    def input(self, messages: Sequence[Input], last: bool) -> list[Object]:
-        return [_input(message) for message in messages]
+    def input(self, results: Results, prompts: list[list[Part]], last: bool) -> list[Object]:
+        said = [{"role": "user", "content": [*map(_part, content)]} for content in prompts]
+        return [*(_result(message, content) for message, content in results), *said]
 
 
 def _call(call: ToolCall, with_id: bool) -> Object:
@@ -138,10 +138,7 @@ def _message(text: Text, with_id: bool) -> Object:
     return item | {key: signed[key] for key in kept if signed.get(key)}
 
 
-def _input(message: Input) -> Object:
-    content = parts(message)
-    if not isinstance(message, ToolResultMessage):
-        return {"role": "user", "content": [_part(part) for part in content]}
+def _result(message: ToolResultMessage, content: list[Part]) -> Object:
     output = [_part(part) for part in content] if attachments_of(content) else text_of(content)
     return {"type": "function_call_output", "call_id": message.call_id, "output": output}
 
