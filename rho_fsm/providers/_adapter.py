@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypedDict
 
 import httpx
 import msgspec
@@ -27,6 +27,14 @@ _ERROR_CHARS = 1_000
 # `room` is only an estimate, so never cap below this. The server decides whether it fits.
 _MIN_OUTPUT_CAP = 256
 _KEEP_ALIVES = {b"ping", b"keepalive", b"keep-alive", b"heartbeat"}
+
+
+class Options(TypedDict, total=False):
+    base_url: str | None
+    api_key: Key | None
+    headers: Mapping[str, str] | None
+    extra_body: Mapping[str, Any] | None
+    client: Client
 
 
 class Adapter(ABC):

@@ -1,16 +1,15 @@
 """Requests in OpenAI's Chat Completions protocol, which most servers speak."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 import msgspec
 from attrs import frozen
 
 from rho_fsm.messages import AssistantBlock, File, Text, Thinking, ToolCall
 from rho_fsm.model import Request, ToolSpec
-from rho_fsm.providers._adapter import CACHE_MARK, Adapter, output_cap
+from rho_fsm.providers._adapter import CACHE_MARK, Adapter, Options, output_cap
 from rho_fsm.providers._chat_reader import REASONING_FIELDS, ChatReader
-from rho_fsm.providers._credentials import Key
 from rho_fsm.providers._effort import effort_for
 from rho_fsm.providers._history import (
     Part,
@@ -20,7 +19,6 @@ from rho_fsm.providers._history import (
     pdf_name,
     text_of,
 )
-from rho_fsm.providers._http import Client
 from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._strict import strict_schema
 from rho_fsm.providers._think_tags import CLOSE, OPEN
@@ -40,23 +38,8 @@ class OpenAIChat(Adapter):
     _has_hosted_tools = False
     _echo_reasoning: bool | None = None
 
-    def __init__(
-        self,
-        *,
-        base_url: str | None = None,
-        api_key: Key | None = None,
-        headers: Mapping[str, str] | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-        client: Client = None,
-        echo_reasoning: bool | None = None,
-    ) -> None:
-        super().__init__(
-            base_url=base_url,
-            api_key=api_key,
-            headers=headers,
-            extra_body=extra_body,
-            client=client,
-        )
+    def __init__(self, *, echo_reasoning: bool | None = None, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
         self._echo_reasoning = echo_reasoning
 
     def _dialect(self, model: str) -> Dialect:

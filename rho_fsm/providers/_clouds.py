@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 from urllib.parse import quote
 
 import httpx
 
 from rho_fsm.errors import ConfigError, MissingExtraError
 from rho_fsm.model import Delta, Reply, Request, ToolSpec
-from rho_fsm.providers._adapter import Adapter, check_client, checked_extra_body
+from rho_fsm.providers._adapter import Adapter, Options, check_client, checked_extra_body
 from rho_fsm.providers._credentials import (
     AwsSignature,
     AzureToken,
@@ -37,20 +37,29 @@ from rho_fsm.providers._protocols import ADAPTERS
 from rho_fsm.providers._vendors import CLOUDS, Api, dialect_of
 
 
+class CloudOptions(Options, total=False):
+    credentials: Any
+    api: Api | None
+
+
 class Cloud(ABC):
     """Keeps an adapter for each model that it has been asked for."""
 
     name: str
     _apis: tuple[Api, ...] = ("chat", "responses", "anthropic")
+    _library: str  # The package that `credentials` come from,
+    _method: str  # and a method by which they are known.
 
     def __init__(
         self,
-        api: Api | None,
-        api_key: Key | None,
-        credentials: object,
-        headers: Mapping[str, str] | None,
-        extra_body: Mapping[str, Any] | None,
-        client: Client,
+        *,
+        base_url: str | None = None,
+        api_key: Key | None = None,
+        credentials: Any = None,
+        api: Api | None = None,
+        headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        client: Client = None,
     ) -> None:
         if api is not None and api not in self._apis:
             raise ConfigError(f"api must be one of {', '.join(self._apis)}, not {api!r}")
@@ -58,7 +67,14 @@ class Cloud(ABC):
             raise ConfigError(f"give {type(self).__name__} an api_key or credentials, not both")
         if not (api_key is None or callable(api_key) or header_value(api_key, "api_key")):
             raise ConfigError("api_key is empty")
+        if credentials is not None and not hasattr(credentials, self._method):
+            raise ConfigError(
+                f"credentials takes an object of {self._library} with a {self._method} method, not "
+                f"{type(credentials).__name__}. A key, or a function that returns one, is api_key."
+            )
         check_client(client)
+        self._base = None if base_url is None else parse_url(base_url)
+        self._credentials = credentials
         self._api, self._api_key, self._client = api, api_key, client
         self._headers = checked_headers(headers or {})
         self._extra_body = checked_extra_body(extra_body, "messages")
@@ -133,23 +149,11 @@ class Azure(Cloud):
     """
 
     name = "azure"
+    _library, _method = "azure-identity", "get_token"
 
-    def __init__(
-        self,
-        *,
-        base_url: str | None = None,
-        api_key: Key | None = None,
-        credentials: Any = None,
-        api: Api | None = None,
-        headers: Mapping[str, str] | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-        client: Client = None,
-    ) -> None:
-        super().__init__(api, api_key, credentials, headers, extra_body, client)
-        _check_credentials(credentials, "get_token", "azure-identity")
-        self._base = None if base_url is None else parse_url(base_url)
-        self._has_credentials = credentials is not None
-        self._token = AzureToken(credentials)
+    def __init__(self, **options: Unpack[CloudOptions]) -> None:
+        super().__init__(**options)
+        self._token = AzureToken(self._credentials)
 
     def _endpoint(self, model: str, api: Api) -> Endpoint:
         foundry = _foundry_address() if api == "anthropic" else None
@@ -160,9 +164,9 @@ class Azure(Cloud):
                 "one such as https://RESOURCE.openai.azure.com"
             )
         key, header = self._api_key, "api-key"
-        if key is None and not self._has_credentials:
+        if key is None and self._credentials is None:
             key, header = self._key_from_environment(api, own_resource=base is foundry)
-        library = None if self._has_credentials else "azure.identity"
+        library = "azure.identity" if self._credentials is None else None
         headers, credentials = self._authorization(key, header, self._token, library)
         # The portal shows a resource's address with any of these paths.
         root = re.sub(r"/(openai|anthropic|models|api/projects)(/.*)?$|/$", "", base.path)
@@ -206,29 +210,22 @@ class Bedrock(Cloud):
     """
 
     name = "bedrock"
+    _library, _method = "botocore", "get_frozen_credentials"
 
     def __init__(
         self,
         *,
         region: str | None = None,
         endpoint: Literal["mantle", "runtime"] | None = None,
-        base_url: str | None = None,
-        api_key: Key | None = None,
-        credentials: Any = None,
-        api: Api | None = None,
-        headers: Mapping[str, str] | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-        client: Client = None,
+        **options: Unpack[CloudOptions],
     ) -> None:
-        super().__init__(api, api_key, credentials, headers, extra_body, client)
-        _check_credentials(credentials, "get_frozen_credentials", "botocore")
+        super().__init__(**options)
         if endpoint not in (None, "mantle", "runtime"):
             raise ConfigError(f"endpoint must be 'mantle' or 'runtime', not {endpoint!r}")
         region = region or from_environment("AWS_REGION", "AWS_DEFAULT_REGION")
         self._region = _host_label(region or self._profile_region(), "the region", "us-east-1")
-        self._kind, self._credentials = endpoint, credentials
-        self._base = None if base_url is None else parse_url(base_url)
-        if api_key is None and credentials is None:
+        self._kind = endpoint
+        if self._api_key is None and self._credentials is None:
             self._api_key = from_environment("AWS_BEARER_TOKEN_BEDROCK")
 
     def _profile_region(self) -> str:
@@ -283,26 +280,19 @@ class Vertex(Cloud):
 
     name = "vertex"
     _apis = (*ADAPTERS,)
+    _library, _method = "google-auth", "refresh"
 
     def __init__(
         self,
         *,
         project: str | None = None,
         location: str | None = None,
-        base_url: str | None = None,
-        api_key: Key | None = None,
-        credentials: Any = None,
-        api: Api | None = None,
-        headers: Mapping[str, str] | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-        client: Client = None,
+        **options: Unpack[CloudOptions],
     ) -> None:
-        super().__init__(api, api_key, credentials, headers, extra_body, client)
-        _check_credentials(credentials, "refresh", "google-auth")
+        super().__init__(**options)
         self._project, self._location = project, location
-        self._own_project: str | None = getattr(credentials, "project_id", None)
-        self._base = None if base_url is None else parse_url(base_url)
-        self._token = GoogleToken(credentials)
+        self._own_project: str | None = getattr(self._credentials, "project_id", None)
+        self._token = GoogleToken(self._credentials)
 
     def _endpoint(self, model: str, api: Api) -> Endpoint:
         project, location = self._project_and_location(api)
@@ -362,11 +352,3 @@ def _host_label(value: str, source: str, example: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[a-zA-Z0-9-]+", value):
         raise ConfigError(f"{source} must be a name such as {example}, not {value!r}")
     return value
-
-
-def _check_credentials(credentials: object, method: str, library: str) -> None:
-    if credentials is not None and not hasattr(credentials, method):
-        raise ConfigError(
-            f"credentials takes an object of {library} with a {method} method, not "
-            f"{type(credentials).__name__}. A key, or a function that returns one, is api_key."
-        )
