@@ -101,7 +101,7 @@ class Adapter(ABC):
         call = _Call(self, request)
         outcome: Reply | ProviderError | None = None
         while outcome is None:  # `_Call` returns None when it needs another HTTP exchange.
-            reader, exchange = call.reader, Exchange(self._channel_for(request.model))
+            reader, exchange = call.reader, Exchange(self._channel, self._url(request.model))
             deltas, framing = reader.deltas, self._channel.endpoint.framing()
             try:
                 chunks = await exchange.open(call.body(), call.headers(), call.renewing)
@@ -153,8 +153,8 @@ class Adapter(ABC):
                 return "its search cannot be kept to allowed_domains"
         return None
 
-    def _channel_for(self, model: str) -> Channel:
-        return self._channel
+    def _url(self, model: str) -> httpx.URL:
+        return self._channel.endpoint.url
 
     def _dialect(self, model: str) -> Dialect:
         return dialect_of(self._channel.endpoint.vendor.name, model)

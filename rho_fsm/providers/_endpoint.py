@@ -1,7 +1,6 @@
 """Resolves the address and the API key for requests, and redacts the key from errors."""
 
 import base64
-import copy
 import json
 import os
 import re
@@ -56,16 +55,10 @@ class Endpoint:
         # Errors name the gateway, so that its failures are not blamed on the vendor.
         via_gateway = vendor.base_url and _vendor_at(base) is not vendor
         self.via = f" at {address}" if via_gateway else ""
-        self.url = _joined(base, path)
+        self.url = joined(base, path)
         login = {"authorization": f"Basic {_basic(base)}"} if base.userinfo else {}
         self.headers = httpx.Headers({**_HEADERS, **headers, **login})
         self._given_headers = headers
-
-    def below(self, path: str, **query: str) -> "Endpoint":
-        """The same endpoint, at a longer path."""
-        longer = copy.copy(self)
-        longer.url = _joined(self.url, path).copy_merge_params(query)
-        return longer
 
     def redact(self, text: str, request_headers: Mapping[str, str]) -> str:
         """`text` without the credentials of this endpoint or of one request's own headers."""
@@ -76,7 +69,7 @@ class Endpoint:
         return text
 
 
-def _joined(base: httpx.URL, path: str) -> httpx.URL:
+def joined(base: httpx.URL, path: str) -> httpx.URL:
     prefix, mark, query = base.raw_path.partition(b"?")
     return base.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
 

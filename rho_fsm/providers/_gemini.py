@@ -3,16 +3,17 @@
 import base64
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import chain
 from urllib.parse import quote
 
+import httpx
 from attrs import define, field
 
 from rho_fsm.messages import AssistantBlock, HostedCall, Text, Thinking, ToolCall
 from rho_fsm.model import WEB_SEARCH, ProviderError, Request, ToolSpec
 from rho_fsm.providers._adapter import Adapter, output_cap
 from rho_fsm.providers._effort import LEVELS, effort_for
+from rho_fsm.providers._endpoint import joined
 from rho_fsm.providers._gemini_reader import GeminiReader
 from rho_fsm.providers._history import (
     Part,
@@ -22,7 +23,6 @@ from rho_fsm.providers._history import (
     own_blocks,
     text_of,
 )
-from rho_fsm.providers._http import Channel
 from rho_fsm.providers._json import Object, load_signature
 from rho_fsm.providers._vendors import GEMINI, Dialect
 
@@ -40,21 +40,10 @@ class Gemini(Adapter):
     _history_field = "contents"
     _key_header = "x-goog-api-key"
 
-    async def aclose(self) -> None:
-        """Close this provider's idle connections on the running loop. It stays usable."""
-        for channel in list(self._channels.values()):
-            await channel.aclose()
-
-    @cached_property
-    def _channels(self) -> dict[str, Channel]:
-        return {}
-
-    def _channel_for(self, model: str) -> Channel:
-        if model not in self._channels:
-            name = quote(model.removeprefix("google/").removeprefix("models/"), safe="@")
-            path = f"/models/{name}:streamGenerateContent"
-            self._channels[model] = self._channel.below(path, alt="sse")
-        return self._channels[model]
+    def _url(self, model: str) -> httpx.URL:
+        name = quote(model.removeprefix("google/").removeprefix("models/"), safe="@")
+        path = f"/models/{name}:streamGenerateContent"
+        return joined(super()._url(model), path).copy_merge_params({"alt": "sse"})
 
     def _reader(self) -> GeminiReader:
         return GeminiReader()

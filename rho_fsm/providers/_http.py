@@ -1,7 +1,6 @@
 """One POST and its streamed response, over our own connections or the user's client."""
 
 import asyncio
-import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -49,14 +48,7 @@ class Channel:
         # Built once, because httpx is slow to work out `Host` and the other automatic headers.
         self._headers = httpx.Request("POST", endpoint.url, headers=endpoint.headers).headers
 
-    def below(self, path: str, **query: str) -> "Channel":
-        """The same way to the same server, at a longer path."""
-        longer = copy.copy(self)
-        longer.endpoint = self.endpoint.below(path, **query)
-        return longer
-
-    def request(self, body: bytes, extensions: dict[str, Any]) -> httpx.Request:
-        url = self.endpoint.url
+    def request(self, url: httpx.URL, body: bytes, extensions: dict[str, Any]) -> httpx.Request:
         if self.client:
             return self.client.build_request(
                 "POST", url, headers=self.endpoint.headers, content=body, extensions=extensions
@@ -78,8 +70,8 @@ class Channel:
 class Exchange:
     """Call `open`, read its chunks, `drain` if all went well, and always `close`."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, url: httpx.URL) -> None:
+        self._channel, self._url = channel, url
         self._pool: Pool | None = None
         self._transport: httpx.AsyncBaseTransport | None = None
         self._was_idle = False  # The transport came from the pool's idle ones.
@@ -146,7 +138,7 @@ class Exchange:
         if endpoint.credentials is None:
             return {}
         try:
-            return await endpoint.credentials.headers(str(endpoint.url), body, renew)
+            return await endpoint.credentials.headers(str(self._url), body, renew)
         except ProviderError:
             raise
         except Exception as error:  # Each cloud's library has errors of its own.
@@ -161,7 +153,7 @@ class Exchange:
             send = self._transport.handle_async_request
         else:
             send = partial(client.send, stream=True, follow_redirects=False)
-        request = channel.request(body, {"timeout": _TIMEOUT, "trace": self._trace})
+        request = channel.request(self._url, body, {"timeout": _TIMEOUT, "trace": self._trace})
         if self._headers:
             request.headers.update(self._headers)
         try:
