@@ -10,13 +10,12 @@ from rho_fsm.model import Reply
 from rho_fsm.providers import _failures
 from rho_fsm.providers._json import Object, decode, dump
 from rho_fsm.providers._reader import (
+    BilledUsage,
     Block,
     CacheCounts,
     Reader,
     parse_arguments,
     second_reply,
-    usage_with_cache_in_input,
-    with_reported_cost,
 )
 from rho_fsm.providers._think_tags import OPEN, ThinkTags
 
@@ -64,16 +63,13 @@ class _Choice(Struct, gc=False):
     error: Any = None
 
 
-class _Usage(Struct):
+class _Usage(BilledUsage):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
     prompt_tokens_details: CacheCounts | None = None
     prompt_cache_hit_tokens: int | None = None
     cached_tokens: int | None = None
-    cost: Any = None
-    is_byok: Any = None
-    cost_details: Any = None
 
     def counted(self) -> Usage:
         cache = self.prompt_tokens_details or CacheCounts()
@@ -84,8 +80,7 @@ class _Usage(Struct):
         # Some servers count reasoning tokens only in the total.
         if self.total_tokens and self.prompt_tokens:
             output = max(output, self.total_tokens - self.prompt_tokens)
-        counted = usage_with_cache_in_input(self.prompt_tokens, output, cache)
-        return with_reported_cost(counted, self.cost, self.is_byok, self.cost_details)
+        return self.with_counts(self.prompt_tokens, output, cache)
 
 
 class _Groq(Struct):
@@ -95,6 +90,7 @@ class _Groq(Struct):
 
 class _Chunk(Struct, gc=False):
     id: Any = None
+    model: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
@@ -102,13 +98,7 @@ class _Chunk(Struct, gc=False):
     message: Any = None  # The text of an error that is not nested under `error`.
 
 
-class _Identity(Struct):
-    id: Any = None
-    model: Any = None
-
-
 _CHUNK = msgspec.json.Decoder(_Chunk)
-_IDENTITY = msgspec.json.Decoder(_Identity)
 
 
 class ChatReader(Reader):
@@ -123,9 +113,6 @@ class ChatReader(Reader):
         self._tags: ThinkTags | None = ThinkTags()  # None once the rest is known to be text.
         # The format of thinking that arrived inside `content`.
         self._thinking_form: str | None = None
-        # Every chunk repeats the model and the response id, but Azure leaves them blank in the
-        # first.
-        self._identity_tries = 3
         self._chunk_id: Any = None
         self._steady = False  # A chunk has repeated the id, and left out the role.
         self._seam = 0  # The number of blocks when a second reply may last have begun.
@@ -135,10 +122,8 @@ class ChatReader(Reader):
             self.ended = bool(data.strip())
             return
         chunk = decode(_CHUNK, data)
-        if self._identity_tries:
-            identity = decode(_IDENTITY, data)
-            self._identify(identity.model, identity.id)
-            self._identity_tries = 0 if self._model else self._identity_tries - 1
+        if not self._model:  # Every chunk repeats these, but Azure leaves them blank in the first.
+            self._identify(chunk.model, chunk.id)
         if chunk.choices:
             choice = chunk.choices[0]
             if delta := choice.delta or (None if self._blocks else choice.message):

@@ -282,23 +282,28 @@ def usage(*counts: int | None) -> Usage:
     return counted if counted.total else NO_USAGE
 
 
-def usage_with_cache_in_input(prompt: int | None, output: int | None, cache: CacheCounts) -> Usage:
-    read, written = cache.cached_tokens or 0, cache.cache_write_tokens or 0
-    return usage((prompt or 0) - read - written, output, read, written)
+class BilledUsage(msgspec.Struct):
+    """Usage in OpenAI's protocols, to which OpenRouter adds the cost.
 
-
-def with_reported_cost(counted: Usage, cost: Any, is_byok: Any, details: Any) -> Usage:
-    """Add the cost that the server reported, if it is valid.
-
-    When users bring their own key (BYOK), OpenRouter's `cost` is only its fee. The upstream
-    provider bills the rest.
+    When users bring their own key (BYOK), `cost` is only OpenRouter's fee. The upstream provider
+    bills the rest.
     """
-    upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
-    amounts: list[Any] = [cost, upstream] if is_byok is True else [cost]
-    valid = all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts)
-    if valid and (counted.total or sum(amounts)):  # Zero beside no tokens is only a placeholder.
-        return evolve(counted, cost=float(sum(amounts)))
-    return counted
+
+    cost: Any = None
+    is_byok: Any = None
+    cost_details: Any = None
+
+    def with_counts(self, prompt: int | None, output: int | None, cache: CacheCounts) -> Usage:
+        """`prompt` includes the cache's tokens. A cost that is not valid is left out."""
+        read, written = cache.cached_tokens or 0, cache.cache_write_tokens or 0
+        counted = usage((prompt or 0) - read - written, output, read, written)
+        details = self.cost_details if isinstance(self.cost_details, dict) else {}
+        upstream = details.get("upstream_inference_cost")
+        amounts: list[Any] = [self.cost, upstream] if self.is_byok is True else [self.cost]
+        valid = all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts)
+        if valid and (counted.total or sum(amounts)):  # Zero beside no tokens is a placeholder.
+            return evolve(counted, cost=float(sum(amounts)))
+        return counted
 
 
 def parse_arguments(text: str) -> tuple[dict[str, Any], str | None]:

@@ -11,6 +11,7 @@ from rho_fsm.model import CODE_EXECUTION, WEB_SEARCH, ProviderError
 from rho_fsm.providers import _failures
 from rho_fsm.providers._json import Object, bounded, decode, dump, garbled
 from rho_fsm.providers._reader import (
+    BilledUsage,
     Block,
     CacheCounts,
     Reader,
@@ -19,8 +20,6 @@ from rho_fsm.providers._reader import (
     listed,
     parse_arguments,
     second_reply,
-    usage_with_cache_in_input,
-    with_reported_cost,
 )
 
 _Kind = Literal["text", "thinking", "call"]
@@ -56,13 +55,10 @@ class _Item(Struct, omit_defaults=True):
     format: str | None = None
 
 
-class _Usage(Struct):
+class _Usage(BilledUsage):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: CacheCounts | None = None
-    cost: Any = None
-    is_byok: Any = None
-    cost_details: Any = None
 
 
 class _Response(Struct):
@@ -238,10 +234,7 @@ class ResponsesReader(Reader):
         self._identify(response.model, response.id)
         if counts := response.usage:
             cache = counts.input_tokens_details or CacheCounts()
-            counted = usage_with_cache_in_input(counts.input_tokens, counts.output_tokens, cache)
-            self.usage = with_reported_cost(
-                counted, counts.cost, counts.is_byok, counts.cost_details
-            )
+            self.usage = counts.with_counts(counts.input_tokens, counts.output_tokens, cache)
         if response.error or "failed" in (kind, response.status):
             raise _failures.from_event(response.error or "the response failed")
         self._read_output(response.output or [])
