@@ -170,8 +170,8 @@ def test_the_reference_gives_each_constructor_in_the_order_of_its_parameters(kin
 
 
 def test_each_invariant_and_each_option_of_run_is_listed():
-    guarantees = (ROOT / "docs/guarantees.md").read_text()
+    safety = (ROOT / "docs/safety.md").read_text()
     terminal = (ROOT / "docs/terminal.md").read_text()
-    assert all(f"| `{name}` |" in guarantees for name in INVARIANTS)
+    assert all(f"| `{name}` |" in safety for name in INVARIANTS)
     for option in main.get_command(None, "run").params[1:]:
         assert f"`{option.opts[0]}" in terminal

@@ -52,14 +52,14 @@ def test_the_tutorial_goes_as_it_says_when_it_is_followed_step_by_step(tmp_path)
 
 
 @pytest.fixture
-def recipes(tmp_path, monkeypatch):
-    """The names that recipes.md defines, once its blocks have run."""
+def run_example(tmp_path, monkeypatch):
+    """Runs an example as a script, and gives the names that it defines."""
     monkeypatch.chdir(tmp_path)
-    exec("".join(text for _, text in blocks_of("recipes.md")), names := {"__name__": __name__})
-    return names
+    return lambda name: runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-def test_each_specialist_of_the_handoff_has_only_its_own_tools(recipes):
+def test_each_specialist_of_the_handoff_has_only_its_own_tools(run_example):
+    recipes = run_example("handoff.py")
     model = recipes["model"]
     model.requests.clear()
     model.script += [call("hand_over", to="billing"), call("hand_over", to="triage")]
@@ -68,7 +68,8 @@ def test_each_specialist_of_the_handoff_has_only_its_own_tools(recipes):
     assert [len(request.tools) for request in model.requests] == [1, 2, 1, 1]
 
 
-def test_the_webhook_waits_for_a_busy_session_and_outlasts_a_new_message(recipes):
+def test_the_webhook_waits_for_a_busy_session_and_outlasts_a_new_message(run_example):
+    recipes = run_example("webhook.py")
     chat, reviews = uuid.uuid4(), recipes["reviews"]
     reviews.clear()
     recipes["model"].script.append(call("refund", order=8))

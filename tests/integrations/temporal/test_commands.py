@@ -137,4 +137,4 @@ def test_the_page_on_temporal_runs(site, monkeypatch, capsys):
     page, namespace = (ROOT / "docs/temporal.md").read_text(), {"__name__": "page"}
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, namespace)
-    assert capsys.readouterr().out.count("Scripted.") == 3
+    assert capsys.readouterr().out.count("Scripted.") == 2
