@@ -24,6 +24,7 @@ _STREAMED = STATE_FIELDS.index("streamed")
 _NEW_RUN = Run()
 _NO_TURN = Turn()
 # A chart is slow to build and holds one draft, so each step borrows one that nobody is using.
+# Its delayed events read a clock and its `invoke` starts threads, so the core uses neither.
 _spare_charts: list["_Engine"] = []
 _spare_tables: list[TableChart] = []
 _spare_recording_charts: list[tuple["_Engine", "_PhaseRecorder"]] = []
