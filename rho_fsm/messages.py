@@ -319,6 +319,7 @@ class ToolResultMessage:
     # The result as rules read it, if the model is shown something else.
     whole: str | None = field(default=None, kw_only=True, repr=False, metadata=NOT_IN_KEY)
     clipped: bool = field(default=False, kw_only=True, eq=False, repr=False)  # With no `whole`.
+    version: str | None = field(default=None, kw_only=True, eq=False, repr=False)  # The output's.
 
     @property
     def text(self) -> str:
@@ -347,3 +348,5 @@ class ToolOutput:
     terminate: bool = field(default=False, kw_only=True)  # End the run after this batch.
     # JSON that rules read in place of `text`, such as an MCP tool's structured content.
     structured: str | None = field(default=None, kw_only=True)
+    # Which version of a file a workspace's tool read or made. The model is not sent it.
+    version: str | None = field(default=None, kw_only=True, eq=False, repr=False)

@@ -246,6 +246,7 @@ class ToolFinished(_Timed):
     outcome: outcomes.Outcome | None = None
     cause: Cause | None = None
     clipped: bool = False  # The driver has already shortened the output's text.
+    child_lines: tuple[dict[str, Any], ...] = ()  # For `records.ChildLines`.
 
 
 @frozen

@@ -105,6 +105,7 @@ def write_message(message: Message) -> Json:
             cause=message.cause,
             objections=[attrs.asdict(each) for each in message.objections] or None,
             whole=message.whole,
+            version=message.version,
             clipped=message.clipped or None,
         )
     return data
@@ -219,6 +220,7 @@ def read_message(data: Any) -> Message | None:
                 if "objections" in data
                 else (),
                 whole=_get(data, "whole", str),
+                version=_get(data, "version", str),
                 clipped=data.get("clipped") is True,
             )
     return None

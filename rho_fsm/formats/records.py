@@ -102,6 +102,15 @@ class ChildLog:
 
 
 @frozen
+class ChildLines:
+    """A nested agent has ended. This is what a page shows of its session since its last pause."""
+
+    kind: ClassVar[str] = "rho.child_lines"
+    call_id: str
+    entries: list[Json]
+
+
+@frozen
 class ChildStart:
     """A sub-agent's call is about to run. The fields are those of its `ChildCall`."""
 
@@ -172,6 +181,7 @@ Record: TypeAlias = (
     | Asked
     | Decided
     | ChildLog
+    | ChildLines
     | ChildStart
     | ChildEnd
     | Queued

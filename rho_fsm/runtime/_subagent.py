@@ -87,9 +87,11 @@ async def _delegate(
     except RunError as error:
         _log.warning("a sub-agent failed: %s", error, exc_info=error.__cause__)
         raise UnknownOutcomeError("The sub-agent failed.") from error
+    finally:
+        context.child_entries = child.log[known:] if nested else ()
     if nested and result.reason == "paused":
         context.paused_children[context.call_id] = agent, child
-        raise ChildPausedError(child.log[known:], result.pending)
+        raise ChildPausedError(result.pending)
     return _as_output(result, typed=child.adapters.output is not None)
 
 

@@ -1,6 +1,7 @@
 """The parsed contents of a session file, updated incrementally as the file grows."""
 
 import codecs
+import copy
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from rho_fsm.formats.pi import Json
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._log import Log
 
+_BLOCK_BYTES = 2**18
+
 
 class Contents:
     def __init__(self, path: Path) -> None:
@@ -24,50 +27,51 @@ class Contents:
         self.torn = b""  # An incomplete record after that offset.
         self.lacks_newline = False
         self._line_count = 0
-        # The offset, length and checksum of the header and of the last record.
-        self._checksums: list[tuple[int, int, int]] = []
+        self._checksum = 0  # Of all the bytes before `end`.
+
+    def copy(self) -> "Contents":
+        twin = copy.copy(self)
+        twin.log = self.log.copy()
+        return twin
 
     def starts(self, file: BinaryIO) -> bool:
-        """Whether `file` still begins with what was read, judging by the first and last records."""
+        """Whether `file` still begins with what was read."""
         if self.lacks_newline or self.header is None:
             return False
-        for offset, length, checksum in self._checksums:
-            file.seek(offset)
-            if zlib.crc32(file.read(length)) != checksum:
-                return False
-        return True
+        checksum = 0
+        for offset in range(0, self.end, _BLOCK_BYTES):
+            checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, self.end - offset)), checksum)
+        return checksum == self._checksum
 
     def read_on(self, file: BinaryIO) -> None:
         file.seek(self.end)
         self.torn = b""
         while line := file.readline(limits.SESSION_LINE_BYTES + 1):
             record = line if self.end else line.removeprefix(codecs.BOM_UTF8)
-            blank = not record or record.isspace()
             try:
                 _lines.check_length(line)
-                if not blank:
+                if record and not record.isspace():
                     self._add_record(_lines.decode(record))
             except FormatError as error:
                 if not self._is_torn(record, error):
                     raise self._refusal(error) from None
                 self.torn = line
                 return
-            self._advance_past(line, blank)
+            self._advance_past(line)
             if self.lacks_newline:
                 return  # Whatever a writer has added since belongs to this same line.
 
     def wrote(self, lines: Sequence[bytes], entries: Sequence[Entry]) -> None:
         """Record lines that the store has just written, without reading them back."""
         if self.lacks_newline:
-            self.end += 1
+            self.end, self._checksum = self.end + 1, zlib.crc32(b"\n", self._checksum)
         for line in lines:
             self._advance_past(line)
         self.log.extend(entries)
         self.torn = b""
 
-    def _advance_past(self, line: bytes, blank: bool = False) -> None:
-        if not blank:
-            self._checksums[1:] = [(self.end, len(line), zlib.crc32(line))]
+    def _advance_past(self, line: bytes) -> None:
+        self._checksum = zlib.crc32(line, self._checksum)
         self.end += len(line)
         self._line_count += 1
         self.lacks_newline = not line.endswith(b"\n")

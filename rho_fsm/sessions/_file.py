@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rho_fsm.base import recent
 from rho_fsm.base.locked_file import LockedFile, open_private, sync_folder
 from rho_fsm.entries import CustomEntry, Entry
 from rho_fsm.errors import FormatError, SessionError, SessionLockedError
@@ -127,14 +128,16 @@ class FileStore:
             self._contents, self._seen, self.torn_tail = Contents(self.path), None, None
 
     def _read(self) -> None:
-        before, self._seen = self._seen, None  # If this read fails, the next starts afresh.
+        is_first, self._seen = self._seen is None, None
+        if is_first and (earlier := recent.recall(self.path)):
+            self._contents = earlier.copy()
         with self.path.open("rb") as file:
             now = os.fstat(file.fileno())
-            grown = before and os.path.samestat(before, now) and before.st_size < now.st_size
-            if not (grown and self._contents.starts(file)):
+            if not self._contents.starts(file):
                 self._contents = Contents(self.path)
             self._contents.read_on(file)
-        self._seen = now
+        self._seen, contents = now, self._contents
+        recent.keep(self.path, contents, contents.log.entries, contents.end)
         reported, self.torn_tail = self.torn_tail, self._contents.torn or None
         if self.torn_tail and self.torn_tail != reported:
             _logger.warning(

@@ -22,6 +22,11 @@ class Log:
             self._snapshot = tuple(self._by_id.values())
         return self._snapshot
 
+    def copy(self) -> "Log":
+        twin = Log()
+        twin._by_id, twin._snapshot = self._by_id.copy(), self.entries
+        return twin
+
     def check(self, entries: Sequence[Entry]) -> None:
         new: set[str] = set()
         for entry in entries:

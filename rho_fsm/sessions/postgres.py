@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from rho_fsm.base import recent
 from rho_fsm.entries import Entry
 from rho_fsm.errors import (
     ConfigError,
@@ -79,6 +80,16 @@ class _Row(NamedTuple):
 _NO_ROW = _Row(-1, b"")
 
 
+class _Reading(NamedTuple):
+    header: dict[str, Any]
+    log: Log
+    last: _Row
+    size: int
+
+    def copy(self) -> "_Reading":
+        return self._replace(log=self.log.copy())
+
+
 class PostgresStore:
     """The session `session_id` (by default a new one) in the database at `url`.
 
@@ -117,6 +128,7 @@ class PostgresStore:
         self._mutex = threading.RLock()
         self._log = Log()
         self._last = _NO_ROW  # The last row that we know.
+        self._size = 0  # The bytes of the rows up to it.
 
     def __repr__(self) -> str:
         return f"PostgresStore(session_id={self.session_id!r})"
@@ -282,7 +294,7 @@ class PostgresStore:
         if not self._confirmed_on:
             raise LostError("the connection was lost")
         self._log.extend(stored)
-        self._last = end
+        self._last, self._size = end, self._size + sum(map(len, lines))
 
     def _insert(self, connection: LockConnection, lines: list[bytes], end: _Row) -> None:
         self._expected_ends.add(end)
@@ -298,10 +310,13 @@ class PostgresStore:
         self._confirmed_on, self._expected_ends = connection, {end}
 
     def _forget(self) -> None:
-        self._log, self._last = Log(), _NO_ROW
+        self._log, self._last, self._size = Log(), _NO_ROW, 0
 
     def _fetch(self, wait: Wait) -> None:
         """Read new rows up to the log's current end, which is never in the middle of an append."""
+        key = self._channel, self._id
+        if self._last == _NO_ROW and (earlier := recent.recall(key)):
+            self._header, self._log, self._last, self._size = earlier.copy()
         with self._channel.turn(wait) as connection:
             exists = self._is_writer or has_schema(connection.query)
             [(end,)] = connection.query(_END, self._id) if exists else [(-1,)]
@@ -309,7 +324,8 @@ class PostgresStore:
         while True:
             self._add_page(rows, end)
             if self._last.position == end:
-                return
+                reading = _Reading(self._header, self._log, self._last, self._size)
+                return recent.keep(key, reading, self._log.entries, self._size)
             wait.began = time.monotonic()  # Each page has the whole timeout.
             with self._channel.turn(wait) as connection:
                 rows = self._next_page(connection, end)
@@ -345,4 +361,4 @@ class PostgresStore:
             self._log.extend((_lines.read_entry(_lines.decode(line)),))
         else:
             self._header = _lines.decode(line)
-        self._last = _Row.of(position, line)
+        self._last, self._size = _Row.of(position, line), self._size + len(line)

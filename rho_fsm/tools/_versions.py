@@ -1,8 +1,8 @@
 """Keeps a model from changing a file on the strength of content that is out of date.
 
-Each result of `read`, `write` and `edit` ends in a stamp: a hash of the file's path, and one of
-its content. So the conversation holds the version that the model knows, through a pause, a fork
-and a new process, and for no longer than the model can see it.
+Each result of `read`, `write` and `edit` has a stamp as its `version`: a hash of the file's path,
+and one of its content. So the conversation holds the version that the model knows, through a
+pause, a fork and a new process, and for no longer than the model can see it.
 """
 
 import base64
@@ -32,11 +32,7 @@ class Stamp:
         return cls(path_hash, _short(sha256) if sha256 else "none")
 
     def __str__(self) -> str:
-        return f"{self._start}{self.content_hash}]"
-
-    @property
-    def _start(self) -> str:
-        return f"[Version {self.path_hash}-"
+        return f"{self.path_hash}-{self.content_hash}"
 
     def note_as_made(self, ctx: ToolContext) -> None:
         _changes_in_batches.append((_batch(ctx), self))
@@ -46,9 +42,8 @@ class Stamp:
         if (_batch(ctx), self) in _changes_in_batches:
             return True
         for message in reversed(ctx.messages):
-            # Take a result's last stamp, since the content of a file may quote older ones.
-            if message.role == "toolResult" and (place := message.text.rfind(self._start)) >= 0:
-                return message.text.startswith(str(self), place)
+            if message.role == "toolResult" and (message.version or "").startswith(self.path_hash):
+                return message.version == str(self)
         return None
 
 

@@ -149,9 +149,7 @@ class _Workspace:
         offset: Annotated[int, Meta(ge=0), "The first line to show, counted from 1."] = 1,
         limit: Annotated[int, Meta(ge=1), "The most lines to show."] = 2000,
     ) -> ToolOutput:
-        """Read a text file or an image in the workspace. A long file comes a page at a time.
-        The last line gives the file's version, and is not part of the file.
-        """
+        """Read a text file or an image in the workspace. A long file comes a page at a time."""
         stamp = None
         try:
             file = locate(self._root, path)
@@ -159,7 +157,7 @@ class _Workspace:
             output = read_page(file, path, offset, limit, ctx)
         except (WorkspaceError, OSError) as error:
             output = _failure(error, path)
-        return evolve(output, text=f"{output.text}\n{stamp}") if stamp else output
+        return evolve(output, version=str(stamp)) if stamp else output
 
     @tool(needs_approval=True, exclusive=True)
     def write(self, ctx: ToolContext, path: str, content: str) -> ToolOutput:
@@ -204,7 +202,7 @@ class _Workspace:
             return _failure(error, path)
         diff = "[The change is too large to compare.]" if change.diff is None else change.diff
         details = {"diff": diff, "path": change.path}
-        return ToolOutput(f"{verb} {change.path}.\n{stamp}", details=details)
+        return ToolOutput(f"{verb} {change.path}.", details=details, version=str(stamp))
 
     def _check_version(self, ctx: ToolContext, path: str, *, replaces_all: bool) -> None:
         file = locate(self._root, path)

@@ -133,8 +133,11 @@ class AgUiRequest:
         transcript.encoder = self._encoder = encoder
         # A response that continues earlier calls needs a snapshot, so that it is self-contained.
         goes_on = any(call.outcome is None for call in transcript.open_calls)
-        stored = msgspec.convert(encoder.messages(), list[_Message])
-        self._is_behind = goes_on or not runs or _outline(self._shown) != _outline(stored)
+        prompts = {item.id for item in transcript.items if isinstance(item, Prompt)}
+        self._is_behind = goes_on or not runs or not prompts.issubset(page_has)
+        if not self._is_behind:
+            stored = msgspec.convert(encoder.messages(), list[_Message])
+            self._is_behind = _outline(self._shown) != _outline(stored)
 
     def catch_up(self) -> None:
         if self._is_behind:

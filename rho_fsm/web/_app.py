@@ -20,7 +20,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rho_fsm import limits
 from rho_fsm.answers import PendingCall
+from rho_fsm.base.recent import Recent
 from rho_fsm.errors import ConfigError, SessionError
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime._settings import DefaultStore
@@ -37,6 +39,7 @@ from rho_fsm.web._vercel_messages import ui_messages
 _log = logging.getLogger("rho_fsm")
 _runs: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
 _thread_of: WeakKeyDictionary[Agent[Any], str] = WeakKeyDictionary()
+_recent = Recent(limits.RECENT_SESSION_BYTES)
 _UNCACHED = {"cache-control": "no-store"}
 
 _Batches = AsyncGenerator[list[Json], None]
@@ -51,7 +54,8 @@ class _Refusing:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            return await self.handle(Request(scope, receive), send)
+            with _recent.in_use():
+                return await self.handle(Request(scope, receive), send)
         except ClientDisconnect:
             return
         except HTTPException as error:

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from rho_fsm import events
 from rho_fsm.base.threads import in_thread
-from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionError, SessionLockedError
+from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionLockedError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime.driving.job import EventStream
@@ -23,7 +23,6 @@ from rho_fsm.web._held_store import HeldStore
 from rho_fsm.web._items import Json
 from rho_fsm.web._late import late_results
 from rho_fsm.web._leaving import stopping_after
-from rho_fsm.web._nested_lines import line_records
 from rho_fsm.web._pages import Page, latest_page, tools_of_reply
 from rho_fsm.web._request import ClientRequest, Message, PageAnswer, invalid
 from rho_fsm.web._session_transcript import SessionTranscript
@@ -113,23 +112,12 @@ async def _carry_out(
                     batch += transcript.encoder.take()
                 if batch:
                     yield batch
-            if transcript.finished_callers:
-                await agent.wait()
-                await in_thread(lambda: _keep_nested_lines(held, transcript))
     except Exception:
         if not started:
             raise
         _log.exception("a run of session %s failed", agent.session_id)
         reason = "error"
     yield transcript.translate([events.AgentEnd(reason or "error", [])])
-
-
-def _keep_nested_lines(held: HeldStore, transcript: SessionTranscript) -> None:
-    try:
-        last = held.load()[-1].id
-        held.append(line_records(transcript.finished_callers, transcript.items, last))
-    except SessionError:
-        _log.exception("a nested agent's lines could not be kept for a reload")
 
 
 def _borrow(agent: Agent[object], stack: contextlib.AsyncExitStack) -> HeldStore:

@@ -7,7 +7,6 @@ from rho_fsm.entries import Entry, MessageEntry, NoticeEntry
 from rho_fsm.formats import old_results, records
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.rules.rule import Rule
-from rho_fsm.web._nested_lines import call_of_lines
 
 
 def last_action(tail: list[Entry], setup: core.Setup, is_edit: bool) -> int | None:
@@ -64,8 +63,6 @@ def carried_over(dropped: list[Entry]) -> Iterator[Entry]:
             case records.Queued("notice") | records.Dequeued("notice") | records.Labelled():
                 yield entry
             case NoticeEntry(custom_type="notice", text=text) if not old_results.is_reminder(text):
-                yield entry
-            case _ if (caller := call_of_lines(entry)) and caller not in gone:
                 yield entry
 
 

@@ -87,9 +87,8 @@ def answer_ids(branch: Iterable[Entry]) -> dict[str, str]:
     return {str(entry.data.get("messageId")): entry.id for entry in branch if is_receipt(entry)}
 
 
-def queued_ids(entries: Sequence[Entry]) -> list[str]:
-    """Return the page's ids for the messages that are still queued, oldest first."""
-    ids = message_ids(entries)
+def queued_ids(entries: Sequence[Entry], ids: dict[str, str]) -> list[str]:
+    """Return those of the `message_ids` whose messages are still queued, oldest first."""
     listings = Counter(ids.values())  # A message that has left the queue is listed twice.
     queued = [ids[entry.id] for entry in entries if entry.id in ids and _queues_a_prompt(entry)]
     return [page_id for page_id in queued if listings[page_id] == 1]

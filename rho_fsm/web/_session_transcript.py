@@ -7,6 +7,7 @@ from attrs import evolve
 
 from rho_fsm import core, events
 from rho_fsm.answers import PendingCall
+from rho_fsm.base import recent
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.formats import records
 from rho_fsm.formats.old_results import without_edit_note
@@ -18,7 +19,6 @@ from rho_fsm.rules.engine import Rulebook
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
-from rho_fsm.web._nested_lines import lines_in, root_call
 from rho_fsm.web._receipts import answer_ids, is_receipt, message_ids, queued_ids
 from rho_fsm.web._transcript import AgentState, Transcript, shown_text
 
@@ -30,12 +30,14 @@ class _Reading:
         self.agent, self.fold, self.records_of = agent, Fold(), entry_reader()
         self.count, self.queued = 0, core.Outline().queued
         self.batch: list[Entry] = []  # The latest reply, and the entries since.
-        self.paused: set[str] = set()  # The calls with a nested agent's log that is yet to be read.
+        self.unread: set[str] = set()  # The calls with a nested agent's log that is yet to be read.
 
 
 class SessionTranscript(Transcript):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, terms: object = None, **options: Any) -> None:
+        """Transcripts with equal `terms` have options that show a session alike."""
         super().__init__(**options)
+        self._terms = terms
         self.latest_receipt: str | None = None
         self._branch: list[Entry] = []
         self._reading = _Reading(self._root)
@@ -47,8 +49,11 @@ class SessionTranscript(Transcript):
         if [entry.id for entry in branch[count - 1 : count]] != [e.id for e in self._branch[-1:]]:
             return False
         self._branch = branch
-        self._read(self._reading, branch)
-        self.prompt_ids, self._request_ids = queued_ids(branch), RequestIds(log)
+        ids = message_ids(branch)
+        if not count:
+            self._read_settled(branch, ids)
+        self._read(self._reading, branch, ids)
+        self.prompt_ids, self._request_ids = queued_ids(branch, ids), RequestIds(log)
         self._answer_ids = answer_ids(branch)
         return True
 
@@ -89,8 +94,21 @@ class SessionTranscript(Transcript):
         if own and not all(text.startswith(own.joined(kind)) for kind, text in texts.items()):
             self._discard(self._root)
 
-    def _read(self, reading: _Reading, branch: list[Entry]) -> None:
-        ids = message_ids(branch)
+    def _read_settled(self, branch: list[Entry], ids: dict[str, str]) -> None:
+        """Read as far as the last answer. No later entry changes those items, so they are shared
+        with the thread's next request.
+        """
+        reading, root, end = self._reading, self._root, len(branch)
+        if found := recent.noted("transcript", branch, self._terms):
+            reading.count, (items, root.latest_entry, self.latest_receipt, reading.queued) = found
+            self.items = list(items)
+        while end > reading.count and not is_answer(branch[end - 1]):
+            end -= 1
+        self._read(reading, branch[:end], ids)
+        settled = tuple(self.items), root.latest_entry, self.latest_receipt, reading.queued
+        recent.note("transcript", branch[:end], self._terms, settled)
+
+    def _read(self, reading: _Reading, branch: list[Entry], ids: dict[str, str]) -> None:
         for entry in branch[reading.count :]:
             if isinstance(entry, MessageEntry) and isinstance(entry.message, AssistantMessage):
                 reading.batch = []
@@ -101,7 +119,7 @@ class SessionTranscript(Transcript):
             for record in reading.records_of(entry):
                 self._see(reading, record, ids)
         reading.count = len(branch)
-        for call_id in [*reading.paused]:
+        for call_id in [*reading.unread]:
             self._read_child(reading, call_id)
 
     def _see(self, reading: _Reading, record: Record, ids: dict[str, str]) -> None:
@@ -122,27 +140,24 @@ class SessionTranscript(Transcript):
                 self._on_event(agent, evolve(event, text=text, outcome=outcome))
             case None if entry and is_receipt(entry):
                 agent.latest_entry = self.latest_receipt = entry.id
-            case None if entry and (found := lines_in(entry, self.items)):
-                if not self._is_withheld(found[0].name):
-                    self._put_lines(*found)
             case None:
                 match records.record_in(entry):
-                    case records.ChildLog(call_id):
-                        reading.paused.add(call_id)
+                    case records.ChildLog(call_id) | records.ChildLines(call_id):
+                        reading.unread.add(call_id)
                     case records.Queued() | records.Dequeued() as change:
                         reading.queued = reading.queued.with_record(change)
 
     # Nested agents
 
     def _read_child(self, reading: _Reading, call_id: str) -> list[Reply]:
-        """Show a nested agent's lines as far as its last pause, and return them."""
-        reading.paused.discard(call_id)
+        """Show a nested agent's lines as far as they are stored, and return them."""
+        reading.unread.discard(call_id)
         call = reading.agent.calls.get(call_id)
         if call is None or self._is_withheld(call.name):
             return []
         child = reading.agent.children[call_id] = AgentState(call)
         items, encoder, self.items, self.encoder = self.items, self.encoder, [], Encoder()
-        self._read(_Reading(child), core.child_log(reading.batch, call_id))
+        self._read(_Reading(child), core.child_log(reading.batch, call_id, to_the_end=True), {})
         lines = [item for item in self.items if isinstance(item, Reply)]
         self.items, self.encoder = items, encoder
         if reading is self._reading:
@@ -152,8 +167,8 @@ class SessionTranscript(Transcript):
         return lines
 
     def _close_child(self, reading: _Reading, call_id: str) -> None:
-        """Give a paused agent's calls their results, in case no page saw the rest of its run."""
-        if call_id not in reading.paused and call_id not in reading.agent.children:
+        """Give a paused agent's calls their results, in case the rest of its run was not stored."""
+        if call_id not in reading.unread and call_id not in reading.agent.children:
             return
         stored = map(records.record_in, self._reading.batch)
         ends = {e.message.call_id: e.message for e in stored if isinstance(e, records.ChildEnd)}
@@ -167,10 +182,23 @@ class SessionTranscript(Transcript):
     def _put_lines(self, call: Call, lines: list[Reply]) -> None:
         """Replace the lines of the nested agent that `call` runs. They follow the call's reply."""
         start = next(at for at in reversed(range(len(self.items))) if self.items[at] is call.reply)
-        later = [item for item in self.items[start + 1 :] if root_call(item) is not call]
-        at = next((at for at, item in enumerate(later) if root_call(item) is None), len(later))
+        later = [item for item in self.items[start + 1 :] if _root_call(item) is not call]
+        at = next((at for at, item in enumerate(later) if _root_call(item) is None), len(later))
         self.items[start + 1 :] = [*later[:at], *lines, *later[at:]]
         self.encoder.lines_restored(lines)
+
+
+def _root_call(item: Prompt | Reply) -> Call | None:
+    """The top agent's call that led to a nested agent's reply."""
+    call = item.caller if isinstance(item, Reply) else None
+    while call and call.reply.caller:
+        call = call.reply.caller
+    return call
+
+
+def is_answer(entry: Entry) -> bool:
+    reply = entry.message if isinstance(entry, MessageEntry) else None
+    return isinstance(reply, AssistantMessage) and not reply.calls
 
 
 def _as_event(result: ToolResultMessage) -> events.ToolExecutionEnd:

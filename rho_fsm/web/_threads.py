@@ -8,13 +8,13 @@ from rho_fsm.base.loops import run_blocking
 from rho_fsm.base.text import plain
 from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.messages import AssistantMessage, ToolResultMessage
+from rho_fsm.messages import ToolResultMessage
 from rho_fsm.runtime import Agent
 from rho_fsm.sessions import SessionStore
 from rho_fsm.web._held_store import HeldStore
 from rho_fsm.web._pages import latest_page
 from rho_fsm.web._request import needs_own_session
-from rho_fsm.web._session_transcript import SessionTranscript
+from rho_fsm.web._session_transcript import SessionTranscript, is_answer
 from rho_fsm.web._transcript import OUTPUT_TOOL
 from rho_fsm.web._withheld import withheld_by
 
@@ -42,11 +42,14 @@ async def reload(agent: Agent[object]) -> None:
 
 
 def transcript_for(agent: Agent[object]) -> SessionTranscript:
-    output = agent.adapters.output
+    output, is_withheld = agent.adapters.output, withheld_by(agent)
+    ids_by_place = agent.setup.policy.stream_tool_calls
+    withheld = agent.setup.changes_results or [t.name for t in agent.tools if is_withheld(t.name)]
     return SessionTranscript(
-        ids_by_place=agent.setup.policy.stream_tool_calls,
+        terms=(ids_by_place, withheld),
+        ids_by_place=ids_by_place,
         read_result=lambda arguments: plain(output.read(plain(arguments))) if output else None,
-        is_withheld=withheld_by(agent),
+        is_withheld=is_withheld,
     )
 
 
@@ -68,5 +71,4 @@ def last_ending(log: Sequence[Entry]) -> events.EndReason:
 
 
 def ends_with_an_answer(log: Sequence[Entry]) -> bool:
-    last = log[-1].message if log and isinstance(log[-1], MessageEntry) else None
-    return not log or (isinstance(last, AssistantMessage) and not last.calls)
+    return not log or is_answer(log[-1])

@@ -56,7 +56,6 @@ class Transcript:
         self.encoder = Encoder()
         self.items: list[Prompt | Reply] = []
         self.prompt_ids: list[str] = []  # The page's own ids for the messages that are to come.
-        self.finished_callers: list[Call] = []  # The top agent's calls whose nested agents ended.
         self._ids_by_place, self._read_result = ids_by_place, read_result
         self._is_withheld = is_withheld
         self._root = AgentState()
@@ -289,8 +288,6 @@ class Transcript:
         if call.outcome is not None:
             return  # A recovery repeats the events of calls that had already ended.
         if child := agent.children.get(end.id):
-            if agent.caller is None:
-                self.finished_callers.append(call)
             self._end_run(child, "stopped")
             for inner_id, inner in child.calls.items():
                 cut_short = events.ToolExecutionEnd(

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import attrs
 import pytest
+from attrs import evolve
 
 from rho_fsm import (
     Agent,
@@ -15,12 +16,14 @@ from rho_fsm import (
     RunError,
     ToolError,
     ToolOutput,
+    core,
     external_tool,
     rules,
     to_json,
     tool,
 )
 from rho_fsm.base import times
+from rho_fsm.entries import CompactionEntry
 from rho_fsm.formats import records
 from rho_fsm.recordings.calls import End, Prompt, Start
 from rho_fsm.recordings.fold import folds
@@ -237,6 +240,21 @@ def check(seed, enforced):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_run_that_enforced_its_rules_reads_alike_everywhere_and_audits_clean(seed):
     check(seed, enforced=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_outline_that_is_carried_on_from_any_entry_is_the_outline_of_the_whole_log(seed):
+    run = Run(seed, enforced=True)
+    log = [*run.session.load()]
+    said = [entry for entry in log if entry.type == "message"]
+    log.append(CompactionEntry("summary", log[-1].id, 0, "So far.", said[-1].id, 0))
+    log.append(evolve(said[0], id="later", parent_id="summary"))
+    log.append(evolve(said[0], id="branch", parent_id=said[1].id))
+    log.append(evolve(said[0], id="0000ffff", parent_id="branch"))
+    outlines = [core.outline_of(log[:count], run.rules) for count in range(len(log) + 1)]
+    for count, known in enumerate(outlines):
+        for end in {min(count + more, len(log)) for more in (0, 1, 7)}:
+            assert core.outline_of(log[:end], run.rules, known=(count, known)) == outlines[end]
 
 
 def test_without_rules_a_session_and_its_trace_have_the_same_breaches_of_every_kind():

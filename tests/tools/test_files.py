@@ -6,7 +6,6 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from attrs import evolve
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.tools import _files, _lines, workspace_tools
@@ -25,8 +24,7 @@ def file(tmp_path):
 @pytest.fixture
 def use(file):
     def use(name, path="f", **arguments):
-        output = call(*workspace_tools(file.parent, [name]), path=path, **arguments)
-        return evolve(output, text=output.text.partition("\n[Version ")[0])
+        return call(*workspace_tools(file.parent, [name]), path=path, **arguments)
 
     return use
 

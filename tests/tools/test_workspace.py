@@ -1,4 +1,3 @@
-import re
 import sys
 
 import pytest
@@ -24,7 +23,7 @@ def test_an_agent_works_in_a_folder_and_its_todos_return_with_the_session(tmp_pa
         lambda _, event: event.type == "tool_approval_request" and agent.approve(event.id)
     )
     assert todos_of(agent.entries) == []
-    told = re.sub(r"\n\[Version .*?\]", "", agent.run_sync("Go.").text)
+    told = agent.run_sync("Go.").text
     assert told == "Wrote f.|Edited f.|two|[x] Write it"
     assert todos_of(Agent("m", provider=provider, session=session).entries) == todos
     assert "+++" not in session.read_text()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from rho_fsm import Agent, rules
-from rho_fsm.messages import ToolCall
+from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.testing import ScriptedProvider, call
 from rho_fsm.tools import ToolContext, tool, workspace_tools
 from tests.tools.calling import posix_only
@@ -120,3 +120,10 @@ def test_a_secret_is_one_under_its_other_names(tmp_path):
     (tmp_path / "soft").symlink_to(".npmrc")
     os.link(tmp_path / ".npmrc", tmp_path / "hard")
     assert all(asks(tmp_path, path) for path in (".env", "settings", "soft", "hard"))
+
+
+def test_a_version_is_no_part_of_the_text_and_outlasts_a_hook_that_redacts(file):
+    redact = lambda call, output: ToolOutput(output.text.replace("one", "***"))  # noqa: E731
+    agent = agent_in(file.parent, READ, WRITE, unasked=True, after_tool_call=redact)
+    agent.run_sync("Go.")
+    assert [each.text for each in results(agent)] == ["***", "Wrote a.txt."]

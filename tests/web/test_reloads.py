@@ -99,10 +99,14 @@ def test_a_finished_nested_agents_lines_outlast_a_reload_and_a_regeneration(shop
     assert tab.do("reload").lines == before
 
 
-def test_a_nested_agent_that_a_back_office_finished_keeps_the_lines_that_the_page_saw(shop):
+def test_a_nested_agent_that_a_back_office_finished_has_all_its_lines(shop):
     tab = shop.open()
     tab.say("ask 1")
     office = shop.make_agent()
     office.resume_sync({office.pending[0].id: True})
     lines = tab.do("reload").lines
-    assert [text for role, text in lines if role == "nested"] == ["Well, yes.", "Paid 1"]
+    assert [text for role, text in lines if role == "nested"] == [
+        "Well, yes.",
+        "Paid 1",
+        "Well, Paid 1",
+    ]

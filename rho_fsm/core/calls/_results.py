@@ -42,6 +42,8 @@ def finished(draft: Draft, call: CallState, answer: ToolFinished) -> CallState:
     if draft.behaviour.typed_result_goes_last and call.call.name == draft.setup.output_tool:
         # A valid typed result ends the run, even if a hook changed `terminate`.
         output = evolve(output, terminate=not output.is_error)
+    if answer.child_lines and draft.behaviour.states_facts:
+        draft.record(records.ChildLines(call.call.id, list(answer.child_lines)))
     duration_ms, kept = answer.duration_ms, answer.kept_details
     return _end(
         draft, call, "finish", output, outcome, cause, duration_ms, kept, (), answer.clipped
@@ -137,7 +139,13 @@ def result_message(
     text = lead + clip(output.text, draft.setup.policy.max_tool_output)
     content: tuple[Text | Image | File, ...] = (Text(text), *output.images, *output.files)
     message = ToolResultMessage(
-        call_id, name, content, output.is_error, outcome=outcome, cause=cause
+        call_id,
+        name,
+        content,
+        output.is_error,
+        outcome=outcome,
+        cause=cause,
+        version=output.version,
     )
     structured = output.structured if is_read(draft, name) else None
     return keeping(draft, message, output.text if structured is None else structured, bool(lead))

@@ -21,16 +21,23 @@ class Window(NamedTuple):
 
 def branch(entries: Sequence[Entry], leaf_id: str | None = None) -> list[Entry]:
     """The entries from the root to `leaf_id`, or to the last entry."""
-    unvisited = {entry.id: entry for entry in entries}
-    if leaf_id is None:
-        leaf_id = entries[-1].id if entries else None
-    elif leaf_id not in unvisited:
+    wanted, path = entries[-1].id if entries and leaf_id is None else leaf_id, []
+    for entry in reversed(entries):  # A parent precedes its child.
+        if entry.id == wanted:
+            path.append(entry)
+            wanted = entry.parent_id
+    if leaf_id is not None and not path:
         raise SessionError(f"the session has no entry with the id {leaf_id!r}")
-    path = []
-    while leaf_id in unvisited:
-        path.append(entry := unvisited.pop(leaf_id))
-        leaf_id = entry.parent_id
     return path[::-1]
+
+
+def only_continue(entries: Sequence[Entry], leaf_id: str | None) -> bool:
+    """Whether they follow `leaf_id` in one line, and change nothing that came before them."""
+    for entry in entries:
+        if entry.parent_id != leaf_id or entry.type in ("compaction", "context_edit"):
+            return False
+        leaf_id = entry.id
+    return True
 
 
 def window_of(entries: Sequence[Entry]) -> Window:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import TypeVar
 
 from attrs import evolve
@@ -203,10 +203,16 @@ def stored_call(log: Sequence[Entry], call_id: str) -> ToolCall:
     raise LookupError(f"the session has no call with the id {call_id!r}")
 
 
-def child_log(log: Sequence[Entry], call_id: str) -> list[Entry]:
-    """The log of the nested agent that this call runs, as far as its last pause."""
+def child_log(log: Sequence[Entry], call_id: str, to_the_end: bool = False) -> list[Entry]:
+    """The log of the nested agent that this call runs, as far as its last pause.
+
+    What `to_the_end` adds is fit only to be shown.
+    """
     lines: list[Json] = []
-    for record in records.of_kind(records.ChildLog, _since_call(log, call_id)):
+    entries = _since_call(log, call_id)
+    parts: list[records.ChildLines | records.ChildLog] = []
+    parts += records.of_kind(records.ChildLines, entries if to_the_end else ())
+    for record in chain(parts, records.of_kind(records.ChildLog, entries)):
         if record.call_id == call_id:
             lines[:0] = record.entries
             if lines and lines[0].get("parentId") is None:

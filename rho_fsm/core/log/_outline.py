@@ -14,7 +14,7 @@ from msgspec import Struct
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
 from rho_fsm.base.replace import replace
 from rho_fsm.core.log._call_fold import CallFold, Complete
-from rho_fsm.core.log._log import branch, message_of, window_of
+from rho_fsm.core.log._log import branch, message_of, only_continue, window_of
 from rho_fsm.core.log._open_calls import Answer, OpenCalls
 from rho_fsm.core.log._simplify import fragile_in
 from rho_fsm.entries import CompactionEntry, CustomEntry, Entry, MessageEntry, NoticeEntry
@@ -221,9 +221,30 @@ class _Fold:
 
 
 def outline_of(
-    entries: Sequence[Entry], rules: Sequence[Rule] = (), complete: Complete | None = None
+    entries: Sequence[Entry],
+    rules: Sequence[Rule] = (),
+    complete: Complete | None = None,
+    known: tuple[int, Outline] | None = None,
 ) -> Outline:
-    """The outline of a stored session, for a state whose setup has these `rules`."""
+    """The outline of a stored session, for a state whose setup has these `rules`.
+
+    `known` is a number of its first entries, and their outline.
+    """
+    count, start = known or (0, Outline())
+    new = entries[count:]
+    if only_continue(new, start.leaf):
+        outline = start.extended(new, Rulebook(rules), complete)
+    else:
+        outline = _of_last_branch(entries, rules, complete)
+    # New ids count up from the largest, so none collides with an entry on any branch.
+    largest = max((int(entry.id, 16) for entry in new if _is_hex(entry.id)), default=0)
+    retired = (start.retired_call_ids | start.call_ids | _call_ids(new)) - outline.call_ids
+    return evolve(outline, next_id=max(start.next_id, largest + 1), retired_call_ids=retired)
+
+
+def _of_last_branch(
+    entries: Sequence[Entry], rules: Sequence[Rule], complete: Complete | None
+) -> Outline:
     path, (compaction, kept, recent) = branch(entries), window_of(entries)
     # Rules and queues depend on the whole branch, including what was summarised away.
     outline = whole = Outline().extended(path, Rulebook(rules), complete)
@@ -242,10 +263,7 @@ def outline_of(
             fragile=whole.fragile,
             labels=whole.labels,
         )
-    # New ids count up from the largest, so none collides with an entry on any branch.
-    largest = max((int(entry.id, 16) for entry in entries if _is_hex(entry.id)), default=0)
-    retired = _call_ids(entries) - outline.call_ids
-    return evolve(outline, next_id=largest + 1, retired_call_ids=retired)
+    return outline
 
 
 def _last_speaker(entries: Sequence[Entry]) -> str | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import msgspec
 from attrs import define, evolve, field, frozen
 
+from rho_fsm.base import recent
 from rho_fsm.core import (
     ModelInfo,
     Outline,
@@ -221,10 +222,9 @@ class Adapters:
 
     def outline_of(self, log: Sequence[Entry], setup: Setup) -> Outline:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""
-        version = setup.toolset.version
-        outline = outline_of(
-            log, self.rules, self.evaluator(version).complete if self.rules else None
-        )
+        complete = self.evaluator(setup.toolset.version).complete if self.rules else None
+        outline = outline_of(log, self.rules, complete, recent.noted("outline", log, self.rules))
+        recent.note("outline", log, self.rules, outline)
         if why := why_not_labels(setup.labels, outline):
             raise ConfigError(why)
         return outline

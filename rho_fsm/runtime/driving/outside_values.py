@@ -45,6 +45,7 @@ def valid_output(output: ToolOutput) -> ToolOutput:
         files=documents,
         terminate=bool(output.terminate),
         structured=None if output.structured is None else mend(text_of(output.structured)),
+        version=None if output.version is None else mend(str(output.version)),
     )
 
 

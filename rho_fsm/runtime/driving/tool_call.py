@@ -11,9 +11,11 @@ from attrs import evolve
 from rho_fsm.base import threads
 from rho_fsm.base.text import kind_of, mend, plain
 from rho_fsm.core import Failure, decisions_in, effects, inputs
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry
 from rho_fsm.errors import ToolError, UnknownOutcomeError
 from rho_fsm.formats import pi
-from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.formats.records import ChildLines, ChildLog, Decided, ToolStart
+from rho_fsm.messages import Text, ToolCall, ToolOutput
 from rho_fsm.outcomes import Cause, Outcome
 from rho_fsm.rules.evaluator import source_for
 from rho_fsm.rules.judge import Finding
@@ -28,6 +30,7 @@ from rho_fsm.tools import Tool
 CLEANUP_SECONDS = 0.5  # How long a cancelled task is given to release its resources.
 
 _log = logging.getLogger("rho_fsm")
+_SHOWN = {each.kind for each in (Decided, ToolStart, ChildLog, ChildLines)}
 _FAULTS = (Exception, SystemExit)  # Argument parsers such as argparse raise `SystemExit`.
 
 
@@ -120,7 +123,7 @@ async def run_tool(
         try:
             ended = await _run(tool, effect, context)
         except ChildPausedError as paused:
-            lines = tuple(map(pi.write_entry, paused.entries))
+            lines = tuple(map(pi.write_entry, context.child_entries))
             return inputs.ToolSuspended(effect.id, lines, tuple(paused.pending))
     output, outcome, cause = ended
     duration_ms = round((clock() - began) * 1000)
@@ -129,7 +132,23 @@ async def run_tool(
         output, was_withheld = await _after_hook(adapters, seen, output, context)
         cause = "withheld" if was_withheld else cause
     kept = _details_to_store(adapters, call, output)
-    return inputs.ToolFinished(effect.id, output, duration_ms, kept, outcome, cause)
+    # The hook may be there to redact, and it does not see a nested agent's lines.
+    shown = () if adapters.after_tool_call else _lines_to_show(context.child_entries)
+    return inputs.ToolFinished(
+        effect.id, output, duration_ms, kept, outcome, cause, child_lines=shown
+    )
+
+
+def _lines_to_show(entries: Sequence[Entry]) -> tuple[pi.Json, ...]:
+    """The first entry is always among them, since it shows whether the agent began afresh."""
+    lines = []
+    for entry in entries:
+        if isinstance(entry, MessageEntry) and entry.message.role == "toolResult":
+            message = evolve(entry.message, content=(Text(entry.message.text),), whole=None)
+            lines.append(pi.write_entry(evolve(entry, message=message)))
+        elif not (lines and isinstance(entry, CustomEntry) and entry.custom_type not in _SHOWN):
+            lines.append(pi.write_entry(entry))
+    return tuple(lines)
 
 
 async def with_late_results_seen(
@@ -226,6 +245,8 @@ async def _after_hook(
         # A hook that rewrites the text means rules to read that too.
         if changed.text != output.text and changed.structured == output.structured:
             changed = evolve(changed, structured=None)
+        if changed.is_error == output.is_error:  # It may redact a file, which stays that file.
+            changed = evolve(changed, version=output.version)
         return valid_output(changed), False
     except _FAULTS as error:  # The hook may be there to redact, so its input is withheld.
         _log.exception("after_tool_call failed")

@@ -57,6 +57,8 @@ class CallContext(ToolContext[Any]):
     # By call id, the nested agents that have paused since the caller last read its log: the driver
     # that was made a tool, and its copy that ran.
     paused_children: dict[str, tuple[Any, Any]] = field(factory=dict, repr=False)
+    # What the session of the call's nested agent has gained.
+    child_entries: Sequence[Entry] = field(default=(), repr=False)
     on_stop: list[Callable[[], None]] = field(factory=list, repr=False)
 
     def stop(self) -> None:
@@ -87,8 +89,8 @@ class CallContext(ToolContext[Any]):
 
 
 class ChildPausedError(Exception):
-    """A nested agent waits for answers. `entries` are those that its session has gained."""
+    """A nested agent waits for answers."""
 
-    def __init__(self, entries: Sequence[Entry], pending: Sequence[PendingCall]) -> None:
+    def __init__(self, pending: Sequence[PendingCall]) -> None:
         super().__init__("the nested agent has paused")
-        self.entries, self.pending = entries, pending
+        self.pending = pending

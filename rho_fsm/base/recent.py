@@ -1,0 +1,85 @@
+"""What a server has lately read, and worked out from it, so that a request reads only what is new.
+
+It is only ever a short cut: whoever recalls something checks that it still holds. Outside `in_use`
+nothing is kept.
+"""
+
+import contextvars
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+_OVERHEAD_BYTES = 2_000  # So that many tiny logs are bounded too.
+
+
+class _Kept(NamedTuple):
+    reading: Any
+    first: object  # The log's first item. Its identity leads from a log to its notes.
+    size: int
+
+
+class Recent:
+    """Keeps the logs that were read last, up to `most_bytes` of them as they are stored."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = self._room = most_bytes
+        self._kept: dict[Hashable, _Kept] = {}
+        self._notes: dict[int, dict[str, tuple[list[Any], object, Any]]] = {}
+        self._mutex = threading.Lock()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+    def _keep(self, key: Hashable, kept: _Kept) -> None:
+        with self._mutex:
+            notes = self._notes.get(id(kept.first), {})
+            self._drop(key)
+            if kept.size > self._most_bytes:
+                return
+            while kept.size > self._room:
+                self._drop(next(iter(self._kept)))
+            self._kept[key], self._notes[id(kept.first)] = kept, notes
+            self._room -= kept.size
+
+    def _drop(self, key: Hashable) -> None:
+        if kept := self._kept.pop(key, None):
+            del self._notes[id(kept.first)]
+            self._room += kept.size
+
+
+_in_use = contextvars.ContextVar[Recent | None]("recent", default=None)
+
+
+def recall(key: Hashable) -> Any:
+    """The reading that was last kept under `key`, or None. It must not be changed."""
+    kept = (recent := _in_use.get()) and recent._kept.get(key)
+    return kept.reading if kept else None
+
+
+def keep(key: Hashable, reading: Any, log: Sequence[object], size: int) -> None:
+    """Keep a copy of `reading`, which holds `log`."""
+    if log and (recent := _in_use.get()):
+        recent._keep(key, _Kept(reading.copy(), log[0], size + _OVERHEAD_BYTES))
+
+
+def note(name: str, log: Sequence[object], terms: object, value: object) -> None:
+    """Note what was worked out from `log`, on these `terms`. It goes when the log is dropped."""
+    _notes_on(log)[name] = list(log), terms, value
+
+
+def noted(name: str, log: Sequence[object], terms: object) -> tuple[int, Any] | None:
+    """What was noted of a start of `log` on equal terms, with the length of that start."""
+    if (found := _notes_on(log).get(name)) is None:
+        return None
+    start, its_terms, value = found
+    return (len(start), value) if its_terms == terms and start == list(log[: len(start)]) else None
+
+
+def _notes_on(log: Sequence[object]) -> dict[str, tuple[list[Any], object, Any]]:
+    return recent._notes.get(id(log[0]), {}) if log and (recent := _in_use.get()) else {}
