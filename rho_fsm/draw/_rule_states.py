@@ -107,9 +107,10 @@ class _Follower:
         for at, rule in self._replay.rules_on(attempt.name):
             if rule.form != "only_if":
                 continue
+            touches = self._replay.book.touches(attempt, [at])
             if lacking := self._replay.lacks(rule, step.time):
                 state = f"undecided, for want of {lacking}"
-            elif objections := self._replay.judge(attempt, step.time, [at]).objections:
+            elif objections := self._replay.judge(attempt, step.time, touches).objections:
                 (against,) = objections
                 if against.kind == "forbidden":
                     state = f"does not hold, with {values_summary(against.values)}"

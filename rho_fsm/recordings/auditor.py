@@ -3,8 +3,8 @@
 import heapq
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.formats.foreign.conversation import left_out_note
@@ -16,10 +16,9 @@ from rho_fsm.recordings.near_miss import NamesInUse
 from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.replay import Replay, Setting
 from rho_fsm.recordings.summary import counted, excerpt
-from rho_fsm.rules.engine import Attempt, Ending, Memory, Touch
+from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook, Touch
 from rho_fsm.rules.judge import Finding, objection
-from rho_fsm.rules.registers import Mark, blank_register
-from rho_fsm.rules.rule import Rule
+from rho_fsm.rules.rule import Label, Rule
 
 _logger = logging.getLogger("rho_fsm")
 
@@ -42,7 +41,8 @@ class _Shared(NamedTuple):
     judged: _Judged
     attempt: Attempt
     findings: dict[str, Finding]
-    marks: list[tuple[Touch, Mark | None, bool]]  # The flag says that the rule judges it.
+    ending: Ending
+    labels: Mapping[str, Label]
 
 
 class Auditor:
@@ -111,18 +111,18 @@ class Auditor:
             return "no_effect" if self._failed(call.message.text) else "took_effect"
         return call.outcome
 
-    def _judge(self, replay: Replay, judged: _Judged, time: float | None) -> Attempt:
-        call, rules = judged.call, dict(replay.rules_on(judged.call.name))
-        for rule in rules.values():
+    def _judge(self, replay: Replay, judged: _Judged, time: float | None) -> Sequence[Touch]:
+        call, rules = judged.call, [rule for _, rule in replay.rules_on(judged.call.name)]
+        for rule in rules:
             if lacking := replay.lacks(rule, time):
                 raise ConfigError(
                     f'the rule "{rule.name}" cannot be decided for conversation '
                     f"{judged.conversation}, which lacks {lacking}"
                 )
         attempt = replay.attempt(call, f"{judged.conversation}:{judged.order}", time)
-        findings = {}
+        findings, touches = {}, replay.book.touches(attempt)
         if judged.outcome != "no_effect":
-            verdict = replay.judge(attempt, time, list(rules))
+            verdict = replay.judge(attempt, time, touches)
             findings = {each.function: each for each in verdict.findings}
             for each in verdict.objections:
                 self._object(judged, each)
@@ -130,12 +130,12 @@ class Auditor:
             self._unknown[judged.conversation, judged.order] = _named(call)
         ending = replay.ending(call, judged.outcome)
         if replay.book.shares(call.name):
-            times, marks = (replay.clock(time), ending.at), _shared_marks(replay, attempt, ending)
+            times, labels = (replay.clock(time), ending.at), replay.book.labels
             is_timed = time is not None or self._setting.now is not None
-            self._shared[-1].append(_Shared(times, is_timed, judged, attempt, findings, marks))
-        replay.start(attempt)
-        replay.end(attempt.id, ending)
-        return attempt
+            shared = _Shared(times, is_timed, judged, attempt, findings, ending, labels)
+            self._shared[-1].append(shared)
+        replay.memory = replay.book.passed(replay.memory, attempt, ending, touches)
+        return touches
 
     def _judge_shared(self) -> None:
         """Calls of the same time, and those of no time, go in the order of their sources."""
@@ -146,18 +146,16 @@ class Auditor:
                 "shared rules go by the order of time, and conversation "
                 f"{untimed[0].judged.conversation} has no times while others do: pass now=..."
             )
-        registers: dict[int, dict[str, Any]] = {}
+        ledger, memory = Rulebook(self._setting.rules, shared=True), Memory()
         for each in heapq.merge(*_without_copies(self._shared), key=lambda each: each.times):
-            for touch, mark, is_judged in each.marks:
-                rule, kept = self._setting.rules[touch.watch], registers.setdefault(touch.watch, {})
-                if touch.key is not None and touch.key not in kept:
-                    kept[touch.key] = blank_register(rule, touch.values)
-                if is_judged and touch.key is not None:
-                    asked = touch.column, each.attempt, each.findings, each.times[0]
-                    if against := objection(rule, kept[touch.key], *asked):
+            book = ledger.labelled(each.labels)
+            touches = book.touches(each.attempt, book.remembered)
+            for at, column, key, values in touches:
+                if key is not None and each.ending.outcome != "no_effect":
+                    case = book.rules[at], book.register(memory, at, key, values), column
+                    if against := objection(*case, each.attempt, each.findings, each.times[0]):
                         self._object(each.judged, against)
-                for key in () if mark is None else list(kept) if touch.key is None else [touch.key]:
-                    kept[key] = kept[key].added(rule, mark)
+            memory = book.passed(memory, each.attempt, each.ending, touches)
 
     def _object(self, judged: _Judged, against: Objection) -> None:
         call, took_effect = judged.call, judged.outcome == "took_effect"
@@ -199,20 +197,6 @@ def _is_unmarked(call: Call) -> bool:
     return message.cause in (None, "failed")
 
 
-def _shared_marks(
-    replay: Replay, attempt: Attempt, ending: Ending
-) -> list[tuple[Touch, Mark | None, bool]]:
-    book, marks = replay.book, []
-    for touch in book.touches(attempt):
-        if isinstance(rule := book.watches[touch.watch], Rule) and rule.scope == "shared":
-            is_judged = touch.key is not None and ending.outcome != "no_effect"
-            if touch.key is None and ending.outcome == "took_effect":
-                touch = book.touch_by_result(touch, attempt, ending.result)
-            if touch.key is not None or touch.column in rule.undoing:
-                marks.append((touch, book.mark(touch, attempt, ending), is_judged))
-    return marks
-
-
 class _Debts:
     """The calls that rules require before a run may finish, each with the call that caused it.
 
@@ -230,9 +214,9 @@ class _Debts:
         self._owed = {key: call for key, call in self._owed.items() if key[0] not in afresh}
         self._owed |= {(at, ""): None for at in self._at_first if at in afresh}
 
-    def see(self, judged: _Judged, attempt: Attempt) -> None:
+    def see(self, judged: _Judged, touches: Sequence[Touch]) -> None:
         book = self._replay.book
-        for at, _, key, _ in book.touches(attempt):
+        for at, _, key, _ in touches:
             if isinstance(rule := book.watches[at], Rule) and rule.can_owe and key is not None:
                 if book.register(self._replay.memory, at, key).may_end(rule):
                     self._owed.pop((at, key), None)

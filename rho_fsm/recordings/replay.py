@@ -12,7 +12,7 @@ from rho_fsm.outcomes import Outcome
 from rho_fsm.recordings.calls import Call
 from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.binding import RuledTool, as_labels, as_rules, check_rules
-from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
+from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook, Touch
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.judge import Judge, Verdict
 from rho_fsm.rules.rule import Label, Rule
@@ -101,11 +101,10 @@ class Replay:
             return attempt
         return self._evaluator.complete(attempt, is_received, self.memory, self.clock(time))
 
-    def judge(self, attempt: Attempt, time: float | None, rules: Sequence[int]) -> Verdict:
-        """The verdict of the rules with these indexes. Its findings serve shared rules too."""
+    def judge(self, attempt: Attempt, time: float | None, touches: Sequence[Touch]) -> Verdict:
+        """The verdict of the rules that it touches. Its findings serve shared rules too."""
         now = self.clock(time)
         judge = Judge(self.book, self.memory, now)
-        touches = [each for each in self.book.touches(attempt) if each.watch in rules]
         verdict = judge.verdict(attempt, (), touches, every_rule=True)
         if verdict.questions:
             findings = self._evaluator.answer(attempt, verdict.questions, now)

@@ -245,6 +245,22 @@ class Rulebook:
                 watched[touch.watch] = _put(keyed, watch, touch.key, new)
         return Memory(tuple(watched), running, unresolved, memory.said, memory.rules)
 
+    def passed(
+        self, memory: Memory, call: Attempt, ending: Ending, touches: Sequence[Touch]
+    ) -> Memory:
+        """`started` and `ended` in one quicker step, for a call that will not be resolved later."""
+        watched = self._watched(memory)
+        for touch in touches:
+            if touch.watch not in self.remembered:
+                continue
+            if touch.key is None:
+                return self.ended(self.started(memory, call), call.id, ending)
+            if mark := self.mark(touch, call, ending):
+                watch, keyed = self.watches[touch.watch], watched[touch.watch]
+                register = _get(keyed, watch, touch).added(watch, mark)
+                watched[touch.watch] = _put(keyed, watch, touch.key, register)
+        return replace(memory, watched=tuple(watched), rules=self.digest)
+
     def prompted(self, memory: Memory, text: str) -> Memory:
         """The user has sent a message."""
         pairs = zip(self.watches, memory.watched, strict=False)

@@ -214,6 +214,22 @@ def states_after(fold, run):
     return rule_states(replay.book, replay.memory, times.now())
 
 
+def states_in_one_step(fold, run):
+    """As an audit counts calls: each where it started, by what became of it in the end."""
+    replay = Replay(setting_of(run.rules, run.agent.ruled_tools, {"me": "c7"}), {})
+    for step in fold.steps:
+        if isinstance(step, Prompt):
+            replay.prompted(step.text)
+        elif isinstance(step, Start) and step.call.ran:
+            attempt = replay.attempt(step.call, step.call.id, step.time)
+            ending, touches = (
+                replay.ending(step.call, step.call.outcome),
+                replay.book.touches(attempt),
+            )
+            replay.memory = replay.book.passed(replay.memory, attempt, ending, touches)
+    return rule_states(replay.book, replay.memory, times.now())
+
+
 def check(seed, enforced):
     run = Run(seed, enforced)
     run = run.crash() if seed % 3 == 0 else run
@@ -230,6 +246,7 @@ def check(seed, enforced):
     found = [rules.audit(run.rules, each, **given) for each in (run.session, run.trace)]
     if enforced:
         assert states_after(session, run) == states_after(trace, run) == run.agent.rule_states
+        assert states_in_one_step(session, run) == run.agent.rule_states
         assert found == [[], []]
     else:
         told = [[(b.call_id, b.rule, b.kind, b.certain) for b in each] for each in found]

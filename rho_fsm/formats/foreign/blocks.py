@@ -37,6 +37,7 @@ Part: TypeAlias = Message | LeftOut
 Block: TypeAlias = Text | Thinking | Image | File | ToolCall | Part
 
 may_be_a_call = re.compile("tool|call|function", re.IGNORECASE).search
+_decode = json.JSONDecoder(strict=False).decode
 _RESULT_BLOCKS = (
     "text",
     "image",
@@ -81,7 +82,7 @@ def said(role: Any, blocks: Iterable[Block]) -> Iterator[Part]:
 def call(call_id: Any, name: str, arguments: Any) -> ToolCall:
     if isinstance(arguments, str):
         try:
-            arguments = plain(json.loads(arguments.strip() or "{}", strict=False))
+            arguments = plain(_decode(arguments.strip() or "{}"))
         except (ValueError, RecursionError):
             return ToolCall(_id(call_id), name, malformed=f"they are not valid JSON: {arguments}")
     if arguments is None or isinstance(arguments, dict):

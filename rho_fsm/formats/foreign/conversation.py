@@ -165,8 +165,9 @@ def _time_of(data: dict[str, Any]) -> int:
         if type(text := data.get(key)) is str:
             with suppress(ValueError, OverflowError):
                 return to_milliseconds(datetime.fromisoformat(text))
-    with suppress(ValueError):
-        return int(str(data["endTimeUnixNano"])) // 10**6 if "endTimeUnixNano" in data else 0
+    if "endTimeUnixNano" in data:
+        with suppress(ValueError):
+            return int(str(data["endTimeUnixNano"])) // 10**6
     return 0
 
 
