@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
-from rho_fsm.schemas import Path, hints
+from rho_fsm.schemas import hints
+from rho_fsm.schemas.arguments import Path
 from rho_fsm.schemas.canonical import fields_in
 
 

@@ -24,8 +24,9 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
 from rho_fsm.base.text import describe
-from rho_fsm.schemas import Path, hints, located
+from rho_fsm.schemas import hints
 from rho_fsm.schemas._dropped import dropped_fields
+from rho_fsm.schemas.arguments import Path, located
 
 # These are all read as lists. pydantic does not support `Collection`, and it validates the items of
 # the others lazily, when the tool is already running.

@@ -16,8 +16,10 @@ import msgspec
 
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError
-from rho_fsm.schemas import Path, declare_items, for_the_model, hints, located, read_against
+from rho_fsm.schemas import hints
 from rho_fsm.schemas._times import has_times, schema_with_times
+from rho_fsm.schemas.arguments import Path, for_the_model, located, read_against
+from rho_fsm.schemas.form import declare_items
 
 Schema: TypeAlias = dict[str, Any]
 

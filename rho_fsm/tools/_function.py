@@ -16,7 +16,7 @@ from rho_fsm.base.threads import in_thread
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH
+from rho_fsm.schemas.form import NAME_CHARS, NAME_LENGTH
 from rho_fsm.tools._results import as_output, collect
 from rho_fsm.tools._signature import signature_of
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext

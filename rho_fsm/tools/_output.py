@@ -7,8 +7,9 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.schemas import name_problems, summary
+from rho_fsm.schemas.arguments import summary
 from rho_fsm.schemas.canonical import canonical, fields_in
+from rho_fsm.schemas.form import name_problems
 from rho_fsm.schemas.hints import aliased
 from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext

@@ -14,7 +14,7 @@ from attrs import evolve
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ToolError, UnknownOutcomeError
 from rho_fsm.messages import File, Image, ToolOutput, is_pdf
-from rho_fsm.schemas import for_the_model
+from rho_fsm.schemas.arguments import for_the_model
 
 ITERATED_ITEMS = 100_000  # An iterator may never end. This is far more than a model is shown.
 _TOO_MANY = f"has more than {ITERATED_ITEMS} items"

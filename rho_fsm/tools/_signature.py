@@ -16,8 +16,9 @@ import msgspec
 from rho_fsm.base.callables import layers
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import ToolOutput
-from rho_fsm.schemas import name_problems, summary
+from rho_fsm.schemas.arguments import summary
 from rho_fsm.schemas.canonical import canonical
+from rho_fsm.schemas.form import name_problems
 from rho_fsm.schemas.hints import NO_DEFAULT, Field, members_of, notes_of
 from rho_fsm.schemas.shape import Schema, Shape, object_schema
 from rho_fsm.tools._docstring import read_docstring

@@ -10,7 +10,7 @@ from attrs import evolve
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import ToolSpec
-from rho_fsm.schemas._form import plain_object
+from rho_fsm.schemas.form import plain_object
 from rho_fsm.tools import Tool, external_tool
 
 ALTERNATIVES = 64  # At a schema's root, where they are merged into one object.

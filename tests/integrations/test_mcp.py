@@ -19,7 +19,7 @@ from rho_fsm.cli import main as command_line
 from rho_fsm.errors import ConfigError, MissingExtraError, ToolError, UnknownOutcomeError
 from rho_fsm.integrations.mcp import mcp_tools
 from rho_fsm.messages import Image
-from rho_fsm.schemas import plain_object
+from rho_fsm.schemas.form import plain_object
 from rho_fsm.tools import ToolContext
 from tests.support.server import Call, Say, Server
 from tests.tools.calling import CallsOnce, acall, posix_only, until

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from attrs import evolve
 
-from rho_fsm.schemas import NAME_CHARS, NAME_LENGTH
+from rho_fsm.schemas.form import NAME_CHARS, NAME_LENGTH
 from rho_fsm.tools import Tool
 
 
