@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from rho_fsm.errors import ConfigError
@@ -10,6 +10,7 @@ from rho_fsm.model import ToolSpec
 from rho_fsm.rules.rule import ANY, Fact, Function, Label, Rule
 from rho_fsm.rules.source import are_confusable
 from rho_fsm.schemas.reader import fields_of_result
+from rho_fsm.schemas.references import options_of
 
 _NUMBERS = {"integer", "number"}
 
@@ -195,23 +196,12 @@ def _parameters(tool: RuledTool) -> dict[str, Any]:
 
 def _kinds(schema: Any, tool: RuledTool) -> frozenset[str]:
     """The kinds of value that a schema takes, apart from null. Empty if it may take any."""
-    kinds = frozenset(_walk_kinds(schema, tool.spec.parameters.get("$defs", {}), depth=0))
-    return frozenset() if "any" in kinds else kinds - {"null"}
-
-
-def _walk_kinds(schema: Any, definitions: dict[str, Any], depth: int) -> Iterator[str]:
-    if not isinstance(schema, dict) or depth > 10:
-        yield "any"
-    elif isinstance(reference := schema.get("$ref"), str):
-        yield from _walk_kinds(definitions.get(reference.split("/")[-1]), definitions, depth + 1)
-    elif isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
-        for option in options:
-            yield from _walk_kinds(option, definitions, depth + 1)
-    elif schema.get("format") in ("uuid", "date", "date-time"):
-        yield schema["format"]
-    else:
-        named = schema.get("type", "any")
-        yield from map(str, named) if isinstance(named, list) else [str(named)]
+    kinds: set[str] = set()
+    for option in options_of(schema, tool.spec.parameters):
+        is_formatted = option.get("format") in ("uuid", "date", "date-time")
+        named = option["format"] if is_formatted else option.get("type", "any")
+        kinds.update(map(str, named if isinstance(named, list) else [named]))
+    return frozenset() if "any" in kinds else frozenset(kinds - {"null"})
 
 
 def _may_be_equal(one: str, other: str) -> bool:

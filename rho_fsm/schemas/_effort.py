@@ -4,18 +4,13 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from rho_fsm.schemas.references import at_pointer
+
 _ON_THE_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _ON_ITS_PARTS = (
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 )
-
-
-def at_pointer(data: Any, pointer: str) -> Any:
-    for step in pointer.split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        data = data[int(key)] if isinstance(data, list) else data[key]
-    return data
 
 
 def depth_of(value: Any) -> int:

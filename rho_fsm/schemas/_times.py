@@ -8,7 +8,7 @@ import msgspec
 from msgspec import inspect as types
 
 from rho_fsm.schemas import hints
-from rho_fsm.schemas.arguments import Schema
+from rho_fsm.schemas.references import Schema
 
 
 def has_times(hint: Any) -> bool:

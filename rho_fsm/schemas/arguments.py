@@ -18,8 +18,8 @@ import msgspec
 
 from rho_fsm.base.text import clip, mend
 from rho_fsm.errors import FormatError, ToolError
+from rho_fsm.schemas.references import Schema, options_of
 
-Schema: TypeAlias = dict[str, Any]
 Path: TypeAlias = tuple[str | int, ...]
 
 _PROBLEMS_TOLD = 20
@@ -94,7 +94,7 @@ class _Reader:
         self._seen: dict[tuple[int, int], tuple[Any, Reading]] = {}
 
     def read(self, value: Any, schema: Any) -> Reading:
-        options = list(self._options(schema, set()))
+        options = list(options_of(schema, self._root))
         if not options or any(_kinds(option) is None for option in options):
             return Reading(value)
         if taking := [option for option in options if _takes(option, value)]:
@@ -113,33 +113,6 @@ class _Reader:
                 keep = isinstance(meant, int | float) and not self._scalars and not is_choice
                 return Reading(value if keep else best.value, best.faults, converted=True)
         return reading
-
-    def _options(self, schema: Any, followed: set[str]) -> Iterator[Schema]:
-        """The alternatives that a schema allows. `{}` stands for whatever is not understood."""
-        if not isinstance(schema, dict):
-            yield {}
-            return
-        if schema.get("nullable") is True:  # OpenAPI's spelling, which MCP servers pass on.
-            yield {"type": "null"}
-        parts = schema.get("anyOf") or schema.get("oneOf")
-        if isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1:
-            parts = schema["allOf"]
-        if isinstance(reference := schema.get("$ref"), str):
-            if reference not in followed:
-                followed.add(reference)
-                yield from self._options(self._target(reference), followed)
-        elif isinstance(parts, list) and "type" not in schema:
-            for part in parts:
-                yield from self._options(part, followed)
-        else:
-            yield schema
-
-    def _target(self, reference: str) -> Any:
-        start, *steps = reference.split("/")
-        found: Any = self._root if start == "#" else None
-        for step in steps:
-            found = found.get(step) if isinstance(found, dict) else None
-        return found
 
     def _best(self, value: Any, options: list[Schema]) -> Reading:
         if len(options) == 1:

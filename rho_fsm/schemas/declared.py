@@ -16,9 +16,10 @@ from urllib.parse import unquote
 import jsonschema_rs
 
 from rho_fsm.base.text import clip, plain
-from rho_fsm.schemas._effort import at_pointer, depth_of, effort
-from rho_fsm.schemas.arguments import Schema, located, other_spellings, read_against, summary
+from rho_fsm.schemas._effort import depth_of, effort
+from rho_fsm.schemas.arguments import located, other_spellings, read_against, summary
 from rho_fsm.schemas.form import name_problems, plain_object
+from rho_fsm.schemas.references import Schema, at_pointer
 
 # Tried in this order after the one that a schema names. Many name none, or the wrong one.
 _DRAFTS = (

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from rho_fsm.schemas.references import resolved
+
 NAME_CHARS = "A-Za-z0-9_-"
 NAME_LENGTH = 64
 
@@ -39,10 +41,8 @@ def plain_object(original: dict[str, Any]) -> dict[str, Any]:
     parts = [schema, *schema.pop("allOf", ())]
     if "$ref" in schema:
         parts.append({"$ref": schema.pop("$ref")})
-    parts = [_resolved(part, schema) for part in parts]
-    options = [
-        _resolved(part, schema) for key in ("anyOf", "oneOf") for part in schema.pop(key, ())
-    ]
+    parts = [resolved(part, schema) for part in parts]
+    options = [resolved(part, schema) for key in ("anyOf", "oneOf") for part in schema.pop(key, ())]
     forms: dict[str, list[Any]] = {}
     for part in parts + options:
         _check_fields(part)
@@ -59,14 +59,6 @@ def plain_object(original: dict[str, Any]) -> dict[str, Any]:
     }
     declare_items(schema)
     return schema
-
-
-def _resolved(part: Any, root: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(part, dict) and "$ref" in part:
-        steps, part = str(part["$ref"]).split("/")[1:], root
-        for step in steps:
-            part = part.get(step) if isinstance(part, dict) else None
-    return part if isinstance(part, dict) else {}
 
 
 def _check_fields(part: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import collections.abc
 import dataclasses
 import datetime
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -71,11 +71,6 @@ def fields_of_result(hint: Any) -> set[str] | None:
     return names
 
 
-@lru_cache(maxsize=1024)
-def _cached_reader(hint: Hashable) -> Reader:
-    return _new_reader(hint)
-
-
 def _new_reader(hint: Any) -> Reader:
     if hint is Any or hint is object:
         return _unchanged
@@ -88,6 +83,9 @@ def _new_reader(hint: Any) -> Reader:
     with suppress(Exception):
         return result_reader(hint)
     return _unchanged
+
+
+_cached_reader = lru_cache(maxsize=1024)(_new_reader)
 
 
 def _unchanged(data: Any) -> Any:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PurePath
-from typing import Any, Protocol, TypeAlias, get_args, get_origin
+from typing import Any, Protocol, get_args, get_origin
 
 import attrs
 import msgspec
@@ -20,8 +20,7 @@ from rho_fsm.schemas import hints
 from rho_fsm.schemas._times import has_times, schema_with_times
 from rho_fsm.schemas.arguments import Path, for_the_model, located, read_against
 from rho_fsm.schemas.form import declare_items
-
-Schema: TypeAlias = dict[str, Any]
+from rho_fsm.schemas.references import Schema
 
 
 class _Type(Protocol):

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from rho_fsm.model import ToolSpec
 from rho_fsm.runtime.driving.tool_call import problem_with
+from rho_fsm.schemas.references import resolved
 from rho_fsm.testing._patterns import texts_matching
 from rho_fsm.tools import Tool
 
@@ -224,16 +225,12 @@ class _Values:
     def _merged(self, schema: dict[str, Any], key: str, parts: list[Any]) -> dict[str, Any]:
         """Return `schema` with its `key` replaced by the keywords of `parts`."""
         merged = {name: value for name, value in schema.items() if name != key}
-        for part in parts:
-            if isinstance(part, dict) and "$ref" in part:
-                steps, part = str(part["$ref"]).split("/")[1:], self._root
-                for step in steps:
-                    part = part.get(step) if isinstance(part, dict) else None
-            if isinstance(part, dict):
-                properties = part.get("properties", {}) | merged.get("properties", {})
-                required = [*part.get("required", ()), *merged.get("required", ())]
-                merged = part | merged | {"required": required}
-                merged |= {"properties": properties} if properties else {}
+        for each in parts:
+            part = resolved(each, self._root)
+            properties = part.get("properties", {}) | merged.get("properties", {})
+            required = [*part.get("required", ()), *merged.get("required", ())]
+            merged = part | merged | {"required": required}
+            merged |= {"properties": properties} if properties else {}
         return merged
 
 

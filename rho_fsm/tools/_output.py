@@ -11,7 +11,8 @@ from rho_fsm.schemas.arguments import summary
 from rho_fsm.schemas.canonical import canonical, fields_in
 from rho_fsm.schemas.form import name_problems
 from rho_fsm.schemas.hints import aliased
-from rho_fsm.schemas.shape import Schema, Shape, object_schema
+from rho_fsm.schemas.references import Schema
+from rho_fsm.schemas.shape import Shape, object_schema
 from rho_fsm.tools._tool import Tool, ToolContext
 
 NAME = "final_result"

@@ -20,7 +20,8 @@ from rho_fsm.schemas.arguments import summary
 from rho_fsm.schemas.canonical import canonical
 from rho_fsm.schemas.form import name_problems
 from rho_fsm.schemas.hints import NO_DEFAULT, Field, members_of, notes_of
-from rho_fsm.schemas.shape import Schema, Shape, object_schema
+from rho_fsm.schemas.references import Schema
+from rho_fsm.schemas.shape import Shape, object_schema
 from rho_fsm.tools._docstring import read_docstring
 from rho_fsm.tools._results import as_data
 from rho_fsm.tools._tool import ToolContext
