@@ -1,8 +1,8 @@
 """The synchronous part of `Agent`: its properties, and the commands that need no waiting."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from attrs import evolve
 
@@ -12,8 +12,9 @@ from rho_fsm.base import times
 from rho_fsm.core import Setup, inputs
 from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError, RefusedError
-from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.messages import ToolCall
 from rho_fsm.rules.views import RuleState
+from rho_fsm.runtime._commands import Commands
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument
 from rho_fsm.runtime._runs import Runs
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from rho_fsm.ledger import Ledger
 
 
-class Controls:
+class Controls(Commands[None]):
     """These may be used from subscribers, tools, other threads and signal handlers. They raise
     `RefusedError` for what cannot be done now.
     """
@@ -137,46 +138,13 @@ class Controls:
         self._driver.instruments += (instrument,)
         return remove
 
-    def steer(self, text: str) -> None:
-        """Add a message at the next turn's start. If idle, start a run with it."""
-        self._runs.send(inputs.Steer(given.as_text(text)))
-
-    def follow_up(self, text: str) -> None:
-        """Add a message when the run would otherwise end. If idle, start a run with it."""
-        self._runs.send(inputs.FollowUp(given.as_text(text)))
-
-    def notify(self, text: str) -> None:
-        """Tell the model something, without causing a turn."""
-        self._driver.command(inputs.Notify(given.as_text(text)))
-
-    def stop(self, after_turn: bool = False) -> None:
-        self._driver.interrupt(inputs.Stop(bool(after_turn)))
-
-    def pause(self) -> None:
-        """End the run as soon as it is waiting only for answers to pending calls."""
-        self._driver.interrupt(inputs.Pause())
-
-    def approve(
-        self,
-        call_id: str,
-        arguments: Mapping[str, Any] | None = None,
-        by: str | None = None,
-        role: str | None = None,
-        shown: PendingCall | None = None,
-    ) -> None:
-        """Let a waiting call run, with edited `arguments` if they are given."""
-        self._driver.command(given.as_approve(call_id, arguments, by, role, shown))
-
-    def deny(self, call_id: str, reason: str = "", by: str | None = None) -> None:
-        self._driver.command(given.as_deny(call_id, reason, by))
-
-    def give_result(self, call_id: str, output: ToolOutput) -> None:
-        """Answer a call to an external tool before the run pauses, or one that is `unresolved`."""
-        self._driver.command(given.as_result(call_id, output))
-
-    def resolve(self, call_id: str, happened: bool) -> None:
-        """Store whether a call in `unresolved` took effect. The model is told."""
-        self._driver.command(given.as_resolve(call_id, happened))
+    def _give(self, command: inputs.Command) -> None:
+        if isinstance(command, inputs.Steer | inputs.FollowUp):
+            self._runs.send(command)
+        elif isinstance(command, inputs.Stop | inputs.Pause):
+            self._driver.interrupt(command)
+        else:
+            self._driver.command(command)
 
     def set_model(self, model: str) -> None:
         adapters = self._driver.adapters

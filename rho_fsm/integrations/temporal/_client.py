@@ -15,11 +15,12 @@ from rho_fsm.integrations.temporal import _errands, _wire
 from rho_fsm.integrations.temporal._follower import Follower
 from rho_fsm.integrations.temporal._link import Link
 from rho_fsm.integrations.temporal._server import client_for
-from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.messages import ToolCall
 from rho_fsm.rules.binding import as_labels
 from rho_fsm.rules.rule import Label
 from rho_fsm.rules.views import RuleState
 from rho_fsm.runtime import Result
+from rho_fsm.runtime._commands import Commands
 from rho_fsm.runtime._verbs import Verbs
 from rho_fsm.runtime.driving import arguments as given
 from rho_fsm.runtime.driving.result import OutputType
@@ -58,7 +59,7 @@ async def connect(
         await follower.close()
 
 
-class RemoteAgent(Verbs[Any]):
+class RemoteAgent(Commands[Awaitable[None]], Verbs[Any]):
     """Made by `connect`, and used on its event loop.
 
     A command such as `steer` is sent whether or not it is awaited, so subscribers can give one.
@@ -139,40 +140,6 @@ class RemoteAgent(Verbs[Any]):
         self._follower.start()
         return unsubscribe
 
-    def steer(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Steer(given.as_text(text)))
-
-    def follow_up(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.FollowUp(given.as_text(text)))
-
-    def notify(self, text: str) -> Awaitable[None]:
-        return self._follower.command(inputs.Notify(given.as_text(text)))
-
-    def stop(self, after_turn: bool = False) -> Awaitable[None]:
-        return self._follower.command(inputs.Stop(bool(after_turn)))
-
-    def pause(self) -> Awaitable[None]:
-        return self._follower.command(inputs.Pause())
-
-    def approve(
-        self,
-        call_id: str,
-        arguments: Mapping[str, Any] | None = None,
-        by: str | None = None,
-        role: str | None = None,
-        shown: PendingCall | None = None,
-    ) -> Awaitable[None]:
-        return self._follower.command(given.as_approve(call_id, arguments, by, role, shown))
-
-    def deny(self, call_id: str, reason: str = "", by: str | None = None) -> Awaitable[None]:
-        return self._follower.command(given.as_deny(call_id, reason, by))
-
-    def give_result(self, call_id: str, output: ToolOutput) -> Awaitable[None]:
-        return self._follower.command(given.as_result(call_id, output))
-
-    def resolve(self, call_id: str, happened: bool) -> Awaitable[None]:
-        return self._follower.command(given.as_resolve(call_id, happened))
-
     def set_model(self, model: str) -> Awaitable[None]:
         return self._set(model=given.as_text(model))
 
@@ -189,6 +156,9 @@ class RemoteAgent(Verbs[Any]):
         if listed is None or not all(isinstance(name, str) for name in listed):
             raise ConfigError("set_tools takes a list of the names of the workers' tools")
         return self._set(tools=listed)
+
+    def _give(self, command: inputs.Command) -> Awaitable[None]:
+        return self._follower.command(command)
 
     def _set(self, **change: object) -> Awaitable[None]:
         return self._follower.request({"set": change})
