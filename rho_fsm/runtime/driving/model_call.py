@@ -121,8 +121,19 @@ async def _request(
         messages = _without_stale_thinking(
             messages, await adapters.transform_context(copies, context=context)
         )
+    # A sub-agent's tools may have changed since they were checked.
+    adapters.check_hosted(adapters.offers[effect.toolset].tools, effect.model)
+    return request_with(adapters, effect, messages, session_id, cache)
+
+
+def request_with(
+    adapters: Adapters,
+    effect: effects.CallModel,
+    messages: tuple[Message, ...],
+    session_id: str,
+    cache: dict[Any, Any],
+) -> Request:
     system, tools = adapters.offers[effect.toolset]
-    adapters.check_hosted(tools, effect.model)  # A sub-agent's tools may have changed since.
     specs = [tool.spec for name, tool in tools.items() if name not in effect.hidden]
     functions = tuple([spec for spec in specs if not isinstance(spec, HostedSpec)])
     hosted = tuple([spec for spec in specs if isinstance(spec, HostedSpec)])
