@@ -1,7 +1,8 @@
 """Arguments for a tool whose JSON schema was written elsewhere: converted, checked and completed.
 
 Providers are shown a simplified schema. A call is checked against the whole original, by
-jsonschema-rs, which is never allowed to fetch a reference.
+jsonschema-rs, which is never allowed to fetch a reference. An argument may come under its alias,
+and is received under its own name.
 """
 
 import json
@@ -17,6 +18,7 @@ import jsonschema_rs
 
 from rho_fsm.base.text import clip, plain
 from rho_fsm.schemas._effort import depth_of, effort
+from rho_fsm.schemas.aliases import aliases_in, renamed
 from rho_fsm.schemas.arguments import located, other_spellings, read_against, summary
 from rho_fsm.schemas.form import name_problems, plain_object
 from rho_fsm.schemas.references import Schema, at_pointer
@@ -45,6 +47,8 @@ class DeclaredSchema:
 
     def __init__(self, original: Schema) -> None:
         self.shown = plain_object(original)
+        self.aliases = aliases_in(self.shown)
+        self._own_names = {alias: name for name, alias in self.aliases.items()}
         self._whole = _standard(original)
         self._validator = _compiled(self._whole)
         self._has_defaults = '"default"' in json.dumps(original)  # Finding them takes time.
@@ -57,7 +61,10 @@ class DeclaredSchema:
         return {} if "$ref" in self._whole else self._whole.get("properties", {})
 
     def problem(self, arguments: dict[str, Any]) -> str | None:
-        shown = self.shown
+        for name, alias in self.aliases.items():
+            if name in arguments and alias in arguments:
+                return f"`{name}` and `{alias}` are one argument: give only `{alias}`"
+        arguments, shown = renamed(arguments, self._own_names), self.shown
         is_closed = shown.get("additionalProperties") is False and "patternProperties" not in shown
         known = shown["properties"] if is_closed else arguments
         if problems := name_problems(arguments, known, shown["required"]):
@@ -72,6 +79,7 @@ class DeclaredSchema:
 
     def received(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Valid arguments, converted and with their defaults. The keys keep their order."""
+        arguments = renamed(arguments, self._own_names)
         value = self._retyped(read_against(plain(arguments), self.shown, self.shown).value)
         if not self._has_defaults:
             return value

@@ -46,6 +46,7 @@ def external_tool(
         invoke=invoke,
         received=schema.received,
         external=True,
+        aliases=schema.aliases,
     )
     return tool(declared, needs_approval=needs_approval, read_only=read_only)
 

@@ -1,13 +1,14 @@
 """A tool as the agent sees it, whatever it was made from."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from rho_fsm.messages import Message, ToolCall, ToolOutput, Usage
 from rho_fsm.model import ToolSpec
 from rho_fsm.outcomes import Approval
+from rho_fsm.schemas.aliases import under_aliases
 from rho_fsm.schemas.hints import Field
 
 if TYPE_CHECKING:  # The default lets users write a bare `ToolContext` under strict mypy.
@@ -71,7 +72,15 @@ class Tool:
     external: bool = False  # Something else runs it, and gives its result later.
     # Says what a call would do, for the person who approves it. It is given `received` arguments.
     preview: Callable[[dict[str, Any]], str] | None = field(default=None, repr=False, eq=False)
+    # What the model is to call the parameters whose own names providers refuse.
+    aliases: Mapping[str, str] = field(factory=dict, repr=False, eq=False)
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def spec_for_the_model(self) -> ToolSpec:
+        if not self.aliases:
+            return self.spec
+        return evolve(self.spec, parameters=under_aliases(self.spec.parameters, self.aliases))

@@ -64,6 +64,21 @@ def test_a_subscriber_can_give_the_result_on_the_spot(desk):
     assert agent.run_sync("Look.").text == BROKEN.text
 
 
+def test_only_the_model_sees_the_alias_of_a_parameter_that_providers_refuse(watched):
+    fields = {"$filter": {"type": "string"}, "$top": {"type": "integer", "default": 5}}
+    find = external_tool("find", "Find.", {"properties": fields, "required": ["$filter"]})
+    sent = [{"_filter": "a"}, {"$filter": "a"}, {"_filter": "b", "$filter": "c"}, {"$filter": "d"}]
+    once = rules.at_most(1, find, same="$filter")
+    agent, model, events = watched(
+        [call("find", **each) for each in sent], tools=[find], rules=[once]
+    )
+    pending = agent.run_sync("Look.").pending
+    shown = model.requests[0].tools[0].parameters
+    assert ([*shown["properties"]], shown["required"]) == (["_filter", "_top"], ["_filter"])
+    assert [each.arguments for each in pending] == [{"$filter": each, "$top": 5} for each in "ad"]
+    assert "invalid" in [event.cause for event in only(events, "tool_execution_end")]
+
+
 def test_arguments_that_do_not_fit_the_schema_go_back_to_the_model(desk):
     result = desk(ToolCall("a", "inspect", {}))[0].run_sync("Look.")
     assert (result.reason, result.pending) == ("done", [])

@@ -147,6 +147,19 @@ def test_the_page_gets_its_tool_only_after_the_rules_allow_it():
     assert [e["providerExecuted"] for e in of_type(events, "tool-input-available")] == [True]
 
 
+def test_the_page_gets_its_own_name_for_a_parameter_that_providers_refuse():
+    find = {"name": "find", "description": "", "parameters": {"properties": {"$filter": {}}}}
+    site = Site(call("find", _filter="a"))
+    events = site.events(run_input(user("Look"), tools=[find]))
+    assert [*site.model.requests[0].tools[-1].parameters["properties"]] == ["_filter"]
+    (made,) = of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"][-1]["toolCalls"]
+    assert made["function"]["arguments"] == '{"$filter":"a"}'
+
+    site = Site(call("find", _filter="a"), tools=[external_tool(**find)])
+    shown = of_type(site.events(chat_input(ui_user("Look"))), "tool-input-available")
+    assert [event["input"] for event in shown] == [{"$filter": "a"}]
+
+
 def test_a_call_that_is_held_up_does_not_keep_the_sdk_from_posting_an_approval():
     alone = tool(lambda: "Done.", name="alone", exclusive=True)
     site = Site([call("pay", cents=99), call("alone")], tools=[alone])

@@ -10,9 +10,9 @@ from attrs import evolve
 from mcp import types
 
 from rho_fsm.errors import ConfigError, UnknownOutcomeError
-from rho_fsm.integrations.mcp._names import Aliases, distinct_names, legal_tool_name
 from rho_fsm.integrations.mcp._server import Server
 from rho_fsm.messages import ToolOutput
+from rho_fsm.schemas.aliases import distinct_names, legal_tool_name, renamed
 from rho_fsm.tools import Tool, ToolContext, external_tool, to_tool
 
 _log = logging.getLogger("rho_fsm")
@@ -97,12 +97,12 @@ class _ToolMaker:
         return tools
 
     def _runnable(self, declared: Tool, name: str) -> Tool:
-        timeout, aliases = self._timeout, Aliases(declared)
+        timeout = self._timeout
 
         async def invoke(arguments: dict[str, Any], ctx: ToolContext) -> ToolOutput:
             clock = asyncio.get_running_loop().time
             began = clock()
-            output = await self._server.call(name, aliases.for_the_server(arguments), ctx)
+            output = await self._server.call(name, declared.received(arguments), ctx)
             # Use only half the remaining time, so that the time limit cannot discard the result.
             spare = _CATCH_UP_SECONDS if timeout is None else (began + timeout - clock()) / 2
             if not ctx.stopping:
@@ -112,10 +112,19 @@ class _ToolMaker:
                 raise UnknownOutcomeError(output.text or "The tool reported an error.")
             return output
 
-        shown, guarded = aliases.tool(), self._asks(name)
+        shown, guarded = _under_aliases(declared), self._asks(name)
         return to_tool(
             evolve(shown, external=False, invoke=invoke, needs_approval=guarded, timeout=timeout)
         )
+
+
+def _under_aliases(declared: Tool) -> Tool:
+    """Only the server needs its own names, so rules get the aliases, which a condition can take."""
+
+    def received(arguments: dict[str, Any]) -> dict[str, Any]:
+        return renamed(declared.received(arguments), declared.aliases)
+
+    return evolve(declared, spec=declared.spec_for_the_model, received=received, aliases={})
 
 
 def _approval_by_name(

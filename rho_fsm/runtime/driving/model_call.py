@@ -134,7 +134,7 @@ def request_with(
     cache: dict[Any, Any],
 ) -> Request:
     system, tools = adapters.offers[effect.toolset]
-    specs = [tool.spec for name, tool in tools.items() if name not in effect.hidden]
+    specs = [tool.spec_for_the_model for name, tool in tools.items() if name not in effect.hidden]
     functions = tuple([spec for spec in specs if not isinstance(spec, HostedSpec)])
     hosted = tuple([spec for spec in specs if isinstance(spec, HostedSpec)])
     output = adapters.output
