@@ -93,11 +93,12 @@ class ProviderError(RhoError):
         usage: Usage = NO_USAGE,
         request_id: str | None = None,
         status: int | None = None,
+        fees: float = 0.0,
     ) -> None:
         super().__init__(message)
         self.kind: FailureKind = kind
         self.retry_after = retry_after
-        self.usage = usage
+        self.usage, self.fees = usage, fees  # What the call had cost by then, as in `Reply`.
         # The server's id for the request, which the server's operator needs to investigate.
         self.request_id = request_id
         self.status = status  # The HTTP status, if the server gave one.

@@ -97,8 +97,8 @@ def outcome(draft: Draft, input: inputs.Outcome) -> None:
     match draft.phase, input:
         case "streaming", inputs.ModelReplied(_, reply):
             _reply.accept(draft, reply)
-        case "streaming", inputs.ModelFailed(_, failure, usage):
-            draft.spend(usage, draft.model)
+        case "streaming", inputs.ModelFailed(_, failure, usage, fees):
+            draft.spend(usage, draft.model, fees)
             draft.turn = replace(draft.turn, failure=failure)
         case "compacting", inputs.ModelReplied(_, reply):
             _compaction.accept(draft, reply)

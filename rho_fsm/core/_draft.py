@@ -140,7 +140,7 @@ class Draft:
 
     def spend(self, usage: Usage, model: ModelInfo, fees: float = 0.0) -> Usage:
         """Add `usage` to the run's total, and return it priced at `model`'s rates if known."""
-        if model.price and (usage.total or not self.behaviour.estimates_usage):
+        if model.price and (usage.total or fees or not self.behaviour.estimates_usage):
             usage = model.price.charge(usage)
         if fees and usage.cost is not None:
             usage = evolve(usage, cost=usage.cost + fees)

@@ -167,6 +167,7 @@ class ModelFailed(_Timed):
     effect: int
     failure: Failure
     usage: Usage = NO_USAGE
+    fees: float = 0.0
 
 
 @frozen

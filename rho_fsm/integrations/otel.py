@@ -231,7 +231,7 @@ class _Spans(Instrument):
             output = [_message(reply) | {"finish_reason": why}]
             self._content(span, "gen_ai.output.messages", lambda: output)
         elif isinstance(answer, inputs.ModelFailed):
-            span.set_attributes(_counts(charge(answer.usage)))
+            span.set_attributes(_counts(charge(answer.usage), answer.fees))
             failure = answer.failure
             span.set_attributes(_known({"http.response.status_code": failure.status}))
             span.set_attributes(_known({"rho_fsm.request_id": failure.request_id}))
@@ -274,7 +274,7 @@ def _input_tokens(usage: Usage) -> int:
 
 
 def _counts(usage: Usage, fees: float = 0.0) -> dict[str, Any]:
-    if not usage.total and not usage.cost:  # The server gave no counts, which does not mean zero.
+    if not (usage.total or usage.cost or fees):  # No counts, which does not mean zero.
         return {}
     counts = {
         "gen_ai.usage.input_tokens": _input_tokens(usage),

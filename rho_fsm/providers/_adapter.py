@@ -280,6 +280,7 @@ class _Call:
             usage=self.reader.usage,
             request_id=request_id or None,
             status=error.status,
+            fees=self.reader.fees(self._dialect),
         )
 
 

@@ -141,6 +141,7 @@ class GeminiReader(Reader):
                 self._emit_hidden(dump([sources, grounding.web_search_queries]))
             self._queries |= dict.fromkeys(filter(None, grounding.web_search_queries or ()))
             self._sources += sources
+            self._searches = len(self._queries) or None  # They are billed even if the reply fails.
         self.stop_reason = candidate.finish_reason or self.stop_reason
         self._explanation = candidate.finish_message or self._explanation
         self._token = candidate.continuation_token or self._token

@@ -96,6 +96,17 @@ def test_fees_count_toward_the_cap(api):
     assert (result.reason, result.usage.cost) == ("cost_cap", 0.014 if api == "gemini" else 0.01)
 
 
+@every_vendor
+def test_the_fees_of_a_reply_that_fails_count_too(api):
+    *searched, end = searching(api)
+    if api == "gemini":  # It reports its searches only at the end.
+        searched.append(end)
+    vendor = Vendor(api, [*searched, {"error": {"message": "Overloaded."}}], searching(api))
+    prices, policy = {vendor.model: Price(0, 0)}, Policy(retry_base=0)
+    result = run(vendor.agent(tools=[web_search()], prices=prices, policy=policy))
+    assert (len(vendor.requests), result.usage.cost) == (2, 0.028 if api == "gemini" else 0.02)
+
+
 def test_a_paused_turn_goes_on_in_its_sandbox_and_is_not_compacted():
     use = {"type": "server_tool_use", "id": "s", "name": "bash_code_execution", "input": {"a": 1}}
     ran = {

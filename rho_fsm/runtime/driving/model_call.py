@@ -30,7 +30,7 @@ from rho_fsm.messages import (
 from rho_fsm.model import Delta, HostedSpec, Provider, ProviderError, Reply, Request
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.copies import copy_message
-from rho_fsm.runtime.driving.outside_values import valid_failure, valid_reply, valid_usage
+from rho_fsm.runtime.driving.outside_values import valid_failure, valid_reply
 from rho_fsm.runtime.driving.result import OutputType
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
@@ -76,8 +76,7 @@ async def call_model(
         return inputs.ModelReplied(effect.id, reply)
     except ProviderError as error:
         listener.failed(error)
-        failure = valid_failure(error, random.random())
-        return inputs.ModelFailed(effect.id, failure, valid_usage(error.usage))
+        return valid_failure(effect.id, error, random.random())
     except (Exception, SystemExit) as error:
         # The error came from the user's code, so a retry would only repeat it.
         listener.failed(error)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from rho_fsm import limits
 from rho_fsm.base.text import mend, plain, text_of
-from rho_fsm.core import Failure
+from rho_fsm.core import Failure, inputs
 from rho_fsm.formats.attachments import load_file
 from rho_fsm.messages import (
     NO_USAGE,
@@ -67,11 +67,14 @@ def valid_usage(usage: object) -> Usage:
     )
 
 
-def valid_failure(error: ProviderError, jitter: float) -> Failure:
+def valid_failure(effect_id: int, error: ProviderError, jitter: float) -> inputs.ModelFailed:
     kind = error.kind if error.kind in get_args(FailureKind) else "fatal"
     status = int(error.status) if isinstance(error.status, int) else None
     request_id = mend(error.request_id) if isinstance(error.request_id, str) else None
-    return Failure(kind, mend(str(error)), _amount(error.retry_after), jitter, status, request_id)
+    wait = _amount(error.retry_after)
+    failure = Failure(kind, mend(str(error)), wait, jitter, status, request_id)
+    usage, fees = valid_usage(error.usage), _amount(error.fees) or 0.0
+    return inputs.ModelFailed(effect_id, failure, usage, fees)
 
 
 def valid_reply(reply: Reply) -> Reply:
