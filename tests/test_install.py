@@ -38,7 +38,7 @@ def test_it_works_when_installed(source, tmp_path):
 
     names = {package["name"] for package in json.loads(output(pip, "list", "--format=json"))}
     assert len(names - {"pip", "setuptools"}) <= 26
-    assert "rich" not in names  # httpx would import it in every program.
+    assert not names & {"rich", "Pygments"}  # httpx would import them in every program.
     assert list(tmp_path.glob("env/lib/*/site-packages/rho_fsm/py.typed"))
     assert "invariants hold" in output(rho, "demo", cwd=tmp_path)
     with Server("Hello.", "Again.") as server:

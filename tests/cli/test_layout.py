@@ -1,6 +1,5 @@
 """Markdown as the chat shows it."""
 
-import pytest
 import wcwidth
 from prompt_toolkit.formatted_text import ANSI, to_formatted_text
 
@@ -50,12 +49,11 @@ def test_styles_nest_and_end():
     assert not styles_of("e", text) & {"bold", "italic", "ansicyan"}
 
 
-@pytest.mark.parametrize("language", ["python", "python title=a", "unheard-of", ""])
-def test_code_keeps_its_lines_whatever_its_language(language):
+def test_code_keeps_its_lines():
     code = ["", "if long_name_one or long_name_two:", "", "    pass"]
-    text = "\n".join([f"```{language}", *code, "```"])
+    text = "\n".join(["```python", *code, "```"])
     assert lines(text, 20) == code
-    assert bool(styles_of("i", text)) == language.startswith("python")
+    assert styles_of("p", text) == {"ansicyan"}
 
 
 def test_emphasis_nested_too_deeply_is_shown_as_written():

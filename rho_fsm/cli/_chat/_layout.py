@@ -1,18 +1,15 @@
 """Lays Markdown out for a terminal.
 
-rich could do this, but httpx imports rich wherever it is installed, which slows every start.
+rich and pygments could do this, but httpx imports them wherever they are installed, which would
+slow the start of every program.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-import pygments
 import wcwidth
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
-from pygments.formatters import TerminalFormatter
-from pygments.lexers import get_lexer_by_name
-from pygments.util import ClassNotFound
 
 from rho_fsm.cli._terminal import safe
 
@@ -60,7 +57,8 @@ def _block(node: Node, width: int) -> Iterator[str]:
         case "hr":
             yield _styled("line", "─" * width)
         case _:  # Code and HTML are not wrapped, so that they can be copied.
-            yield from _highlighted(node.content, node.info).removesuffix("\n").split("\n")
+            lines = node.content.removesuffix("\n").split("\n")
+            yield from (_styled("code_inline", line) for line in lines)
 
 
 def _list(node: Node, width: int) -> Iterator[str]:
@@ -104,14 +102,6 @@ def _inline(node: Node) -> str:
             shown = _styled("address", address)
             return shown if text in ("", address) else f"{text} ({shown})"
     return _styled(node.type, text) if node.type in _STYLES else text
-
-
-def _highlighted(code: str, info: str) -> str:
-    try:
-        lexer = get_lexer_by_name(info.strip().partition(" ")[0], stripnl=False)
-    except ClassNotFound:
-        return code
-    return str(pygments.highlight(code, lexer, TerminalFormatter()))
 
 
 def _wrapped(text: str, width: int) -> list[str]:
