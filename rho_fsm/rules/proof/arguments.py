@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from rho_fsm.base.text import plain
-from rho_fsm.rules.proof.examples import arguments_schema, completed, forms_of
+from rho_fsm.rules.proof.examples import completed, forms_of
 from rho_fsm.rules.proof.subject import ProvedTool
 from rho_fsm.rules.rule import FINAL_RESULT
 from rho_fsm.schemas import hints
@@ -32,7 +32,7 @@ def may_lack(tool: ProvedTool, name: str) -> bool:
         return False
     if tool.values and name in declared(tool):
         with suppress(Exception):  # The example may not be valid.
-            root = arguments_schema(tool)
+            root = tool.spec.parameters
             return name not in tool.received(plain(completed({}, root, root)))
     return True
 

@@ -12,7 +12,6 @@ from attrs import frozen
 
 from rho_fsm.rules.proof import arguments
 from rho_fsm.rules.proof.examples import (
-    arguments_schema,
     example,
     main_form,
     parameter,
@@ -192,7 +191,7 @@ def _form(known: Known, slot: Slot) -> tuple[Any, Any]:
         root = result_schema(tools[0])
         return main_form(main_form(root, root).get("properties", {}).get(slot.name), root), root
     tool = next((each for each in tools if slot.name in arguments.declared(each)), tools[0])
-    return parameter(tool, slot.name), arguments_schema(tool)
+    return parameter(tool, slot.name), tool.spec.parameters
 
 
 def _is_null_by_default(known: Known, name: str) -> bool:

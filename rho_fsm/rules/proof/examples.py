@@ -9,11 +9,10 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 from re import _parser  # type: ignore[attr-defined]
-from typing import Annotated, Any
+from typing import Any
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.rules.proof.subject import ProvedTool
-from rho_fsm.schemas import hints
 from rho_fsm.schemas.shape import Shape
 
 Schema = Mapping[str, Any]
@@ -51,37 +50,16 @@ def main_form(schema: Any, root: Schema) -> Schema:
 
 
 def parameter(tool: ProvedTool, name: str) -> Schema:
-    root = arguments_schema(tool)
-    return main_form(root.get("properties", {}).get(name), root)
-
-
-def arguments_schema(tool: ProvedTool) -> Schema:
     root = tool.spec.parameters
-    if not (timed := [each for each in tool.takes if _has_times(each.hint)]):
-        return root
-    definitions = dict(root.get("$defs", {}))
-    own = {each.name: _schema_of(each.hint, definitions) for each in timed}
-    return {**root, "properties": root["properties"] | own, "$defs": definitions}
+    return main_form(root.get("properties", {}).get(name), root)
 
 
 def result_schema(tool: ProvedTool) -> Schema:
     definitions: dict[str, Any] = {}
-    return {**_schema_of(tool.returns, definitions), "$defs": definitions}
-
-
-def _schema_of(hint: Any, definitions: dict[str, Any]) -> Schema:
     try:
-        if _has_times(hint):  # Only pydantic gives these a format, and this note chooses it.
-            from pydantic import Field
-
-            hint = Annotated[hint, Field()]
-        return Shape(hint, definitions, "").schema
-    except (ConfigError, NameError):
+        return {**Shape(tool.returns, definitions, "").schema, "$defs": definitions}
+    except ConfigError:
         return {}
-
-
-def _has_times(hint: Any) -> bool:
-    return any(each in (datetime.datetime, datetime.time) for each in hints.walk(hint))
 
 
 def completed(value: Any, schema: Any, root: Schema, depth: int = 0) -> Any:

@@ -20,7 +20,7 @@ from rho_fsm.rules import wording
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.judge import Finding, Judge, Question, amounts_in, objection
-from rho_fsm.rules.proof.examples import arguments_schema, completed, result_schema
+from rho_fsm.rules.proof.examples import completed, result_schema
 from rho_fsm.rules.proof.subject import Child, Offered, ProvedTool, Step, Story, Subject, covers
 from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.schemas.reader import fields_of_result, reader_for
@@ -243,7 +243,7 @@ class _Replay:
 
     def _filled(self, step: Step, tool: ProvedTool) -> tuple[Step, dict[str, Any]]:
         """The step with all its arguments and its result, and what the tool receives."""
-        root = arguments_schema(tool)
+        root = tool.spec.parameters
         if id(tool) not in self._schemas:
             self._schemas[id(tool)] = result_schema(tool)
         schema, result = self._schemas[id(tool)], None

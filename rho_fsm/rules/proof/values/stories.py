@@ -14,7 +14,6 @@ from rho_fsm.rules.proof import subject
 from rho_fsm.rules.proof.call_space import Known
 from rho_fsm.rules.proof.examples import (
     Schema,
-    arguments_schema,
     example,
     main_form,
     parameter,
@@ -190,7 +189,7 @@ class _Reader:
                 after_prompt.add(session)
                 continue
             call, tool = step.calls[chosen], step.calls[chosen].offered.tool
-            root = arguments_schema(tool)
+            root = tool.spec.parameters
             given = {
                 name: self._value(value, parameter(tool, name), root)
                 for name, value in call.values.items()
