@@ -3,8 +3,8 @@
 import itertools
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from typing import Any, TypeAlias, cast
 
 from attrs import define, evolve, field
 from msgspec.structs import replace
@@ -17,7 +17,6 @@ from rho_fsm.peer._frames import ROOT
 from rho_fsm.peer._requests import Define
 from rho_fsm.peer._session import HubContext, Session
 from rho_fsm.runtime import Agent
-from rho_fsm.tools import Tool
 
 # Makes a worker's provider from its `base_url` (or None) and its API key (or "").
 WorkerProvider: TypeAlias = Callable[[str | None, str], Provider]
@@ -42,22 +41,12 @@ class Roster:
     sessions: dict[str, Session] = field(factory=dict)
     own_providers: list[Provider] = field(factory=list)
 
-    @property
-    def provider(self) -> Provider | None:
-        provider: Provider | None = self.settings["provider"]
-        return provider
-
-    @property
-    def tools(self) -> Sequence[Tool]:
-        tools: Sequence[Tool] = self.settings["tools"]
-        return tools
-
     def restore(self, own_root: Agent[Any] | None) -> None:
         profiles = self.hub.folder.profiles() if self.hub.folder else {}
         root = Profile(
             effort=self.settings["effort"], plan_mode=profiles.pop(ROOT, Profile()).plan_mode
         )
-        self.sessions[ROOT] = self._session(ROOT, root, self.provider, agent=own_root)
+        self.sessions[ROOT] = self._session(ROOT, root, self.settings["provider"], agent=own_root)
         for address, profile in profiles.items():
             try:
                 self._require_workers_allowed()
@@ -73,7 +62,7 @@ class Roster:
         self._require_workers_allowed()
         address = self._unused_address() if worker.name is None else address_of(worker.name)
         old = self._check_room_for(address)
-        offered = [*(tool.name for tool in self.tools), _message_tool.NAME]
+        offered = [*(tool.name for tool in self.settings["tools"]), _message_tool.NAME]
         if unknown := set(worker.tools or ()).difference(offered):
             raise ConfigError(
                 f"the server has no tool {min(unknown)[:100]!r}: it has {', '.join(offered)}"
@@ -125,7 +114,7 @@ class Roster:
 
     def _provider(self, base_url: str | None, api_key: str | None) -> Provider | None:
         if base_url is None and not api_key:
-            return self.provider
+            return cast(Provider | None, self.settings["provider"])
         # Pass "" and not None, or the adapter would take a key from the environment.
         return self.worker_provider(base_url, api_key or "")
 
@@ -139,7 +128,7 @@ class Roster:
     ) -> Session:
         tools = [
             tool
-            for tool in self.tools
+            for tool in self.settings["tools"]
             if (profile.tools is None or tool.name in profile.tools)
             and (tool.name in self.read_only_tools or not profile.read_only)
         ]
@@ -162,7 +151,7 @@ class Roster:
             unusable=unusable,
             agent=agent,
         )
-        if provider and provider is not self.provider:
+        if provider and provider is not self.settings["provider"]:
             self.own_providers.append(provider)
         return session
 

@@ -1,7 +1,7 @@
 """Tools that a JSON schema declares, and that something other than this process runs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rho_fsm.base.text import plain
 from rho_fsm.errors import ConfigError, ToolError
@@ -9,9 +9,6 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.tools._function import tool
 from rho_fsm.tools._tool import ApprovalCheck, Tool, ToolContext
-
-if TYPE_CHECKING:
-    from rho_fsm.schemas.declared import DeclaredSchema
 
 
 def external_tool(
@@ -33,9 +30,20 @@ def external_tool(
         needs_approval: As for `tool`. A call is approved before it is handed over.
         read_only: As for `tool`.
     """
+    from rho_fsm.schemas.declared import DeclaredSchema  # Slow to import.
+
     if not isinstance(description, str):
         raise ConfigError(f"the description of tool {name!r} must be a str")
-    schema = _declared(name, parameters)
+    subject = f"the parameters of tool {name!r}"
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise ConfigError(
+            f"{subject} must be the JSON schema of an object, "
+            'such as {"type": "object", "properties": {}}'
+        )
+    try:
+        schema = DeclaredSchema(plain(dict(parameters)))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ConfigError(f"{subject} are not a valid JSON schema: {error}") from error
 
     async def invoke(arguments: dict[str, Any], context: ToolContext) -> ToolOutput:
         raise ToolError(f"{name} is an external tool, so it cannot run here")
@@ -49,18 +57,3 @@ def external_tool(
         aliases=schema.aliases,
     )
     return tool(declared, needs_approval=needs_approval, read_only=read_only)
-
-
-def _declared(name: str, parameters: Mapping[str, Any]) -> "DeclaredSchema":
-    from rho_fsm.schemas.declared import DeclaredSchema  # Slow to import.
-
-    subject = f"the parameters of tool {name!r}"
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise ConfigError(
-            f"{subject} must be the JSON schema of an object, "
-            'such as {"type": "object", "properties": {}}'
-        )
-    try:
-        return DeclaredSchema(plain(dict(parameters)))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{subject} are not a valid JSON schema: {error}") from error

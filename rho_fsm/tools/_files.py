@@ -15,8 +15,8 @@ from typing import TextIO
 
 from attrs import frozen
 
-from rho_fsm.errors import ConfigError, ToolError
-from rho_fsm.messages import Image, ToolOutput
+from rho_fsm.errors import ToolError
+from rho_fsm.messages import ToolOutput, image_type
 from rho_fsm.tools import _lines
 from rho_fsm.tools._tool import ToolContext
 from rho_fsm.tools._versions import Stamp
@@ -103,11 +103,8 @@ def _line_starts(stream: TextIO, ctx: ToolContext) -> Iterator[str]:
 def _is_image(file: Path) -> bool:
     with file.open("rb") as stream:
         start = stream.read(16)
-    try:
-        Image.load(start)
-    except ConfigError:
-        return False
-    return bool(_NOT_TEXT.search(_decode(start)))  # A text may begin with "GIF8".
+    # A text may begin with "GIF8".
+    return bool(image_type(start) and _NOT_TEXT.search(_decode(start)))
 
 
 def _decode(data: bytes) -> str:
