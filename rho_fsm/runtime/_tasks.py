@@ -161,6 +161,11 @@ class Tasks:
         def behind() -> bool:
             return host.backlogged or len(on_the_way) >= limits.STREAM_BACKLOG
 
+        # Looked up, so that the context is in no cycle and is freed as soon as the call ends.
+        def stopping() -> bool:
+            running = self._tools.get(effect.id)
+            return running is None or running.stopping
+
         def update(partial: Any) -> None:
             # Copy the value, because the tool may change it before a reader sees it.
             now = copy.copy(partial) if isinstance(partial, dict | list) else partial
@@ -168,7 +173,7 @@ class Tasks:
             if running_loop() is loop:
                 return host.post(progress)
             # A thread can be held back for a slow reader; the loop must not be.
-            while behind() and not context.stopping and not loop.is_closed():
+            while behind() and not stopping() and not loop.is_closed():
                 time.sleep(0.002)
             # Post through the loop. A thread that posted directly could keep the inbox full and
             # starve the loop's other tasks.
@@ -178,7 +183,7 @@ class Tasks:
                     loop.call_soon_threadsafe(lambda: host.post(on_the_way.popleft()))
 
         async def caught_up() -> None:
-            if not context.stopping and (reader := host.reader_behind()):
+            if not stopping() and (reader := host.reader_behind()):
                 await reader
 
         def answer_to(ticket: int) -> "asyncio.Future[effects.AnswerChild]":

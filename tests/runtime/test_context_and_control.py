@@ -1,6 +1,8 @@
 """What tools and hooks know of their session, and the host's hold on input, prompt and tokens."""
 
 import asyncio
+import gc
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -239,3 +241,18 @@ def test_a_program_that_uses_none_of_this_sees_only_the_events_it_always_saw(wat
         f"agent_start turn_start {message} {streamed} tool_execution_start tool_execution_end "
         f"{message} turn_end turn_start {streamed} turn_end agent_end"
     )
+
+
+def test_an_ended_call_is_freed_without_the_collector(watched):
+    contexts = []
+
+    async def look(context: ToolContext) -> None:
+        contexts.append(weakref.ref(context))
+
+    agent, _, _ = watched(call("look"), "ok", tools=[look])
+    gc.disable()
+    try:
+        agent.run_sync("Look.")
+        assert [context() for context in contexts] == [None]
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """The `ToolContext` of a call or a hook, and the ways in which a nested agent's call can end."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, overload
@@ -69,16 +70,21 @@ class CallContext(ToolContext[Any]):
 
     def report_spending_to(self, report: Callable[[Usage], None]) -> None:
         """Set `spend` to deduct from this context's limits at once, and then call `report`."""
+        held = weakref.ref(self)  # A cycle would keep each ended call until the next collection.
 
         def spend(given: Usage) -> None:
             usage = valid_usage(given)
-            if self.budget is not None:
-                self.budget = max(self.budget - (usage.cost or 0.0), 0.0)
-            if self.tokens_left is not None:
-                self.tokens_left = max(self.tokens_left - usage.total, 0)
+            if context := held():
+                context._deduct(usage)
             report(usage)
 
         self.spend = spend
+
+    def _deduct(self, usage: Usage) -> None:
+        if self.budget is not None:
+            self.budget = max(self.budget - (usage.cost or 0.0), 0.0)
+        if self.tokens_left is not None:
+            self.tokens_left = max(self.tokens_left - usage.total, 0)
 
     def limit_to(self, budget: float | None, tokens_left: int | None) -> None:
         """Lower the limits to what the run has left, which reflects other calls' spending too."""
