@@ -222,10 +222,8 @@ def states_in_one_step(fold, run):
             replay.prompted(step.text)
         elif isinstance(step, Start) and step.call.ran:
             attempt = replay.attempt(step.call, step.call.id, step.time)
-            ending, touches = (
-                replay.ending(step.call, step.call.outcome),
-                replay.book.touches(attempt),
-            )
+            ending = replay.ending(step.call, step.call.outcome)
+            touches = replay.book.touches(attempt)
             replay.memory = replay.book.passed(replay.memory, attempt, ending, touches)
     return rule_states(replay.book, replay.memory, times.now())
 
