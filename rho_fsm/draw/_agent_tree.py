@@ -76,8 +76,7 @@ class Tree:
         absent: dict[str, dict[int, tuple[str, ...]]] = {}
         for number, rule, _ in self.rules:
             present = {ANY, *(row.name for row in self.rows if number in row.parts)}
-            facts = [fact for function in rule.functions for fact in function.facts]
-            for name in (name for each in (rule, *facts) for name in each.tools):
+            for name in (name for each in (rule, *rule.facts) for name in each.tools):
                 if name not in present:
                     absent.setdefault(name, {})[number] = _parts(rule, name, None)
         return [Row(name, 0, ("not a tool of this agent",), "", p) for name, p in absent.items()]

@@ -58,7 +58,7 @@ def parts_of(rule: Rule, column: int) -> Iterator[str]:
 
 
 def parts_in_facts(rule: Rule, tool: str) -> Iterator[str]:
-    for fact in (fact for function in rule.functions for fact in function.facts):
+    for fact in rule.facts:
         if (column := fact.column(tool)) is not None:
             yield "voids" if column in fact.undoing else "informs"
 

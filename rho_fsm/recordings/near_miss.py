@@ -38,7 +38,7 @@ def _names_never_seen(
     rules: Sequence[Rule], seen: dict[str, set[str]]
 ) -> Iterator[tuple[str, str, frozenset[str]]]:
     """For each name that no call uses, yield a message, the name, and those that it may mean."""
-    facts = [fact for rule in rules for each in rule.functions for fact in each.facts]
+    facts = [fact for rule in rules for fact in rule.facts]
     unnamed = frozenset(seen) - {tool for watch in (*rules, *facts) for tool in watch.tools}
     for tool in (tool for watch in (*rules, *facts) for tool in watch.tools):
         if tool != "*" and tool not in seen:

@@ -75,15 +75,14 @@ class Replay:
 
     def lacks(self, rule: Rule, time: float | None) -> str | None:
         """What the rule needs that was neither recorded nor given, and how to give it."""
-        facts = [fact for function in rule.functions for fact in function.facts]
-        names = [fact.name for fact in facts if fact.kind == "label"]
+        names = [fact.name for fact in rule.facts if fact.kind == "label"]
         for name in (*names, *(rule.labels if rule.scope == "shared" else ())):
             if name not in self.book.labels:
                 return (
                     f"the label {name!r}: pass labels={{{name!r}: ...}} "
                     f"(to a command, --label {name}=VALUE)"
                 )
-        if self._setting.deps is None and any(fact.kind == "deps" for fact in facts):
+        if self._setting.deps is None and any(fact.kind == "deps" for fact in rule.facts):
             return "deps: pass deps=... (to a command, --agent with an agent that has them)"
         if self.clock(time) == _NO_TIME and _reads_time(rule):
             return "a time: pass now=datetime(...) (to a command, --now 2030-01-31T12:00)"

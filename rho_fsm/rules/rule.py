@@ -119,6 +119,10 @@ class Rule(Watch):
     def functions(self) -> list[Function]:
         return [each for each in (self.condition, self.amount_by, self.limit_by) if each]
 
+    @cached_property
+    def facts(self) -> list[Fact]:
+        return [fact for function in self.functions for fact in function.facts]
+
     @property
     def counts(self) -> bool:
         return self.form == "at_most" and self.of is None and self.amount_by is None

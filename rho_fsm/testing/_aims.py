@@ -280,7 +280,7 @@ def _may_act(placed: Placed) -> bool:
 
 def _guarded(tools: Sequence[Placed], rules: Sequence[Rule]) -> list[Placed]:
     """The tools that a rule or an approval guards by name, unless they only lead to others."""
-    facts = [fact for rule in rules for function in rule.functions for fact in function.facts]
+    facts = [fact for rule in rules for fact in rule.facts]
     leading = {tool for fact in facts if fact.kind == "latest" for tool in fact.sources}
     barred: set[str] = set()
     for rule in rules:
@@ -305,8 +305,7 @@ def _read_by_rules(placed: Placed) -> set[str]:
 
 def _spoilers(rule: Rule) -> list[str]:
     """The tools whose calls make the rule refuse others."""
-    watches = [rule, *(fact for function in rule.functions for fact in function.facts)]
-    undoing = [watch.tools[column] for watch in watches for column in watch.undoing]
+    undoing = [watch.tools[column] for watch in (rule, *rule.facts) for column in watch.undoing]
     return [*undoing, *rule.tools] if rule.form == "never" and len(rule.states) > 1 else undoing
 
 

@@ -49,7 +49,7 @@ class Clock:
 
 def spans_that_matter(rules: Sequence[Rule]) -> list[int]:
     """Jumps to just past, just short of and halfway through each window and deadline."""
-    facts = [fact for rule in rules for function in rule.functions for fact in function.facts]
+    facts = [fact for rule in rules for fact in rule.facts]
     lengths = {each.within for each in (*rules, *facts)} | {rule.expires for rule in rules}
     spans = [
         span

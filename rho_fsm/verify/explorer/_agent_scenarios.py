@@ -100,21 +100,17 @@ def _info(setup: Setup, subject: Subject, name: str) -> ToolInfo:
 def _tools_for(rule: Rule, tools: Sequence[Known]) -> Iterator[list[Known]]:
     """Yield small groups of tools, with one of each kind that the rule distinguishes."""
     kinds = [action.tool for action in actions_of([rule], tools)]
-    sources = [name for fact in _facts(rule) for name in fact.sources[:1]] if kinds else []
+    sources = [name for fact in rule.facts for name in fact.sources[:1]] if kinds else []
     found = list(dict.fromkeys([*(each for each in tools if each.name in sources), *kinds]))
     for start in range(0, max(len(found) - 1, bool(found)), _MAX_TOOLS - 1):
         group = found[start : start + _MAX_TOOLS]
         yield from [group] if any(each in kinds for each in group) else []
 
 
-def _facts(rule: Rule) -> list[Fact]:
-    return [fact for function in rule.functions for fact in function.facts]
-
-
 def _explored(info: ToolInfo, tool: Known, rules: Sequence[Rule]) -> ExploredTool:
     """All compared or summed arguments get the same value, so that the calls affect each other."""
     names = [name for rule in rules for name in (*(compared(rule, info.name) or ()), rule.of)]
-    names += [name for rule in rules for fact in _facts(rule) for name in fact.compared(info.name)]
+    names += [name for rule in rules for fact in rule.facts for name in fact.compared(info.name)]
     had = [name for name in names if name and name != ANY and tool.may_have(name)]
     return ExploredTool(info, (dict.fromkeys(had, "1"),))
 
@@ -126,7 +122,7 @@ def _shape(scenario: Scenario) -> Hashable:
         return bool(watch.within), watch.undoing, tuple(watch.column(t.info.name) for t in tools)
 
     def of_rule(rule: Rule) -> Hashable:
-        facts = tuple((of_watch(f), f.kind, f.updating) for f in _facts(rule) if f.tools)
+        facts = tuple((of_watch(f), f.kind, f.updating) for f in rule.facts if f.tools)
         # No scenario makes enough calls to tell larger limits apart.
         limit = rule.limit and min(rule.limit, scenario.calls * scenario.runs)
         same = tuple(names == (ANY,) for names in rule.same)

@@ -54,7 +54,7 @@ class History(Struct, frozen=True):
 
     @classmethod
     def under(cls, rules: tuple[Rule, ...]) -> "History":
-        facts = [fact for rule in rules for each in rule.functions for fact in each.facts]
+        facts = [fact for rule in rules for fact in rule.facts]
         return cls((*rules, *facts))
 
     @property
