@@ -4,7 +4,8 @@ Calls made at random seldom get past a sign-in and a look-up, so they would leav
 matter most untested.
 """
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rho_fsm.messages import ToolCall
@@ -257,21 +258,13 @@ class Pursuit:
                 start: float = arguments[name]
                 return start + way * steps if is_whole else round(start + way * steps / 100, 2)
 
-            last = _last_that(lambda steps: verdict({name: moved(steps)}) == usual)
+            tried = range(1, _LARGEST + 1)
+            last = bisect_left(tried, True, key=lambda n: verdict({name: moved(n)}) != usual)
             return name, moved(last), moved(last + 1)
 
         usual, supplied = verdict({}), self._knowledge.supplied
         names = [n for n, v in arguments.items() if type(v) in (int, float) and n not in supplied]
         return [edge(name, way) for way in (1, -1) for name in names]
-
-
-def _last_that(holds: Callable[[int], bool]) -> int:
-    """A number from 0 for which `holds` is true, and for the next one false, or else `_LARGEST`."""
-    low, high = 0, _LARGEST + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
 
 
 def _may_act(placed: Placed) -> bool:

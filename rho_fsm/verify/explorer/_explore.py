@@ -1,6 +1,7 @@
 """Breadth-first exploration of the real stepper and core, to a fixed point."""
 
 import contextlib
+import graphlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -105,24 +106,12 @@ class _Search:
         self.report.states += 1
 
     def _look_for_livelock(self) -> None:
-        """Eliminate the worlds whose answers all lead to idle. The rest can loop forever."""
-        sources: list[list[int]] = [[] for _ in self.answered]
-        for number, targets in enumerate(self.answered):
-            for target in targets:
-                sources[target].append(number)
-        open_ends = [len(targets) for targets in self.answered]
-        ending = [number for number, count in enumerate(open_ends) if count == 0]
-        while ending:
-            for source in sources[ending.pop()]:
-                open_ends[source] -= 1
-                if open_ends[source] == 0:
-                    ending.append(source)
-        if endless := [number for number, count in enumerate(open_ends) if count]:
-            walk = [endless[0]]
-            while walk[-1] not in walk[:-1]:
-                walk.append(min(n for n in self.answered[walk[-1]] if open_ends[n]))
+        """Without a circle, every series of answers ends, and only an idle world has none."""
+        try:
+            graphlib.TopologicalSorter(dict(enumerate(self.answered))).prepare()
+        except graphlib.CycleError as error:
             expected = "answers to lead to idle, but from here they can go round for ever"
-            self._fail(Violation("always-ends", expected), self._choices_to(walk[-1]))
+            self._fail(Violation("always-ends", expected), self._choices_to(min(error.args[1])))
 
     def _path_to(self, number: int) -> Path:
         path = []

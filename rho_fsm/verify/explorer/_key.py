@@ -4,6 +4,7 @@ Every field is part of the key unless its metadata says otherwise, so a new fiel
 default.
 """
 
+import functools
 import hashlib
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -47,7 +48,7 @@ class Keys:
         # These look a call up by its id after its batch, when its place no longer identifies it.
         # The ids that later calls will get do not count: it matters only that they are new.
         self._whole_ids = scenario.resolves or scenario.has_ledger or bool(scenario.facts)
-        self._shapers = _Shapers(self._new_shaper)
+        self._shaper_of: Callable[[type], Shaper] = functools.cache(self._new_shaper)
         # Keyed by id(). It holds each object, so that the id is not reused.
         self._recent: dict[int, tuple[object, Any]] = {}
 
@@ -122,12 +123,12 @@ class Keys:
         ]
 
     def shape(self, value: Any) -> Any:
-        return self._shapers[type(value)](value)
+        return self._shaper_of(type(value))(value)
 
     def _shape_all(self, values: Iterable[Any]) -> list[Any]:
-        shapers = self._shapers
+        shaper_of = self._shaper_of
         return [
-            each if (kind := type(each)) in _ATOMS or each is _EMPTY else shapers[kind](each)
+            each if (kind := type(each)) in _ATOMS or each is _EMPTY else shaper_of(kind)(each)
             for each in values
         ]
 
@@ -176,14 +177,6 @@ class Keys:
             return made
 
         return shape
-
-
-class _Shapers(dict[type, Shaper]):
-    def __init__(self, make: Callable[[type], Shaper]) -> None:
-        self._make = make
-
-    def __missing__(self, kind: type) -> Shaper:
-        return self.setdefault(kind, self._make(kind))
 
 
 def _shape_text(text: str) -> str:
