@@ -70,37 +70,22 @@ def verify(
                 f"scenarios= takes a list of Scenario, not of {type(scenario).__name__}"
             )
         scenario.check()
-    if isinstance(policy, Described) and isinstance(policy.setup, Setup):
-        return _verify_agent(
-            policy, claimed, invariants, deep, scenarios or (), progress, processes
-        )
-    if not isinstance(policy, Policy | None):
+    report = Report(())
+    if isinstance(policy, Described) and isinstance(setup := policy.setup, Setup):
+        check_rules(claimed, policy.ruled_tools, may_lack_tools=False)
+        check_labels(claimed, setup.labels)
+        subject = subject_of(policy)
+        found = prove(subject, claimed, _MAX_STEPS, effort=10 if deep else 1)
+        add_findings(report, found)
+        scenarios = [*scenarios_for(setup, subject, found.proved, deep), *(scenarios or ())]
+        report.bounds = tuple(each.under(setup.policy) for each in scenarios)
+    elif not isinstance(policy, Policy | None):
         raise ConfigError(f"verify takes an Agent or a Policy, not {type(policy).__name__}")
-    if claimed:
+    elif claimed:
         raise ConfigError("claims are about an agent: write verify(agent, claims=[...])")
-    chosen = scenarios or (DEEP if deep else STANDARD)
-    report = Report(tuple(each.under(policy) if policy else each for each in chosen))
-    report.complete = explore(report, invariants, progress, processes)
-    return report
-
-
-def _verify_agent(
-    agent: Described,
-    claims: tuple[Rule, ...],
-    invariants: Sequence[Invariant],
-    deep: bool,
-    scenarios: Sequence[Scenario],
-    progress: Progress,
-    processes: int,
-) -> Report:
-    setup, report = agent.setup, Report(())
-    check_rules(claims, agent.ruled_tools, may_lack_tools=False)
-    check_labels(claims, setup.labels)
-    subject = subject_of(agent)
-    found = prove(subject, claims, _MAX_STEPS, effort=10 if deep else 1)
-    add_findings(report, found)
-    chosen = [*scenarios_for(setup, subject, found.proved, deep), *scenarios]
-    report.bounds = tuple(each.under(setup.policy) for each in chosen)
+    else:
+        scenarios = scenarios or (DEEP if deep else STANDARD)
+        report.bounds = tuple(each.under(policy) if policy else each for each in scenarios)
     report.complete = explore(report, invariants, progress, processes) and not report.undecided
     return report
 

@@ -10,7 +10,7 @@ import pickle
 import signal
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 from attrs import evolve
 
@@ -23,23 +23,18 @@ _BATCH_SIZE = 100
 _NOT_IMPORTABLE = "with several processes, each invariant must be a function that they can import"
 
 
-class Worker(Protocol):
-    def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None: ...
-
-    def expand(self, tasks: list[Task]) -> Iterator[Expansion]:
-        """Expand the tasks. A subprocess starts at once, and reading a result waits for it."""
-
-
 @contextlib.contextmanager
-def workers(count: int) -> Iterator[Sequence[Worker]]:
+def workers(count: int) -> Iterator[Sequence["Worker"]]:
     with contextlib.ExitStack() as stack:
         if count == 1:
-            yield [_LocalWorker()]
+            yield [Worker()]
         else:
             yield [stack.enter_context(contextlib.closing(_ProcessWorker())) for _ in range(count)]
 
 
-class _LocalWorker:
+class Worker:
+    """Expands worlds in this process."""
+
     def begin(self, scenario: Scenario, invariants: Sequence[Invariant]) -> None:
         self._expander = Expander(scenario, invariants)
 
@@ -56,7 +51,9 @@ class _WithoutRulesCode(pickle.Pickler):
         return NotImplemented
 
 
-class _ProcessWorker:
+class _ProcessWorker(Worker):
+    """A subprocess, which starts on its tasks at once. Reading a result waits for it."""
+
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -114,7 +111,7 @@ def _serve(pipe: Any) -> None:
 
 def _answers(messages: Iterator[bytes | list[Task]]) -> Iterator[list[Expansion] | RhoError]:
     """Each message is a pickled scenario with its invariants, or tasks in that scenario."""
-    worker = _LocalWorker()
+    worker = Worker()
     for message in messages:
         if isinstance(message, list):
             expansions = worker.expand(message)
