@@ -14,15 +14,11 @@ from rho_fsm import events
 from rho_fsm.entries import MessageEntry
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.codec import to_json
+from rho_fsm.formats.foreign import blocks
 from rho_fsm.formats.old_results import reports_failure
-from rho_fsm.messages import (
-    AssistantMessage,
-    Text,
-    ToolCall,
-    ToolResultMessage,
-)
+from rho_fsm.messages import AssistantMessage, Text, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import Cause, Outcome
-from rho_fsm.recordings.ag_ui_turns import InferredAgent, parsed_call
+from rho_fsm.recordings.ag_ui_turns import InferredAgent
 from rho_fsm.recordings.ag_ui_wire import Expander, Json
 from rho_fsm.recordings.record import Record
 
@@ -78,7 +74,7 @@ class _Thread:
     """One AG-UI thread. It routes each event to the root agent or to the sub-agent that owns it."""
 
     def __init__(self, name: str | None) -> None:
-        self.root = InferredAgent(name, None)
+        self.root = InferredAgent(name)
         self._subagents: dict[str, InferredAgent] = {}
         self._owners: dict[str, InferredAgent] = {}  # The agent of each message and call, by id.
         # Unanswered calls, kept even after their batch is replaced.
@@ -138,7 +134,7 @@ class _Thread:
 
     def _subagent(self, name: str) -> InferredAgent:
         if name not in self._subagents:
-            self._subagents[name] = InferredAgent(f"{self.root.session_id}/{name}", None)
+            self._subagents[name] = InferredAgent(f"{self.root.session_id}/{name}")
         return self._subagents[name]
 
     def _see_text(self, agent: InferredAgent, event: Json) -> None:
@@ -178,7 +174,7 @@ class _Thread:
                 pieces.append(event["delta"])
             else:
                 reply.open_parts = max(reply.open_parts - 1, 0)
-                self._calls[call_id] = parsed_call(call_id, name, "".join(pieces))
+                self._calls[call_id] = blocks.call(call_id, name, "".join(pieces))
 
     def _see_result(self, agent: InferredAgent, event: Json) -> None:
         if (call := self._find(agent, event["toolCallId"])) is None or call.id in agent.results:
@@ -221,7 +217,7 @@ class _Thread:
             agent = self.root if tag is None else self._subagent(tag)
             if message["role"] == "user" and agent.prompt is not None:
                 agent.prompt = _text(message.get("content"))
-            calls = [parsed_call(c["id"], **_function(c)) for c in message.get("toolCalls", ())]
+            calls = list(map(_call, message.get("toolCalls", ())))
             if unanswered := [call for call in calls if call.id not in answered]:
                 self._take_calls(agent, message["id"], unanswered)
 
@@ -253,8 +249,8 @@ def _ending(event: Json) -> tuple[events.EndReason, str | None, set[str] | None]
     return "stopped" if outcome.get("type") == "cancelled" else "done", None, None
 
 
-def _function(call: Json) -> dict[str, str]:
-    return {"name": call["function"]["name"], "text": call["function"]["arguments"]}
+def _call(data: Json) -> ToolCall:
+    return blocks.call(data["id"], data["function"]["name"], data["function"]["arguments"])
 
 
 def _text(content: Any) -> str:

@@ -1,10 +1,10 @@
 """Infers the turns of one agent in an AG-UI stream, which does not mark them."""
 
-import msgspec
 from attrs import define, evolve, field
 
 from rho_fsm import events
 from rho_fsm.entries import MessageEntry
+from rho_fsm.formats.foreign import blocks
 from rho_fsm.messages import (
     AssistantBlock,
     AssistantMessage,
@@ -34,8 +34,9 @@ class InferredAgent:
     If a run ends with calls unanswered, a later run announces the same batch again.
     """
 
-    def __init__(self, session_id: str | None, caller: tuple[str | None, str] | None) -> None:
-        self.session_id, self.caller = session_id, caller
+    def __init__(self, session_id: str | None) -> None:
+        self.session_id = session_id
+        self.caller: tuple[str | None, str] | None = None
         self.out: list[events.Event] = []
         self.running = self.in_turn = self.announced = False
         self.turn = self.attempt = 0
@@ -100,7 +101,7 @@ class InferredAgent:
     def end_reply(self, failure: str | None = None) -> None:
         if (reply := self.reply) is None:
             return
-        calls = [parsed_call(key, name, "".join(text)) for key, (name, text) in reply.calls.items()]
+        calls = [blocks.call(key, name, "".join(text)) for key, (name, text) in reply.calls.items()]
         thinking, text = ("".join(reply.parts[kind]) for kind in ("thinking", "text"))
         content: tuple[AssistantBlock, ...] = (
             *([Thinking(thinking)] if thinking else []),
@@ -159,10 +160,3 @@ class InferredAgent:
 
     def _emit_message(self, entry: MessageEntry) -> None:
         self.out += [events.MessageStart(entry), events.MessageEnd(entry)]
-
-
-def parsed_call(call_id: str, name: str, text: str) -> ToolCall:
-    try:
-        return ToolCall(call_id, name, msgspec.json.decode(text or "{}", type=dict))
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return ToolCall(call_id, name, malformed="they are not one JSON object")

@@ -6,6 +6,7 @@ from typing import Any, Final, Literal, TypeAlias
 from attrs import define, field, frozen
 
 from rho_fsm import events
+from rho_fsm.answers import Decision
 from rho_fsm.formats import old_results
 from rho_fsm.messages import ToolResultMessage
 from rho_fsm.outcomes import STARTED, Approval, Cause, Objection, Outcome
@@ -36,15 +37,6 @@ _STATUSES: Final[dict[Cause, Status]] = {
     "denied": "denied",
     "expired": "expired",
 }
-
-
-@frozen
-class Decision:
-    """A person's answer."""
-
-    approved: bool
-    by: str | None = None
-    reason: str | None = None
 
 
 @define(eq=False)

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rho_fsm import events
+from rho_fsm.answers import Decision
 from rho_fsm.entries import MessageEntry, NoticeEntry
 from rho_fsm.formats import old_results, records
 from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import Approval, Cause, Outcome
-from rho_fsm.recordings.calls import Call, Decision, Done, End, Prompt, Start, Step
+from rho_fsm.recordings.calls import Call, Done, End, Prompt, Start, Step
 from rho_fsm.recordings.nested import carried_by
 from rho_fsm.recordings.record import (
     CONVERSATION,
@@ -215,7 +216,7 @@ class Fold:
         return None
 
     def _decide(self, call: Call, decided: records.Decided) -> Call:
-        call.decision = Decision(decided.approved, decided.by, decided.reason or None)
+        call.decision = Decision(call.id, decided.approved, reason=decided.reason, by=decided.by)
         if decided.arguments is not None:
             call.edit = call.arguments = decided.arguments
         call.roles = tuple([role for role in call.roles if role != decided.role])
@@ -294,7 +295,7 @@ class Fold:
         if needs == "approval":
             call.asked_by, call.roles = rules, roles
         elif call.needs == "approval":
-            call.decision = call.decision or Decision(True)
+            call.decision = call.decision or Decision(call.id)
         call.waiting, call.needs = True, needs
         if call.parent:
             call.parent.waits_inside = True
@@ -309,7 +310,7 @@ class Fold:
             return call
         call.arguments, call.approvals = arguments, approvals
         if approvals:
-            call.decision = call.decision or Decision(True)
+            call.decision = call.decision or Decision(call.id)
         was_edited = call.asked_by is None and arguments != call.proposed
         if call.edit is None and (was_edited or any(each.edited for each in approvals)):
             call.edit = arguments
@@ -351,9 +352,9 @@ class Fold:
         )
         call.duration_ms = _duration(call, end, pi)
         if cause == "denied" and (call.decision is None or call.decision.approved):
-            call.decision = Decision(False)
+            call.decision = Decision(call.id, approved=False)
         elif call.decision is None and call.needs == "approval" and call.ran:
-            call.decision = Decision(True)
+            call.decision = Decision(call.id)
         if outcome == "unknown":
             self._in_doubt[call.id] = call
         else:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve
 
-from rho_fsm import events
-from rho_fsm.core import OpenCalls
+from rho_fsm import core, events
 from rho_fsm.entries import (
     CompactionEntry,
     CustomEntry,
@@ -82,10 +81,7 @@ def _last_branch(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entry]
         if (parent := entry.parent_id) is not None and parent not in by_id:
             raise FormatError(f"line {line}: the parentId {parent[:80]!r} names no earlier entry")
         by_id[entry.id] = line, entry
-    branch = [entries[-1]]
-    while (parent := branch[-1][1].parent_id) is not None:
-        branch.append(by_id[parent])
-    return branch[::-1]
+    return [by_id[each.id] for each in core.branch([entry for _, entry in entries])]
 
 
 def _replies_sent_back(branch: Sequence[Entry]) -> set[str]:
@@ -122,7 +118,7 @@ class _EventBuilder:
         self._in_turn = False
         self._reply: MessageEntry | None = None
         self._calls: dict[str, ToolCall] = {}
-        self._open: dict[str, OpenCalls] = {}  # What the records say of each call.
+        self._open: dict[str, core.OpenCalls] = {}  # What the records say of each call.
         self._asked: set[str] = set()
         self._started: set[str] = set()
         self._ended: set[str] = set()
@@ -169,7 +165,7 @@ class _EventBuilder:
         yield self._record(events.MessageEnd(entry), entry)
         self._reply = entry
         self._calls = {} if reply.failed else {call.id: call for call in reply.calls}
-        self._open = {call.id: OpenCalls(entry, (call,)) for call in self._calls.values()}
+        self._open = {call.id: core.OpenCalls(entry, (call,)) for call in self._calls.values()}
         if not self._calls:
             yield from self._close_turn(reply.error)
             if entry.id not in self._sent_back:
