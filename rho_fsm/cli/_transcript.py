@@ -19,7 +19,7 @@ from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usag
 from rho_fsm.recordings.calls import Call
 from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.nested import with_nested
-from rho_fsm.recordings.reader import Record
+from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.session_events import session_limits
 from rho_fsm.recordings.summary import attachments, counted, duration, excerpt, usage_summary
 

@@ -17,7 +17,8 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.outcomes import Outcome
 from rho_fsm.recordings.calls import Call, Start, Status
 from rho_fsm.recordings.fold import Fold
-from rho_fsm.recordings.reader import Record, Source, read_trace
+from rho_fsm.recordings.reader import Source, read_trace
+from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.summary import counted, duration, excerpt
 
 _TOOLS = 30  # The others share a row.

@@ -8,7 +8,7 @@ from rho_fsm.base.text import clip
 from rho_fsm.messages import AssistantMessage, ToolResultMessage, Usage
 from rho_fsm.recordings.calls import Call
 from rho_fsm.recordings.exact_json import exact, member
-from rho_fsm.recordings.reader import Record
+from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.summary import attachments, duration, excerpt, usage_summary
 
 DETAIL_CHARS = 100_000

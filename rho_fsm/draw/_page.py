@@ -16,6 +16,7 @@ from rho_fsm.draw._lifecycle import COLORS, edges, phases
 from rho_fsm.draw._rule_states import first_state, mentions
 from rho_fsm.draw._timeline import Timeline
 from rho_fsm.formats.foreign.conversation import left_out_note
+from rho_fsm.recordings.check._check import Checker
 from rho_fsm.recordings.nested import with_nested
 from rho_fsm.recordings.reader import Source
 from rho_fsm.recordings.record import CONVERSATION, LEFT_OUT, TORN_LINE
@@ -24,7 +25,6 @@ from rho_fsm.recordings.session_events import session_limits
 from rho_fsm.recordings.sources import only_conversation, read_recording
 from rho_fsm.rules import Rule
 from rho_fsm.rules.rule import Label
-from rho_fsm.verify import Checker
 
 _SCRIPTS = ("sessions", "lifecycle", "timeline", "list", "rules", "detail", "navigation")
 

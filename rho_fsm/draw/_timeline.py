@@ -14,7 +14,7 @@ from rho_fsm.messages import NO_USAGE, AssistantMessage, ToolResultMessage, Usag
 from rho_fsm.recordings.calls import Call
 from rho_fsm.recordings.exact_json import exact
 from rho_fsm.recordings.fold import Fold
-from rho_fsm.recordings.reader import Record
+from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.summary import attachments, duration, excerpt, signature, summary
 
 _RUN, _TURN, _MODEL, _WAIT, _COMPACTION = "run", "turn", "model", "wait", "compaction"

@@ -20,8 +20,6 @@ from rho_fsm.recordings.session_events import session_records
 from rho_fsm.recordings.session_file import SessionFile
 from rho_fsm.recordings.sse_lines import SseLines, is_sse
 
-__all__ = ["Record", "Source", "read_trace"]
-
 _logger = logging.getLogger("rho_fsm")
 _CONVERSATION = "this is a conversation, which has no events. To audit it, pass --rules to `check`"
 

@@ -12,16 +12,15 @@ from rho_fsm.messages import AssistantMessage
 from rho_fsm.recordings.ag_ui_events import AgUiRecord
 from rho_fsm.recordings.check._ag_ui_order import AgUiOrder, invariant_of
 from rho_fsm.recordings.check._pi_order import PiOrder
-from rho_fsm.recordings.reader import Record, Source, read_trace
+from rho_fsm.recordings.reader import Source, read_trace
+from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.summary import summary
 from rho_fsm.verify.monitor._event_monitor import EventMonitor
 from rho_fsm.verify.monitor._violation import EVENT_INVARIANTS, Violation
 
 _BEFORE, _AFTER = 4, 2  # Events shown around a violation.
 _MAX_LISTED = 100
-_MAX_RESTING = (
-    64  # How many idle sessions are remembered, only so that their last events can be shown.
-)
+_MAX_RESTING = 64  # Idle sessions that are remembered, only to show their last events.
 _SHOWN_BY_A_SESSION = ("tool-brackets", "results-in-call-order")
 
 
@@ -104,13 +103,11 @@ class _AgUiStream(_Watched):
 class _Session(_Watched):
     def __init__(self) -> None:
         super().__init__()
-        self.monitor = EventMonitor()
-        self.pi_order = PiOrder(self.monitor)
-        self.restart()
+        self.restart(0)
 
-    def restart(self) -> None:
+    def restart(self, attempt: int) -> None:
         self.monitor = EventMonitor()
-        self.pi_order = PiOrder(self.monitor, self.pi_order.attempt)  # pi's retries span runs.
+        self.pi_order = PiOrder(self.monitor, attempt)  # pi's retries span runs.
         self.pi: bool | None = None
         # After a violation, the rest of the run is skipped, since it would only repeat the error.
         self.broken = False
@@ -167,9 +164,9 @@ class Checker:
                 ]
             return
         name, kind = record.session_id, type(record.event)
-        session = self._active.get(name)
-        if session is None:
-            session = self._active[name] = self._wake(name)
+        if name not in self._active:
+            self._active[name] = self._resting.pop(name) if name in self._resting else _Session()
+        session = self._active[name]
         self._report.events += 1
         self._report.runs += kind is AgentStart
         session.recent.append(record)
@@ -187,7 +184,7 @@ class Checker:
         if session.broken and record.pi:
             session.pi_order.pass_over(record.data, record.event)
         if session.broken and kind in (AgentStart, AgentEnd):
-            session.restart()
+            session.restart(session.pi_order.attempt)
             if kind is AgentStart:
                 session.see(record)
         if not session.monitor.in_run and session.resting:
@@ -224,9 +221,6 @@ class Checker:
                     self._add_violation(session, violation, at_end=True)
         self._report.violations.sort(key=lambda violation: violation.line)
         return self._report
-
-    def _wake(self, name: str | None) -> _Session:
-        return self._resting.pop(name) if name in self._resting else _Session()
 
     def _add_violation(self, session: _Watched, violation: Violation, at_end: bool) -> None:
         self._report.violation_count += 1
