@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 from attrs import define, field
 
 from rho_fsm.base.text import clip
-from rho_fsm.messages import AssistantMessage, ToolResultMessage, Usage
+from rho_fsm.messages import AssistantMessage, Usage
 from rho_fsm.recordings.calls import Call
 from rho_fsm.recordings.exact_json import exact, member
 from rho_fsm.recordings.record import Record
-from rho_fsm.recordings.summary import attachments, duration, excerpt, usage_summary
+from rho_fsm.recordings.summary import duration, excerpt, usage_summary
 
 DETAIL_CHARS = 100_000
 _LEAST_DELAY = 0.25  # Seconds.
@@ -83,10 +83,6 @@ def describe_delay(card: Card, in_tool: float, whole: float) -> None:
         delay = duration((whole - in_tool) * 1000)
         card.facts["Outside the tool"] = f"{delay}, as in a hook or a write to the session"
         card.label = f"{card.label}: {card.took}, and {delay} outside the tool"
-
-
-def describe_attachments(card: Card, result: ToolResultMessage) -> None:
-    card.show("Images", "\n".join(attachments(result.content)))
 
 
 def describe_outcome(card: Card, call: Call) -> None:

@@ -17,7 +17,6 @@ class Node(NamedTuple):
     lines: Sequence[str]
     color: str = INK
     initial: bool = False
-    final: bool = False
     filled: bool = False
 
 
@@ -78,7 +77,7 @@ def _mermaid_panel(number: int, panel: Panel) -> Iterator[str]:
         own = ids[node.key]
         fill = f"fill:{node.color},color:{PAPER}," if node.filled else ""
         yield f"    {own}({label(node.lines)})"
-        yield f"    style {own} {fill}stroke:{node.color},stroke-width:{4 if node.final else 1}px"
+        yield f"    style {own} {fill}stroke:{node.color}"
         if node.initial:
             yield f'    {own}s((" ")) --> {own}'
     for arrow in sorted(panel.arrows, key=lambda arrow: not arrow.straight):
@@ -119,7 +118,7 @@ def _dot_panel(number: int, panel: Panel) -> Iterator[str]:
     yield f'           color="{LINE}" style=rounded margin=14]'
     for node in panel.nodes:
         own, group = ids[node.key], f" group=line{number}" if node.key in in_line else ""
-        style = f'color="{node.color}" peripheries={2 if node.final else 1}{group}'
+        style = f'color="{node.color}"{group}'
         style += f' style="rounded,filled" fontcolor="{PAPER}"' if node.filled else ""
         yield f"    {own} [label={label(node.lines)} {style}]"
         if node.initial:

@@ -187,7 +187,7 @@ class Timeline:
             card = self._latest[call]
             match event:
                 case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)):
-                    _cards.describe_attachments(card, result)
+                    card.show("Images", "\n".join(attachments(result.content)))
         else:
             return None
         return card
