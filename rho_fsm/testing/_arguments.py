@@ -72,8 +72,8 @@ def options_for(
 def _formats_wanted(tool: Tool, made: Callable[[str], Options]) -> dict[str, str]:
     """Find by trial which arguments need which form of text.
 
-    A schema says only "string" for a `datetime` and similar types. A plain text takes any form, so
-    the search starts from one form for all, and then takes it back wherever it is not needed.
+    A schema does not show what a validator or a mapping's key needs. A plain text takes any form,
+    so the search starts from one form for all, and then takes it back wherever it is not needed.
     """
     made = functools.cache(made)
 
