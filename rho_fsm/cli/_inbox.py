@@ -57,6 +57,8 @@ def command(source: str, role: str | None, labels: tuple[str, ...], as_json: boo
 
 def _facts(call: ListedCall, waits: bool) -> Iterator[tuple[str, str]]:
     yield "session", call.session_id
+    if call.session_file:
+        yield "file", call.session_file
     yield "call", call.id
     if call.labels:
         yield "labels", _json(call.labels)

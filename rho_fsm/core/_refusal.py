@@ -33,8 +33,12 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
             owes = outline.items and any(state.setup.rulebook.debts(outline.memory))
             late = _pending.late_calls(state, command.decisions)
             if outline.open is None and not (outline.awaits_reply or has_messages or owes or late):
-                return "there is nothing to resume: the session has no unanswered message or call"
-            return _pending.why_not_on_resume(state, command.decisions, now)
+                nothing = (
+                    "there is nothing to resume: the session has no unanswered message or call"
+                )
+                return _why_too_late(outline, command) or nothing
+            why = _pending.why_not_on_resume(state, command.decisions, now)
+            return why and (_why_too_late(outline, command) or why)
         case inputs.Steer() if state.phase != "idle" or ahead:
             return _why_queue_full("steering", len(queued.steering) + len(queues.steering) + ahead)
         case inputs.FollowUp() if state.phase != "idle" or ahead:
@@ -44,7 +48,8 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
         case inputs.Notify():
             return _why_queue_full("notice", len(queued.notice) + len(queues.notices) + ahead)
         case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
-            return _pending.why_not_live(state, _pending.decisions_in(command)[0], now)
+            why = _pending.why_not_live(state, _pending.decisions_in(command)[0], now)
+            return why and (_why_too_late(outline, command) or why)
         case inputs.Resolve(call_id) if all(c.id != call_id for c in unresolved_calls(state)):
             return f"no call {call_id!r} has an unknown outcome"
     return None
@@ -54,6 +59,19 @@ def why_not_labels(labels: dict[str, Label], outline: Outline) -> str | None:
     for name, value in labels.items():
         if (stored := outline.labels.get(name, value)) != value:
             return f"the label {name!r} of this session is {stored!r}, and cannot be {value!r}"
+    return None
+
+
+def _why_too_late(outline: Outline, command: inputs.Command) -> str | None:
+    for call_id in (each.call_id for each in _pending.decisions_in(command) if each.result):
+        is_open = call_id in outline.memory.unresolved or (
+            outline.open and outline.open.find(call_id)
+        )
+        if not is_open and (call_id in outline.call_ids or call_id in outline.retired_call_ids):
+            return (
+                f"the result came too late, and was not stored: the call {call_id!r} has already "
+                "ended, or been resolved with resolve(happened=...), and the rules go by that"
+            )
     return None
 
 

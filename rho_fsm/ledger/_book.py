@@ -3,39 +3,29 @@
 Each method blocks, may be called from any thread, and is safe to repeat.
 """
 
-import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rho_fsm.base.replace import replace
 from rho_fsm.errors import RefusedError
 from rho_fsm.ledger import _calls, _inbox
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._counting import Measure, count_earlier
+from rho_fsm.ledger._counting import count_earlier
 from rho_fsm.ledger._database import Database, T, Transaction, escaped
 from rho_fsm.ledger._inbox import ListedCall
-from rho_fsm.ledger._registers import Change, MustBeAloneError, Sheet
-from rho_fsm.ledger._tallies import READ_TALLIES, Tally, tallies_in, tally_for
+from rho_fsm.ledger._reading import SharedRules
+from rho_fsm.ledger._registers import Change, MustBeAloneError, Reach, Sheet, reaches_of
+from rho_fsm.ledger._tallies import Tally, save_tallies, tallies_in
 from rho_fsm.outcomes import Approval, Objection
-from rho_fsm.rules.engine import Ending, Rulebook
+from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.judge import Finding, objection
 from rho_fsm.rules.registers import RUNNING, Mark
-from rho_fsm.rules.rule import Rule
 
 GAP_SECONDS = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
 _PRUNED_AT_ONCE = 10_000
 _RIVALS_READ = 20
-
-
-class SharedRules:
-    """An agent's shared rules, with the tally of each."""
-
-    def __init__(self, rules: Sequence[Rule], measure: Measure | None = None) -> None:
-        self.measure = measure
-        self.rules = [rule for rule in rules if rule.scope == "shared"]
-        self.book = Rulebook(self.rules, shared=True)
-        self.tallies = list(map(tally_for, self.rules))
 
 
 class Request(NamedTuple):
@@ -53,45 +43,52 @@ class Verdict(NamedTuple):
 
 
 class _Writer:
-    """One transaction about one call."""
+    """One transaction about one call.
 
-    def __init__(self, transaction: Transaction, is_alone: bool, session_id: str, call_id: str):
-        self.transaction, self._is_alone = transaction, is_alone
-        transaction.lock("session", [escaped(f"{session_id} {call_id}")])
-        tallies, found = transaction.read(READ_TALLIES, _calls.by_id(session_id, call_id))
-        self.tallies = tallies_in(tallies)
-        self.known = _calls.read(*found[0]) if found else None
-        self.sheet = Sheet(transaction, is_alone)
+    The registers that a `new` call reaches in the tallies `last_seen` are read along with its
+    record. That saves an exchange, unless the tallies have changed.
+    """
 
-    def bring_up_to_date(self, tally: Tally, rule: Rule, measure: Measure | None) -> bool:
-        if tally.id not in self.tallies or self.tallies[tally.id].counted_to is not None:
-            if not self._is_alone:
-                raise MustBeAloneError
-            if not count_earlier(self.transaction, rule, measure):
-                return False
-            self.tallies[tally.id] = tally
-        return True
+    def __init__(
+        self,
+        transaction: Transaction,
+        is_alone: bool,
+        call_id: str,
+        new: Change | None,
+        last_seen: Mapping[str, Tally],
+    ) -> None:
+        self.transaction, self._is_alone, self.tallies = transaction, is_alone, last_seen
+        self.sheet, self._last_seen = Sheet(transaction, is_alone), last_seen
+        self._new = None if is_alone else new
+        self._foreseen = self._reaches_of(self._new) if self._new else []
+        transaction.lock("session", [call_id])
+        [found] = self.sheet.load(self._foreseen, _calls.where("id = ?", call_id))
+        self.tallies = tallies_in(transaction.tallies)
+        self.known = _calls.read(found[0]) if found else None
 
-    def prepare(self, change: Change) -> list[Tally]:
-        """Load the registers for the change. Returns the tallies that it concerns."""
+    def bring_up_to_date(self, tally: Tally, reread: Callable[[Booking], Attempt]) -> bool:
+        tally = self.tallies.get(tally.id) or tally._replace(counted_to=0)
+        if tally.counted_to is not None:
+            self._be_alone()
+            self._store(tally := count_earlier(self.transaction, tally, reread))
+        return tally.counted_to is None
+
+    def prepare(self, change: Change) -> list[Reach]:
+        """Load the registers for the change."""
+        if change is self._new and self.tallies is self._last_seen:
+            return self._foreseen
+        self.sheet.load(reaches := self._reaches_of(change))
+        return reaches
+
+    def commit(self, reaches: list[Reach], change: Change) -> None:
         booking = change.booking
-        tallies = [
-            tally
-            for tally in self.tallies.values()
-            if tally.rule.column(booking.call.name) is not None and tally.has_counted(booking)
-        ]
-        self.sheet.load([(tally, change) for tally in tallies])
-        return tallies
-
-    def commit(self, tallies: list[Tally], change: Change) -> None:
-        booking = change.booking
-        for tally in tallies:
-            function = tally.rule.amount_by
-            is_unmeasured = function and function.digest not in booking.call.amounts
-            if is_unmeasured and tally.remeasures and booking.position is None:
-                self._leave_behind(tally)
-            else:
-                self.sheet.apply(tally, change)
+        for reach in reaches:
+            if booking.position is not None or reach.tally.reads_alike(booking):
+                self.sheet.apply(reach, change)
+            else:  # The next agent that reads calls as the tally does will count from here on.
+                self._be_alone()
+                [[(last,)]] = self.transaction.read(_calls.LAST_POSITION)
+                self._store(reach.tally._replace(counted_to=last))
         self.sheet.save()
 
     def change(self, change: Change) -> None:
@@ -99,35 +96,40 @@ class _Writer:
 
     def release(self, booking: Booking) -> None:
         """Forget a call that never started."""
-        if booking.ending is None:
+        if booking.ending is None or booking.is_lazy:  # No mark may outlast it, as its id may.
             self.change(Change(booking, False, Ending("no_effect", ran=False)))
         _calls.delete(self.transaction, booking)
 
-    def _leave_behind(self, tally: Tally) -> None:
-        """The next agent that has the tally's function will count the calls from here on."""
+    def _reaches_of(self, change: Change) -> list[Reach]:
+        tallies = [tally for tally in self.tallies.values() if tally.has_counted(change.booking)]
+        return reaches_of(change, tallies)
+
+    def _be_alone(self) -> None:
         if not self._is_alone:
             raise MustBeAloneError
-        self.transaction.write(
-            "UPDATE rho_fsm_ledger_tallies SET counted_to = "
-            "(SELECT coalesce(max(position), 0) FROM rho_fsm_ledger_calls) WHERE tally = ?",
-            tally.id,
-        )
+
+    def _store(self, tally: Tally) -> None:
+        self.tallies = {**self.tallies, tally.id: tally}
+        save_tallies(self.transaction, self.tallies.values())
 
 
 class Book:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.fingerprints: dict[str, str] = {}  # For `SharedRules`.
+        self._tallies: Mapping[str, Tally] = {}  # As they were when last seen.
 
     def reserve(self, shared: SharedRules, request: Request, now: int) -> Verdict | None:
         """Judge the call, and hold its place if it is to run, in one transaction.
 
         None means that other work came first, such as counting earlier calls: ask again.
         """
-        booking = request.booking
+        booking = replace(request.booking, readers=shared.readers(request.booking.call.name))
+        change = Change(booking, starts=True)
 
         def work(writer: _Writer) -> Verdict | None:
             if (known := writer.known) is None:
-                return _reserve(writer, shared, request, now)
+                return _reserve(writer, shared, request, change, now)
             if known.ending is None and known.call.arguments == booking.call.arguments:
                 return Verdict(known.overruled)  # The first answer was lost.
             if why := _why_not_again(known, booking):
@@ -135,7 +137,7 @@ class Book:
             writer.release(known)
             return None
 
-        return self._write(booking.session_id, booking.call.id, work)
+        return self._write(booking.id, work, change)
 
     def settle(self, booking: Booking) -> None:
         """Record how a call ended. If it has no reservation, none can be made for it afterwards."""
@@ -149,7 +151,8 @@ class Book:
                 writer.change(Change(booking, True, ending))
             _calls.save(writer.transaction, booking)
 
-        self._write(booking.session_id, booking.call.id, work)
+        if not self.database.run("write", partial(_calls.end_if_lazy, booking)):
+            self._write(booking.id, work)
 
     def learn(self, session_id: str, call_id: str, ending: Ending | None) -> None:
         """Record what the session's log shows of a reserved call. None: it has never started."""
@@ -164,7 +167,7 @@ class Book:
             else:
                 writer.release(known)
 
-        self._write(session_id, call_id, work)
+        self._write(_calls.id_of(session_id, call_id), work)
 
     def resolve(self, session_id: str, call_id: str, ending: Ending) -> None:
         def work(writer: _Writer) -> None:
@@ -181,14 +184,14 @@ class Book:
                 raise RefusedError(f"{call} waits for an answer: give that to its session")
             _end(writer, known, ending, untold=True)
 
-        self._write(session_id, call_id, work)
+        self._write(_calls.id_of(session_id, call_id), work)
 
     def open_items(self, session_id: str) -> tuple[list[Booking], list[ListedCall]]:
         """The session's calls that are unsettled or untold, and those listed as waiting."""
         queries = [_calls.where("is_open = 1 AND session_id = ?", escaped(session_id))]
         queries.append(_inbox.of_session(session_id))
         booked, listed = self.database.run("read", lambda transaction: transaction.read(*queries))
-        return [_calls.read(*row) for row in booked], [_inbox.read(text) for (text,) in listed]
+        return list(map(_calls.read, booked)), [_inbox.read(text) for (text,) in listed]
 
     def list_waiting(self, session_id: str, calls: Sequence[ListedCall]) -> None:
         """Make these the calls of the session that are listed as waiting."""
@@ -212,7 +215,8 @@ class Book:
 
         def drop_tallies(transaction: Transaction) -> None:
             transaction.write("DELETE FROM rho_fsm_ledger_inbox WHERE expires < ?", before)
-            for table in ("tallies", "registers", "steps"):
+            save_tallies(transaction, [])
+            for table in ("registers", "steps"):
                 transaction.write(f"DELETE FROM rho_fsm_ledger_{table}")
 
         while found := self.database.run("alone", drop_some):
@@ -221,13 +225,16 @@ class Book:
         self.database.run("alone", drop_tallies)
         return dropped
 
-    def _write(self, session_id: str, call_id: str, work: Callable[[_Writer], T]) -> T:
+    def _write(self, call_id: str, work: Callable[[_Writer], T], new: Change | None = None) -> T:
+        def attempt(is_alone: bool, transaction: Transaction) -> T:
+            writer = _Writer(transaction, is_alone, call_id, new, self._tallies)
+            self._tallies = writer.tallies
+            return work(writer)
+
         try:
-            return self.database.run(
-                "write", lambda t: work(_Writer(t, False, session_id, call_id))
-            )
+            return self.database.run("write", partial(attempt, False))
         except MustBeAloneError:
-            return self.database.run("alone", lambda t: work(_Writer(t, True, session_id, call_id)))
+            return self.database.run("alone", partial(attempt, True))
 
 
 def is_suspended(booking: Booking, waiting: Sequence[ListedCall]) -> bool:
@@ -246,29 +253,33 @@ def _why_not_again(known: Booking, new: Booking) -> str | None:
     return "the run ended first" if new.started <= last_heard else None
 
 
-def _reserve(writer: _Writer, shared: SharedRules, request: Request, now: int) -> Verdict | None:
-    booking, findings = request.booking, {each.function: each for each in request.findings}
-    touches = shared.book.labelled(booking.labels).touches(booking.call)
-    for touch in touches:
-        rule, tally = shared.rules[touch.watch], shared.tallies[touch.watch]
-        if not writer.bring_up_to_date(tally, rule, shared.measure):
+def _reserve(
+    writer: _Writer, shared: SharedRules, request: Request, change: Change, now: int
+) -> Verdict | None:
+    booking, findings = change.booking, {each.function: each for each in request.findings}
+    tallied = [each for each in shared.tallied if each[0].column(booking.call.name) is not None]
+    for rule, tally in tallied:
+        if not writer.bring_up_to_date(tally, partial(shared.reread, rule)):
             return None
-    tallies = writer.prepare(change := Change(booking, starts=True))
+    reaches = writer.prepare(change)
+    # A call without a key is never forbidden: its result will give the key.
+    keyed = {reach.tally.id: reach for reach in reaches if reach.address}
     objections, standing, doubts = [], [], list[Mark]()
-    for touch in touches:
-        if touch.key is None:  # Such a call is never forbidden: its result will give the key.
+    for rule, tally in tallied:
+        if (reach := keyed.get(tally.id)) is None:
             continue
-        rule = shared.rules[touch.watch]
-        register = writer.sheet.register(shared.tallies[touch.watch], rule, touch, now)
-        if against := objection(rule, register, touch.column, booking.call, findings, now):
+        register = writer.sheet.register(reach, rule, now)
+        if against := objection(rule, register, reach.touch.column, booking.call, findings, now):
             objections.append(against)
             if not any(approval.overrules(against) for approval in request.approvals):
                 standing.append(against)
                 doubts += () if against.certain else register.doubts
     if request.hold and not standing:
-        writer.commit(tallies, change)
-        _calls.save(writer.transaction, replace(booking, started=now, overruled=tuple(objections)))
-    if any(each.certain and not each.asks for each in standing):
+        writer.commit(reaches, change)
+        is_lazy = not booking.lasting and len(keyed) == len(reaches)
+        booking = replace(booking, started=now, overruled=tuple(objections), is_lazy=is_lazy)
+        _calls.save(writer.transaction, booking)
+    if not doubts or any(each.certain and not each.asks for each in standing):
         return Verdict(tuple(objections))
     return Verdict(tuple(objections), _newest_start(writer.transaction, doubts))
 
@@ -276,9 +287,9 @@ def _reserve(writer: _Writer, shared: SharedRules, request: Request, now: int) -
 def _newest_start(transaction: Transaction, doubts: Sequence[Mark]) -> int | None:
     # Without a window, a mark does not say whether its call has ended.
     ids = list(dict.fromkeys([mark.id for mark in doubts if mark.at in (0, RUNNING)]))
-    queries = [_calls.by_id(*json.loads(each)) for each in ids[-_RIVALS_READ:]]
+    queries = [_calls.where("id = ?", each) for each in ids[-_RIVALS_READ:]]
     found = transaction.read(*queries) if queries else []
-    rivals = [_calls.read(*row) for rows in found for row in rows]
+    rivals = [_calls.read(row) for rows in found for row in rows]
     return max((r.started for r in rivals if r.ending is None and not r.lasting), default=None)
 
 

@@ -1,16 +1,28 @@
-"""The ledger's record of one call."""
+"""The ledger's record of one call.
+
+Most calls are lazy: their end is written here alone, in one statement, and a register learns of it
+when it is next read. That needs no lock on a key, and most keys are never read again.
+"""
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Final
 
 import attrs
 from msgspec import Struct
 
-from rho_fsm.ledger._database import Query, Transaction, as_text, escaped
+from rho_fsm.ledger._database import VERSION, Query, Row, Transaction, among, as_text, escaped
 from rho_fsm.outcomes import Objection, Outcome
 from rho_fsm.rules.amounts import restored, stored
 from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.rule import Label
+
+LAST_POSITION: Final[Query] = "SELECT coalesce(max(position), 0) FROM rho_fsm_ledger_calls", ()
+_ENDING = "is_open = ?, outcome = ?, ended = ?, ran = ?, result = ?"
+_END_IF_LAZY = (
+    f"UPDATE rho_fsm_ledger_calls SET {_ENDING} WHERE id = ? AND is_lazy = 1 AND outcome IS NULL "
+    f"AND (SELECT version FROM rho_fsm_ledger) = {VERSION}"
+)
 
 
 class Booking(Struct, frozen=True):
@@ -23,75 +35,107 @@ class Booking(Struct, frozen=True):
     overruled: tuple[Objection, ...] = ()
     ending: Ending | None = None
     untold: bool = False  # `Ledger.resolve` gave the ending, and the session has yet to take it up.
+    # Fingerprints of what made its keys and amounts, by argument and by function.
+    readers: dict[str, str] = {}
+    readings: dict[str, Attempt] = {}  # By tally: the call as that reads it, where that differs.
+    is_lazy: bool = False  # Its arguments give its key in each tally, and it is not `lasting`.
     position: int | None = None  # In the order of starts. None until it has been stored.
 
     @property
     def id(self) -> str:
         """Unique in the ledger."""
-        return as_text([self.session_id, self.call.id])
+        return id_of(self.session_id, self.call.id)
 
     @property
     def outcome(self) -> Outcome:
         return self.ending.outcome if self.ending else "unknown"
 
 
+def id_of(session_id: str, call_id: str) -> str:
+    return f'"{escaped(session_id)}" {escaped(call_id)}'
+
+
 def where(condition: str, *values: Any) -> Query:
-    return f"SELECT position, call FROM rho_fsm_ledger_calls WHERE {condition}", values
+    columns = "position, is_lazy, call, outcome, ended, ran, result"
+    return f"SELECT {columns} FROM rho_fsm_ledger_calls WHERE {condition}", values
 
 
-def by_id(session_id: str, call_id: str) -> Query:
-    return where("session_id = ? AND call_id = ?", escaped(session_id), escaped(call_id))
+def lazy_endings(transaction: Transaction, ids: Sequence[str]) -> dict[str, Ending]:
+    """Of those calls that are lazy and have ended. One that has been pruned counts for nothing."""
+    endings = dict.fromkeys(ids, Ending("no_effect", ran=False))
+    select = "SELECT id, is_lazy, outcome, ended, ran FROM rho_fsm_ledger_calls WHERE id"
+    for rows in transaction.read(*among(select, ids)):
+        for call_id, is_lazy, outcome, at, ran in rows:
+            if is_lazy and outcome:
+                endings[call_id] = Ending(outcome, at, bool(ran))
+            else:
+                del endings[call_id]
+    return endings
 
 
-def read(position: int, text: str) -> Booking:
-    data = json.loads(text)
-    amounts = {digest: restored(amount) for digest, amount in data.get("amounts", {}).items()}
+def read(row: Row) -> Booking:
+    position, is_lazy, text, outcome, at, ran, result = row
+    session_id, call, labels, started, rest = json.loads(text)
     return Booking(
-        data["session"],
-        Attempt(data["id"], data["tool"], data.get("arguments", {}), data.get("written"), amounts),
-        data.get("labels", {}),
-        data["started"],
-        tuple(data.get("via", ())),
-        data.get("lasting", False),
-        tuple([Objection(**each) for each in data.get("overruled", ())]),
-        Ending(*data["ending"]) if "ending" in data else None,
-        data.get("untold", False),
+        session_id,
+        _read_call(*call),
+        labels,
+        started,
+        tuple(rest.get("via", ())),
+        rest.get("lasting", False),
+        tuple([Objection(**each) for each in rest.get("overruled", ())]),
+        outcome and Ending(outcome, at, bool(ran), result and json.loads(result)),
+        rest.get("untold", False),
+        rest.get("readers", {}),
+        {tally: _read_call(*each) for tally, each in rest.get("readings", {}).items()},
+        bool(is_lazy),
         position,
     )
 
 
+def _read_call(call_id: str, tool: str, arguments: Any, written: Any, amounts: Any) -> Attempt:
+    return Attempt(call_id, tool, arguments, written, {k: restored(v) for k, v in amounts.items()})
+
+
+def _written_call(call: Attempt) -> list[Any]:
+    amounts = {digest: stored(amount) for digest, amount in call.amounts.items()}
+    return [call.id, call.name, call.arguments, call.written, amounts]
+
+
 def save(transaction: Transaction, booking: Booking) -> None:
-    call, ending = booking.call, booking.ending
     optional = {
-        "arguments": call.arguments,
-        "amounts": {digest: stored(amount) for digest, amount in call.amounts.items()},
-        "labels": booking.labels,
         "via": booking.via,
         "lasting": booking.lasting,
         "overruled": list(map(attrs.asdict, booking.overruled)),
-        "ending": ending and [ending.outcome, ending.at, ending.ran, ending.result],
         "untold": booking.untold,
+        "readers": booking.readers,
+        "readings": {tally: _written_call(each) for tally, each in booking.readings.items()},
     }
-    data: dict[str, Any] = {"session": booking.session_id, "id": call.id, "tool": call.name}
-    data |= {"started": booking.started} | {key: each for key, each in optional.items() if each}
-    if call.written is not None:
-        data["written"] = call.written
-    is_open = int(booking.outcome == "unknown" or booking.untold)
-    values = is_open, ending and ending.at, as_text(data)
-    if booking.position is None:
-        transaction.write(
-            "INSERT INTO rho_fsm_ledger_calls (session_id, call_id, is_open, ended, call) "
-            "VALUES (?, ?, ?, ?, ?)",
-            escaped(booking.session_id),
-            escaped(call.id),
-            *values,
-        )
-    else:
-        transaction.write(
-            "UPDATE rho_fsm_ledger_calls SET is_open = ?, ended = ?, call = ? WHERE position = ?",
-            *values,
-            booking.position,
-        )
+    rest = {key: each for key, each in optional.items() if each}
+    data = booking.session_id, _written_call(booking.call), booking.labels, booking.started, rest
+    values = int(booking.is_lazy), as_text(data), *_ending_of(booking), booking.id
+    if booking.position is not None:
+        sql = f"UPDATE rho_fsm_ledger_calls SET is_lazy = ?, call = ?, {_ENDING} WHERE id = ?"
+        return transaction.write(sql, *values)
+    transaction.write(
+        "INSERT INTO rho_fsm_ledger_calls (is_lazy, call, is_open, outcome, ended, ran, result, "
+        "id, session_id) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        *values,
+        escaped(booking.session_id),
+    )
+
+
+def end_if_lazy(booking: Booking, transaction: Transaction) -> bool:
+    """Record the first ending of a reserved call. Returns whether it is such a one, and lazy."""
+    transaction.lock("session", [call_id := booking.id])
+    return transaction.finish(_END_IF_LAZY, *_ending_of(booking), call_id) > 0
+
+
+def _ending_of(booking: Booking) -> Row:
+    if (ending := booking.ending) is None:
+        return 1, None, None, None, None
+    is_open, result = ending.outcome == "unknown" or booking.untold, ending.result
+    return int(is_open), ending.outcome, ending.at, int(ending.ran), result and as_text(result)
 
 
 def delete(transaction: Transaction, booking: Booking) -> None:

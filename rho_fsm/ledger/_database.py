@@ -5,6 +5,7 @@ Every stored text is ASCII, so that no database's encoding or ban on NUL can cha
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar
 
 from rho_fsm.errors import RhoError
@@ -23,10 +24,12 @@ Trouble: TypeAlias = Literal[
     "is damaged, or is another program's database",
 ]
 
-VERSION: Final = 1
+VERSION: Final = 2
 LOCK_SECONDS = 10.0  # A transaction takes milliseconds, so a longer wait means that one is stuck.
 
-READ_VERSION: Final[Query] = "SELECT version FROM rho_fsm_ledger", ()
+_ROWS_AT_ONCE: Final = 200  # SQLite may take no more than 999 values in a statement.
+FOREIGN: Final = "is damaged, or is another program's database"
+READ_HEAD: Final[Query] = "SELECT * FROM rho_fsm_ledger", ()
 
 
 class LedgerError(RhoError):
@@ -41,11 +44,19 @@ class LedgerError(RhoError):
 
 
 class Transaction(Protocol):
+    tallies: str  # As they were stored when it began. It is known after the first `read`.
+
     def read(self, *queries: Query) -> list[list[Row]]:
         """The rows of each query. They reflect this transaction's earlier writes."""
 
     def write(self, sql: str, *values: Any) -> None:
         """It may be sent only with the next read, or with the commit."""
+
+    def finish(self, sql: str, *values: Any) -> int:
+        """A last write, sent with the commit, and so before any check of the version.
+
+        Returns the number of rows that it changed.
+        """
 
     def lock(self, kind: Literal["session", "key"], names: Iterable[str]) -> None:
         """Keep other writers of these away. Call it at most once for each kind, in this order."""
@@ -60,54 +71,71 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-def schema(serial_key: str, clustered: str = "") -> list[str]:
+def schema(serial_key: str, name: str = "text", clustered: str = "") -> list[str]:
     """The calls and the inbox are the record. The other tables can be made again from the calls.
 
     `serial_key` must never give a deleted call's position to another, as a tally may be past it.
+    `name` is a type of text that sorts by its bytes.
     """
     return [
-        "CREATE TABLE rho_fsm_ledger (version integer NOT NULL)",
-        f"INSERT INTO rho_fsm_ledger VALUES ({VERSION})",
+        "CREATE TABLE rho_fsm_ledger (version integer NOT NULL, tallies text NOT NULL)",
+        f"INSERT INTO rho_fsm_ledger VALUES ({VERSION}, '[]')",
         f"""CREATE TABLE rho_fsm_ledger_calls (
             position {serial_key},
-            session_id text NOT NULL,
-            call_id text NOT NULL,
+            id {name} NOT NULL UNIQUE,
+            session_id {name} NOT NULL,
+            is_lazy integer NOT NULL,
             is_open integer NOT NULL,
+            outcome text,
             ended bigint,
+            ran integer,
             call text NOT NULL,
-            UNIQUE (session_id, call_id))""",
+            result text)""",
         """CREATE INDEX rho_fsm_ledger_open_calls
             ON rho_fsm_ledger_calls (session_id) WHERE is_open = 1""",
-        """CREATE TABLE rho_fsm_ledger_inbox (
-            session_id text NOT NULL,
+        f"""CREATE TABLE rho_fsm_ledger_inbox (
+            session_id {name} NOT NULL,
             call_id text NOT NULL,
             expires bigint NOT NULL,
             call text NOT NULL,
             PRIMARY KEY (session_id, call_id))""",
         "CREATE INDEX rho_fsm_ledger_deadlines ON rho_fsm_ledger_inbox (expires)",
-        """CREATE TABLE rho_fsm_ledger_tallies (
-            tally text PRIMARY KEY,
-            shape text NOT NULL,
-            counted_to bigint)""",
         f"""CREATE TABLE rho_fsm_ledger_registers (
-            tally text NOT NULL,
-            address text NOT NULL,
-            register text NOT NULL,
-            PRIMARY KEY (tally, address)) {clustered}""",
+            address {name} PRIMARY KEY,
+            register text NOT NULL) {clustered}""",
         f"""CREATE TABLE rho_fsm_ledger_steps (
-            address text NOT NULL,
+            address {name} NOT NULL,
             ended bigint NOT NULL,
             total_before text NOT NULL,
+            size {name} NOT NULL,
             PRIMARY KEY (address, ended)) {clustered}""",
+        "CREATE INDEX rho_fsm_ledger_sizes ON rho_fsm_ledger_steps (address, size, ended)",
     ]
 
 
-def check_version(name: str, rows: Sequence[Row]) -> None:
+def tallies_in_head(name: str, rows: Sequence[Row]) -> str:
+    """Raises unless the tables are of this version."""
     if len(rows) != 1 or type(version := rows[0][0]) is not int:
-        raise LedgerError(name, "is damaged, or is another program's database", "it has no version")
-    if version > VERSION:
-        detail = f"its tables are version {version}, and this rho-fsm knows up to {VERSION}"
-        raise LedgerError(name, "is of a newer version", f"{detail}. Upgrade rho-fsm.")
+        raise LedgerError(name, FOREIGN, "it has no version")
+    if version != VERSION:
+        detail = f"its tables are version {version}, and this rho-fsm knows version {VERSION}."
+        if version > VERSION:
+            raise LedgerError(name, "is of a newer version", f"{detail} Upgrade rho-fsm.")
+        raise LedgerError(name, FOREIGN, detail)
+    return str(rows[0][1])
+
+
+def among(select: str, values: Sequence[Any]) -> list[Query]:
+    """The queries for `select`, whose last word is a column, where that has one of the values."""
+    parts = [values[at : at + _ROWS_AT_ONCE] for at in range(0, len(values), _ROWS_AT_ONCE)]
+    return [(f"{select} IN ({','.join('?' * len(part))})", part) for part in parts]
+
+
+def insert(transaction: Transaction, table: str, rows: Sequence[Row], ending: str = "") -> None:
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE]
+        marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
+        transaction.write(f"INSERT INTO {table} VALUES {marks} {ending}", *chain(*part))
 
 
 as_text: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -26,6 +26,8 @@ class ListedCall(PendingCall):
     """A call in one of a ledger's lists."""
 
     session_id: str = field(kw_only=True)
+    # In `waiting`: the session's absolute path, if it is kept in a file.
+    session_file: str | None = field(default=None, kw_only=True)
     labels: dict[str, Label] = field(factory=dict, kw_only=True)
     # In `unresolved`: no end has been reported, so its process has crashed or is still at work.
     may_be_running: bool = field(default=False, kw_only=True)

@@ -73,7 +73,7 @@ class Ledger:
         waiting = defaultdict[str, list[ListedCall]](list)
         for call in (_inbox.read(text) for (text,) in rows):
             waiting[call.session_id].append(call)
-        bookings = (_calls.read(*row) for row in sorted(booked))
+        bookings = map(_calls.read, sorted(booked))
         unknown = (each for each in bookings if each.outcome == "unknown")
         calls = (_listed(b) for b in unknown if not is_suspended(b, waiting[b.session_id]))
         return with_labels(calls, labels)

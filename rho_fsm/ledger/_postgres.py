@@ -17,19 +17,19 @@ from psycopg.rows import tuple_row
 
 from rho_fsm.base import postgres
 from rho_fsm.ledger import _database
-from rho_fsm.ledger._database import LedgerError, Mode, Query, Row, T, Transaction, Trouble
+from rho_fsm.ledger._database import FOREIGN, LedgerError, Mode, Query, Row, T, Transaction, Trouble
 
 _CONNECTIONS = 8  # The most that a ledger opens for a URL.
 # The first halves of the advisory locks' keys. They follow `postgres.SCHEMA_LOCK`.
 _LOCKS: Final = {"ledger": 0x726870, "session": 0x726871, "key": 0x726872}
-_FOREIGN: Final = "is damaged, or is another program's database"
+_SCHEMA = _database.schema("bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY", 'text COLLATE "C"')
 _TROUBLES: dict[type[psycopg.Error], Trouble] = {
     errors.LockNotAvailable: "is locked",
     errors.DiskFull: "is full",
     errors.ReadOnlySqlTransaction: "is read-only",
-    errors.UndefinedTable: _FOREIGN,
-    errors.UndefinedColumn: _FOREIGN,
-    errors.DuplicateTable: _FOREIGN,
+    errors.UndefinedTable: FOREIGN,
+    errors.UndefinedColumn: FOREIGN,
+    errors.DuplicateTable: FOREIGN,
 }
 
 
@@ -42,54 +42,67 @@ class _Transaction:
         wait = round(_database.LOCK_SECONDS * 1000)
         # After a wait for a lock, only this level sees what the lock's holder has written. The
         # second timeout frees the locks of a process that has frozen.
-        opening = f"""BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {wait};
-            SET LOCAL idle_in_transaction_session_timeout = {max(3 * wait, 30_000)}"""
-        if mode != "read":
-            shared = "_shared" if mode == "write" else ""
-            opening += f"; SELECT pg_advisory_xact_lock{shared}({_LOCKS['ledger']}, 0)"
-        self._held: list[Query] = [(opening, ())]
-        self._has_begun = False
+        self._held: list[Query] = [
+            ("BEGIN ISOLATION LEVEL READ COMMITTED", ()),
+            (f"SET LOCAL lock_timeout = {wait}", ()),
+            (f"SET LOCAL idle_in_transaction_session_timeout = {max(3 * wait, 30_000)}", ()),
+        ]
+        shared = "_shared" if mode == "write" else ""
+        whole = f"pg_advisory_xact_lock{shared}({_LOCKS['ledger']}, 0)"
+        self._locks = [] if mode == "read" else [whole]
+        self.tallies, self._is_committed = "", False
 
     def read(self, *queries: Query) -> list[list[Row]]:
-        if self._has_begun:
-            return self._send(*queries)
-        self._has_begun = True
-        version, *rows = self._send(_database.READ_VERSION, *queries)
-        _database.check_version(self._name, version)
+        if self.tallies:
+            return self._fetch(*queries)
+        head, *rows = self._fetch(_database.READ_HEAD, *queries)
+        self.tallies = _database.tallies_in_head(self._name, head)
         return rows
 
     def write(self, sql: str, *values: Any) -> None:
+        if self._locks:  # A SELECT calls its functions from left to right.
+            self._held.append((f"SELECT {','.join(self._locks)}", ()))
+            self._locks = []
         self._held.append((sql, values))
+
+    def finish(self, sql: str, *values: Any) -> int:
+        self._is_committed = True
+        return self._send((sql, values), ("COMMIT", ())).rowcount
 
     def lock(self, kind: str, names: Iterable[str]) -> None:
         # Everyone takes locks in the same order, so there is no deadlock.
         for number in sorted({zlib.crc32(name.encode()) >> 1 for name in names}):
-            self.write("SELECT pg_advisory_xact_lock(?, ?)", _LOCKS[kind], number)
+            self._locks.append(f"pg_advisory_xact_lock({_LOCKS[kind]}, {number})")
 
     def commit(self) -> None:
-        if not self._has_begun:
-            self.read()
-        self.write("COMMIT")
-        self._send()
+        if not self._is_committed:
+            if not self.tallies:
+                self.read()
+            self._send(("COMMIT", ()))
 
     def create_tables(self) -> None:
-        [[(found,)]] = self._send(("SELECT to_regclass('rho_fsm_ledger') IS NOT NULL", ()))
-        for statement in _database.schema("bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY"):
+        [[(found,)]] = self._fetch(("SELECT to_regclass('rho_fsm_ledger') IS NOT NULL", ()))
+        for statement in _SCHEMA:
             if not found:
                 self.write(statement)
 
-    def _send(self, *queries: Query) -> list[list[Row]]:
-        statements, self._held, cursor = [*self._held, *queries], [], self._cursor
-        sql = ";".join([text for text, _ in statements]).replace("?", "%s")
-        cursor.execute(sql, [value for _, values in statements for value in values])
-        rows = []
-        if queries:
-            for _ in range(sql.count(";") + 1 - len(queries)):
-                cursor.nextset()
-            for _ in queries:
-                rows.append(cursor.fetchall())
-                cursor.nextset()
+    def _fetch(self, *queries: Query) -> list[list[Row]]:
+        cursor, rows = self._send(*queries), []
+        for _ in queries:
+            rows.append(cursor.fetchall())
+            cursor.nextset()
         return rows
+
+    def _send(self, *queries: Query) -> psycopg.ClientCursor[Row]:
+        """Returns the cursor, at the result of the first of these."""
+        for sql, values in queries:
+            self.write(sql, *values)
+        statements, self._held = self._held, []
+        sql = ";".join([text for text, _ in statements]).replace("?", "%s")
+        self._cursor.execute(sql, [value for _, values in statements for value in values])
+        for _ in range(len(statements) - len(queries)):
+            self._cursor.nextset()
+        return self._cursor
 
 
 class PostgreSQL:

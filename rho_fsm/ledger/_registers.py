@@ -1,37 +1,37 @@
 """The engine's registers in the database: read for one transaction, changed by the engine, saved.
 
-A register is one row, however many calls it has counted. Under a window, a total also has a row
-for each moment at which calls ended, with the total before it, so any window is one look-up.
+A register is one row, however many calls it has counted.
 """
 
 import hashlib
-import json
-from collections.abc import Iterable, Sequence
-from itertools import groupby, islice
-from typing import Any, Final, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Final
+
+from msgspec import Struct, json
 
 from rho_fsm.base.replace import replace
+from rho_fsm.base.trail import Trail
+from rho_fsm.ledger import _calls, _steps
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._database import Row, Transaction, as_text
-from rho_fsm.ledger._tallies import Tally
-from rho_fsm.rules.amounts import Number, restored, stored
-from rho_fsm.rules.engine import Ending, Keyed, Memory, Touch, Unresolved
-from rho_fsm.rules.registers import Machine, Mark, Place, Total
+from rho_fsm.ledger._database import Query, Row, Transaction, among, insert
+from rho_fsm.ledger._tallies import ID_LENGTH, Tally
+from rho_fsm.rules.amounts import restored, stored
+from rho_fsm.rules.engine import Attempt, Ending, Keyed, Memory, Registers, Touch, Unresolved
+from rho_fsm.rules.registers import RUNNING, Machine, Mark, Place, Step, Total, blank_register
 from rho_fsm.rules.rule import Rule
 
-_KEYLESS: Final = "*"  # In place of a key, for the marks of calls that may be about any key.
-_TABLE, _ONE = "rho_fsm_ledger_registers", "WHERE tally = ? AND address = ?"
-_SELECT = f"SELECT address, register FROM {_TABLE} WHERE tally = ?"
-_STEPS = "FROM rho_fsm_ledger_steps WHERE address = ? AND ended >= ?"
-_VALUES_IN_A_QUERY = 500
-_FIRST_STEPS = 16  # Most windows have no more, so that one query answers all that the engine asks.
+_KEYLESS: Final = "*"  # In place of a key's digest, for the calls that may be about any key.
+_TABLE = "rho_fsm_ledger_registers"
+_SELECT = f"SELECT address, register FROM {_TABLE} WHERE address"
+_OR_REPLACE = "ON CONFLICT (address) DO UPDATE SET register = excluded.register"
+_RECENT_STEPS = 8  # Most keys never have more, and the others store theirs several at a time.
 
 
 class MustBeAloneError(Exception):
     """The change reaches further than the transaction's locks. Begin again, in the mode "alone"."""
 
 
-class Change(NamedTuple):
+class Change(Struct, frozen=True):
     """A call starts, ends, or both. `booking.ending` is the ending that it had so far."""
 
     booking: Booking
@@ -39,10 +39,40 @@ class Change(NamedTuple):
     ending: Ending | None = None
 
 
-class _Stored(NamedTuple):
-    key: str
-    register: Any  # A `Total` has no steps here.
-    last_step: int = 0
+class Reach(Struct, frozen=True):
+    """The registers of one tally that a change concerns."""
+
+    tally: Tally
+    call: Attempt  # As the tally reads it, and with an id that is unique in the ledger.
+    touch: Touch
+    key: str | None  # The touch's, or else the one in the call's result.
+    address: str | None  # Of that key.
+    is_whole: bool = False  # It may change every register.
+
+
+def reaches_of(change: Change, tallies: Sequence[Tally]) -> list[Reach]:
+    booking, ending, found = change.booking, change.ending, []
+    plain = replace(booking.call, id=booking.id)
+    for tally in tallies:
+        reading = booking.readings.get(tally.id)
+        call = replace(reading, id=plain.id) if reading else plain
+        book = tally.book.labelled(booking.labels)
+        for touch in book.touches(call):
+            key, is_whole = touch.key, False
+            if key is None and ending:
+                if ending.outcome == "took_effect":
+                    key = book.touch_by_result(touch, call, ending.result).key
+                is_resolved = not change.starts and booking.ending is not None
+                undoes = is_resolved or (key is None and ending.outcome != "no_effect")
+                is_whole = undoes and touch.column in tally.rule.undoing
+            address = None if key is None else address_of(tally, key)
+            found.append(Reach(tally, call, touch, key, address, is_whole))
+    return found
+
+
+def address_of(tally: Tally, key: str) -> str:
+    """A key may be too long for an index."""
+    return tally.id + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 class Sheet:
@@ -50,181 +80,143 @@ class Sheet:
 
     def __init__(self, transaction: Transaction, is_alone: bool) -> None:
         self._transaction, self._is_alone = transaction, is_alone
-        self._stored: dict[str, _Stored | None] = {}  # By address.
-        self._keyed: dict[str, Keyed] = {}  # By tally.
+        self._has_locks = False
+        # These are by address. A register that no call has changed is None.
+        self._read: dict[str, Any] = {}
+        self._changed: dict[str, Any] = {}
+        self._last_stored_step: dict[str, int] = {}
 
-    def load(self, changes: Iterable[tuple[Tally, Change]]) -> None:
-        """Lock and read all that the changes need. Call it once."""
-        addresses, unlocked, whole = set[str](), set[str](), set[str]()
-        for tally, (booking, starts, ending) in changes:
-            book = tally.book.labelled(booking.labels)
-            for touch in book.touches(booking.call):
-                if tally.rule.undoing:  # Only a transaction that is alone changes this one.
-                    unlocked.add(_address(tally.id, _KEYLESS))
-                reaches_all = touch.key is None and touch.column in tally.rule.undoing
-                if reaches_all and not self._is_alone:
+    def load(self, reaches: Sequence[Reach], *also: Query) -> list[list[Row]]:
+        """Lock and read the registers, in one exchange with the queries, whose rows it returns."""
+        addresses, keyless, tallies, whole = set[str](), set[str](), {}, {}
+        for reach in reaches:
+            tallies[reach.tally.id] = tally = reach.tally
+            if reach.address and reach.address not in self._read:
+                addresses.add(reach.address)
+            if undoing := tally.rule.undoing:
+                keyless.add(tally.id + _KEYLESS)  # Its writers are alone, so it needs no lock.
+                if reach.touch.key is None and reach.touch.column in undoing and not self._is_alone:
                     raise MustBeAloneError
-                if touch.key is None and ending and ending.outcome == "took_effect":
-                    touch = book.touch_by_result(touch, booking.call, ending.result)
-                if touch.key is not None:
-                    addresses.add(_address(tally.id, touch.key))
-                if reaches_all and ending:
-                    is_resolved = not starts and booking.ending is not None
-                    if is_resolved or (touch.key is None and ending.outcome != "no_effect"):
-                        whole.add(tally.id)
-        if not self._is_alone:
+            if reach.is_whole:
+                whole[tally.id] = f"{_SELECT} BETWEEN ? AND ?", (tally.id, f"{tally.id}~")
+        if addresses and not self._is_alone:
+            if self._has_locks:  # More locks could not be taken in order.
+                raise MustBeAloneError
             self._transaction.lock("key", addresses)
-        queries = [(_SELECT, [tally_id]) for tally_id in whole]
-        for tally_id, group in groupby(sorted(addresses | unlocked), _tally_in):
-            while part := list(islice(group, _VALUES_IN_A_QUERY)):
-                marks = ",".join("?" * len(part))
-                queries.append((f"{_SELECT} AND address IN ({marks})", [tally_id, *part]))
-        for rows in self._transaction.read(*queries) if queries else ():
+            self._has_locks = True
+        queries = [*also, *whole.values(), *among(_SELECT, [*addresses, *keyless])]
+        found = self._transaction.read(*queries) if queries else []
+        self._read |= dict.fromkeys(addresses)
+        doubts = []
+        for rows in found[len(also) :]:
             for address, text in rows:
-                self._stored[address] = found = _read(text)
-                keyed = self._keyed.get(tally_id := _tally_in(address), Keyed())
-                if found.key == _KEYLESS:
-                    keyed = replace(keyed, keyless=found.register)
-                else:
-                    keyed = Keyed(
-                        keyed.registers.changed(found.key, found.register), keyless=keyed.keyless
-                    )
-                self._keyed[tally_id] = keyed
+                register, self._last_stored_step[address] = _read(text)
+                self._read[address] = register
+                # Without a window, a mark does not say whether its call has ended.
+                marks = getattr(register, "doubts", ())
+                doubts += [(address, mark) for mark in marks if mark.at in (0, RUNNING)]
+        if doubts:
+            self._take_in_endings(doubts, tallies)
+        return found[: len(also)]
 
-    def apply(self, tally: Tally, change: Change) -> None:
-        booking, starts, ending = change
-        book, call = tally.book.labelled(booking.labels), replace(booking.call, id=booking.id)
-        memory = Memory((self._keyed.get(tally.id, Keyed()),))
-        ending = ending.left_open() if ending and booking.lasting else ending
-        if starts:
+    def _take_in_endings(self, doubts: list[tuple[str, Mark]], tallies: dict[str, Tally]) -> None:
+        endings = _calls.lazy_endings(self._transaction, list({mark.id for _, mark in doubts}))
+        for address, mark in doubts:
+            if (ending := endings.get(mark.id)) and (register := self._get(address)):
+                tally, call = tallies[address[:ID_LENGTH]], Attempt(mark.id, mark.tool, {})
+                new = tally.book.mark(Touch(0, mark.column, None), call, ending)
+                if (new := new and replace(new, amount=mark.amount)) != mark:
+                    register = register.settled(tally.rule, mark.id, new)
+                    self._changed[address] = None if register.is_blank else register
+
+    def register(self, reach: Reach, rule: Rule, now: int) -> Machine | Total:
+        """The register by which `rule` judges the call now."""
+        address, values = reach.address, reach.touch.values
+        assert address is not None
+        found = self._get(address)
+        register: Any = replace(found, values=values) if found else blank_register(rule, values)
+        for mark in self._get(reach.tally.id + _KEYLESS) or ():
+            register = register.added(reach.tally.rule, mark)
+        if rule.within and self._last_stored_step.get(address, 0) > max(now - rule.within, 0):
+            return _steps.since(self._transaction, address, register, now - rule.within + 1)
+        return register  # type: ignore[no-any-return]
+
+    def apply(self, reach: Reach, change: Change) -> None:
+        ending = change.ending
+        ending = ending.left_open() if ending and change.booking.lasting else ending
+        book, call, touch, address = reach.tally.book, reach.call, reach.touch, reach.address
+        if touch.key is None or address is None:
+            return self._apply_keyless(reach, change, ending)
+        rule = reach.tally.rule
+        register = self._get(address) or blank_register(rule)
+        if change.starts:
+            register = register.added(rule, book.mark(touch, call, None))
+        if ending:
+            register = register.settled(rule, call.id, book.mark(touch, call, ending))
+        self._changed[address] = None if register.is_blank else register
+
+    def save(self) -> None:
+        rows = []
+        for address, register in self._changed.items():
+            if register == self._read.get(address):
+                continue
+            if register is None:
+                self._transaction.write(f"DELETE FROM {_TABLE} WHERE address = ?", address)
+                continue
+            last = self._last_stored_step.get(address, 0)
+            steps = register.steps if isinstance(register, Total) and register.total else ()
+            if steps and (len(steps) > _RECENT_STEPS or steps[0].at <= last):
+                last = _steps.store(self._transaction, address, register, last)
+                register = replace(register, steps=Trail())
+            rows.append((address, written(register, last)))
+        insert(self._transaction, _TABLE, rows, _OR_REPLACE)
+
+    def _get(self, address: str) -> Any:
+        return self._changed.get(address, self._read.get(address))
+
+    def _apply_keyless(self, reach: Reach, change: Change, ending: Ending | None) -> None:
+        """Give the engine a memory with the registers that the call may reach."""
+        tally, call, booking = reach.tally, reach.call, change.booking
+        book, keyless = tally.book.labelled(booking.labels), tally.id + _KEYLESS
+        every = self._read | self._changed if reach.is_whole else {}
+        # Only the key in the result means anything to the engine, so addresses stand for the rest.
+        keys = {each: each for each in every if each.startswith(tally.id) and each != keyless}
+        if reach.address and reach.key is not None:
+            keys[reach.address] = reach.key
+        known = {key: self._get(address) for address, key in keys.items()}
+        memory = Memory((Keyed(Registers(known), keyless=self._get(keyless) or ()),))
+        if change.starts:
             memory = book.started(memory, call)
-        elif booking.ending:
-            earlier = booking.ending.left_open() if booking.lasting else booking.ending
+        elif earlier := booking.ending:
+            earlier = earlier.left_open() if booking.lasting else earlier
             memory = replace(memory, unresolved={call.id: Unresolved(call, earlier.at)})
         else:
             memory = replace(memory, running={call.id: call})
-        self._keyed[tally.id] = (book.ended(memory, call.id, ending) if ending else memory).of(0)
-
-    def register(self, tally: Tally, rule: Rule, touch: Touch, now: int) -> Machine | Total:
-        """The register by which `rule` judges a call now."""
-        assert touch.key is not None
-        memory = Memory((self._keyed.get(tally.id, Keyed()),))
-        register = tally.book.register(memory, 0, touch.key, touch.values)
-        register = replace(register, values=touch.values)
-        found = self._stored.get(address := _address(tally.id, touch.key))
-        if isinstance(register, Total) and rule.within and found:
-            moments = range(now - rule.within, found.last_step + 1)
-            steps: Any = _StoredSteps(self._transaction, address, moments)
-            return replace(register, steps=steps)
-        return register  # type: ignore[no-any-return]
-
-    def save(self) -> None:
-        kept = set()
-        for tally_id, keyed in self._keyed.items():
-            keyless = [(_KEYLESS, keyed.keyless)] if keyed.keyless else []
-            for key, register in (*keyed.registers.items(), *keyless):
-                kept.add(address := _address(tally_id, key))
-                old = self._stored.get(address)
-                if old is None or old.register != register:
-                    self._save(tally_id, address, _Stored(key, register), old)
-        for address in self._stored.keys() - kept:
-            self._transaction.write(f"DELETE FROM {_TABLE} {_ONE}", _tally_in(address), address)
-
-    def _save(self, tally_id: str, address: str, new: _Stored, old: _Stored | None) -> None:
-        last_step = old.last_step if old else 0
-        if isinstance(new.register, Total) and new.register.steps and new.register.total:
-            last_step = self._add_steps(address, new.register, last_step)
-        text = _write(new._replace(last_step=last_step))
-        if old:
-            sql = f"UPDATE {_TABLE} SET register = ? {_ONE}"
-            self._transaction.write(sql, text, tally_id, address)
-        else:
-            sql = f"INSERT INTO {_TABLE} VALUES (?, ?, ?)"
-            self._transaction.write(sql, tally_id, address, text)
-
-    def _add_steps(self, address: str, total: Total, last_step: int) -> int:
-        """Merge the new steps with any stored ones that are later. Returns the last one's time."""
-        transaction, steps = self._transaction, [tuple(each) for each in total.steps]
-        first = total.steps[0].at
-        if first <= last_step:
-            query = f"SELECT ended, total_before {_STEPS} ORDER BY ended", (address, first)
-            steps[:0] = [(at, restored(before)) for at, before in transaction.read(query)[0]]
-            transaction.write(f"DELETE {_STEPS}", address, first)
-        amounts: dict[Any, Number] = {}
-        afters = [*(before for _, before in steps[1:]), total.total]
-        for (at, before), after in zip(steps, afters, strict=True):
-            amounts[at] = amounts.get(at, 0) + after - before
-        running = steps[0][1]
-        for at in sorted(amounts):
-            sql = "INSERT INTO rho_fsm_ledger_steps VALUES (?, ?, ?)"
-            transaction.write(sql, address, at, str(running))
-            running += amounts[at]
-        return int(max(amounts))
+        keyed = (book.ended(memory, call.id, ending) if ending else memory).of(0)
+        self._changed |= {address: keyed.registers.get(key) for address, key in keys.items()}
+        self._changed[keyless] = keyed.keyless or None
 
 
-class _StoredSteps(Sequence["_StoredStep"]):
-    """A step for every millisecond, whose total is read only if the engine asks for it."""
-
-    def __init__(self, transaction: Transaction, address: str, moments: range) -> None:
-        self._transaction, self._address, self._moments = transaction, address, moments
-        self._first: list[Row] = []
-
-    def __len__(self) -> int:
-        return len(self._moments)
-
-    def __getitem__(self, index: Any) -> Any:
-        at = self._moments[index]
-        return _StoredStep(at, self) if type(at) is int else [_StoredStep(t, self) for t in at]
-
-    def total_before(self, at: int) -> Number:
-        if not self._first:
-            self._first = self._read(self._moments[0], _FIRST_STEPS)
-        before = next((before for ended, before in self._first if ended >= at), None)
-        return restored(before or self._read(at, 1)[0][1])
-
-    def _read(self, at: int, count: int) -> list[Row]:
-        sql = f"SELECT ended, total_before {_STEPS} ORDER BY ended LIMIT {count}"
-        return self._transaction.read((sql, (self._address, at)))[0]
-
-
-class _StoredStep(NamedTuple):
-    at: int
-    steps: _StoredSteps
-
-    @property
-    def before(self) -> Number:
-        return self.steps.total_before(self.at)
-
-
-def _address(tally_id: str, key: str) -> str:
-    """A key may be too long for an index."""
-    return f"{tally_id}:{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-
-
-def _tally_in(address: str) -> str:
-    return address.partition(":")[0]
-
-
-def _write(found: _Stored) -> str:
-    key, register, last_step = found
+def written(register: Machine | Total | Sequence[Mark], last_stored_step: int = 0) -> str:
+    state: list[Any]
     if isinstance(register, Total):
-        data = {"total": stored(register.total), "last_step": last_step}
-        marks = register.doubts
+        steps = [(at, stored(before)) for at, before in register.steps]
+        state, marks = ["total", stored(register.total), steps, last_stored_step], register.doubts
     elif isinstance(register, Machine):
-        data, marks = {"places": register.places, "origin": register.origin}, register.since  # type: ignore[dict-item]
+        state, marks = ["machine", register.places, register.origin], register.since
     else:
-        data, marks = {}, register
-    listed = [[m.id, m.tool, m.column, m.in_doubt, m.at, stored(m.amount)] for m in marks]
-    return as_text({"key": key, **data, "marks": listed})
+        state, marks = [], tuple(register)
+    listed = [(m.id, m.tool, m.column, m.in_doubt, m.at, stored(m.amount)) for m in marks]
+    return json.encode([listed, *state]).decode("ascii")
 
 
-def _read(text: str) -> _Stored:
-    data = json.loads(text)
-    marks = tuple([replace(Mark(*each), amount=restored(each[-1])) for each in data["marks"]])
-    if "total" in data:
-        total = Total(total=restored(data["total"]), doubts=marks)
-        return _Stored(data["key"], total, data["last_step"])
-    if "places" in data:
-        places = tuple([Place(*each) for each in data["places"]])
-        return _Stored(data["key"], Machine((), places, Place(*data["origin"]), marks))
-    return _Stored(data["key"], marks)
+def _read(text: str) -> tuple[Any, int]:
+    listed, *state = json.decode(text)
+    marks = tuple([Mark(*each[:-1], amount=restored(each[-1])) for each in listed])  # type: ignore[misc]
+    match state:
+        case "total", total, steps, last_stored_step:
+            recent = Trail([Step(at, restored(before)) for at, before in steps])
+            return Total((), restored(total), recent, marks), last_stored_step
+        case "machine", places, origin:
+            return Machine((), tuple([Place(*each) for each in places]), Place(*origin), marks), 0
+    return marks, 0

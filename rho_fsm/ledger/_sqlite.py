@@ -11,20 +11,19 @@ from pathlib import Path
 from typing import Any, Final
 
 from rho_fsm.ledger import _database
-from rho_fsm.ledger._database import LedgerError, Mode, Query, Row, T, Transaction, Trouble
+from rho_fsm.ledger._database import FOREIGN, LedgerError, Mode, Query, Row, T, Transaction, Trouble
 
 MEMORY: Final = ":memory:"
 # SQLite's own waits grow to 100 ms, which would let busy writers starve one that has waited long.
 _POLL_SECONDS = 0.01
-_FOREIGN: Final = "is damaged, or is another program's database"
-_SCHEMA = _database.schema("integer PRIMARY KEY AUTOINCREMENT", "WITHOUT ROWID")
+_SCHEMA = _database.schema("integer PRIMARY KEY AUTOINCREMENT", clustered="WITHOUT ROWID")
 _TROUBLES: dict[int, Trouble] = {
     sqlite3.SQLITE_BUSY: "is locked",
     sqlite3.SQLITE_FULL: "is full",
     sqlite3.SQLITE_READONLY: "is read-only",
-    sqlite3.SQLITE_NOTADB: _FOREIGN,
-    sqlite3.SQLITE_CORRUPT: _FOREIGN,
-    sqlite3.SQLITE_ERROR: _FOREIGN,  # A table or a column is missing.
+    sqlite3.SQLITE_NOTADB: FOREIGN,
+    sqlite3.SQLITE_CORRUPT: FOREIGN,
+    sqlite3.SQLITE_ERROR: FOREIGN,  # A table or a column is missing.
 }
 # Closing any descriptor of a file drops all of the process's locks on it, SQLite's included.
 _creating = threading.Lock()
@@ -73,14 +72,18 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Transaction:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._execute = connection.execute
+    def __init__(self, connection: sqlite3.Connection, name: str) -> None:
+        self._execute = connection.cursor().execute
+        self.tallies = _database.tallies_in_head(name, *self.read(_database.READ_HEAD))
 
     def read(self, *queries: Query) -> list[list[Row]]:
         return [self._execute(sql, values).fetchall() for sql, values in queries]
 
     def write(self, sql: str, *values: Any) -> None:
         self._execute(sql, values)
+
+    def finish(self, sql: str, *values: Any) -> int:
+        return self._execute(sql, values).rowcount
 
     def lock(self, kind: str, names: Iterable[str]) -> None:
         pass  # A writer has the whole file.
@@ -123,9 +126,7 @@ class SQLite:
     ) -> T:
         connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
         with connection:
-            transaction = _Transaction(connection)
-            _database.check_version(self.name, *transaction.read(_database.READ_VERSION))
-            return work(transaction)
+            return work(_Transaction(connection, self.name))
 
     def _connected(self, line: _Line) -> sqlite3.Connection:
         # A connection is of no use once its file has been replaced, and never gains rights to it.
@@ -175,5 +176,5 @@ class SQLite:
         names = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
         if names and "rho_fsm_ledger" not in names:
             detail = f"it has the table {names[0]!r}. Give the ledger a file of its own."
-            raise LedgerError(self.name, _FOREIGN, detail)
+            raise LedgerError(self.name, FOREIGN, detail)
         return bool(names)

@@ -6,29 +6,34 @@ conditions. It is stored, so every process keeps every tally up to date, whateve
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._database import Query, Row, as_text
+from rho_fsm.ledger._database import Transaction, as_text
 from rho_fsm.rules.engine import Rulebook
-from rho_fsm.rules.rule import Function, Rule
+from rho_fsm.rules.rule import ANY, Function, Rule
 
-READ_TALLIES: Final[Query] = "SELECT shape, counted_to FROM rho_fsm_ledger_tallies", ()
+ID_LENGTH = 16
 _ANY_WINDOW = 2**59
 
 
 class Tally(NamedTuple):
     id: str
     shape: str
-    book: Rulebook  # It has the shape as its one rule.
-    remeasures: bool  # An agent with the rule can work out the amount of another agent's call.
+    rule: Rule  # It has the shape, and nothing else.
+    book: Rulebook
+    # For each tool, and for "*", the `readers` of a booking whose keys and amount it can take.
+    readers: dict[str, dict[str, str]]
     # The position of the last call that it has counted. None if it counts each call as it comes.
     counted_to: int | None = None
 
-    @property
-    def rule(self) -> Rule:
-        return self.book.rules[0]
+    def reads_alike(self, booking: Booking) -> bool:
+        if not self.readers:
+            return True
+        wanted = self.readers.get(booking.call.name, {}) | self.readers.get(ANY, {})
+        return wanted.items() <= booking.readers.items()
 
     def has_counted(self, booking: Booking) -> bool:
         if self.counted_to is None:
@@ -36,7 +41,7 @@ class Tally(NamedTuple):
         return booking.position is not None and booking.position <= self.counted_to
 
 
-def tally_for(rule: Rule) -> Tally:
+def tally_for(rule: Rule, readers: dict[str, dict[str, str]]) -> Tally:
     function = rule.amount_by
     shape = {
         "form": rule.form,
@@ -50,20 +55,26 @@ def tally_for(rule: Rule) -> Tally:
         "reading": sorted(rule.reading),
         "of": rule.of,
         "amount_by": function and function.digest,
-        # Other facts belong to the session that made the call, or to that moment.
-        "remeasures": bool(function and all(f.kind in ("label", "now") for f in function.facts)),
+        "readers": readers,
     }
-    return _tally(as_text(shape))
+    return _tally(json.dumps(shape, sort_keys=True, separators=(",", ":")))
 
 
-def tallies_in(rows: list[Row]) -> dict[str, Tally]:
-    tallies = [_tally(*row) for row in rows]
+@lru_cache(maxsize=16)
+def tallies_in(text: str) -> Mapping[str, Tally]:
+    tallies = [_tally(*each) for each in json.loads(text)]
     return {tally.id: tally for tally in tallies}
+
+
+def save_tallies(transaction: Transaction, tallies: Iterable[Tally]) -> None:
+    """In the mode "alone"."""
+    text = as_text([(tally.shape, tally.counted_to) for tally in tallies])
+    transaction.write("UPDATE rho_fsm_ledger SET tallies = ?", text)
 
 
 @lru_cache(maxsize=1024)
 def _tally(shape: str, counted_to: int | None = None) -> Tally:
-    data, tally_id = json.loads(shape), hashlib.sha256(shape.encode()).hexdigest()[:16]
+    data, tally_id = json.loads(shape), hashlib.sha256(shape.encode()).hexdigest()[:ID_LENGTH]
     digest = data["amount_by"]
     rule = Rule(
         name=tally_id,
@@ -81,4 +92,4 @@ def _tally(shape: str, counted_to: int | None = None) -> Tally:
         of=data["of"],
         amount_by=digest and Function(id="", gives="amount", parameters=(), text="", digest=digest),
     )
-    return Tally(tally_id, shape, Rulebook([rule], shared=True), data["remeasures"], counted_to)
+    return Tally(tally_id, shape, rule, Rulebook([rule], shared=True), data["readers"], counted_to)

@@ -137,8 +137,9 @@ class Total(Struct, frozen=True):
     def settled(self, rule: Rule, call_id: str, mark: Mark | None) -> "Total":
         if not _has(self.doubts, call_id):
             return self
-        rest = replace(self, doubts=_swapped(self.doubts, call_id, None))
-        return rest.added(rule, mark) if mark else rest
+        in_doubt = mark if mark and mark.in_doubt else None  # It keeps its place among them.
+        rest = replace(self, doubts=_swapped(self.doubts, call_id, in_doubt))
+        return rest.added(rule, mark) if mark and not in_doubt else rest
 
     def used(self, rule: Rule, now: int) -> tuple[Number, Number]:
         """The least and the most that the calls may have added up to."""

@@ -89,8 +89,7 @@ class StoreHandle:
         """The failure, if there was one, and whether the log has the entries."""
         try:
             if ledger:
-                session_id = self.store.session_id
-                ledger.around(session_id, log, entries, lambda: self.store.append(entries))
+                ledger.around(self.store, log, entries, lambda: self.store.append(entries))
             else:
                 self.store.append(entries)
             return None, True

@@ -1,4 +1,4 @@
-"""What a ledger costs, as ratios of median times from one run.
+"""What a ledger costs, as ratios of times from one run.
 
 python -m tests.benchmarks.ledger_cost [sqlite|postgres] [CALLS]
 """
@@ -11,35 +11,53 @@ import sys
 import tempfile
 import time
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 from rho_fsm import rules
 from rho_fsm.base import times
 from rho_fsm.base.replace import replace
-from rho_fsm.ledger import Ledger, ListedCall, _calls
-from rho_fsm.ledger._book import Request, SharedRules, Verdict
+from rho_fsm.ledger import Ledger, ListedCall, _registers, _steps
+from rho_fsm.ledger._book import Request, Verdict
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._counting import count_earlier
+from rho_fsm.ledger._reading import SharedRules
 from rho_fsm.rules.engine import Attempt, Ending
+from rho_fsm.rules.registers import Total
+from rho_fsm.tools._function import to_tool
 from tests.support.postgres import running_postgres, sql
 
-MONTH, ROUNDS, WAITING = timedelta(days=30), 500, 20
+MONTH, ROUNDS, WAITING, FEW, CENTS = timedelta(days=30), 500, 20, 1000, 100
 ONCE = rules.at_most(1, "refund", same="order", scope="shared")
 PER_CUSTOMER = rules.at_most(
     10**6, "refund", same=rules.label("customer"), within=MONTH, scope="shared"
 )
-IN_ALL = rules.at_most(10**12, "refund", of="cents", within=MONTH, scope="shared")
 serials = itertools.count()
 
 
-def booking(at):
-    number = next(serials)
-    call = Attempt(f"call_{number}", "refund", {"order": number, "cents": 100})
+def refund(order: str, cents: int) -> str:
+    """Refund an order."""
+
+
+def in_all(limit):
+    return rules.at_most(limit, "refund", of="cents", within=MONTH, scope="shared")
+
+
+def shared(*stated):
+    return SharedRules(stated, {"refund": to_tool(refund)})
+
+
+def booking(at, number=None):
+    number = next(serials) if number is None else number
+    call = Attempt(f"call_{number}", "refund", {"order": f"A{number}", "cents": CENTS})
     return Booking(f"session-{number:028}", call, {"customer": number % 20}, at)
 
 
-def medians(*deeds):
+def make_call(ledger, stated, at):
+    one = booking(at)
+    assert ledger.book.reserve(stated, Request(one), at) == Verdict()
+    ledger.book.settle(replace(one, ending=Ending("took_effect", at)))
+
+
+def timed(*deeds):
     """The deeds take turns, so that a slow moment hits them alike."""
     seconds = [[] for _ in deeds]
     for _ in range(ROUNDS):
@@ -47,25 +65,21 @@ def medians(*deeds):
             began = time.perf_counter()
             deed()
             taken.append(time.perf_counter() - began)
-    return list(map(statistics.median, seconds))
+    return seconds
 
 
 def report(what, mine, base):
-    print(
-        f"{what}: {mine / base:.2f} ({mine * 1e3:.3f} ms against {base * 1e3:.3f} ms)", flush=True
-    )
-
-
-def tallied(ledger, stated):
-    for rule in stated:
-        while not ledger.book.database.run("alone", partial(count_earlier, rule=rule)):
-            pass
-    return SharedRules(stated)
+    """On a busy machine, waits for a core hide the difference, except in the quickest rounds."""
+    figures = []
+    for name, twentieth in (("median", 9), ("quickest twentieth", 0)):
+        one, other = (statistics.quantiles(each, n=20)[twentieth] * 1e3 for each in (mine, base))
+        figures.append(f"{name} {one / other:.2f} ({one:.3f} ms against {other:.3f} ms)")
+    print(f"{what}: {', '.join(figures)}", flush=True)
 
 
 def guarded_call(place, stated):
     ledger = Ledger(place)
-    shared = tallied(ledger, stated)
+    make_call(ledger, stated, times.now())
     if isinstance(place, Path):
         bare, begin = sqlite3.connect(place, isolation_level=None), "BEGIN IMMEDIATE"
         bare.execute("PRAGMA synchronous = FULL")
@@ -81,41 +95,77 @@ def guarded_call(place, stated):
             bare.execute(f"INSERT INTO bare VALUES ('call_{next(serials)}', 'refund')")
             bare.execute("COMMIT")
 
-    def reserve_and_settle():
-        one = booking(now := times.now())
-        assert ledger.book.reserve(shared, Request(one), now) == Verdict()
-        ledger.book.settle(replace(one, ending=Ending("took_effect", now)))
-
     with contextlib.closing(bare), ledger:
-        return medians(reserve_and_settle, two_transactions)
+        return timed(lambda: make_call(ledger, stated, times.now()), two_transactions)
 
 
 def filled(place, count):
-    """Its calls are a second apart, and all inside the window."""
-    ledger, first = Ledger(place), times.now() - 1000 * count
+    """Its calls are a second apart, and all inside the window.
 
-    def record_some(transaction, numbers):
-        for at in (first + 1000 * number for number in numbers):
-            _calls.save(transaction, replace(booking(at), ending=Ending("took_effect", at)))
+    The product makes the last few. The earlier ones are copies of the rows that it wrote for those.
+    """
+    ledger, stated, copies = Ledger(place), shared(ONCE, in_all(10**12)), count - FEW
+    (_, by_order), (_, of_all) = stated.tallied
+    first, address = times.now() - 1000 * count, _registers.address_of(of_all, "")
 
-    for start in range(0, count, 1000):
-        numbers = range(start, min(count, start + 1000))
-        ledger.book.database.run("write", lambda t, numbers=numbers: record_some(t, numbers))
+    def read(query):
+        return ledger.book.database.run("read", lambda t: t.read((query, ())))[0][0]
+
+    make_call(ledger, stated, first)
+    columns = "is_lazy, is_open, outcome, ended, ran, call"
+    call = read(f"SELECT {columns} FROM rho_fsm_ledger_calls")
+    [register] = read(f"SELECT register FROM rho_fsm_ledger_registers WHERE address <> '{address}'")
+    if copies:
+        numbers = list(itertools.islice(serials, copies))
+        keys = (ONCE.key([f"A{number}"]) for number in numbers)
+        addresses = sorted(_registers.address_of(by_order, key) for key in keys)
+        made = (booking(first, number) for number in numbers)
+        calls = ((each.id, each.session_id, *call) for each in made)
+        steps = (_steps.row(address, first + 1000 * n, CENTS * n) for n in range(copies + 1))
+        copy(place, f"calls (id, session_id, {columns})", calls)
+        copy(place, "registers", ((each, register) for each in addresses))
+        copy(place, "steps", steps)
+        total = _registers.written(Total(total=CENTS * (copies + 1)), first + 1000 * copies)
+        update = "UPDATE rho_fsm_ledger_registers SET register = ? WHERE address = ?"
+        ledger.book.database.run("write", lambda t: t.write(update, total, address))
+    for number in range(copies + 1, count):
+        make_call(ledger, stated, first + 1000 * number)
     for number in range(WAITING):
-        call = ListedCall("c", "refund", roles=("lead",), session_id=str(number))
-        ledger.book.list_waiting(call.session_id, [call])
-    began = time.perf_counter()
-    tallied(ledger, [ONCE, IN_ALL])
-    print(f"counting {count:,} calls for a new rule: {(time.perf_counter() - began) / 2:.1f} s")
+        listed = ListedCall("c", "refund", roles=("lead",), session_id=str(number))
+        ledger.book.list_waiting(listed.session_id, [listed])
+
+    # The copies count as the product's own would.
+    assert read("SELECT count(*) FROM rho_fsm_ledger_calls") == (count,)
+    again = Request(replace(booking(now := times.now(), next(serials) - FEW), session_id="new"))
+    once, used_up = ledger.book.reserve(shared(ONCE, in_all(0)), again, now).objections
+    assert (once.values["used"], used_up.values["used"]) == ("1", str(CENTS * count))
+    if not isinstance(place, Path):  # Or the server would do both during the measurements.
+        sql(place, "VACUUM ANALYZE")
+        sql(place, "CHECKPOINT")
     return ledger
 
 
+def copy(place, table, rows):
+    if isinstance(place, Path):
+        first = next(rows)
+        insert = f"INSERT INTO rho_fsm_ledger_{table} VALUES ({','.join('?' * len(first))})"
+        with contextlib.closing(sqlite3.connect(place)) as connection, connection:
+            connection.executemany(insert, itertools.chain([first], rows))
+    else:
+        import psycopg
+
+        statement = f"COPY rho_fsm_ledger_{table} FROM STDIN"
+        with psycopg.connect(place) as connection, connection.cursor().copy(statement) as copying:
+            for row in rows:
+                copying.write_row(row)
+
+
 def verdict(ledger, rule, is_refused=False):
-    shared = SharedRules([rule])
+    stated = shared(rule)
 
     def judge():
         now = times.now()
-        found = ledger.book.reserve(shared, Request(booking(now), hold=False), now)
+        found = ledger.book.reserve(stated, Request(booking(now), hold=False), now)
         assert bool(found.objections) == is_refused
 
     return judge
@@ -132,19 +182,21 @@ def main(database="sqlite", calls=1_000_000):
             sql(server.url, f"CREATE DATABASE {name}")
             return f"{server.url.rpartition('/')[0]}/{name}"
 
-        report("a call under one rule / two bare transactions", *guarded_call(place("a"), [ONCE]))
-        both = guarded_call(place("b"), [ONCE, PER_CUSTOMER])
-        report("a call under two rules, one with a window / the same", *both)
-        pair = [stack.enter_context(filled(place(f"n{n}"), n)) for n in (int(calls), 1000)]
-        used_up = rules.at_most(1000, "refund", of="cents", within=MONTH, scope="shared")
+        one = guarded_call(place("one"), shared(ONCE))
+        report("a call under one rule / two bare transactions", *one)
+        two = guarded_call(place("two"), shared(ONCE, PER_CUSTOMER))
+        report("a call under two rules, one with a window / the same", *two)
+        sizes = {"many": int(calls), "few": FEW}
+        pair = [stack.enter_context(filled(place(name), size)) for name, size in sizes.items()]
+        half_used = [in_all(CENTS * size // 2) for size in sizes.values()]
         for what, deeds in {
             "a verdict by key": [verdict(each, ONCE) for each in pair],
-            "a verdict on a window without a key": [verdict(each, IN_ALL) for each in pair],
-            "a refusal that says when it frees": [verdict(each, used_up, True) for each in pair],
+            "a verdict on a window without a key": [verdict(each, in_all(10**12)) for each in pair],
+            "a refusal that says when it frees": list(map(verdict, pair, half_used, [True] * 2)),
             "waiting()": [each.waiting for each in pair],
             "unresolved()": [each.unresolved for each in pair],
         }.items():
-            report(f"{what}, {int(calls):,} calls / 1,000", *medians(*deeds))
+            report(f"{what}, {int(calls):,} calls / {FEW:,}", *timed(*deeds))
 
 
 if __name__ == "__main__":

@@ -210,6 +210,35 @@ def test_an_external_call_waits_and_a_late_result_settles_it(shop):
     assert shop.refund().cause == "returned"
 
 
+@pytest.mark.parametrize("resolver", ["ledger", "agent"])
+def test_a_result_for_a_call_that_was_resolved_is_refused_with_the_cause(shop, resolver):
+    refund = external_tool("refund", "Refund by hand.", {"type": "object", "properties": {}})
+    agent = shop.agent(call("refund"), tools=[refund], rules=[])
+    [pending] = agent.run_sync("Go.").pending
+    agent.run_sync("Never mind.", on_pending="cancel")
+    if resolver == "ledger":
+        shop.ledger.resolve(agent.session_id, pending.id, happened=False)
+    else:
+        agent.resolve(pending.id, happened=False)
+    with pytest.raises(RefusedError, match=r"too late.* been resolved"):
+        agent.give_result(pending.id, ToolOutput("paid"))
+    with pytest.raises(RefusedError, match=r"too late.* been resolved"):
+        agent.resume_sync({pending.id: ToolOutput("paid")})
+
+
+def test_a_waiting_call_leads_to_its_sessions_file_wherever_that_last_ran(shop, tmp_path):
+    wish, moved = call("refund", order="A", cents=900), tmp_path / "moved.jsonl"
+    for session in (tmp_path / "chat.jsonl", None):
+        shop.agent(wish, rules=[LEAD], session=session).run_sync("Go.")
+    files = [each.session_file for each in shop.ledger.waiting()]
+    assert files == [str(tmp_path / "chat.jsonl"), None]
+    shop.agent(rules=[LEAD], session=shutil.move(files[0], moved)).resume_sync()
+    listed = shop.ledger.waiting()[0]
+    agent = shop.agent(rules=[LEAD], session=listed.session_file)
+    agent.resume_sync({listed.id: Approve(role="lead")})
+    assert shop.paid == [("A", 900)]
+
+
 def test_a_fork_neither_lists_nor_resolves_the_calls_of_its_source(shop):
     agent = shop.agent(call("refund", order="A", how="crash"))
     agent.run_sync("Go.")

@@ -80,9 +80,9 @@ def test_a_read_only_ledger_stops_the_call(shop, place):
 def test_a_newer_ledger_stops_the_call(shop, place):
     shop.refund("B")
     with other_program(place) as other:
-        other.execute("UPDATE rho_fsm_ledger SET version = 2")
+        other.execute("UPDATE rho_fsm_ledger SET version = 99")
     check_unusable(shop, "is of a newer version")
-    with pytest.raises(LedgerError, match=r"version 2, .* Upgrade rho-fsm"):
+    with pytest.raises(LedgerError, match=r"version 99, .* Upgrade rho-fsm"):
         shop.ledger.waiting()
 
 
@@ -153,5 +153,10 @@ def test_bad_arguments_are_refused(ledger):
 
 
 def test_a_stored_ledger_opens_whole(shop, place):
-    shutil.copy(Path(__file__).parents[1] / "stored/ledger-1.sqlite", place)
+    shutil.copy(Path(__file__).parents[1] / "stored/ledger-2.sqlite", place)
     check_stored_ledger(shop)
+
+
+def test_a_ledger_from_before_any_release_stops_the_call(shop, place):
+    shutil.copy(Path(__file__).parents[1] / "stored/ledger-1.sqlite", place)
+    assert "version 1" in check_unusable(shop, _database.FOREIGN)

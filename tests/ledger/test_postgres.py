@@ -113,7 +113,7 @@ FULL = """
 @pytest.mark.parametrize(
     ("change", "trouble"),
     [
-        ("UPDATE rho_fsm_ledger SET version = 2", "is of a newer version"),
+        ("UPDATE rho_fsm_ledger SET version = 99", "is of a newer version"),
         ("DROP TABLE rho_fsm_ledger", "is damaged, or is another program's database"),
         ("DROP TABLE rho_fsm_ledger_calls", "is damaged, or is another program's database"),
         (FULL, "is full"),
@@ -134,5 +134,18 @@ def test_a_read_only_database_stops_the_call(shop, url):
 
 
 def test_a_stored_ledger_opens_whole(shop, url):
-    sql(url, (Path(__file__).parents[1] / "stored/ledger-1.sql").read_text())
+    sql(url, (Path(__file__).parents[1] / "stored/ledger-2.sql").read_text())
     check_stored_ledger(shop)
+
+
+def test_a_ledger_from_before_any_release_stops_the_call(shop, url):
+    sql(url, (Path(__file__).parents[1] / "stored/ledger-1.sql").read_text())
+    assert "version 1" in check_unusable(shop, _database.FOREIGN)
+
+
+def test_an_end_is_not_written_to_a_newer_ledger(shop, url):
+    def refund(order: str, cents: int, how: str) -> None:
+        sql(url, "UPDATE rho_fsm_ledger SET version = 99")
+
+    shop.refund(tools=[refund])
+    assert sql(url, "SELECT outcome FROM rho_fsm_ledger_calls") == [(None,)]

@@ -9,9 +9,10 @@ from attrs import evolve
 
 from rho_fsm import rules
 from rho_fsm.base.replace import replace
-from rho_fsm.ledger import Ledger, _counting
-from rho_fsm.ledger._book import Request, SharedRules, Verdict
+from rho_fsm.ledger import Ledger, _counting, _registers
+from rho_fsm.ledger._book import Request, Verdict
 from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._reading import SharedRules
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.judge import Judge
 
@@ -85,7 +86,9 @@ def compare(ledger, seed, first_verdict, overlap):
     return refusals
 
 
-def test_overlapping_calls_get_the_verdicts_that_one_session_would_give():
+@pytest.mark.parametrize("recent_steps", [0, 2, 8])
+def test_overlapping_calls_get_the_verdicts_that_one_session_would_give(recent_steps, monkeypatch):
+    monkeypatch.setattr(_registers, "_RECENT_STEPS", recent_steps)
     refusals = set()
     for seed in range(12):
         refusals |= compare(Ledger(":memory:"), seed, first_verdict=0, overlap=True)
@@ -95,6 +98,7 @@ def test_overlapping_calls_get_the_verdicts_that_one_session_would_give():
 @pytest.mark.parametrize("overlap", [True, False])
 def test_new_rules_count_the_calls_from_before_them(ledger, overlap, monkeypatch):
     monkeypatch.setattr(_counting, "_CALLS_AT_ONCE", 7)
+    monkeypatch.setattr(_registers, "_RECENT_STEPS", 1)
     assert compare(ledger, 1, first_verdict=0 if overlap else 30, overlap=overlap)
 
 
@@ -103,7 +107,8 @@ def test_calls_that_start_or_end_while_a_tally_catches_up_count_once(ledger, mon
     rule, calls = rules.at_most(0, "pay", **SHARED), [Attempt(f"c{n}", "pay", {}) for n in range(6)]
     for call in calls[:5]:
         judged(ledger, SharedRules([]), call, 1)
-    assert not ledger.book.database.run("alone", lambda t: _counting.count_earlier(t, rule))
+    early = Request(Booking("s", Attempt("early", "pay", {}), {}, 1))
+    assert ledger.book.reserve(SharedRules([rule]), early, 1) is None
     judged(ledger, SharedRules([]), calls[5], 1)
     for call, outcome in zip(calls, ["took_effect", "no_effect"] * 3, strict=True):
         settle(ledger, call, Ending(outcome, 2))
@@ -130,6 +135,26 @@ def test_a_call_that_never_started_can_be_reserved_again(ledger, was_resolved):
         ledger.resolve("s", "c1", happened=False)
     ledger.book.learn("s", "c1", None)
     assert (ledger.unresolved(), judged(ledger, ONCE, call, 1)) == ([], Verdict())
+
+
+def test_a_call_that_is_made_again_with_another_key_leaves_nothing_under_the_first(ledger):
+    shared = SharedRules([rules.requires("pay", after="check", same="order", **SHARED)])
+    first, edited = (Attempt("c1", "check", {"order": order}) for order in "AB")
+    judged(ledger, shared, first, 1)
+    settle(ledger, first, Ending("no_effect", 2, ran=False))
+    judged(ledger, shared, edited, 3)
+    settle(ledger, edited, Ending("took_effect", 4))
+    verdicts = [judged(ledger, shared, Attempt(key, "pay", {"order": key}), 5) for key in "AB"]
+    assert [bool(each.objections) for each in verdicts] == [True, False]
+
+
+def test_a_running_call_gives_its_key_to_a_rule_that_came_after_its_start(ledger):
+    shared = SharedRules([rules.requires("pay", after="book", same="order", **SHARED)])
+    book, pay = Attempt("c1", "book", {}), Attempt("c2", "pay", {"order": 1})
+    judged(ledger, SharedRules([]), book, 1)
+    assert judged(ledger, shared, pay, 2).objections
+    settle(ledger, book, Ending("took_effect", 3, result='{"order": 1}'))
+    assert judged(ledger, shared, pay, 4) == Verdict()
 
 
 def test_a_repeated_request_gets_the_first_answer_and_holds_one_place(ledger):

@@ -56,7 +56,7 @@ class Session:
 
             # If the log has gone on past these entries, so has the ledger.
             if ledger and len(later) <= len(entries) and ledger.is_concerned(earlier, entries):
-                ledger.around(self._store.session_id, earlier, entries, write)
+                ledger.around(self._store, earlier, entries, write)
             else:
                 write()
 

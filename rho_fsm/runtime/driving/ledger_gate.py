@@ -10,11 +10,10 @@ from rho_fsm.base.threads import off_the_loop
 from rho_fsm.base.times import MILLISECOND
 from rho_fsm.core import effects, inputs
 from rho_fsm.ledger import Ledger, LedgerError
-from rho_fsm.ledger._book import GAP_SECONDS, Request, SharedRules
+from rho_fsm.ledger._book import GAP_SECONDS, Request, Verdict
 from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._reading import SharedRules
 from rho_fsm.rules.binding import RuledTool
-from rho_fsm.rules.engine import Attempt, Memory, Rulebook
-from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.runtime.driving.ledger_log import LedgerLog, ending_in
 
@@ -33,9 +32,9 @@ class LedgerGate:
         labels: Mapping[str, Label],
         tools: Callable[[], Mapping[str, RuledTool]] = dict,
     ) -> None:
-        """`tools` gives the types for a rule's function, when it measures another agent's call."""
         self.ledger, self.log = ledger, LedgerLog(ledger.book, labels)
-        self._shared, self._labels = SharedRules(rules, partial(_measure, tools)), dict(labels)
+        self._rules, self._labels, self._tools = rules, dict(labels), tools
+        self._shared: SharedRules | None = None
 
     async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
         try:
@@ -57,7 +56,7 @@ class LedgerGate:
                 self.ledger.backlog.add(booking)
 
     async def _reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
-        book, guest, clock = self.ledger.book, effect.request, asyncio.get_running_loop().time
+        guest, clock = effect.request, asyncio.get_running_loop().time
         booking = Booking(
             session_id, effect.call, effect.labels, effect.now, guest.via, guest.lasting
         )
@@ -65,7 +64,7 @@ class LedgerGate:
         patience, began, pause = self.ledger.patience // MILLISECOND, clock(), _FIRST_PAUSE
         while True:
             now = effect.now + int((clock() - began) * 1000)
-            verdict = await off_the_loop(partial(book.reserve, self._shared, request, now))
+            verdict = await off_the_loop(partial(self._judge, request, now))
             if verdict is None:
                 await asyncio.sleep(GAP_SECONDS)
             elif verdict.rival_started is None or verdict.rival_started + patience <= now:
@@ -77,10 +76,11 @@ class LedgerGate:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
-
-def _measure(tools: Callable[[], Mapping[str, RuledTool]], rule: Rule, booking: Booking) -> Attempt:
-    evaluator = Evaluator(Rulebook([rule], booking.labels), tools())
-    return evaluator.complete(booking.call, True, Memory(), booking.started)
+    def _judge(self, request: Request, now: int) -> Verdict | None:
+        book, tools = self.ledger.book, self._tools()
+        if self._shared is None or self._shared.tools != tools:
+            self._shared = SharedRules(self._rules, tools, book.fingerprints)
+        return book.reserve(self._shared, request, now)
 
 
 def _report(error: Exception, consequence: str) -> str:

@@ -8,6 +8,7 @@ writer of the session repairs that.
 import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import attrs
 from attrs import evolve
@@ -24,7 +25,7 @@ from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.outcomes import STARTED
 from rho_fsm.rules.engine import Ending, Rulebook
 from rho_fsm.rules.rule import Label
-from rho_fsm.sessions import SessionStore
+from rho_fsm.sessions import FileStore, SessionStore
 
 _log = logging.getLogger("rho_fsm")
 _ANSWERING = {
@@ -45,7 +46,7 @@ class LedgerLog:
             return log
         try:
             bookings, listed = self._book.open_items(store.session_id)
-            waiting = self._waiting(store.session_id, log)
+            waiting = self._waiting(store, log)
             if _by_id(listed) != _by_id(waiting):
                 self._book.list_waiting(store.session_id, waiting)
             return self._settle(store, log, bookings, waiting) if bookings else log
@@ -69,13 +70,14 @@ class LedgerLog:
 
     def around(
         self,
-        session_id: str,
+        store: SessionStore,
         log: Sequence[Entry],
         entries: Sequence[Entry],
         write: Callable[[], None],
     ) -> None:
         """Call `write`, which adds `entries` to `log`, and tell the ledger what they change."""
-        before, after = self._waiting(session_id, log), self._waiting(session_id, [*log, *entries])
+        session_id = store.session_id
+        before, after = self._waiting(store, log), self._waiting(store, [*log, *entries])
         either = _either(before, after)
         if either != before or _has(entries, records.Asked.kind):
             try:
@@ -117,7 +119,7 @@ class LedgerLog:
             self._book.learn(store.session_id, call_id, ending)
         return log
 
-    def _waiting(self, session_id: str, log: Sequence[Entry]) -> list[ListedCall]:
+    def _waiting(self, store: SessionStore, log: Sequence[Entry]) -> list[ListedCall]:
         """A host may show a new branch before storing it, so the last batch written counts too."""
         batches = {id(b[0]): b for b in (_last_batch(log, False), _last_batch(log, True)) if b}
         calls = {
@@ -127,7 +129,9 @@ class LedgerLog:
             for call in core.pending_calls(core.State(_NO_TOOLS, _outline(batch)))
         }
         labels = records.labels_in(log) | self._labels if calls else {}
-        return [ListedCall(**call, session_id=session_id, labels=labels) for call in calls.values()]
+        file = str(store.path) if isinstance(store, FileStore) else None
+        listed = partial(ListedCall, session_id=store.session_id, session_file=file, labels=labels)
+        return [listed(**call) for call in calls.values()]
 
 
 def ending_in(message: ToolResultMessage, at: int) -> Ending:

@@ -1,0 +1,110 @@
+"""How an agent reads a call: which keys its tools make of it, and which amounts its rules find.
+
+A tally is for one way of reading. So once a tool normalises a key, or an `of=` function's helper
+changes, the rule has a new tally, and the recorded calls are read again for that one.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rho_fsm.base.text import plain
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._fingerprint import fingerprint
+from rho_fsm.ledger._tallies import Tally, tally_for
+from rho_fsm.rules.binding import RuledTool
+from rho_fsm.rules.engine import Attempt, Memory, Rulebook
+from rho_fsm.rules.evaluator import Evaluator
+from rho_fsm.rules.rule import ANY, Rule
+
+
+class SharedRules:
+    """An agent's shared rules, with the tally of each. `known` is for `fingerprint`."""
+
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        tools: Mapping[str, RuledTool] | None = None,
+        known: dict[str, str] | None = None,
+    ) -> None:
+        self.tools, self._known = tools or {}, {} if known is None else known
+        self._of_arguments: dict[str, dict[str, str]] = {}
+        shared = [rule for rule in rules if rule.scope == "shared"]
+        # Other facts belong to the session that made the call, or to that moment.
+        self._of_amounts = {
+            function.digest: fingerprint(function.run, self._known)
+            for function in (rule.amount_by for rule in shared)
+            if function and all(fact.kind in ("label", "now") for fact in function.facts)
+        }
+        self.tallied = [(rule, self._tally(rule)) for rule in shared]
+
+    def readers(self, tool: str) -> dict[str, str]:
+        """What stands behind the keys and amounts of a call that this agent makes."""
+        return self._argument_readers(tool) | self._of_amounts
+
+    def reread(self, rule: Rule, booking: Booking) -> Attempt:
+        """A recorded call, as this agent reads it. What it cannot read stays as it was."""
+        call, sources = booking.call, booking.call.written or booking.call.arguments
+        arguments = call.arguments
+        for name, reader in self._argument_readers(call.name).items():
+            if booking.readers.get(name) != reader:
+                with suppress(Exception):  # The tool may no longer take such a value.
+                    source, received = _reread(self.tools[call.name], name, call)
+                    sources, arguments = sources | source, arguments | received
+        evaluator = Evaluator(Rulebook([rule], booking.labels), self.tools)
+        again = Attempt(call.id, call.name, arguments, sources)
+        if rule.amount_by and rule.amount_by.digest in self._of_amounts:
+            again = evaluator.complete(again, True, Memory(), booking.started)
+        return Attempt(call.id, call.name, arguments, call.written, call.amounts | again.amounts)
+
+    def _tally(self, rule: Rule) -> Tally:
+        function = rule.amount_by
+        measured = (
+            {rule.of, *(each.name for each in function.parameters)} if function else {rule.of}
+        )
+        readers = {
+            ANY: {d: r for d, r in self._of_amounts.items() if function and d == function.digest}
+        }
+        for tool in self.tools:
+            if (column := rule.column(tool)) is not None:
+                names = {*measured, *(rule.same[column] if rule.same else ())}
+                found = self._argument_readers(tool)
+                readers[tool] = {n: r for n, r in found.items() if n in names or ANY in names}
+        return tally_for(rule, {tool: found for tool, found in readers.items() if found})
+
+    def _argument_readers(self, name: str) -> dict[str, str]:
+        """By argument. A text that the tool receives as it was written needs none."""
+        if name not in self._of_arguments and (tool := self.tools.get(name)):
+            declared = tool.spec.parameters.get("properties", {})
+            kinds = {
+                argument: (schema.get("type"), schema.get("default"))
+                for argument, schema in declared.items()
+                if isinstance(schema, dict)
+            }
+            for field in getattr(tool, "takes", ()):
+                if field.name in kinds and field.hint not in (str, int, float, bool):
+                    kinds[field.name] = field.hint, kinds[field.name][1]
+            self._of_arguments[name] = {
+                argument: fingerprint(kind, self._known)
+                for argument, kind in kinds.items()
+                if kind != ("string", None)
+            }
+        return self._of_arguments.get(name, {})
+
+
+def _reread(tool: RuledTool, name: str, call: Attempt) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The argument to read, and what the tool makes of it.
+
+    The value that the call had says best what it did. But a tool that would change that value
+    again and again, as by adding a prefix, must start from what was written.
+    """
+
+    def read(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        source = {name: arguments[name]} if name in arguments else {}
+        return source, {name: plain(tool.received(plain(source)))[name]}
+
+    with suppress(Exception):
+        source, once = read(call.arguments)
+        if read(once)[1] == once:
+            return source, once
+    return read(call.arguments if call.written is None else call.written)
