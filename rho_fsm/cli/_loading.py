@@ -14,6 +14,7 @@ import click
 
 from rho_fsm.base.text import describe
 from rho_fsm.errors import ConfigError, RhoError
+from rho_fsm.providers._credentials import KEY_REQUIRED
 from rho_fsm.rules import Rule
 from rho_fsm.rules.binding import as_rules
 from rho_fsm.runtime import Agent
@@ -33,7 +34,7 @@ async def own_agent(target: str) -> AsyncIterator[Agent[Any]]:
 
 
 def load_agent(target: str) -> Agent[Any]:
-    """Open `own_agent` for the rest of a command that has no event loop."""
+    """Open `own_agent` for the rest of a command that has no event loop and calls no model."""
     return click.get_current_context().with_resource(_held(own_agent(target)))
 
 
@@ -59,6 +60,7 @@ def _held(opening: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
     """Enter on a loop that then stands still, so that the `deps` which rules read stay open."""
 
     async def hold() -> None:  # One task enters and leaves, as a task group demands.
+        KEY_REQUIRED.set(False)
         async with opening as value:
             entered.set_result(value)
             await leave.wait()

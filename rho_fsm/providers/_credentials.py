@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias
 
@@ -18,6 +19,9 @@ from rho_fsm.errors import ConfigError
 from rho_fsm.model import ProviderError
 
 Key: TypeAlias = str | Callable[[], str | Awaitable[str]]
+
+# A command that only inspects an agent clears this, since it calls no model.
+KEY_REQUIRED = ContextVar("key required", default=True)
 
 _AZURE_SCOPE = "https://ai.azure.com/.default"
 _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]

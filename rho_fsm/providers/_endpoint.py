@@ -11,7 +11,14 @@ from urllib.parse import quote
 import httpx
 
 from rho_fsm.errors import ConfigError
-from rho_fsm.providers._credentials import Credentials, Key, KeyFunction, header_value, key_header
+from rho_fsm.providers._credentials import (
+    KEY_REQUIRED,
+    Credentials,
+    Key,
+    KeyFunction,
+    header_value,
+    key_header,
+)
 from rho_fsm.providers._json import Object
 from rho_fsm.providers._sse import Framing, Splitter
 from rho_fsm.providers._vendors import CLOUDS, UNKNOWN, VENDORS, Vendor
@@ -102,7 +109,7 @@ def locate(
             credentials = KeyFunction(api_key, key_header_name)
         elif key := _key(api_key, key_owner, key_header_name):
             given |= key
-        elif found.needs_key and not has_key_header(given):
+        elif found.needs_key and not has_key_header(given) and KEY_REQUIRED.get():
             variable = key_owner.key_variables[0]
             fix = f"set {variable} (or, in Python, api_key=)"
             raise ConfigError(
