@@ -9,25 +9,20 @@ from typing import Any
 import attrs
 import click
 
-from rho_fsm.cli._options import labels_in
+from rho_fsm.cli._labels import label_option
 from rho_fsm.cli._terminal import print_out
 from rho_fsm.errors import ConfigError
 from rho_fsm.ledger import Ledger, ListedCall
 from rho_fsm.ledger._ledger import is_file, with_labels
+from rho_fsm.rules.rule import Label
 
 
 @click.command("inbox")
 @click.argument("source", metavar="LEDGER")
 @click.option("--role", help="List only the waiting calls that need this role.")
-@click.option(
-    "--label",
-    "labels",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="List only the calls of sessions with this label. May be repeated.",
-)
+@label_option("List only the calls of sessions with this label.")
 @click.option("--json", "as_json", is_flag=True, help="Print both lists as one JSON object.")
-def command(source: str, role: str | None, labels: tuple[str, ...], as_json: bool) -> None:
+def command(source: str, role: str | None, label: dict[str, Label], as_json: bool) -> None:
     """LEDGER is a SQLite file or a PostgreSQL URL.
 
     \b
@@ -35,14 +30,13 @@ def command(source: str, role: str | None, labels: tuple[str, ...], as_json: boo
       rho-fsm inbox shop.ledger
       rho-fsm inbox postgresql://localhost/shop --role lead --json
     """
-    wanted = labels_in(labels)
     with Ledger(source) as ledger:
         # A misspelt path must not pass for an empty inbox.
         if is_file(source) and not Path(source).expanduser().is_file():
             raise ConfigError(f"there is no ledger at {source}")
         lists = {
-            "waiting": with_labels(ledger.waiting(role), wanted),
-            "unresolved": with_labels(ledger.unresolved(), wanted),
+            "waiting": with_labels(ledger.waiting(role), label),
+            "unresolved": with_labels(ledger.unresolved(), label),
         }
     if as_json:
         data = {name: list(map(attrs.asdict, calls)) for name, calls in lists.items()}

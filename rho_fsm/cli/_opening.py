@@ -9,7 +9,7 @@ from attrs import evolve
 
 from rho_fsm.base.text import describe
 from rho_fsm.cli._loading import own_agent
-from rho_fsm.cli._options import POLICY_OPTIONS, AgentOptions, labels_in
+from rho_fsm.cli._options import POLICY_OPTIONS, AgentOptions
 from rho_fsm.errors import RefusedError, RhoError
 from rho_fsm.policy import Price
 from rho_fsm.runtime import Agent
@@ -48,7 +48,7 @@ async def open_agent(
                 journal=journal,
                 keep_details=keep_todos,
                 ledger=options.ledger,
-                labels=labels_in(options.label),
+                labels=options.label,
                 **options.settings(),
             )
         else:
@@ -70,7 +70,7 @@ def _changes(agent: Agent[Any], model: str, options: AgentOptions) -> dict[str, 
     if limits := typed(*POLICY_OPTIONS):
         changes["policy"] = evolve(settings["policy"], **limits)
     if options.label:
-        changes["labels"] = settings["labels"] | labels_in(options.label)
+        changes["labels"] = settings["labels"] | options.label
     if options.price:
         changes["prices"] = {**(settings["prices"] or {}), model: Price(*options.price)}
     if "todo" in options.tool_names and not settings["keep_details"]:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from attrs import field, frozen
 
+from rho_fsm.cli._labels import label_option
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Provider
 from rho_fsm.policy import Policy, Price
+from rho_fsm.rules.rule import Label
 from rho_fsm.tools import Tool, workspace_tools
 
 if TYPE_CHECKING:
@@ -123,9 +125,7 @@ _OPTIONS = [
         help="The model's price, in USD per million tokens.",
     ),
     click.option("--ledger", metavar="FILE|URL", help="The ledger that its sessions share."),
-    click.option(
-        "--label", multiple=True, metavar="NAME=VALUE", help="Label the session. May be repeated."
-    ),
+    label_option("Label the session."),
 ]
 
 # For `run` and `chat`.
@@ -187,7 +187,7 @@ class AgentOptions:
     max_retries: int
     price: tuple[float, float] | None
     ledger: str | None
-    label: tuple[str, ...]
+    label: dict[str, Label]
     # Only these options change a user's own agent. Defaults and environment variables do not.
     typed: frozenset[str] = field(factory=typed_options)
 
@@ -279,12 +279,6 @@ class AgentOptions:
 
             options = {"auth": BrowserAuth("rho-fsm"), "connect_timeout": _SIGN_IN_SECONDS}
         return mcp_tools(_command_or_url(server), needs_approval=True, headers=headers, **options)
-
-
-def labels_in(given: tuple[str, ...]) -> dict[str, str]:
-    if any("=" not in each for each in given):
-        raise ConfigError("--label takes NAME=VALUE, such as --label customer=c7")
-    return dict(each.split("=", 1) for each in given)
 
 
 def _is_url(server: str) -> bool:

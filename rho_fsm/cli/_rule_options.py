@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any
 
 import click
-import msgspec
 from attrs import frozen
 
+from rho_fsm.cli._labels import label_option
 from rho_fsm.errors import ConfigError
 from rho_fsm.rules import Rule
 from rho_fsm.rules.rule import Label
@@ -21,12 +21,7 @@ _OPTIONS = (
         help="An agent whose tools give values their types, and whose deps conditions get. "
         "Without --rules, its rules are used.",
     ),
-    click.option(
-        "--label",
-        multiple=True,
-        metavar="NAME=VALUE",
-        help="A label, for conversations that lack it. May be repeated.",
-    ),
+    label_option("A label, for conversations that lack it."),
     click.option(
         "--now", metavar="TIME", help="The time, for a file that has none: 2030-01-31T12:00 (UTC)."
     ),
@@ -44,7 +39,11 @@ def rule_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_rules(
-        rules: str | None, agent: str | None, label: Sequence[str], now: str | None, **others: Any
+        rules: str | None,
+        agent: str | None,
+        label: dict[str, Label],
+        now: str | None,
+        **others: Any,
     ) -> None:
         if rules is None and agent is None and (label or now):
             raise ConfigError("--label and --now are for rules: add --rules MODULE:NAME")
@@ -54,31 +53,20 @@ def rule_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _given(
-    target: str | None, agent_target: str | None, labels: Sequence[str], now: str | None
+    target: str | None, agent_target: str | None, labels: dict[str, Label], now: str | None
 ) -> GivenRules | None:
     if (target := agent_target if target is None else target) is None:
         return None
     # Imported late, because it loads the whole runtime.
     from rho_fsm.cli._loading import load_agent, load_rules_with_agent
 
-    needs: dict[str, Any] = {"labels": dict(map(_label, labels)), "now": _time(now)}
+    needs: dict[str, Any] = {"labels": labels, "now": _time(now)}
     rules, agent = load_rules_with_agent(target)
     if agent_target is not None and (agent is None or agent_target != target):
         agent = load_agent(agent_target)
     if agent is not None:
         needs |= {"tools": agent.ruled_tools, "deps": agent.adapters.deps}
     return GivenRules(rules, needs)
-
-
-def _label(text: str) -> tuple[str, Label]:
-    """A value that is a JSON number is a number. Double quotes make it a text."""
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise ConfigError(f"--label takes NAME=VALUE, such as customer=c7, not {text!r}")
-    try:
-        return name, msgspec.json.decode(value, type=Label)
-    except ValueError:
-        return name, value
 
 
 def _time(text: str | None) -> datetime | None:

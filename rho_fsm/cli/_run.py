@@ -17,7 +17,6 @@ from rho_fsm.cli._options import (
     file_option,
     journal_option,
     json_option,
-    labels_in,
     role_option,
     typed_options,
 )
@@ -104,9 +103,10 @@ def command(
         **{call_id: ToolOutput(text) for call_id, text in results},
     }
     if temporal:
-        from rho_fsm.cli._remote import open_remote
+        from rho_fsm.integrations.temporal import TASK_QUEUE, connect
 
-        opening: Any = open_remote(temporal, session, task_queue, labels_in(settings.label))
+        queue = task_queue or TASK_QUEUE
+        opening: Any = connect(temporal, session, task_queue=queue, labels=settings.label)
     else:
         store = session_store(settings, session, journal)
         if store and resume:

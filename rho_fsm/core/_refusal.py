@@ -6,7 +6,7 @@ from rho_fsm.core._state import State
 from rho_fsm.core._views import unresolved_calls
 from rho_fsm.core.calls import _pending
 from rho_fsm.core.log._outline import Outline
-from rho_fsm.rules.rule import Label
+from rho_fsm.rules.rule import Label, spelt
 
 
 def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None:
@@ -57,7 +57,7 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
 
 def why_not_labels(labels: dict[str, Label], outline: Outline) -> str | None:
     for name, value in labels.items():
-        if (stored := outline.labels.get(name, value)) != value:
+        if spelt(stored := outline.labels.get(name, value)) != spelt(value):
             return f"the label {name!r} of this session is {stored!r}, and cannot be {value!r}"
     return None
 
