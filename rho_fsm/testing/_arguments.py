@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 from rho_fsm.model import ToolSpec
 from rho_fsm.runtime.driving.tool_call import problem_with
+from rho_fsm.schemas.patterns import texts_matching
 from rho_fsm.schemas.references import resolved
-from rho_fsm.testing._patterns import texts_matching
 from rho_fsm.tools import Tool
 
 Supplied: TypeAlias = Mapping[str, Sequence[Any]]  # The user's values, by argument name.

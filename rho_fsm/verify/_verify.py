@@ -99,7 +99,8 @@ def subject_of(agent: Described) -> Subject:
         if isinstance(tool, _Delegating) and id(tool) not in children:
             children.add(id(tool))
             own = tool.child_setup()
-            via = (*each.via, Child(tool, own.rules, own.labels, tool.nested))
+            unshared = tuple([rule for rule in own.rules if rule.scope != "shared"])
+            via = (*each.via, Child(tool, unshared, own.labels, tool.nested))
             offered += [
                 Offered(t, via) for name, t in tool.child_tools().items() if name != FINAL_RESULT
             ]

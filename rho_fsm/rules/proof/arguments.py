@@ -38,8 +38,8 @@ def may_lack(tool: ProvedTool, name: str) -> bool:
 
 
 def may_be_null(tool: ProvedTool, name: str) -> bool:
-    forms = forms_of(schema := declared(tool).get(name), tool.spec.parameters)
-    if any(each.get("type", "null") == "null" for each in forms) or "nullable" in (schema or ()):
+    forms = forms_of(declared(tool).get(name), tool.spec.parameters)
+    if any(each.get("type", "null") == "null" for each in forms):
         return True
     if not tool.values:
         return False

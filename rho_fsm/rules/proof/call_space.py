@@ -11,13 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from attrs import frozen
 
 from rho_fsm.rules.proof import arguments
-from rho_fsm.rules.proof.examples import (
-    example,
-    main_form,
-    parameter,
-    result_schema,
-    variety,
-)
+from rho_fsm.rules.proof.examples import example, main_form, parameter, result_schema, variety
 from rho_fsm.rules.proof.subject import Offered, Step
 from rho_fsm.rules.rule import ANY, Rule, key_of
 from rho_fsm.schemas.reader import fields_of_result

@@ -6,19 +6,17 @@ They are guesses. A story is reported only once the tools themselves have accept
 import datetime
 import math
 import re
-import string
-from collections.abc import Iterator, Mapping
-from re import _parser  # type: ignore[attr-defined]
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.rules.proof.subject import ProvedTool
+from rho_fsm.schemas.patterns import text_for
+from rho_fsm.schemas.references import Schema, options_of
 from rho_fsm.schemas.shape import Shape
 
-Schema = Mapping[str, Any]
-
 _DEEPEST = 8
-_LETTERS = "123456789" + string.ascii_letters + "0-_ ."
 _FORMATS = {
     "uuid": "00000000-0000-4000-8000-{:012}",
     "email": "user{}@example.com",
@@ -30,19 +28,11 @@ _FORMATS = {
 }
 
 
-def forms_of(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
-    """A schema's alternatives, with references followed. An empty one may be anything."""
-    if not isinstance(schema, Mapping) or depth > _DEEPEST:
-        yield {}
-    elif isinstance(reference := schema.get("$ref"), str):
-        yield from forms_of(root.get("$defs", {}).get(reference.split("/")[-1]), root, depth + 1)
-    elif "type" not in schema and (options := schema.get("anyOf") or schema.get("oneOf")):
-        for option in options:
-            yield from forms_of(option, root, depth + 1)
-    elif isinstance(schema.get("type"), list):
-        yield from ({**schema, "type": each} for each in schema["type"])
-    else:
-        yield schema
+def forms_of(schema: Any, root: Schema) -> Iterator[Schema]:
+    """A schema's alternatives, each of one type. An empty one may be anything."""
+    for option in options_of(schema, root):
+        kinds = option.get("type")
+        yield from [option | {"type": k} for k in kinds] if isinstance(kinds, list) else [option]
 
 
 def main_form(schema: Any, root: Schema) -> Schema:
@@ -130,47 +120,7 @@ def _text(form: Schema, number: int) -> str:
     if kind in _FORMATS:
         return _FORMATS[kind].format(number + 1)
     text = str(number + 1).zfill(form.get("minLength", 0))
-    try:
-        if re.search(pattern := form.get("pattern", ""), text):
-            return text
-        return _Matching(number).of(_parser.parse(pattern))
-    except (re.error, IndexError):
-        return text
-
-
-class _Matching:
-    """Writes a text that matches a pattern. The digits of `number` make its choices."""
-
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def of(self, parts: Any) -> str:
-        return "".join([self._part(str(kind), value) for kind, value in parts])
-
-    def _part(self, kind: str, value: Any) -> str:
-        match kind:
-            case "LITERAL":
-                return chr(value)
-            case "SUBPATTERN":
-                return self.of(value[-1])
-            case "BRANCH":
-                return self.of(value[1][0])
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                low, high, body = value
-                return "".join([self.of(body) for _ in range(min(max(low, 3), high))])
-            case "IN" | "ANY" | "NOT_LITERAL":
-                fitting = [each for each in _LETTERS if kind != "IN" or _is_in(each, value)]
-                self._number, at = divmod(self._number, len(fitting) or 1)
-                return fitting[at]
-        return ""
-
-
-def _is_in(letter: str, members: Any) -> bool:
-    kinds = {"CATEGORY_DIGIT": r"\d", "CATEGORY_WORD": r"\w", "CATEGORY_SPACE": r"\s"}
-    found = any(
-        (str(kind) == "LITERAL" and ord(letter) == value)
-        or (str(kind) == "RANGE" and value[0] <= ord(letter) <= value[1])
-        or (str(kind) == "CATEGORY" and re.match(kinds.get(str(value), "[a-z]"), letter))
-        for kind, value in members
-    )
-    return found != (str(members[0][0]) == "NEGATE")
+    with suppress(re.error):
+        if not re.search(pattern := form.get("pattern", ""), text):
+            return text_for(pattern, number, repeats=max(form.get("minLength", 0), 3))
+    return text

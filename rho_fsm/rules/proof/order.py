@@ -16,7 +16,14 @@ from rho_fsm.rules.proof.call_space import NONE, Known, actions_of, follows, ste
 from rho_fsm.rules.proof.replay import Ends, replay
 from rho_fsm.rules.proof.search import Answer, Path, Search, decide, find
 from rho_fsm.rules.proof.sequences import Abstract, Edge, Exact
-from rho_fsm.rules.proof.subject import Step, Story, Subject, judges, only_tightens
+from rho_fsm.rules.proof.subject import (
+    Step,
+    Story,
+    Subject,
+    binds_one_session,
+    judges,
+    only_tightens,
+)
 from rho_fsm.rules.proof.traps import Traps
 from rho_fsm.rules.rule import ANY, Rule
 
@@ -33,7 +40,7 @@ class OrderProver:
     def __init__(self, subject: Subject, limit: int) -> None:
         self._subject, self._limit, self.steps = subject, limit, 0
         self.complete: Callable[[list[Step], set[str]], Iterable[list[Step]]] = lambda *_: ()
-        self.rules = [rule for rule in subject.rules if _is_of_order(rule, subject)]
+        self.rules = [rule for rule in subject.rules if _is_of_order(rule)]
         self.left_out = [rule for rule in subject.rules if rule not in self.rules]
         # Where rules are left out, a long search is less likely to decide than z3 is.
         self._share = 20 if self.left_out else 1
@@ -59,7 +66,7 @@ class OrderProver:
         answer = self._decide(searches, share=self._share)
         # A sub-agent's own rules prove nothing here, but they show which stories are likely real.
         children = {child: None for each in self._subject.tools for child in each.via}
-        theirs = [r for child in children for r in child.rules if _is_of_order(r, self._subject)]
+        theirs = [r for child in children for r in child.rules if _is_of_order(r)]
         theirs = [evolve(each, scope="prompt") for each in theirs]  # Each call to it starts afresh.
         if theirs and not isinstance(answer, Story | str):
             guess = self._decide([self._breach(claim, [*rules, *theirs], Exact)], share=20)
@@ -199,11 +206,8 @@ class OrderProver:
                 yield rules, tools
 
 
-def _is_of_order(rule: Rule, subject: Subject) -> bool:
-    """Other sessions may unlock what a shared rule forbids, unless it only gets stricter."""
-    if rule.scope == "shared" and (subject.output_tool in rule.tools or not only_tightens(rule)):
-        return False
-    return not rule.about_values
+def _is_of_order(rule: Rule) -> bool:
+    return binds_one_session(rule) and not rule.about_values
 
 
 def _ends_with(result: str) -> Rule:

@@ -133,7 +133,7 @@ class _Inquiry:
         outside.append("Calls from before these rules, and tools that are set later.")
         if any(rule.scope == "shared" for rule in rules):
             outside.append("Sessions that use the ledger with other rules or other tools.")
-            outside.append("Calls that are pruned from the ledger.")
+            outside.append("Calls that are pruned from the ledger, or were made without it.")
         if any(isinstance(each.tool.spec, HostedSpec) for each in self._subject.tools):
             outside.append("Hosted calls in a reply that failed, which the model never sees again.")
         if any(rule.within for rule in rules):

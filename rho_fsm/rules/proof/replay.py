@@ -6,6 +6,7 @@ with made-up values, so a story that needs one does not replay.
 
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
@@ -15,13 +16,13 @@ from attrs import evolve
 from rho_fsm.base import loops
 from rho_fsm.base.replace import replace
 from rho_fsm.base.text import plain
-from rho_fsm.outcomes import Objection
+from rho_fsm.outcomes import Approval, Objection
 from rho_fsm.rules import wording
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.judge import Finding, Judge, Question, amounts_in, objection
 from rho_fsm.rules.proof.examples import completed, result_schema
-from rho_fsm.rules.proof.subject import Child, Offered, ProvedTool, Step, Story, Subject, covers
+from rho_fsm.rules.proof.subject import Child, Offered, ProvedTool, Step, Story, Subject
 from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.schemas.reader import fields_of_result, reader_for
 
@@ -182,8 +183,6 @@ class _Replay:
 
     def _played(self, session: _Session, offered: Offered, step: Step) -> _Session:
         for child in offered.via[len(session.open) :]:
-            if any(rule.scope == "shared" for rule in child.rules):  # Its ledger is not ours.
-                raise _NotPlayableError
             host = evolve(step, tool=child.tool.spec.name, arguments={}, result=...)
             session, call_id = self._started(
                 session, child.tool, evolve(host, outcome="took_effect")
@@ -192,11 +191,14 @@ class _Replay:
             session = session._replace(
                 keepers=(*session.keepers, keeper), open=(*session.open, (child, call_id))
             )
+        if step.outcome == "unknown" and offered.tool.read_only:  # Its failure has no effect.
+            raise _NotPlayableError
         session, call_id = self._started(session, offered.tool, step)
         result = session.steps[-1].result
         text = result if isinstance(result, str | None) else json.dumps(result)
         text = "null" if result is None and step.outcome == "took_effect" else text
         ending = Ending(step.outcome, BEGINNING + step.at, result=text)
+        ending = ending.left_open() if offered.tool.external else ending
         keepers = tuple([each.end(call_id, ending) for each in session.keepers])
         has_result = step.tool == self._subject.output_tool
         if has_result and (keepers[1].owes or step.outcome != "took_effect"):
@@ -209,22 +211,18 @@ class _Replay:
         written = None if received == step.arguments else step.arguments
         call = Attempt(str(self._ids), step.tool, received, written)
         judged = [each.start(call, tool, BEGINNING + step.at) for each in session.keepers]
-        objections = [each for _, some in judged[1:] for each in some]
-        always_asks = Offered(tool).always_asks
-        asks = bool(objections) or always_asks
+        against, objections = judged[0][1], [each for _, some in judged[1:] for each in some]
+        roles = [each.role for each in objections] + [None] * Offered(tool).always_asks
         can_ask = all(child.nested for child, _ in session.open)
-        if not all(each.asks for each in objections) or (asks and not can_ask):
+        if not all(each.asks for each in objections) or ((roles or tool.external) and not can_ask):
             raise _NotPlayableError
-        asking = [
-            next(rule for rule in keeper.book.rules if rule.name == each.rule)
-            for keeper, some in judged[1:]
-            for each in some
-        ]
-        breached = False
-        if self._claim and judged[0][1]:
-            excuses = [*asking, *([None] if always_asks else [])]
-            breached = not any(covers(each, self._claim) for each in excuses)
-        line = _in_words(step, session, asking if asks else None, self._is_read(step, judged))
+        breached, approval = bool(against), _approval(roles) if roles else ""
+        for claim in against:
+            if any(Approval(None, role, (claim.rule,)).overrules(claim) for role in roles):
+                wait = claim.patience
+                breached = wait is not None and _can_wait(session, call, tool, step.at, wait)
+                approval += f" after {wording.span(wait)}" if wait and breached else ""
+        line = _in_words(step, session, approval, self._is_read(step, judged))
         session = session._replace(
             keepers=tuple([keeper for keeper, _ in judged]),
             breached=breached or (session.breached and bool(session.steps)),
@@ -291,13 +289,25 @@ def _setting(step: Step, before: Sequence[Step], is_new: bool, several: bool) ->
         yield f"Session {step.session + 1} goes on."
 
 
-def _in_words(step: Step, session: _Session, asking: Sequence[Rule] | None, is_read: bool) -> str:
+def _can_wait(session: _Session, call: Attempt, tool: ProvedTool, at: int, wait: int) -> bool:
+    """Whether the call's request outlasts the wait, after which the same rules object."""
+    before, after = (
+        [each for keeper in session.keepers for each in keeper.start(call, tool, now)[1]]
+        for now in (BEGINNING + at, BEGINNING + at + wait)
+    )
+    is_same = [(e.rule, e.kind) for e in before] == [(e.rule, e.kind) for e in after]
+    return is_same and all((each.patience or math.inf) > wait for each in before[1:])
+
+
+def _approval(roles: Sequence[str | None]) -> str:
+    named = " and ".join(dict.fromkeys(filter(None, roles)))
+    return f", approved by {named}" if named else ", which a person approves"
+
+
+def _in_words(step: Step, session: _Session, approval: str, is_read: bool) -> str:
     shown = ", ".join(f"{key}={value!r}" for key, value in step.arguments.items())
     line = " > ".join([*(child.tool.spec.name for child, _ in session.open), step.tool])
-    line += f"({shown})"
-    if asking is not None:
-        roles = " and ".join(dict.fromkeys(rule.role for rule in asking if rule.role))
-        line += f", approved by {roles}" if roles else ", which a person approves"
+    line += f"({shown}){approval}"
     if step.outcome != "took_effect":
         return line + (" fails" if step.outcome == "no_effect" else " has an unknown outcome")
     return line + (f" returns {step.result!r}" if is_read else "")

@@ -79,7 +79,7 @@ class Exact:
         self, node: Node, states: dict[tuple[int, Key], int], call: Call, touches: Sequence[Touch]
     ) -> Edge | None:
         """The call's effect on the machines of `touches`, or None if one of them refuses it."""
-        asking: list[Rule | None] = [None] if call.action.tool.always_asks else []
+        asking: list[Rule] = []
         breaks, changes = False, dict[tuple[int, Key], int]()
         for touch in touches:
             if call.reaches_every_key(touch):
@@ -99,7 +99,9 @@ class Exact:
                 asking.append(rule)
             else:
                 return None
-        breaks = breaks and not any(covers(each, self.rules[-1]) for each in asking)
+        if breaks:
+            excuses = [covers(self.rules[-1], each.role, each.expires) for each in asking]
+            breaks = not any([*excuses, call.action.tool.always_asks and covers(self.rules[-1])])
         if changes:
             kept = (each for each in (states | changes).items() if self._is_worth_keeping(*each))
             node = node._replace(followed=frozenset(kept))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from attrs import define, field, frozen
 
-from rho_fsm.outcomes import Outcome
+from rho_fsm.outcomes import USER, Outcome
 from rho_fsm.rules.binding import RuledTool
 from rho_fsm.rules.rule import Label, Rule
 from rho_fsm.schemas.hints import Field
@@ -21,6 +21,10 @@ class ProvedTool(RuledTool, Protocol):
     def needs_approval(self) -> bool: ...
     @property
     def approval_check(self) -> object: ...
+    @property
+    def external(self) -> bool: ...
+    @property
+    def read_only(self) -> bool: ...
 
 
 @frozen(eq=False)
@@ -28,7 +32,7 @@ class Child:
     """A sub-agent, with the tool that runs it."""
 
     tool: ProvedTool
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule, ...] = ()  # Without its shared ones, which the root has taken on.
     labels: Mapping[str, Label] = field(factory=dict)
     nested: bool = False  # Otherwise nobody can be asked about its calls.
 
@@ -109,15 +113,14 @@ class Findings:
     steps: int = 0
 
 
-def covers(rule: Rule | None, claim: Rule) -> bool:
-    """Whether the approval that a rule asks for is one that the claim asks for.
+def covers(claim: Rule, role: str | None = None, expires: int | None = None) -> bool:
+    """Whether an approval in this role, by this deadline, is one that the claim asks for.
 
-    None stands for a tool's own approval, which has no role and no deadline.
+    A tool's own approval has neither. The user speaks only for the rules that ask for the user.
     """
-    role, expires = (rule.role, rule.expires) if rule else (None, None)
     in_time = claim.expires is None or (expires is not None and expires <= claim.expires)
-    both_ask = claim.otherwise == "ask" and (rule is None or rule.otherwise == "ask")
-    return both_ask and claim.role in (None, role) and in_time
+    is_entitled = claim.role == role or (claim.role is None and role != USER)
+    return claim.otherwise == "ask" and is_entitled and in_time
 
 
 def judges(rule: Rule, tool: str) -> bool:
@@ -131,3 +134,8 @@ def judges(rule: Rule, tool: str) -> bool:
 def only_tightens(rule: Rule) -> bool:
     """Whether more calls never make it allow more."""
     return rule.form in ("at_most", "never", "only_if")
+
+
+def binds_one_session(rule: Rule) -> bool:
+    """Other sessions may unlock what a shared rule forbids, unless it only gets stricter."""
+    return rule.scope != "shared" or only_tightens(rule)

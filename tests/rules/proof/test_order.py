@@ -166,7 +166,7 @@ def test_a_counterexample_has_arguments_that_the_tool_takes():
 
     claim = rules.at_most(1, "refund")
     (found,) = proof(agent_with([tool(coded, name="refund")], [ONCE]), [claim]).violations
-    assert found.calls[1] == ("refund", {"order": "#W2111111", "cents": 50})
+    assert found.calls[1] == ("refund", {"order": "#W2222222", "cents": 50})
     assert verdict(agent_with([tool(picky, name="refund")], [ONCE]), claim) == "undecided"
 
 

@@ -11,7 +11,7 @@ from rho_fsm.rules.proof.subject import Offered
 from rho_fsm.rules.proof.values import outer
 from rho_fsm.rules.proof.values.question import Part, Question
 from rho_fsm.rules.proof.values.shapes import KIND_OF, Record, Shapes
-from rho_fsm.rules.proof.values.stores import Store
+from rho_fsm.rules.proof.values.stores import Followed, Written
 from rho_fsm.rules.proof.values.symbols import (
     BOOL,
     INT,
@@ -35,7 +35,7 @@ from rho_fsm.schemas import hints
 class Run:
     """What all the steps of one query share."""
 
-    def __init__(self, question: Question, symbols: Symbols, store: Store) -> None:
+    def __init__(self, question: Question, symbols: Symbols, store: Followed | Written) -> None:
         self.question, self.symbols, self.store = question, symbols, store
         self.shapes, self.null = Shapes(symbols), symbols.number_of(None)
         self.results: list[tuple[Term, Value]] = []  # Those that were read, by their numbers.

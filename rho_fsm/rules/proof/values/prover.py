@@ -16,8 +16,8 @@ from rho_fsm.rules.proof.subject import (
     Step,
     Story,
     Subject,
+    binds_one_session,
     judges,
-    only_tightens,
 )
 from rho_fsm.rules.proof.values.induction import Induction
 from rho_fsm.rules.proof.values.question import Question
@@ -37,12 +37,7 @@ class ValueProver:
     def __init__(self, subject: Subject, effort: int) -> None:
         self._subject, self._effort = subject, _EFFORT * effort
         self._longest = _LONGEST * min(effort, 2)
-        # A ledger is not asked about the typed result.
-        self._rules = [
-            rule
-            for rule in subject.rules
-            if not (rule.scope == "shared" and subject.output_tool in rule.tools)
-        ]
+        self._rules = subject.rules
         self._constants: dict[str, Any] = {}
         self._has_unknowns = self._has_functions = False
         self._completions = 0
@@ -109,8 +104,7 @@ class ValueProver:
 
     def _proves(self, claim: Rule, rules: Sequence[Rule], share: int = 1) -> bool:
         several = claim.scope == "shared"
-        # Other sessions may unlock what a shared rule forbids, unless it only gets stricter.
-        kept = [each for each in rules if several or each.scope != "shared" or only_tightens(each)]
+        kept = [each for each in rules if several or binds_one_session(each)]
         kept += [wider for each in kept if (wider := _over_window(each, claim))]
         question = Question(self._subject, kept, claim, several)
         induction = Induction(question, self._effort // share)
@@ -120,9 +114,7 @@ class ValueProver:
     def _note(self, induction: Induction, rules: Sequence[Rule]) -> None:
         self._constants |= induction.run.constants
         self._has_unknowns |= induction.run.has_unknowns
-        self._has_functions |= any(
-            f.tools for r in rules for each in r.functions for f in each.facts
-        )
+        self._has_functions |= any(fact.tools for rule in rules for fact in rule.facts)
 
     def _question(self, claim: Rule) -> Question:
         question = Question(self._subject, self._rules, claim, several=False)

@@ -33,12 +33,12 @@ class Question:
         also: Sequence[str] = (),
     ) -> None:
         self.subject, self.claim, self.several = subject, claim, several
-        names = {*self._followed_by(claim, *_facts(claim)), *also}
+        names = {*self._followed_by(claim, *claim.facts), *also}
         while True:
             self.rules = [r for r in rules if any(judges(r, name) for name in names)]
             # More calls of a tool that only makes a rule refuse more cannot break a claim.
             loose = [r for r in self.rules if r.otherwise == "ask" or not only_tightens(r)]
-            facts = [fact for rule in self.rules for fact in _facts(rule)]
+            facts = [fact for rule in self.rules for fact in rule.facts]
             wider = self._followed_by(*[r for r in loose if r.form != "only_if"], *facts)
             if wider <= names:
                 break
@@ -63,7 +63,7 @@ class Question:
     def keyed_by(self, tool: str) -> Iterator[tuple[int, list[Part]]]:
         """The watches whose registers a call of this tool reads or writes, with their keys."""
         rules = [self.claim, *self.rules]
-        read = [fact for rule in rules if judges(rule, tool) for fact in _facts(rule)]
+        read = [fact for rule in rules if judges(rule, tool) for fact in rule.facts]
         for index, watch in enumerate(self.watches):
             if watch.column(tool) is not None or watch in read:
                 yield index, self.parts(watch, tool)
@@ -111,7 +111,3 @@ class Question:
         types = [(id(each.hint), id(each.default)) for each in tool.takes], id(tool.returns)
         checked = id(tool) if tool.values is None else repr((tool.spec.parameters, types))
         return name if is_named else None, checked, offered.always_asks
-
-
-def _facts(rule: Rule) -> list[Fact]:
-    return [fact for function in rule.functions for fact in function.facts if fact.tools]

@@ -41,11 +41,12 @@ class Step:
         self.claimed_amount = z3.RealVal(0)
         moment = Moment(number, self.now, self.session)
         self.calls = [Call(run, moment, each) for each in question.tools]
-        ways, self.breaches = [self._prompt()], list[Truth]()  # One for each of `calls`.
+        # One breach for each of `calls`. No verdict depends on how the call itself will end.
+        ways, self.breaches = [self._prompt()], list[Truth]()
         for at, call in enumerate(self.calls):
             passes, breaks = self._judge(call, is_chosen := self.chosen == at)
             ways.append(both(is_chosen, passes))
-            self.breaches.append(both(is_chosen, passes, breaks))
+            self.breaches.append(both(is_chosen, passes, breaks, self._is[TOOK_EFFECT]))
         self.is_allowed = either(*ways)
 
     def keys(self, call: Call) -> Iterator[tuple[int, Key]]:
@@ -64,8 +65,8 @@ class Step:
     def _judge(self, call: Call, is_chosen: Truth) -> tuple[Truth, Truth]:
         """Whether the rules let the call through, and whether it then breaks the claim."""
         question, name = self._run.question, call.offered.name
-        passes, breaks = list[Truth](), False
-        excuses = [call.offered.always_asks and covers(None, question.claim)]
+        passes, breaks, forbids = list[Truth](), False, False
+        excuses = [call.offered.always_asks and covers(question.claim)]
         for index, watch in enumerate(question.watches):
             if (column := watch.column(name)) is None:
                 continue
@@ -79,12 +80,12 @@ class Step:
             act = self._count if watch.form == "at_most" else self._move
             verdict = act(call, index, watch, parts, both(is_chosen, applies), is_keyed)
             if index == 0:
-                breaks = both(applies, no(verdict.allows))
+                breaks, forbids = both(applies, no(verdict.allows)), verdict.forbids
                 continue
             asks = both(watch.otherwise == "ask", applies, verdict.forbids)
             passes.append(either(no(applies), verdict.allows, asks))
-            excuses.append(both(asks, covers(watch, question.claim)))
-        return both(*passes), both(breaks, no(either(*excuses)))
+            excuses.append(both(asks, covers(question.claim, watch.role, watch.expires)))
+        return both(*passes), both(breaks, no(both(forbids, either(*excuses))))
 
     def _count(
         self, call: Call, index: int, rule: Rule, parts: list[Part], when: Truth, is_keyed: Truth
@@ -96,9 +97,8 @@ class Step:
         most = limit.term if rule.limit_by or type(rule.limit) is int else real(limit.term)
         is_amount = both(amount.is_valid, not source or amount.term >= 0)
         fits = self._store.total(cell, key, self.now, rule.within) + amount.term <= most
-        added = amount.term
-        if index == 0 and source:  # A person may let a call through whose amount is not known.
-            added = choose(is_amount, added, abs(self._run.symbols.fresh(added.sort())))
+        # A call without an amount breaks the claim, so what it adds does not matter.
+        added = choose(is_amount, amount.term, 0)
         if index == 0:
             self.claimed_amount = choose(when, added, self.claimed_amount)
         self._store.add(cell, key, both(when, self._happens), added, self._end, rule.within)

@@ -1,7 +1,10 @@
-"""The registers of rules and facts, in two forms: one for proofs, and one for examples."""
+"""The registers of rules and facts, in two forms: one for proofs, and one for examples.
+
+Every cell starts at 0. A step reads what the steps before it wrote.
+"""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import z3
 
@@ -9,18 +12,6 @@ from rho_fsm.rules.proof.values.symbols import Symbols, Term, Truth, both, choos
 
 Cell: TypeAlias = tuple[int, str]  # A watch, and one of the numbers in its registers.
 Key: TypeAlias = Sequence[Term]  # In a write, a part that is None stands for every value.
-
-
-class Store(Protocol):
-    """Every cell starts at 0. A step reads what the steps before it wrote."""
-
-    def read(self, cell: Cell, key: Key) -> Term: ...
-    def write(self, cell: Cell, key: Key, when: Truth, value: Term) -> None: ...
-    def total(self, cell: Cell, key: Key, now: Term, within: int | None) -> Term: ...
-    def add(
-        self, cell: Cell, key: Key, when: Truth, amount: Term, at: Term, within: int | None
-    ) -> None: ...
-    def clear(self, watch: int, key: Key, when: Truth) -> None: ...
 
 
 def matches(key: Key, other: Key) -> Truth:

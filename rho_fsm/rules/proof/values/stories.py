@@ -12,14 +12,7 @@ import z3
 from rho_fsm.rules.amounts import written
 from rho_fsm.rules.proof import subject
 from rho_fsm.rules.proof.call_space import Known
-from rho_fsm.rules.proof.examples import (
-    Schema,
-    example,
-    main_form,
-    parameter,
-    result_schema,
-    variety,
-)
+from rho_fsm.rules.proof.examples import example, main_form, parameter, result_schema, variety
 from rho_fsm.rules.proof.values import step as steps
 from rho_fsm.rules.proof.values.calls import Call, Run
 from rho_fsm.rules.proof.values.question import Question
@@ -35,7 +28,8 @@ from rho_fsm.rules.proof.values.symbols import (
     implies,
     real,
 )
-from rho_fsm.rules.rule import Rule, spelt
+from rho_fsm.rules.rule import spelt
+from rho_fsm.schemas.references import Schema
 
 _TRIES = 4  # Of one length. More help only where a part that is not understood says no.
 _BISECTIONS = 70
@@ -67,7 +61,7 @@ class Stories:
             for _ in range(_BISECTIONS):
                 guess = (low + high) / 2 if high else max(low * 1000, Fraction(1, 1000))
                 if model := self._model(both(goal, amount >= real(guess)), counts=False):
-                    low = max(guess, Fraction(model.eval(z3.ToInt(amount), True).as_long()))
+                    low = max(guess, Fraction(model(z3.ToInt(amount), True).as_long()))
                 elif low:
                     high = guess
                 if not low or low > 10**15 or (high and high - low < Fraction(1, 1000)):
@@ -146,13 +140,13 @@ class Stories:
         wishes = (self._plain, symbols.wishes, one_session, at_once, in_seconds)
         likings = (self.run.own_labels, positive, small)
         for wish in (both(*each) for each in (*wishes, *likings)):
-            if wish is True or z3.is_true(model.eval(wish, model_completion=True)):
+            if wish is True or z3.is_true(model(wish, True)):
                 goal = both(goal, wish)
             elif better := self._model(both(goal, wish), counts=False):
                 goal, model = both(goal, wish), better
         for attempt in range(_TRIES):
             yield _Reader(self.run, model, attempt).story(self._steps)
-            others = [each != model.eval(each, model_completion=True) for each in symbols.leaves]
+            others = [each != model(each, True) for each in symbols.leaves]
             for change in (both(*others), either(*others)):
                 if model := self._model(both(goal, change), counts=False):
                     goal = both(goal, change)
@@ -161,18 +155,12 @@ class Stories:
                 return
 
     def _model(self, goal: Truth, counts: bool = True) -> Any:
+        """The function that evaluates terms in a model of the goal, or None."""
         if goal is False:
             return None
         answer = self._solver.check(z3.BoolVal(True) if goal is True else goal)
         self.gave_up += counts and answer == z3.unknown
-        return _Model(self._solver.model()) if answer == z3.sat else None
-
-
-class _Model:
-    """z3's own model is false if it is empty."""
-
-    def __init__(self, model: Any) -> None:
-        self.eval = model.eval
+        return self._solver.model().eval if answer == z3.sat else None
 
 
 class _Reader:
@@ -217,11 +205,8 @@ class _Reader:
         return story
 
     def _labels(self) -> list[str]:
-        question = self._run.question
-        rules = [each for each in question.watches if isinstance(each, Rule)]
-        read = [
-            f.name for r in rules for each in r.functions for f in each.facts if f.kind == "label"
-        ]
+        rules = [self._run.question.claim, *self._run.question.rules]
+        read = [fact.name for rule in rules for fact in rule.facts if fact.kind == "label"]
         keyed = [name for r in rules if r.scope == "shared" for name in r.labels]
         return list(dict.fromkeys(read + keyed))
 
@@ -252,7 +237,7 @@ class _Reader:
         if atom.kind == "object":
             return self._object(atom, form, root)
         if atom.kind in ("float", "decimal"):
-            number = self._model.eval(atom.term, model_completion=True)
+            number = self._model(atom.term, True)
             number = (number.approx(20) if z3.is_algebraic_value(number) else number).as_fraction()
             return (
                 float(max(min(number, 1e308), -1e308)) if atom.kind == "float" else written(number)
@@ -304,10 +289,10 @@ class _Reader:
         return next((min(self._whole(each), _LONGEST_TEXT) for each in found), None)
 
     def _whole(self, term: Term) -> int:
-        return int(self._model.eval(term, model_completion=True).as_long())
+        return int(self._model(term, True).as_long())
 
     def _holds(self, truth: Truth) -> bool:
-        return truth if isinstance(truth, bool) else z3.is_true(self._model.eval(truth, True))
+        return truth if isinstance(truth, bool) else z3.is_true(self._model(truth, True))
 
 
 def _spare(call: Call) -> str | None:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from rho_fsm.testing._patterns import texts_matching
+from rho_fsm.schemas.patterns import texts_matching
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
-"""Generates a few texts that match a schema's `pattern`.
+"""Generates texts that match a schema's `pattern`.
 
 Hypothesis has `from_regex`, but the tools are known only after an ordeal has been drawn, and
-`rho-fsm sample` runs without Hypothesis.
+`rho-fsm sample` and the prover run without Hypothesis.
 """
 
 import re
@@ -22,13 +22,18 @@ def texts_matching(pattern: str, least: int) -> list[str]:
     """Return up to three matches of at least `least` characters, or none for a complex pattern."""
     for repeats in range(1, least + 2):
         try:
-            made = [_group(_PIECE.finditer(pattern), choice, repeats) for choice in range(3)]
+            made = [text_for(pattern, choice, repeats) for choice in range(3)]
             texts = [text for text in made if len(text) >= least and re.search(pattern, text)]
         except re.error:
             return []
         if texts:
             return list(dict.fromkeys(texts))
     return []
+
+
+def text_for(pattern: str, choice: int, repeats: int) -> str:
+    """A guess at a match, which differs for each choice as far as the pattern has room."""
+    return _group(_PIECE.finditer(pattern), choice, repeats)
 
 
 def _group(pieces: Iterator[re.Match[str]], choice: int, repeats: int) -> str:
@@ -47,7 +52,9 @@ def _group(pieces: Iterator[re.Match[str]], choice: int, repeats: int) -> str:
             branches[-1] += "" if is_lookaround else inner
         elif fitting := [each for each in _CHARACTERS + piece if re.fullmatch(piece, each)]:
             distinct = list(dict.fromkeys(fitting))
-            branches[-1] += distinct[choice % len(distinct)] * _count(found, repeats)
+            for place in range(_count(found, repeats)):
+                carried = choice // len(distinct) ** place if place else 0
+                branches[-1] += distinct[(choice + carried) % len(distinct)]
     return branches[choice % len(branches)] * count
 
 
