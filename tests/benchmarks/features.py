@@ -3,6 +3,9 @@
 Each row is run at a usual size and at ten times it, so linear growth is a ratio of 10 or less.
 Figures are milliseconds of this process's CPU time, which includes the client's. The model is
 scripted, sessions are files, and everything is already imported. Words choose rows by name.
+
+Temporal needs `temporal` and PostgreSQL on the machine. Its figures count the worker and the
+client, and neither server.
 """
 
 import asyncio
@@ -12,6 +15,7 @@ import sys
 import tempfile
 import time
 import types
+import uuid
 from collections import deque
 from datetime import timedelta
 from functools import partial
@@ -22,9 +26,13 @@ from click.testing import CliRunner
 from pydantic import BaseModel
 
 from rho_fsm import Agent, Policy, cli, rules, tool, web
+from rho_fsm.integrations.temporal import connect, serve
 from rho_fsm.peer import Client, Hub, wire
 from rho_fsm.sessions import from_messages
+from rho_fsm.sessions.postgres import PostgresStore
 from rho_fsm.testing import ScriptedProvider, call
+from tests.support.postgres import running_postgres
+from tests.support.temporal import temporal_server
 from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user
 
 ROUNDS = 2
@@ -215,6 +223,19 @@ async def as_peer(make):
         return "".join(message.text for message in said)
 
 
+async def on_temporal(address, url, make):
+    queue, earlier = str(uuid.uuid4()), make.keywords["session"]
+    session = PostgresStore.import_jsonl(url, earlier).session_id if earlier.exists() else None
+    async with (
+        serve(make(session=None), address, url, task_queue=queue),
+        connect(address, session, task_queue=queue) as agent,
+    ):
+        result = await agent.run("Go.")
+        while result.pending:
+            result = await agent.resume({result.pending[0].id: True})
+        return result.text
+
+
 INTERFACES = {"Python": in_python, "AG-UI": over_ag_ui, "AI SDK": over_vercel, "peer": as_peer}
 
 
@@ -332,4 +353,6 @@ def main(*words):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with temporal_server() as address, running_postgres() as postgres:
+        INTERFACES["Temporal"] = partial(on_temporal, address, postgres.url)
+        main(*sys.argv[1:])
