@@ -95,18 +95,18 @@ class SessionTranscript(Transcript):
             self._discard(self._root)
 
     def _read_settled(self, branch: list[Entry], ids: dict[str, str]) -> None:
-        """Read as far as the last answer. No later entry changes those items, so they are shared
-        with the thread's next request.
+        """Read what comes before the last reply. No later entry changes those items, so they are
+        shared with the thread's next request.
         """
-        reading, root, end = self._reading, self._root, len(branch)
-        if found := recent.noted("transcript", branch, self._terms):
+        reading, root = self._reading, self._root
+        end = next((at for at in reversed(range(len(branch))) if _is_reply(branch[at])), 0)
+        if found := recent.noted("transcript", branch[:end], self._terms):
             reading.count, (items, root.latest_entry, self.latest_receipt, reading.queued) = found
             self.items = list(items)
-        while end > reading.count and not is_answer(branch[end - 1]):
-            end -= 1
         self._read(reading, branch[:end], ids)
         settled = tuple(self.items), root.latest_entry, self.latest_receipt, reading.queued
-        recent.note("transcript", branch[:end], self._terms, settled)
+        if not self.has_open_calls:  # Another program may have left some without a result.
+            recent.note("transcript", branch[:end], self._terms, settled)
 
     def _read(self, reading: _Reading, branch: list[Entry], ids: dict[str, str]) -> None:
         for entry in branch[reading.count :]:
@@ -196,9 +196,8 @@ def _root_call(item: Prompt | Reply) -> Call | None:
     return call
 
 
-def is_answer(entry: Entry) -> bool:
-    reply = entry.message if isinstance(entry, MessageEntry) else None
-    return isinstance(reply, AssistantMessage) and not reply.calls
+def _is_reply(entry: Entry) -> bool:
+    return isinstance(entry, MessageEntry) and entry.message.role == "assistant"
 
 
 def _as_event(result: ToolResultMessage) -> events.ToolExecutionEnd:

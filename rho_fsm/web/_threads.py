@@ -8,13 +8,13 @@ from rho_fsm.base.loops import run_blocking
 from rho_fsm.base.text import plain
 from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, MessageEntry
-from rho_fsm.messages import ToolResultMessage
+from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.runtime import Agent
 from rho_fsm.sessions import SessionStore
 from rho_fsm.web._held_store import HeldStore
 from rho_fsm.web._pages import latest_page
 from rho_fsm.web._request import needs_own_session
-from rho_fsm.web._session_transcript import SessionTranscript, is_answer
+from rho_fsm.web._session_transcript import SessionTranscript
 from rho_fsm.web._transcript import OUTPUT_TOOL
 from rho_fsm.web._withheld import withheld_by
 
@@ -71,4 +71,5 @@ def last_ending(log: Sequence[Entry]) -> events.EndReason:
 
 
 def ends_with_an_answer(log: Sequence[Entry]) -> bool:
-    return not log or is_answer(log[-1])
+    last = log[-1].message if log and isinstance(log[-1], MessageEntry) else None
+    return not log or (isinstance(last, AssistantMessage) and not last.calls)

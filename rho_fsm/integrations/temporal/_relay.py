@@ -35,6 +35,7 @@ class Relay:
         self._room = _PROGRESS_BYTES
         self._unsent: list[Json] = []
         self._sent = 0
+        self._asks = asyncio.Event()  # A sub-agent waits for a verdict, so the batch is due now.
         self.wants_arguments = False
 
     # As the listener of a model call
@@ -67,6 +68,7 @@ class Relay:
 
     async def verdict(self, ticket: int) -> effects.AnswerChild:
         """The workflow's answer to a sub-agent. An activity cannot be told, so it has to ask."""
+        self._asks.set()
         pause = _POLL_SECONDS
         while True:
             await asyncio.sleep(pause)
@@ -99,9 +101,11 @@ class Relay:
     async def send_until_cancelled(self) -> None:
         handle, interval = self._workflow, self._interval
         for count in itertools.count(1):
-            await asyncio.sleep(interval)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._asks.wait(), interval)
             while not self._unsent:
                 await asyncio.sleep(_POLL_SECONDS)
+            self._asks.clear()
             # After a failure, the next batch includes these inputs again.
             with contextlib.suppress(RPCError, SessionError):
                 batch = self.batch()

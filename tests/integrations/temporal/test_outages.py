@@ -9,8 +9,8 @@ import pytest
 
 pytest.importorskip("temporalio")
 
-from rho_fsm import Policy, ToolContext, tool
-from rho_fsm.testing import assert_valid, call
+from rho_fsm import Agent, Policy, ToolContext, tool
+from rho_fsm.testing import ScriptedProvider, assert_valid, call
 from tests.integrations.temporal.rig import as_bytes, in_loop, of_type, record, scripted, until
 from tests.support.postgres import running_postgres, sql
 from tests.support.temporal import gate_before
@@ -120,6 +120,19 @@ async def test_100_mb_of_progress_and_of_result_are_bounded_before_they_are_stor
     assert "cut from 100000000 characters" in of_type(events, "tool_execution_end")[0].text
     in_history = sum(len(as_bytes(each)) for each in await site.histories(agent.session_id))
     assert stored_bytes() - before + in_history < 20 * MIB
+
+
+@in_loop
+async def test_a_sub_agents_call_does_not_wait_for_the_next_batch_of_progress(site):
+    def look() -> str:
+        return "Seen."
+
+    child = Agent("m", provider=ScriptedProvider([call("look"), "Looked."]), tools=[look])
+    model = ScriptedProvider([call("ask", task="Look."), "Done."])
+    served = Agent("m", provider=model, tools=[child.as_tool("ask", "Ask.")])
+    async with site.serve(served, progress_interval=600), site.connect() as agent:
+        assert (await agent.run("Go.")).text == "Done."
+    assert model.requests[-1].messages[-1].text == "Looked."
 
 
 @in_loop
