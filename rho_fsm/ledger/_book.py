@@ -21,11 +21,10 @@ from rho_fsm.ledger._tallies import Tally, save_tallies, tallies_in
 from rho_fsm.outcomes import Approval, Objection
 from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.judge import Finding, objection
-from rho_fsm.rules.registers import RUNNING, Mark
+from rho_fsm.rules.registers import Mark
 
 GAP_SECONDS = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
 _PRUNED_AT_ONCE = 10_000
-_RIVALS_READ = 20
 
 
 class Request(NamedTuple):
@@ -281,16 +280,9 @@ def _reserve(
         _calls.save(writer.transaction, booking)
     if not doubts or any(each.certain and not each.asks for each in standing):
         return Verdict(tuple(objections))
-    return Verdict(tuple(objections), _newest_start(writer.transaction, doubts))
-
-
-def _newest_start(transaction: Transaction, doubts: Sequence[Mark]) -> int | None:
-    # Without a window, a mark does not say whether its call has ended.
-    ids = list(dict.fromkeys([mark.id for mark in doubts if mark.at in (0, RUNNING)]))
-    queries = [_calls.where("id = ?", each) for each in ids[-_RIVALS_READ:]]
-    found = transaction.read(*queries) if queries else []
-    rivals = [_calls.read(row) for rows in found for row in rows]
-    return max((r.started for r in rivals if r.ending is None and not r.lasting), default=None)
+    running = writer.sheet.running  # As when they were judged, for a lazy end waits for no lock.
+    rivals = [running[mark.id] for mark in doubts if mark.id in running]
+    return Verdict(tuple(objections), _calls.newest_start(rivals))
 
 
 def _end(writer: _Writer, known: Booking, ending: Ending, untold: bool = False) -> None:

@@ -5,7 +5,7 @@ when it is next read. That needs no lock on a key, and most keys are never read 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Final
 
 import attrs
@@ -19,6 +19,11 @@ from rho_fsm.rules.rule import Label
 
 LAST_POSITION: Final[Query] = "SELECT coalesce(max(position), 0) FROM rho_fsm_ledger_calls", ()
 _ENDING = "is_open = ?, outcome = ?, ended = ?, ran = ?, result = ?"
+_PROGRESS = (
+    "SELECT id, is_lazy, outcome, ended, ran, CASE WHEN outcome IS NULL THEN call END "
+    "FROM rho_fsm_ledger_calls WHERE id"
+)
+_PRUNED = Ending("no_effect", ran=False)  # Such a call counts for nothing.
 _END_IF_LAZY = (
     f"UPDATE rho_fsm_ledger_calls SET {_ENDING} WHERE id = ? AND is_lazy = 1 AND outcome IS NULL "
     f"AND (SELECT version FROM rho_fsm_ledger) = {VERSION}"
@@ -60,17 +65,23 @@ def where(condition: str, *values: Any) -> Query:
     return f"SELECT {columns} FROM rho_fsm_ledger_calls WHERE {condition}", values
 
 
-def lazy_endings(transaction: Transaction, ids: Sequence[str]) -> dict[str, Ending]:
-    """Of those calls that are lazy and have ended. One that has been pruned counts for nothing."""
-    endings = dict.fromkeys(ids, Ending("no_effect", ran=False))
-    select = "SELECT id, is_lazy, outcome, ended, ran FROM rho_fsm_ledger_calls WHERE id"
-    for rows in transaction.read(*among(select, ids)):
-        for call_id, is_lazy, outcome, at, ran in rows:
-            if is_lazy and outcome:
+def progress(transaction: Transaction, ids: list[str]) -> tuple[dict[str, Ending], dict[str, str]]:
+    """The endings of the lazy calls among these, and the records of those that have not ended."""
+    endings, running = dict.fromkeys(ids, _PRUNED), {}
+    for rows in transaction.read(*among(_PROGRESS, ids)):
+        for call_id, is_lazy, outcome, at, ran, record in rows:
+            del endings[call_id]
+            if outcome is None:
+                running[call_id] = record
+            elif is_lazy:
                 endings[call_id] = Ending(outcome, at, bool(ran))
-            else:
-                del endings[call_id]
-    return endings
+    return endings, running
+
+
+def newest_start(records: Iterable[str]) -> int | None:
+    """Of the calls whose end is worth waiting for."""
+    calls = (json.loads(each)[-2:] for each in records)
+    return max((started for started, rest in calls if not rest.get("lasting")), default=None)
 
 
 def read(row: Row) -> Booking:

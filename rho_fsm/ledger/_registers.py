@@ -81,6 +81,7 @@ class Sheet:
     def __init__(self, transaction: Transaction, is_alone: bool) -> None:
         self._transaction, self._is_alone = transaction, is_alone
         self._has_locks = False
+        self.running: dict[str, str] = {}  # The records of the marks' calls that have not ended.
         # These are by address. A register that no call has changed is None.
         self._read: dict[str, Any] = {}
         self._changed: dict[str, Any] = {}
@@ -113,14 +114,15 @@ class Sheet:
                 register, self._last_stored_step[address] = _read(text)
                 self._read[address] = register
                 # Without a window, a mark does not say whether its call has ended.
-                marks = getattr(register, "doubts", ())
+                marks = register if isinstance(register, tuple) else register.doubts
                 doubts += [(address, mark) for mark in marks if mark.at in (0, RUNNING)]
         if doubts:
             self._take_in_endings(doubts, tallies)
         return found[: len(also)]
 
     def _take_in_endings(self, doubts: list[tuple[str, Mark]], tallies: dict[str, Tally]) -> None:
-        endings = _calls.lazy_endings(self._transaction, list({mark.id for _, mark in doubts}))
+        endings, running = _calls.progress(self._transaction, list({m.id for _, m in doubts}))
+        self.running |= running
         for address, mark in doubts:
             if (ending := endings.get(mark.id)) and (register := self._get(address)):
                 tally, call = tallies[address[:ID_LENGTH]], Attempt(mark.id, mark.tool, {})

@@ -8,9 +8,15 @@ import pytest
 
 pytest.importorskip("psycopg")
 
+from rho_fsm.base import times
+from rho_fsm.base.replace import replace
 from rho_fsm.ledger import Ledger, _calls, _database
+from rho_fsm.ledger._book import Request
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._reading import SharedRules
+from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.testing import call
-from tests.ledger.shop import Shop, check_stored_ledger, check_unusable
+from tests.ledger.shop import ONCE, Shop, check_stored_ledger, check_unusable
 from tests.support.postgres import PASSWORD, Relay, pgbouncer, running_postgres, sql
 
 pytestmark = pytest.mark.slow
@@ -75,6 +81,21 @@ def test_calls_wait_only_for_a_transaction_on_their_own_key(shop, url, monkeypat
     monkeypatch.setattr(_calls, "save", save_after_others)
     assert shop.refund("A").cause == "returned"
     assert others == {"B": "refunded", "A": "This call was not run: the ledger is locked."}
+
+
+def test_a_call_that_fails_during_anothers_verdict_does_not_get_that_refused(shop, monkeypatch):
+    book, shared, progress = shop.ledger.book, SharedRules([ONCE]), _calls.progress
+    first = Booking("s", Attempt("c", "refund", {"order": "A"}), {}, now := times.now())
+    book.reserve(shared, Request(first), now)
+
+    def fail_meanwhile(transaction, ids):
+        found = progress(transaction, ids)
+        monkeypatch.undo()
+        book.settle(replace(first, ending=Ending("no_effect", now)))
+        return found
+
+    monkeypatch.setattr(_calls, "progress", fail_meanwhile)
+    assert shop.refund("A").cause == "returned"
 
 
 @pytest.mark.parametrize("fault", ["request", "answer"])
