@@ -17,7 +17,7 @@ from rho_fsm.cli import main
 from rho_fsm.errors import MissingExtraError
 from rho_fsm.formats.codec import EVENT_TYPES
 from rho_fsm.model import Delta, Reply
-from rho_fsm.testing import Ordeal, ScriptedProvider, call
+from rho_fsm.testing import ScriptedProvider, call
 from rho_fsm.verify import INVARIANTS, ExploredTool, Scenario
 from tests.support.postgres import postgres_url  # noqa: F401
 
@@ -127,7 +127,7 @@ def test_each_event_is_listed_with_its_fields(kind):
         assert f"`{field.name}`" in row
 
 
-@pytest.mark.parametrize("kind", [Policy, Scenario, Ordeal])
+@pytest.mark.parametrize("kind", [Policy, Scenario])
 def test_the_reference_gives_each_field_with_its_default(kind):
     table = section("reference.md", kind.__name__)
     for field in (each for each in attrs.fields(kind) if not each.name.startswith("_")):
