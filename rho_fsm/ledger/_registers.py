@@ -4,10 +4,12 @@ A register is one row, however many calls it has counted.
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Final
 
 from msgspec import Struct, json
+from msgspec.structs import astuple
 
 from rho_fsm.base.replace import replace
 from rho_fsm.base.trail import Trail
@@ -85,7 +87,7 @@ class Sheet:
         # These are by address. A register that no call has changed is None.
         self._read: dict[str, Any] = {}
         self._changed: dict[str, Any] = {}
-        self._last_stored_step: dict[str, int] = {}
+        self._steps = defaultdict[str, _steps.Stored](_steps.Stored)
 
     def load(self, reaches: Sequence[Reach], *also: Query) -> list[list[Row]]:
         """Lock and read the registers, in one exchange with the queries, whose rows it returns."""
@@ -111,7 +113,7 @@ class Sheet:
         doubts = []
         for rows in found[len(also) :]:
             for address, text in rows:
-                register, self._last_stored_step[address] = _read(text)
+                register, self._steps[address] = _read(text)
                 self._read[address] = register
                 # Without a window, a mark does not say whether its call has ended.
                 marks = register if isinstance(register, tuple) else register.doubts
@@ -123,6 +125,7 @@ class Sheet:
     def _take_in_endings(self, doubts: list[tuple[str, Mark]], tallies: dict[str, Tally]) -> None:
         endings, running = _calls.progress(self._transaction, list({m.id for _, m in doubts}))
         self.running |= running
+        is_out_of_order = False
         for address, mark in doubts:
             if (ending := endings.get(mark.id)) and (register := self._get(address)):
                 tally, call = tallies[address[:ID_LENGTH]], Attempt(mark.id, mark.tool, {})
@@ -130,6 +133,9 @@ class Sheet:
                 if (new := new and replace(new, amount=mark.amount)) != mark:
                     register = register.settled(tally.rule, mark.id, new)
                     self._changed[address] = None if register.is_blank else register
+                    is_out_of_order |= bool(new and 0 < new.at <= self._steps[address].last)
+        if is_out_of_order:  # A window can be looked up only among steps that are in order.
+            self.save()
 
     def register(self, reach: Reach, rule: Rule, now: int) -> Machine | Total:
         """The register by which `rule` judges the call now."""
@@ -139,8 +145,8 @@ class Sheet:
         register: Any = replace(found, values=values) if found else blank_register(rule, values)
         for mark in self._get(reach.tally.id + _KEYLESS) or ():
             register = register.added(reach.tally.rule, mark)
-        if rule.within and self._last_stored_step.get(address, 0) > max(now - rule.within, 0):
-            return _steps.since(self._transaction, address, register, now - rule.within + 1)
+        if rule.within and (known := self._steps[address]).last > max(now - rule.within, 0):
+            return _steps.since(self._transaction, address, register, known, now - rule.within + 1)
         return register  # type: ignore[no-any-return]
 
     def apply(self, reach: Reach, change: Change) -> None:
@@ -162,15 +168,17 @@ class Sheet:
         for address, register in self._changed.items():
             if register == self._read.get(address):
                 continue
+            self._read[address] = register
             if register is None:
                 self._transaction.write(f"DELETE FROM {_TABLE} WHERE address = ?", address)
                 continue
-            last = self._last_stored_step.get(address, 0)
+            known = self._steps[address]
             steps = register.steps if isinstance(register, Total) and register.total else ()
-            if steps and (len(steps) > _RECENT_STEPS or steps[0].at <= last):
-                last = _steps.store(self._transaction, address, register, last)
-                register = replace(register, steps=Trail())
-            rows.append((address, written(register, last)))
+            if steps and (len(steps) > _RECENT_STEPS or steps[0].at <= known.last):
+                _steps.store(self._transaction, address, register, known)
+                register = self._read[address] = replace(register, steps=Trail())
+            rows.append((address, written(register, known)))
+        self._changed.clear()
         insert(self._transaction, _TABLE, rows, _OR_REPLACE)
 
     def _get(self, address: str) -> Any:
@@ -199,11 +207,11 @@ class Sheet:
         self._changed[keyless] = keyed.keyless or None
 
 
-def written(register: Machine | Total | Sequence[Mark], last_stored_step: int = 0) -> str:
+def written(register: Machine | Total | Sequence[Mark], known: _steps.Stored) -> str:
     state: list[Any]
     if isinstance(register, Total):
         steps = [(at, stored(before)) for at, before in register.steps]
-        state, marks = ["total", stored(register.total), steps, last_stored_step], register.doubts
+        state, marks = ["total", stored(register.total), steps, *astuple(known)], register.doubts
     elif isinstance(register, Machine):
         state, marks = ["machine", register.places, register.origin], register.since
     else:
@@ -212,13 +220,14 @@ def written(register: Machine | Total | Sequence[Mark], last_stored_step: int = 
     return json.encode([listed, *state]).decode("ascii")
 
 
-def _read(text: str) -> tuple[Any, int]:
+def _read(text: str) -> tuple[Any, _steps.Stored]:
     listed, *state = json.decode(text)
     marks = tuple([Mark(*each[:-1], amount=restored(each[-1])) for each in listed])  # type: ignore[misc]
     match state:
-        case "total", total, steps, last_stored_step:
+        case "total", total, steps, *known:
             recent = Trail([Step(at, restored(before)) for at, before in steps])
-            return Total((), restored(total), recent, marks), last_stored_step
+            return Total((), restored(total), recent, marks), _steps.Stored(*known)
         case "machine", places, origin:
-            return Machine((), tuple([Place(*each) for each in places]), Place(*origin), marks), 0
-    return marks, 0
+            now_in = tuple([Place(*each) for each in places])
+            return Machine((), now_in, Place(*origin), marks), _steps.Stored()
+    return marks, _steps.Stored()

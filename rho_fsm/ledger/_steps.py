@@ -7,6 +7,8 @@ is one look-up, and so is the time at which it frees.
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
+
 from rho_fsm.base.trail import Trail
 from rho_fsm.ledger._database import Row, Transaction, insert
 from rho_fsm.rules.amounts import Number, restored
@@ -16,6 +18,16 @@ from rho_fsm.rules.rule import Rule
 _OF_TOTAL = "FROM rho_fsm_ledger_steps WHERE address = ?"
 _SINCE = f"SELECT ended, total_before {_OF_TOTAL} AND ended >= ? ORDER BY ended"
 _BELOW = f"SELECT ended {_OF_TOTAL} AND size < ? ORDER BY size DESC, ended DESC LIMIT 1"
+
+
+class Stored(Struct):
+    """What a register knows of its stored steps."""
+
+    last: int = 0  # The time of the last one.
+    # The latest look-up, which holds until a step leaves the window: its start, and what it found.
+    start: int = 0
+    first: int = -1
+    total_before: str = ""
 
 
 class _Window(Total, frozen=True, kw_only=True):
@@ -32,7 +44,7 @@ class _Window(Total, frozen=True, kw_only=True):
         return min(times, default=None)
 
 
-def since(transaction: Transaction, address: str, total: Total, start: int) -> Total:
+def since(transaction: Transaction, address: str, total: Total, known: Stored, start: int) -> Total:
     """The total, for judging a call by a window that has stored steps and begins at `start`."""
 
     def last_below(number: Number) -> int:
@@ -41,18 +53,21 @@ def since(transaction: Transaction, address: str, total: Total, start: int) -> T
         [rows] = transaction.read((_BELOW, (address, _size(number))))
         return rows[0][0] if rows else 0
 
-    [[(at, before)]] = transaction.read((f"{_SINCE} LIMIT 1", (address, start)))
-    steps = Trail([Step(at, restored(before))])
+    if not known.start <= start <= known.first:
+        [[found]] = transaction.read((f"{_SINCE} LIMIT 1", (address, start)))
+        known.start, known.first, known.total_before = start, *found
+    steps = Trail([Step(known.first, restored(known.total_before))])
     return _Window(total.values, total.total, steps, total.doubts, last_below=last_below)
 
 
-def store(transaction: Transaction, address: str, total: Total, last_stored: int) -> int:
-    """Merge the total's steps with any stored ones that are later. Returns the last one's time."""
+def store(transaction: Transaction, address: str, total: Total, known: Stored) -> None:
+    """Merge the total's steps with any stored ones that are later."""
     steps: list[Any] = list(total.steps)
-    if (first := steps[0].at) <= last_stored:
+    if (first := steps[0].at) <= known.last:
         [later] = transaction.read((_SINCE, (address, first)))
         steps[:0] = [(at, restored(before)) for at, before in later]
         transaction.write(f"DELETE {_OF_TOTAL} AND ended >= ?", address, first)
+        known.first = known.first if known.first < first else -1
     amounts: dict[int, Number] = {}
     afters = [*(before for _, before in steps[1:]), total.total]
     for (at, before), after in zip(steps, afters, strict=True):
@@ -62,7 +77,7 @@ def store(transaction: Transaction, address: str, total: Total, last_stored: int
         rows.append(row(address, at, running))
         running += amounts[at]
     insert(transaction, "rho_fsm_ledger_steps", rows)
-    return max(amounts)
+    known.last = max(amounts)
 
 
 def row(address: str, at: int, before: Number) -> Row:

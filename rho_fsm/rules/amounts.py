@@ -44,5 +44,5 @@ def stored(number: Number) -> int | str:
 
 
 def restored(data: int | str) -> Number:
-    number = data if isinstance(data, int) else Fraction(data)
+    number = int(data) if isinstance(data, int) or data.isdigit() else Fraction(data)
     return number.numerator if number.denominator == 1 else number

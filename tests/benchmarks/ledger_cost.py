@@ -125,7 +125,8 @@ def filled(place, count):
         copy(place, f"calls (id, session_id, {columns})", calls)
         copy(place, "registers", ((each, register) for each in addresses))
         copy(place, "steps", steps)
-        total = _registers.written(Total(total=CENTS * (copies + 1)), first + 1000 * copies)
+        known = _steps.Stored(last=first + 1000 * copies)
+        total = _registers.written(Total(total=CENTS * (copies + 1)), known)
         update = "UPDATE rho_fsm_ledger_registers SET register = ? WHERE address = ?"
         ledger.book.database.run("write", lambda t: t.write(update, total, address))
     for number in range(copies + 1, count):

@@ -102,6 +102,26 @@ def test_new_rules_count_the_calls_from_before_them(ledger, overlap, monkeypatch
     assert compare(ledger, 1, first_verdict=0 if overlap else 30, overlap=overlap)
 
 
+def test_windows_of_any_length_agree_with_a_session_as_calls_end_out_of_order(ledger, monkeypatch):
+    monkeypatch.setattr(_registers, "_RECENT_STEPS", 1)
+    chance, now, memory, refused = random.Random(0), 10_000, Memory(), 0
+    stated = [rules.at_most(n, "pay", "amount", within=n * SECOND, **SHARED) for n in (2, 5)]
+    book = Rulebook([evolve(rule, scope="session") for rule in stated])
+    for number in range(150):
+        now += chance.choice([0, 1, 100, 500])
+        call = Attempt(f"c{number}", "pay", {"amount": chance.choice([0, 0.1, 0.5, 1])})
+        watch = chance.randrange(2)
+        expected = Judge(book, memory, now).verdict(call, every_rule=True).objections
+        found = judged(ledger, SharedRules([stated[watch]]), call, now).objections
+        assert list(found) == [each for each in expected if each.rule == stated[watch].name]
+        refused += bool(found)
+        if not found:
+            ending = Ending("took_effect", now - chance.choice([0, 0, 700, 1900]))
+            settle(ledger, call, ending)
+            memory = book.ended(book.started(memory, call), call.id, ending)
+    assert 10 < refused < 100
+
+
 def test_calls_that_start_or_end_while_a_tally_catches_up_count_once(ledger, monkeypatch):
     monkeypatch.setattr(_counting, "_CALLS_AT_ONCE", 2)
     rule, calls = rules.at_most(0, "pay", **SHARED), [Attempt(f"c{n}", "pay", {}) for n in range(6)]
