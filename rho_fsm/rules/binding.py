@@ -1,6 +1,5 @@
 """Checking rules against an agent's tools and labels, so that a slip is an error and not a hole."""
 
-import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -128,7 +127,7 @@ class _Check:
         """A default may bind a constant, as in a loop, or may hide a misspelt argument."""
         known = {each for tool in judged for each in _parameters(tool)}
         unused = known - {each.name for each in function.parameters}
-        if difflib.get_close_matches(name, unused, n=1, cutoff=0.75):
+        if _nearest(name, unused, cutoff=0.75):
             raise self._unknown("argument", name, "none of its tools has", unused)
 
     def _fact(self, fact: Fact, judged: list[RuledTool]) -> None:
@@ -181,7 +180,7 @@ class _Check:
                 seen[place].setdefault(kinds, this)
 
     def _unknown(self, kind: str, name: str, owner: str, known: Collection[str]) -> ConfigError:
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        nearest = _nearest(name, known, cutoff=0)
         hint = f"the nearest is {nearest[0]!r}" if nearest else f"there is no {kind}"
         return self._error(f"names the {kind} {name!r}, which {owner}: {hint}")
 
@@ -209,3 +208,9 @@ def _may_be_equal(one: str, other: str) -> bool:
     if "string" in pair:  # A text may spell any scalar.
         return pair.isdisjoint({"array", "object"})
     return one == other or pair <= _NUMBERS
+
+
+def _nearest(name: str, known: Collection[str], cutoff: float) -> list[str]:
+    from difflib import get_close_matches  # Every program loads this module, and few get here.
+
+    return get_close_matches(name, known, n=1, cutoff=cutoff)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol, Self
 
 from rho_fsm import limits
+from rho_fsm.base.loops import Waiters
 from rho_fsm.core import inputs
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Compaction, CompactionSkipped, Event
@@ -35,7 +36,7 @@ class Job:
         self.unread: deque[Event] = deque()
         self._read = read
         self._reader: asyncio.Future[None] | None = None
-        self._caught_up = asyncio.Event()
+        self._writers = Waiters()  # Those that wait for the reader to catch up.
 
     def see(self, events: Sequence[Event]) -> None:
         for event in events:
@@ -60,15 +61,14 @@ class Job:
         return len(self.unread) >= limits.STREAM_BACKLOG
 
     async def caught_up(self) -> None:
-        self._caught_up.clear()
         if self.backlogged:
-            await self._caught_up.wait()
+            await self._writers.add()
 
     def more(self) -> "asyncio.Future[None]":
         """A future that resolves at the next event or the job's end, for a reader with
         none left.
         """
-        self._caught_up.set()
+        self._writers.wake()
         self._reader = reader = asyncio.get_running_loop().create_future()
         if self.unread or self.over:  # A signal handler has run since the reader looked.
             self._wake_reader()
@@ -79,7 +79,7 @@ class Job:
         self.unread.clear()
 
     def release_writers(self) -> None:
-        self._caught_up.set()
+        self._writers.wake()
 
     def _wake_reader(self) -> None:
         reader, self._reader = self._reader, None
