@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from support_desk import Shop, make_agent
 
 from rho_fsm import Agent, Approve, Deny, ToolOutput
+from rho_fsm.answers import PendingCall
 from rho_fsm.errors import RhoError
 from rho_fsm.providers import Provider
 from rho_fsm.web import ag_ui
@@ -27,10 +28,17 @@ from rho_fsm.web import ag_ui
 HERE = Path(__file__).resolve().parent
 
 
+class Shown(BaseModel):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    rules: tuple[str, ...]
+
+
 class Decision(BaseModel):
     customer: str
     chat: uuid.UUID  # So that it cannot name any other file.
-    call_id: str
+    shown: Shown  # As the form showed it. An approval of an older version is refused.
     approved: bool = False
     arguments: dict[str, Any] | None = None
     report: str | None = None
@@ -38,7 +46,10 @@ class Decision(BaseModel):
     def answer(self) -> Approve | Deny | ToolOutput:
         if self.report is not None:
             return ToolOutput(self.report)
-        return Approve(self.arguments, "staff", role="lead") if self.approved else Deny(by="staff")
+        if self.approved:
+            shown = PendingCall(**self.shown.model_dump())
+            return Approve(self.arguments, "staff", role="lead", shown=shown)
+        return Deny(by="staff")
 
 
 def create_app(
@@ -95,14 +106,14 @@ def create_app(
         deciding.append(decision.chat)
         try:
             agent = open_chat(decision.customer, decision.chat)
-            result = agent.resume_sync({decision.call_id: decision.answer()})
+            result = agent.resume_sync({decision.shown.id: decision.answer()})
         except RhoError as error:
             raise HTTPException(409, str(error)) from None
         finally:
             deciding.remove(decision.chat)
         results = [e.message for e in result.entries if e.type == "message"]
         ended = (
-            m.text for m in results if m.role == "toolResult" and m.call_id == decision.call_id
+            m.text for m in results if m.role == "toolResult" and m.call_id == decision.shown.id
         )
         return next(ended, "Recorded.")
 

@@ -32,15 +32,6 @@ class _Options(TypedDict, total=False):
     keep_alive: float
 
 
-_DEFAULTS: _Options = {
-    "may_answer": None,
-    "client_tools": True,
-    "stop_on_disconnect": True,
-    "max_body_bytes": 16 * 2**20,  # Without old attachments, which are left out to fit.
-    "keep_alive": 15.0,  # Seconds. Proxies commonly drop a response that is silent for 60.
-}
-
-
 def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
     """An ASGI application for CopilotKit and `@ag-ui/client`, which answers a POST at its root.
 
@@ -53,8 +44,7 @@ def ag_ui(make_agent: "_MakeAgent", **options: Unpack[_Options]) -> "ASGIApp":
         from rho_fsm.web._app import Endpoint
     except ImportError as error:
         raise MissingExtraError("web") from error
-    settings = _DEFAULTS | options
-    return Endpoint(read_request=AgUiRequest, make_agent=make_agent, **settings).as_app()
+    return Endpoint(AgUiRequest, make_agent, **options).as_app()
 
 
 def vercel(
@@ -70,6 +60,4 @@ def vercel(
     except ImportError as error:
         raise MissingExtraError("web") from error
     read_request = partial(VercelRequest, sdk_version=checked_version(sdk_version))
-    settings = _DEFAULTS | options
-    endpoint = Endpoint(read_request=read_request, make_agent=make_agent, **settings)
-    return endpoint.as_app(for_use_chat=True)
+    return Endpoint(read_request, make_agent, **options).as_app(for_use_chat=True)

@@ -22,6 +22,7 @@ from rho_fsm.web._request import (
     invalid,
     json_value,
     read_as,
+    read_message,
 )
 from rho_fsm.web._session_transcript import SessionTranscript
 
@@ -38,9 +39,7 @@ _PAYLOAD = (
 class _Message(msgspec.Struct, rename="camel"):
     id: str
     role: Literal["developer", "system", "assistant", "user", "tool", "activity", "reasoning"]
-    content: Any = (
-        None  # It is checked only if it is used, so an old message cannot spoil a request.
-    )
+    content: Any = None  # Checked only if it is used, so an old message cannot spoil a request.
     tool_call_id: str | None = None
     error: str | None = None
     subagent_run_id: str | None = None
@@ -87,7 +86,7 @@ class AgUiRequest:
         self.headers: dict[str, str] = {}
         self.intent = Intent(
             thread_id,
-            None if newest is None else _message(newest),
+            None if newest is None else read_message(newest.id, lambda: _content(newest)),
             self._run_id,
             starts_over=bool(said) and said[-1] is newest and not resumes,
             regenerates=True,
@@ -96,6 +95,7 @@ class AgUiRequest:
             has_results=bool(said) and said[-1].role == "tool",
             continues=bool(said) and said[-1] is not newest,
             context=_context(given.context or []),
+            only_cancels=bool(given.resume) and not resumes,
         )
         self._shown = given.messages
         self._resumed = {entry.interrupt_id: entry for entry in given.resume or ()}
@@ -119,17 +119,13 @@ class AgUiRequest:
         return _output(next((m for m in given if m.id != result_id(call)), None))
 
     def attach_encoder(
-        self,
-        transcript: SessionTranscript,
-        queued: list[Prompt],
-        new_message: Message | None,
-        runs: bool,
+        self, transcript: SessionTranscript, new_message: Message | None, runs: bool
     ) -> None:
         page_has = [mend(message.id) for message in self._shown if message.role != "tool"]
         encoder = AgUiEncoder(transcript, self.intent.thread_id, self._run_id, page_has)
-        encoder.expected = queued + (
-            [Prompt(new_message.id, new_message.text)] if new_message else []
-        )
+        encoder.expected = transcript.queued
+        if new_message:
+            encoder.expected.append(Prompt(new_message.id, new_message.text))
         transcript.encoder = self._encoder = encoder
         # A response that continues earlier calls needs a snapshot, so that it is self-contained.
         goes_on = any(call.outcome is None for call in transcript.open_calls)
@@ -168,11 +164,6 @@ def _outline(messages: list[_Message]) -> list[tuple[str, Any]]:
         if message.role in ("user", "assistant")
     ]
     return [*said, ("results", {m.tool_call_id for m in own if m.role == "tool"})]
-
-
-def _message(message: _Message) -> Message:
-    text, files = _content(message)
-    return Message(checked_id(message.id, "a message's id"), text, [*files])
 
 
 def _content(message: _Message) -> tuple[str, list[File]]:

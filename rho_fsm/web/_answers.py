@@ -18,6 +18,7 @@ from rho_fsm.runtime.driving.adapters import find_tool
 from rho_fsm.runtime.driving.screening import check_edits
 from rho_fsm.runtime.driving.tool_call import problem_with
 from rho_fsm.web._items import Call
+from rho_fsm.web._refusals import Refusals
 from rho_fsm.web._request import ClientRequest, PageAnswer, invalid
 from rho_fsm.web._screening import screened_text
 
@@ -42,6 +43,7 @@ async def answers_in(
     may_answer: MayAnswer | None,
     page_tools: Collection[str],
     has_prompt: bool,
+    refusals: Refusals,
 ) -> dict[str, PageAnswer]:
     """Return the accepted answers, by call id.
 
@@ -56,8 +58,9 @@ async def answers_in(
             if (answer := request.answer_to(shown)) is not None:
                 answers[call.id] = await accepted(agent, call, answer, may_answer, page_tools)
         except HTTPException as refusal:
+            is_old = request.is_reposted(shown) and not refusals.is_new(call.id, refusal)
             # An AG-UI client cannot send a message without answering, even if it may not answer.
-            if not (has_prompt and (request.is_reposted(shown) or refusal.status_code == 403)):
+            if not (has_prompt and (is_old or refusal.status_code == 403)):
                 raise
             cancels = cancels or not is_for_others(call)
     return {} if cancels else answers  # With any answer, the message would wait for the others.
@@ -84,7 +87,7 @@ async def accepted(
         return Deny(await screened_text(check, answer.reason, "the denial's reason"), by=name)
     # An edit withdraws the other approvals, so one that changes nothing does not count as one.
     edit = None if would_run.arguments == call.arguments else answer.arguments
-    name, role = await _person(may_answer, would_run, edit is None and _user_suffices(agent, call))
+    name, role = await _person(may_answer, would_run, edit is None and USER in call.roles)
     if call.roles and role not in call.roles:
         if USER not in call.roles:
             roles = " and ".join(call.roles)
@@ -115,23 +118,6 @@ async def _person(
                 "may_answer must return True, False, a name or (name, role), "
                 f"not {type(other).__name__}"
             )
-
-
-def _user_suffices(agent: Agent[object], call: PendingCall) -> bool:
-    """Whether the page may confirm the call without `may_answer`.
-
-    The user's approval covers neither the tool's own nor a rule that names no role. Unless another
-    role signs too, such a call is left to `may_answer`.
-    """
-    if USER not in call.roles:
-        return False
-    role_of = {rule.name: rule.role for rule in agent.setup.rules}
-    # A sub-agent's own rules are not known here. If the call breaks only one, the role is its.
-    roles = {role_of.get(name, USER if len(call.rules) == 1 else None) for name in call.rules}
-    if {*roles, *call.roles} - {USER, None}:
-        return True
-    tool = find_tool({each.name: each for each in agent.tools}, (*call.via, call.name))
-    return None not in roles and not (tool and (tool.needs_approval or tool.approval_check))
 
 
 def _as_it_would_run(agent: Agent[object], call: PendingCall, answer: PageAnswer) -> PendingCall:

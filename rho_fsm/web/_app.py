@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import logging
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -27,10 +28,12 @@ from rho_fsm.errors import ConfigError, SessionError
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime._settings import DefaultStore
 from rho_fsm.runtime.driving.hooks import resolved
+from rho_fsm.web._answers import MayAnswer
 from rho_fsm.web._body import LEFT_OUT, ReadRequest, check_whole, read_body
-from rho_fsm.web._exchange import exchange
-from rho_fsm.web._following import follow, is_under_way
+from rho_fsm.web._exchange import Exchange
+from rho_fsm.web._following import is_under_way
 from rho_fsm.web._items import Json
+from rho_fsm.web._leaving import taking_up
 from rho_fsm.web._request import ClientRequest, needs_own_session
 from rho_fsm.web._response import EventResponse
 from rho_fsm.web._threads import ends_with_an_answer, own_store, thread_log
@@ -66,15 +69,15 @@ class _Refusing:
         await refusal(scope, receive, send)
 
 
-@frozen(kw_only=True)
+@frozen
 class Endpoint:
     read_request: Callable[[Any], ClientRequest]
     make_agent: Callable[[Request, str], Any]
-    may_answer: Callable[[Request, PendingCall], Any] | None
-    client_tools: bool
-    stop_on_disconnect: bool
-    max_body_bytes: int
-    keep_alive: float
+    may_answer: Callable[[Request, PendingCall], Any] | None = None
+    client_tools: bool = True
+    stop_on_disconnect: bool = True
+    max_body_bytes: int = 16 * 2**20  # Without old attachments, which are left out to fit.
+    keep_alive: float = 15.0  # Seconds. Proxies commonly drop a response that is silent for 60.
 
     def __attrs_post_init__(self) -> None:
         if not callable(self.make_agent):
@@ -91,6 +94,8 @@ class Endpoint:
             routes += [
                 Route("/{id}/messages", _Refusing(self._load), methods=["GET"]),
                 Route("/{id}/stream", _Refusing(self._resume), methods=["GET"]),
+                # Older versions of the SDK add this path to an `api` that ends with a slash.
+                Route("//{id}/stream", _Refusing(self._resume), methods=["GET"]),
             ]
         return Router(routes)
 
@@ -100,9 +105,7 @@ class Endpoint:
         request = ReadRequest(given.scope, body)
         agent = await self._agent(request, client.intent.thread_id)
         may_answer = self.may_answer and partial(_call_user_function, self.may_answer, request)
-        response = EventResponse(self.keep_alive)
-        batches = exchange(agent, client, may_answer, response.left, self.stop_on_disconnect)
-        await _respond(response, batches, client, given.receive, send)
+        await self._respond(agent, client, may_answer, given.receive, send)
 
     async def _load(self, request: Request, send: Send) -> None:
         client, agent = await self._named_in_path(request)
@@ -112,12 +115,38 @@ class Endpoint:
 
     async def _resume(self, request: Request, send: Send) -> None:
         client, agent = await self._named_in_path(request)
-        log = await thread_log(own_store(agent), client.intent.thread_id)
-        if ends_with_an_answer(log) or not await is_under_way(agent):
+        read = partial(thread_log, own_store(agent), client.intent.thread_id)
+        if ends_with_an_answer(await read()) or not (
+            await is_under_way(agent) or taking_up(await read(), time.time())
+        ):
             return await Response(None, 204, _UNCACHED)(request.scope, request.receive, send)
+        await self._respond(agent, client, None, request.receive, send)
+
+    async def _respond(
+        self,
+        agent: Agent[object],
+        client: ClientRequest,
+        may_answer: MayAnswer | None,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        """The run has its own task, since a server may cancel this one when the client leaves."""
         response = EventResponse(self.keep_alive)
-        batches = follow(agent, client, response.left)
-        await _respond(response, batches, client, request.receive, send)
+        exchange = Exchange(agent, client, may_answer, response.left, self.stop_on_disconnect)
+        run = asyncio.create_task(_write(response, exchange.batches()))
+        _runs.add(run)
+        run.add_done_callback(_runs.discard)
+        watcher = asyncio.create_task(response.watch(receive))
+        try:
+            if await response.has_events():
+                with contextlib.suppress(OSError):  # The client has gone.
+                    await response.send(send, client.headers, client.last_bytes)
+        finally:
+            response.leave()
+            watcher.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([run, watcher])
+        run.result()
 
     async def _named_in_path(self, request: Request) -> tuple[ClientRequest, Agent[Any]]:
         """A GET stands for a body without messages, which is also what the host reads."""
@@ -147,26 +176,6 @@ class Endpoint:
         if not self.client_tools:
             client.intent.tools = []
         return client
-
-
-async def _respond(
-    response: EventResponse, batches: _Batches, client: ClientRequest, receive: Receive, send: Send
-) -> None:
-    """The run has its own task, since a server may cancel this one when the client leaves."""
-    run = asyncio.create_task(_write(response, batches))
-    _runs.add(run)
-    run.add_done_callback(_runs.discard)
-    watcher = asyncio.create_task(response.watch(receive))
-    try:
-        if await response.has_events():
-            with contextlib.suppress(OSError):  # The client has gone.
-                await response.send(send, client.headers, client.last_bytes)
-    finally:
-        response.leave()
-        watcher.cancel()
-        with anyio.CancelScope(shield=True):
-            await asyncio.wait([run, watcher])
-    run.result()
 
 
 async def _write(response: EventResponse, batches: _Batches) -> None:

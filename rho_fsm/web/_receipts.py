@@ -47,6 +47,10 @@ def is_receipt(entry: Entry) -> TypeGuard[CustomEntry]:
     return is_ours and isinstance(getattr(entry, "data", None), dict)
 
 
+def latest_receipt(log: Sequence[Entry]) -> str | None:
+    return next((entry.id for entry in reversed(log) if is_receipt(entry)), None)
+
+
 def was_received(log: Iterable[Entry], message_id: str, request_id: str | None) -> bool:
     records: Iterable[dict[str, Any]] = (entry.data for entry in log if is_receipt(entry))
     return request_id is not None and any(

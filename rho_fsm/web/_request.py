@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -16,7 +16,7 @@ from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.messages import File, Image, ToolOutput
 from rho_fsm.model import ToolSpec
 from rho_fsm.web._body import check_whole
-from rho_fsm.web._items import Call, Json, Prompt
+from rho_fsm.web._items import Call, Json
 from rho_fsm.web._page_schema import page_tool
 from rho_fsm.web._session_transcript import SessionTranscript
 
@@ -41,6 +41,7 @@ class Message:
     id: str
     text: str = field(converter=mend)
     files: list[File | Image] = field(factory=list)
+    fault: HTTPException | None = None  # Why it cannot be read.
 
 
 @define
@@ -59,6 +60,7 @@ class Intent:
     has_results: bool  # Whether it ends with what may be the result of one of the page's tools.
     continues: bool  # Whether it goes on with a reply, so that its message was posted before.
     context: str = ""
+    only_cancels: bool = False  # Whether its answers are just those that a message forces.
 
 
 class ClientRequest(Protocol):
@@ -78,13 +80,9 @@ class ClientRequest(Protocol):
         """Return the client's own result for a call that the server has closed, if it has one."""
 
     def attach_encoder(
-        self,
-        transcript: SessionTranscript,
-        queued: list[Prompt],
-        new_message: Message | None,
-        runs: bool,
+        self, transcript: SessionTranscript, new_message: Message | None, runs: bool
     ) -> None:
-        """Attach this protocol's encoder. `queued` are the messages that wait behind calls."""
+        """Attach this protocol's encoder."""
 
     def catch_up(self) -> None:
         """Just after the run's start, bring the page up to date with the session."""
@@ -120,6 +118,15 @@ def json_value(value: Any) -> Any:
         return value
     except FormatError as error:
         raise invalid(str(error)) from None
+
+
+def read_message(id: str, content: Callable[[], tuple[str, list[File]]]) -> Message:
+    """A fault is not raised here, since the request may be worth carrying out without it."""
+    try:
+        text, files = content()
+        return Message(checked_id(id, "a message's id"), text, [*files])
+    except HTTPException as fault:
+        return Message(id, "", fault=fault)
 
 
 def checked_id(value: str, what: str) -> str:

@@ -72,4 +72,4 @@ def last_ending(log: Sequence[Entry]) -> events.EndReason:
 
 def ends_with_an_answer(log: Sequence[Entry]) -> bool:
     last = log[-1].message if log and isinstance(log[-1], MessageEntry) else None
-    return not log or (isinstance(last, AssistantMessage) and not last.calls)
+    return not log or (isinstance(last, AssistantMessage) and not (last.calls or last.failed))

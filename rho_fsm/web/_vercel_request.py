@@ -19,6 +19,7 @@ from rho_fsm.web._request import (
     invalid,
     json_value,
     read_as,
+    read_message,
 )
 from rho_fsm.web._session_transcript import SessionTranscript
 from rho_fsm.web._vercel_encoder import SdkVersion, VercelEncoder
@@ -69,7 +70,7 @@ class VercelRequest:
             request_id = None
         self.intent = Intent(
             thread_id,
-            None if newest is None else _message(newest),
+            None if newest is None else read_message(newest.id, lambda: _content(newest.parts)),
             request_id,
             starts_over=bool(said) and said[-1] is newest and (regenerates or names_prompt),
             regenerates=regenerates,
@@ -100,11 +101,7 @@ class VercelRequest:
         return None if is_the_servers else _output(part)
 
     def attach_encoder(
-        self,
-        transcript: SessionTranscript,
-        queued: list[Prompt],
-        new_message: Message | None,
-        runs: bool,
+        self, transcript: SessionTranscript, new_message: Message | None, runs: bool
     ) -> None:
         # With the id that a reload gives the message, a resumed stream replaces it.
         prompts = (item for item in reversed(transcript.items) if isinstance(item, Prompt))
@@ -147,11 +144,6 @@ def _has_files(output: list[Any]) -> bool:
     kinds = [part.get("type") if isinstance(part, dict) else None for part in output]
     are_parts = all(kind in ("text", "file") for kind in kinds)
     return are_parts and any(str(part.get("url")).startswith("data:") for part in output)
-
-
-def _message(message: _UiMessage) -> Message:
-    text, files = _content(message.parts)
-    return Message(checked_id(message.id, "a message's id"), text, [*files])
 
 
 def _content(parts: list[Json]) -> tuple[str, list[File]]:

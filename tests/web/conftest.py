@@ -14,3 +14,4 @@ def client(request):
 def impatient(monkeypatch):
     """A request for a busy thread is refused at once."""
     monkeypatch.setattr("rho_fsm.web._exchange.BUSY_SECONDS", 0)
+    monkeypatch.setattr("rho_fsm.web._leaving.GRACE_SECONDS", 0)

@@ -7,7 +7,7 @@ const folder = process.argv[2];
 const { resolve } = createRequire(join(folder, "package.json"));
 const load = (name) => import(pathToFileURL(resolve(name)));
 export const { HttpAgent } = await load("@ag-ui/client");
-export const sdks = { 6: await load("ai6"), 7: await load("ai") };
+export const sdks = { 6: await load("ai6"), 7: await load("ai"), "7.0.70": await load("ai7") };
 
 // What useChat is, without React.
 export function newChat(ai, options) {

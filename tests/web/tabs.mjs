@@ -12,6 +12,7 @@ console.error = () => {};
 class Tab {
   statuses = [];
   errors = [];
+  resets = 0;
   leaveAfter = Infinity; // How many more pieces of a response arrive before the network fails.
 
   constructor(options) {
@@ -24,10 +25,25 @@ class Tab {
     const response = await fetch(url, request);
     this.statuses.push(response.status);
     if (!response.ok || response.status === 204) return response;
-    const transform = (piece, out) =>
+    const transform = (piece, out) => {
+      this.resets += Buffer.from(piece).includes('"reset-step"');
       this.leaveAfter-- > 0 ? out.enqueue(piece) : out.error(new TypeError("network error"));
+    };
     return new Response(response.body.pipeThrough(new TransformStream({ transform })), response);
   };
+
+  async stop() {
+    const { done } = this;
+    this.abort();
+    await done;
+  }
+
+  async reload({ url = this.url }) {
+    await this.stop();
+    Object.assign(this, { url, errors: [] });
+    warnings = [];
+    await this.load();
+  }
 
   async postAgain() {
     await (await this.fetch(this.url, { ...this.lastPost, signal: undefined })).text();
@@ -67,7 +83,8 @@ class AgUiTab extends Tab {
     this.agent.setMessages([...messages.slice(0, at), { ...messages[at], ...content }]);
   }
 
-  reload = () => (this.reset(), this.run());
+  abort = () => this.agent.abortRun();
+  load = () => (this.reset(), this.run());
   regenerate = () => (this.dropAnswer({}), this.run());
   edit = ({ text, files = [] }) => (this.dropAnswer({ content: this.content(text, files) }), this.run());
 
@@ -83,6 +100,8 @@ class AgUiTab extends Tab {
     const answer = ({ id }) => ({ interruptId: id, status: "resolved", payload });
     return this.run({ resume: this.agent.pendingInterrupts.map(answer) });
   }
+
+  cancel = () => this.run();
 
   give({ text, files = [] }) {
     const [toolCallId] = this.handedOver;
@@ -114,7 +133,9 @@ class UseChatTab extends Tab {
     this.chat.messages = messages;
   }
 
-  async reload() {
+  abort = () => this.chat.stop();
+
+  async load() {
     const messages = await (await this.fetch(`${this.url}${this.thread}/messages`)).json();
     this.reset(messages.length ? await sdks[this.version].validateUIMessages({ messages }) : []);
     await this.resume();
@@ -177,7 +198,7 @@ for await (const line of createInterface({ input: process.stdin })) {
     tab.done = tab[command](given).catch((error) => tab.errors.push(error.message));
   }
   if (waits) await tab.done;
-  const { statuses, errors } = tab;
-  process.stdout.write(`${JSON.stringify({ ...tab.shown, statuses, errors, warnings })}\n`);
+  const { statuses, errors, resets } = tab;
+  process.stdout.write(`${JSON.stringify({ ...tab.shown, statuses, errors, warnings, resets })}\n`);
 }
 process.exit();

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -15,11 +16,23 @@ from types import SimpleNamespace
 import pytest
 
 from rho_fsm import Agent, Policy, core, tool
+from rho_fsm.errors import SessionLockedError
 from rho_fsm.messages import Text, ToolCall
 from rho_fsm.model import Delta, ProviderError, Reply
 from rho_fsm.sessions import FileStore
 from rho_fsm.web import ag_ui, vercel
 from tests.web.support import clients_folder, serving
+
+PATIENCE = 60  # Seconds. The machine may be loaded.
+LOWEST_AI = "7.0.70"  # The lowest version that the docs name for the default `sdk_version`.
+with_the_lowest_ai = pytest.mark.parametrize("shop", [None, 6, 7, LOWEST_AI], indirect=True)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 class Model:
@@ -30,11 +43,16 @@ class Model:
     def __init__(self):
         self.requests, self.goes_on = [], threading.Event()
         self.goes_on.set()
+        self._stumbled = set()
 
     async def stream(self, request):
         self.requests.append(request)
         last = request.messages[-1]
         verb, _, order = last.text.partition(" ")
+        if verb == "stumble" and last.text not in self._stumbled:
+            self._stumbled.add(last.text)
+            yield Delta("text", "DISCARDED")
+            raise ProviderError("the connection dropped", kind="transient")
         yield Delta("text", "Well, ")
         await asyncio.sleep(0.005)
         while not self.goes_on.is_set():
@@ -56,9 +74,10 @@ class Model:
 class Shop:
     def __init__(self, folder, version, node, stack):
         self.model, self.ran, self.settings, self.thread = Model(), [], {}, "t"
+        self.settings["check_input"] = lambda text: 1 / 0 if text == "rude" else text
         self.options = {"may_answer": lambda request, call: True}
         self.version, self._folder, self._node, self._stack = version, folder, node, stack
-        self._url = None
+        self._url, self.connections = None, 0
 
     def make_agent(self, request=None, thread_id=None):
         def ship(order: int) -> str:
@@ -80,12 +99,63 @@ class Shop:
         session = self._folder / (thread_id or self.thread)
         return Agent("m", provider=self.model, session=session, **given | self.settings)
 
-    def open(self):
+    @property
+    def url(self):
         if self._url is None:
-            app = partial(vercel, sdk_version=self.version) if self.version else ag_ui
-            make_agent = lambda *given: self.make_agent(*given)  # noqa: E731 - tests replace it
-            self._url, _ = self._stack.enter_context(serving(app(make_agent, **self.options)))
-        return Tab(self._node, url=f"{self._url}/", thread=self.thread, version=self.version)
+            self._url = self._stack.enter_context(serving(self._app()))[0] + "/"
+        return self._url
+
+    def _app(self):
+        protocol = {None: ag_ui, 6: partial(vercel, sdk_version=6)}.get(self.version, vercel)
+        make_agent = lambda *given: self.make_agent(*given)  # noqa: E731 - tests replace it
+        app = protocol(make_agent, **self.options)
+
+        async def counting(scope, receive, send):
+            async def noting():
+                if (message := await receive())["type"] == "http.disconnect":
+                    closing.close()
+                return message
+
+            with contextlib.ExitStack() as closing:
+                self.connections += 1
+                closing.callback(lambda: setattr(self, "connections", self.connections - 1))
+                await app(scope, noting, send)
+
+        return counting
+
+    def other_process(self):
+        """The URL of a second server on the same sessions. It has its own model and tools."""
+        command = [sys.executable, "-m", __name__, self._folder, json.dumps(self.version)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes)
+        return self._stack.enter_context(process).stdout.readline().strip()
+
+    def open(self):
+        return Tab(self._node, url=self.url, thread=self.thread, version=self.version)
+
+    def begin(self, tab, command="say", **given):
+        """Have the tab start a run, whose reply streams until `model.goes_on` is set."""
+        self.model.goes_on.clear()
+        count = len(self.model.requests)
+        tab.do(command, **given, waits=False)
+        eventually(lambda: len(self.model.requests) > count)
+
+    def stop(self, tab):
+        """Press the stop button, and wait until the server has noticed."""
+        tab.do("stop")
+        eventually(lambda: not self.connections)
+
+    def is_following(self, shown):
+        return shown.statuses == ([200, 200] if self.version else [200])
+
+    def until_idle(self):
+        def is_free():
+            with contextlib.suppress(SessionLockedError):
+                (store := self.store).lock()
+                store.unlock()
+                return True
+
+        eventually(is_free)
 
     @property
     def store(self):
@@ -121,7 +191,7 @@ class Tab:
         return self.do("say", text=text, **more)
 
     def until(self, holds):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + PATIENCE
         while not holds(shown := self.do("look", waits=False)):
             assert time.monotonic() < deadline, shown
             time.sleep(0.02)
@@ -143,3 +213,9 @@ def shop(request, node, tmp_path, monkeypatch):
         shop = Shop(tmp_path, request.param, node, stack)
         yield shop
         shop.model.goes_on.set()
+
+
+if __name__ == "__main__":
+    with contextlib.ExitStack() as stack:
+        print(Shop(Path(sys.argv[1]), json.loads(sys.argv[2]), None, stack).url, flush=True)
+        sys.stdin.read()

@@ -141,6 +141,31 @@ def test_nothing_typed_is_lost_when_requests_fail(page, desk, tmp_path):
     assert actions(tmp_path) == [("claim", 12000), ("refund", 9010)]
 
 
+def test_a_form_that_is_out_of_date_approves_nothing_and_is_replaced(page, desk, tmp_path):
+    def as_before_an_edit(route):
+        calls = route.fetch().json()
+        route.fulfill(
+            json=[each | {"arguments": each["arguments"] | {"cents": 100}} for each in calls]
+        )
+
+    page.goto(desk)
+    say(page, "My order 1042 arrived broken.")
+    staff = staff_page(page, desk)
+    answer_all(staff, "claim_from_carrier", "Approve", 1)
+    answer_all(staff, "inspect_return", "Report", 1)
+    amount = staff.get_by_label("Amount in dollars")
+    expect(amount).to_have_value("120.00")
+    staff.route(
+        "**/inbox", lambda r: as_before_an_edit(r) if r.request.method == "GET" else r.fallback()
+    )
+    expect(amount).to_have_value("1.00")
+    staff.get_by_role("button", name="Approve").click()
+    expect(staff.get_by_role("alert")).to_contain_text("has changed since it was shown")
+    staff.unroute_all(behavior="wait")
+    expect(amount).to_have_value("120.00")
+    assert actions(tmp_path) == [("claim", 12000)]
+
+
 def test_a_reply_streams_across_a_reload_and_its_html_stays_text(page, tmp_path, monkeypatch):
     markup, seen = '<img src=x onerror="document.title=1"><b>bold</b>', threading.Event()
 

@@ -8,6 +8,8 @@ import pytest
 from rho_fsm import ToolOutput
 from rho_fsm.messages import File, Image
 from rho_fsm.verify import check_trace
+from rho_fsm.web import _refusals
+from tests.web.tabs import LOWEST_AI, with_the_lowest_ai
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +46,6 @@ def test_a_message_runs_after_a_refused_approval(shop, status):
 
 
 def test_a_message_runs_after_a_refused_result(shop):
-    shop.settings["check_input"] = lambda text: 1 / 0 if text == "rude" else text
     tab = shop.open()
     tab.say("locate 1")
     assert tab.do("give", text="rude").statuses == [422]
@@ -52,25 +53,64 @@ def test_a_message_runs_after_a_refused_result(shop):
     assert "rude" not in repr(shop.store.load())
 
 
-@pytest.mark.parametrize("shop", [6, 7], indirect=True)
-def test_a_refused_message_does_not_block_an_approval_in_the_message_before_it(shop):
-    shop.settings["check_input"] = lambda text: 1 / 0 if text == "rude" else text
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "answer", "result"), [("pay 1", "approve", "Paid 1"), ("locate 1", "give", "Lima")]
+)
+def test_a_refused_message_does_not_block_an_answer(shop, prompt, answer, result, elsewhere):
+    tab = shop.open()
+    tab.say(prompt)
+    stored = shop.store.load()
+    for message in ({"text": "rude"}, {"text": "read", "files": [file(b"\xff\xfe\xe9")]}):
+        assert (tab.do("say", **message).statuses, shop.store.load()) == ([422], stored)
+    if elsewhere:
+        _refusals._by_receipt.clear()
+    shown = tab.do(answer, **({"text": result} if answer == "give" else {}))
+    assert (shown.errors, shop.lines[-1]) == ([], ["assistant", f"Well, {result}"])
+    assert ["assistant", f"Well, {result}"] in shown.lines
+    works(tab)
+
+
+@only_ag_ui
+def test_a_refused_message_denies_nothing_and_does_not_block_a_denial(shop):
     tab = shop.open()
     tab.say("pay 1")
     assert tab.say("rude").statuses == [422]
-    assert (tab.do("approve").errors, shop.ran) == ([], [1])
+    assert len(shop.make_agent().pending) == 1
+    shown = tab.do("cancel")
+    assert (shown.errors, shown.waits, shown.lines, shop.ran) == ([], [], shop.lines, [])
 
 
-def test_an_invalid_edit_beside_a_message_is_refused_whole_or_left_out(shop):
+def test_an_approval_beside_a_new_message_that_is_refused_changes_nothing(shop):
+    tab = shop.open()
+    tab.say("pay 1")
+    stored = shop.store.load()
+    assert (tab.do("approve", text="rude").statuses, shop.store.load()) == ([422], stored)
+
+
+def test_an_invalid_edit_beside_a_message_changes_nothing_and_blocks_no_later_one(shop):
     tab = shop.open()
     tab.say("pay 1")
     stored = shop.store.load()
     shown = tab.do("approve", edit={"order": "x"}, text="thanks")
-    if shop.version:  # Its answers are part of the history, so this one may be an old one.
-        assert shown.lines[-1] == ["assistant", "Well, thanks"]
-    else:
-        assert (shown.statuses, shop.store.load()) == ([422], stored)
+    assert (shown.statuses, shop.store.load()) == ([422], stored)
+    works(tab)
     assert shop.ran == []
+
+
+def test_an_answer_that_one_process_refused_blocks_no_message_in_another(shop):
+    tab = shop.open()
+    tab.say("pay 1")
+    assert tab.do("approve", edit={"order": "x"}).statuses == [422]
+    _refusals._by_receipt.clear()
+    works(tab)
+
+
+@with_the_lowest_ai
+def test_an_attempt_that_is_discarded_leaves_the_page(shop):
+    shown = shop.open().say("stumble 1")
+    assert (shown.errors, shown.lines) == ([], shop.lines)
+    assert shown.resets == (shop.version in (7, LOWEST_AI))
 
 
 def test_an_edit_that_swaps_the_attachment_runs_once_with_the_new_file(shop):

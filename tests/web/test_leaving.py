@@ -8,8 +8,9 @@ import pytest
 
 from rho_fsm import Agent, Policy, ToolContext, rules, tool
 from rho_fsm.testing import ScriptedProvider, call
-from tests.web.site import Site
-from tests.web.support import run_input
+from rho_fsm.verify import check_trace
+from tests.web.site import Site, last_snapshot
+from tests.web.support import run_input, user
 
 NO_GRACE = Policy(stop_grace=0)
 
@@ -64,7 +65,9 @@ def visit(client, site, leaves, how="disconnects"):
 
 
 def ending(site):
-    return site.events(run_input())[-1]["outcome"]["type"]
+    """How the run ended, for a request that is sent again, which takes nothing up."""
+    repeat = run_input(user("Go"), {"id": "a", "role": "assistant"})
+    return site.events(repeat)[-1]["outcome"]["type"]
 
 
 @pytest.mark.parametrize("how", ["disconnects", "cancels"])
@@ -93,11 +96,39 @@ def test_a_sub_agent_finishes(client):
     assert bank.done == ["debit", "credit"]
 
 
-def test_a_reply_is_cut_at_once_when_nothing_is_owed(client):
+def test_a_reply_is_cut_when_the_grace_period_ends(client, monkeypatch):
+    monkeypatch.setattr("rho_fsm.web._leaving.GRACE_SECONDS", 0.05)
     leaves = asyncio.Event()
     site = Site(lambda request: leaves.set() or ["Slowly", 600])
     visit(client, site, leaves)
     assert ending(site) == "cancelled"
+
+
+@pytest.mark.parametrize("scope", ["session", "shared"])
+def test_a_call_waits_for_the_page_to_return_and_a_rule_counts_it_once(client, scope, tmp_path):
+    bank, leaves = Bank(), asyncio.Event()
+    ruled = {"rules": [rules.at_most(1, "credit", scope=scope)], "ledger": tmp_path / "ledger.db"}
+    site = bank.site(lambda request: leaves.set() or [0.02, call("credit")], "Done.", **ruled)
+    visit(client, site, leaves)
+    assert (ending(site), bank.done) == ("cancelled", [])
+    site.events(run_input())
+    assert last_snapshot(site.events(run_input()))[-2:] == ["Credited.", "Done."]
+    assert bank.done == ["credit"] and check_trace(site.store).ok
+
+
+def test_no_page_undoes_the_hosts_own_stop(client):
+    bank, leaves, agents = Bank(), asyncio.Event(), []
+
+    def reply(request):
+        leaves.set()
+        agents[0].stop(after_turn=True)
+        return [0.02, call("credit")]
+
+    site = bank.site(reply, "Unwanted.")
+    make_agent = site.make_agent
+    site.make_agent = lambda *given: agents.append(make_agent(*given)) or agents[-1]
+    visit(client, site, leaves)
+    assert (site.events(run_input())[-1]["outcome"]["type"], bank.done) == ("cancelled", [])
 
 
 def test_stop_on_disconnect_can_be_turned_off(client):

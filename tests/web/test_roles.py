@@ -119,11 +119,19 @@ def test_the_page_confirms_as_the_user_but_cannot_edit(client, options):
     assert desk.refunds == [(900, [(None, "user")])]
 
 
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(("more", "needs_approval"), [([over(500)], False), ([], True)])
-def test_the_users_confirmation_stands_in_for_no_other_approval(client, more, needs_approval):
-    desk = Desk(over(100, "user"), *more, needs_approval=needs_approval)
-    request = asked(desk.events(client.say("Go")))
-    assert (desk.post(yes(client, request)).status_code, desk.refunds) == (403, [])
+def test_the_users_confirmation_stands_in_for_no_other_approval(
+    client, more, needs_approval, nested
+):
+    desk = Desk(over(100, "user"), *more, needs_approval=needs_approval, nested=nested)
+    first = asked(desk.events(client.say("Go")))
+    second = asked(desk.events(yes(client, first)))
+    assert asked(desk.events(yes(client, first))) == second
+    assert (desk.post(yes(client, second)).status_code, desk.refunds) == (403, [])
+    desk.who = "ann"
+    desk.events(yes(client, second))
+    assert desk.refunds == [(900, [(None, "user"), ("ann", None)])]
 
 
 def test_the_user_and_a_lead_both_sign(client):
