@@ -18,6 +18,7 @@ from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.rule import Label
 
 LAST_POSITION: Final[Query] = "SELECT coalesce(max(position), 0) FROM rho_fsm_ledger_calls", ()
+_OPTIONAL = "via", "lasting", "untold", "readers"
 _ENDING = "is_open = ?, outcome = ?, ended = ?, ran = ?, result = ?"
 _PROGRESS = (
     "SELECT id, is_lazy, outcome, ended, ran, CASE WHEN outcome IS NULL THEN call END "
@@ -114,15 +115,11 @@ def _written_call(call: Attempt) -> list[Any]:
 
 
 def save(transaction: Transaction, booking: Booking) -> None:
-    optional = {
-        "via": booking.via,
-        "lasting": booking.lasting,
-        "overruled": list(map(attrs.asdict, booking.overruled)),
-        "untold": booking.untold,
-        "readers": booking.readers,
-        "readings": {tally: _written_call(each) for tally, each in booking.readings.items()},
-    }
-    rest = {key: each for key, each in optional.items() if each}
+    rest = {name: value for name in _OPTIONAL if (value := getattr(booking, name))}
+    if booking.overruled:
+        rest["overruled"] = list(map(attrs.asdict, booking.overruled))
+    if booking.readings:
+        rest["readings"] = {tally: _written_call(each) for tally, each in booking.readings.items()}
     data = booking.session_id, _written_call(booking.call), booking.labels, booking.started, rest
     values = int(booking.is_lazy), as_text(data), *_ending_of(booking), booking.id
     if booking.position is not None:

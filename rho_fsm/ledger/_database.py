@@ -6,6 +6,7 @@ Every stored text is ASCII, so that no database's encoding or ban on NUL can cha
 import json
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from json.encoder import encode_basestring_ascii
 from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar
 
 from rho_fsm.errors import RhoError
@@ -142,4 +143,4 @@ as_text: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).e
 
 
 def escaped(text: str) -> str:
-    return as_text(text)[1:-1]
+    return encode_basestring_ascii(text)[1:-1]

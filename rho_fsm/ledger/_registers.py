@@ -17,7 +17,7 @@ from rho_fsm.ledger import _calls, _steps
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Query, Row, Transaction, among, insert
 from rho_fsm.ledger._tallies import ID_LENGTH, Tally
-from rho_fsm.rules.amounts import restored, stored
+from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.engine import Attempt, Ending, Keyed, Memory, Registers, Touch, Unresolved
 from rho_fsm.rules.registers import RUNNING, Machine, Mark, Place, Step, Total, blank_register
 from rho_fsm.rules.rule import Rule
@@ -26,6 +26,7 @@ _KEYLESS: Final = "*"  # In place of a key's digest, for the calls that may be a
 _TABLE = "rho_fsm_ledger_registers"
 _SELECT = f"SELECT address, register FROM {_TABLE} WHERE address"
 _OR_REPLACE = "ON CONFLICT (address) DO UPDATE SET register = excluded.register"
+_encode = json.Encoder(enc_hook=str).encode  # A fraction becomes its text.
 _RECENT_STEPS = 8  # Most keys never have more, and the others store theirs several at a time.
 
 
@@ -210,14 +211,16 @@ class Sheet:
 def written(register: Machine | Total | Sequence[Mark], known: _steps.Stored) -> str:
     state: list[Any]
     if isinstance(register, Total):
-        steps = [(at, stored(before)) for at, before in register.steps]
-        state, marks = ["total", stored(register.total), steps, *astuple(known)], register.doubts
+        state, marks = (
+            ["total", register.total, list(register.steps), *astuple(known)],
+            register.doubts,
+        )
     elif isinstance(register, Machine):
         state, marks = ["machine", register.places, register.origin], register.since
     else:
         state, marks = [], tuple(register)
-    listed = [(m.id, m.tool, m.column, m.in_doubt, m.at, stored(m.amount)) for m in marks]
-    return json.encode([listed, *state]).decode("ascii")
+    listed = [(m.id, m.tool, m.column, m.in_doubt, m.at, m.amount) for m in marks]
+    return _encode([listed, *state]).decode("ascii")
 
 
 def _read(text: str) -> tuple[Any, _steps.Stored]:

@@ -73,14 +73,16 @@ if hasattr(os, "register_at_fork"):
 
 class _Transaction:
     def __init__(self, connection: sqlite3.Connection, name: str) -> None:
-        self._execute = connection.cursor().execute
-        self.tallies = _database.tallies_in_head(name, *self.read(_database.READ_HEAD))
+        self._execute, self._name, self.tallies = connection.cursor().execute, name, ""
 
     def read(self, *queries: Query) -> list[list[Row]]:
+        if not self.tallies:
+            head = self._execute(*_database.READ_HEAD).fetchall()
+            self.tallies = _database.tallies_in_head(self._name, head)
         return [self._execute(sql, values).fetchall() for sql, values in queries]
 
     def write(self, sql: str, *values: Any) -> None:
-        self._execute(sql, values)
+        self.read((sql, values))
 
     def finish(self, sql: str, *values: Any) -> int:
         return self._execute(sql, values).rowcount
