@@ -79,8 +79,7 @@ def create_app(
     def customers_chat(request: Request, thread_id: str) -> Agent[Any]:
         return open_chat(*chat_of(request, thread_id))
 
-    # The page has no stop button, so a client that leaves is only reloading.
-    app.mount("/agent", ag_ui(customers_chat, client_tools=False, stop_on_disconnect=False))
+    app.mount("/agent", ag_ui(customers_chat, client_tools=False))
 
     @app.get("/version")
     def version(request: Request, thread: str) -> int | None:

@@ -11,7 +11,7 @@ from rho_fsm import Agent
 from rho_fsm.messages import Text
 from rho_fsm.model import Delta, Reply
 from rho_fsm.sessions import FileStore
-from rho_fsm.testing import ScriptedProvider
+from rho_fsm.testing import ScriptedProvider, call
 from rho_fsm.verify import check_trace
 from rho_fsm.web import ag_ui, vercel
 from tests.support.postgres import postgres_url  # noqa: F401
@@ -139,3 +139,31 @@ def test_two_servers_over_postgresql_run_a_request_once(postgres_url):  # noqa: 
     with serving(ag_ui(make_agent)) as (one, _), serving(ag_ui(make_agent)) as (other, _):
         asyncio.run(main(one, other))
     assert len(model.requests) == 2
+
+
+def test_a_run_that_a_server_left_as_it_shut_down_goes_on_in_the_next(postgres_url):  # noqa: F811
+    from rho_fsm.sessions.postgres import PostgresStore
+
+    paid, thread = [], str(uuid.uuid4())
+    model = ScriptedProvider([["Paying.", 0.5, call("pay")], "Done."])
+
+    def pay() -> str:
+        paid.append(1)
+        return "Paid."
+
+    def make_agent(request, thread_id):
+        store = PostgresStore(postgres_url, thread_id)
+        return Agent("m", provider=model, tools=[pay], session=store)
+
+    with (
+        serving(ag_ui(make_agent)) as (later, _),
+        httpx.Client(trust_env=False, timeout=60) as client,
+    ):
+        with (
+            serving(ag_ui(make_agent)) as (url, _),
+            client.stream("POST", url, json=run_input(user("Pay"), thread=thread)) as response,
+        ):
+            next(line for line in response.iter_lines() if "Paying." in line)
+        assert paid == []
+        events = events_in(client.post(later, json=run_input(thread=thread)).text)
+    assert (events[-1]["outcome"]["type"], paid, len(model.requests)) == ("success", [1], 2)
