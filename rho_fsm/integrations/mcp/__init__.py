@@ -53,6 +53,6 @@ async def mcp_tools(
     connection = Server(transport, connect_timeout)
     try:
         listed = await connection.open()
-        yield McpTools._of(connection, listed, prefix, needs_approval, timeout)
+        yield McpTools(connection, listed, prefix, needs_approval, timeout)
     finally:
         await connection.close()

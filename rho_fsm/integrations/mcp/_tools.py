@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from attrs import evolve
 from mcp import types
@@ -23,27 +23,22 @@ _CATCH_UP_SECONDS = 2.0
 class McpTools(list[Tool]):
     """The tools of a server. The list is fixed until `subscribe`, and then follows the server."""
 
-    instructions: str  # What the server says of how to use its tools, for a system prompt.
-    _server: Server
-    _maker: "_ToolMaker"
-    _listed: list[types.Tool]
-    _listeners: list[Callable[[list[Tool]], object]]
-
-    @classmethod
-    def _of(
-        cls,
+    def __init__(
+        self,
         server: Server,
         listed: list[types.Tool],
         prefix: str,
         needs_approval: bool | Collection[str],
         timeout: float | None,
-    ) -> Self:
-        asks = _approval_by_name(needs_approval, [item.name for item in listed])
-        maker = _ToolMaker(server, prefix, asks, timeout)
-        tools = cls(maker.make_all(listed))
-        tools._server, tools._maker, tools._listed, tools._listeners = server, maker, listed, []
-        tools.instructions = server.instructions or ""
-        return tools
+    ) -> None:
+        # What the server says of how to use its tools, for a system prompt.
+        self.instructions = server.instructions or ""
+        self._server, self._listed, self._prefix, self._timeout = server, listed, prefix, timeout
+        self._asks = _approval_by_name(needs_approval, [item.name for item in listed])
+        # Each tool's name, by its name on the server. It must not change, because rules use it.
+        self._names: dict[str, str] = {}
+        self._listeners: list[Callable[[list[Tool]], object]] = []
+        super().__init__(self._make_all(listed))
 
     def subscribe(self, listener: Callable[[list[Tool]], object]) -> Callable[[], None]:
         """Call `listener`, such as `agent.set_tools`, with the new tools whenever they change.
@@ -62,24 +57,14 @@ class McpTools(list[Tool]):
     def _take(self, listed: list[types.Tool]) -> None:
         if listed == self._listed:
             return
-        self._listed, self[:] = listed, self._maker.make_all(listed)
+        self._listed, self[:] = listed, self._make_all(listed)
         for listener in list(self._listeners):
             try:
                 listener(list(self))
             except Exception:
                 _log.exception("a listener did not take the new tools of %s", self._server.label)
 
-
-class _ToolMaker:
-    """Makes tools and remembers their names, which must not change because rules use them."""
-
-    def __init__(
-        self, server: Server, prefix: str, asks: Callable[[str], bool], timeout: float | None
-    ) -> None:
-        self._server, self._prefix, self._asks, self._timeout = server, prefix, asks, timeout
-        self._names: dict[str, str] = {}  # Each tool's name, by its name on the server.
-
-    def make_all(self, listed: list[types.Tool]) -> list[Tool]:
+    def _make_all(self, listed: list[types.Tool]) -> list[Tool]:
         new = [item.name for item in listed if item.name not in self._names]
         self._names |= distinct_names(new, legal_tool_name, self._names.values(), self._prefix)
         tools = []
