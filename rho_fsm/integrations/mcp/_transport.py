@@ -17,9 +17,8 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from rho_fsm import limits
 from rho_fsm.errors import ConfigError
+from rho_fsm.providers._endpoint import checked_headers
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 # A proxy returns these when it stops waiting, so the server behind it may still run the call.
 _GAVE_UP = (408, 499)
 # A call sent as the server closes an idle connection has an unknown outcome. Common servers close
@@ -90,7 +89,7 @@ def over_stdio(
 
 
 def over_http(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> Transport:
-    label, checked = f"the MCP server {_host(url)}", _checked(headers)
+    label, checked = f"the MCP server {_host(url)}", checked_headers(headers)
     # Check here, because httpx2's own error would show the value, which may be a token.
     if auth is not None and not isinstance(auth, httpx2.Auth):
         raise ConfigError(
@@ -133,16 +132,6 @@ def _host(url: str) -> str:
         return urlsplit(url).netloc.rpartition("@")[2]
     except ValueError as error:
         raise ConfigError(f"the MCP server's URL is not valid: {error}") from None
-
-
-def _checked(headers: Mapping[str, str]) -> dict[str, str]:
-    """Validate the headers. Errors never quote a value, since it is probably a key."""
-    for name, value in headers.items():
-        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
-            raise ConfigError("the name of an MCP header must be one word, such as Authorization")
-        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value.strip()):
-            raise ConfigError(f"the MCP header {name} must be one line of ASCII text")
-    return {name: value.strip() for name, value in headers.items()}
 
 
 def _delivery_of(request: httpx2.Request) -> Delivery | None:
