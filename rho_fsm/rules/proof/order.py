@@ -167,8 +167,7 @@ class OrderProver:
         return answer
 
     def _traits(self, name: str) -> tuple[object, ...]:
-        shared = [rule for rule in self._subject.rules if rule.scope == "shared"]
-        judging = [rule.name for rule in (*self.left_out, *shared) if judges(rule, name)]
+        judging = [rule.name for rule in self.left_out if judges(rule, name)]
         offered = self._subject.by_name[name]
         return (name == self._subject.output_tool, *judging, *[each.via for each in offered])
 
