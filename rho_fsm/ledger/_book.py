@@ -21,7 +21,7 @@ from rho_fsm.ledger._tallies import Tally, save_tallies, tallies_in
 from rho_fsm.outcomes import Approval, Objection
 from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.judge import Finding, objection
-from rho_fsm.rules.registers import Mark
+from rho_fsm.rules.registers import Machine, Total
 
 GAP_SECONDS = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
 _PRUNED_AT_ONCE = 10_000
@@ -91,7 +91,9 @@ class _Writer:
         self.sheet.save()
 
     def change(self, change: Change) -> None:
-        self.commit(self.prepare(change), change)
+        reaches = self.prepare(change)
+        self.sheet.take_in_endings()
+        self.commit(reaches, change)
 
     def release(self, booking: Booking) -> None:
         """Forget a call that never started."""
@@ -263,26 +265,33 @@ def _reserve(
     reaches = writer.prepare(change)
     # A call without a key is never forbidden: its result will give the key.
     keyed = {reach.tally.id: reach for reach in reaches if reach.address}
-    objections, standing, doubts = [], [], list[Mark]()
-    for rule, tally in tallied:
-        if (reach := keyed.get(tally.id)) is None:
-            continue
-        register = writer.sheet.register(reach, rule, now)
-        if against := objection(rule, register, reach.touch.column, booking.call, findings, now):
-            objections.append(against)
-            if not any(approval.overrules(against) for approval in request.approvals):
-                standing.append(against)
-                doubts += () if against.certain else register.doubts
+
+    def judged() -> list[tuple[Objection, Machine | Total]]:
+        found = []
+        for rule, tally in tallied:
+            if reach := keyed.get(tally.id):
+                register, column = writer.sheet.register(reach, rule, now), reach.touch.column
+                if against := objection(rule, register, column, booking.call, findings, now):
+                    found.append((against, register))
+        return found
+
+    found = []
+    if not writer.sheet.is_nearly_exact or judged():  # Most calls fit in without that look-up.
+        writer.sheet.take_in_endings()
+        found = judged()
+    objections = tuple([against for against, _ in found])
+    standing = [each for each in found if not any(a.overrules(each[0]) for a in request.approvals)]
     if request.hold and not standing:
         writer.commit(reaches, change)
         is_lazy = not booking.lasting and len(keyed) == len(reaches)
-        booking = replace(booking, started=now, overruled=tuple(objections), is_lazy=is_lazy)
+        booking = replace(booking, started=now, overruled=objections, is_lazy=is_lazy)
         _calls.save(writer.transaction, booking)
-    if not doubts or any(each.certain and not each.asks for each in standing):
-        return Verdict(tuple(objections))
+    if not standing or any(each.certain and not each.asks for each, _ in standing):
+        return Verdict(objections)
     running = writer.sheet.running  # As when they were judged, for a lazy end waits for no lock.
+    doubts = [mark for each, register in standing if not each.certain for mark in register.doubts]
     rivals = [running[mark.id] for mark in doubts if mark.id in running]
-    return Verdict(tuple(objections), _calls.newest_start(rivals))
+    return Verdict(objections, _calls.newest_start(rivals))
 
 
 def _end(writer: _Writer, known: Booking, ending: Ending, untold: bool = False) -> None:

@@ -35,6 +35,7 @@ def count_earlier(
             _calls.save(transaction, booking)
     sheet = Sheet(transaction, is_alone=True)
     sheet.load([reach for reach, _ in changes])
+    sheet.take_in_endings()
     for reach, change in changes:
         sheet.apply(reach, change)
     sheet.save()

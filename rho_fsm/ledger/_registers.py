@@ -27,7 +27,7 @@ _TABLE = "rho_fsm_ledger_registers"
 _SELECT = f"SELECT address, register FROM {_TABLE} WHERE address"
 _OR_REPLACE = "ON CONFLICT (address) DO UPDATE SET register = excluded.register"
 _encode = json.Encoder(enc_hook=str).encode  # A fraction becomes its text.
-_RECENT_STEPS = 8  # Most keys never have more, and the others store theirs several at a time.
+_FEW = 8  # A total takes in so many ends at a time, and stores so many steps. Most keys have fewer.
 
 
 class MustBeAloneError(Exception):
@@ -84,6 +84,7 @@ class Sheet:
     def __init__(self, transaction: Transaction, is_alone: bool) -> None:
         self._transaction, self._is_alone = transaction, is_alone
         self._has_locks = False
+        self._doubts: list[tuple[Tally, str, Mark]] = []  # Marks whose calls may have ended.
         self.running: dict[str, str] = {}  # The records of the marks' calls that have not ended.
         # These are by address. A register that no call has changed is None.
         self._read: dict[str, Any] = {}
@@ -111,25 +112,33 @@ class Sheet:
         queries = [*also, *whole.values(), *among(_SELECT, [*addresses, *keyless])]
         found = self._transaction.read(*queries) if queries else []
         self._read |= dict.fromkeys(addresses)
-        doubts = []
         for rows in found[len(also) :]:
             for address, text in rows:
                 register, self._steps[address] = _read(text)
                 self._read[address] = register
                 # Without a window, a mark does not say whether its call has ended.
                 marks = register if isinstance(register, tuple) else register.doubts
-                doubts += [(address, mark) for mark in marks if mark.at in (0, RUNNING)]
-        if doubts:
-            self._take_in_endings(doubts, tallies)
+                tally = tallies[address[:ID_LENGTH]]
+                self._doubts += [(tally, address, m) for m in marks if m.at in (0, RUNNING)]
         return found[: len(also)]
 
-    def _take_in_endings(self, doubts: list[tuple[str, Mark]], tallies: dict[str, Tally]) -> None:
-        endings, running = _calls.progress(self._transaction, list({m.id for _, m in doubts}))
+    @property
+    def is_nearly_exact(self) -> bool:
+        """Whether it only counts a few calls in full that may have had no effect, or be too old."""
+        are_totals = all(tally.rule.form == "at_most" for tally, _, _ in self._doubts)
+        return are_totals and len(self._doubts) < _FEW
+
+    def take_in_endings(self) -> None:
+        """Make the registers exact, by the ends that lazy calls have had since they were saved."""
+        doubts, self._doubts = self._doubts, []
+        if not doubts:
+            return
+        endings, running = _calls.progress(self._transaction, list({m.id for _, _, m in doubts}))
         self.running |= running
         is_out_of_order = False
-        for address, mark in doubts:
+        for tally, address, mark in doubts:
             if (ending := endings.get(mark.id)) and (register := self._get(address)):
-                tally, call = tallies[address[:ID_LENGTH]], Attempt(mark.id, mark.tool, {})
+                call = Attempt(mark.id, mark.tool, {})
                 new = tally.book.mark(Touch(0, mark.column, None), call, ending)
                 if (new := new and replace(new, amount=mark.amount)) != mark:
                     register = register.settled(tally.rule, mark.id, new)
@@ -175,7 +184,7 @@ class Sheet:
                 continue
             known = self._steps[address]
             steps = register.steps if isinstance(register, Total) and register.total else ()
-            if steps and (len(steps) > _RECENT_STEPS or steps[0].at <= known.last):
+            if steps and (len(steps) >= _FEW or steps[0].at <= known.last):
                 _steps.store(self._transaction, address, register, known)
                 register = self._read[address] = replace(register, steps=Trail())
             rows.append((address, written(register, known)))

@@ -69,12 +69,17 @@ def timed(*deeds):
 
 
 def report(what, mine, base):
-    """On a busy machine, waits for a core hide the difference, except in the quickest rounds."""
-    figures = []
-    for name, twentieth in (("median", 9), ("quickest twentieth", 0)):
-        one, other = (statistics.quantiles(each, n=20)[twentieth] * 1e3 for each in (mine, base))
-        figures.append(f"{name} {one / other:.2f} ({one:.3f} ms against {other:.3f} ms)")
-    print(f"{what}: {', '.join(figures)}", flush=True)
+    """Only the mean has the work that is done once in several calls. On a busy machine, waits for a
+    core hide the difference, except in the quickest rounds.
+    """
+    ways = {"mean": statistics.fmean, "median": statistics.median, "quickest 5%": quickest}
+    pairs = {name: (way(mine) * 1e3, way(base) * 1e3) for name, way in ways.items()}
+    figures = [f"{name} {a / b:.2f} ({a:.3f} / {b:.3f} ms)" for name, (a, b) in pairs.items()]
+    print(f"{what}:\n  {', '.join(figures)}", flush=True)
+
+
+def quickest(seconds):
+    return statistics.quantiles(seconds, n=20)[0]
 
 
 def guarded_call(place, stated):

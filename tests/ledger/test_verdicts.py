@@ -86,9 +86,9 @@ def compare(ledger, seed, first_verdict, overlap):
     return refusals
 
 
-@pytest.mark.parametrize("recent_steps", [0, 2, 8])
-def test_overlapping_calls_get_the_verdicts_that_one_session_would_give(recent_steps, monkeypatch):
-    monkeypatch.setattr(_registers, "_RECENT_STEPS", recent_steps)
+@pytest.mark.parametrize("few", [0, 3, 8])
+def test_overlapping_calls_get_the_verdicts_that_one_session_would_give(few, monkeypatch):
+    monkeypatch.setattr(_registers, "_FEW", few)
     refusals = set()
     for seed in range(12):
         refusals |= compare(Ledger(":memory:"), seed, first_verdict=0, overlap=True)
@@ -98,12 +98,12 @@ def test_overlapping_calls_get_the_verdicts_that_one_session_would_give(recent_s
 @pytest.mark.parametrize("overlap", [True, False])
 def test_new_rules_count_the_calls_from_before_them(ledger, overlap, monkeypatch):
     monkeypatch.setattr(_counting, "_CALLS_AT_ONCE", 7)
-    monkeypatch.setattr(_registers, "_RECENT_STEPS", 1)
+    monkeypatch.setattr(_registers, "_FEW", 1)
     assert compare(ledger, 1, first_verdict=0 if overlap else 30, overlap=overlap)
 
 
 def test_windows_of_any_length_agree_with_a_session_as_calls_end_out_of_order(ledger, monkeypatch):
-    monkeypatch.setattr(_registers, "_RECENT_STEPS", 1)
+    monkeypatch.setattr(_registers, "_FEW", 3)
     chance, now, memory, refused = random.Random(0), 10_000, Memory(), 0
     stated = [rules.at_most(n, "pay", "amount", within=n * SECOND, **SHARED) for n in (2, 5)]
     book = Rulebook([evolve(rule, scope="session") for rule in stated])
