@@ -89,11 +89,11 @@ class Sheet:
         # These are by address. A register that no call has changed is None.
         self._read: dict[str, Any] = {}
         self._changed: dict[str, Any] = {}
-        self._steps = defaultdict[str, _steps.Stored](_steps.Stored)
+        self._steps: dict[str, _steps.Stored] = defaultdict(_steps.Stored)
 
     def load(self, reaches: Sequence[Reach], *also: Query) -> list[list[Row]]:
         """Lock and read the registers, in one exchange with the queries, whose rows it returns."""
-        addresses, keyless, tallies, whole = set[str](), set[str](), {}, {}
+        addresses, keyless, tallies, whole = set(), set(), {}, {}
         for reach in reaches:
             tallies[reach.tally.id] = tally = reach.tally
             if reach.address and reach.address not in self._read:
@@ -234,7 +234,7 @@ def written(register: Machine | Total | Sequence[Mark], known: _steps.Stored) ->
 
 def _read(text: str) -> tuple[Any, _steps.Stored]:
     listed, *state = json.decode(text)
-    marks = tuple([Mark(*each[:-1], amount=restored(each[-1])) for each in listed])  # type: ignore[misc]
+    marks = tuple([Mark(*each, amount=restored(amount)) for *each, amount in listed])  # type: ignore[misc]
     match state:
         case "total", total, steps, *known:
             recent = Trail([Step(at, restored(before)) for at, before in steps])

@@ -128,7 +128,9 @@ class SQLite:
     ) -> T:
         connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
         with connection:
-            return work(_Transaction(connection, self.name))
+            result = work(_Transaction(connection, self.name))
+            connection.execute("COMMIT")  # Unlike the implicit one, this is compiled only once.
+            return result
 
     def _connected(self, line: _Line) -> sqlite3.Connection:
         # A connection is of no use once its file has been replaced, and never gains rights to it.

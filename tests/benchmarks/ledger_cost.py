@@ -25,7 +25,7 @@ from rho_fsm.rules.registers import Total
 from rho_fsm.tools._function import to_tool
 from tests.support.postgres import running_postgres, sql
 
-MONTH, ROUNDS, WAITING, FEW, CENTS = timedelta(days=30), 500, 20, 1000, 100
+MONTH, ROUNDS, WAITING, FEW, MADE, CENTS = timedelta(days=30), 1000, 20, 1000, 500, 100
 ONCE = rules.at_most(1, "refund", same="order", scope="shared")
 PER_CUSTOMER = rules.at_most(
     10**6, "refund", same=rules.label("customer"), within=MONTH, scope="shared"
@@ -109,7 +109,7 @@ def filled(place, count):
 
     The product makes the last few. The earlier ones are copies of the rows that it wrote for those.
     """
-    ledger, stated, copies = Ledger(place), shared(ONCE, in_all(10**12)), count - FEW
+    ledger, stated, copies = Ledger(place), shared(ONCE, in_all(10**12)), count - MADE
     (_, by_order), (_, of_all) = stated.tallied
     first, address = times.now() - 1000 * count, _registers.address_of(of_all, "")
 
@@ -120,20 +120,19 @@ def filled(place, count):
     columns = "is_lazy, is_open, outcome, ended, ran, call"
     call = read(f"SELECT {columns} FROM rho_fsm_ledger_calls")
     [register] = read(f"SELECT register FROM rho_fsm_ledger_registers WHERE address <> '{address}'")
-    if copies:
-        numbers = list(itertools.islice(serials, copies))
-        keys = (ONCE.key([f"A{number}"]) for number in numbers)
-        addresses = sorted(_registers.address_of(by_order, key) for key in keys)
-        made = (booking(first, number) for number in numbers)
-        calls = ((each.id, each.session_id, *call) for each in made)
-        steps = (_steps.row(address, first + 1000 * n, CENTS * n) for n in range(copies + 1))
-        copy(place, f"calls (id, session_id, {columns})", calls)
-        copy(place, "registers", ((each, register) for each in addresses))
-        copy(place, "steps", steps)
-        known = _steps.Stored(last=first + 1000 * copies)
-        total = _registers.written(Total(total=CENTS * (copies + 1)), known)
-        update = "UPDATE rho_fsm_ledger_registers SET register = ? WHERE address = ?"
-        ledger.book.database.run("write", lambda t: t.write(update, total, address))
+    numbers = list(itertools.islice(serials, copies))
+    keys = (ONCE.key([f"A{number}"]) for number in numbers)
+    addresses = sorted(_registers.address_of(by_order, key) for key in keys)
+    made = (booking(first, number) for number in numbers)
+    calls = ((each.id, each.session_id, *call) for each in made)
+    steps = (_steps.row(address, first + 1000 * n, CENTS * n) for n in range(copies + 1))
+    copy(place, f"calls (id, session_id, {columns})", calls)
+    copy(place, "registers", ((each, register) for each in addresses))
+    copy(place, "steps", steps)
+    known = _steps.Stored(last=first + 1000 * copies)
+    total = _registers.written(Total(total=CENTS * (copies + 1)), known)
+    update = "UPDATE rho_fsm_ledger_registers SET register = ? WHERE address = ?"
+    ledger.book.database.run("write", lambda t: t.write(update, total, address))
     for number in range(copies + 1, count):
         make_call(ledger, stated, first + 1000 * number)
     for number in range(WAITING):
@@ -142,7 +141,7 @@ def filled(place, count):
 
     # The copies count as the product's own would.
     assert read("SELECT count(*) FROM rho_fsm_ledger_calls") == (count,)
-    again = Request(replace(booking(now := times.now(), next(serials) - FEW), session_id="new"))
+    again = Request(replace(booking(now := times.now(), next(serials) - MADE), session_id="new"))
     once, used_up = ledger.book.reserve(shared(ONCE, in_all(0)), again, now).objections
     assert (once.values["used"], used_up.values["used"]) == ("1", str(CENTS * count))
     if not isinstance(place, Path):  # Or the server would do both during the measurements.
