@@ -5,7 +5,6 @@ Every stored text is ASCII, so that no database's encoding or ban on NUL can cha
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from json.encoder import encode_basestring_ascii
 from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar
 
@@ -28,7 +27,7 @@ Trouble: TypeAlias = Literal[
 VERSION: Final = 2
 LOCK_SECONDS = 10.0  # A transaction takes milliseconds, so a longer wait means that one is stuck.
 
-_ROWS_AT_ONCE: Final = 200  # SQLite may take no more than 999 values in a statement.
+_VALUES_AT_ONCE: Final = 500  # SQLite may take no more than 999 in a statement.
 FOREIGN: Final = "is damaged, or is another program's database"
 READ_HEAD: Final[Query] = "SELECT * FROM rho_fsm_ledger", ()
 
@@ -52,6 +51,9 @@ class Transaction(Protocol):
 
     def write(self, sql: str, *values: Any) -> None:
         """It may be sent only with the next read, or with the commit."""
+
+    def insert(self, table: str, rows: Sequence[Row], ending: str = "") -> None:
+        """A write of one or more whole rows."""
 
     def finish(self, sql: str, *values: Any) -> int:
         """A last write, sent with the commit, and so before any check of the version.
@@ -128,15 +130,8 @@ def tallies_in_head(name: str, rows: Sequence[Row]) -> str:
 
 def among(select: str, values: Sequence[Any]) -> list[Query]:
     """The queries for `select`, whose last word is a column, where that has one of the values."""
-    parts = [values[at : at + _ROWS_AT_ONCE] for at in range(0, len(values), _ROWS_AT_ONCE)]
+    parts = [values[at : at + _VALUES_AT_ONCE] for at in range(0, len(values), _VALUES_AT_ONCE)]
     return [(f"{select} IN ({','.join('?' * len(part))})", part) for part in parts]
-
-
-def insert(transaction: Transaction, table: str, rows: Sequence[Row], ending: str = "") -> None:
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = rows[start : start + _ROWS_AT_ONCE]
-        marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
-        transaction.write(f"INSERT INTO {table} VALUES {marks} {ending}", *chain(*part))
 
 
 as_text: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -8,7 +8,8 @@ import contextlib
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, Final
 
 import psycopg
@@ -64,6 +65,10 @@ class _Transaction:
             self._held.append((f"SELECT {','.join(self._locks)}", ()))
             self._locks = []
         self._held.append((sql, values))
+
+    def insert(self, table: str, rows: Sequence[Row], ending: str = "") -> None:
+        marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+        self.write(f"INSERT INTO {table} VALUES {marks} {ending}", *chain(*rows))
 
     def finish(self, sql: str, *values: Any) -> int:
         self._is_committed = True

@@ -15,7 +15,7 @@ from rho_fsm.base.replace import replace
 from rho_fsm.base.trail import Trail
 from rho_fsm.ledger import _calls, _steps
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._database import Query, Row, Transaction, among, insert
+from rho_fsm.ledger._database import Query, Row, Transaction, among
 from rho_fsm.ledger._tallies import ID_LENGTH, Tally
 from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.engine import Attempt, Ending, Keyed, Memory, Registers, Touch, Unresolved
@@ -189,7 +189,8 @@ class Sheet:
                 register = self._read[address] = replace(register, steps=Trail())
             rows.append((address, written(register, known)))
         self._changed.clear()
-        insert(self._transaction, _TABLE, rows, _OR_REPLACE)
+        if rows:
+            self._transaction.insert(_TABLE, rows, _OR_REPLACE)
 
     def _get(self, address: str) -> Any:
         return self._changed.get(address, self._read.get(address))

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -82,7 +82,15 @@ class _Transaction:
         return [self._execute(sql, values).fetchall() for sql, values in queries]
 
     def write(self, sql: str, *values: Any) -> None:
-        self.read((sql, values))
+        if not self.tallies:
+            self.read()
+        self._execute(sql, values)
+
+    def insert(self, table: str, rows: Sequence[Row], ending: str = "") -> None:
+        # A statement of several rows would keep a journal of its own.
+        sql = f"INSERT INTO {table} VALUES ({','.join('?' * len(rows[0]))}) {ending}"
+        for row in rows:
+            self.write(sql, *row)
 
     def finish(self, sql: str, *values: Any) -> int:
         return self._execute(sql, values).rowcount

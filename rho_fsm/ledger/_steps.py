@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from rho_fsm.base.trail import Trail
-from rho_fsm.ledger._database import Row, Transaction, insert
+from rho_fsm.ledger._database import Row, Transaction
 from rho_fsm.rules.amounts import Number, restored
 from rho_fsm.rules.registers import RUNNING, Step, Total
 from rho_fsm.rules.rule import Rule
@@ -76,7 +76,7 @@ def store(transaction: Transaction, address: str, total: Total, known: Stored) -
     for at in sorted(amounts):
         rows.append(row(address, at, running))
         running += amounts[at]
-    insert(transaction, "rho_fsm_ledger_steps", rows)
+    transaction.insert("rho_fsm_ledger_steps", rows)
     known.last = max(amounts)
 
 
