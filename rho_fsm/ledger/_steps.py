@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from rho_fsm.base.trail import Trail
 from rho_fsm.ledger._database import Row, Transaction
 from rho_fsm.rules.amounts import Number, restored
 from rho_fsm.rules.registers import RUNNING, Step, Total
@@ -56,7 +55,7 @@ def since(transaction: Transaction, address: str, total: Total, known: Stored, s
     if not known.start <= start <= known.first:
         [[found]] = transaction.read((f"{_SINCE} LIMIT 1", (address, start)))
         known.start, known.first, known.total_before = start, *found
-    steps = Trail([Step(known.first, restored(known.total_before))])
+    steps: Any = [Step(known.first, restored(known.total_before))]
     return _Window(total.values, total.total, steps, total.doubts, last_below=last_below)
 
 
