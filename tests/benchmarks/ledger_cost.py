@@ -202,6 +202,10 @@ def main(database="sqlite", calls=1_000_000):
             "unresolved()": [each.unresolved for each in pair],
         }.items():
             report(f"{what}, {int(calls):,} calls / {FEW:,}", *timed(*deeds))
+        began, new = time.perf_counter(), shared(PER_CUSTOMER)
+        while pair[1].book.reserve(new, Request(booking(now := times.now())), now) is None:
+            pass
+        print(f"counting {FEW:,} calls for a new rule: {time.perf_counter() - began:.3f} s")
 
 
 if __name__ == "__main__":
