@@ -33,6 +33,7 @@ from rho_fsm.schemas.arguments import Path, located
 _COLLECTIONS = (collections.abc.Collection, collections.abc.Iterable)
 _ITERATORS = (collections.abc.Iterator, collections.abc.Generator)
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
+_CHECKS = (*_CONSTRAINTS, "pattern", "tz")
 _ABSENT = object()  # Marks an item that the model left out, so that its class uses the default.
 
 
@@ -49,6 +50,7 @@ class PydanticType:
         self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(
             _Translator().translate(hint)
         )
+        _refuse_ignored_constraints(self._adapter.core_schema)
         # "forbid" applies to every class in the type, so it cannot be used if one takes extras.
         self.refuses_unknown_fields = not any(map(_takes_extras, _nodes(self._adapter.core_schema)))
 
@@ -133,6 +135,19 @@ def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, list | tuple):
         for part in schema:
             yield from _nodes(part)
+
+
+def _refuse_ignored_constraints(schema: CoreSchema) -> None:
+    """A pydantic class has built its own validator, which passes over `msgspec.Meta`."""
+    for kind in (node["cls"] for node in _nodes(schema) if isinstance(node.get("cls"), type)):
+        for name, field in getattr(kind, "__pydantic_fields__", {}).items():
+            inner = (note for hint in hints.walk(field.annotation) for note in hints.notes_of(hint))
+            metas = [each for each in (*field.metadata, *inner) if isinstance(each, msgspec.Meta)]
+            if any(getattr(meta, key) is not None for meta in metas for key in _CHECKS):
+                raise TypeError(
+                    f"the msgspec.Meta in {kind.__name__}.{name} would not be checked: inside a "
+                    "pydantic model, use pydantic.Field"
+                )
 
 
 def _takes_extras(node: dict[str, Any]) -> bool:
