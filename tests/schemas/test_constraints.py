@@ -6,8 +6,9 @@ import msgspec
 import pydantic
 import pytest
 
-from rho_fsm import tool
+from rho_fsm import Agent
 from rho_fsm.errors import ConfigError
+from rho_fsm.testing import ScriptedProvider
 
 Small = Annotated[int, msgspec.Meta(le=5)]
 
@@ -16,7 +17,7 @@ def tool_with(hint):
     def pay(order: list[pydantic.create_model("Order", cents=(hint, ...))]) -> str:
         return "Paid."
 
-    return tool(pay)
+    return Agent("m", provider=ScriptedProvider([]), tools=[pay]).tools[0]
 
 
 @pytest.mark.parametrize("hint", [Small, Small | None, list[Small]])
