@@ -39,6 +39,9 @@ class Pool:
     def __init__(self) -> None:
         self._idle: defaultdict[Route, deque[_Idle]] = defaultdict(deque)
         self._lifetime = self._close_at_shutdown()
+        # asyncio reads into a new block of 256 kB each time. glibc maps and unmaps every such block
+        # until a larger one has been freed, which costs a tenth of a streamed reply's CPU time.
+        bytes(2**19)
 
     @staticmethod
     async def of_this_loop() -> "Pool":
