@@ -100,6 +100,8 @@ def before_the_stop(log: Sequence[Entry]) -> Sequence[Entry]:
             match entry.message:
                 case AssistantMessage(stop_reason="aborted") | ToolResultMessage(cause="cancelled"):
                     end = at
+                case ToolResultMessage(cause="invalid"):  # It may follow one that was cancelled.
+                    pass
                 case _:
                     break
         elif is_receipt(entry):

@@ -116,6 +116,23 @@ def test_a_call_waits_for_the_page_to_return_and_a_rule_counts_it_once(client, s
     assert bank.done == ["credit"] and check_trace(site.store).ok
 
 
+def test_a_call_beside_one_to_an_unknown_tool_waits_for_the_page_too(client):
+    bank, leaves = Bank(), asyncio.Event()
+    site = bank.site(lambda request: leaves.set() or [0.02, call("credit"), call("?")], "Done.")
+    visit(client, site, leaves)
+    assert bank.done == []
+    site.events(run_input())
+    assert bank.done == ["credit"] and check_trace(site.store).ok
+
+
+def test_a_call_that_waits_is_not_cancelled_if_the_grace_period_ends_meanwhile(client, monkeypatch):
+    monkeypatch.setattr("rho_fsm.web._leaving.GRACE_SECONDS", 0)
+    bank = Bank()
+    site = bank.site([call("debit"), call("pay", cents=99)])
+    visit(client, site, bank.leaves)
+    assert ending(site) == "interrupt"
+
+
 def test_no_page_undoes_the_hosts_own_stop(client):
     bank, leaves, agents = Bank(), asyncio.Event(), []
 
