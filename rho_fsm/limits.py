@@ -12,4 +12,5 @@ SESSION_LINE_BYTES = 128 * _MIB  # Also a line of a trace or a journal.
 QUEUED_MESSAGES = 1_000  # In each of steering, follow-ups and notices.
 STREAM_BACKLOG = 1_000  # Unread events of `Agent.stream`, at which the model is held back.
 RECENT_SESSION_BYTES = 32 * _MIB  # Of the sessions that a web server keeps parsed, as stored.
+CHILD_LINES_BYTES = 16 * _MIB  # Of what is stored only to show a nested agent's run again.
 FACT_CHARS = 1_000_000  # Of a result that is kept whole because a rule reads it.

@@ -257,6 +257,24 @@ async def test_a_stop_reaches_a_child_that_was_resumed(watched, paid):
     assert ((await run).reason, agent.pending, paid) == ("stopped", [], [("7", 100)])
 
 
+@pytest.mark.slow
+def test_a_childs_lines_that_a_session_cannot_hold_are_left_out(desk):
+    def nested(levels):
+        inner = call("inspect", order=functools.reduce(lambda x, _: [x], range(95), 7))
+        below = nested(levels - 1) if levels else None
+        return specialist(call("ask", task="Go"), tools=[below]) if below else specialist(inner)
+
+    agent, *_ = desk(nested(36), asking("a"))
+    assert agent.run_sync("Go").reason == "done"
+
+
+def test_a_childs_lines_that_are_too_large_are_left_out(desk, monkeypatch):
+    monkeypatch.setattr("rho_fsm.limits.SESSION_LINE_BYTES", 3_000)
+    monkeypatch.setattr("rho_fsm.limits.CHILD_LINES_BYTES", 2_000)
+    agent, *_ = desk(specialist(*[call("unknown")] * 9), asking("a"))
+    assert agent.run_sync("Go").reason == "done"
+
+
 def test_a_childs_tokens_count_once_and_toward_the_parents_cap(desk):
     child = specialist([refunding("c1"), Usage(10)], [refunding("c2", 1), Usage(100)])
     assert desk(child, asking("p"))[0].run_sync("Go.").usage.total == 10

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
+from rho_fsm import limits
 from rho_fsm.base import threads
-from rho_fsm.base.text import kind_of, mend, plain
+from rho_fsm.base.text import kind_of, mend, plain, text_of
 from rho_fsm.core import Failure, decisions_in, effects, inputs
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
-from rho_fsm.errors import ToolError, UnknownOutcomeError
+from rho_fsm.errors import FormatError, ToolError, UnknownOutcomeError
 from rho_fsm.formats import pi
 from rho_fsm.formats.records import ChildLines, ChildLog, Decided, ToolStart
 from rho_fsm.messages import Text, ToolCall, ToolOutput
@@ -133,14 +134,18 @@ async def run_tool(
         cause = "withheld" if was_withheld else cause
     kept = _details_to_store(adapters, call, output)
     # The hook may be there to redact, and it does not see a nested agent's lines.
-    shown = () if adapters.after_tool_call else _lines_to_show(context.child_entries)
+    has_lines = context.child_entries and not adapters.after_tool_call
+    shown = _lines_to_show(context.child_entries) if has_lines else ()
     return inputs.ToolFinished(
         effect.id, output, duration_ms, kept, outcome, cause, child_lines=shown
     )
 
 
 def _lines_to_show(entries: Sequence[Entry]) -> tuple[pi.Json, ...]:
-    """The first entry is always among them, since it shows whether the agent began afresh."""
+    """The first entry is always among them, since it shows whether the agent began afresh.
+
+    There are none if they are too deep or too large, since failing to store them would end the run.
+    """
     lines = []
     for entry in entries:
         if isinstance(entry, MessageEntry) and entry.message.role == "toolResult":
@@ -148,7 +153,11 @@ def _lines_to_show(entries: Sequence[Entry]) -> tuple[pi.Json, ...]:
             lines.append(pi.write_entry(evolve(entry, message=message)))
         elif not (lines and isinstance(entry, CustomEntry) and entry.custom_type not in _SHOWN):
             lines.append(pi.write_entry(entry))
-    return tuple(lines)
+    try:
+        size = len(text_of(lines).encode())
+    except FormatError:
+        return ()
+    return tuple(lines) if size <= limits.CHILD_LINES_BYTES else ()
 
 
 async def with_late_results_seen(
