@@ -16,7 +16,9 @@ _OVERHEAD_BYTES = 2_000  # So that many tiny logs are bounded too.
 class _Kept(NamedTuple):
     reading: Any
     first: object  # The log's first item. Its identity leads from a log to its notes.
+    length: int
     size: int
+    notes: dict[str, tuple[list[Any], object, Any]]
 
 
 class Recent:
@@ -25,7 +27,7 @@ class Recent:
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = self._room = most_bytes
         self._kept: dict[Hashable, _Kept] = {}
-        self._notes: dict[int, dict[str, tuple[list[Any], object, Any]]] = {}
+        self._by_first: dict[int, _Kept] = {}
         self._mutex = threading.Lock()
 
     @contextmanager
@@ -38,18 +40,19 @@ class Recent:
 
     def _keep(self, key: Hashable, kept: _Kept) -> None:
         with self._mutex:
-            notes = self._notes.get(id(kept.first), {})
+            if (earlier := self._kept.get(key)) and earlier.first is kept.first:
+                kept = kept._replace(notes=earlier.notes)
             self._drop(key)
             if kept.size > self._most_bytes:
                 return
             while kept.size > self._room:
                 self._drop(next(iter(self._kept)))
-            self._kept[key], self._notes[id(kept.first)] = kept, notes
+            self._kept[key] = self._by_first[id(kept.first)] = kept
             self._room -= kept.size
 
     def _drop(self, key: Hashable) -> None:
         if kept := self._kept.pop(key, None):
-            del self._notes[id(kept.first)]
+            self._by_first.pop(id(kept.first), None)  # A fork may have had the same.
             self._room += kept.size
 
 
@@ -65,21 +68,23 @@ def recall(key: Hashable) -> Any:
 def keep(key: Hashable, reading: Any, log: Sequence[object], size: int) -> None:
     """Keep a copy of `reading`, which holds `log`."""
     if log and (recent := _in_use.get()):
-        recent._keep(key, _Kept(reading.copy(), log[0], size + _OVERHEAD_BYTES))
+        recent._keep(key, _Kept(reading.copy(), log[0], len(log), size + _OVERHEAD_BYTES, {}))
 
 
 def note(name: str, log: Sequence[object], terms: object, value: object) -> None:
     """Note what was worked out from `log`, on these `terms`. It goes when the log is dropped."""
-    _notes_on(log)[name] = list(log), terms, value
+    # A longer log has entries whose size was not counted.
+    if (kept := _kept_as(log)) and len(log) <= kept.length:
+        kept.notes[name] = list(log), terms, value
 
 
 def noted(name: str, log: Sequence[object], terms: object) -> tuple[int, Any] | None:
     """What was noted of a start of `log` on equal terms, with the length of that start."""
-    if (found := _notes_on(log).get(name)) is None:
+    if (kept := _kept_as(log)) is None or (found := kept.notes.get(name)) is None:
         return None
     start, its_terms, value = found
     return (len(start), value) if its_terms == terms and start == list(log[: len(start)]) else None
 
 
-def _notes_on(log: Sequence[object]) -> dict[str, tuple[list[Any], object, Any]]:
-    return recent._notes.get(id(log[0]), {}) if log and (recent := _in_use.get()) else {}
+def _kept_as(log: Sequence[object]) -> _Kept | None:
+    return recent._by_first.get(id(log[0])) if log and (recent := _in_use.get()) else None

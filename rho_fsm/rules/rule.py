@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Final, Literal, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from rho_fsm.rules.amounts import Number
 
@@ -118,6 +118,15 @@ class Rule(Watch):
     @cached_property
     def functions(self) -> list[Function]:
         return [each for each in (self.condition, self.amount_by, self.limit_by) if each]
+
+    @cached_property
+    def without_functions(self) -> "Rule":
+        """The same rule, whose functions are described but cannot be run."""
+        condition, limit_by, amount_by = (
+            each and evolve(each, run=None)
+            for each in (self.condition, self.limit_by, self.amount_by)
+        )
+        return evolve(self, condition=condition, limit_by=limit_by, amount_by=amount_by)
 
     @cached_property
     def facts(self) -> list[Fact]:

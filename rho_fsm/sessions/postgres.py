@@ -45,6 +45,12 @@ _RETRY_SECONDS = 0.1
 
 _END = "SELECT coalesce(max(position), -1) FROM rho_fsm_lines WHERE session_id = %s"
 
+# A row's xmin is the transaction that wrote it, so these sums change if any row is written again.
+_VERSIONS = """
+    SELECT sum(xmin::text::bigint) FILTER (WHERE position <= %s), sum(xmin::text::bigint)
+    FROM rho_fsm_lines WHERE session_id = %s AND position <= %s
+"""
+
 # The last known row is returned as a digest, which shows whether this is still the same session. A
 # page ends with the row that reaches the byte limit. The query uses a range and not LIMIT, because
 # with stale statistics the server would sort the rest of the session for every page.
@@ -85,6 +91,7 @@ class _Reading(NamedTuple):
     log: Log
     last: _Row
     size: int
+    versions: object  # Of its rows, from before they were read.
 
     def copy(self) -> "_Reading":
         return self._replace(log=self.log.copy())
@@ -314,21 +321,31 @@ class PostgresStore:
 
     def _fetch(self, wait: Wait) -> None:
         """Read new rows up to the log's current end, which is never in the middle of an append."""
-        key = self._channel, self._id
-        if self._last == _NO_ROW and (earlier := recent.recall(key)):
-            self._header, self._log, self._last, self._size = earlier.copy()
         with self._channel.turn(wait) as connection:
             exists = self._is_writer or has_schema(connection.query)
             [(end,)] = connection.query(_END, self._id) if exists else [(-1,)]
+            is_first = self._last == _NO_ROW and end >= 0
+            versions = self._recall(connection, end) if is_first else None
             rows = self._next_page(connection, end)
         while True:
             self._add_page(rows, end)
             if self._last.position == end:
-                reading = _Reading(self._header, self._log, self._last, self._size)
-                return recent.keep(key, reading, self._log.entries, self._size)
+                if is_first:
+                    reading = _Reading(self._header, self._log, self._last, self._size, versions)
+                    recent.keep((self._channel, self._id), reading, self._log.entries, self._size)
+                return
             wait.began = time.monotonic()  # Each page has the whole timeout.
             with self._channel.turn(wait) as connection:
                 rows = self._next_page(connection, end)
+
+    def _recall(self, connection: LockConnection, end: int) -> object:
+        """Start from this process's last reading if it holds. Return the versions up to `end`."""
+        earlier = recent.recall((self._channel, self._id))
+        known = earlier.last.position if earlier else -1
+        [(of_known, of_all)] = connection.query(_VERSIONS, known, self._id, end)
+        if earlier and earlier.versions == of_known:
+            self._header, self._log, self._last, self._size, _ = earlier.copy()
+        return of_all
 
     def _next_page(self, connection: LockConnection, end: int) -> list[tuple[Any, ...]]:
         start = self._last.position

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.postgres import postgres_url  # noqa: F401
 from tests.web.site import AgUiPage, UseChatPage
 from tests.web.tabs import node, shop  # noqa: F401
 

@@ -1,5 +1,9 @@
 """A server reads only what is new in a session, and answers as if it had read all of it."""
 
+import gc
+import uuid
+import weakref
+
 import pytest
 
 from rho_fsm import Agent, rules, tool
@@ -8,6 +12,7 @@ from rho_fsm.formats import pi
 from rho_fsm.messages import ToolOutput
 from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, call
+from tests.support.postgres import sql
 from tests.web.site import Site, last_snapshot
 from tests.web.support import run_input
 
@@ -74,3 +79,70 @@ def test_the_sessions_that_were_read_longest_ago_make_room(tmp_path):
             FileStore(path).load()
         assert [bool(recent.recall(path)) for path in paths] == [False, True, False]
     assert recent.recall(paths[1]) is None
+
+
+def test_two_sessions_that_share_their_first_entry_are_dropped_in_turn():
+    first = object()  # As in a session and a fork of it.
+    with recent.Recent(5_000).in_use():
+        for key, log in enumerate([[first], [first], [object()], [object()]]):
+            recent.keep(key, log, log, 1)
+        assert [bool(recent.recall(key)) for key in range(4)] == [False, False, True, True]
+
+
+def test_an_amount_is_worked_out_from_each_requests_own_deps(site, client):
+    def in_euros(cents: int, rate=rules.DEPS) -> int:
+        return cents * rate
+
+    cap = [rules.at_most(100, "pay", of=in_euros)]
+    chat(site(call("pay", cents=10), "Paid."), client, "a")
+    chat(site("Hello.", rules=cap, deps=1), client, "b")
+    last = site(call("pay", cents=1), "Refused.", rules=cap, deps=10)
+    chat(last, client, "c")
+    assert last.paid == []
+
+
+def test_a_rule_that_is_made_for_one_request_does_not_keep_it_in_memory(site):
+    class Request:
+        cents = 5
+
+    def handle(request):
+        small = rules.only_if("pay", lambda cents: cents < request.cents)
+        agent = site(rules=[small]).make_agent(request, "t")
+        agent.adapters.outline_of(log := agent.store.load(), agent.setup)
+        assert recent._kept_as(log).notes
+        return weakref.ref(request)
+
+    site("Hello.").make_agent(None, "t").run_sync("a")
+    with recent.Recent(20_000).in_use():
+        request = handle(Request())
+        Site("Hello.").make_agent(None, "t").run_sync("b")  # The core keeps its last step.
+        gc.collect()
+        assert request() is None
+
+
+def test_what_is_noted_of_a_session_has_no_more_than_was_counted(site):
+    site = site("One.", "Two.")
+    site.make_agent(None, "t").run_sync("a")
+    with recent.Recent(20_000).in_use():
+        agent = site.make_agent(None, "t")
+        counted = len(agent.store.load())
+        agent.run_sync("x" * 30_000)
+        log = agent.store.load()
+        agent.adapters.outline_of(log, agent.setup)
+        assert len(log) > counted == len(recent._kept_as(log).notes["outline"][0])
+
+
+@pytest.mark.slow
+def test_a_row_that_was_blanked_in_place_is_read_again(postgres_url, client):
+    from rho_fsm.sessions.postgres import PostgresStore
+
+    model, id = ScriptedProvider(["Yes."] * 3), uuid.uuid4()
+    site = Site()
+    site.make_agent = lambda *_: Agent("m", provider=model, session=PostgresStore(postgres_url, id))
+    site.events(client.say("Card 4242"))
+    chat(site, client, "b")
+    blanked = "convert_to(replace(convert_from(line, 'UTF8'), 'Card 4242', 'Card ****'), 'UTF8')"
+    where = f"session_id = '{id}' AND position < 4"
+    sql(postgres_url, f"UPDATE rho_fsm_lines SET line = {blanked} WHERE {where}")
+    chat(site, client, "c")
+    assert model.requests[-1].messages[0].text == "Card ****"

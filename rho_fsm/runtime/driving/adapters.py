@@ -22,7 +22,7 @@ from rho_fsm.entries import Entry
 from rho_fsm.errors import ConfigError
 from rho_fsm.policy import Policy
 from rho_fsm.rules.binding import as_rules, check_rules
-from rho_fsm.rules.engine import Rulebook
+from rho_fsm.rules.engine import Attempt, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.rule import FINAL_RESULT, Label, Rule
 from rho_fsm.runtime.driving import hosted
@@ -222,9 +222,20 @@ class Adapters:
 
     def outline_of(self, log: Sequence[Entry], setup: Setup) -> Outline:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""
-        complete = self.evaluator(setup.toolset.version).complete if self.rules else None
-        outline = outline_of(log, self.rules, complete, recent.noted("outline", log, self.rules))
-        recent.note("outline", log, self.rules, outline)
+        is_own = False  # Whether this agent's functions, with its deps, had a part in it.
+
+        def complete(call: Attempt, is_received: bool, memory: Memory, now: int) -> Attempt:
+            nonlocal is_own
+            evaluator = self.evaluator(setup.toolset.version)
+            whole = evaluator.complete(call, is_received, memory, now)
+            is_own = is_own or whole is not call
+            return whole
+
+        # The functions are left out, since they may hold on to a request.
+        terms = [rule.without_functions for rule in self.rules]
+        outline = outline_of(log, self.rules, complete, recent.noted("outline", log, terms))
+        if not is_own:
+            recent.note("outline", log, terms, outline)
         if why := why_not_labels(setup.labels, outline):
             raise ConfigError(why)
         return outline
