@@ -116,6 +116,7 @@ class AnswerChild:
     ticket: int
     objections: tuple[Objection, ...]
     unavailable: str | None
+    again: bool = False
 
 
 @frozen

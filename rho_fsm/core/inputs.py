@@ -197,6 +197,7 @@ class Reserved(_Timed):
     effect: int
     objections: tuple[Objection, ...] = ()  # With those that are overruled.
     unavailable: str | None = None  # Why there is no verdict, in words for the model.
+    again: bool = False  # A perishable call has waited. It holds no place, and is to ask again.
 
 
 @frozen

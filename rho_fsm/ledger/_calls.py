@@ -5,7 +5,8 @@ when it is next read. That needs no lock on a key, and most keys are never read 
 """
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 import attrs
@@ -64,6 +65,13 @@ def id_of(session_id: str, call_id: str) -> str:
 def where(condition: str, *values: Any) -> Query:
     columns = "position, is_lazy, call, outcome, ended, ran, result"
     return f"SELECT {columns} FROM rho_fsm_ledger_calls WHERE {condition}", values
+
+
+def started_after(booking: Booking, tools: Sequence[str]) -> Query:
+    """Every later call to these tools, and perhaps some others."""
+    patterns = [f"%{re.sub('[^A-Za-z0-9_]', '%', tool)}%" for tool in tools]
+    is_named = " OR ".join(["call LIKE ?"] * len(tools))
+    return where(f"position > ? AND ({is_named})", booking.position, *patterns)
 
 
 def progress(transaction: Transaction, ids: list[str]) -> tuple[dict[str, Ending], dict[str, str]]:

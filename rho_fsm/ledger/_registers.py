@@ -208,6 +208,8 @@ class Sheet:
         memory = Memory((Keyed(Registers(known), keyless=self._get(keyless) or ()),))
         if change.starts:
             memory = book.started(memory, call)
+        elif not booking.ending and self._was_undone(reach, booking):
+            memory = replace(memory, unresolved={call.id: Unresolved(call, RUNNING)})
         elif earlier := booking.ending:
             earlier = earlier.left_open() if booking.lasting else earlier
             memory = replace(memory, unresolved={call.id: Unresolved(call, earlier.at)})
@@ -216,6 +218,20 @@ class Sheet:
         keyed = (book.ended(memory, call.id, ending) if ending else memory).of(0)
         self._changed |= {address: keyed.registers.get(key) for address, key in keys.items()}
         self._changed[keyless] = keyed.keyless or None
+
+    def _was_undone(self, reach: Reach, booking: Booking) -> bool:
+        """Whether a `since` call that started later may be about the key in this one's result."""
+        rule = reach.tally.rule
+        if reach.key is None or not rule.undoing or reach.touch.column in rule.undoing:
+            return False
+        tools = [rule.tools[column] for column in rule.undoing]
+        [rows] = self._transaction.read(_calls.started_after(booking, tools))
+        for later in map(_calls.read, rows):
+            if rule.column(later.call.name) in rule.undoing:
+                reached = reaches_of(Change(later, True), [reach.tally])
+                if any(each.key in (None, reach.key) for each in reached):
+                    return True
+        return False
 
 
 def written(register: Machine | Total | Sequence[Mark], known: _steps.Stored) -> str:

@@ -68,6 +68,8 @@ class Keyed(Struct, frozen=True):
     registers: Registers = Registers()
     owing: Registers = Registers()  # Those that do not let a run end, so that no turn scans all.
     keyless: tuple[Mark, ...] = ()  # Calls in doubt that may be about any key.
+    # The id of a running call whose result will give its key, and the key of a later call.
+    overtaken: tuple[tuple[str, str | None], ...] = ()
 
 
 class Unresolved(Struct, frozen=True):
@@ -189,6 +191,15 @@ class Rulebook:
                 return True
         return False
 
+    def is_perishable(self, tool: str) -> bool:
+        """Whether time alone can change what an agent's own core finds about a call."""
+        for rule in (rule for rule in self.rules if rule.column(tool) is not None):
+            if rule.within and rule.scope != "shared":
+                return True
+            if any(fact.within or fact.kind in ("now", "deps") for fact in rule.facts):
+                return True
+        return False
+
     def shares(self, tool: str) -> bool:
         """Whether a shared rule follows the tool."""
         return any(rule.scope == "shared" and rule.column(tool) is not None for rule in self.rules)
@@ -211,6 +222,8 @@ class Rulebook:
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             mark = self.mark(touch, call, None)
             assert mark is not None
+            if memory.running and (isinstance(watch, Fact) or touch.column in watch.undoing):
+                keyed = watched[touch.watch] = self._overtaking(keyed, touch, memory)
             if touch.key is not None:
                 register = _get(keyed, watch, touch).added(watch, mark)
                 watched[touch.watch] = _put(keyed, watch, touch.key, register)
@@ -287,12 +300,22 @@ class Rulebook:
         arguments = call.arguments if call.written is None else call.written
         return Mark(call.id, call.name, column, False, at, 1, arguments, ending.result, ending.lost)
 
+    def _overtaking(self, keyed: Keyed, later: Touch, memory: Memory) -> Keyed:
+        touched = ((call.id, self.touches(call, [later.watch])) for call in memory.running.values())
+        new = [(call_id, later.key) for call_id, found in touched if found and found[0].key is None]
+        return replace(keyed, overtaken=(*keyed.overtaken, *new))
+
     def _ended_keyless(
         self, keyed: Keyed, touch: Touch, call: Attempt, ending: Ending, is_late: bool
     ) -> Keyed:
         watch, mark = self.watches[touch.watch], self.mark(touch, call, ending)
         was_listed = any(each.id == call.id for each in keyed.keyless)
-        keyed = replace(keyed, keyless=tuple([m for m in keyed.keyless if m.id != call.id]))
+        later_keys = {key for call_id, key in keyed.overtaken if call_id == call.id}
+        keyed = replace(
+            keyed,
+            keyless=tuple([mark for mark in keyed.keyless if mark.id != call.id]),
+            overtaken=tuple([each for each in keyed.overtaken if each[0] != call.id]),
+        )
         if ending.outcome == "took_effect":
             touch = self.touch_by_result(touch, call, ending.result)
         everywhere = None
@@ -304,11 +327,11 @@ class Rulebook:
             for key, old in list(keyed.registers.items()):
                 keyed = _put(keyed, watch, key, old.settled(watch, call.id, everywhere))  # type: ignore[arg-type]
         elif everywhere and not everywhere.in_doubt:
-            keyed = Keyed(keyless=keyed.keyless)
+            keyed = Keyed(keyless=keyed.keyless, overtaken=keyed.overtaken)
         elif everywhere:
             for key, old in list(keyed.registers.items()):
                 keyed = _put(keyed, watch, key, old.added(watch, everywhere))  # type: ignore[arg-type]
-        if mark and touch.key is not None and is_late:
+        if mark and touch.key is not None and (is_late or later_keys & {None, touch.key}):
             mark = _out_of_order(watch, mark, keyed.registers.get(touch.key) is not None)
         if mark and touch.key is not None:
             keyed = _put(keyed, watch, touch.key, _get(keyed, watch, touch).added(watch, mark))
@@ -365,13 +388,14 @@ def _put(keyed: Keyed, watch: Rule | Fact, key: str, register: Register) -> Keye
     if isinstance(watch, Rule) and watch.can_owe and isinstance(register, Machine):
         owing = owing.changed(key, None if register.may_end(watch) else register)
     kept = None if register.is_blank else register
-    return Keyed(keyed.registers.changed(key, kept), owing, keyed.keyless)
+    return Keyed(keyed.registers.changed(key, kept), owing, keyed.keyless, keyed.overtaken)
 
 
 def _out_of_order(watch: Rule | Fact, mark: Mark, key_is_used: bool) -> Mark | None:
-    """Only its late result says what the call was about, so later calls may have overtaken it."""
+    """Only its result says what the call was about, and later calls may have overtaken it."""
     if isinstance(watch, Rule):
-        return None if watch.undoing and mark.column not in watch.undoing else mark
+        may_be_undone = watch.undoing or watch.scope == "prompt"
+        return None if may_be_undone and mark.column not in watch.undoing else mark
     is_newest = watch.kind == "history" or not (key_is_used or watch.undoing or watch.updating)
     return mark if is_newest else replace(mark, result=None)
 

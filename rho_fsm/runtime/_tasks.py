@@ -149,7 +149,7 @@ class Tasks:
 
     def _answer_child(self, answer: effects.AnswerChild) -> None:
         if self._host.state.run.stop == "now":  # The stop has overtaken the verdict.
-            answer = evolve(answer, unavailable="the run ended first")
+            answer = evolve(answer, unavailable="the run ended first", again=False)
         if (waiting := self._child_waits.get((answer.host, answer.ticket))) and not waiting.done():
             waiting.set_result(answer)
 

@@ -3,11 +3,15 @@
 import os
 import uuid
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, TypeAlias
+
+from attrs import evolve
 
 from rho_fsm.base import times
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.errors import SessionError
+from rho_fsm.formats import records
 from rho_fsm.messages import Text, ToolResultMessage
 from rho_fsm.sessions import _lines
 from rho_fsm.sessions._file import FileStore, with_header
@@ -59,12 +63,21 @@ def fork(source: Place, target: Place | None = None, *, at: str | None = None) -
 def _close(open: "OpenCalls", copied: list[Entry], source: Sequence[Entry]) -> None:
     """End the open calls, which the source may have run since, or may yet run."""
     answers = {answer.message.call_id: answer for answer in open.answers}
-    later = [e.message for e in source if isinstance(e, MessageEntry)]
-    did_not_act = {m.call_id for m in later if m.role == "toolResult" and m.outcome == "no_effect"}
+    start = next((at for at, e in enumerate(source) if e.id == copied[-1].id), len(source))
+    later = list(takewhile(lambda entry: not _is_reply(entry), source[start + 1 :]))
+    for entry in later:  # These say with which arguments the source ran a call.
+        if isinstance(records.record_in(entry), records.Decided | records.ToolStart):
+            copied.append(evolve(entry, id=_new_id(), parent_id=copied[-1].id))
+    ends = {
+        entry.message.call_id: (entry.message.outcome, entry.timestamp)
+        for entry in later
+        if isinstance(entry, MessageEntry) and entry.message.role == "toolResult"
+    }
     for call in open.calls:
         if (answer := answers.get(call.id)) and answer.entry:
             continue
-        never_acts = call.id in did_not_act
+        outcome, ended = ends.get(call.id, ("unknown", times.now()))
+        never_acts = outcome == "no_effect"
         closed = ToolResultMessage(
             call.id,
             call.name,
@@ -73,8 +86,16 @@ def _close(open: "OpenCalls", copied: list[Entry], source: Sequence[Entry]) -> N
             outcome="no_effect" if never_acts else "unknown",
             cause="cancelled" if never_acts else "interrupted",
         )
-        place = f"fork-{uuid.uuid4().hex[:12]}", copied[-1].id, times.now()
+        place = _new_id(), copied[-1].id, ended
         copied.append(MessageEntry(*place, answer.message if answer else closed))
+
+
+def _new_id() -> str:
+    return f"fork-{uuid.uuid4().hex[:12]}"
+
+
+def _is_reply(entry: Entry) -> bool:
+    return isinstance(entry, MessageEntry) and entry.message.role == "assistant"
 
 
 def fill(target: SessionStore, entries: Sequence[Entry]) -> None:

@@ -61,6 +61,8 @@ def answered(draft: Draft, index: int, answer: inputs.Outcome) -> None:
             call = _results.finished(draft, call, answer)
         case inputs.Evaluated():
             call = _ruling.evaluated(draft, call, answer)
+        case inputs.Reserved(again=True):
+            call, _ = _ruling.reserved(draft, call, answer)
         case inputs.Reserved():
             call, ruling = _ruling.reserved(draft, call, answer)
             call, may_run = _calls.obey(draft, call, ruling)

@@ -34,6 +34,8 @@ class Guest(Struct, frozen=True):
     hold: bool = True  # It will run the call if it may. Otherwise it only wants the verdict.
     read_only: bool = False
     lasting: bool = False  # The call is external, or runs an agent, so no other guest waits for it.
+    perishable: bool = False  # If it has to wait, its own rules must judge it again afterwards.
+    has_waited: bool = False
     ticket: Annotated[int, NOT_IN_KEY] = 0  # Names this request in the answer.
     attempt: int = 1  # A driver that starts the sub-agent again, for one effect, counts up.
 

@@ -104,8 +104,7 @@ def _request(draft: Draft, call: CallState, objections: Sequence[Objection]) -> 
     waiting = call.requests[0] if call.requests else PendingCall("", "")
     same_arguments = _open(draft).consent(call.call.id).shown in (None, call.arguments)
     left = standing(objections, approvals_of(draft, call) if same_arguments else ())
-    new = [each for each in left if each.rule not in waiting.rules]
-    deadlines = [to_datetime(draft.now + each.patience) for each in new if each.patience]
+    deadlines = [to_datetime(draft.now + each.patience) for each in left if each.patience]
     # A call whose tool is missing has not been checked, so it is shown as it was.
     arguments = waiting.arguments if call.status == "new" else call.arguments
     return PendingCall(

@@ -65,7 +65,9 @@ def answered(draft: Draft, guest: CallState, answer: inputs.Outcome) -> None:
             _put(draft, guest, _ruling.evaluated(draft, guest, answer).moved("allow"))
         case inputs.Reserved():
             heard, ruling = _ruling.reserved(draft, guest, answer)
-            _put(draft, guest, _obey(draft, heard, ruling))
+            _put(
+                draft, guest, _obey(draft, _having_waited(heard) if answer.again else heard, ruling)
+            )
         case inputs.Settled():
             _put(draft, guest, None)
 
@@ -91,6 +93,8 @@ def advance(draft: Draft) -> None:
             assert guest.guest is not None
             new, ruling = _ruling.rule_on(draft, guest, judge, guest.guest.hold)
             new = _obey(draft, new, ruling) if ruling else new
+            if new and new.status == "ready" and guest.guest.perishable:
+                new = _having_waited(new)
             _put(draft, guest, new)
         if new and new.status == "running" and _lasts(draft, new):
             if guest.status == "ready":  # The judge's memory lacks it, so begin again.
@@ -105,11 +109,17 @@ def restart(draft: Draft, host: CallState) -> None:
         _close(draft, guest)
 
 
+def _having_waited(call: CallState) -> CallState:
+    assert call.guest is not None
+    return replace(call, guest=replace(call.guest, hold=False, has_waited=True))
+
+
 def _obey(draft: Draft, call: CallState, ruling: Ruling) -> CallState | None:
     guest, host = call.guest, _host(draft, call)
     assert guest and host and host.effect
-    effect_id, objections = draft.effect_id(), ruling.objections
-    draft.start(AnswerChild(effect_id, host.effect, guest.ticket, objections, ruling.unavailable))
+    objections, again = ruling.objections, guest.has_waited and ruling.unavailable is None
+    address = host.effect, guest.ticket
+    draft.start(AnswerChild(draft.effect_id(), *address, objections, ruling.unavailable, again))
     if ruling.unavailable is not None:
         return call.moved("run") if call.reserved else None  # Its end will release the place.
     if not guest.hold or _ruling.standing(objections, guest.approvals):

@@ -92,10 +92,11 @@ def rule_on(
         return call, None
     request = _as_guest(draft, call)
     hold = hold and not standing(ruling.objections, request.approvals)
+    perishable = request.perishable or draft.setup.rulebook.is_perishable(call.call.name)
     reserve = Reserve(
         effect_id := draft.effect_id(),
         replace(attempt, amounts=ruling.amounts),
-        replace(request, hold=hold),
+        replace(request, hold=hold, perishable=hold and perishable),
         verdict.findings,
         draft.outline.labels | draft.setup.labels,
         draft.now,
@@ -114,7 +115,7 @@ def reserved(draft: Draft, call: CallState, answer: Reserved) -> tuple[CallState
     objections = (*call.ruling.objections, *answer.objections)
     ruling = Ruling(objections, call.ruling.amounts, answer.unavailable)
     # If no answer came, the place may have been taken all the same.
-    holds = call.reserved and not standing(objections, approvals_of(draft, call))
+    holds = call.reserved and not (answer.again or standing(objections, approvals_of(draft, call)))
     return call.moved("hear", ruling=None, reserved=holds), ruling
 
 

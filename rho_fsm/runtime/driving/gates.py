@@ -40,7 +40,7 @@ class ParentGate:
         coming = self._answer_to(request.ticket)
         self._post(inputs.ChildAsks(self._host, replace(effect.call, amounts={}), request))
         answer = await coming
-        return inputs.Reserved(effect.id, answer.objections, answer.unavailable)
+        return inputs.Reserved(effect.id, answer.objections, answer.unavailable, answer.again)
 
     async def settle(self, session_id: str, effect: effects.Settle) -> None:
         self._post(inputs.ChildEnded(self._host, effect.call, effect.via, effect.message))

@@ -68,13 +68,15 @@ class LedgerGate:
             if verdict is None:
                 await asyncio.sleep(GAP_SECONDS)
             elif verdict.rival_started is None or verdict.rival_started + patience <= now:
-                return inputs.Reserved(effect.id, verdict.objections, verdict.unavailable)
+                again = request.hold != guest.hold and verdict.unavailable is None
+                return inputs.Reserved(effect.id, verdict.objections, verdict.unavailable, again)
             elif now - effect.now > 2 * patience:  # One call after another has got in first.
                 why = "other calls kept its place in the ledger busy, so try it again"
                 return inputs.Reserved(effect.id, unavailable=why)
             else:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+            request = request._replace(hold=guest.hold and not guest.perishable)
 
     def _judge(self, request: Request, now: int) -> Verdict | None:
         book, tools = self.ledger.book, self._tools()

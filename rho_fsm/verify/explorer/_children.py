@@ -68,5 +68,7 @@ class Child(Struct, frozen=True):
             return self.after(inputs.Stop(), now)
         if isinstance(effect, effects.AnswerChild) and effect.host == self.effect:
             unavailable = "the run ended first" if stopping else effect.unavailable
-            return self.after(inputs.Reserved(effect.ticket, effect.objections, unavailable), now)
+            again = effect.again and not stopping
+            answer = inputs.Reserved(effect.ticket, effect.objections, unavailable, again)
+            return self.after(answer, now)
         return self

@@ -85,7 +85,9 @@ class Keys:
         ]
         hosts = {child.effect: child.host for child in world.outside.children}
         for_children = [
-            shape((hosts.get(each.host), each.ticket, each.objections, each.unavailable))
+            shape(
+                (hosts.get(each.host), each.ticket, each.objections, each.unavailable, each.again)
+            )
             for each in world.stepper.unstarted
             if isinstance(each, effects.AnswerChild)
         ]

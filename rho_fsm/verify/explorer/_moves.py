@@ -192,6 +192,8 @@ def _own_answers(world: World, effect: effects.Effect) -> Iterator[inputs.Outcom
                 yield inputs.Evaluated(effect.id, found)
         case effects.Reserve():
             yield inputs.Reserved(effect.id, unavailable="the ledger gave no answer")
+            if effect.request.perishable:
+                yield inputs.Reserved(effect.id, again=True)
         case effects.Settle():
             yield inputs.Settled(effect.id)
         case effects.Wait() | effects.StopTools() | effects.NextTurn():

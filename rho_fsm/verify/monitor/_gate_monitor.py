@@ -38,12 +38,14 @@ class Visit(Struct, frozen=True):
 
 
 def lets_go(answer: inputs.Reserved | effects.AnswerChild, approvals: Iterable[Approval]) -> bool:
-    return answer.unavailable is None and _all_overruled(answer.objections, approvals)
+    is_verdict = answer.unavailable is None and not answer.again
+    return is_verdict and _all_overruled(answer.objections, approvals)
 
 
 def may_hold_a_place(request: effects.Reserve, answer: inputs.Reserved) -> bool:
     """Without a verdict, the place may have been taken all the same."""
-    return request.request.hold and _all_overruled(answer.objections, request.request.approvals)
+    held = request.request.hold and not answer.again
+    return held and _all_overruled(answer.objections, request.request.approvals)
 
 
 def expect_reserved(
