@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias, TypeVar
 
-from attrs import evolve
 from msgspec import Struct
 
 from rho_fsm import core
@@ -276,7 +275,7 @@ class Stepper:
         return self.waiting
 
     def _timed(self, input: Timed) -> Timed:
-        return evolve(input, at=self._clock()) if self._clock else input
+        return replace(input, at=self._clock()) if self._clock else input
 
     def _must_open(self, command: inputs.Command | None) -> bool:
         """Between runs nobody holds the session, so another writer may have added to it."""

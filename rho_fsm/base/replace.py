@@ -1,7 +1,7 @@
 """A copy of a `Struct` with some fields changed.
 
-Our own state is made of msgspec's structs, which are many times quicker than attrs classes to
-define, build and copy. The values that users build and receive are attrs classes.
+The core's state, inputs, effects and records are msgspec's structs, which are many times quicker
+than attrs classes to define, build and copy. What an agent's users handle are attrs classes.
 """
 
 from typing import TYPE_CHECKING

@@ -38,8 +38,8 @@ def load(data: Any, kind: Any) -> Any:
         value = _converter.structure(data, kind)
     except cattrs.BaseValidationError as error:
         raise FormatError(explain(error)) from None
-    except (KeyError, TypeError, AttributeError):
-        raise FormatError("expected an object of a known 'type'") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise FormatError(f"expected an object of a known 'type' ({error})") from None
     if isinstance(value, State):
         return evolve(value, outline=value.outline.with_starts(value.setup.rulebook))
     return value
@@ -49,14 +49,18 @@ def _is_struct(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
+def _field_types(kind: Any) -> dict[str, Any]:
+    return {name: t for name, t in get_type_hints(kind).items() if name in kind.__struct_fields__}
+
+
 def _struct_writer(kind: Any) -> Callable[[Any], Any]:
-    hooks = {name: _converter.get_unstructure_hook(t) for name, t in get_type_hints(kind).items()}
+    hooks = {name: _converter.get_unstructure_hook(t) for name, t in _field_types(kind).items()}
     return lambda value: {name: write(getattr(value, name)) for name, write in hooks.items()}
 
 
 def _struct_reader(kind: Any) -> Callable[[Any, Any], Any]:
     """A field that an earlier version did not store gets its default."""
-    types = get_type_hints(kind)
+    types = _field_types(kind)
     return lambda data, _: kind(
         **{
             name: _converter.structure(item, types[name])

@@ -5,7 +5,7 @@ Start one only if `may_start` allows it. Cancel it once its id has left `awaited
 
 from typing import Any, TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 
 from rho_fsm.answers import Decision
 from rho_fsm.core._setup import ModelInfo
@@ -18,8 +18,7 @@ from rho_fsm.rules.judge import Finding, Question
 from rho_fsm.rules.rule import Label
 
 
-@frozen
-class CallModel:
+class CallModel(Struct, frozen=True):
     """Answer with any number of `ModelDelta`, then `ModelReplied` or `ModelFailed`."""
 
     id: int
@@ -34,8 +33,7 @@ class CallModel:
     without: tuple[Fragile, ...] = ()  # For `build_messages`, after the history was refused.
 
 
-@frozen
-class Summarize:
+class Summarize(Struct, frozen=True):
     """Answer with `ModelReplied` or `ModelFailed`."""
 
     id: int
@@ -49,16 +47,14 @@ class Summarize:
     shorter: bool = False  # The last summary was cut off.
 
 
-@frozen
-class Wait:
+class Wait(Struct, frozen=True):
     """Answer with `TimerFired`."""
 
     id: int
     seconds: float
 
 
-@frozen
-class CheckCall:
+class CheckCall(Struct, frozen=True):
     """Validate the arguments and run `before_tool_call`. Answer with `CallChecked`."""
 
     id: int
@@ -68,8 +64,7 @@ class CheckCall:
     shown: dict[str, Any] | None = None
 
 
-@frozen
-class Evaluate:
+class Evaluate(Struct, frozen=True):
     """Call the rules' functions that the questions name. Answer with `Evaluated`."""
 
     id: int
@@ -80,8 +75,7 @@ class Evaluate:
     now: int
 
 
-@frozen
-class Reserve:
+class Reserve(Struct, frozen=True):
     """Put the call to the ledger or the parent agent. Answer with `Reserved`.
 
     If `request.hold` is true and its approvals overrule every objection, the call now counts there
@@ -96,8 +90,7 @@ class Reserve:
     now: int
 
 
-@frozen
-class Settle:
+class Settle(Struct, frozen=True):
     """Tell the ledger or the parent how a call ended. Answer with `Settled`, even if that fails."""
 
     id: int
@@ -107,8 +100,7 @@ class Settle:
     now: int
 
 
-@frozen
-class AnswerChild:
+class AnswerChild(Struct, frozen=True):
     """Give a sub-agent the answer to its `ChildAsks`. This effect itself gets no answer."""
 
     id: int
@@ -119,8 +111,7 @@ class AnswerChild:
     again: bool = False
 
 
-@frozen
-class RunTool:
+class RunTool(Struct, frozen=True):
     """Answer with any number of `ToolProgress` and `ToolSpent`, then `ToolFinished`.
 
     A sub-agent also sends `ChildAsks` and `ChildEnded`. A nested one that has paused answers with
@@ -138,16 +129,14 @@ class RunTool:
     approvals: tuple[Approval, ...] = ()
 
 
-@frozen
-class StopTools:
+class StopTools(Struct, frozen=True):
     """Tell the running tools to stop, and answer with `TimerFired` after the grace period."""
 
     id: int
     seconds: float
 
 
-@frozen
-class NextTurn:
+class NextTurn(Struct, frozen=True):
     """Answer with `TimerFired`, once the commands that subscribers gave have been stepped."""
 
     id: int

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeAlias
 
-from attrs import field, frozen
+from msgspec import Struct
 
 from rho_fsm import outcomes
 from rho_fsm.answers import Decision, PendingCall
@@ -21,52 +21,43 @@ from rho_fsm.rules.judge import Finding
 OnPending: TypeAlias = Literal["cancel", "refuse", "queue"] | None
 
 
-@frozen
-class _Timed:
-    at: int = field(default=0, kw_only=True)  # Unix milliseconds; the core has no clock.
+class _Timed(Struct, frozen=True, kw_only=True):
+    at: int = 0  # Unix milliseconds; the core has no clock.
 
 
-@frozen
-class Prompt(_Timed):
+class Prompt(_Timed, frozen=True):
     text: str
     images: tuple[Image, ...] = ()
     files: tuple[File, ...] = ()
     on_pending: OnPending = None  # What to do if calls wait for an answer.
 
 
-@frozen
-class Resume(_Timed):
+class Resume(_Timed, frozen=True):
     decisions: tuple[Decision, ...] = ()
 
 
-@frozen
-class Steer(_Timed):
+class Steer(_Timed, frozen=True):
     text: str
 
 
-@frozen
-class FollowUp(_Timed):
+class FollowUp(_Timed, frozen=True):
     text: str
 
 
-@frozen
-class Notify(_Timed):
+class Notify(_Timed, frozen=True):
     text: str
 
 
-@frozen
-class Stop(_Timed):
+class Stop(_Timed, frozen=True):
     after_turn: bool = False
     no_grace: bool = False  # Running tools are abandoned at once.
 
 
-@frozen
-class Pause(_Timed):
+class Pause(_Timed, frozen=True):
     pass
 
 
-@frozen
-class Approve(_Timed):
+class Approve(_Timed, frozen=True):
     call_id: str
     arguments: dict[str, Any] | None = None  # Edited arguments, already validated by the driver.
     by: str | None = None
@@ -74,57 +65,48 @@ class Approve(_Timed):
     shown: PendingCall | None = None
 
 
-@frozen
-class Deny(_Timed):
+class Deny(_Timed, frozen=True):
     call_id: str
     reason: str = ""
     by: str | None = None
     nobody_to_ask: bool = False
 
 
-@frozen
-class GiveResult(_Timed):
+class GiveResult(_Timed, frozen=True):
     """The result of a call to an external tool, which may have been closed meanwhile."""
 
     call_id: str
     output: ToolOutput
 
 
-@frozen
-class Resolve(_Timed):
+class Resolve(_Timed, frozen=True):
     """What the host has found out about a call of unknown outcome."""
 
     call_id: str
     happened: bool
 
 
-@frozen
-class Compact(_Timed):
+class Compact(_Timed, frozen=True):
     instructions: str | None = None
 
 
-@frozen
-class SetModel(_Timed):
+class SetModel(_Timed, frozen=True):
     model: ModelInfo
 
 
-@frozen
-class SetEffort(_Timed):
+class SetEffort(_Timed, frozen=True):
     effort: str | None
 
 
-@frozen
-class SetTools(_Timed):
+class SetTools(_Timed, frozen=True):
     toolset: Toolset
 
 
-@frozen
-class Flush(_Timed):
+class Flush(_Timed, frozen=True):
     """Store the notices and changes of setup that a failed store left in memory."""
 
 
-@frozen
-class Load(_Timed):
+class Load(_Timed, frozen=True):
     """Replace an idle core's outline of the log. The other fields apply only if they are given."""
 
     outline: Outline
@@ -133,8 +115,7 @@ class Load(_Timed):
     revision: int = LATEST_REVISION  # The state's is raised to this one, and is never lowered.
 
 
-@frozen
-class ModelDelta:
+class ModelDelta(Struct, frozen=True):
     effect: int
     kind: Literal["text", "thinking"]
     text: str
@@ -142,8 +123,7 @@ class ModelDelta:
     more: tuple[str, ...] = ()
 
 
-@frozen
-class ArgumentsDelta:
+class ArgumentsDelta(Struct, frozen=True):
     """A piece of a tool call's arguments. A driver sends it only if the policy asks for them."""
 
     effect: int
@@ -152,16 +132,14 @@ class ArgumentsDelta:
     text: str
 
 
-@frozen
-class ModelReplied(_Timed):
+class ModelReplied(_Timed, frozen=True):
     """Answers `CallModel` or `Summarize`."""
 
     effect: int
     reply: Reply
 
 
-@frozen
-class ModelFailed(_Timed):
+class ModelFailed(_Timed, frozen=True):
     """Answers `CallModel` or `Summarize`."""
 
     effect: int
@@ -170,15 +148,13 @@ class ModelFailed(_Timed):
     fees: float = 0.0
 
 
-@frozen
-class TimerFired(_Timed):
+class TimerFired(_Timed, frozen=True):
     """Answers `Wait`, `StopTools` or `NextTurn`."""
 
     effect: int
 
 
-@frozen
-class CallChecked(_Timed):
+class CallChecked(_Timed, frozen=True):
     effect: int
     refusal: str | None = None  # Why the call must not run, in words for the model.
     needs_approval: bool | None = None  # For a tool that decides this for each call.
@@ -186,27 +162,23 @@ class CallChecked(_Timed):
     cause: Cause = "invalid"  # Of the refusal.
 
 
-@frozen
-class Evaluated(_Timed):
+class Evaluated(_Timed, frozen=True):
     effect: int
     findings: tuple[Finding, ...]  # One for each question.
 
 
-@frozen
-class Reserved(_Timed):
+class Reserved(_Timed, frozen=True):
     effect: int
     objections: tuple[Objection, ...] = ()  # With those that are overruled.
     unavailable: str | None = None  # Why there is no verdict, in words for the model.
     again: bool = False  # A perishable call has waited. It holds no place, and is to ask again.
 
 
-@frozen
-class Settled(_Timed):
+class Settled(_Timed, frozen=True):
     effect: int
 
 
-@frozen
-class ChildAsks(_Timed):
+class ChildAsks(_Timed, frozen=True):
     """The sub-agent that a tool runs has a `Reserve`. The tool's effect goes on."""
 
     effect: int
@@ -214,8 +186,7 @@ class ChildAsks(_Timed):
     request: Guest
 
 
-@frozen
-class ChildEnded(_Timed):
+class ChildEnded(_Timed, frozen=True):
     """The sub-agent that a tool runs has a `Settle`. The tool's effect goes on."""
 
     effect: int
@@ -224,22 +195,19 @@ class ChildEnded(_Timed):
     message: ToolResultMessage
 
 
-@frozen
-class ToolProgress:
+class ToolProgress(Struct, frozen=True):
     effect: int
     partial: Any
 
 
-@frozen
-class ToolSpent:
+class ToolSpent(Struct, frozen=True):
     """A running tool, such as a sub-agent, has made a model call of its own."""
 
     effect: int
     usage: Usage
 
 
-@frozen
-class ToolFinished(_Timed):
+class ToolFinished(_Timed, frozen=True):
     effect: int
     output: ToolOutput
     duration_ms: int = 0
@@ -251,8 +219,7 @@ class ToolFinished(_Timed):
     child_lines: tuple[dict[str, Any], ...] = ()  # For `records.ChildLines`.
 
 
-@frozen
-class ToolSuspended(_Timed):
+class ToolSuspended(_Timed, frozen=True):
     """The nested agent that a tool runs has paused."""
 
     effect: int
@@ -260,8 +227,7 @@ class ToolSuspended(_Timed):
     pending: tuple[PendingCall, ...]
 
 
-@frozen
-class NotStarted(_Timed):
+class NotStarted(_Timed, frozen=True):
     """The driver did not start this effect, because `may_start` said no."""
 
     effect: int
@@ -308,8 +274,7 @@ Progress: TypeAlias = ModelDelta | ArgumentsDelta | ToolProgress | ToolSpent
 Deferred: TypeAlias = Steer | FollowUp | Notify | SetModel | SetEffort | SetTools
 
 
-@frozen
-class StoreFailed:
+class StoreFailed(Struct, frozen=True):
     """The store failed to write the entries of the step that `input` caused.
 
     Give this input to the state from before that step.

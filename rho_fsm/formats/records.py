@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Final, Literal, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import msgspec
-from attrs import field, frozen
+from msgspec import Struct, field
 
 from rho_fsm.answers import Need
 from rho_fsm.entries import CustomEntry, Entry
@@ -32,19 +32,17 @@ STORED_OUTCOMES: Final[dict[str, Outcome]] = {
 }
 
 
-@frozen
-class ToolStart:
+class ToolStart(Struct, frozen=True):
     """The call is about to run, or to be handed over."""
 
     kind: ClassVar[str] = "rho.tool_start"
     call_id: str
     arguments: Json | None = None  # As the tool receives them, if that differs from the call.
-    amounts: dict[str, int | str] = field(factory=dict)  # What the rules' `of=` functions gave.
+    amounts: dict[str, int | str] = field(default_factory=dict)  # From the rules' `of=` functions.
     read_only: bool = False
 
 
-@frozen
-class ToolResult:
+class ToolResult(Struct, frozen=True):
     """A call has ended before the rest of its batch."""
 
     kind: ClassVar[str] = "rho.tool_result"
@@ -52,8 +50,7 @@ class ToolResult:
     terminate: bool
 
 
-@frozen
-class Resolved:
+class Resolved(Struct, frozen=True):
     """What became of a call, as the host found out. Up to revision 2 the core wrote it too."""
 
     kind: ClassVar[str] = "rho.outcome"
@@ -63,8 +60,7 @@ class Resolved:
     tell: bool = False  # The model is to be told.
 
 
-@frozen
-class Asked:
+class Asked(Struct, frozen=True):
     """A call waits. The fields are those of its `PendingCall`."""
 
     kind: ClassVar[str] = "rho.approval_request"
@@ -81,8 +77,7 @@ class Asked:
     expires: int | None = None
 
 
-@frozen
-class Decided:
+class Decided(Struct, frozen=True):
     kind: ClassVar[str] = "rho.approval"
     call_id: str
     approved: bool
@@ -92,8 +87,7 @@ class Decided:
     role: str | None = None
 
 
-@frozen
-class ChildLog:
+class ChildLog(Struct, frozen=True):
     """A nested agent has paused. These are the lines that its session gained."""
 
     kind: ClassVar[str] = "rho.child_log"
@@ -101,8 +95,7 @@ class ChildLog:
     entries: list[Json]
 
 
-@frozen
-class ChildLines:
+class ChildLines(Struct, frozen=True):
     """A nested agent has ended. This is what a page shows of its session since its last pause."""
 
     kind: ClassVar[str] = "rho.child_lines"
@@ -110,8 +103,7 @@ class ChildLines:
     entries: list[Json]
 
 
-@frozen
-class ChildStart:
+class ChildStart(Struct, frozen=True):
     """A sub-agent's call is about to run. The fields are those of its `ChildCall`."""
 
     kind: ClassVar[str] = "rho.child_start"
@@ -121,13 +113,12 @@ class ChildStart:
     via: tuple[str, ...]
     approvals: tuple[Approval, ...] = ()
     written: Json | None = None  # The arguments as they were written, if that differs.
-    amounts: dict[str, int | str] = field(factory=dict)
+    amounts: dict[str, int | str] = field(default_factory=dict)
     read_only: bool = False
     lasting: bool = False  # It is external, or runs an agent of its own.
 
 
-@frozen
-class ChildEnd:
+class ChildEnd(Struct, frozen=True):
     """A sub-agent's call has ended. One that never started has its `arguments` and `via` here."""
 
     kind: ClassVar[str] = "rho.child_end"
@@ -136,40 +127,35 @@ class ChildEnd:
     via: tuple[str, ...] = ()
 
 
-@frozen
-class Queued:
+class Queued(Struct, frozen=True):
     kind: ClassVar[str] = "rho.queued"
     queue: QueueName
     text: str | None = None
     message: UserMessage | None = None  # In place of `text`, for a prompt.
 
 
-@frozen
-class Dequeued:
+class Dequeued(Struct, frozen=True):
     """The queue's messages were delivered or handed back."""
 
     kind: ClassVar[str] = "rho.dequeued"
     queue: QueueName
 
 
-@frozen
-class Owed:
+class Owed(Struct, frozen=True):
     """The model stopped while these rules were unsatisfied, so the run is not done."""
 
     kind: ClassVar[str] = "rho.owed"
     rules: tuple[str, ...]
 
 
-@frozen
-class Simplified:
+class Simplified(Struct, frozen=True):
     """The provider refused the history so far, and took it without these. It stays in that form."""
 
     kind: ClassVar[str] = "rho.simplified"
     without: tuple[Fragile, ...]
 
 
-@frozen
-class Labelled:
+class Labelled(Struct, frozen=True):
     kind: ClassVar[str] = "rho.labels"
     labels: dict[str, str | int | float]
 
@@ -225,10 +211,10 @@ def read(kind: str, data: Any) -> Record | None:
     values = {}
     for each in _fields(cls):
         try:
-            if each.key in data or each.default is attrs.NOTHING:
+            if each.key in data or each.default is msgspec.NODEFAULT:
                 values[each.name] = each.read(data[each.key])
         except (KeyError, TypeError, ValueError, msgspec.ValidationError):
-            if each.default is attrs.NOTHING:
+            if each.default is msgspec.NODEFAULT:
                 return None
     record: Record = cls(**values)
     return record
@@ -248,10 +234,10 @@ def _fields(cls: Any) -> list[_Field]:
         _Field(
             each.name,
             "toolCallId" if each.name == "call_id" else each.name,
-            each.default.factory() if isinstance(each.default, attrs.Factory) else each.default,  # type: ignore[arg-type]
+            each.default if each.default_factory is msgspec.NODEFAULT else each.default_factory(),
             *_codec(each.type),
         )
-        for each in attrs.fields(cls)
+        for each in msgspec.structs.fields(cls)
     ]
 
 

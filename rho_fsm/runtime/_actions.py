@@ -13,6 +13,7 @@ from attrs import evolve
 from rho_fsm import core, limits, stepper
 from rho_fsm.base import times
 from rho_fsm.base.loops import run_blocking, running_loop
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import describe
 from rho_fsm.core import Conversation, ModelInfo, Setup, State, effects, inputs
 from rho_fsm.entries import Entry
@@ -149,7 +150,7 @@ class Actions(abc.ABC):
         """Read the log on this thread. It must be done before the driver is in use."""
         if load := self.load_from(self.handle.store.load()):
             retired = load.outline.retired_call_ids | used_ids
-            load = evolve(load, outline=evolve(load.outline, retired_call_ids=retired))
+            load = replace(load, outline=evolve(load.outline, retired_call_ids=retired))
             self.stepper = Stepper(core.step(self.state, load).state, times.now)
 
     def take_over_from(self, earlier: "Actions") -> None:

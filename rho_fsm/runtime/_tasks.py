@@ -8,10 +8,9 @@ import time
 from collections import deque
 from typing import Any
 
-from attrs import evolve
-
 from rho_fsm import core, limits
 from rho_fsm.base.loops import running_loop
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import kind_of
 from rho_fsm.core import State, effects, inputs
 from rho_fsm.runtime._delta_batcher import DeltaBatcher
@@ -149,7 +148,7 @@ class Tasks:
 
     def _answer_child(self, answer: effects.AnswerChild) -> None:
         if self._host.state.run.stop == "now":  # The stop has overtaken the verdict.
-            answer = evolve(answer, unavailable="the run ended first", again=False)
+            answer = replace(answer, unavailable="the run ended first", again=False)
         if (waiting := self._child_waits.get((answer.host, answer.ticket))) and not waiting.done():
             waiting.set_result(answer)
 

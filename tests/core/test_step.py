@@ -11,7 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from rho_fsm import core
 from rho_fsm.core import Lifecycle, State, codec, effects, inputs
+from rho_fsm.core.log._outline import Untold
 from rho_fsm.core.log._request import Conversation
+from rho_fsm.formats.records import Resolved
 from rho_fsm.testing._strategies import picker
 from rho_fsm.testing._streams import StreamTools, World
 from rho_fsm.verify.monitor._monitor import Monitor
@@ -31,6 +33,13 @@ PHASE_TABLE = {
 
 def through_json(value, kind):
     return codec.load(json.loads(json.dumps(codec.dump(value))), kind)
+
+
+def test_a_state_that_holds_a_record_survives_json():
+    state = Rig().state
+    untold = Untold("refund", Resolved("c1", "took_effect", tell=True))
+    state = evolve(state, outline=evolve(state.outline, untold=(untold,)))
+    assert through_json(state, State) == state
 
 
 def test_the_chart_is_the_phase_table_and_every_transition_has_a_guard():

@@ -242,8 +242,8 @@ def _store_request(draft: Draft, request: PendingCall) -> None:
         return
     record = request_record(request)
     if not facts:
-        record = evolve(record, rule=request.rule, rules=())
-        record = record if request.parent else evolve(record, name="", arguments=None)
+        record = replace(record, rule=request.rule, rules=())
+        record = record if request.parent else replace(record, name="", arguments=None)
     draft.record(record)
 
 

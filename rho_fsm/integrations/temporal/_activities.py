@@ -11,6 +11,7 @@ from temporalio.common import RawValue
 
 from rho_fsm import limits
 from rho_fsm.answers import PendingCall
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import clip, describe
 from rho_fsm.core import LATEST_REVISION, State, codec, effects, inputs, stored_call
 from rho_fsm.entries import Entry
@@ -135,7 +136,7 @@ class Activities:
         async def call() -> inputs.Outcome:
             adapters, toolset = self._served.offering(request.get("choices", {}))
             is_turn = isinstance(effect, effects.CallModel)
-            ours = evolve(effect, toolset=toolset) if is_turn else effect
+            ours = replace(effect, toolset=toolset) if is_turn else effect
             conversation = session.conversation(await self._log(request), request["entry"])
             return await model_call.call_model(
                 adapters, conversation, ours, relay, session_id, session.request_cache
@@ -156,7 +157,9 @@ class Activities:
     @activity.defn(name=_wire.JUDGE)
     async def judge(self, request: Json) -> RawValue:
         effect = codec.load(request["effect"], effects.Effect)
-        ours = evolve(effect, toolset=self._toolset) if type(effect) is effects.Evaluate else effect
+        ours = (
+            replace(effect, toolset=self._toolset) if type(effect) is effects.Evaluate else effect
+        )
         judged = judging.judge(self._for(request), request["session"], ours)
         return await self._answer(effect, judged, Relay(effect.id, self._intervals.progress))
 
@@ -227,7 +230,7 @@ class Activities:
         start = self._database.session(request["session"]).index_of(log, request["entry"])
         call = stored_call(log[start:], effect.call.id)
         context = self._for(request).context(request["session"], log, call.id)
-        return evolve(effect, call=call, toolset=self._toolset), context, log[start]
+        return replace(effect, call=call, toolset=self._toolset), context, log[start]
 
     async def _invoke(
         self, effect: effects.RunTool, context: CallContext, relay: Relay
@@ -244,7 +247,7 @@ class Activities:
         if is_read and len(whole) <= limits.FACT_CHARS:
             return outcome
         text = clip(whole, self._adapters.policy.max_tool_output)
-        return evolve(outcome, output=evolve(outcome.output, text=text), clipped=text != whole)
+        return replace(outcome, output=evolve(outcome.output, text=text), clipped=text != whole)
 
     async def _answer(
         self,

@@ -11,6 +11,7 @@ from temporalio import exceptions, workflow
 from temporalio.common import RetryPolicy
 
 from rho_fsm import core
+from rho_fsm.base.replace import replace
 from rho_fsm.core import Failure, State, codec, effects, inputs
 from rho_fsm.integrations.temporal import _wire
 from rho_fsm.integrations.temporal._wire import Intervals, Json
@@ -81,7 +82,7 @@ class Effects:
         else:  # The activity finds the arguments in the log.
             assert not isinstance(effect, effects.NextTurn)  # The stepper answers that itself.
             assert state.turn.reply is not None
-            bare = evolve(effect, call=evolve(effect.call, arguments={}, signature=None))
+            bare = replace(effect, call=evolve(effect.call, arguments={}, signature=None))
             name = _wire.CHECK_CALL if isinstance(effect, effects.CheckCall) else _wire.RUN_TOOL
             info = workflow.info()
             was_reset = info.run_id != info.original_execution_run_id

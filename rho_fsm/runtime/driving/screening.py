@@ -4,9 +4,8 @@ from base64 import b64encode
 from collections.abc import Iterable
 from typing import TypeVar
 
-from attrs import evolve
-
 from rho_fsm.answers import PendingCall
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import mend
 from rho_fsm.core import inputs
 from rho_fsm.errors import ConfigError, RefusedError
@@ -30,15 +29,15 @@ async def with_checked_message(check: CheckInput, command: Message) -> Message:
         data = file.data if text is None else b64encode((await checked(text)).encode()).decode()
         return File(data, file.mime_type, name)
 
-    command = evolve(command, text=await checked(command.text))
+    command = replace(command, text=await checked(command.text))
     if isinstance(command, inputs.Prompt):
-        return evolve(command, files=tuple([await checked_file(each) for each in command.files]))
+        return replace(command, files=tuple([await checked_file(each) for each in command.files]))
     return command
 
 
 def with_checked_text(command: Message, text: object) -> Message:
     """`text` is what `check_input` returned."""
-    return evolve(command, text=_as_text(text))
+    return replace(command, text=_as_text(text))
 
 
 def _as_text(text: object) -> str:

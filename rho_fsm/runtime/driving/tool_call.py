@@ -10,6 +10,7 @@ from attrs import evolve
 
 from rho_fsm import limits
 from rho_fsm.base import threads
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import kind_of, mend, plain, text_of
 from rho_fsm.core import Failure, decisions_in, effects, inputs
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
@@ -77,9 +78,9 @@ async def check_call(
         return checked
     call = evolve(effect.call, arguments=checked.received)
     if (why := await _why_blocked(adapters, call, context)) is not None:
-        return evolve(checked, refusal=mend(why) or "This call was blocked.", cause="blocked")
+        return replace(checked, refusal=mend(why) or "This call was blocked.", cause="blocked")
     tool = adapters.offers[effect.toolset].tools[call.name]
-    return evolve(checked, needs_approval=await _needs_approval(tool, call, context))
+    return replace(checked, needs_approval=await _needs_approval(tool, call, context))
 
 
 def _check_raised(tool: Tool, error: BaseException) -> str:
@@ -173,9 +174,9 @@ async def with_late_results_seen(
             each = evolve(each, result=evolve(output, is_error=each.result.is_error))
         decisions.append(each)
     if isinstance(command, inputs.GiveResult) and decisions[0].result:
-        return evolve(command, output=decisions[0].result)
+        return replace(command, output=decisions[0].result)
     return (
-        evolve(command, decisions=tuple(decisions))
+        replace(command, decisions=tuple(decisions))
         if isinstance(command, inputs.Resume)
         else command
     )

@@ -111,7 +111,7 @@ class Keys:
     def _effect(self, effect: effects.Effect) -> Any:
         """The state has the rest of what an effect says, except for what a ledger is told."""
         if isinstance(effect, effects.Reserve | effects.Settle):
-            return self.shape(attrs.evolve(effect, id=0))
+            return self.shape(replace(effect, id=0))
         return type(effect).__name__, self.shape(getattr(effect, "call", None))
 
     def _paused_children(self, world: World) -> list[Any]:

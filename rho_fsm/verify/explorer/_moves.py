@@ -4,8 +4,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from attrs import evolve
-
 from rho_fsm import core
 from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.base.replace import replace
@@ -134,7 +132,7 @@ def _resumes(world: World) -> Iterator[inputs.Resume]:
     unasked = [PendingCall(call.id, call.name, call.arguments) for call in flagged]
     for call in [*core.pending_calls(state), *unasked][:1]:
         resumes += [inputs.Resume((each,)) for each in _decisions(world.scenario, call)]
-    timed = (evolve(resume, at=world.outside.now) for resume in resumes)
+    timed = (replace(resume, at=world.outside.now) for resume in resumes)
     return (resume for resume in timed if core.refusal(state, resume) is None)
 
 
