@@ -75,6 +75,7 @@ class Asked(Struct, frozen=True):
     roles: tuple[str, ...] = ()
     since: int | None = None
     expires: int | None = None
+    shared: bool = False  # Shared rules follow its tool, so only an agent with those may approve.
 
 
 class Decided(Struct, frozen=True):

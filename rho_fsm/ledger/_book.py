@@ -3,7 +3,6 @@
 Each method blocks, may be called from any thread, and is safe to repeat.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,9 +12,9 @@ from rho_fsm.errors import RefusedError
 from rho_fsm.ledger import _calls, _inbox
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._counting import count_earlier
-from rho_fsm.ledger._database import Database, T, Transaction, escaped
+from rho_fsm.ledger._database import Database, LedgerError, T, Transaction, Trouble, escaped
 from rho_fsm.ledger._inbox import ListedCall
-from rho_fsm.ledger._reading import SharedRules
+from rho_fsm.ledger._reading import SharedRules, UncountableError
 from rho_fsm.ledger._registers import Change, MustBeAloneError, Reach, Sheet, reaches_of
 from rho_fsm.ledger._tallies import Tally, save_tallies, tallies_in
 from rho_fsm.outcomes import Approval, Objection
@@ -24,7 +23,6 @@ from rho_fsm.rules.judge import Finding, objection
 from rho_fsm.rules.registers import Machine, Total
 
 GAP_SECONDS = 0.02  # SQLite keeps no queue, so a long job leaves gaps for other processes.
-_PRUNED_AT_ONCE = 10_000
 
 
 class Request(NamedTuple):
@@ -138,7 +136,11 @@ class Book:
             writer.release(known)
             return None
 
-        return self._write(booking.id, work, change)
+        try:
+            return self._write(booking.id, work, change)
+        except UncountableError as error:
+            trouble: Trouble = "has an earlier call that a rule cannot count"
+            raise LedgerError(self.database.name, trouble, str(error)) from None
 
     def settle(self, booking: Booking) -> None:
         """Record how a call ended. If it has no reservation, none can be made for it afterwards."""
@@ -203,29 +205,6 @@ class Book:
 
         self.database.run("write", work)
 
-    def prune(self, before: int) -> int:
-        old = "FROM rho_fsm_ledger_calls WHERE is_open = 0 AND ended < ? AND position > ?"
-        dropped = position = 0
-
-        def drop_some(transaction: Transaction) -> list[int]:
-            query = f"SELECT position {old} ORDER BY position LIMIT {_PRUNED_AT_ONCE}"
-            found = [each for (each,) in transaction.read((query, (before, position)))[0]]
-            if found:
-                transaction.write(f"DELETE {old} AND position <= ?", before, position, found[-1])
-            return found
-
-        def drop_tallies(transaction: Transaction) -> None:
-            transaction.write("DELETE FROM rho_fsm_ledger_inbox WHERE expires < ?", before)
-            save_tallies(transaction, [])
-            for table in ("registers", "steps"):
-                transaction.write(f"DELETE FROM rho_fsm_ledger_{table}")
-
-        while found := self.database.run("alone", drop_some):
-            dropped, position = dropped + len(found), found[-1]
-            time.sleep(GAP_SECONDS)
-        self.database.run("alone", drop_tallies)
-        return dropped
-
     def _write(self, call_id: str, work: Callable[[_Writer], T], new: Change | None = None) -> T:
         def attempt(is_alone: bool, transaction: Transaction) -> T:
             writer = _Writer(transaction, is_alone, call_id, new, self._tallies)
@@ -260,7 +239,7 @@ def _reserve(
     booking, findings = change.booking, {each.function: each for each in request.findings}
     tallied = [each for each in shared.tallied if each[0].column(booking.call.name) is not None]
     for rule, tally in tallied:
-        if not writer.bring_up_to_date(tally, partial(shared.reread, rule)):
+        if not writer.bring_up_to_date(tally, partial(shared.reread, rule, tally, now)):
             return None
     reaches = writer.prepare(change)
     # A call without a key is never forbidden: its result will give the key.

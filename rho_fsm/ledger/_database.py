@@ -22,6 +22,7 @@ Trouble: TypeAlias = Literal[
     "is read-only",
     "is of a newer version",
     "is damaged, or is another program's database",
+    "has an earlier call that a rule cannot count",
 ]
 
 VERSION: Final = 2

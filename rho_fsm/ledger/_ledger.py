@@ -5,13 +5,13 @@ import os
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Self, TypeAlias, Union
 
 from rho_fsm.base import times
 from rho_fsm.errors import ConfigError, MissingExtraError
-from rho_fsm.ledger import _calls, _inbox
+from rho_fsm.ledger import _calls, _inbox, _upkeep
 from rho_fsm.ledger._backlog import Backlog
 from rho_fsm.ledger._book import Book, is_suspended
 from rho_fsm.ledger._calls import Booking
@@ -86,7 +86,7 @@ class Ledger:
         self.book.resolve(str(session_id), str(call_id), ending)
 
     def unlist(self, session_id: str) -> None:
-        """Take a deleted session's calls out of `waiting`. If it runs again, they come back."""
+        """Take a deleted session's calls out of `waiting`."""
         self.book.list_waiting(str(session_id), [])
 
     def prune(self, *, before: datetime) -> int:
@@ -96,7 +96,13 @@ class Ledger:
                 "before= takes a datetime with a time zone, such as "
                 f"datetime.now(UTC) - timedelta(days=400), not {before!r}"
             )
-        return self.book.prune(min(times.to_milliseconds(before), times.now()))
+        return _upkeep.prune(self.book.database, min(times.to_milliseconds(before), times.now()))
+
+    def rewrite(self, change: Callable[[_upkeep.RecordedCall], object]) -> int:
+        """Let `change` alter each recorded call in place. Returns how many it altered."""
+        if not callable(change):
+            raise ConfigError(f"rewrite takes a function of a call, not {change!r}")
+        return _upkeep.rewrite(self.book.database, change)
 
     async def waiting_async(self, role: str | None = None, **labels: Label) -> list[ListedCall]:
         return await asyncio.to_thread(lambda: self.waiting(role, **labels))

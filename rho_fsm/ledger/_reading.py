@@ -8,14 +8,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import plain
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._fingerprint import fingerprint
 from rho_fsm.ledger._tallies import Tally, tally_for
+from rho_fsm.rules.amounts import exact
 from rho_fsm.rules.binding import RuledTool
 from rho_fsm.rules.engine import Attempt, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.rule import ANY, Rule
+
+
+class UncountableError(Exception):
+    pass
 
 
 class SharedRules:
@@ -42,7 +48,7 @@ class SharedRules:
         """What stands behind the keys and amounts of a call that this agent makes."""
         return self._argument_readers(tool) | self._of_amounts
 
-    def reread(self, rule: Rule, booking: Booking) -> Attempt:
+    def reread(self, rule: Rule, tally: Tally, now: int, booking: Booking) -> Attempt:
         """A recorded call, as this agent reads it. What it cannot read stays as it was."""
         call, sources = booking.call, booking.call.written or booking.call.arguments
         arguments = call.arguments
@@ -55,7 +61,33 @@ class SharedRules:
         again = Attempt(call.id, call.name, arguments, sources)
         if rule.amount_by and rule.amount_by.digest in self._of_amounts:
             again = evaluator.complete(again, True, Memory(), booking.started)
-        return Attempt(call.id, call.name, arguments, call.written, call.amounts | again.amounts)
+        amounts = call.amounts | again.amounts
+        # A validator that is new does not make less of what the tool was given then.
+        name = rule.of or ""
+        if (exact(call.arguments.get(name)) or 0) > (exact(arguments.get(name)) or 0):
+            arguments = arguments | {name: call.arguments[name]}
+        if any(arguments[name] != value for name, value in call.arguments.items()):
+            amounts |= {key: max(old, amounts[key]) for key, old in call.amounts.items()}
+        again = Attempt(call.id, call.name, arguments, call.written, amounts)
+        self._check_key(rule, tally, now, replace(booking, call=again))
+        return again
+
+    def _check_key(self, rule: Rule, tally: Tally, now: int, booking: Booking) -> None:
+        """After a renaming, a call that still counts would otherwise count under no key."""
+        name, ending = booking.call.name, booking.ending
+        column, tool = rule.column(name), self.tools.get(name)
+        if column is None or tally.only_unlocks(column):
+            return
+        if ending and ending.outcome == "no_effect" and column not in rule.reading:
+            return
+        if ending and rule.within and ending.at <= now - rule.within:
+            return
+        needed = {*rule.labels, *(tool.spec.parameters.get("required", ()) if tool else ())}
+        if lacks := needed.intersection(tally.lacking(booking)):
+            raise UncountableError(
+                f'"{rule.name}" needs {min(lacks)!r}, which the call to {name} in session '
+                f"{booking.session_id} lacks. Give it one with Ledger.rewrite, or prune it"
+            )
 
     def _tally(self, rule: Rule) -> Tally:
         function = rule.amount_by

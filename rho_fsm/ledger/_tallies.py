@@ -30,10 +30,27 @@ class Tally(NamedTuple):
     counted_to: int | None = None
 
     def reads_alike(self, booking: Booking) -> bool:
+        if self.lacking(booking):
+            return False
         if not self.readers:
             return True
         wanted = self.readers.get(booking.call.name, {}) | self.readers.get(ANY, {})
         return wanted.items() <= booking.readers.items()
+
+    def lacking(self, booking: Booking) -> list[str]:
+        """The arguments and labels of the rule's key that the call does not have."""
+        rule, call = self.rule, booking.call
+        if (column := rule.column(call.name)) is None:
+            return []
+        names = rule.same[column] if rule.same and rule.tools[column] != ANY else ()
+        lacks = [name for name in names if name not in call.arguments and name != ANY]
+        if lacks and (column in rule.undoing or self.only_unlocks(column)):
+            lacks = []
+        return lacks + [name for name in rule.labels if name not in booking.labels]
+
+    def only_unlocks(self, column: int) -> bool:
+        rule = self.rule
+        return rule.form == "requires" and rule.allows(0, column) and column not in rule.undoing
 
     def has_counted(self, booking: Booking) -> bool:
         if self.counted_to is None:

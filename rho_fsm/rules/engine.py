@@ -35,6 +35,7 @@ class Attempt(Struct, frozen=True):
     arguments: dict[str, Any]  # As the tool receives them, in JSON.
     written: dict[str, Any] | None = None  # What they were made from, if that differs.
     amounts: dict[str, Number] = {}  # What the rules' `of=` functions gave, by their digests.
+    lacks: tuple[str, ...] = ()  # Arguments that its tool has come to require since it was made.
 
 
 class Ending(Struct, frozen=True):
@@ -166,6 +167,9 @@ class Rulebook:
                 found.append(Touch(index, column, None))
                 continue
             elif watch.tools[column] == ANY:
+                continue
+            elif any(name in call.lacks for name in names):
+                found.append(Touch(index, column, None))
                 continue
             else:
                 values = tuple([arguments.get(name) for name in names])
@@ -316,6 +320,9 @@ class Rulebook:
             keyless=tuple([mark for mark in keyed.keyless if mark.id != call.id]),
             overtaken=tuple([each for each in keyed.overtaken if each[0] != call.id]),
         )
+        if isinstance(watch, Rule) and not watch.takes_key_from_result(touch.column):
+            doubts = [replace(mark, in_doubt=True, lost=True)] if mark else []
+            return replace(keyed, keyless=(*keyed.keyless, *doubts))
         if ending.outcome == "took_effect":
             touch = self.touch_by_result(touch, call, ending.result)
         everywhere = None

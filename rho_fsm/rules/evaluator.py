@@ -129,6 +129,12 @@ class Evaluator:
         amounts = amounts_in(self._book, self.answer(call, questions, now))
         return replace(call, amounts=call.amounts | amounts)
 
+    def with_lacks(self, call: Attempt) -> Attempt:
+        tool = self._tools.get(call.name)
+        required = tool.spec.parameters.get("required", ()) if tool else ()
+        lacks = tuple([name for name in required if name not in call.arguments])
+        return replace(call, lacks=lacks) if lacks else call
+
     def arguments(self, tool: str, written: dict[str, Any]) -> dict[str, Any]:
         """The Python values that a tool receives for these arguments."""
         if (known := self._tools.get(tool)) is None:

@@ -30,10 +30,10 @@ class Mark(Struct, frozen=True):
     in_doubt: bool
     at: int = 0  # When it ended. It is 0 for a rule without a window.
     amount: Number = 1
-    # The rest is only for facts.
+    # The next two are only for facts.
     arguments: dict[str, Any] | None = None  # As the model wrote them, or a person edited them.
     result: str | None = None
-    lost: bool = False  # It had a result that was too large to keep.
+    lost: bool = False  # Its result was too large for a fact to keep, or it lacks a rule's key.
 
 
 class Place(NamedTuple):

@@ -103,6 +103,8 @@ def _frees(at: int | None, now: int) -> str:
 
 
 def _doubt(marks: Sequence[Mark]) -> str:
+    if marks and marks[-1].lost:
+        return f"An earlier call to {marks[-1].tool} lacks the argument that the rule compares. "
     return f"The outcome of an earlier call to {marks[-1].tool} is unknown. " if marks else ""
 
 

@@ -46,6 +46,11 @@ class HeldStore:
         return self.store.session_id
 
     @property
+    def path(self) -> object:
+        """For the inbox, if the session is a file."""
+        return getattr(self.store, "path", None)
+
+    @property
     def remote(self) -> bool:
         return self.store.remote
 

@@ -112,8 +112,8 @@ RULES_HOLD = {
     "a child's call is not judged": (
         CHILDREN,
         _guests._obey,
-        "draft.effect_id(), ruling.objections",
-        "draft.effect_id(), ()",
+        "again = ruling.objections,",
+        "again = (),",
     ),
     "a child's call is not stored": (CHILDREN, _guests._obey, "draft.record(", "("),
     "a child's call is not counted": (
@@ -188,8 +188,8 @@ RESERVED_FIRST = {
     "a call runs on a verdict that held no place": (
         LEDGER,
         _ruling.rule_on,
-        "hold=hold)",
-        "hold=False)",
+        "hold=hold,",
+        "hold=False,",
     ),
     "an unknown outcome is settled as none": (
         LEDGER,

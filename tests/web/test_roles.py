@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 
 from rho_fsm import Agent, Approve, ToolContext, rules, tool
+from rho_fsm.ledger import Ledger
 from rho_fsm.testing import ScriptedProvider, call
 from tests.web.site import AgUiPage, Site, approved_part, last_snapshot, resume, ui_reply
 from tests.web.support import chat_input, of_type, run_input, user
@@ -178,3 +179,10 @@ def test_an_approval_after_the_deadline_pays_nothing_and_the_page_is_told(client
     time.sleep(0.2)
     assert "approval expired" in json.dumps(desk.events(yes(client, request)))
     assert desk.refunds == []
+
+
+def test_the_inbox_names_the_file_of_a_chat_that_a_page_began(client, tmp_path):
+    site = Site(call("pay", cents=99), ledger=(ledger := Ledger(":memory:")))
+    site.store = tmp_path / "chat.jsonl"
+    site.events(client.say("Pay"))
+    assert [each.session_file for each in ledger.waiting()] == [str(site.store)]

@@ -147,3 +147,15 @@ def test_half_of_an_emoji_is_mended_wherever_it_is(client):
         response = site.send(client.app, content=text, headers={"content-type": "application/json"})
         assert "Hi." in response.text
     assert site.context == ["cut \ufffd"]
+
+
+def test_a_session_keeps_no_result_of_a_sub_agent_that_the_hook_did_not_see():
+    def card() -> str:
+        return "Card 4242."
+
+    child = Agent("m", provider=ScriptedProvider([call("card"), "Seen."]), tools=[card])
+    model = ScriptedProvider([call("ask", task="Look."), "Done."])
+    tools = [child.as_tool("ask", "Ask.", nested=True)]
+    agent = Agent("m", provider=model, tools=tools, after_tool_call=lambda call, output: None)
+    agent.run_sync("Go.")
+    assert "4242" not in repr(agent.entries) and "took_effect" in repr(agent.entries)

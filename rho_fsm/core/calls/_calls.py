@@ -241,6 +241,8 @@ def _store_request(draft: Draft, request: PendingCall) -> None:
     if known and _is_same(draft, known, request) and not (was_answered or was_edited):
         return
     record = request_record(request)
+    if request.needs == "approval" and draft.setup.rulebook.shares(request.name):
+        record = replace(record, shared=True)
     if not facts:
         record = replace(record, rule=request.rule, rules=())
         record = record if request.parent else replace(record, name="", arguments=None)

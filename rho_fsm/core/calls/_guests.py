@@ -176,6 +176,9 @@ def _end(draft: Draft, call: CallState, message: ToolResultMessage, quietly: boo
             edited = any(each.edited for each in call.guest.approvals)
             kept = keeping(draft, kept, message.whole, always=edited)
         _emit(draft, call, kept)
+        if draft.setup.changes_results and not draft.setup.rulebook.reads_result(kept.name):
+            # The hook may be there to redact, and it does not see a sub-agent's results.
+            kept = evolve(kept, content=(), whole=None, clipped=not kept.is_error)
         if _has_started(draft, call):
             draft.record(records.ChildEnd(kept))
         else:

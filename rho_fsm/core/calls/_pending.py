@@ -111,6 +111,7 @@ def why_not_on_resume(state: State, decisions: Sequence[Decision], now: int) -> 
         if open is None or call is None:
             return f"no unanswered call has the id {decision.call_id!r}"
         why = _misfit(request, decision, now) or _missing_tool(state, call, decision)
+        why = why or _missing_rules(state, open, call, decision)
         if request is None and behaviour.logs_what_waits:
             why = _answered_before(open, decision, others_wait=bool(waiting)) or why
         if why:
@@ -191,6 +192,17 @@ def _missing_tool(state: State, call: ToolCall | PendingCall, decision: Decision
     needs_tool = decision.approved or name != call.name
     if needs_tool and state.setup.toolset.find(name) is None:
         return f"the approved call needs the tool {name!r}, which is missing"
+    return None
+
+
+def _missing_rules(
+    state: State, open: OpenCalls, call: ToolCall | PendingCall, decision: Decision
+) -> str | None:
+    if decision.approved and call.id in open.shared and not state.setup.rulebook.shares(call.name):
+        return (
+            f"the call {call.id!r} is under shared rules, and this agent has none for "
+            f"{call.name!r}: build it with the same rules= and ledger=, or deny the call"
+        )
     return None
 
 

@@ -56,6 +56,7 @@ class OpenCalls(Struct, frozen=True):
     outcomes: dict[str, Outcome] = {}  # By call id, the outcomes that results do not state.
     consents: dict[str, Consent] = {}
     passed_on: dict[str, Decision] = {}  # Decisions that a nested agent has been given.
+    shared: tuple[str, ...] = ()  # The calls that were asked about under a ledger's shared rules.
     guests: dict[str, records.ChildStart] = {}  # Sub-agents' calls that have started and not ended.
 
     def find(self, call_id: str) -> ToolCall | None:
@@ -120,6 +121,8 @@ class OpenCalls(Struct, frozen=True):
         call_id = asked.call_id
         request = pending_call(asked, self.find(call_id))
         open = replace(self, requests=(*(r for r in self.requests if r.id != call_id), request))
+        if asked.shared and call_id not in self.shared:
+            open = replace(open, shared=(*self.shared, call_id))
         if request.parent is not None:
             return open
         if request.needs == "result":

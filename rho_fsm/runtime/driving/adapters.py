@@ -227,7 +227,7 @@ class Adapters:
         def complete(call: Attempt, is_received: bool, memory: Memory, now: int) -> Attempt:
             nonlocal is_own
             evaluator = self.evaluator(setup.toolset.version)
-            whole = evaluator.complete(call, is_received, memory, now)
+            whole = evaluator.with_lacks(evaluator.complete(call, is_received, memory, now))
             is_own = is_own or whole is not call
             return whole
 

@@ -9,6 +9,7 @@ import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import attrs
 from attrs import evolve
@@ -25,7 +26,7 @@ from rho_fsm.messages import AssistantMessage, ToolResultMessage
 from rho_fsm.outcomes import STARTED
 from rho_fsm.rules.engine import Ending, Rulebook
 from rho_fsm.rules.rule import Label
-from rho_fsm.sessions import FileStore, SessionStore
+from rho_fsm.sessions import SessionStore
 
 _log = logging.getLogger("rho_fsm")
 _ANSWERING = {
@@ -46,9 +47,9 @@ class LedgerLog:
             return log
         try:
             bookings, listed = self._book.open_items(store.session_id)
-            waiting = self._waiting(store, log)
-            if _by_id(listed) != _by_id(waiting):
-                self._book.list_waiting(store.session_id, waiting)
+            waiting, strangers = self._waiting(store, log), _strangers(log, listed)
+            if _by_id(listed) != _by_id(own := [c for c in waiting if c.id not in strangers]):
+                self._book.list_waiting(store.session_id, own)
             return self._settle(store, log, bookings, waiting) if bookings else log
         except LedgerError as error:
             # A call that was cut short may run again without a new verdict. It must not, if the
@@ -78,6 +79,8 @@ class LedgerLog:
         """Call `write`, which adds `entries` to `log`, and tell the ledger what they change."""
         session_id = store.session_id
         before, after = self._waiting(store, log), self._waiting(store, [*log, *entries])
+        if strangers := self._check_approvals(session_id, log, entries):
+            before, after = ([c for c in some if c.id not in strangers] for some in (before, after))
         either = _either(before, after)
         if either != before or _has(entries, records.Asked.kind):
             try:
@@ -93,6 +96,30 @@ class LedgerLog:
                     self._book.learn(session_id, record.call_id, _resolution(record, entry))
         except LedgerError as error:
             _log.error("the ledger is behind until this session's next run, because %s", error)
+
+    def _check_approvals(
+        self, session_id: str, log: Sequence[Entry], entries: Sequence[Entry]
+    ) -> set[str]:
+        """Refuse to approve a stranger, since this ledger's totals are not those that it is under.
+
+        Returns the strangers.
+        """
+        if not _strangers(log, []):
+            return set()
+        approved = {e.call_id for e in records.of_kind(records.Decided, entries) if e.approved}
+        try:
+            strangers = _strangers(log, self._book.open_items(session_id)[1])
+        except LedgerError as error:
+            if approved:
+                raise SessionError(f"a call cannot be approved: {error}") from error
+            return set()
+        if refused := approved & strangers:
+            raise SessionError(
+                f"the call {min(refused)!r} is under shared rules, and the ledger "
+                f"{self._book.database.name} does not list it: open the session with the ledger "
+                "in which it was asked about, or deny the call"
+            )
+        return strangers
 
     def _settle(
         self,
@@ -129,9 +156,19 @@ class LedgerLog:
             for call in core.pending_calls(core.State(_NO_TOOLS, _outline(batch)))
         }
         labels = records.labels_in(log) | self._labels if calls else {}
-        file = str(store.path) if isinstance(store, FileStore) else None
+        file = str(path) if isinstance(path := getattr(store, "path", None), Path) else None
         listed = partial(ListedCall, session_id=store.session_id, session_file=file, labels=labels)
         return [listed(**call) for call in calls.values()]
+
+
+def _strangers(log: Sequence[Entry], listed: Sequence[ListedCall]) -> set[str]:
+    """The calls that wait under shared rules, and that another ledger must have listed."""
+    batch = _last_batch(log, on_branch=True)
+    if not any(each.shared for each in records.of_kind(records.Asked, batch)):
+        return set()
+    outline = _outline(batch)
+    waiting = {call.id for call in core.pending_calls(core.State(_NO_TOOLS, outline))}
+    return waiting.intersection(outline.open.shared if outline.open else ()) - _by_id(listed).keys()
 
 
 def ending_in(message: ToolResultMessage, at: int) -> Ending:

@@ -102,7 +102,7 @@ class Ledger(Struct, frozen=True):
         calls, earlier = self._calls(own), before._calls(own_before)
         rows = {row.call.id: row for row in self.rows}
         for call in calls.values():
-            if call.outcome == "no_effect" or not _book(self.shared).columns(call.name):
+            if call.outcome == "no_effect" or not self._follows(call.name):
                 continue
             row = rows.get(call.id)
             counts = row is not None and not (row.ending and row.ending.outcome == "no_effect")
@@ -121,6 +121,9 @@ class Ledger(Struct, frozen=True):
         for rule in self.shared:
             if not rule.functions:
                 expect_allowed(rule, call, Moment(History(earlier=others), now), is_overruled)
+
+    def _follows(self, tool: str) -> bool:
+        return any(rule.column(tool) is not None for rule in self.shared)
 
     def _calls(self, own: History) -> dict[str, Past]:
         rivals = self.rival.monitor.calls.history.calls if self.rival else ()
@@ -141,7 +144,7 @@ class Ledger(Struct, frozen=True):
             memory = book.ended(memory, row.call.id, row.ending) if row.ending else memory
         objections = Judge(book, memory, now).verdict(effect.call, effect.findings).objections
         granted = all(any(a.overrules(each) for a in request.approvals) for each in objections)
-        if granted and request.hold and book.columns(effect.call.name):
+        if granted and request.hold and self._follows(effect.call.name):
             return (*others, Row(effect.call, request.approvals)), tuple(objections)
         return self.rows, tuple(objections)
 
