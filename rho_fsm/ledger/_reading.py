@@ -76,7 +76,7 @@ class SharedRules:
         """After a renaming, a call that still counts would otherwise count under no key."""
         name, ending = booking.call.name, booking.ending
         column, tool = rule.column(name), self.tools.get(name)
-        if column is None or tally.only_unlocks(column):
+        if column is None or rule.only_unlocks(column):
             return
         if ending and ending.outcome == "no_effect" and column not in rule.reading:
             return

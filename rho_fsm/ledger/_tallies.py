@@ -44,13 +44,9 @@ class Tally(NamedTuple):
             return []
         names = rule.same[column] if rule.same and rule.tools[column] != ANY else ()
         lacks = [name for name in names if name not in call.arguments and name != ANY]
-        if lacks and (column in rule.undoing or self.only_unlocks(column)):
+        if lacks and (column in rule.undoing or rule.only_unlocks(column)):
             lacks = []
         return lacks + [name for name in rule.labels if name not in booking.labels]
-
-    def only_unlocks(self, column: int) -> bool:
-        rule = self.rule
-        return rule.form == "requires" and rule.allows(0, column) and column not in rule.undoing
 
     def has_counted(self, booking: Booking) -> bool:
         if self.counted_to is None:

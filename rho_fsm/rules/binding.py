@@ -63,8 +63,7 @@ def as_labels(given: Mapping[str, Label] | None) -> dict[str, Label]:
 
 
 def labels_read(rule: Rule) -> list[str]:
-    facts = [fact for function in rule.functions for fact in function.facts]
-    return [*rule.labels, *(fact.name for fact in facts if fact.kind == "label")]
+    return [*rule.labels, *(fact.name for fact in rule.facts if fact.kind == "label")]
 
 
 def check_labels(rules: Sequence[Rule], labels: Collection[str]) -> None:

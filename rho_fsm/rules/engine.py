@@ -104,7 +104,7 @@ class Rulebook:
         self, rules: Sequence[Rule], labels: Mapping[str, Label] | None = None, shared: bool = False
     ) -> None:
         self.rules, self.labels, self._shared = tuple(rules), labels or {}, shared
-        read = [fact for rule in rules for each in rule.functions for fact in each.facts]
+        read = [fact for rule in rules for fact in rule.facts]
         facts = [fact for fact in dict.fromkeys(read) if fact.tools]
         self.watches: tuple[Rule | Fact, ...] = (*rules, *facts)
         self.reads_said = any(fact.kind == "said" for fact in read)

@@ -155,6 +155,10 @@ class Rule(Watch):
                 if target is not None:
                     yield source, tool, self.states[target]
 
+    def only_unlocks(self, column: int) -> bool:
+        """Whether such a call can only let others run."""
+        return self.form == "requires" and self.allows(0, column) and column not in self.undoing
+
     def takes_key_from_result(self, column: int) -> bool:
         """Whether a call that lacks the compared arguments may have them in its result."""
         unlocks = self.form == "requires" and self.tools[column] != ANY and self.allows(0, column)

@@ -72,11 +72,10 @@ def _own_id(call_id: str) -> str:
 
 
 def _must_remember(rule: Rule, name: str, is_edit: bool) -> bool:
-    if any(fact.column(name) is not None for each in rule.functions for fact in each.facts):
+    if any(fact.column(name) is not None for fact in rule.facts):
         return True
     if (column := rule.column(name)) is None:
         return False
     # An edit replaces all that followed the message. It may forget a call that only lets others
     # run, since the rule then allows less.
-    only_unlocks = rule.form == "requires" and rule.allows(0, column) and column not in rule.undoing
-    return not (is_edit and only_unlocks)
+    return not (is_edit and rule.only_unlocks(column))

@@ -51,7 +51,7 @@ def check_rules(rules: Sequence[Rule], own: Iterable[Tool], of_children: Iterabl
 
 
 def _why_not(rule: Rule, name: str, is_own: bool) -> str | None:
-    facts = [fact for function in rule.functions for fact in function.facts]
+    facts = rule.facts
     if any(fact.column(name) is not None for fact in facts):
         return (
             f"reads a fact about {name}, whose arguments and result the vendor shows only in part"

@@ -41,7 +41,7 @@ def lifted(root: Sharing, children: Iterable[tuple[str, Sharing]]) -> Sharing:
                         f"{its} reads the label {label!r}, for which its parent has another "
                         f"value: pass labels={{{label!r}: {labels[label]!r}}} to both"
                     )
-            kinds = {fact.kind for function in rule.functions for fact in function.facts}
+            kinds = {fact.kind for fact in rule.facts}
             if "deps" in kinds and child.deps is not None and child.deps is not root.deps:
                 raise ConfigError(f"its parent judges {its}: pass the same deps= to both")
             if "said" in kinds and rule in new:
