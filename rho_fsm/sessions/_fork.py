@@ -65,8 +65,10 @@ def _close(open: "OpenCalls", copied: list[Entry], source: Sequence[Entry]) -> N
     answers = {answer.message.call_id: answer for answer in open.answers}
     start = next((at for at, e in enumerate(source) if e.id == copied[-1].id), len(source))
     later = list(takewhile(lambda entry: not _is_reply(entry), source[start + 1 :]))
-    for entry in later:  # These say with which arguments the source ran a call.
-        if isinstance(records.record_in(entry), records.Decided | records.ToolStart):
+    for entry in later:  # These say with which arguments and approvals the source ran a call.
+        if isinstance(
+            records.record_in(entry), records.Asked | records.Decided | records.ToolStart
+        ):
             copied.append(evolve(entry, id=_new_id(), parent_id=copied[-1].id))
     ends = {
         entry.message.call_id: (entry.message.outcome, entry.timestamp)

@@ -1,5 +1,6 @@
 """A limit holds when the program changes, and when another program answers its calls."""
 
+import asyncio
 from datetime import timedelta
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import pytest
 from rho_fsm import Agent, Approve, RunError, rules, tool
 from rho_fsm.base import times
 from rho_fsm.errors import RefusedError
+from rho_fsm.events import ToolApprovalRequest
 from rho_fsm.ledger import Ledger
 from rho_fsm.sessions import MemoryStore
 from rho_fsm.testing import ScriptedProvider, call
@@ -116,6 +118,23 @@ def test_only_an_agent_with_the_shared_rules_and_their_ledger_can_approve(ledger
     assert (paid, other.waiting(), len(ledger.waiting())) == ([], [], 1)
     office([cap()], ledger).resume_sync(answer)
     assert (paid, ledger.waiting()) == ([9], [])
+
+
+def test_an_agent_without_the_shared_rules_cannot_approve_during_its_run_either(ledger):
+    gated, session = tool(pay, needs_approval=True), MemoryStore()
+    script = call("pay", customer="a", cents=9)
+    agent_with(gated, [cap()], script, session=session, ledger=ledger).run_sync("Pay")
+    office = agent_with(gated, [], session=session)
+
+    async def main():
+        async for event in office.stream_resume(wait_for_approval=True):
+            if isinstance(event, ToolApprovalRequest):
+                with pytest.raises(RefusedError, match="same rules= and ledger="):
+                    office.approve(event.id)
+                office.deny(event.id)
+
+    asyncio.run(main())
+    assert last_result(office).cause == "denied"
 
 
 def test_verify_passes_a_shared_limit_that_reads_a_read_only_tool():

@@ -147,6 +147,33 @@ def test_a_call_that_waited_for_a_rival_is_judged_at_the_time_that_it_runs(
     assert paid == ([] if hours else [1])
 
 
+def test_sub_agents_that_must_be_judged_again_do_not_keep_each_other_waiting(tmp_path):
+    paid = []
+
+    async def pay():
+        paid.append(1)
+
+    fresh = [rules.only_if(pay, lambda now=rules.NOW: True)]
+    tools = [agent_with([pay], fresh, call("pay")).as_tool(f"ask{at}", "Ask.") for at in range(6)]
+    shared, batch = rules.at_most(5, pay, scope="shared"), [call(t.name, task="Go") for t in tools]
+    with Ledger(tmp_path / "ledger") as ledger:
+        agent = agent_with(tools, [shared], batch, ledger=ledger)
+        asyncio.run(asyncio.wait_for(agent.run("Go"), 10))
+        assert (len(paid), ledger.unresolved()) == (5, [])
+
+
+def test_a_fork_keeps_what_an_approval_overruled():
+    rule = rules.only_if(push, lambda id: id < 10, otherwise=rules.ask("lead"))
+    source = agent_with([push], [rule], call("push", id=50))
+    (waiting,) = source.run_sync("Go").pending
+    source.resume_sync({waiting.id: Approve(role="lead")})
+    forked = fork(source.store, at=source.entries[1].id)
+    agent = agent_with([push], [rule], session=forked)
+    agent.resolve(waiting.id, happened=True)
+    assert agent.run_sync("Go").pending == []
+    assert rules.audit([rule], forked) == []
+
+
 @pytest.mark.parametrize(
     ("id", "hours", "cause"), [(2, 0, "returned"), (1, 0, "refused"), (2, 48, "refused")]
 )

@@ -90,11 +90,7 @@ def advance(draft: Draft) -> None:
     for guest in draft.turn.guests:
         new: CallState | None = guest
         if guest.status == "ready":
-            assert guest.guest is not None
-            new, ruling = _ruling.rule_on(draft, guest, judge, guest.guest.hold)
-            new = _obey(draft, new, ruling) if ruling else new
-            if new and new.status == "ready" and guest.guest.perishable:
-                new = _having_waited(new)
+            new = _judged(draft, guest, judge)
             _put(draft, guest, new)
         if new and new.status == "running" and _lasts(draft, new):
             if guest.status == "ready":  # The judge's memory lacks it, so begin again.
@@ -107,6 +103,18 @@ def restart(draft: Draft, host: CallState) -> None:
     """The sub-agent begins afresh, so nothing more will be heard of its earlier calls."""
     for guest in _of(draft, host):
         _close(draft, guest)
+
+
+def _judged(draft: Draft, call: CallState, judge: Judge) -> CallState | None:
+    assert call.guest is not None
+    if call.guest.has_waited:
+        # It is sent back at once. Guests that waited for each other's rulings would never run.
+        waits = judge.verdict(call.attempt, (), call.touches).waits
+        return call if waits else _obey(draft, call, Ruling())
+    new, ruling = _ruling.rule_on(draft, call, judge, call.guest.hold)
+    if ruling:
+        return _obey(draft, new, ruling)
+    return _having_waited(new) if new.status == "ready" and call.guest.perishable else new
 
 
 def _having_waited(call: CallState) -> CallState:

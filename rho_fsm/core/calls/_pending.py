@@ -90,7 +90,8 @@ def why_not_live(state: State, decision: Decision, now: int) -> str | None:
     call_id, is_live = decision.call_id, state.phase == "tools_running"
     waiting = {each.id: each for each in _requests(state)} if is_live else {}
     if request := waiting.get(call_id):
-        return _misfit(request, decision, now) or _missing_tool(state, request, decision)
+        why = _misfit(request, decision, now) or _missing_tool(state, request, decision)
+        return why or _missing_rules(state, request, decision)
     paused = not is_live and state.outline.open
     hint = f": the run has ended, so use resume(approvals={{{call_id!r}: ...}})" if paused else ""
     wanted = "approval" if decision.answers == "approval" else "a result"
@@ -111,7 +112,7 @@ def why_not_on_resume(state: State, decisions: Sequence[Decision], now: int) -> 
         if open is None or call is None:
             return f"no unanswered call has the id {decision.call_id!r}"
         why = _misfit(request, decision, now) or _missing_tool(state, call, decision)
-        why = why or _missing_rules(state, open, call, decision)
+        why = why or _missing_rules(state, call, decision)
         if request is None and behaviour.logs_what_waits:
             why = _answered_before(open, decision, others_wait=bool(waiting)) or why
         if why:
@@ -195,10 +196,9 @@ def _missing_tool(state: State, call: ToolCall | PendingCall, decision: Decision
     return None
 
 
-def _missing_rules(
-    state: State, open: OpenCalls, call: ToolCall | PendingCall, decision: Decision
-) -> str | None:
-    if decision.approved and call.id in open.shared and not state.setup.rulebook.shares(call.name):
+def _missing_rules(state: State, call: ToolCall | PendingCall, decision: Decision) -> str | None:
+    shared = state.outline.open.shared if state.outline.open else ()
+    if decision.approved and call.id in shared and not state.setup.rulebook.shares(call.name):
         return (
             f"the call {call.id!r} is under shared rules, and this agent has none for "
             f"{call.name!r}: build it with the same rules= and ledger=, or deny the call"

@@ -6,6 +6,7 @@ No lock is held between activities, so any worker can run a session's next activ
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rho_fsm.core import Conversation
@@ -49,15 +50,11 @@ class Session:
                 raise OvertakenError(
                     f"another writer added to session {self._store.session_id} during this run"
                 )
-
-            def write() -> None:
-                if not later:
-                    self._store.append(entries)
-
+            write = None if later else partial(self._store.append, entries)
             # If the log has gone on past these entries, so has the ledger.
             if ledger and len(later) <= len(entries) and ledger.is_concerned(earlier, entries):
                 ledger.around(self._store, earlier, entries, write)
-            else:
+            elif write:
                 write()
 
     def conversation(self, log: Sequence[Entry], leaf: str | None) -> Conversation:

@@ -17,7 +17,7 @@ from attrs import evolve
 from rho_fsm import core
 from rho_fsm.base import times
 from rho_fsm.entries import CustomEntry, Entry, MessageEntry
-from rho_fsm.errors import SessionError
+from rho_fsm.errors import RefusedError, SessionError
 from rho_fsm.formats import records
 from rho_fsm.ledger import LedgerError, ListedCall
 from rho_fsm.ledger._book import Book
@@ -74,12 +74,15 @@ class LedgerLog:
         store: SessionStore,
         log: Sequence[Entry],
         entries: Sequence[Entry],
-        write: Callable[[], None],
+        write: Callable[[], None] | None,
     ) -> None:
-        """Call `write`, which adds `entries` to `log`, and tell the ledger what they change."""
+        """Call `write`, which adds `entries` to `log`, and tell the ledger what they change.
+
+        It is None if an earlier attempt has written them, and so may have unlisted their calls.
+        """
         session_id = store.session_id
         before, after = self._waiting(store, log), self._waiting(store, [*log, *entries])
-        if strangers := self._check_approvals(session_id, log, entries):
+        if strangers := self._check_approvals(session_id, log, entries if write else ()):
             before, after = ([c for c in some if c.id not in strangers] for some in (before, after))
         either = _either(before, after)
         if either != before or _has(entries, records.Asked.kind):
@@ -87,7 +90,8 @@ class LedgerLog:
                 self._book.list_waiting(session_id, either)
             except LedgerError as error:
                 raise SessionError(f"a call cannot be listed as waiting: {error}") from error
-        write()
+        if write:
+            write()
         try:
             if either != after:
                 self._book.list_waiting(session_id, after)
@@ -114,7 +118,7 @@ class LedgerLog:
                 raise SessionError(f"a call cannot be approved: {error}") from error
             return set()
         if refused := approved & strangers:
-            raise SessionError(
+            raise RefusedError(
                 f"the call {min(refused)!r} is under shared rules, and the ledger "
                 f"{self._book.database.name} does not list it: open the session with the ledger "
                 "in which it was asked about, or deny the call"

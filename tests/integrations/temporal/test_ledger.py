@@ -6,7 +6,8 @@ import pytest
 
 pytest.importorskip("temporalio")
 
-from rho_fsm import Approve
+from rho_fsm import Approve, RunError
+from rho_fsm.integrations.temporal._sessions import Session
 from rho_fsm.ledger import Ledger
 from rho_fsm.testing import call
 from tests.integrations.temporal.rig import in_loop
@@ -40,3 +41,28 @@ async def test_two_sessions_wait_for_the_lead_and_one_refund_is_paid(site):
         assert len(await payer.unresolved()) == 1
         await payer.run("Well?")
         assert await payer.unresolved() == []
+
+
+@in_loop
+async def test_an_approval_whose_write_is_tried_again_is_not_refused(site, monkeypatch):
+    append = Session.append
+    monkeypatch.setattr(Session, "append", lambda *given: append(*given) or append(*given))
+    shop = Shop(ledger := Ledger(site.url))
+    served = shop.agent(call("refund", order="B", cents=900), rules=[ONCE, LEAD])
+    async with site.remote(served) as chat:
+        [waiting] = (await chat.run("Refund B.")).pending
+        await chat.resume({waiting.id: Approve(role="lead")})
+    assert (shop.paid, await ledger.waiting_async()) == ([("B", 900)], [])
+
+
+@in_loop
+async def test_an_approval_that_the_ledger_does_not_list_fails_without_retries(site, caplog):
+    shop = Shop(ledger := Ledger(site.url))
+    served = shop.agent(call("refund", order="C", cents=900), rules=[ONCE, LEAD])
+    async with site.remote(served) as chat:
+        [waiting] = (await chat.run("Refund C.")).pending
+        ledger.unlist(chat.session_id)
+        with pytest.raises(RunError, match="does not list it"):
+            await chat.resume({waiting.id: Approve(role="lead")})
+        await chat.resume({waiting.id: False})
+    assert shop.paid == [] and caplog.text.count("Completing activity as failed") == 1
