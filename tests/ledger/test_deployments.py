@@ -137,6 +137,16 @@ def test_an_agent_without_the_shared_rules_cannot_approve_during_its_run_either(
     assert last_result(office).cause == "denied"
 
 
+def test_an_approval_from_before_a_crash_lets_no_agent_without_the_rules_pay(ledger):
+    asking = tool(pay, needs_approval=True)
+    agent = agent_with(asking, [cap()], call("pay", customer="a", cents=9), ledger=ledger)
+    agent.resume_sync({agent.run_sync("Pay").pending[0].id: True})
+    kinds = [getattr(entry, "custom_type", "") for entry in agent.entries]
+    crashed = MemoryStore(agent.entries[: kinds.index("rho.approval") + 1], agent.session_id)
+    with pytest.raises(RefusedError, match="same rules= and ledger="):
+        agent_with(asking, [], session=crashed).resume_sync()
+
+
 def test_verify_passes_a_shared_limit_that_reads_a_read_only_tool():
     @tool(read_only=True)
     def look_up(customer: str) -> int:

@@ -8,7 +8,6 @@ import pytest
 from rho_fsm import ToolOutput
 from rho_fsm.messages import File, Image
 from rho_fsm.verify import check_trace
-from rho_fsm.web import _refusals
 from tests.web.tabs import LOWEST_AI, with_the_lowest_ai
 
 pytestmark = pytest.mark.slow
@@ -18,6 +17,11 @@ PNG = base64.b64decode(
 )
 PDF = b"%PDF-1.4\n%%EOF\n"
 only_ag_ui = pytest.mark.parametrize("shop", [None], indirect=True)
+
+
+def forget_refusals():
+    """As if the next request went to another process."""
+    pytest.importorskip("rho_fsm.web._refusals")._by_receipt.clear()
 
 
 def file(data, name="a.txt"):
@@ -64,7 +68,7 @@ def test_a_refused_message_does_not_block_an_answer(shop, prompt, answer, result
     for message in ({"text": "rude"}, {"text": "read", "files": [file(b"\xff\xfe\xe9")]}):
         assert (tab.do("say", **message).statuses, shop.store.load()) == ([422], stored)
     if elsewhere:
-        _refusals._by_receipt.clear()
+        forget_refusals()
     shown = tab.do(answer, **({"text": result} if answer == "give" else {}))
     assert (shown.errors, shop.lines[-1]) == ([], ["assistant", f"Well, {result}"])
     assert ["assistant", f"Well, {result}"] in shown.lines
@@ -102,7 +106,7 @@ def test_an_answer_that_one_process_refused_blocks_no_message_in_another(shop):
     tab = shop.open()
     tab.say("pay 1")
     assert tab.do("approve", edit={"order": "x"}).statuses == [422]
-    _refusals._by_receipt.clear()
+    forget_refusals()
     works(tab)
 
 

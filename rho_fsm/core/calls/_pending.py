@@ -117,6 +117,11 @@ def why_not_on_resume(state: State, decisions: Sequence[Decision], now: int) -> 
             why = _answered_before(open, decision, others_wait=bool(waiting)) or why
         if why:
             return why
+    # A crash may have come between an approval and the start of its call.
+    for call_id, stored in open.decisions.items() if open else ():
+        request = open.request(call_id) if open and call_id not in open.started else None
+        if request and (why := _missing_rules(state, request, stored)):
+            return why
     return None
 
 
@@ -201,7 +206,7 @@ def _missing_rules(state: State, call: ToolCall | PendingCall, decision: Decisio
     if decision.approved and call.id in shared and not state.setup.rulebook.shares(call.name):
         return (
             f"the call {call.id!r} is under shared rules, and this agent has none for "
-            f"{call.name!r}: build it with the same rules= and ledger=, or deny the call"
+            f"{call.name!r}: build it with the same rules= and ledger="
         )
     return None
 
