@@ -200,6 +200,8 @@ class Exchange:
             and not pending
         )
         runs = bool(asks_for_more or late or cut_short)
+        if not runs:
+            transcript.show_interrupted(agent.tools)
         await in_thread(lambda: request.attach_encoder(transcript, plan.prompt, runs))
         if not runs:
             return _empty_run("paused" if pending else last_ending(log))

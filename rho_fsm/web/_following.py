@@ -123,6 +123,7 @@ async def _ending(
 ) -> events.EndReason:
     await agent.load()
     transcript.wait_for(pending := agent.pending)
+    transcript.show_interrupted(agent.tools)
     for call in transcript.waiting:
         transcript.encoder.call_waits(call)
     return "paused" if pending else last_ending(log)

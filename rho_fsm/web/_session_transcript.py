@@ -17,6 +17,7 @@ from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.session_events import entry_reader
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.runtime.asking import RequestIds
+from rho_fsm.tools import Tool
 from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import answer_ids, is_receipt, message_ids, queued_ids
@@ -64,10 +65,29 @@ class SessionTranscript(Transcript):
                 call.needs, call.arguments = each.needs, each.arguments
                 call.request, call.request_id = each, self._request_ids.of(each)
 
+    def show_interrupted(self, tools: Sequence[Tool]) -> None:
+        """End the calls that a dead process left running. Only for when no run is under way.
+
+        This changes what is shown. The session gets their results from its next run.
+        """
+        if (open := self._latest_batch().open) is None:
+            return
+        harmless = {tool.name for tool in tools if tool.read_only}
+        for call in open.calls:
+            if call.id in open.started and call.id not in open.suspended:
+                outcome = "no_effect" if call.name in harmless else open.outcomes.get(call.id)
+                end = events.ToolExecutionEnd(
+                    call.id, call.name, "", True, outcome=outcome or "unknown", cause="interrupted"
+                )
+                self._on_event(self._root, end)  # A call that has its result keeps it.
+
+    def _latest_batch(self) -> core.Outline:
+        return core.Outline().extended(self._reading.batch, Rulebook(()))
+
     @property
     def has_open_calls(self) -> bool:
         """Whether the latest reply's calls still lack any of their results in the session."""
-        return core.Outline().extended(self._reading.batch, Rulebook(())).open is not None
+        return self._latest_batch().open is not None
 
     @property
     def queued(self) -> list[Prompt]:

@@ -61,7 +61,7 @@ def last_ending(log: Sequence[Entry]) -> events.EndReason:
         return "done"
     if last.role == "assistant":
         endings: dict[str, events.EndReason] = {"error": "error", "aborted": "stopped"}
-        return endings.get(last.stop_reason, "done")
+        return endings.get(last.stop_reason, "stopped" if last.calls else "done")
     results = takewhile(lambda message: message.role == "toolResult", reversed(messages))
     is_answered = any(
         isinstance(each, ToolResultMessage) and each.name == OUTPUT_TOOL and not each.is_error

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from rho_fsm.base.threads import in_thread
 from rho_fsm.runtime import Agent
+from rho_fsm.web._following import is_under_way
 from rho_fsm.web._items import Json, Prompt, Reply
 from rho_fsm.web._session_transcript import SessionTranscript
 from rho_fsm.web._threads import own_store, thread_log, transcript_for
@@ -15,16 +16,18 @@ from rho_fsm.web._vercel_encoder import VercelEncoder
 
 
 async def ui_messages(agent: Agent[object], thread_id: str) -> list[Json]:
-    log, transcript = await thread_log(own_store(agent), thread_id), transcript_for(agent)
+    store, transcript = own_store(agent), transcript_for(agent)
+    log = await thread_log(store, thread_id)
     await agent.load()
     pending = agent.pending
-
-    def read() -> list[Json]:
-        transcript.restore(log)
-        transcript.wait_for(pending)
-        return [*_messages(transcript), *map(_user_message, transcript.queued)]
-
-    return await in_thread(read)
+    await in_thread(lambda: transcript.restore(log))
+    transcript.wait_for(pending)
+    is_running = any(call.has_started and not call.outcome for call in transcript.open_calls)
+    if is_running and not await is_under_way(agent):
+        stored = await in_thread(store.load)  # The run may have ended well since the first look.
+        if stored[-1:] == log[-1:]:
+            transcript.show_interrupted(agent.tools)
+    return await in_thread(lambda: [*_messages(transcript), *map(_user_message, transcript.queued)])
 
 
 def _messages(transcript: SessionTranscript) -> Iterator[Json]:
