@@ -14,6 +14,7 @@ from rho_fsm.cli._terminal import Exit, print_err, print_out
 from rho_fsm.errors import ConfigError, RhoError
 from rho_fsm.recordings.auditor import Auditor
 from rho_fsm.recordings.conversations import holds_conversations
+from rho_fsm.recordings.near_miss import NamesInUse
 from rho_fsm.recordings.reader import Source, Store
 from rho_fsm.recordings.replay import setting_of
 from rho_fsm.recordings.sources import read_recording, rewindable
@@ -61,6 +62,7 @@ def command(
       rho-fsm check chats/*.jsonl --rules app:RULES
     """
     several, exits = len(trace) > 1, []
+    unchecked: dict[str, None] = {}
     audits = _Audits(given, _failure_test(failed), absent, several) if given else None
     for name in trace:
         if several and not as_json:
@@ -74,6 +76,8 @@ def command(
             print_err(f"error: {name}: {error}")  # The other files are still checked.
             exits.append(Exit.USAGE)
             continue
+        if audits and not several:  # A mistyped name then leaves no "ok" behind.
+            audits.check_names()
         ok = (report is None or report.ok) and not (audited and audited.breaches)
         exits.append(Exit.OK if ok else Exit.FAILED)
         if as_json:
@@ -82,6 +86,7 @@ def command(
             continue
         if report:
             _show_report(report)
+            unchecked |= dict.fromkeys(report.unchecked)
         if audited:
             _show_audit(audited)
     if audits and (across := audits.across_files()) is not None:
@@ -93,6 +98,13 @@ def command(
         else:
             print_out("shared rules, across all files:", bold=True)
             _show_audit(across)
+    if unchecked:
+        print_out(
+            "A session keeps messages and not events, so its runs and turns are inferred. "
+            f"Only a trace can show {', '.join(unchecked)}."
+        )
+    if audits and several:
+        audits.check_names()
     click.get_current_context().exit(max(exits))
 
 
@@ -126,23 +138,29 @@ class _Audits:
         shared = [rule for rule in given.rules if several and rule.scope == "shared"]
         own = [rule for rule in given.rules if rule not in shared]
         self._own = setting_of(own, **given.needs) if own else None
+        self._all, self._names = setting_of(given.rules, **given.needs), NamesInUse()
         self._failed, self._absent = failed, absent
-        self._across = Auditor(setting_of(shared, **given.needs), failed) if shared else None
+        across = setting_of(shared, **given.needs) if shared else None
+        self._across = Auditor(across, failed, self._names) if across else None
 
     def of_file(self, reopen: Callable[[], Source], name: str, partial: bool) -> _Audited | None:
         if self._across:
             self._across.read(read_recording(reopen(), partial=partial), name)
         if not self._own:
             return None
-        auditor = Auditor(self._own, self._failed)
+        auditor = Auditor(self._own, self._failed, self._names)
         auditor.read(read_recording(reopen(), partial=partial), None)
         return self._finish(auditor)
 
     def across_files(self) -> _Audited | None:
         return self._finish(self._across) if self._across else None
 
+    def check_names(self) -> None:
+        """Hold the rules' names against the calls of all the files together."""
+        self._names.check(self._all, self._absent)
+
     def _finish(self, auditor: Auditor) -> _Audited:
-        breaches = auditor.finish(self._absent)
+        breaches = auditor.finish()
         return _Audited(breaches, auditor.conversations, auditor.calls, dict(auditor.left_out))
 
 
@@ -197,11 +215,6 @@ def _show_report(report: TraceReport) -> None:
     for violation in report.violations:
         _show(violation)
     print_out(_verdict(report), fg="green" if report.ok else "red")
-    if report.unchecked:
-        print_out(
-            "A session keeps messages and not events, so its runs and turns are inferred. "
-            f"Only a trace can show {', '.join(report.unchecked)}."
-        )
 
 
 def _show(violation: TraceViolation) -> None:

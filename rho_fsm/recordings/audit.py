@@ -43,12 +43,16 @@ def audit(
     """
     # Imported late, because only an audit needs the readers.
     from rho_fsm.recordings.auditor import Auditor
+    from rho_fsm.recordings.near_miss import NamesInUse
     from rho_fsm.recordings.replay import setting_of
     from rho_fsm.recordings.sources import read_each
 
     if failed is not None and not callable(failed):
         raise ConfigError('failed= takes a function, such as lambda text: text.startswith("Error")')
-    auditor = Auditor(setting_of(rules, tools, labels, now, deps), failed)
+    setting, names = setting_of(rules, tools, labels, now, deps), NamesInUse()
+    auditor = Auditor(setting, failed, names)
     for path, records in read_each(source, partial=partial):
         auditor.read(records, path)
-    return auditor.finish({absent} if isinstance(absent, str) else absent)
+    breaches = auditor.finish()
+    names.check(setting, {absent} if isinstance(absent, str) else absent)
+    return breaches

@@ -3,7 +3,7 @@
 import heapq
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rho_fsm.errors import ConfigError, FormatError
@@ -21,6 +21,10 @@ from rho_fsm.rules.judge import Finding, objection
 from rho_fsm.rules.rule import Label, Rule
 
 _logger = logging.getLogger("rho_fsm")
+_UNTYPED = (
+    "The audit has no tools, so arguments and results are plain JSON, such as a dict in place of "
+    "your class: pass tools=agent.ruled_tools (to a command, --agent MODULE:NAME)."
+)
 
 
 class _Judged(NamedTuple):
@@ -46,13 +50,15 @@ class _Shared(NamedTuple):
 
 
 class Auditor:
-    def __init__(self, setting: Setting, failed: Callable[[str], bool] | None) -> None:
-        self._setting, self._failed = setting, failed
+    def __init__(
+        self, setting: Setting, failed: Callable[[str], bool] | None, names: NamesInUse
+    ) -> None:
+        """`names` is told of each call. It is the caller's, since it may span several auditors."""
+        self._setting, self._failed, self._names = setting, failed, names
         self.conversations = self.calls = 0
         self.left_out: Counter[str] = Counter()
         self._found: list[tuple[tuple[int, int, int], Breach]] = []  # Each with its sort key.
         self._shared: list[list[_Shared]] = []  # For each conversation.
-        self._names = NamesInUse()
         self._ranks = {rule.name: rank for rank, rule in enumerate(setting.rules)}
         # Calls of unknown outcome that a rule follows, and those of them that it forbids.
         self._unknown: dict[tuple[int, int], str] = {}
@@ -67,11 +73,10 @@ class Auditor:
         except FormatError as error:
             raise FormatError(f"{file}: {error}" if file else str(error)) from None
 
-    def finish(self, absent: Collection[str]) -> list[Breach]:
+    def finish(self) -> list[Breach]:
         self._judge_shared()
         if self.left_out:
             _logger.warning("%s", left_out_note(self.left_out))
-        self._names.check(self._setting.rules, {*absent, *self._setting.tools})
         _warn_of(self._suspects, "of unknown outcome broke a rule if it took effect")
         others = {at: call for at, call in self._unknown.items() if at not in self._suspects}
         _warn_of(others, "that a rule counts may or may not have taken effect")
@@ -165,7 +170,9 @@ class Auditor:
             self._suspects[judged.conversation, judged.order] = _named(call)
             return
         place = judged.conversation, call.id, call.name, against.rule, call.line
-        found = against.certain and took_effect, against.text, against.values, judged.file
+        is_untyped = against.kind == "fault" and not self._setting.tools
+        reason = f"{against.text} {_UNTYPED}" if is_untyped else against.text
+        found = against.certain and took_effect, reason, against.values, judged.file
         if against.kind == "forbidden":
             self._add(judged.order, Breach(*place, "forbidden", *found))
         else:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rho_fsm.errors import ConfigError
 from rho_fsm.recordings.calls import Call
+from rho_fsm.recordings.replay import Setting
 from rho_fsm.rules import Rule
 
 _logger = logging.getLogger("rho_fsm")
@@ -26,11 +27,11 @@ class NamesInUse:
         if call.outcome != "no_effect":
             self._real.update([call.name, *call.arguments])
 
-    def check(self, rules: Sequence[Rule], absent: Collection[str]) -> None:
+    def check(self, setting: Setting, absent: Collection[str]) -> None:
         if not self._arguments:
             _logger.warning("the source has no tool calls")
-        for what, name, known in dict.fromkeys(_names_never_seen(rules, self._arguments)):
-            if name not in absent:
+        for what, name, known in dict.fromkeys(_names_never_seen(setting.rules, self._arguments)):
+            if name not in absent and name not in setting.tools:
                 _report_name(what, name, known, known & self._real)
 
 

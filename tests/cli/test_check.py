@@ -64,6 +64,10 @@ def test_a_session_is_checked_as_far_as_it_can_tell():
     assert json.loads(check(PI["pi-aborted"], "--json").stdout)["unchecked"] == []
 
 
+def test_what_a_session_cannot_tell_is_said_once_for_many():
+    assert check(SESSION, SESSION).stdout.count("A session keeps") == 1
+
+
 def test_a_traces_text_cannot_drive_the_terminal():
     trace = record(markup)
     trace[3]["entry"]["message"]["content"][0]["text"] = "\x1b[2J\nok: forged"
@@ -157,6 +161,41 @@ class TestWithRules:
         result = check("a", "b", "--rules", "shop_rules:RULES")
         assert result.exit_code == 1
         assert "line 1 of b: 'refund' (call 'b') broke the rule" in result.stdout
+
+    def test_a_function_that_fails_for_want_of_types_is_told_how_to_get_them(self, tmp_path):
+        (tmp_path / "shop_rules.py").write_text(
+            "from dataclasses import dataclass\n"
+            "from rho_fsm import Agent, rules\n"
+            "from rho_fsm.testing import ScriptedProvider\n"
+            "@dataclass\n"
+            "class Order: cents: int\n"
+            "def lookup(order: int) -> Order: ...\n"
+            "def refund(order: int): ...\n"
+            "found = rules.latest('lookup', same='order')\n"
+            "RULES = [rules.only_if('refund', lambda o=found: o.cents > 0)]\n"
+            "WRONG = [rules.only_if('refund', lambda order: order.cents > 0)]\n"
+            "agent = Agent('m', provider=ScriptedProvider([]), tools=[lookup, refund])\n"
+        )
+        messages = [*did("a", "lookup"), *did("b", "refund")]
+        messages[1]["content"] = '{"cents": 5}'
+        shown = audited(conversations(messages)).stdout
+        assert "plain JSON" in shown and "tools=agent.ruled_tools (to a command, --agent" in shown
+        typed = "--agent", "shop_rules:agent"
+        assert audited(conversations(messages), *typed).exit_code == 0
+        shown = audited(conversations(messages), *typed, "--rules", "shop_rules:WRONG").stdout
+        assert "raised AttributeError" in shown and "--agent" not in shown
+
+    def test_names_are_held_against_all_the_files_together(self, tmp_path):
+        for name in ("lookup", "refund", "refnud"):
+            (tmp_path / name).write_bytes(conversations(did("a", name)).read())
+
+        def warnings(*files):
+            return check(*files, "--rules", "shop_rules:RULES").stderr
+
+        assert warnings("lookup", "lookup").count("'refund', which is never called") == 1
+        assert "'refund'" not in warnings("lookup", "refund", "refnud")
+        slip = check("lookup", "refnud", "--rules", "shop_rules:RULES")
+        assert (slip.exit_code, "did you mean 'refnud'" in slip.stderr) == (2, True)
 
     def test_json_lists_the_breaches(self):
         result = audited(conversations(did("a", "refund")), "--json")
