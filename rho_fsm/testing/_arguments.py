@@ -31,6 +31,8 @@ _FORMATS = {
     "date": "2030-01-0{}",
     "date-time": "2030-01-0{}T12:00:00Z",
     "date-time-local": "2030-01-0{}T12:00:00",
+    "past-date": "2000-01-0{}",
+    "past-date-time": "2000-01-0{}T12:00:00Z",
     "time": "0{}:00:00Z",
     "partial-time": "0{}:00:00",
     "decimal": "{}",
@@ -45,6 +47,11 @@ _FORMATS = {
     "ipv6": "2001:db8::{}",
 }
 _UNSTATED_FORMATS = ("date-time", "time", "decimal", "email", "uri")
+# A type may take only some texts of the format that its schema states, as `NaiveDatetime` does.
+_NARROWER = {
+    "naive": {"date-time": "date-time-local"},
+    "past": {"date-time": "past-date-time", "date": "past-date"},
+}
 _MOST_TRIALS = 1000
 
 
@@ -84,8 +91,9 @@ def _formats_wanted(tool: Tool, made: Callable[[str], Options]) -> dict[str, str
     for choice in (1, 0):  # With the optional arguments, and then without.
         if is_taken({}, choice):
             return {}
-        texts = [name for name, values in made("").items() if values != made("time")[name]]
-        for formats in islice(_assignments(texts), _MOST_TRIALS):
+        tried = [each for each in (*_UNSTATED_FORMATS, *_NARROWER) if made(each) != made("")]
+        texts = [name for name in made("") if any(made(t)[name] != made("")[name] for t in tried)]
+        for formats in islice(_assignments(texts, tried), _MOST_TRIALS):
             if is_taken(formats, choice):
                 for name in texts:
                     formats |= {name: ""} if is_taken(formats | {name: ""}, choice) else {}
@@ -93,11 +101,11 @@ def _formats_wanted(tool: Tool, made: Callable[[str], Options]) -> dict[str, str
     return {}
 
 
-def _assignments(names: list[str]) -> Iterator[dict[str, str]]:
+def _assignments(names: list[str], formats: list[str]) -> Iterator[dict[str, str]]:
     """Each way to give the names a format, those with the fewest exceptions to one format first."""
     for count in range(len(names)):
         for exceptions in combinations(names, count):
-            for usual, *others in product(_UNSTATED_FORMATS, repeat=count + 1):
+            for usual, *others in product(formats, repeat=count + 1):
                 yield dict.fromkeys(names, usual) | dict(zip(exceptions, others, strict=True))
 
 
@@ -129,7 +137,8 @@ class _Values:
     ) -> None:
         self._root, self._supplied, self._suggest = root, supplied, suggest
         self._field = ""  # The name of the innermost field whose values are being listed.
-        self._any_text = {"format": text_format} if text_format else {}
+        self._any_text = {"format": text_format} if text_format in _FORMATS else {}
+        self._narrower = _NARROWER.get(text_format, {})
 
     def fields(self, schema: dict[str, Any], inside: tuple[str, ...]) -> dict[str, Any] | None:
         """Return the values for each field of an object, or None if a required field has none."""
@@ -191,6 +200,8 @@ class _Values:
                 return self._objects(schema, inside)
         if self._suggest and schema.get("format") == "decimal":  # It takes numbers too.
             return self._suggested(list(_NUMBERS), "number", schema)
+        if narrower := self._narrower.get(schema.get("format", "")):
+            schema = schema | {"format": narrower}
         texts = _texts(schema if "pattern" in schema else self._any_text | schema)
         return self._suggested(texts, "string", schema)
 

@@ -261,9 +261,12 @@ class Trial:
         try:
             inspect.signature(self._make_agent).bind(*arguments.values(), **keywords)
         except TypeError:
+            names = " and ".join(f"`{name}`" for name in keywords)
+            by_name = f". It is given {names} by keyword, so its parameters' names must match"
             raise ConfigError(
                 f"here the factory is make_agent({', '.join(arguments | keywords)}): "
                 "crashes= adds the session, sessions= adds it and the ledger, labels= the labels"
+                + (by_name if keywords else "")
             ) from None
         agent = self._make_agent(*arguments.values(), **keywords)
         if not isinstance(agent, Agent):

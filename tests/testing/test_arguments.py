@@ -6,7 +6,7 @@ import uuid
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field, NaiveDatetime, PastDate, PastDatetime
 
 from rho_fsm import external_tool
 from rho_fsm.testing._arguments import arguments_for
@@ -58,6 +58,11 @@ def values_of(tool, supplied=None):
         datetime.datetime,
         datetime.time,
         datetime.timedelta,
+        NaiveDatetime,
+        list[NaiveDatetime],
+        AwareDatetime,
+        PastDate,
+        PastDatetime,
         decimal.Decimal,
         uuid.UUID,
         bytes,
@@ -95,6 +100,13 @@ def test_another_form_of_text_is_used_only_for_the_arguments_that_need_it():
 
     first = values_of(to_tool(book))[0]
     assert first == {"room": "a", "at": "01:00:00", "day": "2030-01-01T12:00:00Z"}
+
+
+def test_times_with_and_without_a_zone_can_be_in_one_call():
+    def book(room: str, local: NaiveDatetime, sent: AwareDatetime, born: PastDate): ...
+
+    tool = to_tool(book)
+    assert {tool.validate(each) for each in values_of(tool)} == {None}
 
 
 def test_supplied_values_reach_fields_at_any_depth():

@@ -149,3 +149,8 @@ def test_generated_sessions_break_a_limit_only_if_it_is_not_shared(scope):
     labels = {"customer": st.sampled_from(["x", "y"])}
     found = each_of(40, refunded_twice, crashes=True, sessions=3, labels=labels)
     assert any(found) == (scope == "session")
+
+
+def test_a_factory_whose_parameters_have_other_names_is_told_that_names_matter():
+    with pytest.raises(ConfigError, match="given `ledger` by keyword, so its parameters' names"):
+        each_of(1, lambda ordeal: ordeal.run(lambda model, store, book: None), sessions=2)
