@@ -111,10 +111,9 @@ def prepare(name: str) -> tuple[list[str], dict[str, str]]:
             versions[package] = json.loads(manifest.read_text())["version"]
     else:
         python = home / "bin" / "python"
-        if stale:
-            output("uv", "venv", "-q", "--clear", "--python", sys.executable, home)
         install = ["uv", "pip", "install", "-q", "--compile-bytecode", "-p", python, *packages]
-        if stale or name.startswith("rho-fsm"):  # The checkout may have changed since.
+        if stale or name.startswith("rho-fsm"):  # The checkout and its dependencies may change.
+            output("uv", "venv", "-q", "--clear", "--python", sys.executable, home)
             output(*install, "--reinstall-package", "rho-fsm")
         command = ["env", f"RACE_VARIANT={CONTESTANTS[name].variant}", str(python), str(racer)]
         shown = {package.partition("[")[0] for package in (*packages, *ALSO_VERSIONED)}
