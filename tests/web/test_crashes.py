@@ -9,7 +9,7 @@ from rho_fsm import Policy, tool
 from rho_fsm.formats import records
 from rho_fsm.messages import ToolCall
 from rho_fsm.sessions import MemoryStore
-from rho_fsm.web import _following, vercel
+from rho_fsm.web import vercel
 from tests.web.site import Site
 from tests.web.support import chat_input, of_type, run_input, user
 
@@ -79,7 +79,7 @@ def test_a_call_is_not_interrupted_until_its_process_lets_go_of_the_session(monk
         site.store.unlock()
         return False
 
-    monkeypatch.setattr(_following, "is_under_way", dies)
+    monkeypatch.setattr("rho_fsm.web._following.is_under_way", dies)
     events = site.events(run_input())
     assert [each["content"] for each in of_type(events, "TOOL_CALL_RESULT")] == [UNKNOWN]
     assert events[-1]["outcome"] == {"type": "cancelled"}
