@@ -89,6 +89,14 @@ class Setup:
     def rulebook(self) -> Rulebook:
         return Rulebook(self.rules, self.labels)
 
+    def passes_on(self, tool: str) -> bool:
+        """Whether the agent that this tool runs may put its calls straight to our parent.
+
+        Without rules we have no say in them, the root records them, and its events show them.
+        """
+        is_nested = (info := self.toolset.find(tool)) is not None and info.nested
+        return self.gate == "parent" and not self.rules and is_nested
+
     @property
     def unpriced_model(self) -> str | None:
         models = (self.model, self.fallback, self.summarizer)

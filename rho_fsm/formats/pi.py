@@ -51,8 +51,14 @@ def iso(timestamp: int) -> str:
 
 
 def write_entry(entry: Entry) -> Json:
+    is_shared = entry.source is not None or isinstance(entry, CustomEntry)
+    return dict(copy_json(line_of(entry))) if is_shared else line_of(entry)
+
+
+def line_of(entry: Entry) -> Json:
+    """`write_entry` for a caller that changes nothing, as it may hold the entry's own data."""
     if entry.source is not None:
-        return dict(copy_json(entry.source))
+        return entry.source
     place = (entry.type, entry.id, entry.parent_id, iso(entry.timestamp))
     return dict(zip(_PLACE, place, strict=True)) | _write_fields(entry)
 
@@ -78,7 +84,7 @@ def _write_fields(entry: Entry) -> Json:
         case EffortChangeEntry():
             return {"thinkingLevel": entry.effort or "off"}
         case CustomEntry():
-            return {"customType": entry.custom_type} | _present(data=copy_json(entry.data))
+            return {"customType": entry.custom_type} | _present(data=entry.data)
         case OtherEntry():
             return copy.deepcopy(entry.fields)
 

@@ -14,6 +14,7 @@ class Host(SessionView, Protocol):
     conversation: Conversation
     instruments: tuple[Instrument, ...]
     job: Job | None
+    uplink: object
 
     @property
     def state(self) -> State: ...

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 import logging
 import uuid
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import attrs
 from attrs import evolve
 
 from rho_fsm import core
-from rho_fsm.base import times
 from rho_fsm.base.loops import running_loop
 from rho_fsm.base.text import text_of
 from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
-from rho_fsm.events import Event, MessageUpdate, ToolExecutionUpdate
+from rho_fsm.events import Event, MessageUpdate
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
 from rho_fsm.runtime._copy import copy_of, successor_of
 from rho_fsm.runtime._driver import Driver
@@ -69,20 +69,19 @@ async def _delegate(
         child = _child(agent, name, context, nested)
     except ConfigError as error:
         raise ToolError(f"The sub-agent cannot run: {error}") from error
+    job = Job(read=True, pauses=nested)
+    send = _sender(child, job, context, nested)
     known, supervisor = len(child.log), _Supervisor(child, context, nested)
     child.instruments += (supervisor,)
     context.on_stop.append(supervisor.stop)
     command = _resume(context) if known else inputs.Prompt(task)
-    stream: EventStream[Any] = EventStream(
-        _ChildRuns(child), command, Job(read=True, pauses=nested), child.adapters.output
-    )
+    stream: EventStream[Any] = EventStream(_ChildRuns(child), command, job, child.adapters.output)
     try:
         # Read as a stream, so that the parent's slow reader holds the child back too.
         async with contextlib.aclosing(stream):
             async for event in stream:
-                if (progress := _progress(event, child, nested)) is not None:
-                    context.update(progress)
-                await context.caught_up()
+                await send(event)
+        job.builder.entries.clear()  # Nobody needs copies, and they hold all the levels below.
         result = stream.result()
     except RunError as error:
         _log.warning("a sub-agent failed: %s", error, exc_info=error.__cause__)
@@ -131,23 +130,22 @@ def _resume(context: CallContext) -> inputs.Resume:
     return inputs.Resume(decisions=tuple(decisions))
 
 
-def _progress(event: Event, child: Driver, nested: bool) -> object:
+def _sender(
+    child: Driver, job: Job, context: CallContext, nested: bool
+) -> Callable[[Event], Awaitable[None]]:
     if nested:
-        return {**_line(event, child), "session_id": child.session_id, "time": times.now() / 1000}
-    if isinstance(event, MessageUpdate) and event.kind == "text":
-        return event.delta
-    return None  # The parent's core announces its calls.
+        # Imported here, so that other programs start sooner.
+        from rho_fsm.runtime._uplink import Uplink
 
+        return Uplink(child, job, context).send
 
-def _line(event: Event, child: Driver) -> dict[str, Any]:
-    from rho_fsm.formats.codec import to_json  # Imported here, so that other programs start sooner.
+    async def send_text(event: Event) -> None:
+        """The parent's core announces the child's calls."""
+        if isinstance(event, MessageUpdate) and event.kind == "text":
+            context.update(event.delta)
+        await context.caught_up()
 
-    if isinstance(event, ToolExecutionUpdate):
-        tool = child.adapters.offers[child.state.setup.toolset.version].tools.get(event.name)
-        # What a nested agent reports is JSON already, and would be copied again at every level.
-        if isinstance(tool, AgentTool) and tool.nested:
-            return to_json(evolve(event, partial=None)) | {"partial": event.partial}
-    return to_json(event)
+    return send_text
 
 
 class _ChildRuns(Runs):

@@ -16,7 +16,7 @@ from rho_fsm.core import State, effects, inputs
 from rho_fsm.runtime._delta_batcher import DeltaBatcher
 from rho_fsm.runtime._host import Host
 from rho_fsm.runtime.driving import judging, tool_call
-from rho_fsm.runtime.driving.gates import ParentGate
+from rho_fsm.runtime.driving.gates import ParentGate, PassingGate
 from rho_fsm.runtime.driving.model_call import call_model
 from rho_fsm.runtime.driving.tool_context import CallContext
 
@@ -192,6 +192,10 @@ class Tasks:
 
         context.update, context.caught_up = update, caught_up
         context.paused_children = self.paused_children
-        context.gate = ParentGate(effect.id, host.post, answer_to)
+        context.uplink, context.tool_name = host.uplink, effect.call.name
+        if (gate := host.adapters.gate) and host.state.setup.passes_on(effect.call.name):
+            context.gate = PassingGate(gate, effect.call)
+        else:
+            context.gate = ParentGate(effect.id, host.post, answer_to)
         context.report_spending_to(lambda usage: host.post(inputs.ToolSpent(effect.id, usage)))
         return context

@@ -110,7 +110,7 @@ def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
     lines, stored = [], []
     for entry in entries:
         try:
-            line = encode(entry.source or pi.write_entry(entry))
+            line = encode(pi.line_of(entry))
         except RecursionError:
             raise FormatError(_TOO_DEEP) from None
         except (TypeError, OverflowError) as error:

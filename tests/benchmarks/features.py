@@ -107,8 +107,9 @@ def approvals(size, folder):
     return agents(calls("pay", size), tools=[pay])
 
 
-def above(child, nested):
-    return agents([call("ask", task="Go.")], tools=[child().as_tool("ask", "Ask.", nested=nested)])
+def above(child, nested, **settings):
+    tools = [child().as_tool("ask", "Ask.", nested=nested)]
+    return agents([call("ask", task="Go.")], tools=tools, **settings)
 
 
 def sub_agent(size, folder):
@@ -119,10 +120,10 @@ def nested_pauses(size, folder):
     return above(approvals(size, folder), nested=True)
 
 
-def nested_depth(size, folder):
+def nested_depth(size, folder, **settings):
     make = approvals(1, folder)
     for _ in range(size):
-        make = above(make, nested=True)
+        make = above(make, nested=True, **settings)
     return make
 
 
@@ -163,6 +164,7 @@ FEATURES = {
 NESTING = {
     "pauses, against 100": (nested_pauses, 10, 10),
     "levels, against 40": (nested_depth, 10, 4),
+    "levels with rules, against 40": (partial(nested_depth, rules=[rules.at_most(1, pay)]), 10, 4),
 }
 
 # Each interface sends a prompt, approves whatever waits, and gives the text that it was shown.

@@ -159,7 +159,7 @@ def _proceed(
     if batch and (refused := _ending.refusal_of_result(draft, call, others)):
         return refused
     if call.started_before and not call.given:
-        _guests.restart(draft, call)
+        _guests.close_all_of(draft, call)
     return _calls.run(draft, call, ruling.amounts)
 
 

@@ -20,7 +20,7 @@ from rho_fsm.core.log._open_calls import Answer, OpenCalls
 from rho_fsm.events import ChildCall, ToolExecutionUpdate
 from rho_fsm.formats import records
 from rho_fsm.messages import Text, ToolCall, ToolResultMessage
-from rho_fsm.outcomes import Outcome
+from rho_fsm.outcomes import STARTED, Outcome
 from rho_fsm.rules.amounts import stored
 from rho_fsm.rules.engine import Attempt
 from rho_fsm.rules.judge import Judge
@@ -51,12 +51,16 @@ def asks(draft: Draft, host: CallState, question: inputs.ChildAsks) -> None:
 def ended(draft: Draft, host: CallState, report: inputs.ChildEnded) -> None:
     call_id = f"{host.call.id}/{report.call.id}"
     guest = next((each for each in draft.turn.guests if each.call.id == call_id), None)
+    if guest is None and report.via and report.message.cause in STARTED:
+        return  # It was closed along with the call that ran its agent.
     if guest is None:  # It never started.
         via = (host.call.name, *report.via)
         guest = _guest(replace(report.call, id=call_id), Guest(via), status="ready")
         draft.turn = replace(draft.turn, guests=(*draft.turn.guests, guest))
     if not guest.answer:
         _end(draft, guest, evolve(report.message, call_id=call_id))
+    # If the call ran an agent, that one may never report the calls that it had open.
+    close_all_of(draft, guest)
 
 
 def answered(draft: Draft, guest: CallState, answer: inputs.Outcome) -> None:
@@ -74,11 +78,12 @@ def answered(draft: Draft, guest: CallState, answer: inputs.Outcome) -> None:
 
 def advance(draft: Draft) -> None:
     """Close the guests whose sub-agents have gone, and judge those that wait."""
+    hosts = {call.call.id for call in draft.turn.calls if not call.answer}
+    interrupted = draft.interrupted
     for guest in draft.turn.guests:
-        host = _host(draft, guest)
         if draft.run.store_failed:
             _put(draft, guest, None)
-        elif host is None or host.answer or (draft.interrupted and guest.status != "running"):
+        elif _host_id(guest) not in hosts or (interrupted and guest.status != "running"):
             _close(draft, guest)
     if not any(guest.status == "ready" for guest in draft.turn.guests):
         return
@@ -99,8 +104,8 @@ def advance(draft: Draft) -> None:
             _ruling.note(judge, new)
 
 
-def restart(draft: Draft, host: CallState) -> None:
-    """The sub-agent begins afresh, so nothing more will be heard of its earlier calls."""
+def close_all_of(draft: Draft, host: CallState) -> None:
+    """The call's sub-agent has gone, or begins afresh."""
     for guest in _of(draft, host):
         _close(draft, guest)
 
@@ -222,19 +227,23 @@ def _has_started(draft: Draft, call: CallState) -> bool:
 
 def _lasts(draft: Draft, call: CallState) -> bool:
     if call.guest:
-        host = _host(draft, call)
-        return call.guest.lasting or host is None or host.status != "running"
+        return call.guest.lasting or not (host := _host(draft, call)) or host.status != "running"
     tool = _ruling.tool_of(draft, call)
     return tool.external or tool.delegates or bool(_of(draft, call))
 
 
 def _host(draft: Draft, guest: CallState) -> CallState | None:
-    host_id = guest.call.id.partition("/")[0]
+    host_id = _host_id(guest)
     return next((call for call in draft.turn.calls if call.call.id == host_id), None)
 
 
+def _host_id(guest: CallState) -> str:
+    return guest.call.id.partition("/")[0]
+
+
 def _of(draft: Draft, host: CallState) -> list[CallState]:
-    return [guest for guest in draft.turn.guests if guest.call.id.startswith(f"{host.call.id}/")]
+    prefix = f"{host.call.id}/"
+    return [guest for guest in draft.turn.guests if guest.call.id.startswith(prefix)]
 
 
 def _put(draft: Draft, old: CallState, new: CallState | None) -> None:

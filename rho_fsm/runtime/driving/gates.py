@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 
 from rho_fsm.base.replace import replace
 from rho_fsm.core import effects, inputs
+from rho_fsm.messages import ToolCall
+from rho_fsm.rules.engine import Attempt
 
 
 class Gate(Protocol):
@@ -44,3 +46,25 @@ class ParentGate:
 
     async def settle(self, session_id: str, effect: effects.Settle) -> None:
         self._post(inputs.ChildEnded(self._host, effect.call, effect.via, effect.message))
+
+
+class PassingGate:
+    """A sub-agent's line past a parent that has no say in its calls, to that parent's own gate."""
+
+    kind: Literal["parent"] = "parent"
+
+    def __init__(self, beyond: Gate, host: ToolCall) -> None:
+        """`host` is the parent's call that runs the sub-agent."""
+        self._beyond, self._host = beyond, host
+
+    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+        request = replace(effect.request, via=(self._host.name, *effect.request.via))
+        passed = replace(effect, call=self._seen_from_beyond(effect.call), request=request)
+        return await self._beyond.reserve(session_id, passed)
+
+    async def settle(self, session_id: str, effect: effects.Settle) -> None:
+        call, via = self._seen_from_beyond(effect.call), (self._host.name, *effect.via)
+        await self._beyond.settle(session_id, replace(effect, call=call, via=via))
+
+    def _seen_from_beyond(self, call: Attempt) -> Attempt:
+        return replace(call, id=f"{self._host.id}/{call.id}")

@@ -125,7 +125,7 @@ async def run_tool(
         try:
             ended = await _run(tool, effect, context)
         except ChildPausedError as paused:
-            lines = tuple(map(pi.write_entry, context.child_entries))
+            lines = tuple(map(pi.line_of, context.child_entries))
             return inputs.ToolSuspended(effect.id, lines, tuple(paused.pending))
     output, outcome, cause = ended
     duration_ms = round((clock() - began) * 1000)
@@ -151,9 +151,9 @@ def _lines_to_show(entries: Sequence[Entry]) -> tuple[pi.Json, ...]:
     for entry in entries:
         if isinstance(entry, MessageEntry) and entry.message.role == "toolResult":
             message = evolve(entry.message, content=(Text(entry.message.text),), whole=None)
-            lines.append(pi.write_entry(evolve(entry, message=message)))
+            lines.append(pi.line_of(evolve(entry, message=message)))
         elif not (lines and isinstance(entry, CustomEntry) and entry.custom_type not in _SHOWN):
-            lines.append(pi.write_entry(entry))
+            lines.append(pi.line_of(entry))
     try:
         size = len(text_of(lines).encode())
     except FormatError:

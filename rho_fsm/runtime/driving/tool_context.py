@@ -54,6 +54,8 @@ class CallContext(ToolContext[Any]):
     tokens_left: int | None = field(default=None, repr=False)
     given: tuple[Decision, ...] = field(default=(), repr=False)
     gate: Gate | None = field(default=None, repr=False)  # The way to this run, for a sub-agent.
+    tool_name: str = field(default="", repr=False)
+    uplink: Any = field(default=None, repr=False)  # The `Uplink` of a caller that is itself nested.
     sharing: Sharing = field(default=Sharing(), repr=False)
     # By call id, the nested agents that have paused since the caller last read its log: the driver
     # that was made a tool, and its copy that ran.
