@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from rho_fsm.base.locked_file import LockedFile, open_private
+from rho_fsm.base.locked_file import LockedFile, open_private, sync_folder
 from rho_fsm.errors import ConfigError, SessionError, SessionLockedError
 from rho_fsm.peer._frames import ROOT
 
@@ -51,6 +51,8 @@ class Folder:
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._workers.mkdir(mode=0o700, exist_ok=True)
+            sync_folder(self._path.parent)
+            sync_folder(self._path)
             self._lock = LockedFile(self._path / "server.lock")
         except BlockingIOError:
             raise SessionLockedError(
@@ -83,6 +85,7 @@ class Folder:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
+            sync_folder(path.parent)
         except OSError as error:
             raise SessionError(f"cannot write {path}: {error.strerror}") from None
 

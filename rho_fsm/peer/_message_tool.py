@@ -1,5 +1,6 @@
 """The `message` tool, with which one served agent writes to another."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -32,7 +33,11 @@ def message_tool(address: str, sessions: Mapping[str, Session]) -> Tool:
         chain = sessions[address].schedule.chain
         assert chain is not None
         try:
-            target.deliver(mode, address, content, chain.extended() if mode == "wake" else chain)
+            chain = chain.extended() if mode == "wake" else chain
+            receipt = target.deliver(mode, address, content, chain)
+            # Stopping this call does not withdraw the message, so its receipt must stay open.
+            if failure := await asyncio.shield(receipt.outcome):
+                raise failure
         except InputRefusedError:
             return ToolOutput("Not delivered: the message was refused.", is_error=True)
         except SessionError:  # Its text may name a path or a server.

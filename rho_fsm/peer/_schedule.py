@@ -8,8 +8,8 @@ from a subscriber is deferred, and nobody would learn of its failure.
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeGuard
 
 from attrs import frozen
 
@@ -20,6 +20,7 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.peer import _limits, _translate, wire
 from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Connection, Responder
+from rho_fsm.peer._receipts import Receipt, Receipts
 from rho_fsm.peer._requests import Mode
 from rho_fsm.runtime import Agent
 from rho_fsm.runtime.asking import is_for_others
@@ -32,7 +33,16 @@ _RESULT_WITHDRAWN = "the request was cancelled, and the call still waits for its
 class Run:
     chain: Chain
     text: str
-    responder: Responder | None  # None for a wake, which was acknowledged when it arrived.
+    responder: Responder
+
+
+@frozen
+class Wake:
+    """A wake that no run can take yet. It is only in memory, so it has not been acknowledged."""
+
+    chain: Chain
+    text: str
+    receipt: Receipt
 
 
 @frozen
@@ -51,7 +61,7 @@ class Resume:
     responder: Responder
 
 
-Job: TypeAlias = Run | Compact | Resume
+Job: TypeAlias = Run | Wake | Compact | Resume
 
 
 class Schedule:
@@ -59,9 +69,9 @@ class Schedule:
 
     - Free: no job is in progress, and `advance` starts the next one.
     - Busy: one job is in progress, and the others wait. A compaction or a resume runs in a task, so
-      the schedule is busy for a moment while the agent is still idle. So it is while a run waits
-      for the agent's ledger before it begins.
-    - Stopping: the current run was cancelled, and new messages are kept for after it.
+      the schedule is busy for a moment while the agent is still idle. So it is while a message
+      waits for the agent's ledger before it begins a run.
+    - Stopping: the current run was cancelled, and new wakes wait for its end.
     - Closed: waiting jobs are withdrawn, and new messages are only stored.
     """
 
@@ -78,9 +88,9 @@ class Schedule:
         self._task_began = self._stopping = self._has_follow_ups = self._closed = False
         self._last_turn: events.TurnEnd | None = None
         self._end: events.AgentEnd | None = None  # Kept until `_finish_run` handles it.
-        self._accepted: set[str] = set()  # The messages that were delivered to the current run.
         self._queued = 0
-        self._unstored: deque[str] = deque()
+        self._unsent: deque[str] = deque()  # What a run handed back, until it is stored again.
+        self.receipts = Receipts(agent)
         agent.subscribe(self._on_event)
 
     @property
@@ -94,7 +104,8 @@ class Schedule:
         return [call for call in self.pending if call.needs == "approval"]
 
     def add(self, job: Job) -> None:
-        if len(self._waiting) >= _limits.WAITING_REQUESTS:
+        goes_to_the_run = isinstance(job, Wake) and self._running
+        if len(self._waiting) >= _limits.WAITING_REQUESTS and not goes_to_the_run:
             raise RefusedError(f"{_limits.WAITING_REQUESTS:,} requests are waiting already")
         # Results go ahead of other jobs, in order of arrival, since a new run would cancel their
         # calls.
@@ -106,24 +117,18 @@ class Schedule:
         self._waiting.insert(ahead, job)
         self.advance()
 
-    def deliver(self, mode: Mode, text: str, chain: Chain) -> None:
-        """Deliver `text` to the agent, or raise if the model is not certain to get it."""
+    def deliver(self, mode: Mode, text: str, chain: Chain, receipt: Receipt) -> None:
+        """Deliver `text` to the agent. Unless this raises, `receipt` will get its outcome."""
         # A run whose store failed leaves its queued messages in the log, for the next run.
-        waiting = len(self._unstored) + (self._queued if self._agent.phase == "idle" else 0)
+        waiting = len(self._unsent) + (self._queued if self._agent.phase == "idle" else 0)
         if waiting >= _limits.WAITING_REQUESTS:
             raise RefusedError(f"{waiting:,} messages are waiting to be stored or read already")
-        running = self._in_a_job and not (self._stopping or self._compaction)
-        if mode == "notify" or self._closed or (mode == "interrupt" and not running):
-            self._agent.notify(text)
-        elif running:
-            (self._agent.steer if mode == "interrupt" else self._agent.follow_up)(text)
-            self._accepted.add(text)
-            if mode == "wake" and self.chain:
-                self.chain = self.chain.joined_by(chain)
-        elif self._free:
-            self._start(Run(chain, text, None))
+        if mode == "notify" or self._closed or (mode == "interrupt" and not self._running):
+            self.receipts.give(self._agent.notify, text, receipt)
+        elif mode == "interrupt":
+            self.receipts.give(self._agent.steer, text, receipt)
         else:
-            self.add(Run(chain, text, None))
+            self.add(Wake(chain, text, receipt))
 
     def cancel(self, client: Connection | None) -> None:
         """Stop the current job, and withdraw the waiting jobs of `client`, or all if it is None."""
@@ -135,10 +140,11 @@ class Schedule:
                 job.responder.refuse("the compaction was cancelled")
             elif isinstance(job, Resume):
                 job.responder.refuse(_RESULT_WITHDRAWN)
-            elif job.responder:
+            elif isinstance(job, Run):
                 job.responder.answer(wire.Stopped("aborted"))
             else:
-                self._unstored.append(job.text)
+                with _refusing(job):
+                    self.receipts.give(self._agent.notify, job.text, job.receipt)
         if (task := self._compaction or self._resumption) and not self._task_began:
             task.cancel()
         self._stopping = self._in_a_job and not self._compaction
@@ -161,24 +167,33 @@ class Schedule:
                 await self._agent.wait()
             await self._agent.aclose()
         finally:
+            self.receipts.refuse_the_rest()
             self.advance()
 
     def advance(self) -> None:
         """Finish an ended job and start the next. Safe to call anywhere except in a subscriber."""
+        self._store_unsent()
         while self._free:
             self._finish_run()
-            if not self._waiting:
+            if self.receipts.are_open:
+                self._opening = asyncio.create_task(self._agent.wait())
+                self._opening.add_done_callback(self._not_begun)
+            elif self._waiting:
+                with _refusing(job := self._waiting.popleft()):
+                    self._start(job)
+            else:
                 return
-            job = self._waiting.popleft()
-            try:
-                self._start(job)
-            except RhoError as error:
-                self._refuse(job, error)
+        self._add_wakes_to_the_run()
         self._deny_abandoned_approvals()
 
     @property
     def _in_a_job(self) -> bool:
         return self._agent.phase != "idle" or self._opening is not None
+
+    @property
+    def _running(self) -> bool:
+        """Whether a run is under way that will read a new message."""
+        return self._in_a_job and not (self._stopping or self._compaction)
 
     @property
     def _free(self) -> bool:
@@ -195,42 +210,43 @@ class Schedule:
             self._compaction = asyncio.create_task(self._agent.compact(job.instructions))
             self._compaction.add_done_callback(lambda task: self._compacted(task, job.responder))
             return
-        self._agent.follow_up(job.text)
-        self._submitter = job.responder
-        if not job.responder:
-            self._accepted.add(job.text)
-        if self._agent.ledger and not self._task_began:
-            self._opening = asyncio.create_task(self._agent.wait())
-            self._opening.add_done_callback(lambda task: self._not_begun(task, job))
+        if isinstance(job, Wake):
+            self.receipts.give(self._agent.follow_up, job.text, job.receipt)
+        else:
+            # Its receipt only keeps the text from being stored again if the run hands it back.
+            self.receipts.give(self._agent.follow_up, job.text, Receipt())
+            self._submitter = job.responder
 
-    def _not_begun(self, task: asyncio.Task[None], job: Run) -> None:
+    def _not_begun(self, task: asyncio.Task[None]) -> None:
         if task.cancelled() or task is not self._opening:
             return
+        error = task.exception()
+        if self._submitter:
+            self._submitter.refuse(error or "the run could not begin")
         self._opening = self._submitter = None
-        self._accepted.discard(job.text)
-        self._refuse(job, str(task.exception() or "the run could not begin"))
+        self.receipts.refuse_the_rest(error)
         self.advance()
 
-    def _refuse(self, job: Job, why: RhoError | str) -> None:
-        if job.responder:
-            job.responder.refuse(why)
-        elif isinstance(job, Run):
-            self._unstored.append(job.text)
-            self._send(wire.Error(str(why)))
+    def _add_wakes_to_the_run(self) -> None:
+        while self._running and (wake := next(filter(_is_wake, self._waiting), None)):
+            self._waiting.remove(wake)
+            with _refusing(wake):
+                self.receipts.give(self._agent.follow_up, wake.text, wake.receipt)
+                self.chain = self.chain and self.chain.joined_by(wake.chain)
+
+    def _store_unsent(self) -> None:
+        try:
+            while self._unsent:
+                self._agent.notify(self._unsent[0])
+                self._unsent.popleft()
+                if not self._unsent:
+                    self.receipts.sync()
+        except RhoError as error:
+            if self._end:
+                self._send(wire.Error(f"messages wait in memory until they can be stored: {error}"))
 
     def _finish_run(self) -> None:
         end, self._end, self._stopping = self._end, None, False
-        if end:
-            # A submit's own text is not stored again, because its reply reports what happened.
-            self._unstored += [text for text in end.unsent if text in self._accepted]
-            self._accepted.clear()
-        try:
-            while self._unstored:
-                self._agent.notify(self._unstored[0])
-                self._unstored.popleft()
-        except RhoError as error:
-            if end:
-                self._send(wire.Error(f"messages wait in memory until they can be stored: {error}"))
         if end and self._submitter:
             submitter, self._submitter = self._submitter, None
             submitter.answer(_translate.stopped(end, self._last_turn))
@@ -299,8 +315,24 @@ class Schedule:
                 self._task_began, opening, self._opening = True, self._opening, None
                 if opening:
                     opening.cancel()
+                if self._waiting:
+                    asyncio.get_running_loop().call_soon(self.advance)
             case events.TurnEnd():
                 self._last_turn = event
             case events.AgentEnd():
                 self._end = event
+                self._unsent += self.receipts.once_stored(event.unsent)
                 asyncio.get_running_loop().call_soon(self.advance)
+
+
+def _is_wake(job: Job) -> TypeGuard[Wake]:
+    return isinstance(job, Wake)
+
+
+@contextlib.contextmanager
+def _refusing(job: Job) -> Iterator[None]:
+    """Make an error in the block the job's reply."""
+    try:
+        yield
+    except RhoError as error:
+        (job.receipt if isinstance(job, Wake) else job.responder).refuse(error)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, assert_never
 
 from attrs import evolve, frozen
@@ -12,13 +13,14 @@ from rho_fsm import events
 from rho_fsm.answers import PendingCall
 from rho_fsm.base.text import describe
 from rho_fsm.core import branch, inputs
-from rho_fsm.errors import ConfigError, RefusedError, SessionError
+from rho_fsm.errors import ConfigError, RefusedError, RhoError, SessionError
 from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.peer import _limits, _requests, _translate, wire
 from rho_fsm.peer._chain import Chain
 from rho_fsm.peer._connection import Responder
 from rho_fsm.peer._folder import Folder, Profile
 from rho_fsm.peer._frames import USER
+from rho_fsm.peer._receipts import Receipt
 from rho_fsm.peer._schedule import Compact, Resume, Run, Schedule
 from rho_fsm.runtime import Agent, Result
 from rho_fsm.runtime.asking import RequestIds, end_calls_at_deadlines
@@ -79,7 +81,6 @@ class Session:
         self._agent = self._prepare(agent, settings)
         self._request_ids = RequestIds(self._agent.entries)
         self._translator = hub.translator(self._send, self._request_ids)
-        self._arrival: wire.MessageReceived | None = None
         self._side_asks: set[asyncio.Task[Result[Any]]] = set()
         self.schedule = Schedule(self._agent, self._send, hub.approve_all)
         self._agent.subscribe(self._on_event)
@@ -145,7 +146,9 @@ class Session:
             case _requests.GetHistory():
                 return _translate.history(agent.entries)
             case _requests.Notify(text) | _requests.Interrupt(text) | _requests.Wake(text):
-                self.deliver(_requests.MODES[type(request)], responder.sender, text, chain)
+                mode = _requests.MODES[type(request)]
+                _acknowledge(self.deliver(mode, responder.sender, text, chain), responder)
+                return None
             case _requests.Cancel():
                 responder.answer(
                     wire.Ack()
@@ -159,9 +162,13 @@ class Session:
                         f"the call {call_id!r} has been asked about again: show its latest "
                         "tool_approval_request, and answer with that event's request_id"
                     )
-                agent.approve(call_id, arguments, by, role)
+                approve = partial(agent.approve, arguments=arguments, by=by, role=role)
+                self._decide(approve, call_id, responder)
+                return None
             case _requests.Deny(call_id, reason, by):
-                agent.deny(self._pending(call_id, "approval").id, reason or "", by)
+                self._pending(call_id, "approval")
+                self._decide(partial(agent.deny, reason=reason or "", by=by), call_id, responder)
+                return None
             case _requests.SetModel(model):
                 agent.set_model(model)
                 self._save_profile(model=model)
@@ -174,19 +181,19 @@ class Session:
                 assert_never(request)
         return wire.Ack()
 
-    def deliver(self, mode: _requests.Mode, sender: str, content: str, chain: Chain) -> None:
+    def deliver(self, mode: _requests.Mode, sender: str, content: str, chain: Chain) -> Receipt:
         if mode == "wake":
             self._require_model()
         content = self._checked(content)
         self.schedule.advance()
-        # Announce the message before the events that it causes, but not if it is refused.
-        self._arrival = wire.MessageReceived(sender, content)
-        try:
-            self.schedule.deliver(mode, _with_sender(sender, content), chain)
-            self._announce_arrival()
-        finally:
-            self._arrival = None
+        receipt = Receipt(on_stored=lambda: self._send(wire.MessageReceived(sender, content)))
+        self.schedule.deliver(mode, _with_sender(sender, content), chain, receipt)
         self.schedule.advance()
+        return receipt
+
+    def _decide(self, command: Callable[[str], None], call_id: str, responder: Responder) -> None:
+        self.schedule.receipts.give(command, call_id, receipt := Receipt())
+        _acknowledge(receipt, responder)
 
     async def aclose(self) -> None:
         self.schedule.close()
@@ -196,7 +203,6 @@ class Session:
         await self.schedule.wait_closed()
 
     def _on_event(self, _: str, event: events.Event) -> None:
-        self._announce_arrival()
         if not self._is_answered_by_yes(event):
             self._translator.see(event)
 
@@ -207,11 +213,6 @@ class Session:
             and isinstance(event, events.ToolApprovalRequest)
             and any(call.id == event.id and yes_answers(call) for call in self.schedule.approvals)
         )
-
-    def _announce_arrival(self) -> None:
-        arrival, self._arrival = self._arrival, None
-        if arrival:
-            self._send(arrival)
 
     def _send(self, event: wire.Event) -> None:
         self._hub.broadcast(self.address, event)
@@ -296,6 +297,19 @@ class Session:
             return await tool.invoke(arguments, context)
 
         return evolve(tool, invoke=invoke)
+
+
+def _acknowledge(receipt: Receipt, responder: Responder) -> None:
+    def reply(outcome: asyncio.Future[RhoError | None]) -> None:
+        if error := outcome.result():
+            responder.refuse(error)
+        else:
+            responder.answer(wire.Ack())
+
+    if receipt.outcome.done():  # A callback would let the reply fall behind later events.
+        reply(receipt.outcome)
+    else:
+        receipt.outcome.add_done_callback(reply)
 
 
 def _with_sender(sender: str, content: str) -> str:

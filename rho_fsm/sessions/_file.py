@@ -168,8 +168,8 @@ class FileStore:
         data = b"".join([b"\n", *lines] if contents.lacks_newline else lines)
         # An fsync costs more than the rest of a turn, so only records that must survive get one.
         sync = any(map(_needs_sync, entries))
-        while sync and self._unsynced_folders:
-            sync_folder(self._unsynced_folders.pop())
+        if sync:
+            self._sync_folders()
         try:
             if contents.torn:
                 writer.truncate(contents.end)
@@ -183,6 +183,10 @@ class FileStore:
         # Any other size means that someone else wrote too, which the next load must read.
         self._seen = now if now.st_size == contents.end else None
 
+    def _sync_folders(self) -> None:
+        while self._unsynced_folders:
+            sync_folder(self._unsynced_folders.pop())
+
     def _migrate(self, writer: LockedFile) -> None:
         """Rewrite the session as version 3, and keep a backup of the original beside it."""
         lines, _ = _lines.encode_entries(self._contents.log.entries)
@@ -192,6 +196,13 @@ class FileStore:
         torn_tail = self.torn_tail
         self._refresh()
         self.torn_tail = torn_tail
+
+
+def sync_file(store: FileStore) -> None:
+    """Make all that the store has written outlast a power cut."""
+    with store._operation("write"), store.path.open("r+b") as file:
+        store._sync_folders()
+        os.fsync(file.fileno())
 
 
 def header_of(store: FileStore) -> Json:

@@ -70,9 +70,11 @@ async def test_a_wake_during_a_slow_stop_gets_a_run_of_its_own():
     async with served(call("hold"), tools=[gate.hold], policy={"stop_grace": 60}) as client:
         run = client.submit("go")
         await client.next(wire.ToolExecutionStart)
-        await asyncio.gather(client.cancel(), client.wake("next"))
+        _, woken = client.cancel(), client.wake("next")
+        await client.list_sessions()
+        assert not woken.done()
         gate.open.set()
-        assert await run == wire.Stopped("aborted")
+        assert (await run, await woken) == (wire.Stopped("aborted"), wire.Ack())
         await client.next(wire.AgentEnd, 2)
         assert client.provider.requests[-1].messages[-1].text == "next"
 
@@ -159,8 +161,7 @@ async def test_cancel_ends_a_compaction_and_keeps_the_wake_behind_it():
         await client.submit("go")
         compaction = client.compact()
         await until(lambda: len(client.provider.requests) == 2)
-        await client.wake("later")
-        await client.cancel()
+        assert await asyncio.gather(client.wake("later"), client.cancel()) == [wire.Ack()] * 2
         with pytest.raises(PeerError, match="cancelled"):
             await compaction
         assert await client.said() == ["go", "later"]
