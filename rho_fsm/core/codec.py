@@ -19,7 +19,7 @@ from rho_fsm.errors import FormatError
 from rho_fsm.formats.codec import explain, make_converter
 from rho_fsm.messages import File, Image, ToolOutput
 from rho_fsm.rules import amounts
-from rho_fsm.rules.engine import Registers
+from rho_fsm.rules.keyed import Registers
 from rho_fsm.rules.registers import Mark, Register, Step
 from rho_fsm.rules.rule import Function, Label
 

@@ -18,7 +18,8 @@ from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Query, Row, Transaction, among
 from rho_fsm.ledger._tallies import ID_LENGTH, Tally
 from rho_fsm.rules.amounts import restored
-from rho_fsm.rules.engine import Attempt, Ending, Keyed, Memory, Registers, Touch, Unresolved
+from rho_fsm.rules.engine import Attempt, Ending, Memory, Unresolved
+from rho_fsm.rules.keyed import Keyed, Registers, Touch
 from rho_fsm.rules.registers import RUNNING, Machine, Mark, Place, Step, Total, blank_register
 from rho_fsm.rules.rule import Rule
 

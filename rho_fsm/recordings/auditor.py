@@ -16,8 +16,9 @@ from rho_fsm.recordings.near_miss import NamesInUse
 from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.replay import Replay, Setting
 from rho_fsm.recordings.summary import counted, excerpt
-from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook, Touch
+from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.judge import Finding, objection
+from rho_fsm.rules.keyed import Touch
 from rho_fsm.rules.rule import Label, Rule
 
 _logger = logging.getLogger("rho_fsm")

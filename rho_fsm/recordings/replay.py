@@ -12,9 +12,10 @@ from rho_fsm.outcomes import Outcome
 from rho_fsm.recordings.calls import Call
 from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.binding import RuledTool, as_labels, as_rules, check_rules
-from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook, Touch
+from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
 from rho_fsm.rules.judge import Judge, Verdict
+from rho_fsm.rules.keyed import Touch
 from rho_fsm.rules.rule import Label, Rule
 
 # No date is this late, so a condition that reads a time which was not recorded fails.

@@ -9,21 +9,22 @@ process need no cases of their own.
 
 import copy
 import hashlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple
+from itertools import takewhile
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
-from rho_fsm.base.hash_trie import HashTrie
 from rho_fsm.base.key_marks import NOT_IN_KEY
 from rho_fsm.base.replace import replace
 from rho_fsm.base.trail import Trail
 from rho_fsm.errors import ConfigError
 from rho_fsm.outcomes import Outcome
 from rho_fsm.rules.amounts import UNMEASURED, Number, exact
-from rho_fsm.rules.registers import RUNNING, Machine, Mark, Register, blank_register
+from rho_fsm.rules.keyed import Keyed, Touch, reaches_every_key
+from rho_fsm.rules.registers import RUNNING, Machine, Mark, blank_register
 from rho_fsm.rules.rule import ANY, Fact, Label, Rule, key_of
 
 
@@ -48,29 +49,6 @@ class Ending(Struct, frozen=True):
     def left_open(self) -> "Ending":
         """For a call that others carry out, which may yet act if it was closed without a result."""
         return replace(self, at=RUNNING) if self.outcome == "unknown" else self
-
-
-class Touch(NamedTuple):
-    """A register that a call changes."""
-
-    watch: int  # An index into `Rulebook.watches`.
-    column: int
-    key: str | None  # None if the arguments do not say what the call is about.
-    values: tuple[Any, ...] = ()
-
-
-class Registers(HashTrie[Register]):
-    __slots__ = ()
-
-
-class Keyed(Struct, frozen=True):
-    """The registers of one rule or fact. Those that no call has changed are left out."""
-
-    registers: Registers = Registers()
-    owing: Registers = Registers()  # Those that do not let a run end, so that no turn scans all.
-    keyless: tuple[Mark, ...] = ()  # Calls in doubt that may be about any key.
-    # The id of a running call whose result will give its key, and the key of a later call.
-    overtaken: tuple[tuple[str, str | None], ...] = ()
 
 
 class Unresolved(Struct, frozen=True):
@@ -197,7 +175,7 @@ class Rulebook:
 
     def is_perishable(self, tool: str) -> bool:
         """Whether time alone can change what an agent's own core finds about a call."""
-        for rule in (rule for rule in self.rules if rule.column(tool) is not None):
+        for rule in self._rules_about(tool):
             if rule.within and rule.scope != "shared":
                 return True
             if any(fact.within or fact.kind in ("now", "deps") for fact in rule.facts):
@@ -206,7 +184,10 @@ class Rulebook:
 
     def shares(self, tool: str) -> bool:
         """Whether a shared rule follows the tool."""
-        return any(rule.scope == "shared" and rule.column(tool) is not None for rule in self.rules)
+        return any(rule.scope == "shared" for rule in self._rules_about(tool))
+
+    def _rules_about(self, tool: str) -> list[Rule]:
+        return [self.rules[at] for at, _, _ in self.columns(tool) if at < len(self.rules)]
 
     def _key(self, watch: Rule | Fact, values: tuple[Any, ...]) -> str:
         if isinstance(watch, Fact):
@@ -226,13 +207,11 @@ class Rulebook:
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
             mark = self.mark(touch, call, None)
             assert mark is not None
-            if memory.running and (isinstance(watch, Fact) or touch.column in watch.undoing):
-                keyed = watched[touch.watch] = self._overtaking(keyed, touch, memory)
-            if touch.key is not None:
-                register = _get(keyed, watch, touch).added(watch, mark)
-                watched[touch.watch] = _put(keyed, watch, touch.key, register)
-            elif _reaches_every_key(watch, touch.column):
-                watched[touch.watch] = replace(keyed, keyless=(*keyed.keyless, mark))
+            can_overtake = isinstance(watch, Fact) or touch.column in watch.undoing
+            if memory.running and can_overtake and not _is_blind_look_up(watch, touch):
+                earlier = self._keyless_among(memory.running.values(), touch.watch)
+                keyed = keyed.overtaking(earlier, touch.key)
+            watched[touch.watch] = keyed.added(watch, touch, mark)
         running = memory.running | {call.id: call}
         return Memory(tuple(watched), running, memory.unresolved, memory.said, self.digest)
 
@@ -255,11 +234,17 @@ class Rulebook:
         watched = self._watched(memory)
         for touch in self.touches(call, self.remembered):
             watch, keyed = self.watches[touch.watch], watched[touch.watch]
-            if touch.key is None:
-                watched[touch.watch] = self._ended_keyless(keyed, touch, call, ending, is_late)
-            elif (old := keyed.registers.get(touch.key)) is not None:
-                new = old.settled(watch, call_id, self.mark(touch, call, ending))  # type: ignore[arg-type]
-                watched[touch.watch] = _put(keyed, watch, touch.key, new)
+            mark = self.mark(touch, call, ending)
+            if touch.key is not None:
+                watched[touch.watch] = keyed.settled(watch, touch.key, call_id, mark)
+                continue
+            found = touch
+            if ending.outcome == "took_effect":
+                found = self.touch_by_result(touch, call, ending.result)
+            if _is_blind_look_up(watch, touch) and ending.outcome != "no_effect" and not is_late:
+                before = takewhile(lambda each: each is not call, memory.running.values())
+                keyed = keyed.overtaking(self._keyless_among(before, touch.watch), found.key)
+            watched[touch.watch] = keyed.ended_keyless(watch, found, call_id, mark, is_late)
         return Memory(tuple(watched), running, unresolved, memory.said, memory.rules)
 
     def passed(
@@ -274,8 +259,7 @@ class Rulebook:
                 return self.ended(self.started(memory, call), call.id, ending)
             if mark := self.mark(touch, call, ending):
                 watch, keyed = self.watches[touch.watch], watched[touch.watch]
-                register = _get(keyed, watch, touch).added(watch, mark)
-                watched[touch.watch] = _put(keyed, watch, touch.key, register)
+                watched[touch.watch] = keyed.added(watch, touch, mark)
         return replace(memory, watched=tuple(watched), rules=self.digest)
 
     def prompted(self, memory: Memory, text: str) -> Memory:
@@ -304,45 +288,9 @@ class Rulebook:
         arguments = call.arguments if call.written is None else call.written
         return Mark(call.id, call.name, column, False, at, 1, arguments, ending.result, ending.lost)
 
-    def _overtaking(self, keyed: Keyed, later: Touch, memory: Memory) -> Keyed:
-        touched = ((call.id, self.touches(call, [later.watch])) for call in memory.running.values())
-        new = [(call_id, later.key) for call_id, found in touched if found and found[0].key is None]
-        return replace(keyed, overtaken=(*keyed.overtaken, *new))
-
-    def _ended_keyless(
-        self, keyed: Keyed, touch: Touch, call: Attempt, ending: Ending, is_late: bool
-    ) -> Keyed:
-        watch, mark = self.watches[touch.watch], self.mark(touch, call, ending)
-        was_listed = any(each.id == call.id for each in keyed.keyless)
-        later_keys = {key for call_id, key in keyed.overtaken if call_id == call.id}
-        keyed = replace(
-            keyed,
-            keyless=tuple([mark for mark in keyed.keyless if mark.id != call.id]),
-            overtaken=tuple([each for each in keyed.overtaken if each[0] != call.id]),
-        )
-        if isinstance(watch, Rule) and not watch.takes_key_from_result(touch.column):
-            doubts = [replace(mark, in_doubt=True, lost=True)] if mark else []
-            return replace(keyed, keyless=(*keyed.keyless, *doubts))
-        if ending.outcome == "took_effect":
-            touch = self.touch_by_result(touch, call, ending.result)
-        everywhere = None
-        if mark and touch.key is None and _reaches_every_key(watch, touch.column):
-            if isinstance(watch, Fact) and watch.kind == "history":
-                return replace(keyed, keyless=(*keyed.keyless, mark)) if mark.in_doubt else keyed
-            everywhere = replace(mark, result=None)
-        if not was_listed and _reaches_every_key(watch, touch.column):  # It is being resolved.
-            for key, old in list(keyed.registers.items()):
-                keyed = _put(keyed, watch, key, old.settled(watch, call.id, everywhere))  # type: ignore[arg-type]
-        elif everywhere and not everywhere.in_doubt:
-            keyed = Keyed(keyless=keyed.keyless, overtaken=keyed.overtaken)
-        elif everywhere:
-            for key, old in list(keyed.registers.items()):
-                keyed = _put(keyed, watch, key, old.added(watch, everywhere))  # type: ignore[arg-type]
-        if mark and touch.key is not None and (is_late or later_keys & {None, touch.key}):
-            mark = _out_of_order(watch, mark, keyed.registers.get(touch.key) is not None)
-        if mark and touch.key is not None:
-            keyed = _put(keyed, watch, touch.key, _get(keyed, watch, touch).added(watch, mark))
-        return keyed
+    def _keyless_among(self, calls: Iterable[Attempt], watch: int) -> list[str]:
+        touched = ((call.id, self.touches(call, [watch])) for call in calls)
+        return [call_id for call_id, found in touched if found and found[0].key is None]
 
     def _watched(self, memory: Memory) -> list[Keyed]:
         return list(memory.watched) or [_UNUSED] * len(self.watches)
@@ -386,32 +334,10 @@ class Rulebook:
         return False
 
 
-def _get(keyed: Keyed, watch: Rule | Fact, touch: Touch) -> Any:
-    return keyed.registers.get(touch.key or "") or blank_register(watch, touch.values)
-
-
-def _put(keyed: Keyed, watch: Rule | Fact, key: str, register: Register) -> Keyed:
-    owing = keyed.owing
-    if isinstance(watch, Rule) and watch.can_owe and isinstance(register, Machine):
-        owing = owing.changed(key, None if register.may_end(watch) else register)
-    kept = None if register.is_blank else register
-    return Keyed(keyed.registers.changed(key, kept), owing, keyed.keyless, keyed.overtaken)
-
-
-def _out_of_order(watch: Rule | Fact, mark: Mark, key_is_used: bool) -> Mark | None:
-    """Only its result says what the call was about, and later calls may have overtaken it."""
-    if isinstance(watch, Rule):
-        may_be_undone = watch.undoing or watch.scope == "prompt"
-        return None if may_be_undone and mark.column not in watch.undoing else mark
-    is_newest = watch.kind == "history" or not (key_is_used or watch.undoing or watch.updating)
-    return mark if is_newest else replace(mark, result=None)
-
-
-def _reaches_every_key(watch: Rule | Fact, column: int) -> bool:
-    """Whether a call that does not say what it is about casts doubt on everything."""
-    if isinstance(watch, Fact) and (watch.kind == "history" or column in watch.updating):
-        return True
-    return column in watch.undoing
+def _is_blind_look_up(watch: Rule | Fact, touch: Touch) -> bool:
+    """It changes only the key that its result will name, so it overtakes nothing until it ends."""
+    is_keyless = isinstance(watch, Fact) and touch.key is None
+    return is_keyless and not reaches_every_key(watch, touch.column)
 
 
 def _amount(rule: Rule, call: Attempt) -> Number:

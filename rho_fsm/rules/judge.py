@@ -17,7 +17,8 @@ from msgspec import Struct
 from rho_fsm.outcomes import Objection
 from rho_fsm.rules import wording
 from rho_fsm.rules.amounts import Number, exact
-from rho_fsm.rules.engine import Attempt, Memory, Rulebook, Touch
+from rho_fsm.rules.engine import Attempt, Memory, Rulebook
+from rho_fsm.rules.keyed import Touch
 from rho_fsm.rules.registers import Machine, Mark, Total
 from rho_fsm.rules.rule import Fact, Function, Rule, key_of
 

@@ -30,10 +30,11 @@ class Mark(Struct, frozen=True):
     in_doubt: bool
     at: int = 0  # When it ended. It is 0 for a rule without a window.
     amount: Number = 1
-    # The next two are only for facts.
+    # The next three are only for facts.
     arguments: dict[str, Any] | None = None  # As the model wrote them, or a person edited them.
     result: str | None = None
-    lost: bool = False  # Its result was too large for a fact to keep, or it lacks a rule's key.
+    lost: bool = False  # Its result was too large to keep.
+    lacks_key: bool = False  # It was made before its tool had an argument that the rule compares.
 
 
 class Place(NamedTuple):

@@ -103,7 +103,7 @@ def _frees(at: int | None, now: int) -> str:
 
 
 def _doubt(marks: Sequence[Mark]) -> str:
-    if marks and marks[-1].lost:
+    if marks and marks[-1].lacks_key:
         return f"An earlier call to {marks[-1].tool} lacks the argument that the rule compares. "
     return f"The outcome of an earlier call to {marks[-1].tool} is unknown. " if marks else ""
 

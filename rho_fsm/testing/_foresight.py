@@ -11,8 +11,9 @@ from rho_fsm.base import times
 from rho_fsm.base.text import plain
 from rho_fsm.core import effects
 from rho_fsm.outcomes import Objection
-from rho_fsm.rules.engine import Attempt, Ending, Rulebook, Touch
+from rho_fsm.rules.engine import Attempt, Ending, Rulebook
 from rho_fsm.rules.judge import Finding, Judge, objection
+from rho_fsm.rules.keyed import Touch
 from rho_fsm.rules.registers import Machine, blank_register
 from rho_fsm.rules.rule import ANY, Function, Rule, key_of
 from rho_fsm.testing._members import Member, Placed

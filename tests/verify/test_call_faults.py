@@ -9,7 +9,7 @@ from rho_fsm.core.calls import _batch, _calls, _guests, _pending, _results, _rul
 from rho_fsm.core.log import _call_fold, _open_calls
 from rho_fsm.core.phases import _queues, _run
 from rho_fsm.outcomes import Approval
-from rho_fsm.rules import amounts, engine, judge, registers, rule
+from rho_fsm.rules import amounts, engine, judge, keyed, registers, rule
 from rho_fsm.verify import ExploredTool, Scenario, verify
 from rho_fsm.verify.explorer import _ledger
 from rho_fsm.verify.explorer._standard import STANDARD
@@ -87,8 +87,8 @@ RULES_HOLD = {
         "get(name)",
         "get(0, 7)",
     ),
-    "a late result undoes a later call": (LATE_KEY, engine._out_of_order, "None if", "mark if"),
-    "a late result passes for the newest": (LATE_FACT, engine._out_of_order, "key_is_used or", ""),
+    "a late result undoes a later call": (LATE_KEY, keyed._out_of_order, "None if", "mark if"),
+    "a late result passes for the newest": (LATE_FACT, keyed._out_of_order, "key_is_used or", ""),
     "since undoes nothing": (
         UNDOING,
         registers._moved,

@@ -14,8 +14,9 @@ from rho_fsm.core.log._open_calls import Answer
 from rho_fsm.messages import ToolCall
 from rho_fsm.outcomes import Approval, Cause, Objection, Outcome
 from rho_fsm.rules.amounts import Number
-from rho_fsm.rules.engine import Attempt, Touch
+from rho_fsm.rules.engine import Attempt
 from rho_fsm.rules.judge import Question
+from rho_fsm.rules.keyed import Touch
 
 
 class Ruling(Struct, frozen=True):
