@@ -47,7 +47,7 @@ class LedgerLog:
             return log
         try:
             bookings, listed = self._book.open_items(store.session_id)
-            waiting, strangers = self._waiting(store, log), _strangers(log, listed)
+            waiting, strangers = self._waiting(store, log), _shared(log) - _by_id(listed).keys()
             if _by_id(listed) != _by_id(own := [c for c in waiting if c.id not in strangers]):
                 self._book.list_waiting(store.session_id, own)
             return self._settle(store, log, bookings, waiting) if bookings else log
@@ -104,15 +104,15 @@ class LedgerLog:
     def _check_approvals(
         self, session_id: str, log: Sequence[Entry], entries: Sequence[Entry]
     ) -> set[str]:
-        """Refuse to approve a stranger, since this ledger's totals are not those that it is under.
+        """Returns the strangers: the calls under shared rules that another ledger must have listed.
 
-        Returns the strangers.
+        None may be approved, since this ledger's totals are not those that it is under.
         """
-        if not _strangers(log, []):
+        if not (shared := _shared(log)):
             return set()
         approved = {e.call_id for e in records.of_kind(records.Decided, entries) if e.approved}
         try:
-            strangers = _strangers(log, self._book.open_items(session_id)[1])
+            strangers = shared - _by_id(self._book.open_items(session_id)[1]).keys()
         except LedgerError as error:
             if approved:
                 raise SessionError(f"a call cannot be approved: {error}") from error
@@ -165,14 +165,14 @@ class LedgerLog:
         return [listed(**call) for call in calls.values()]
 
 
-def _strangers(log: Sequence[Entry], listed: Sequence[ListedCall]) -> set[str]:
-    """The calls that wait under shared rules, and that another ledger must have listed."""
+def _shared(log: Sequence[Entry]) -> set[str]:
+    """The calls that wait under shared rules."""
     batch = _last_batch(log, on_branch=True)
     if not any(each.shared for each in records.of_kind(records.Asked, batch)):
         return set()
     outline = _outline(batch)
     waiting = {call.id for call in core.pending_calls(core.State(_NO_TOOLS, outline))}
-    return waiting.intersection(outline.open.shared if outline.open else ()) - _by_id(listed).keys()
+    return waiting.intersection(outline.open.shared if outline.open else ())
 
 
 def ending_in(message: ToolResultMessage, at: int) -> Ending:
