@@ -214,17 +214,20 @@ class _Debts:
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
         book = replay.book
+        self._can_owe = any(rule.can_owe for rule in book.rules)
         self._at_first = [book.rules.index(rule) for rule, _ in book.debts(Memory())]
         self._owed: dict[tuple[int, str], Call | None] = {(at, ""): None for at in self._at_first}
 
     def prompted(self) -> None:
+        if not self._can_owe:
+            return
         afresh = {at for at, rule in enumerate(self._replay.book.rules) if rule.scope == "prompt"}
         self._owed = {key: call for key, call in self._owed.items() if key[0] not in afresh}
         self._owed |= {(at, ""): None for at in self._at_first if at in afresh}
 
     def see(self, judged: _Judged, touches: Sequence[Touch]) -> None:
         book = self._replay.book
-        for at, _, key, _ in touches:
+        for at, _, key, _ in touches if self._can_owe else ():
             if isinstance(rule := book.watches[at], Rule) and rule.can_owe and key is not None:
                 if book.register(self._replay.memory, at, key).may_end(rule):
                     self._owed.pop((at, key), None)

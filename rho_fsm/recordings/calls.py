@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from typing import Any, Final, Literal, TypeAlias
 
-from attrs import define, field, frozen
+from attrs import define, field
+from msgspec import Struct
 
 from rho_fsm import events
 from rho_fsm.answers import Decision
@@ -158,33 +159,28 @@ def _person(approval: Approval) -> str | None:
     return approval.by or approval.role
 
 
-@frozen(eq=False)
-class Step:
+class Step(Struct, frozen=True, eq=False):
     row: int  # The place of its record among those of the session, from 0.
     line: int
     time: float | None  # The latest time that the recording had given by then.
 
 
-@frozen(eq=False)
-class Prompt(Step):
+class Prompt(Step, frozen=True):
     text: str
 
 
-@frozen(eq=False)
-class Start(Step):
+class Start(Step, frozen=True):
     """A call's turn came. It may have been refused there and then."""
 
     call: Call
 
 
-@frozen(eq=False)
-class End(Step):
+class End(Step, frozen=True):
     """A call ended, or the host found out what had become of it."""
 
     call: Call
     outcome: Outcome  # As it was known then.
 
 
-@frozen(eq=False)
-class Done(Step):
+class Done(Step, frozen=True):
     """A run ended because the model had finished."""

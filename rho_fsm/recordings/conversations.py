@@ -25,7 +25,7 @@ from rho_fsm.messages import AssistantMessage, Message, ToolCall
 from rho_fsm.recordings.documents import read_values
 from rho_fsm.recordings.reader import Store, is_event_or_entry
 from rho_fsm.recordings.record import CONVERSATION, LEFT_OUT, Record
-from rho_fsm.recordings.session_events import session_records
+from rho_fsm.recordings.session_events import branch_records
 from rho_fsm.rules.rule import FINAL_RESULT, Label
 
 _logger = logging.getLogger("rho_fsm")
@@ -175,8 +175,10 @@ def conversation_records(saved: Saved, number: int, in_full: bool = False) -> It
         line = saved.lines[exchange.index] if saved.lines else saved.line
         for time, item in _as_stored(exchange):
             store(line, time, item)
-    header = {"id": number, CONVERSATION: number, LEFT_OUT: dict(left_out + conversation.left_out)}
-    return session_records(saved.line, header, entries, in_full)
+    left_out.update(conversation.left_out)
+    header = {"id": number, CONVERSATION: number, LEFT_OUT: dict(left_out)}
+    header["on_other_branches"] = 0
+    return branch_records(saved.line, header, entries, in_full)
 
 
 def _as_stored(exchange: Exchange) -> Iterator[tuple[int, Message | records.ToolStart]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rho_fsm import events
 from rho_fsm.answers import Decision
-from rho_fsm.entries import MessageEntry, NoticeEntry
+from rho_fsm.entries import CustomEntry, MessageEntry, NoticeEntry
 from rho_fsm.formats import old_results, records
 from rho_fsm.messages import AssistantMessage, HostedCall, Text, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import Approval, Cause, Outcome
@@ -75,7 +75,8 @@ class Fold:
         """Apply a record, and return the call that it is about, if there is one."""
         row, _, time = self._place
         self._place = row + 1, record.line, record.time or time
-        stored = records.record_in(entry := record.entry)
+        entry = record.entry
+        stored = records.record_in(entry) if isinstance(entry, CustomEntry) else None
         if entry and self._lineage is not None:
             # Ids only count up, so it takes the times and the words to tell sessions apart.
             words = entry.message.text if isinstance(entry, MessageEntry) else repr(stored)
@@ -91,25 +92,21 @@ class Fold:
                 pass
             case events.MessageEnd():
                 return self._see_message(event.entry, record)
+            case events.ToolExecutionStart() | events.ToolExecutionEnd():
+                return self._see_own_call(record, stored)
+            case events.AgentStart():
+                pass
+            case events.AgentEnd():
+                if event.reason == "done":
+                    self._see_done(record)
             case events.MessageStart(MessageEntry(message=AssistantMessage() as reply)):
                 self.recovering = event.again or is_recovery(reply)
             case events.Queue(steering, follow_up):
                 self.queues = {"steering": steering, "follow_up": follow_up}
-            case events.AgentEnd("done"):
-                self._see_done(record)
             case events.ToolExecutionUpdate():
                 return self._see_update(event, record)
             case _:
-                call = self._see_call(record, "")
-                if isinstance(stored, records.ToolStart) and call:
-                    call.amounts = stored.amounts
-                elif isinstance(stored, records.ToolResult) and call:
-                    call.message = stored.message
-                elif isinstance(event, events.ToolExecutionEnd) and call and record.stored:
-                    call.message = getattr(record.entry, "message", call.message)
-                elif isinstance(stored, records.Asked):
-                    self._see_stored(stored)
-                return call
+                return self._see_own_call(record, stored)
         return None
 
     # Messages and runs
@@ -235,6 +232,18 @@ class Fold:
 
     # Calls
 
+    def _see_own_call(self, record: Record, stored: records.Record | None) -> Call | None:
+        call = self._see_call(record, "")
+        if isinstance(stored, records.ToolStart) and call:
+            call.amounts = stored.amounts
+        elif isinstance(stored, records.ToolResult) and call:
+            call.message = stored.message
+        elif isinstance(record.event, events.ToolExecutionEnd) and call and record.stored:
+            call.message = getattr(record.entry, "message", call.message)
+        elif isinstance(stored, records.Asked):
+            self._see_stored(stored)
+        return call
+
     def _see_update(self, update: events.ToolExecutionUpdate, record: Record) -> Call:
         """An update may tell of a sub-agent's call, or carry a nested agent's event."""
         about = self._find(update.id, update.name)
@@ -256,6 +265,14 @@ class Fold:
 
     def _see_call(self, record: Record, prefix: str) -> Call | None:
         match event := record.event:
+            case events.ToolExecutionStart():
+                call = self._find(prefix + event.id, event.name, event.arguments)
+                return self._start(call, event.arguments, event.approvals)
+            case events.ToolExecutionEnd():
+                call = self._find(prefix + event.id, event.name)
+                ending = old_results.ending_told_by(event, may_lack_duration=record.foreign)
+                stored = getattr(record.entry, "message", None)
+                return self._end(call, event, *ending, record.pi, stored)
             case events.ToolApprovalRequest(call_id, name, arguments, rules, roles, since):
                 call = self._find(prefix + call_id, name, arguments)
                 says_why = rules or since or record.stored
@@ -263,12 +280,6 @@ class Fold:
             case events.ToolResultRequest(call_id, name, arguments, approvals):
                 call = self._find(prefix + call_id, name, arguments)
                 return self._wait(self._start(call, arguments, approvals), "result", (), ())
-            case events.ToolExecutionStart(call_id, name, arguments, approvals):
-                call = self._find(prefix + call_id, name, arguments)
-                return self._start(call, arguments, approvals)
-            case events.ToolExecutionEnd(call_id, name):
-                ending = old_results.ending_told_by(event, may_lack_duration=record.foreign)
-                return self._end(self._find(prefix + call_id, name), event, *ending, record.pi)
             case events.MessageStart(MessageEntry(message=ToolResultMessage() as result)):
                 return self.calls.get(result.call_id)
             case events.MessageEnd(MessageEntry(message=ToolResultMessage() as result)):
@@ -333,6 +344,7 @@ class Fold:
         outcome: Outcome,
         cause: Cause,
         pi: bool = False,
+        message: ToolResultMessage | None = None,
     ) -> Call:
         if call.cause:
             # A recovery repeats the ends of calls. One differs if the first could not be stored.
@@ -346,9 +358,14 @@ class Fold:
             if child.started and not child.cause:
                 self._cut_short(child)
         call.end, call.outcome, call.cause, call.waiting = end, outcome, cause, False
-        call.ended_at, text = self._place[2], (Text(end.text),)
-        call.message = ToolResultMessage(
-            call.id, call.name, text, end.is_error, outcome=end.outcome, cause=end.cause
+        call.ended_at = self._place[2]
+        call.message = message or ToolResultMessage(
+            call.id,
+            call.name,
+            (Text(end.text),),
+            end.is_error,
+            outcome=end.outcome,
+            cause=end.cause,
         )
         call.duration_ms = _duration(call, end, pi)
         if cause == "denied" and (call.decision is None or call.decision.approved):

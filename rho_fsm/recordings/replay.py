@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Final
 
 from attrs import frozen
@@ -22,7 +23,7 @@ from rho_fsm.rules.rule import Label, Rule
 _NO_TIME: Final = 2**59
 
 
-@frozen
+@frozen(slots=False)
 class Setting:
     """The rules, and what they need that a recording may lack."""
 
@@ -31,6 +32,14 @@ class Setting:
     labels: Mapping[str, Label]
     now: int | None
     deps: Any
+
+    def book_for(self, labels: Mapping[str, Label]) -> Rulebook:
+        """A book caches what it works out, so conversations share one unless labels matter."""
+        return self._common_book or Rulebook(self.rules, {**self.labels, **labels})
+
+    @cached_property
+    def _common_book(self) -> Rulebook | None:
+        return None if any(map(_labels_of, self.rules)) else Rulebook(self.rules)
 
 
 def setting_of(
@@ -64,7 +73,7 @@ class Replay:
 
     def __init__(self, setting: Setting, labels: Mapping[str, Label]) -> None:
         self._setting = setting
-        self.book = Rulebook(setting.rules, {**setting.labels, **labels})
+        self.book = setting.book_for(labels)
         self.memory = Memory()
         self._evaluator = Evaluator(self.book, setting.tools, setting.deps)
 
@@ -76,8 +85,9 @@ class Replay:
 
     def lacks(self, rule: Rule, time: float | None) -> str | None:
         """What the rule needs that was neither recorded nor given, and how to give it."""
-        names = [fact.name for fact in rule.facts if fact.kind == "label"]
-        for name in (*names, *(rule.labels if rule.scope == "shared" else ())):
+        if not (rule.functions or rule.labels or rule.within):
+            return None
+        for name in _labels_of(rule):
             if name not in self.book.labels:
                 return (
                     f"the label {name!r}: pass labels={{{name!r}: ...}} "
@@ -130,6 +140,11 @@ class Replay:
         return Ending(
             outcome, at, call.ran, call.result, bool(call.message and call.message.clipped)
         )
+
+
+def _labels_of(rule: Rule) -> list[str]:
+    names = [fact.name for fact in rule.facts if fact.kind == "label"]
+    return [*names, *(rule.labels if rule.scope == "shared" else ())]
 
 
 def _reads_time(rule: Rule) -> bool:

@@ -43,10 +43,17 @@ def session_records(
     frame others are left out: the starts of messages, and the brackets of turns. That is much
     quicker.
     """
-    session_id = None if header.get("id") is None else str(header["id"])
     branch = _last_branch(entries)
-    data = header | {"type": SESSION_HEADER, "on_other_branches": len(entries) - len(branch)}
-    yield Record(header_line, session_id, data, None, stored=True)
+    header = header | {"on_other_branches": len(entries) - len(branch)}
+    yield from branch_records(header_line, header, branch, in_full)
+
+
+def branch_records(
+    header_line: int, header: Json, branch: Sequence[tuple[int, Entry]], in_full: bool
+) -> Iterator[Record]:
+    """As `session_records`, for entries that are known to be one branch."""
+    session_id = None if header.get("id") is None else str(header["id"])
+    yield Record(header_line, session_id, header | {"type": SESSION_HEADER}, None, stored=True)
     builder = _EventBuilder(session_id, in_full, [entry for _, entry in branch])
     for line, entry in branch:
         yield from builder.see(line, entry)
@@ -127,15 +134,21 @@ class _EventBuilder:
 
     def see(self, line: int, entry: Entry) -> Iterator[Record]:
         self._line = line
+        if not isinstance(entry, MessageEntry):
+            return self._see_other(entry)
+        if isinstance(message := entry.message, AssistantMessage):
+            return self._see_reply(entry, message)
+        if isinstance(message, ToolResultMessage):
+            return self._see_result(entry, message)
+        return self._see_prompt(entry)
+
+    def _see_prompt(self, entry: MessageEntry) -> Iterator[Record]:
+        self._reminders = 0
+        yield from self._open_turn()
+        yield from self._announce(entry)
+
+    def _see_other(self, entry: Entry) -> Iterator[Record]:
         match entry:
-            case MessageEntry(message=ToolResultMessage() as result):
-                yield from self._see_result(entry, result)
-            case MessageEntry(message=AssistantMessage() as reply):
-                yield from self._see_reply(entry, reply)
-            case MessageEntry():
-                self._reminders = 0
-                yield from self._open_turn()
-                yield from self._announce(entry)
             case NoticeEntry():
                 yield from self._announce(entry)
             case CompactionEntry():
@@ -164,8 +177,9 @@ class _EventBuilder:
             yield self._record(events.MessageStart(evolve(entry, message=empty)))
         yield self._record(events.MessageEnd(entry), entry)
         self._reply = entry
-        self._calls = {} if reply.failed else {call.id: call for call in reply.calls}
-        self._open = {call.id: core.OpenCalls(entry, (call,)) for call in self._calls.values()}
+        self._calls, self._open = {}, {}
+        for call in () if reply.failed else reply.calls:
+            self._calls[call.id], self._open[call.id] = call, core.OpenCalls(entry, (call,))
         if not self._calls:
             yield from self._close_turn(reply.error)
             if entry.id not in self._sent_back:

@@ -6,22 +6,20 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from attrs import evolve, frozen
+from attrs import frozen
+from msgspec import Struct
 
 from rho_fsm.base.text import plain, text_of
 from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
-    AssistantMessage,
     File,
     Image,
-    Message,
     Text,
     Thinking,
     ToolCall,
-    ToolResultMessage,
     UserMessage,
 )
-from rho_fsm.outcomes import Cause
+from rho_fsm.outcomes import Cause, Outcome
 
 
 @frozen
@@ -33,7 +31,23 @@ class LeftOut:
     loss: str | None = None
 
 
-Part: TypeAlias = Message | LeftOut
+class Said(Struct, frozen=True):
+    """A reply, or a piece of one. It becomes a message once the pieces are joined."""
+
+    content: list[Text | Thinking | ToolCall]
+
+
+class Result(Struct, frozen=True):
+    """A call's result. It becomes a message once its call is found, which has the tool's name."""
+
+    call_id: str
+    content: tuple[Text | Image | File, ...]
+    outcome: Outcome | None
+    failure: Cause | None
+    whole: str | None = None  # As in `ToolResultMessage`.
+
+
+Part: TypeAlias = UserMessage | Said | Result | LeftOut
 Block: TypeAlias = Text | Thinking | Image | File | ToolCall | Part
 
 may_be_a_call = re.compile("tool|call|function", re.IGNORECASE).search
@@ -71,7 +85,7 @@ def said(role: Any, blocks: Iterable[Block]) -> Iterator[Part]:
         else:
             own.append(block)
     if own and role == "assistant":
-        yield AssistantMessage(tuple(own))
+        yield Said(own)
     yield from results
     if own and role == "tool":
         raise FormatError("a message of a tool names no call")
@@ -100,15 +114,12 @@ def result(call_id: Any, value: Any, failure: Cause | None = None) -> Iterator[P
             block = Text(block.text)
         if isinstance(block, LeftOut):
             yield block
-        elif isinstance(block, Image | File) or (isinstance(block, Text) and block.text):
+        elif (isinstance(block, Text) and block.text) or isinstance(block, Image | File):
             content.append(block)
-    message = ToolResultMessage(_id(call_id), "", tuple(content), failure is not None)
-    if failure is None:
-        yield message
-    elif failure == "interrupted":
-        yield evolve(message, outcome="unknown", cause=failure)
-    else:
-        yield evolve(message, outcome="no_effect", cause=failure)
+    outcome: Outcome | None = None
+    if failure:
+        outcome = "unknown" if failure == "interrupted" else "no_effect"
+    yield Result(_id(call_id), tuple(content), outcome, failure)
 
 
 def _id(call_id: Any) -> str:
@@ -137,9 +148,16 @@ def read_content(content: Any) -> Iterator[Block]:
 
 
 def read_block(data: Any) -> Iterator[Block]:
+    # The commonest blocks come first, because each pattern that is tried costs time.
     match data:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             yield Text(text)
+        # The vendor makes the calls to a hosted MCP server, but the tools are the user's own.
+        case {"type": "tool_use" | "mcp_tool_use", "name": str(name)}:
+            yield call(data.get("id"), name, data.get("input"))
+        case {"type": "tool_result" | "mcp_tool_result"}:
+            failure: Cause | None = "failed" if data.get("is_error") else None
+            yield from result(data.get("tool_use_id"), data.get("content"), failure)
         case {"type": "refusal", "refusal": str(text)}:
             yield Text(text)
         # Signatures are dropped, because only the original model can use them.
@@ -147,12 +165,6 @@ def read_block(data: Any) -> Iterator[Block]:
             yield Thinking(text)
         case {"type": "reasoning"}:
             yield from _read_reasoning(data)
-        # The vendor makes the calls to a hosted MCP server, but the tools are the user's own.
-        case {"type": "tool_use" | "mcp_tool_use", "name": str(name)}:
-            yield call(data.get("id"), name, data.get("input"))
-        case {"type": "tool_result" | "mcp_tool_result"}:
-            failure: Cause | None = "failed" if data.get("is_error") else None
-            yield from result(data.get("tool_use_id"), data.get("content"), failure)
         case {"type": "mcp_call", "name": str(name)}:
             yield call(data.get("id"), name, data.get("arguments"))
             if (error := data.get("error")) or data.get("output") is not None:

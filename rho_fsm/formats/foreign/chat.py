@@ -9,7 +9,7 @@ from rho_fsm.formats.foreign.blocks import Block, LeftOut, Part
 from rho_fsm.messages import Text, Thinking
 
 _CALLS = ("tool_calls", "toolCalls", "function_call")
-_PLAIN = frozenset(["role", "id", "name", "type", "refusal", *_CALLS])
+_PLAIN = frozenset(["role", "content", "id", "name", "type", "refusal", *_CALLS])
 
 
 def read(data: dict[str, Any]) -> Iterator[Part]:
@@ -39,6 +39,8 @@ def _read_blocks(data: dict[str, Any]) -> Iterator[Block]:
         for block in content if isinstance(content, list) else [content]:
             is_sdks = isinstance(block, dict) and str(block.get("type")).startswith("tool-")
             yield from ai_sdk.read_model_block(block) if is_sdks else blocks.read_block(block)
+    if len(data) == 2 and "content" in data:  # Most messages have only that and a role.
+        return
     yield from read_calls(data)
     for key, value in data.items():
         if value and key not in _PLAIN:

@@ -13,6 +13,8 @@ _NOT_TYPED = ("isMeta", "isCompactSummary", "isSidechain", "parent_tool_use_id")
 
 
 def is_line(data: Any) -> bool:
+    if type(data) is dict and "type" not in data:  # Every item is tried, and patterns are slow.
+        return False
     match data:
         case {"type": "user" | "assistant", "message": {"role": _}}:
             return True

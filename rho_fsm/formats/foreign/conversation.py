@@ -20,7 +20,7 @@ from rho_fsm.formats.foreign import (
     pydantic_ai,
     responses,
 )
-from rho_fsm.formats.foreign.blocks import LeftOut, Part
+from rho_fsm.formats.foreign.blocks import LeftOut, Part, Result, Said
 from rho_fsm.formats.old_results import reports_failure
 from rho_fsm.messages import AssistantMessage, Text, ToolCall, ToolResultMessage, UserMessage
 
@@ -31,6 +31,7 @@ FORMS = (
     "OpenTelemetry, and the logs of Claude Code and Codex"
 )
 _TIMES = ("timestamp", "createdAt", "created_at", "end_time")
+_PARTS = frozenset(["parts", "toolInvocations"])
 _MOST_NAMED = 12
 
 
@@ -89,7 +90,7 @@ class Conversation:
                 raise FormatError(f"{place}: {error}") from None
 
     def _add(self, part: Part, index: int, time: int) -> None:
-        if isinstance(part, AssistantMessage):
+        if isinstance(part, Said):
             self._add_reply(part, index, time)
         elif isinstance(part, LeftOut):
             if part.loss and self._whole:
@@ -102,9 +103,9 @@ class Conversation:
             self._reply = None
             self._add_result(part, time)
 
-    def _add_reply(self, reply: AssistantMessage, index: int, time: int) -> None:
+    def _add_reply(self, reply: Said, index: int, time: int) -> None:
         """Many forms store one reply as several items, with its thinking, text and each call."""
-        calls, open = reply.calls, self._reply
+        calls, open = [each for each in reply.content if isinstance(each, ToolCall)], self._reply
         if open is None or not (calls or open.calls or Text not in map(type, open.said)):
             self._reply = open = Exchange(index, time)
             self.exchanges.append(open)
@@ -116,17 +117,23 @@ class Conversation:
                 waiting.clear()  # The id is used again, so the earlier call will get no result.
             waiting.append(called)
 
-    def _add_result(self, result: ToolResultMessage, time: int) -> None:
+    def _add_result(self, result: Result, time: int) -> None:
         """A result may come after later replies, as that of a slow call does in a log."""
         if not (waiting := self._unanswered.get(result.call_id)):
             raise FormatError(f"the result for {result.call_id[:80]!r} answers no open call")
         called = waiting.popleft()
-        called.result, called.time = evolve(result, name=called.call.name), time
-        if not result.is_error and reports_failure(result):
-            called.result = evolve(called.result, outcome="unknown", cause="failed")
+        told = result.call_id, called.call.name, result.content, result.failure is not None
+        message = ToolResultMessage(
+            *told, outcome=result.outcome, cause=result.failure, whole=result.whole
+        )
+        if not message.is_error and reports_failure(message):
+            message = evolve(message, outcome="unknown", cause="failed")
+        called.result, called.time = message, time
 
 
 def _reader_of(data: Any, spans: otel.Spans) -> _Reader | None:
+    if type(data) is dict and "role" in data and _PARTS.isdisjoint(data):
+        return chat.read  # The commonest form is spared the patterns, which are slow.
     match data:
         case {"role": _, "parts": parts} if otel.has_parts(parts):
             return otel.read
@@ -162,7 +169,7 @@ def unknown_form(data: Any) -> str:
 
 def _time_of(data: dict[str, Any]) -> int:
     for key in _TIMES:
-        if type(text := data.get(key)) is str:
+        if key in data and type(text := data[key]) is str:
             with suppress(ValueError, OverflowError):
                 return to_milliseconds(datetime.fromisoformat(text))
     if "endTimeUnixNano" in data:

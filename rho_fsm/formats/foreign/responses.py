@@ -4,13 +4,12 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from attrs import evolve
-
+from rho_fsm.base.replace import replace
 from rho_fsm.base.text import text_of
 from rho_fsm.errors import FormatError
 from rho_fsm.formats.foreign import blocks
-from rho_fsm.formats.foreign.blocks import LeftOut, Part
-from rho_fsm.messages import ToolResultMessage
+from rho_fsm.formats.foreign.blocks import LeftOut, Part, Result
+from rho_fsm.messages import Text
 
 # The program runs these tools, though the vendor defines them.
 _BUILT_IN = ("local_shell_call", "shell_call", "apply_patch_call", "computer_call")
@@ -44,7 +43,7 @@ def read(data: dict[str, Any]) -> Iterator[Part]:
         case _ if kind.endswith("_call_output"):
             failed = data.get("status") == "failed"
             for part in blocks.result(call_id, data.get("output"), "failed" if failed else None):
-                yield _with_value(part) if isinstance(part, ToolResultMessage) else part
+                yield _with_value(part) if isinstance(part, Result) else part
         case _ if kind in _NOTES:
             yield LeftOut(f"{kind!r} items")
         case _ if kind.endswith("_call") and kind not in ("function_call", "custom_tool_call"):
@@ -57,11 +56,12 @@ def _reply(call_id: Any, name: str, arguments: Any) -> Iterator[Part]:
     return blocks.said("assistant", [blocks.call(call_id, name, arguments)])
 
 
-def _with_value(result: ToolResultMessage) -> ToolResultMessage:
+def _with_value(result: Result) -> Result:
     """The Agents SDK saves a dict or a list as Python prints it, and rules read JSON."""
-    if not result.text.startswith(("{'", "[{'", "['")):
+    text = "".join([block.text for block in result.content if isinstance(block, Text)])
+    if not text.startswith(("{'", "[{'", "['")):
         return result
     try:
-        return evolve(result, whole=text_of(ast.literal_eval(result.text)))
+        return replace(result, whole=text_of(ast.literal_eval(text)))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return result
