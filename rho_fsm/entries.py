@@ -100,3 +100,7 @@ Entry: TypeAlias = (
     | CustomEntry
     | OtherEntry
 )
+
+
+def is_reply(entry: Entry) -> bool:
+    return isinstance(entry, MessageEntry) and entry.message.role == "assistant"

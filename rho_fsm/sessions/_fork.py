@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from attrs import evolve
 
 from rho_fsm.base import times
-from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry, is_reply
 from rho_fsm.errors import SessionError
 from rho_fsm.formats import records
 from rho_fsm.messages import Text, ToolResultMessage
@@ -64,7 +64,7 @@ def _close(open: "OpenCalls", copied: list[Entry], source: Sequence[Entry]) -> N
     """End the open calls, which the source may have run since, or may yet run."""
     answers = {answer.message.call_id: answer for answer in open.answers}
     start = next((at for at, e in enumerate(source) if e.id == copied[-1].id), len(source))
-    later = list(takewhile(lambda entry: not _is_reply(entry), source[start + 1 :]))
+    later = list(takewhile(lambda entry: not is_reply(entry), source[start + 1 :]))
     for entry in later:  # These say with which arguments and approvals the source ran a call.
         if isinstance(
             records.record_in(entry), records.Asked | records.Decided | records.ToolStart
@@ -94,10 +94,6 @@ def _close(open: "OpenCalls", copied: list[Entry], source: Sequence[Entry]) -> N
 
 def _new_id() -> str:
     return f"fork-{uuid.uuid4().hex[:12]}"
-
-
-def _is_reply(entry: Entry) -> bool:
-    return isinstance(entry, MessageEntry) and entry.message.role == "assistant"
 
 
 def fill(target: SessionStore, entries: Sequence[Entry]) -> None:

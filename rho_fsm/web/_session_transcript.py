@@ -8,7 +8,7 @@ from attrs import evolve
 from rho_fsm import core, events
 from rho_fsm.answers import PendingCall
 from rho_fsm.base import recent
-from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry, is_reply
 from rho_fsm.formats import records
 from rho_fsm.formats.old_results import without_edit_note
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
@@ -119,7 +119,7 @@ class SessionTranscript(Transcript):
         shared with the thread's next request.
         """
         reading, root = self._reading, self._root
-        end = next((at for at in reversed(range(len(branch))) if _is_reply(branch[at])), 0)
+        end = next((at for at in reversed(range(len(branch))) if is_reply(branch[at])), 0)
         if found := recent.noted("transcript", branch[:end], self._terms):
             reading.count, (items, root.latest_entry, self.latest_receipt, reading.queued) = found
             self.items = list(items)
@@ -214,10 +214,6 @@ def _root_call(item: Prompt | Reply) -> Call | None:
     while call and call.reply.caller:
         call = call.reply.caller
     return call
-
-
-def _is_reply(entry: Entry) -> bool:
-    return isinstance(entry, MessageEntry) and entry.message.role == "assistant"
 
 
 def _as_event(result: ToolResultMessage) -> events.ToolExecutionEnd:
