@@ -2,32 +2,44 @@
 
 python -m tests.benchmarks.long_thread [file|postgres]
 
-Each request posts one new message, and gets a new agent, as in the manual. The model answers at
-once. Beside it stands the same message given to a new agent without a server. Times are processor
-time, and a stall is that of the loop's own thread.
+Each request brings one new message, and gets a new agent, as in the manual. The message is posted
+alone, or after the whole history, as both clients post it by default. The model answers at once.
+Beside them stands the same message given to a new agent without a server.
+
+Times are the process's processor time, without the making of the body. A stall is the most of it
+that passes between two turns of the loop, so it counts a thread that holds the interpreter's lock.
+Python's full collections stall it too, for as long as the whole heap takes, and are listed apart.
+The first request on each thread is cold, and is left out of the median.
 """
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import statistics
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 import uuid
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
+import msgspec
 
 from rho_fsm import Agent
 from rho_fsm.messages import Text, ToolCall
 from rho_fsm.model import Reply
 from rho_fsm.sessions import FileStore, MemoryStore
 from rho_fsm.web import ag_ui, vercel
-from tests.web.support import chat_input, run_input, ui_user, user
+from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user
 
-SIZES, ROUNDS = (100, 10_000), 4
+SIZES, ROUNDS = (100, 10_000), 21
+SHIPPED = "It has shipped."
+JSON = {"content-type": "application/json"}
 serials = itertools.count()
 
 
@@ -38,7 +50,7 @@ class Model:
         if request.messages[-1].text == "Look":
             yield Reply((ToolCall(f"call_{next(serials)}", "look_up", {"order": 7}),))
         else:
-            yield Reply((Text("It has shipped."),))
+            yield Reply((Text(SHIPPED),))
 
 
 async def look_up(order: int) -> str:
@@ -56,66 +68,165 @@ async def conversation(size):
     return store.load()
 
 
+class Cost(NamedTuple):
+    seconds: float
+    stall: float  # The longest outside a full collection.
+    collections: int
+    collection_stall: float
+
+
 async def timed(deed):
-    """The seconds of processor time that `deed` takes, and the longest that it held the loop."""
-    longest = 0.0
+    phases, plain, collecting = [], [0.0], [0.0]
+
+    def on_collection(phase, info):
+        if info["generation"] == 2:
+            phases.append(phase)
 
     async def watch():
-        nonlocal longest
         while True:
-            before = time.thread_time()
+            ended, before = phases.count("stop"), time.process_time()
             await asyncio.sleep(0.001)
-            longest = max(longest, time.thread_time() - before)
+            stall = time.process_time() - before
+            (collecting if phases.count("start") > ended else plain).append(stall)
 
+    gc.callbacks.append(on_collection)
     watcher, began = asyncio.create_task(watch()), time.process_time()
     await asyncio.sleep(0)
     await deed()
     seconds = time.process_time() - began
     await asyncio.sleep(0.002)
     watcher.cancel()
-    return seconds, longest
+    gc.callbacks.remove(on_collection)
+    return Cost(seconds, max(plain), phases.count("start"), max(collecting))
+
+
+def filled(store, log):
+    store.lock()
+    store.append(log)
+    store.unlock()
+    return store
+
+
+class NoServer:
+    def __init__(self, open_store, thread):
+        self.open_store, self.thread = open_store, thread
+
+    async def load(self, log):
+        pass
+
+    def prepare(self):
+        return self.run
+
+    async def run(self):
+        agent = await asyncio.to_thread(agent_on, self.open_store(self.thread))
+        await agent.run("Hi")
+
+
+class Page:
+    """Keeps its messages encoded, so that it gives the server's collector no work."""
+
+    def __init__(self, open_store, thread, posts_history):
+        self.open_store, self.thread, self.posts_history = open_store, thread, posts_history
+        self.history, self.body = [], b""
+
+    def client(self, open_store):
+        app = self.protocol(lambda request, thread: agent_on(open_store(thread)))
+        return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://site")
+
+    def keep(self, *messages):
+        if self.posts_history:
+            self.history += [msgspec.Raw(msgspec.json.encode(each)) for each in messages]
+
+    async def load(self, log):
+        """From a copy, so that the server has yet to read the thread itself."""
+        async with self.client(lambda thread: filled(MemoryStore(), log)) as client:
+            self.keep(*await self.loaded(client))
+
+    def prepare(self):
+        message = self.message("Hi", f"m{next(serials)}")
+        self.body = msgspec.json.encode(self.input(*self.history, message, thread=self.thread))
+        self.keep(message)
+        return self.post
+
+    async def post(self):
+        async with self.client(self.open_store) as client:
+            response = await client.post("/", content=self.body, headers=JSON)
+        ending = response.content[-1000:].decode()
+        assert SHIPPED in ending
+        if self.posts_history:
+            assert len(ending) < 1000  # The server found nothing that the page lacked.
+            self.keep(self.reply(events_in(ending)))
+
+
+class HttpAgent(Page):
+    protocol, message, input = map(staticmethod, (ag_ui, user, run_input))
+
+    async def loaded(self, client):
+        events = events_in((await client.post("/", json=run_input(thread=self.thread))).text)
+        return of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"]
+
+    def reply(self, events):
+        [start] = of_type(events, "TEXT_MESSAGE_START")
+        return {"id": start["messageId"], "role": "assistant", "content": SHIPPED}
+
+
+class UseChat(Page):
+    protocol, message, input = map(staticmethod, (vercel, ui_user, chat_input))
+
+    async def loaded(self, client):
+        return (await client.get(f"/{self.thread}/messages")).json()
+
+    def reply(self, events):
+        parts = [{"type": "step-start"}, {"type": "text", "text": SHIPPED, "state": "done"}]
+        return {"id": events[0]["messageId"], "role": "assistant", "parts": parts}
+
+
+WAYS = {
+    "no server": NoServer,
+    "AG-UI, one message": partial(HttpAgent, posts_history=False),
+    "AI SDK, one message": partial(UseChat, posts_history=False),
+    "AG-UI, whole history": partial(HttpAgent, posts_history=True),
+    "AI SDK, whole history": partial(UseChat, posts_history=True),
+}
+
+
+async def peak_bytes(deed):
+    tracemalloc.start()
+    await deed()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def stalls_in(costs):
+    _, stalls, counts, collection_stalls = zip(*costs, strict=True)
+    longest = f", of up to {max(collection_stalls) * 1e3:.0f} ms" if any(counts) else ""
+    return f"longest stall {max(stalls) * 1e3:.0f} ms; full collections: {sum(counts)}{longest}"
 
 
 async def main(open_store):
-    def poster(app, body):
-        transport = httpx.ASGITransport(app(lambda request, thread: agent_on(open_store(thread))))
-
-        async def post(thread):
-            async with httpx.AsyncClient(transport=transport) as client:
-                response = await client.post("http://site/", json=body(f"m{next(serials)}", thread))
-                assert "It has shipped." in response.text[-1000:]
-
-        return post
-
-    async def without_a_server(thread):
-        agent = await asyncio.to_thread(agent_on, open_store(thread))
-        await agent.run("Hi")
-
-    ways = {
-        "no server": without_a_server,
-        "AG-UI": poster(ag_ui, lambda id, thread: run_input(user("Hi", id), thread=thread)),
-        "AI SDK": poster(vercel, lambda id, thread: chat_input(ui_user("Hi", id), thread=thread)),
-    }
     logs = [await conversation(size) for size in SIZES]
-    for name, way in ways.items():
-        threads = [str(uuid.uuid4()) for _ in SIZES]
-        for thread, log in zip(threads, logs, strict=True):
-            store = open_store(thread)
-            store.lock()
-            store.append(log)
-            store.unlock()
-        rounds = [[await timed(lambda t=t: way(t)) for t in threads] for _ in range(ROUNDS)]  # noqa: B023
-        short, long = (statistics.median(each[at][0] for each in rounds[1:]) for at in (0, 1))
-        stall = max(each[1][1] for each in rounds)
-        tracemalloc.start()
-        await way(threads[1])
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+    for name, way in WAYS.items():
+        users = [way(open_store, str(uuid.uuid4())) for _ in SIZES]
+        for each, log in zip(users, logs, strict=True):
+            filled(open_store(each.thread), log)
+            await each.load(log)
+        gc.collect()
+        (_, *on_short), (cold, *on_long) = [
+            [await timed(each.prepare()) for _ in range(ROUNDS)] for each in users
+        ]
+        short, long = (statistics.median(c.seconds for c in each) for each in (on_short, on_long))
+        peak = await peak_bytes(users[1].prepare())
         print(
             f"{name}: {long / short:.1f} times ({long * 1e3:.0f} ms against {short * 1e3:.1f} ms), "
-            f"longest stall {stall * 1e3:.0f} ms, peak {peak / 2**20:.0f} MiB",
-            flush=True,
+            f"peak {peak / 2**20:.0f} MiB"
         )
+        print(f"  {len(on_long)} warm: {stalls_in(on_long)}")
+        print(f"  1 cold: {stalls_in([cold])}", flush=True)
+        if getattr(users[1], "posts_history", False):
+            decode = partial(msgspec.json.decode, body := users[1].body)
+            floor = min(timeit.repeat(decode, timer=time.process_time, number=1))
+            print(f"  floor: msgspec decodes its {len(body) / 1e3:.0f} kB in {floor * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":
