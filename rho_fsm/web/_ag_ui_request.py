@@ -1,6 +1,6 @@
 """Reads an AG-UI `RunAgentInput`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -10,7 +10,7 @@ from rho_fsm.messages import File, ToolOutput
 from rho_fsm.runtime.asking import is_for_others
 from rho_fsm.web._ag_ui_encoder import AgUiEncoder, result_id
 from rho_fsm.web._attachments import attachment, page_output
-from rho_fsm.web._items import Call, Json, Prompt
+from rho_fsm.web._items import Call, Json, Prompt, Reply
 from rho_fsm.web._request import (
     CONTEXT_CHARS,
     Intent,
@@ -36,7 +36,7 @@ _PAYLOAD = (
 # body, which lets a client that has not signed in spend gigabytes.
 
 
-class _Message(msgspec.Struct, rename="camel"):
+class _Message(msgspec.Struct, rename="camel", gc=False):
     id: str
     role: Literal["developer", "system", "assistant", "user", "tool", "activity", "reasoning"]
     content: Any = None  # Checked only if it is used, so an old message cannot spoil a request.
@@ -74,7 +74,7 @@ class _Body(msgspec.Struct, rename="camel"):
 class AgUiRequest:
     last_bytes = b""
 
-    def __init__(self, body: Any) -> None:
+    def __init__(self, body: bytes) -> None:
         given = read_as(_Body, body, "a RunAgentInput")
         thread_id = checked_thread_id(given.thread_id, "threadId")
         self._run_id = checked_id(given.run_id, "runId")
@@ -132,8 +132,8 @@ class AgUiRequest:
         prompts = {item.id for item in transcript.items if isinstance(item, Prompt)}
         self._is_behind = goes_on or not runs or not prompts.issubset(page_has)
         if not self._is_behind:
-            stored = msgspec.convert(encoder.messages(), list[_Message])
-            self._is_behind = _outline(self._shown) != _outline(stored)
+            stored = _stored_outline([*transcript.items, *encoder.expected])
+            self._is_behind = _shown_outline(self._shown) != stored
 
     def catch_up(self) -> None:
         if self._is_behind:
@@ -155,15 +155,32 @@ def _context(items: list[_Context]) -> str:
     return mend(text)
 
 
-def _outline(messages: list[_Message]) -> list[tuple[str, Any]]:
-    """Return what a page and the session must agree on, ignoring the order of results."""
+class _Outline(NamedTuple):
+    """What a page and the session must agree on. It leaves out nested agents."""
+
+    said: list[tuple[str, Any]]  # Each message's id, with its text if it is a reply.
+    results: set[str | None]  # The ids of the calls that have one.
+
+
+def _shown_outline(messages: list[_Message]) -> _Outline:
     own = [message for message in messages if message.subagent_run_id is None]
     said = [
         (message.id, message.content or "" if message.role == "assistant" else "")
         for message in own
         if message.role in ("user", "assistant")
     ]
-    return [*said, ("results", {m.tool_call_id for m in own if m.role == "tool"})]
+    return _Outline(said, {m.tool_call_id for m in own if m.role == "tool"})
+
+
+def _stored_outline(items: list[Prompt | Reply]) -> _Outline:
+    said, results = outline = _Outline([], set())
+    for item in items:
+        if isinstance(item, Prompt):
+            said.append((item.id, ""))
+        elif item.caller is None and ((text := item.joined("text")) or item.calls):
+            said.append((item.id, text))
+            results.update([call.id for call in item.calls if call.outcome])
+    return outline
 
 
 def _content(message: _Message) -> tuple[str, list[File]]:

@@ -29,7 +29,7 @@ from rho_fsm.runtime import Agent
 from rho_fsm.runtime._settings import DefaultStore
 from rho_fsm.runtime.driving.hooks import resolved
 from rho_fsm.web._answers import MayAnswer
-from rho_fsm.web._body import LEFT_OUT, ReadRequest, check_whole, read_body
+from rho_fsm.web._body import LEFT_OUT, ReadRequest, as_json, check_whole, read_body
 from rho_fsm.web._exchange import Exchange
 from rho_fsm.web._following import is_under_way
 from rho_fsm.web._items import Json
@@ -71,7 +71,7 @@ class _Refusing:
 
 @frozen
 class Endpoint:
-    read_request: Callable[[Any], ClientRequest]
+    read_request: Callable[[bytes], ClientRequest]
     make_agent: Callable[[Request, str], Any]
     may_answer: Callable[[Request, PendingCall], Any] | None = None
     client_tools: bool = True
@@ -150,9 +150,9 @@ class Endpoint:
 
     async def _named_in_path(self, request: Request) -> tuple[ClientRequest, Agent[Any]]:
         """A GET stands for a body without messages, which is also what the host reads."""
-        body = {"id": request.path_params["id"], "messages": []}
+        body = json.dumps({"id": request.path_params["id"], "messages": []}).encode()
         client = self.read_request(body)
-        readable = ReadRequest(request.scope, json.dumps(body).encode())
+        readable = ReadRequest(request.scope, body)
         return client, await self._agent(readable, client.intent.thread_id)
 
     async def _agent(self, request: Request, thread_id: str) -> Agent[Any]:
@@ -166,13 +166,9 @@ class Endpoint:
         return agent
 
     def _parse(self, body: bytes) -> ClientRequest:
-        try:
-            data = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise HTTPException(400, f"The body cannot be read as JSON: {error}") from None
-        client = self.read_request(data)
+        client = self.read_request(body)
         if LEFT_OUT.encode() in body:  # The host may read the rest, so that has to be whole.
-            check_whole(json.dumps({**data, "messages": None}))
+            check_whole(json.dumps({**as_json(body), "messages": None}))
         if not self.client_tools:
             client.intent.tools = []
         return client

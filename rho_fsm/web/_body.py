@@ -4,8 +4,10 @@ A client posts every attachment of the conversation with each request, but only 
 used. So once a body is over its limit, the oldest attachments are left out as it arrives.
 """
 
+import json
 import re
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,6 +15,11 @@ from starlette.types import Scope
 
 RECEIVED_PER_KEPT = 64  # A body may be this many times the limit, with what is left out.
 LEFT_OUT = "<left out by rho-fsm>"  # In place of an attachment's data. It is not base64.
+
+_TOO_LARGE = (
+    "The body is over the server's max_body_bytes, which is {limit:,}. If the conversation has "
+    "grown that long, post it only from the user's last message on. The server has the rest."
+)
 
 # The start of a data URL's contents, or of the data of one of AG-UI's parts.
 _attachment = re.compile(rb'(?:;base64,|"(?:value|data)": ?")(?=[A-Za-z0-9+/]{256})').search
@@ -30,7 +37,7 @@ class ReadRequest(Request):
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = HTTPException(413, f"The body is over {limit:,} bytes.")
+    too_large = HTTPException(413, _TOO_LARGE.format(limit=limit))
     unreceived = limit * RECEIVED_PER_KEPT
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > unreceived:
@@ -52,6 +59,13 @@ async def read_body(request: Request, limit: int) -> bytes:
     if media_type.strip().lower() != "application/json":
         raise HTTPException(400, "The body must be sent as application/json.")
     return b"".join([searched, rest])
+
+
+def as_json(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"The body cannot be read as JSON: {error}") from None
 
 
 def check_whole(*texts: str) -> None:

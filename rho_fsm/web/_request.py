@@ -1,5 +1,6 @@
 """The contents of a client's request, in a form that both protocols share."""
 
+import contextlib
 import json
 import logging
 import re
@@ -15,7 +16,7 @@ from rho_fsm.base.text import mend, plain
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.messages import File, Image, ToolOutput
 from rho_fsm.model import ToolSpec
-from rho_fsm.web._body import check_whole
+from rho_fsm.web._body import as_json, check_whole
 from rho_fsm.web._items import Call, Json
 from rho_fsm.web._page_schema import page_tool
 from rho_fsm.web._session_transcript import SessionTranscript
@@ -102,12 +103,15 @@ def needs_own_session(what: str) -> HTTPException:
     return HTTPException(500, why)
 
 
-def read_as(shape: type[T], body: Any, what: str) -> T:
+def read_as(shape: type[T], body: bytes, what: str) -> T:
     """Check a body's shape, stopping at its first fault. Its values are still the client's own:
     pass those that are used through `mend` or `json_value`.
     """
-    try:
-        return msgspec.convert(body, shape)
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        body.decode()  # msgspec does not check what it skips, which is much of a long history.
+        return msgspec.json.decode(body, type=shape)
+    try:  # msgspec also refuses half of a surrogate pair, which a page's text may have.
+        return msgspec.convert(as_json(body), shape)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise invalid(f"not {what}: {error}") from None
 

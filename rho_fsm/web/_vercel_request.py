@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET
 
 from rho_fsm.answers import Approve, Deny
 from rho_fsm.base.text import text_of
@@ -25,10 +26,35 @@ from rho_fsm.web._session_transcript import SessionTranscript
 from rho_fsm.web._vercel_encoder import SdkVersion, VercelEncoder
 
 
-class _UiMessage(msgspec.Struct):
+class _Part(msgspec.Struct, rename="camel", gc=False):
+    """The fields that the server uses. As dicts, the parts of a long history would set off a full
+    garbage collection every few requests.
+    """
+
+    type: Any = UNSET
+    text: Any = UNSET
+    url: Any = UNSET
+    filename: Any = UNSET
+    tool_call_id: Any = UNSET
+    state: Any = UNSET
+    input: Any = UNSET
+    output: Any = UNSET
+    error_text: Any = UNSET
+    approval: Any = UNSET
+    provider_executed: Any = UNSET
+
+    def as_json(self) -> Json:
+        given = zip(self.__struct_encode_fields__, msgspec.structs.astuple(self), strict=True)
+        return {key: value for key, value in given if value is not UNSET}
+
+
+class _UiMessage(msgspec.Struct, gc=False):
     id: str
     role: Literal["system", "user", "assistant"]
-    parts: list[Json]
+    parts: tuple[_Part, ...]
+
+    def json_parts(self) -> list[Json]:
+        return [part.as_json() for part in self.parts]
 
 
 class _Tool(msgspec.Struct):
@@ -47,7 +73,7 @@ class _Body(msgspec.Struct, rename="camel"):
 class VercelRequest:
     last_bytes = b"data: [DONE]\n\n"
 
-    def __init__(self, body: Any, sdk_version: SdkVersion) -> None:
+    def __init__(self, body: bytes, sdk_version: SdkVersion) -> None:
         given = read_as(_Body, body, "a request of useChat")
         thread_id = checked_thread_id(given.id, "id")
         tools = client_tools((n, t.description, t.parameters) for n, t in given.tools.items())
@@ -58,7 +84,7 @@ class VercelRequest:
         # is the assistant's.
         named = [m for m in replies if m.id == given.message_id] or said[-1:]
         self._continues = bool(named) and named[0].role == "assistant"
-        self._continued = named[0].parts if self._continues else []
+        self._continued = named[0].json_parts() if self._continues else []
         self._sdk_version = sdk_version
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
         names_prompt = newest is not None and given.message_id == newest.id
@@ -70,7 +96,7 @@ class VercelRequest:
             request_id = None
         self.intent = Intent(
             thread_id,
-            None if newest is None else read_message(newest.id, lambda: _content(newest.parts)),
+            read_message(newest.id, lambda: _content(newest.json_parts())) if newest else None,
             request_id,
             starts_over=bool(said) and said[-1] is newest and (regenerates or names_prompt),
             regenerates=regenerates,
@@ -83,10 +109,14 @@ class VercelRequest:
                 for p in self._continued
             ),
         )
-        self._parts = _tool_parts([part for reply in replies for part in reply.parts])
+        parts = (part for reply in replies for part in reply.parts)
+        self._parts = {p.tool_call_id: p for p in parts if isinstance(p.tool_call_id, str)}
+
+    def _part_of(self, call: Call) -> Any:
+        return json_value(self._parts.get(call.id, _Part()).as_json())
 
     def answer_to(self, call: Call) -> PageAnswer | None:
-        part = json_value(self._parts.get(call.id, {}))
+        part = self._part_of(call)
         match call.needs, part:
             case "approval", {"state": "approval-responded", "approval": dict(approval)}:
                 return _decision(call, approval, part.get("input", call.arguments))
@@ -96,7 +126,7 @@ class VercelRequest:
         return True
 
     def late_result(self, call: Call) -> ToolOutput | None:
-        part = json_value(self._parts.get(call.id, {}))
+        part = self._part_of(call)
         is_the_servers = part.get("state") == "output-error" and part.get("providerExecuted")
         return None if is_the_servers else _output(part)
 

@@ -14,7 +14,7 @@ from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, call
 from tests.support.postgres import sql
 from tests.web.site import Site, last_snapshot
-from tests.web.support import run_input
+from tests.web.support import of_type, run_input, user
 
 
 @pytest.fixture
@@ -38,6 +38,23 @@ def test_a_request_parses_only_the_lines_that_are_new(site, client, monkeypatch)
     monkeypatch.setattr(pi, "read_entry", lambda data: parsed.append(data) or read_entry(data))
     chat(site, client, "20")
     assert 0 < len(parsed) < 10 and len(site.context) == 41
+
+
+@pytest.mark.parametrize("lacks", [None, "a result", "a reply", "the end of a text"])
+def test_a_page_is_sent_the_history_only_if_the_one_that_it_posts_differs(site, lacks):
+    child = Agent("m", provider=ScriptedProvider(["Asked."]))
+    tools = [child.as_tool("ask", "Ask.", nested=True)]
+    site = site(call("ask", task="Go."), "Done.", "Hello.", tools=tools)
+    site.events(run_input(user("a")))
+    history = of_type(site.events(run_input()), "MESSAGES_SNAPSHOT")[-1]["messages"]
+    if lacks == "a result":
+        history = [message for message in history if message["role"] != "tool"]
+    elif lacks == "a reply":
+        history.pop()
+    elif lacks:
+        history[-1]["content"] = "Do"
+    events = site.events(run_input(*history, user("b", "u2")))
+    assert bool(of_type(events, "MESSAGES_SNAPSHOT")) == bool(lacks)
 
 
 def test_a_line_that_was_blanked_in_place_is_read_again_though_the_file_has_grown(site, client):

@@ -280,6 +280,7 @@ def test_an_attachment_is_data_and_never_a_path_or_an_address(tmp_path):
     ("content", "status"),
     [
         *[(text, 400) for text in (b"", b"{", b"\xff\xfe\xfd", b"[" * 5_000)],
+        (b'{"id": "t", "threadId": "t", "runId": "r", "messages": [], "unused": "\xff"}', 400),
         *[(text, 422) for text in (b"[]", b"null", b"{}", b'{"id": 1, "threadId": 1}')],
         (json.dumps(run_input(thread="") | {"id": ""}), 422),
         (json.dumps(run_input(7) | {"id": "t"}), 422),
@@ -301,6 +302,17 @@ def test_a_body_without_a_length_is_read_no_further_than_the_limit():
             yield b" " * 1000
 
     assert Site(options={"max_body_bytes": 10_000}).send(content=endless()).status_code == 413
+
+
+def test_a_history_that_is_too_long_is_refused_with_a_remedy_that_works(client):
+    site = Site("x" * 2_000, "Yes.", options={"max_body_bytes": 2_000})
+    first, second = client.say("One", "u1"), client.say("Two", "u2")
+    site.events(first)
+    reply = ui_reply({"type": "text", "text": "x" * 2_000})
+    refusal = site.post(second | {"messages": [*first["messages"], reply, *second["messages"]]})
+    assert refusal.status_code == 413 and "max_body_bytes" in refusal.json()["detail"]
+    site.events(second)
+    assert site.context == ["One", "x" * 2_000, "Two"]
 
 
 def test_a_form_from_another_site_is_refused():
