@@ -95,3 +95,4 @@ class Policy:
     stop_grace: float = field(default=2.0, validator=AMOUNT)
     max_tool_output: int = field(default=50000, validator=POSITIVE_COUNT)  # Characters.
     stream_tool_calls: bool = field(default=False, validator=true_or_false)
+    keep_unsent: bool = field(default=False, validator=true_or_false)

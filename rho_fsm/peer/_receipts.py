@@ -80,18 +80,11 @@ class Receipts(Instrument):
             if receipt := _pop(self._taken, text):
                 self._confirm(receipt)
 
-    def once_stored(self, unsent: Iterable[str]) -> list[str]:
-        """Of the messages that a run hands back, return those that it had stored.
-
-        The others are refused, so their senders know.
-        """
-        stored = []
+    def refuse_unsent(self, unsent: Iterable[str]) -> None:
+        """A served run hands back only the messages that it never stored."""
         for text in unsent:
             if receipt := _pop(self._taken, text):
                 receipt.refuse(self._why_not())
-            else:
-                stored.append(text)
-        return stored
 
     def refuse_the_rest(self, failure: BaseException | None = None) -> None:
         """Call this when the agent has no work left, so that nothing more will be stored."""
@@ -100,7 +93,7 @@ class Receipts(Instrument):
             receipt.refuse(self._why_not())
         self._posted, self._taken = {}, {}
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         """A file syncs queued messages and decisions, but not a message that needed no queue."""
         if isinstance(store := self._agent.store, FileStore):
             sync_file(store)
@@ -123,7 +116,7 @@ class Receipts(Instrument):
 
     def _confirm(self, receipt: Receipt) -> None:
         try:
-            self.sync()
+            self._sync()
         except SessionError as error:
             receipt.refuse(SessionError(f"it took effect, but may not outlast a crash: {error}"))
         else:

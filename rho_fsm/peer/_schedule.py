@@ -89,7 +89,6 @@ class Schedule:
         self._last_turn: events.TurnEnd | None = None
         self._end: events.AgentEnd | None = None  # Kept until `_finish_run` handles it.
         self._queued = 0
-        self._unsent: deque[str] = deque()  # What a run handed back, until it is stored again.
         self.receipts = Receipts(agent)
         agent.subscribe(self._on_event)
 
@@ -120,7 +119,7 @@ class Schedule:
     def deliver(self, mode: Mode, text: str, chain: Chain, receipt: Receipt) -> None:
         """Deliver `text` to the agent. Unless this raises, `receipt` will get its outcome."""
         # A run whose store failed leaves its queued messages in the log, for the next run.
-        waiting = len(self._unsent) + (self._queued if self._agent.phase == "idle" else 0)
+        waiting = self._queued if self._agent.phase == "idle" else 0
         if waiting >= _limits.WAITING_REQUESTS:
             raise RefusedError(f"{waiting:,} messages are waiting to be stored or read already")
         if mode == "notify" or self._closed or (mode == "interrupt" and not self._running):
@@ -172,7 +171,6 @@ class Schedule:
 
     def advance(self) -> None:
         """Finish an ended job and start the next. Safe to call anywhere except in a subscriber."""
-        self._store_unsent()
         while self._free:
             self._finish_run()
             if self.receipts.are_open:
@@ -213,7 +211,7 @@ class Schedule:
         if isinstance(job, Wake):
             self.receipts.give(self._agent.follow_up, job.text, job.receipt)
         else:
-            # Its receipt only keeps the text from being stored again if the run hands it back.
+            # Its receipt only keeps the schedule busy until the run has begun.
             self.receipts.give(self._agent.follow_up, job.text, Receipt())
             self._submitter = job.responder
 
@@ -233,17 +231,6 @@ class Schedule:
             with _refusing(wake):
                 self.receipts.give(self._agent.follow_up, wake.text, wake.receipt)
                 self.chain = self.chain and self.chain.joined_by(wake.chain)
-
-    def _store_unsent(self) -> None:
-        try:
-            while self._unsent:
-                self._agent.notify(self._unsent[0])
-                self._unsent.popleft()
-                if not self._unsent:
-                    self.receipts.sync()
-        except RhoError as error:
-            if self._end:
-                self._send(wire.Error(f"messages wait in memory until they can be stored: {error}"))
 
     def _finish_run(self) -> None:
         end, self._end, self._stopping = self._end, None, False
@@ -321,7 +308,7 @@ class Schedule:
                 self._last_turn = event
             case events.AgentEnd():
                 self._end = event
-                self._unsent += self.receipts.once_stored(event.unsent)
+                self.receipts.refuse_unsent(event.unsent)
                 asyncio.get_running_loop().call_soon(self.advance)
 
 

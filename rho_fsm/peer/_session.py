@@ -96,6 +96,8 @@ class Session:
             **given,
             # An agent checks its rules against its tools when it is built, so it needs every tool.
             "tools": given["tools"] if given.get("rules") else offered,
+            # No client is handed back a message that it was told had been stored.
+            "policy": evolve(given["policy"], keep_unsent=True),
             "effort": self.profile.effort,
             "session": folder.log_of(self.address) if folder else given["session"],
             "before_tool_call": self._check_with_own_hook if self._own_hook else self._check,

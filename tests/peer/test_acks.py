@@ -265,6 +265,29 @@ async def test_a_wake_that_cannot_begin_its_run_is_refused(folder):
 
 
 @on_loop
+async def test_a_message_outlasts_a_crash_after_any_write_of_a_cancelled_run(folder, monkeypatch):
+    crashes = []
+
+    def append(store, entries, real=FileStore.append):
+        real(store, entries)
+        crashes.append(crash(folder).rename(folder.with_name(str(len(crashes)))))
+
+    async with served(STALL, sessions=folder) as client:
+        run = client.submit("go")
+        await client.next(wire.MessageUpdate)
+        with monkeypatch.context() as patch:
+            patch.setattr(FileStore, "append", append)
+            await client.wake("keep me")
+            await client.cancel()
+            await run
+    assert len(crashes) > 1
+    for each in crashes:
+        async with served(sessions=each) as client:
+            await client.submit("again")
+            assert (await client.said()).count("keep me") == 1
+
+
+@on_loop
 async def test_a_message_from_before_a_crash_outlasts_a_cancelled_run(folder):
     tools = [risky, sign]
     async with served([call("sign"), call("risky")], sessions=folder, tools=tools) as client:

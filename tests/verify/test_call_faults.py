@@ -29,6 +29,7 @@ NESTED = NAMED["a nested child under a rule that asks"]
 LEDGER = NAMED["two sessions on one ledger"]
 LEDGER_ASKS = NAMED["a ledger, approvals and a tool that is removed"]
 EDITS = NAMED["rules and edits"]
+KEPT = NAMED["unsent messages that are kept"]
 
 
 def two_calls(rule, *tools, **bounds):
@@ -225,6 +226,8 @@ RESERVED_FIRST = {
 OTHERS = {
     "nothing-lost": {
         "a late result is refused": (LATE, _pending.why_not_live, "late_calls(", "not ("),
+        "a kept message is dropped": (KEPT, _queues.keep_unsent, "draft.defer_notice(", "("),
+        "a stored message is handed back": (KEPT, _queues.keep_unsent, "_can_store(draft)", "0"),
     },
     "quiet-after-stop": {
         "a stop leaves calls waiting": (

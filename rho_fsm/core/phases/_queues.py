@@ -114,6 +114,15 @@ def deliver_messages(draft: Draft) -> None:
     draft.run = replace(draft.run, needs_reply=True)
 
 
+def keep_unsent(draft: Draft) -> None:
+    """Make notices of the undelivered messages, in the write that empties their queues."""
+    if _can_store(draft):
+        prompt, draft.queues = draft.queues.prompt, replace(draft.queues, prompt=None)
+        for text in take_unsent(draft):
+            draft.defer_notice(text)
+        draft.queues = replace(draft.queues, prompt=prompt)  # It was never stored, so it goes back.
+
+
 def take_unsent(draft: Draft) -> list[str]:
     """Remove and return the undelivered messages. After a failed write, stored ones stay queued."""
     queues, queued, before = draft.queues, draft.outline.queued, _queue_event(draft)

@@ -103,6 +103,8 @@ def end_turn(draft: Draft) -> None:
 def end(draft: Draft) -> None:
     reason = end_reason(draft)
     assert reason is not None
+    if draft.setup.policy.keep_unsent:
+        _queues.keep_unsent(draft)
     _queues.deliver_deferred(draft)
     # Record the primary model again, or pi would take the fallback for the session's model.
     if draft.run.fallback == "active":

@@ -107,6 +107,14 @@ _REOPENING = Scenario(
 _RECOVERED_QUEUES = Scenario(
     name="recovered queues", policy=Policy(max_iterations=2), messages=1, notices=1
 )
+_KEPT = Scenario(
+    name="unsent messages that are kept",
+    policy=Policy(max_iterations=1, keep_unsent=True),
+    calls=1,
+    tools=("approval",),
+    messages=1,
+    notices=1,
+)
 _REPEATED_IDS = Scenario(
     name="repeated call ids",
     policy=Policy(max_iterations=1, keep_recent_tokens=1, stream_tool_calls=True),
@@ -358,7 +366,7 @@ _COMPANY = (_CHILDREN, _NESTED, _LEDGER, _LEDGER_ASKS)
 STANDARD = (
     *(_TOOL_USE, _SLOTS, _FAILURES, _COMPACTION, _MANUAL, _QUEUES, _TYPED, _MIXED),
     *(_REOPENING, _RECOVERED_QUEUES, _REPEATED_IDS, _TOKEN_CAP, _WAITING, _RULES, _EDITS, _OWING),
-    *(_REFUNDS, _FORGETTING, _OWED_RESULT, _DELEGATING),
+    *(_REFUNDS, _FORGETTING, _OWED_RESULT, _DELEGATING, _KEPT),
     *_VALUES,
     *_COMPANY,
 )
@@ -376,6 +384,7 @@ DEEP = (
     *(_MIXED, _REPEATED_IDS, _TOKEN_CAP, _OWING),
     evolve(_REOPENING, store_failures=1),
     evolve(_RECOVERED_QUEUES, messages=2),
+    evolve(_KEPT, messages=2, notices=0),
     evolve(_WAITING, runs=2, calls=2, store_failures=0),
     evolve(_RULES, store_failures=1, stops=True, resolutions=1),
     evolve(_EDITS, runs=2, crashes=1),

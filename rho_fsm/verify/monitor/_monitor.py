@@ -128,9 +128,10 @@ class Monitor(Struct):
                 self._see_input(command, step, None)
         self.log += step.entries
         turn_ended = False
+        keeps_unsent = self.policy.keep_unsent and any(e.type == "agent_end" for e in step.events)
         for event in step.events:
             self.order.see(event)
-            self._see_event(event, stored, getattr(input, "at", 0))
+            self._see_event(event, stored, getattr(input, "at", 0), keeps_unsent)
             if self.durable and event.type == "turn_start" and event.turn > 1:
                 expect(not turn_ended, "quiet-after-stop", "subscribers to be heard between turns")
             turn_ended = turn_ended or event.type == "turn_end"
@@ -209,14 +210,17 @@ class Monitor(Struct):
         self.spent += cost or 0.0
         self.tokens += 0 if self.policy.max_tokens is None else tokens
 
-    def _see_event(self, event: events.Event, stored: bool, now: int) -> None:
+    def _see_event(self, event: events.Event, stored: bool, now: int, keeps_unsent: bool) -> None:
         match event.type:
             case "message_start":
                 if not (event.entry.type == "message" and event.entry.message.role == "assistant"):
                     self._expect_stored(event.entry)
             case "message_end":
                 self._expect_stored(event.entry)
-                self._deliver(event.entry, stored)
+                if isinstance(event.entry, NoticeEntry):
+                    self.queues.deliver_notice(event.entry.text, keeps_unsent)
+                else:
+                    self._deliver(event.entry, stored)
             case "compaction":
                 self._expect_stored(event.entry)
             case "tool_approval_request" if stored and self.durable:
@@ -241,6 +245,9 @@ class Monitor(Struct):
             case "turn_end":
                 self._end_turn(event)
             case "agent_end":
+                if keeps_unsent and self.durable and not self.store_failed:
+                    kept = set(event.unsent) <= set(self.queues.prompt)
+                    expect(kept, "nothing-lost", "each stored message to be kept as a notice")
                 self.queues.run_ends(event, self.calls_wait, self.durable and self.store_failed)
                 self._expect_reason(event.reason)
 
@@ -275,10 +282,8 @@ class Monitor(Struct):
         if not self.store_failed and entry not in reversed(self.log):
             raise Violation("stored-before-told", f"entry {entry.id} in the log before it is told")
 
-    def _deliver(self, entry: MessageEntry | NoticeEntry, stored: bool) -> None:
-        if isinstance(entry, NoticeEntry):
-            self.queues.deliver_notice(entry.text)
-        elif isinstance(entry.message, AssistantMessage):
+    def _deliver(self, entry: MessageEntry, stored: bool) -> None:
+        if isinstance(entry.message, AssistantMessage):
             self.free_turns += not self.asked_model  # A recovery turn.
             if self.durable and self.asked_model and entry.message.calls:
                 self._expect_new_ids(entry.id, entry.message)

@@ -84,8 +84,11 @@ class QueueMonitor(Struct):
         self.left_over = False
         self.unstored_notices *= store_failed
 
-    def deliver_notice(self, text: str) -> None:
-        if text in self.all_notices or text in self.notices:  # The core has notices of its own too.
+    def deliver_notice(self, text: str, keeps_unsent: bool) -> None:
+        """With `keeps_unsent`, the run is ending, and queued messages follow the notices."""
+        if keeps_unsent and not self.notices and text in self.held + self.steering + self.follow_up:
+            self.deliver(text)
+        elif text in self.all_notices or text in self.notices:  # The core has its own notices too.
             due = self.notices[:1] == (text,)
             expect(due, "nothing-lost", "each notice to be added once, in order")
             self.notices = self.notices[1:]
