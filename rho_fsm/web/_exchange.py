@@ -196,8 +196,8 @@ class Exchange:
         # A crash or a deadline may leave calls open that are not pending. This run finishes them.
         cut_short = (
             bool(intent.message or intent.has_approvals)
-            and transcript.has_open_calls
             and not pending
+            and transcript.has_open_calls
         )
         runs = bool(asks_for_more or late or cut_short)
         if not runs:

@@ -1,6 +1,7 @@
 """A transcript that starts from a session's entries, and can follow the session as it grows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from attrs import evolve
@@ -8,7 +9,7 @@ from attrs import evolve
 from rho_fsm import core, events
 from rho_fsm.answers import PendingCall
 from rho_fsm.base import recent
-from rho_fsm.entries import Entry, MessageEntry, is_reply
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry, is_reply
 from rho_fsm.formats import records
 from rho_fsm.formats.old_results import without_edit_note
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
@@ -18,6 +19,7 @@ from rho_fsm.recordings.session_events import entry_reader
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.tools import Tool
+from rho_fsm.web._child_logs import recent_child_log
 from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import answer_ids, is_receipt, message_ids, queued_ids
@@ -30,8 +32,13 @@ class _Reading:
     def __init__(self, agent: AgentState) -> None:
         self.agent, self.fold, self.records_of = agent, Fold(), entry_reader()
         self.count, self.queued = 0, core.Outline().queued
+        self.receipt: str | None = None  # The id of the latest.
         self.batch: list[Entry] = []  # The latest reply, and the entries since.
         self.unread: set[str] = set()  # The calls with a nested agent's log that is yet to be read.
+
+    @property
+    def open(self) -> core.OpenCalls | None:
+        return core.Outline().extended(self.batch, Rulebook(())).open
 
 
 class SessionTranscript(Transcript):
@@ -39,7 +46,6 @@ class SessionTranscript(Transcript):
         """Transcripts with equal `terms` have options that show a session alike."""
         super().__init__(**options)
         self._terms = terms
-        self.latest_receipt: str | None = None
         self._branch: list[Entry] = []
         self._reading = _Reading(self._root)
         self._answer_ids: dict[str, str] = {}
@@ -52,7 +58,7 @@ class SessionTranscript(Transcript):
         self._branch = branch
         ids = message_ids(branch)
         if not count:
-            self._read_settled(branch, ids)
+            self._read_settled(self._reading, branch, ids)
         self._read(self._reading, branch, ids)
         self.prompt_ids, self._request_ids = queued_ids(branch, ids), RequestIds(log)
         self._answer_ids = answer_ids(branch)
@@ -70,7 +76,7 @@ class SessionTranscript(Transcript):
 
         This changes what is shown. The session gets their results from its next run.
         """
-        if (open := self._latest_batch().open) is None:
+        if (open := self._reading.open) is None:
             return
         harmless = {tool.name for tool in tools if tool.read_only}
         for call in open.calls:
@@ -81,13 +87,14 @@ class SessionTranscript(Transcript):
                 )
                 self._on_event(self._root, end)  # A call that has its result keeps it.
 
-    def _latest_batch(self) -> core.Outline:
-        return core.Outline().extended(self._reading.batch, Rulebook(()))
+    @property
+    def latest_receipt(self) -> str | None:
+        return self._reading.receipt
 
     @property
     def has_open_calls(self) -> bool:
         """Whether the latest reply's calls still lack any of their results in the session."""
-        return self._latest_batch().open is not None
+        return self._reading.open is not None
 
     @property
     def queued(self) -> list[Prompt]:
@@ -114,18 +121,18 @@ class SessionTranscript(Transcript):
         if own and not all(text.startswith(own.joined(kind)) for kind, text in texts.items()):
             self._discard(self._root)
 
-    def _read_settled(self, branch: list[Entry], ids: dict[str, str]) -> None:
+    def _read_settled(self, reading: _Reading, branch: list[Entry], ids: dict[str, str]) -> None:
         """Read what comes before the last reply. No later entry changes those items, so they are
         shared with the thread's next request.
         """
-        reading, root = self._reading, self._root
+        agent = reading.agent
         end = next((at for at in reversed(range(len(branch))) if is_reply(branch[at])), 0)
         if found := recent.noted("transcript", branch[:end], self._terms):
-            reading.count, (items, root.latest_entry, self.latest_receipt, reading.queued) = found
-            self.items = list(items)
+            reading.count, (items, agent.latest_entry, reading.receipt, reading.queued) = found
+            self.items = [*_copies_under(agent.caller, items)] if agent.caller else list(items)
         self._read(reading, branch[:end], ids)
-        settled = tuple(self.items), root.latest_entry, self.latest_receipt, reading.queued
-        if not self.has_open_calls:  # Another program may have left some without a result.
+        settled = tuple(self.items), agent.latest_entry, reading.receipt, reading.queued
+        if reading.open is None:  # Another program may have left some without a result.
             recent.note("transcript", branch[:end], self._terms, settled)
 
     def _read(self, reading: _Reading, branch: list[Entry], ids: dict[str, str]) -> None:
@@ -136,11 +143,13 @@ class SessionTranscript(Transcript):
                     texts: dict[TextKind, str] = {"text": entry.message.text}
                     self._discard_unless_start_of(texts | {"thinking": entry.message.thinking})
             reading.batch.append(entry)
+            if _is_of_a_guest(entry, reading.agent):
+                continue
             for record in reading.records_of(entry):
                 self._see(reading, record, ids)
         reading.count = len(branch)
         for call_id in [*reading.unread]:
-            self._read_child(reading, call_id)
+            self._read_child(reading, call_id, recent_child_log)
 
     def _see(self, reading: _Reading, record: Record, ids: dict[str, str]) -> None:
         agent, known, entry = reading.agent, reading.fold.see(record), record.entry
@@ -159,7 +168,7 @@ class SessionTranscript(Transcript):
                 text, outcome = without_edit_note(event.text), known.message.outcome
                 self._on_event(agent, evolve(event, text=text, outcome=outcome))
             case None if entry and is_receipt(entry):
-                agent.latest_entry = self.latest_receipt = entry.id
+                agent.latest_entry = reading.receipt = entry.id
             case None:
                 match records.record_in(entry):
                     case records.ChildLog(call_id) | records.ChildLines(call_id):
@@ -169,7 +178,9 @@ class SessionTranscript(Transcript):
 
     # Nested agents
 
-    def _read_child(self, reading: _Reading, call_id: str) -> list[Reply]:
+    def _read_child(
+        self, reading: _Reading, call_id: str, log_of: Callable[[list[Entry], str], list[Entry]]
+    ) -> list[Reply]:
         """Show a nested agent's lines as far as they are stored, and return them."""
         reading.unread.discard(call_id)
         call = reading.agent.calls.get(call_id)
@@ -177,7 +188,9 @@ class SessionTranscript(Transcript):
             return []
         child = reading.agent.children[call_id] = AgentState(call)
         items, encoder, self.items, self.encoder = self.items, self.encoder, [], Encoder()
-        self._read(_Reading(child), core.child_log(reading.batch, call_id, to_the_end=True), {})
+        inner, log = _Reading(child), log_of(reading.batch, call_id)
+        self._read_settled(inner, log, {})
+        self._read(inner, log, {})
         lines = [item for item in self.items if isinstance(item, Reply)]
         self.items, self.encoder = items, encoder
         if reading is self._reading:
@@ -192,7 +205,7 @@ class SessionTranscript(Transcript):
             return
         stored = map(records.record_in, self._reading.batch)
         ends = {e.message.call_id: e.message for e in stored if isinstance(e, records.ChildEnd)}
-        for line in self._read_child(reading, call_id):
+        for line in self._read_child(reading, call_id, partial(core.child_log, to_the_end=True)):
             for call in line.calls:
                 if call.outcome is None and call.call_id in ends:
                     call.outcome = outcome_of(_as_event(ends[call.call_id]))
@@ -206,6 +219,25 @@ class SessionTranscript(Transcript):
         at = next((at for at, item in enumerate(later) if _root_call(item) is None), len(later))
         self.items[start + 1 :] = [*later[:at], *lines, *later[at:]]
         self.encoder.lines_restored(lines)
+
+
+def _is_of_a_guest(entry: Entry, agent: AgentState) -> bool:
+    """Whether it is a record of a sub-agent's call. A page gets those from that agent's own log."""
+    if not (isinstance(entry, CustomEntry) and isinstance(entry.data, dict)):
+        return False
+    if entry.custom_type in (records.Asked.kind, records.Decided.kind):
+        return entry.data.get("toolCallId") not in agent.calls
+    return entry.custom_type in (records.ChildStart.kind, records.ChildEnd.kind)
+
+
+def _copies_under(caller: Call, lines: Iterable[Reply]) -> Iterator[Reply]:
+    """Copy a nested agent's lines from another transcript, which has its own `caller`."""
+    copied: dict[Call | None, Call] = {}
+    for line in lines:
+        copy = evolve(line, caller=copied.get(line.caller, caller))
+        copy.calls = [evolve(call, reply=copy) for call in line.calls]
+        copied.update(zip(line.calls, copy.calls, strict=True))
+        yield copy
 
 
 def _root_call(item: Prompt | Reply) -> Call | None:

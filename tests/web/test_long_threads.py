@@ -13,7 +13,7 @@ from rho_fsm.messages import ToolOutput
 from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, call
 from tests.support.postgres import sql
-from tests.web.site import Site, last_snapshot
+from tests.web.site import Site, last_snapshot, resume
 from tests.web.support import of_type, run_input, user
 
 
@@ -85,6 +85,55 @@ def test_lines_that_one_agent_showed_are_not_shown_for_one_that_withholds_them(s
     chat(first, client, "a", "b")
     assert last_snapshot(first.events(run_input())).count("Secret.") == 2
     assert last_snapshot(site(tools=tools, **hidden).events(run_input())).count("Secret.") == 1
+
+
+def paying_agent(count, times=1):
+    @tool(needs_approval=True)
+    def pay(cents: int) -> str:
+        return f"Paid {cents}."
+
+    script = [[f"Paying {cents}.", call("pay", cents=cents)] for cents in range(count)]
+    return Agent("m", provider=ScriptedProvider([*script, "Paid all."] * times), tools=[pay])
+
+
+def approve_first(site, events):
+    asked = events[-1]["outcome"]["interrupts"][0]
+    return site.events(run_input(resume=resume(asked["id"])))
+
+
+def test_a_page_that_loads_does_not_parse_a_nested_agents_earlier_pauses(site, monkeypatch):
+    site = site(call("ask", task="Go."), tools=[paying_agent(9).as_tool("ask", "A.", nested=True)])
+    events, parsed, read_entry = site.events(run_input(user("a"))), [], pi.read_entry
+    for _ in range(8):
+        events = approve_first(site, events)
+    monkeypatch.setattr(pi, "read_entry", lambda data: parsed.append(data) or read_entry(data))
+    assert "Paid 0." in last_snapshot(site.events(run_input()))
+    assert "Paying 8." in repr(parsed) and "Paying 6." not in repr(parsed)
+
+
+def test_agents_that_pause_beside_and_inside_each_other_show_as_in_a_new_process(site, monkeypatch):
+    script = [call("inner", task="One."), call("inner", task="Two."), "Both."]
+    inner = paying_agent(3, times=2).as_tool("inner", "Ask.", nested=True)
+    outer = Agent("m", provider=ScriptedProvider(script), tools=[inner])
+    tools = [outer.as_tool("a", "A.", nested=True), paying_agent(3).as_tool("b", "B.", nested=True)]
+    site = site([call("a", task="Go."), call("b", task="Go.")], "Done.", tools=tools)
+    events, pauses = site.events(run_input(user("Go."))), 0
+    while "interrupts" in events[-1]["outcome"]:
+        events, pauses = approve_first(site, events), pauses + 1
+        warm = site.events(run_input())
+        with monkeypatch.context() as patch:
+            patch.setattr("rho_fsm.web._app._recent", recent.Recent(0))
+            assert warm == site.events(run_input())
+    assert pauses == 9
+
+
+def test_a_nested_agents_line_that_was_blanked_in_place_is_read_again(site):
+    site = site(call("ask", task="Go."), tools=[paying_agent(3).as_tool("ask", "A.", nested=True)])
+    approve_first(site, site.events(run_input(user("a"))))
+    assert "Paying 0." in last_snapshot(site.events(run_input()))
+    with site.store.open("r+b") as file:
+        file.write(site.store.read_bytes().replace(b"Paying 0.", b"Paying *."))
+    assert "Paying *." in last_snapshot(site.events(run_input()))
 
 
 def test_the_sessions_that_were_read_longest_ago_make_room(tmp_path):
