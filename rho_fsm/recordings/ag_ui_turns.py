@@ -129,7 +129,7 @@ class InferredAgent:
         self._start_turn()
         empty = evolve(self.entry, message=AssistantMessage(stop_reason="toolUse"))
         self.out += [events.MessageStart(empty), events.MessageEnd(self.entry)]
-        for end in self.results.values():
+        for end in (each for each in self.results.values() if each.id in self.batch):
             self.out += [
                 events.ToolExecutionStart(end.id, end.name, self.batch[end.id].arguments),
                 end,

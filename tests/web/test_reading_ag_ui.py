@@ -192,3 +192,18 @@ def test_a_stream_in_any_order_can_be_drawn():
         assert violations([START, *events, OPEN, FINISH])
         assert "RUN_STARTED" in page(as_lines([START, *events]))
         assert aggregate(as_lines([START, *events]))
+
+
+def test_a_result_may_be_for_any_of_the_replies_that_a_snapshot_leaves_open():
+    """A withheld sub-agent's waiting call comes as a second reply of the root."""
+
+    def asking(id):
+        made = {"id": id, "type": "function", "function": {"name": "pay", "arguments": "{}"}}
+        return {"id": f"{id}-reply", "role": "assistant", "toolCalls": [made]}
+
+    waits = {"type": "interrupt", "interrupts": [{"id": "b", "reason": "x", "toolCallId": "b"}]}
+    snapshot = event("MESSAGES_SNAPSHOT", messages=[asking("a"), asking("b")])
+    stream = [START, snapshot, result("a"), FINISH | {"outcome": waits}]
+    assert not violations(stream)
+    [breach] = rules.audit([rules.never("pay")], as_lines(stream))
+    assert breach.call_id == "a"
