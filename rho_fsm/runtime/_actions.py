@@ -64,7 +64,7 @@ class Actions(abc.ABC):
         self.instruments: tuple[Instrument, ...] = ()
         self.tasks = Tasks(self)
         self.job: Job | None = None
-        self.uplink: object = None  # See `CallContext`.
+        self.uplink: object = None  # If it runs as a nested agent. See `Bypass`.
         self.loaded = False
         self._screening: asyncio.Task[inputs.Command] | None = None  # A loop holds it only weakly.
         # An error from background work. The next wait() or run() raises it.

@@ -70,7 +70,7 @@ async def _delegate(
     except ConfigError as error:
         raise ToolError(f"The sub-agent cannot run: {error}") from error
     job = Job(read=True, pauses=nested)
-    send = _sender(child, job, context, nested)
+    send = _sender(child, job, context, nested)  # While it has only the user's instruments.
     known, supervisor = len(child.log), _Supervisor(child, context, nested)
     child.instruments += (supervisor,)
     context.on_stop.append(supervisor.stop)

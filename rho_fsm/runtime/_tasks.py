@@ -18,7 +18,7 @@ from rho_fsm.runtime._host import Host
 from rho_fsm.runtime.driving import judging, tool_call
 from rho_fsm.runtime.driving.gates import ParentGate, PassingGate
 from rho_fsm.runtime.driving.model_call import call_model
-from rho_fsm.runtime.driving.tool_context import CallContext
+from rho_fsm.runtime.driving.tool_context import Bypass, CallContext
 
 _winding_up: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
 
@@ -192,7 +192,7 @@ class Tasks:
 
         context.update, context.caught_up = update, caught_up
         context.paused_children = self.paused_children
-        context.uplink, context.tool_name = host.uplink, effect.call.name
+        context.bypass = Bypass(host.uplink, effect.call.name, update) if host.uplink else None
         if (gate := host.adapters.gate) and host.state.setup.passes_on(effect.call.name):
             context.gate = PassingGate(gate, effect.call)
         else:

@@ -20,9 +20,11 @@ class Uplink:
     def __init__(self, agent: Driver, job: Job, context: CallContext) -> None:
         """`job` is the nested agent's run, and `context` that of its parent's call to it."""
         self._agent, self._unread, self._context = agent, job.unread, context
-        self._parents: Uplink | None = context.uplink
-        update = ToolExecutionUpdate(context.call_id, context.tool_name, None)
-        self._wrapper = to_json(update) | {"session_id": context.session_id}
+        self._parents: Uplink | None = None
+        if (bypass := context.bypass) and context.update is bypass.replaces:
+            update = ToolExecutionUpdate(context.call_id, bypass.tool_name, None)
+            self._parents = bypass.uplink
+            self._wrapper = to_json(update) | {"session_id": context.session_id}
         agent.uplink = None if agent.instruments else self
 
     async def send(self, event: Event) -> None:

@@ -1,11 +1,12 @@
 """Calls and events that go past the agents in between come out as if they had gone through."""
 
 import asyncio
+import itertools
 
 import pytest
 from attrs import evolve
 
-from rho_fsm import Agent, ToolContext, ToolOutput, external_tool, limits, rules, tool
+from rho_fsm import Agent, Policy, ToolContext, ToolOutput, external_tool, limits, rules, tool
 from rho_fsm.formats import records
 from rho_fsm.messages import ToolCall
 from rho_fsm.runtime import Instrument
@@ -155,3 +156,38 @@ def test_no_event_overtakes_the_start_of_the_call_that_it_is_an_update_of():
         return lines.index("tool_execution_start") < lines.index("tool_execution_update")
 
     assert all(run_on_virtual_time(work(more)) for more in range(0, 12, 3))
+
+
+def test_no_event_goes_past_a_wrapper_that_filters_it():
+    below, seen = helper([], "SECRET"), []
+
+    async def quietly(arguments, context):
+        await below.invoke(arguments, evolve(context, update=lambda partial: None))
+        return ToolOutput("Done.")
+
+    root = Bank().agent(ASK, tools=[helper([evolve(below, invoke=quietly)], ASK)])
+    root.subscribe(lambda session, event: seen.append(event))
+    root.run_sync("Go.")
+    assert "Done." in str(seen) and "SECRET" not in str(seen)
+
+
+def test_a_stop_at_any_moment_ends_each_call_once():
+    """The second agent gives up at once, while a verdict is still on its way down to the sixth."""
+
+    async def work(bank, moment):
+        below = helper(bank.tools, refund(seconds=1))
+        for _ in range(3):
+            below = helper([below], ASK, rules=[ONCE])
+        root = bank.agent(ASK, tools=[helper([below], ASK, policy=Policy(stop_grace=0))])
+        run = asyncio.create_task(root.run("Go."))
+        for _ in range(moment):
+            await asyncio.sleep(0)
+        root.stop()
+        await run
+        return [each.message.call_id for each in records.of_kind(records.ChildEnd, root.entries)]
+
+    for moment in itertools.count(2):
+        ended = run_on_virtual_time(work(bank := Bank(), moment))
+        assert len(set(ended)) == len(ended), moment
+        if bank.timeline:
+            break

@@ -20,7 +20,7 @@ from rho_fsm.core.log._open_calls import Answer, OpenCalls
 from rho_fsm.events import ChildCall, ToolExecutionUpdate
 from rho_fsm.formats import records
 from rho_fsm.messages import Text, ToolCall, ToolResultMessage
-from rho_fsm.outcomes import STARTED, Outcome
+from rho_fsm.outcomes import Outcome
 from rho_fsm.rules.amounts import stored
 from rho_fsm.rules.engine import Attempt
 from rho_fsm.rules.judge import Judge
@@ -50,8 +50,9 @@ def asks(draft: Draft, host: CallState, question: inputs.ChildAsks) -> None:
 
 def ended(draft: Draft, host: CallState, report: inputs.ChildEnded) -> None:
     call_id = f"{host.call.id}/{report.call.id}"
-    guest = next((each for each in draft.turn.guests if each.call.id == call_id), None)
-    if guest is None and report.via and report.message.cause in STARTED:
+    guests = {each.call.id: each for each in draft.turn.guests}
+    guest, caller = guests.get(call_id), guests.get(call_id.rpartition("/")[0])
+    if guest is None and report.via and (caller is None or caller.answer):
         return  # It was closed along with the call that ran its agent.
     if guest is None:  # It never started.
         via = (host.call.name, *report.via)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from attrs import define, field
 
@@ -54,8 +54,7 @@ class CallContext(ToolContext[Any]):
     tokens_left: int | None = field(default=None, repr=False)
     given: tuple[Decision, ...] = field(default=(), repr=False)
     gate: Gate | None = field(default=None, repr=False)  # The way to this run, for a sub-agent.
-    tool_name: str = field(default="", repr=False)
-    uplink: Any = field(default=None, repr=False)  # The `Uplink` of a caller that is itself nested.
+    bypass: "Bypass | None" = field(default=None, repr=False)
     sharing: Sharing = field(default=Sharing(), repr=False)
     # By call id, the nested agents that have paused since the caller last read its log: the driver
     # that was made a tool, and its copy that ran.
@@ -94,6 +93,14 @@ class CallContext(ToolContext[Any]):
             self.budget = min(budget, self.budget)
         if tokens_left is not None and self.tokens_left is not None:
             self.tokens_left = min(tokens_left, self.tokens_left)
+
+
+class Bypass(NamedTuple):
+    """For a call that a nested agent makes: the way by which its updates can go past that agent."""
+
+    uplink: Any
+    tool_name: str
+    replaces: object  # The context's own `update`. One that a wrapper has put there is not skipped.
 
 
 class ChildPausedError(Exception):
