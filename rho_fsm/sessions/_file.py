@@ -131,7 +131,8 @@ class FileStore:
         is_first, self._seen = self._seen is None, None
         if is_first and (earlier := recent.recall(self.path)):
             self._contents = earlier.copy()
-        with self.path.open("rb") as file:
+        # Small reads would let go of the interpreter's lock so often that an event loop starves.
+        with self.path.open("rb", buffering=2**20) as file:
             now = os.fstat(file.fileno())
             if not self._contents.starts(file):
                 self._contents = Contents(self.path)
