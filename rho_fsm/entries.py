@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from attrs import field, frozen
 
 from rho_fsm.base.key_marks import NOT_IN_KEY
-from rho_fsm.messages import NO_USAGE, File, Image, Message, Text, Usage
+from rho_fsm.messages import NO_USAGE, File, Image, Message, Text, ToolCall, Usage
 
 __all__ = [
     "CompactionEntry",
@@ -104,3 +104,9 @@ Entry: TypeAlias = (
 
 def is_reply(entry: Entry) -> bool:
     return isinstance(entry, MessageEntry) and entry.message.role == "assistant"
+
+
+def call_in(entry: Entry, call_id: str) -> ToolCall | None:
+    if isinstance(entry, MessageEntry) and entry.message.role == "assistant":
+        return next((call for call in entry.message.calls if call.id == call_id), None)
+    return None

@@ -17,6 +17,7 @@ from rho_fsm.core import State, Step, inputs
 from rho_fsm.errors import ConfigError, ToolError, UnknownOutcomeError
 from rho_fsm.events import Event, MessageUpdate
 from rho_fsm.messages import NO_USAGE, ToolOutput, Usage
+from rho_fsm.runtime._child_logs import recent_child_log
 from rho_fsm.runtime._copy import copy_of, successor_of
 from rho_fsm.runtime._driver import Driver
 from rho_fsm.runtime._instrument import Instrument, SessionView
@@ -120,7 +121,7 @@ def _child(agent: Driver, name: str, context: CallContext, nested: bool) -> Driv
         return copy_of(agent, **own)
     # Derive the session id from the call, so that it is the same in any process that resumes it.
     session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{context.session_id}/{context.call_id}"))
-    log = core.child_log(context.log, context.call_id) if context.given else []
+    log = recent_child_log(context.log, context.call_id) if context.given else []
     return copy_of(agent, log, session_id=session_id, **own)
 
 

@@ -1,7 +1,6 @@
 """A transcript that starts from a session's entries, and can follow the session as it grows."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from attrs import evolve
@@ -17,9 +16,9 @@ from rho_fsm.recordings.fold import Fold
 from rho_fsm.recordings.record import Record
 from rho_fsm.recordings.session_events import entry_reader
 from rho_fsm.rules.engine import Rulebook
+from rho_fsm.runtime._child_logs import recent_child_log
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.tools import Tool
-from rho_fsm.web._child_logs import recent_child_log
 from rho_fsm.web._errors import outcome_of
 from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import answer_ids, is_receipt, message_ids, queued_ids
@@ -34,7 +33,9 @@ class _Reading:
         self.count, self.queued = 0, core.Outline().queued
         self.receipt: str | None = None  # The id of the latest.
         self.batch: list[Entry] = []  # The latest reply, and the entries since.
-        self.unread: set[str] = set()  # The calls with a nested agent's log that is yet to be read.
+        self.unread: dict[
+            str, None
+        ] = {}  # In order, the calls whose agents' logs are yet to be read.
 
     @property
     def open(self) -> core.OpenCalls | None:
@@ -172,23 +173,23 @@ class SessionTranscript(Transcript):
             case None:
                 match records.record_in(entry):
                     case records.ChildLog(call_id) | records.ChildLines(call_id):
-                        reading.unread.add(call_id)
+                        reading.unread[call_id] = None
                     case records.Queued() | records.Dequeued() as change:
                         reading.queued = reading.queued.with_record(change)
 
     # Nested agents
 
     def _read_child(
-        self, reading: _Reading, call_id: str, log_of: Callable[[list[Entry], str], list[Entry]]
+        self, reading: _Reading, call_id: str, log_of: Callable[..., list[Entry]]
     ) -> list[Reply]:
         """Show a nested agent's lines as far as they are stored, and return them."""
-        reading.unread.discard(call_id)
+        reading.unread.pop(call_id, None)
         call = reading.agent.calls.get(call_id)
         if call is None or self._is_withheld(call.name):
             return []
         child = reading.agent.children[call_id] = AgentState(call)
         items, encoder, self.items, self.encoder = self.items, self.encoder, [], Encoder()
-        inner, log = _Reading(child), log_of(reading.batch, call_id)
+        inner, log = _Reading(child), log_of(reading.batch, call_id, to_the_end=True)
         self._read_settled(inner, log, {})
         self._read(inner, log, {})
         lines = [item for item in self.items if isinstance(item, Reply)]
@@ -205,7 +206,7 @@ class SessionTranscript(Transcript):
             return
         stored = map(records.record_in, self._reading.batch)
         ends = {e.message.call_id: e.message for e in stored if isinstance(e, records.ChildEnd)}
-        for line in self._read_child(reading, call_id, partial(core.child_log, to_the_end=True)):
+        for line in self._read_child(reading, call_id, core.child_log):
             for call in line.calls:
                 if call.outcome is None and call.call_id in ends:
                     call.outcome = outcome_of(_as_event(ends[call.call_id]))

@@ -9,7 +9,7 @@ import pytest
 from rho_fsm import Agent, rules, tool
 from rho_fsm.base import recent
 from rho_fsm.formats import pi
-from rho_fsm.messages import ToolOutput
+from rho_fsm.messages import ToolCall, ToolOutput
 from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, call
 from tests.support.postgres import sql
@@ -125,6 +125,18 @@ def test_agents_that_pause_beside_and_inside_each_other_show_as_in_a_new_process
             patch.setattr("rho_fsm.web._app._recent", recent.Recent(0))
             assert warm == site.events(run_input())
     assert pauses == 9
+
+
+def test_agents_that_have_paused_side_by_side_load_in_the_order_of_their_pauses(site):
+    names = "abcdefgh"
+    tools = [paying_agent(1).as_tool(name, "Ask.", nested=True) for name in names]
+    site = site([ToolCall(name, name, {"task": "Go."}) for name in names], tools=tools)
+    asked = site.events(run_input(user("Go.")))[-1]["outcome"]["interrupts"]
+    messages = of_type(site.events(run_input()), "MESSAGES_SNAPSHOT")[-1]["messages"]
+    shown = [
+        each["id"] for m in messages if "subagentRunId" in m for each in m.get("toolCalls", ())
+    ]
+    assert shown == [each["toolCallId"] for each in asked] and len(shown) == len(names)
 
 
 def test_a_nested_agents_line_that_was_blanked_in_place_is_read_again(site):

@@ -11,7 +11,7 @@ from msgspec import Struct
 from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.base.replace import replace
 from rho_fsm.base.times import to_datetime, to_milliseconds
-from rho_fsm.entries import Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry, call_in
 from rho_fsm.formats import pi, records
 from rho_fsm.formats.old_results import ending_of
 from rho_fsm.formats.pi import Json
@@ -201,7 +201,7 @@ def stored_call(log: Sequence[Entry], call_id: str) -> ToolCall:
         record = records.record_in(entry)
         if isinstance(record, records.Decided) and record.call_id == call_id and edit is None:
             edit = record.arguments
-        elif call := _call_in(entry, call_id):
+        elif call := call_in(entry, call_id):
             return call if edit is None else evolve(call, arguments=edit)
     raise LookupError(f"the session has no call with the id {call_id!r}")
 
@@ -237,13 +237,7 @@ def child_call_ids(log: Sequence[Entry], call_id: str) -> frozenset[str]:
 
 def _since_call(log: Sequence[Entry], call_id: str) -> list[Entry]:
     """Newest first."""
-    return list(takewhile(lambda entry: not _call_in(entry, call_id), reversed(log)))
-
-
-def _call_in(entry: Entry, call_id: str) -> ToolCall | None:
-    if isinstance(entry, MessageEntry) and entry.message.role == "assistant":
-        return next((call for call in entry.message.calls if call.id == call_id), None)
-    return None
+    return list(takewhile(lambda entry: not call_in(entry, call_id), reversed(log)))
 
 
 def _without(items: dict[str, T], key: str) -> dict[str, T]:

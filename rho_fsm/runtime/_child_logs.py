@@ -1,10 +1,11 @@
 """The log of a paused nested agent, of which a request parses only what is new."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rho_fsm import core
 from rho_fsm.base import recent
-from rho_fsm.entries import CustomEntry, Entry
+from rho_fsm.entries import CustomEntry, Entry, call_in
 from rho_fsm.formats import records
 
 
@@ -22,9 +23,11 @@ class _Parsed(NamedTuple):
         return self
 
 
-def recent_child_log(batch: list[Entry], call_id: str) -> list[Entry]:
-    """Like `core.child_log`, to the end. `batch` has the call's reply, and the entries since."""
-    key = id(batch[0]), call_id
+def recent_child_log(log: Sequence[Entry], call_id: str, to_the_end: bool = False) -> list[Entry]:
+    """The same as `core.child_log`, but the list must not be changed."""
+    start = next((at for at in reversed(range(len(log))) if call_in(log[at], call_id)), 0)
+    batch = list(log[start:])
+    key = id(batch[0]), call_id, to_the_end
     # Later entries may be this request's own, which the next one parses into other objects.
     ends = (at + 1 for at in reversed(range(len(batch))) if _has_lines(batch[at]))
     batch = batch[: next(ends, 1)]
@@ -32,12 +35,12 @@ def recent_child_log(batch: list[Entry], call_id: str) -> list[Entry]:
     if not (known and known.starts(batch)):
         known = _Parsed([], 0, 0, None)
     unread = batch[known.batch_length :]
-    new = core.child_log(unread, call_id, to_the_end=True)
-    log = new if new and new[0].parent_id is None else known.log + new  # It may have begun again.
+    new = core.child_log(unread, call_id, to_the_end)
+    own = new if new and new[0].parent_id is None else known.log + new  # It may have begun again.
     added = (each for each in records.of_kind(records.ChildLog, unread) if each.call_id == call_id)
     size = known.size + sum(len(repr(each.entries)) for each in added)
-    recent.keep(key, _Parsed(log, size, len(batch), batch[-1]), log, size)
-    return log
+    recent.keep(key, _Parsed(own, size, len(batch), batch[-1]), own, size)
+    return own
 
 
 def _has_lines(entry: Entry) -> bool:
