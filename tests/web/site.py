@@ -3,6 +3,7 @@
 import asyncio
 
 import httpx
+import pytest
 
 from rho_fsm import Agent, tool
 from rho_fsm.sessions import MemoryStore
@@ -30,6 +31,8 @@ class Site:
         self.options = {"may_answer": lambda request, call: True} | (options or {})
 
     def send(self, protocol=ag_ui, **request):
+        pytest.importorskip("starlette")
+
         async def post():
             transport = httpx.ASGITransport(protocol(self.make_agent, **self.options))
             async with httpx.AsyncClient(transport=transport) as client:
