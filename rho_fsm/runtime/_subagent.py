@@ -26,7 +26,7 @@ from rho_fsm.runtime.driving.adapters import AgentTool
 from rho_fsm.runtime.driving.job import EventStream, Job
 from rho_fsm.runtime.driving.lifting import check_upheld
 from rho_fsm.runtime.driving.result import Result, RunError
-from rho_fsm.runtime.driving.tool_context import CallContext, ChildPausedError
+from rho_fsm.runtime.driving.tool_context import Address, CallContext, ChildPausedError
 from rho_fsm.tools import Tool, ToolContext, ToolOptions, to_tool, tool
 
 N = TypeVar("N", int, float)
@@ -90,7 +90,7 @@ async def _delegate(
     finally:
         context.child_entries = child.log[known:] if nested else ()
     if nested and result.reason == "paused":
-        context.paused_children[context.call_id] = agent, child
+        context.paused_children[context.local.call_id] = agent, child
         raise ChildPausedError(result.pending)
     return _as_output(result, typed=child.adapters.output is not None)
 
@@ -109,24 +109,26 @@ def _child(agent: Driver, name: str, context: CallContext, nested: bool) -> Driv
         check_upheld(context.sharing, name, agent.adapters.sharing)
         unshared = tuple([rule for rule in agent.adapters.rules if rule.scope != "shared"])
         own |= {"gate": context.gate, "sharing": context.sharing, "rules": unshared}
+        own["caller"] = Address(context.session_id, context.call_id)
     if nested and agent.adapters.deps is None:
         own["deps"] = context.deps
+    parents_id, call_id = context.local
     # Only a paused call is given answers. Its child is rebuilt from the log unless it is at hand.
-    original, paused = context.paused_children.pop(context.call_id, (None, None))
+    original, paused = context.paused_children.pop(call_id, (None, None))
     if context.given and original is agent:
         return successor_of(agent, paused, **own)
     # An earlier attempt at this call may have used ids that people were asked about.
-    own["used_ids"] = core.child_call_ids(context.log, context.call_id)
+    own["used_ids"] = core.child_call_ids(context.log, call_id)
     if not nested:
         return copy_of(agent, **own)
     # Derive the session id from the call, so that it is the same in any process that resumes it.
-    session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{context.session_id}/{context.call_id}"))
-    log = recent_child_log(context.log, context.call_id) if context.given else []
+    session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{parents_id}/{call_id}"))
+    log = recent_child_log(context.log, call_id) if context.given else []
     return copy_of(agent, log, session_id=session_id, **own)
 
 
 def _resume(context: CallContext) -> inputs.Resume:
-    prefix = f"{context.call_id}/"
+    prefix = f"{context.local.call_id}/"
     decisions = [evolve(each, call_id=each.call_id.removeprefix(prefix)) for each in context.given]
     return inputs.Resume(decisions=tuple(decisions))
 

@@ -22,9 +22,9 @@ class Uplink:
         self._agent, self._unread, self._context = agent, job.unread, context
         self._parents: Uplink | None = None
         if (bypass := context.bypass) and context.update is bypass.replaces:
-            update = ToolExecutionUpdate(context.call_id, bypass.tool_name, None)
+            update = ToolExecutionUpdate(context.local.call_id, bypass.tool_name, None)
             self._parents = bypass.uplink
-            self._wrapper = to_json(update) | {"session_id": context.session_id}
+            self._wrapper = to_json(update) | {"session_id": context.local.session_id}
         agent.uplink = None if agent.instruments else self
 
     async def send(self, event: Event) -> None:

@@ -28,6 +28,7 @@ class ToolContext(Generic[Deps]):
     """Given to a tool that has a parameter of this type. The model does not see that parameter."""
 
     deps: Deps
+    # In a sub-agent, these are the top session's ids for the call, as in `pending` and the ledger.
     call_id: str = ""
     session_id: str = ""
     messages: Sequence[Message] = field(default=(), repr=False)  # The conversation so far.

@@ -50,7 +50,8 @@ class Stamp:
 def _batch(ctx: ToolContext) -> object:
     """What tells the running batch from every other."""
     reply = next((each for each in reversed(ctx.messages) if each.role == "assistant"), None)
-    return ctx.session_id, len(ctx.messages), reply and [call.id for call in reply.calls]
+    agent = ctx.session_id, ctx.call_id.rpartition("/")[0]
+    return agent, len(ctx.messages), reply and [call.id for call in reply.calls]
 
 
 def _short(digest: bytes) -> str:

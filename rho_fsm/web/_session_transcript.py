@@ -33,9 +33,8 @@ class _Reading:
         self.count, self.queued = 0, core.Outline().queued
         self.receipt: str | None = None  # The id of the latest.
         self.batch: list[Entry] = []  # The latest reply, and the entries since.
-        self.unread: dict[
-            str, None
-        ] = {}  # In order, the calls whose agents' logs are yet to be read.
+        # In order, the calls whose agents' logs are yet to be read.
+        self.unread: dict[str, None] = {}
 
     @property
     def open(self) -> core.OpenCalls | None:

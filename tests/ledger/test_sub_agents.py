@@ -79,3 +79,28 @@ def test_a_child_hidden_in_another_tool_does_not_escape_its_rules(shop):
     root.run_sync("Go.")
     assert "shared rules that its parent lacks" in results(root)[0].text
     assert shop.paid == []
+
+
+@pytest.mark.parametrize("depth", [0, 1, 3])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_tool_has_the_ids_that_the_ledger_lists(shop, tmp_path, depth, nested):
+    booked = []
+
+    def refund(order: str, cents: int, context: ToolContext) -> str:
+        """Refund an order."""
+        booked.append((context.session_id, context.call_id))
+        raise OSError("the line went dead")
+
+    def root(*, has_begun):
+        script, tools = [call("refund", order="A", cents=900)], [refund]
+        for _ in range(depth):
+            child = shop.agent(*[] if has_begun else script, tools=tools, rules=[], ledger=None)
+            script, tools = [DELEGATE], [child.as_tool("clerk", "Refunds.", nested=nested)]
+        settings = {"rules": [ONCE, LEAD] if nested else [ONCE], "session": tmp_path / "s.jsonl"}
+        return shop.agent(*[] if has_begun else script, tools=tools, **settings)
+
+    root(has_begun=False).run_sync("Go.")
+    for listed in shop.ledger.waiting():
+        root(has_begun=True).resume_sync({listed.id: Approve(role="lead")})
+    [unknown] = shop.ledger.unresolved()
+    assert booked == [(unknown.session_id, unknown.id)]

@@ -31,7 +31,7 @@ from rho_fsm.runtime.driving.hooks import CheckInput, Hook, KeepDetails
 from rho_fsm.runtime.driving.lifting import Sharing, check_upheld, lifted
 from rho_fsm.runtime.driving.models import Models
 from rho_fsm.runtime.driving.result import OutputType
-from rho_fsm.runtime.driving.tool_context import CallContext, MessagesSoFar
+from rho_fsm.runtime.driving.tool_context import Address, CallContext, MessagesSoFar
 from rho_fsm.tools import Tool, to_tool
 
 if TYPE_CHECKING:
@@ -101,6 +101,7 @@ class Adapters:
     labels: dict[str, Label] = field(factory=dict)
     gate: Gate | None = None
     sharing: Sharing = Sharing()  # For a running sub-agent, that of the root.
+    caller: Address | None = None  # The call that runs this sub-agent, as the root knows it.
     _evaluators: dict[int, Evaluator] = field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -241,12 +242,16 @@ class Adapters:
         return outline
 
     def context(self, session_id: str, log: Sequence[Entry], call_id: str = "") -> CallContext:
-        messages = MessagesSoFar(log)
+        """A call has the ids under which it is listed, so that a back end's records match."""
+        local = Address(session_id, call_id)
+        if self.caller and call_id:
+            session_id, call_id = self.caller.session_id, f"{self.caller.call_id}/{call_id}"
         return CallContext(
             deps=self.deps,
             call_id=call_id,
             session_id=session_id,
-            messages=messages,
+            local=local,
+            messages=MessagesSoFar(log),
             log=log,
             sharing=self.sharing,
         )

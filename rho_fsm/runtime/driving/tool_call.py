@@ -189,7 +189,7 @@ async def _run(tool: Tool, effect: effects.RunTool, context: CallContext) -> _En
     if arguments is None:
         why = "This call was not run: its arguments no longer give the values that were checked."
         return _Ended(_failure(why), "no_effect", "invalid")
-    if other := await stragglers.in_the_way(context.session_id, tool):
+    if other := await stragglers.in_the_way(context.local.session_id, tool):
         why = f"This call was not run: an earlier call to {other.name} is still at work."
         return _Ended(_failure(why), "no_effect", "blocked")
     threads.STARTED.set(started := list[threading.Thread]())
@@ -197,10 +197,10 @@ async def _run(tool: Tool, effect: effects.RunTool, context: CallContext) -> _En
         invoke = _invoke if tool.timeout is None else _invoke_with_timeout
         ended = await invoke(tool, arguments, context)
     except asyncio.CancelledError:
-        stragglers.leave(context.session_id, tool, started)
+        stragglers.leave(context.local.session_id, tool, started)
         raise
     if ended.cause == "timed_out":
-        stragglers.leave(context.session_id, tool, started)
+        stragglers.leave(context.local.session_id, tool, started)
     return ended
 
 
@@ -237,7 +237,7 @@ async def _invoke_with_timeout(
     finally:
         if task.cancel():
             context.stop()
-            stragglers.leave(context.session_id, tool, [task])
+            stragglers.leave(context.local.session_id, tool, [task])
             await asyncio.wait([task], timeout=0.25)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, overload
 
-from attrs import define, field
+from attrs import Factory, define, field
 
 from rho_fsm.answers import Decision, PendingCall
 from rho_fsm.core import context_of, message_of
@@ -46,10 +46,20 @@ class MessagesSoFar(Sequence[Message]):
         return repr(self._messages)
 
 
+class Address(NamedTuple):
+    session_id: str
+    call_id: str
+
+
 @define(kw_only=True)
 class CallContext(ToolContext[Any]):
     """What a running tool is given. The fields beyond `ToolContext`'s are for sub-agents."""
 
+    # The ids within the agent that makes the call. The public ones are the top session's.
+    local: Address = field(
+        default=Factory(lambda self: Address(self.session_id, self.call_id), takes_self=True),
+        repr=False,
+    )
     log: Sequence[Entry] = field(default=(), repr=False)
     tokens_left: int | None = field(default=None, repr=False)
     given: tuple[Decision, ...] = field(default=(), repr=False)
