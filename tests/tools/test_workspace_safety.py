@@ -127,3 +127,13 @@ def test_a_version_is_no_part_of_the_text_and_outlasts_a_hook_that_redacts(file)
     agent = agent_in(file.parent, READ, WRITE, unasked=True, after_tool_call=redact)
     agent.run_sync("Go.")
     assert [each.text for each in results(agent)] == ["***", "Wrote a.txt."]
+
+
+def test_a_sub_agent_does_not_know_what_its_sibling_wrote(file):
+    def writer(name):
+        write = ToolCall("same-id", "write", {"path": "new.txt", "content": name})
+        return agent_in(file.parent, write, unasked=True).as_tool(name, "Writes.")
+
+    model = ScriptedProvider([call("first", task="Go."), call("second", task="Go."), "Done."])
+    Agent("m", provider=model, tools=[writer("first"), writer("second")]).run_sync("Go.")
+    assert (file.parent / "new.txt").read_text() == "first"
