@@ -89,3 +89,15 @@ def test_a_sub_agents_shared_rules_do_not_hide_a_counterexample():
         agent = agent_with([child.as_tool("helper", "Helps.")])
         assert verdict(agent, rules.at_most(1, pay)) == "false"
         assert verdict(agent, rules.at_most(2, pay)) == "proved"
+
+
+@pytest.mark.parametrize("labels", [{}, {"account": 731}])
+def test_an_example_gets_past_a_sub_agents_own_conditions(labels):
+    pytest.importorskip("z3")
+    account = rules.label("account")
+    own = rules.only_if(pay, lambda cents, account=account: cents == account)
+    child = agent_with([pay], [own], labels={"account": 731})
+    stated = [rules.only_if(pay, lambda cents: cents > 0)]
+    agent = agent_with([child.as_tool("helper", "Helps.")], stated, labels=labels)
+    report = proof(agent, [rules.only_if(pay, lambda cents: cents < 500)])
+    assert (report.undecided, report.violations[0].calls[-1]) == ([], ("pay", {"cents": 731}))

@@ -58,15 +58,12 @@ class ValueProver:
         if self.proves(claim):
             return "none"
         stories = Stories(self._question(claim), self._effort)
-
-        def search(longest: int) -> Story | None:
-            tried = itertools.islice(stories.breaches(longest), _MOST_REPLAYS)
-            return next(
-                filter(None, (replay(self._subject, s, "breach", claim) for s in tried)), None
-            )
-
-        story = search(self._longest // 2) or self._by_repeating(claim) or search(self._longest)
-        if story:
+        if story := (
+            self._search(stories, claim, self._longest // 2)
+            or self._by_repeating(claim)
+            or self._past_sub_agents(claim)
+            or self._search(stories, claim, self._longest)
+        ):
             return story
         return UNREAD if stories.run.has_unknowns else TOO_LARGE if stories.gave_up else UNREAL
 
@@ -116,10 +113,26 @@ class ValueProver:
         self._has_unknowns |= induction.run.has_unknowns
         self._has_functions |= any(fact.tools for rule in rules for fact in rule.facts)
 
-    def _question(self, claim: Rule) -> Question:
-        question = Question(self._subject, self._rules, claim, several=False)
+    def _question(self, claim: Rule, subject: Subject | None = None) -> Question:
+        subject = subject or self._subject
+        question = Question(subject, subject.rules, claim, several=False)
         several = any(each.scope == "shared" for each in (claim, *question.rules))
-        return Question(self._subject, self._rules, claim, several)
+        return Question(subject, subject.rules, claim, several)
+
+    def _search(self, stories: Stories, claim: Rule, longest: int) -> Story | None:
+        tried = itertools.islice(stories.breaches(longest), _MOST_REPLAYS)
+        return next(filter(None, (replay(self._subject, s, "breach", claim) for s in tried)), None)
+
+    def _past_sub_agents(self, claim: Rule) -> Story | None:
+        """Their own rules prove nothing, but a story's values have to get past them."""
+        rules, labels = list(self._rules), dict(self._subject.labels)
+        for child in dict.fromkeys(child for each in self._subject.tools for child in each.via):
+            rules += [rule for rule in child.rules if rule not in rules]
+            labels = {**child.labels, **labels}
+        if len(rules) == len(self._rules):
+            return None
+        question = self._question(claim, evolve(self._subject, rules=tuple(rules), labels=labels))
+        return self._search(Stories(question, self._effort), claim, self._longest // 2)
 
     def _by_repeating(self, claim: Rule) -> Story | None:
         """Passing a high limit takes a long story, so repeat the largest call that counts."""
