@@ -1,5 +1,6 @@
 """How a tool call ended, and who or what had a say in it."""
 
+from collections.abc import Sequence
 from typing import Final, Literal, TypeAlias
 
 from attrs import field, frozen
@@ -28,6 +29,11 @@ USER: Final = "user"  # The role of the person in the conversation.
 STARTED: Final = frozenset[Cause](
     ["returned", "failed", "raised", "timed_out", "interrupted", "withheld"]
 )
+
+
+def are_others(roles: Sequence[str]) -> bool:
+    """Whether there are roles, and none is that of the person in the conversation."""
+    return bool(roles) and USER not in roles
 
 
 @frozen

@@ -39,7 +39,9 @@ _FAILURE = re.compile(
     r"|(.*\n){0,3}(exit code:|process exited with code) -?[1-9]",  # Codex.
     re.IGNORECASE,
 )
-_EDIT_NOTE = "[The user changed this call's arguments to "
+_EDIT_NOTES = tuple(
+    f"[{who} changed this call's arguments to " for who in ("The user", "A reviewer")
+)
 
 
 def ending_of(
@@ -88,7 +90,7 @@ def result_of(message: ToolResultMessage) -> str | None:
 
 
 def without_edit_note(text: str) -> str:
-    return text.partition("]\n")[2] if text.startswith(_EDIT_NOTE) else text
+    return text.partition("]\n")[2] if text.startswith(_EDIT_NOTES) else text
 
 
 def is_reminder(notice: str) -> bool:

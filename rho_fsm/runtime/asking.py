@@ -13,7 +13,7 @@ from rho_fsm.entries import Entry
 from rho_fsm.errors import RefusedError
 from rho_fsm.events import Event, ToolApprovalRequest
 from rho_fsm.formats import records
-from rho_fsm.outcomes import USER
+from rho_fsm.outcomes import are_others
 from rho_fsm.runtime._agent import Agent
 
 Request: TypeAlias = PendingCall | ToolApprovalRequest
@@ -44,7 +44,7 @@ class RequestIds:
 
 def is_for_others(request: Request) -> bool:
     """Whether the call waits only for roles other than the person in the conversation."""
-    return bool(request.roles) and USER not in request.roles
+    return are_others(request.roles)
 
 
 def seconds_left(request: Request) -> float | None:

@@ -166,3 +166,20 @@ def test_a_second_signer_does_not_approve_an_edit_that_they_never_saw():
     assert not bank.paid
     resume(agent, {first.id: Approve(role="b", shown=second)})
     assert bank.paid == [("7", 5000)]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("role", "who"), [("lead", "A reviewer"), ("user", "The user")])
+def test_the_model_is_not_told_that_the_user_made_a_leads_decision(role, who, nested):
+    def told_after(answer):
+        bank = Bank()
+        agent, model = bank.agent(refund(50), rules=[] if nested else [over(10, role)]), bank.model
+        if nested:
+            tools = [agent.as_tool("clerk", "Refunds.", nested=True)]
+            agent = bank.agent(call("clerk", task="Go."), tools=tools, rules=[over(10, role)])
+        (waiting,) = run(agent).pending
+        resume(agent, {waiting.id: answer})
+        return model.requests[-1].messages[-1].text
+
+    assert told_after(Deny("No.")) == f"{who} denied this call: No."
+    assert told_after(edit(5, role=role)).startswith(f"[{who} changed this call's arguments")

@@ -1,6 +1,7 @@
 """Ending a call: its outcome, its cause, what the model is told and what rules can read."""
 
 import json
+from collections.abc import Sequence
 
 from attrs import evolve
 
@@ -18,7 +19,7 @@ from rho_fsm.events import ToolExecutionEnd, ToolExecutionStart
 from rho_fsm.formats import records
 from rho_fsm.formats.old_results import ending_of
 from rho_fsm.messages import File, Image, Text, ToolOutput, ToolResultMessage
-from rho_fsm.outcomes import Cause, Objection, Outcome
+from rho_fsm.outcomes import Cause, Objection, Outcome, are_others
 from rho_fsm.rules import wording
 
 NOT_RUN = "This call was not run: the run ended first."
@@ -74,7 +75,9 @@ def deny(draft: Draft, call: CallState, decision: Decision) -> CallState:
     if decision.nobody_to_ask:
         why = "This call was denied: it needs approval, and nobody could be asked."
     else:
-        why = "The user denied this call" + (f": {decision.reason}" if decision.reason else ".")
+        request = draft.outline.open and draft.outline.open.request(call.call.id)
+        who = _person(request.roles if request else ())
+        why = f"{who} denied this call" + (f": {decision.reason}" if decision.reason else ".")
     return refuse(draft, call, why, "denied")
 
 
@@ -249,4 +252,11 @@ def _edit_note(draft: Draft, call: CallState) -> str:
     if not (was_edited or (call.decision and call.decision.arguments is not None)):
         return ""
     arguments = json.dumps(call.call.arguments, ensure_ascii=False)
-    return f"[The user changed this call's arguments to {arguments}.]\n"
+    approvals = open.consent(call.call.id).approvals if open else ()
+    who = _person([each.role for each in approvals if each.edited and each.role])
+    return f"[{who} changed this call's arguments to {arguments}.]\n"
+
+
+def _person(roles: Sequence[str]) -> str:
+    """Otherwise the model tells a customer that they made a decision which the staff made."""
+    return "A reviewer" if are_others(roles) else "The user"
