@@ -44,5 +44,7 @@ def stored(number: Number) -> int | str:
 
 
 def restored(data: int | str) -> Number:
-    number = int(data) if isinstance(data, int) or data.isdigit() else Fraction(data)
+    if isinstance(data, int):
+        return data
+    number = int(data) if data.isdigit() else Fraction(data)
     return number.numerator if number.denominator == 1 else number

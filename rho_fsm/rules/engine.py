@@ -7,7 +7,6 @@ A call that has started is a call of unknown outcome until it ends. So a batch, 
 process need no cases of their own.
 """
 
-import copy
 import hashlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -104,8 +103,8 @@ class Rulebook:
         """The same book, for the calls of a session with these labels."""
         if not any(rule.labels for rule in self.rules):
             return self
-        book = copy.copy(self)
-        book.labels = labels
+        book = object.__new__(Rulebook)  # A ledger does this for each call, and `copy` is slow.
+        vars(book).update(vars(self), labels=labels)
         return book
 
     def check(self, memory: Memory) -> None:
