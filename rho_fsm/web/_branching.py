@@ -49,10 +49,13 @@ def may_be_new(intent: Intent, log: Sequence[Entry]) -> bool:
 
 async def plan_for(intent: Intent, log: Sequence[Entry], agent: Agent[object]) -> Plan:
     message, request_id = intent.message, intent.request_id
-    if message is None or not may_be_new(intent, log):
+    if message is None:
+        return Plan()
+    is_new = message.id not in message_ids(log).values()
+    if not (is_new or may_be_new(intent, log)):
         return Plan()
     message = evolve(message, files=loaded(message.text, message.files))
-    if message.id not in message_ids(log).values():
+    if is_new:
         return Plan(
             [new_receipt(log[-1].id if log else None, message.id, request_id, True)], message
         )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rho_fsm import core
+from rho_fsm.base.threads import in_thread
 from rho_fsm.entries import Entry, NoticeEntry
 from rho_fsm.messages import Text
 from rho_fsm.runtime.driving.hooks import CheckInput
@@ -22,7 +23,8 @@ async def context_notices(
     """
     if not (context or has_prompt):
         return []  # A page need not repeat its context merely to answer a call.
-    notices = (entry for entry in reversed(core.context_of(log)) if isinstance(entry, NoticeEntry))
+    seen = await in_thread(lambda: core.context_of(log))
+    notices = (entry for entry in reversed(seen) if isinstance(entry, NoticeEntry))
     told = next((each.text for each in notices if each.custom_type == _CONTEXT), _WITHDRAWN)
     screened = await screened_text(check, context, "the page's context")
     text = _GIVEN + screened if screened else _WITHDRAWN

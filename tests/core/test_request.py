@@ -100,3 +100,15 @@ def test_the_summarizer_sees_the_earlier_summary_and_clipped_results_but_no_thin
     rig.finish("a", "r" * 40_000).reply("end").give(inputs.Compact())
     text = core.build_summary_request(rig.log, rig.waiting[0]).messages[0].text
     assert ("EARLIER" in text, "hm" in text, len(text) < 4000) == (True, False, True)
+
+
+def test_messages_that_are_prepared_in_parts_are_the_same_whatever_comes_between():
+    rig = with_signed_reply(Rig(keep_recent_tokens=1)).reply("end")
+    early = list(rig.log)
+    rig.give(inputs.Compact()).reply("SUMMARY").prompt().reply("more")
+    for log in (early, rig.log):
+        for terms in (MAIN, model("other")):
+            conversation = Conversation(early[:-1])
+            assert not conversation.prepare(MAIN, "", (), most=2)
+            conversation.entries += log[len(conversation.entries) :]
+            assert conversation.messages(terms) == core.build_messages(log, terms)

@@ -1,6 +1,7 @@
 """Building a model request from the log. Repairs apply to the request, never to the log."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
@@ -43,11 +44,20 @@ class Conversation:
         self.entries = list(entries)  # Each one appended must be a child of the one before.
         self._pairing: _Pairing | None = None
         self._read = 0
+        self._unpaired = deque[Entry]()
         self._without: tuple[Fragile, ...] = ()
 
     def messages(
         self, model: ModelInfo, prompt_hash: str = "", without: tuple[Fragile, ...] = ()
     ) -> tuple[Message, ...]:
+        self.prepare(model, prompt_hash, without, most=len(self.entries))
+        assert self._pairing is not None
+        return (*self._pairing.settled, *self._pairing.unsettled())
+
+    def prepare(
+        self, model: ModelInfo, prompt_hash: str, without: tuple[Fragile, ...], most: int
+    ) -> bool:
+        """Do the work of `messages` for the `most` next entries. Returns whether that was all."""
         pairing, new = self._pairing, self.entries[self._read :]
         if (
             pairing is None
@@ -56,13 +66,14 @@ class Conversation:
         ):
             compaction, kept, new = window_of(simplified(branch(self.entries), without))
             pairing = self._pairing = _Pairing(model, prompt_hash)
-            self._without = without
+            self._without, self._unpaired = without, deque()
             for entry in (compaction, *kept) if compaction else ():
                 pairing.add(entry, stale=True)
-        for entry in new:
-            pairing.add(entry, stale=False)
+        self._unpaired += new
         self._read = len(self.entries)
-        return (*pairing.settled, *pairing.unsettled())
+        for _ in range(min(most, len(self._unpaired))):
+            pairing.add(self._unpaired.popleft(), stale=False)
+        return not self._unpaired
 
 
 def build_messages(
@@ -98,11 +109,12 @@ class _Pairing:
         elif (
             message
             and not message.failed
-            and (message.calls or message.text.strip() or message.hosted_calls)
+            and ((calls := message.calls) or message.text.strip() or message.hosted_calls)
         ):
-            self._settle()
+            if self._calls:
+                self._settle()
             self.settled.append(self._as_replayable(message, stale))
-            self._calls = message.calls
+            self._calls = calls
 
     def unsettled(self) -> list[Message]:
         results = [

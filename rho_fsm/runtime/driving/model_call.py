@@ -34,6 +34,7 @@ from rho_fsm.runtime.driving.outside_values import valid_failure, valid_reply
 from rho_fsm.runtime.driving.result import OutputType
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
+_ENTRIES_AT_ONCE = 1_000  # A long session's first request must not hold up the event loop.
 
 
 class Listener(Protocol):
@@ -113,7 +114,12 @@ async def _request(
     session_id: str,
     cache: dict[Any, Any],
 ) -> Request:
-    messages = conversation.messages(effect.model, effect.prompt_hash, effect.without)
+    terms = effect.model, effect.prompt_hash, effect.without
+    for _ in range(len(conversation.entries) // _ENTRIES_AT_ONCE):
+        if conversation.prepare(*terms, most=_ENTRIES_AT_ONCE):
+            break
+        await asyncio.sleep(0)
+    messages = conversation.messages(*terms)
     if adapters.transform_context:
         copies = list(map(copy_message, messages))
         context = adapters.context(session_id, conversation.entries)
