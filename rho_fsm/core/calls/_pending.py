@@ -15,7 +15,7 @@ from rho_fsm.core.calls._recovery import recovered_calls
 from rho_fsm.core.log._open_calls import OpenCalls, has_expired
 from rho_fsm.formats import records
 from rho_fsm.messages import ToolCall
-from rho_fsm.outcomes import USER
+from rho_fsm.outcomes import are_others
 
 
 def pending_calls(state: State, now: int = 0) -> list[PendingCall]:
@@ -50,7 +50,7 @@ def holds_back(state: State, on_pending: inputs.OnPending, now: int) -> bool:
         return False
     pending = pending_calls(state, now)
     # The person who writes cannot cancel what is for somebody else to decide.
-    return any(on_pending or (each.roles and USER not in each.roles) for each in pending)
+    return any(on_pending or are_others(each.roles) for each in pending)
 
 
 def decisions_in(command: inputs.Input) -> Sequence[Decision]:
