@@ -13,12 +13,17 @@ from typing import Any, NamedTuple
 _OVERHEAD_BYTES = 2_000  # So that many tiny logs are bounded too.
 
 
+class Shelf(dict[Hashable, Any]):
+    """For what a provider works out from a log's messages. It goes when the log is dropped."""
+
+
 class _Kept(NamedTuple):
     reading: Any
     first: object  # The log's first item. Its identity leads from a log to its notes.
     length: int
     size: int
     notes: dict[str, tuple[list[Any], object, Any]]
+    shelf: Shelf
 
 
 class Recent:
@@ -41,7 +46,7 @@ class Recent:
     def _keep(self, key: Hashable, kept: _Kept) -> None:
         with self._mutex:
             if (earlier := self._kept.get(key)) and earlier.first is kept.first:
-                kept = kept._replace(notes=earlier.notes)
+                kept = kept._replace(notes=earlier.notes, shelf=earlier.shelf)
             self._drop(key)
             if kept.size > self._most_bytes:
                 return
@@ -68,7 +73,17 @@ def recall(key: Hashable) -> Any:
 def keep(key: Hashable, reading: Any, log: Sequence[object], size: int) -> None:
     """Keep a copy of `reading`, which holds `log`."""
     if log and (recent := _in_use.get()):
-        recent._keep(key, _Kept(reading.copy(), log[0], len(log), size + _OVERHEAD_BYTES, {}))
+        size += _OVERHEAD_BYTES
+        recent._keep(key, _Kept(reading.copy(), log[0], len(log), size, {}, Shelf()))
+
+
+def counted(log: Sequence[object]) -> int:
+    """How many of the first items of `log` a note may be about."""
+    return kept.length if (kept := _kept_as(log)) else 0
+
+
+def shelf_of(log: Sequence[object]) -> Shelf:
+    return kept.shelf if (kept := _kept_as(log)) else Shelf()
 
 
 def note(name: str, log: Sequence[object], terms: object, value: object) -> None:

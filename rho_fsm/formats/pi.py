@@ -51,12 +51,14 @@ def iso(timestamp: int) -> str:
 
 
 def write_entry(entry: Entry) -> Json:
-    is_shared = entry.source is not None or isinstance(entry, CustomEntry)
+    is_shared = isinstance(entry.source, dict) or isinstance(entry, CustomEntry)
     return dict(copy_json(line_of(entry))) if is_shared else line_of(entry)
 
 
 def line_of(entry: Entry) -> Json:
     """`write_entry` for a caller that changes nothing, as it may hold the entry's own data."""
+    if isinstance(entry.source, bytes):
+        return msgspec.json.decode(entry.source, type=Json)
     if entry.source is not None:
         return entry.source
     place = (entry.type, entry.id, entry.parent_id, iso(entry.timestamp))
@@ -169,6 +171,11 @@ def read_entry(data: Any) -> Entry:
     )
     object.__setattr__(entry, "source", data)
     return entry
+
+
+def pack_source(entry: Entry) -> None:
+    """Keep the JSON that `entry` was read from as bytes, which the garbage collector skips."""
+    object.__setattr__(entry, "source", msgspec.json.encode(entry.source))
 
 
 def _read_fields(kind: str, data: Json, place: tuple[str, str | None, int]) -> Entry:

@@ -8,6 +8,7 @@ import httpx
 import msgspec
 from attrs import evolve
 
+from rho_fsm.base.recent import Shelf
 from rho_fsm.base.text import mend
 from rho_fsm.errors import ConfigError
 from rho_fsm.model import Delta, HostedSpec, ProviderError, Reply, Request, ToolSpec
@@ -104,7 +105,7 @@ class Adapter(ABC):
             reader, exchange = call.reader, Exchange(self._channel, self._url(request.model))
             deltas, framing = reader.deltas, self._channel.endpoint.framing()
             try:
-                chunks = await exchange.open(call.body(), call.headers(), call.renewing)
+                chunks = await exchange.open(await call.body(), call.headers(), call.renewing)
                 try:
                     async for chunk in chunks:
                         _read(reader, framing.feed(chunk))
@@ -199,13 +200,16 @@ class _Call:
         legal = session_id and session_id.isascii() and session_id.isprintable()
         return {name: session_id} if name and legal and name not in self._endpoint.headers else {}
 
-    def body(self) -> bytes:
+    async def body(self) -> bytes:
         adapter, request = self._adapter, self._request
         writer = adapter._writer(self._dialect)
         messages = self._withholding.apply(request.messages, self._left_out)
         # Remove the history from the cache while updating it, so that a failure cannot leave a
         # half-updated one there.
         history: History | None = request.cache.pop(History, None)
+        shelf: Shelf | None = request.cache.pop(Shelf, None)  # With a web request's first call.
+        if shelf:
+            history = shelf[History].copy()
         if history is None or history.writer != writer or not history.leads_to(messages):
             history = History(writer)
         try:
@@ -215,10 +219,12 @@ class _Call:
             name = adapter._history_field
             preamble = [msgspec.json.encode(message) + b"," for message in fields.pop(name, ())]
             head = msgspec.json.encode(fields)[:-1] + b',"%s":[' % name.encode()
-            body = b"".join([head, *preamble, *history.encode(messages), b"]}"])
+            body = b"".join([head, *preamble, *await history.encode(messages), b"]}"])
         except (TypeError, ValueError) as error:
             raise ProviderError(f"the request cannot be encoded: {error}") from None
         request.cache[History] = history
+        if shelf is not None:
+            shelf[History] = history.copy()
         return body
 
     def finished(self) -> Reply | None:

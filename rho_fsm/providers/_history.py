@@ -1,6 +1,8 @@
 """Encodes a conversation as alternating input and model output, and caches what is encoded."""
 
+import asyncio
 import base64
+import copy
 import hashlib
 import json
 import re
@@ -32,6 +34,7 @@ Part: TypeAlias = Text | Image | File  # Here a `File` is a PDF: a text file has
 Results: TypeAlias = list[tuple[ToolResultMessage, list[Part]]]  # Each with its sendable content.
 
 _CONTINUE = UserMessage((Text("Continue."),))
+_GROUPS_AT_ONCE = 500  # A long session's first request must not hold up the event loop.
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -63,12 +66,18 @@ class History:
         # The call ids of the last output, each as stored and as sent.
         self._last_call_ids: list[tuple[str, str]] = []
 
+    def copy(self) -> "History":
+        twin = copy.copy(self)
+        twin.writer = copy.copy(self.writer)
+        twin._encoded, twin._used_ids = self._encoded.copy(), self._used_ids.copy()
+        return twin
+
     def leads_to(self, messages: tuple[Message, ...]) -> bool:
         # Tuples compare items by identity first, so this does not look inside the messages.
         count = len(self._settled)
         return messages[:count] == self._settled and not any(map(_is_output, messages[count:][:1]))
 
-    def encode(self, messages: tuple[Message, ...]) -> tuple[bytearray, bytes]:
+    async def encode(self, messages: tuple[Message, ...]) -> tuple[bytearray, bytes]:
         """Return the items of the JSON array in two parts: the cached ones and the last input.
 
         Servers require a conversation to begin and end with input, unless its turn was paused.
@@ -76,7 +85,10 @@ class History:
         start = len(self._settled)
         added = ((at, new) for at, new in enumerate(messages[start:], start) if not _is_blank(new))
         inputs: list[Input] = []
-        for is_output, group in groupby(added, lambda item: _is_output(item[1])):
+        groups = groupby(added, lambda item: _is_output(item[1]))
+        for count, (is_output, group) in enumerate(groups, 1):
+            if count % _GROUPS_AT_ONCE == 0:
+                await asyncio.sleep(0)
             side = list(group)
             if is_output:
                 outputs = [new for _, new in side if isinstance(new, AssistantMessage)]

@@ -51,7 +51,7 @@ class Contents:
             try:
                 _lines.check_length(line)
                 if record and not record.isspace():
-                    self._add_record(_lines.decode(record))
+                    self._add_record(_lines.decode(record), len(record))
             except FormatError as error:
                 if not self._is_torn(record, error):
                     raise self._refusal(error) from None
@@ -76,13 +76,13 @@ class Contents:
         self._line_count += 1
         self.lacks_newline = not line.endswith(b"\n")
 
-    def _add_record(self, data: Json) -> None:
+    def _add_record(self, data: Json, line_length: int) -> None:
         if self.header is None:
             self._set_header(data)
             return
         if self.version < _lines.VERSION:
             _lines.upgrade(data, self.version, len(self.log) + 1)
-        self.log.extend((_lines.read_entry(data),))
+        self.log.extend((_lines.read_entry(data, line_length),))
 
     def _set_header(self, data: Json) -> None:
         version = data.get("version", 1)

@@ -22,6 +22,8 @@ HEADER_START = b'{"type":"session"'
 # Leaves room for the entry that wraps a value of the maximum depth.
 _DEPTH = 2 * limits.JSON_DEPTH
 _TOO_DEEP = f"JSON is nested more than {_DEPTH} levels deep"
+# A longer line is mostly text, which its entry and its parsed JSON share.
+_SHORT_LINE_BYTES = 2_000
 _BAD_NUMBER = "it holds a number that is not finite, or too large"
 
 
@@ -96,10 +98,13 @@ def _check_depth(data: Json) -> None:
     raise FormatError(_TOO_DEEP)
 
 
-def read_entry(data: Json) -> Entry:
+def read_entry(data: Json, line_length: int) -> Entry:
     if data.get("type") == "session":
         raise FormatError("it is a second session header")
-    return pi.read_entry(data)
+    entry = pi.read_entry(data)
+    if line_length < _SHORT_LINE_BYTES:
+        pi.pack_source(entry)
+    return entry
 
 
 def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
@@ -115,7 +120,7 @@ def encode_entries(entries: Sequence[Entry]) -> tuple[list[bytes], list[Entry]]:
             raise FormatError(_TOO_DEEP) from None
         except (TypeError, OverflowError) as error:
             raise FormatError(f"entry {entry.id} has no JSON form ({error})") from None
-        read_back = read_entry(decode(line))
+        read_back = read_entry(decode(line), len(line))
         lines.append(line)
         stored.append(entry if read_back == entry else read_back)
     return lines, stored

@@ -375,7 +375,7 @@ class PostgresStore:
             raise FormatError("the row is missing")
         _lines.check_length(line)
         if position:
-            self._log.extend((_lines.read_entry(_lines.decode(line)),))
+            self._log.extend((_lines.read_entry(_lines.decode(line), len(line)),))
         else:
             self._header = _lines.decode(line)
         self._last, self._size = _Row.of(position, line), self._size + len(line)

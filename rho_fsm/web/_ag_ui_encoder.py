@@ -109,7 +109,7 @@ class AgUiEncoder(Encoder):
                 self.arguments_added(call, text_of(call.arguments))
                 self._close_call(call)
         if reply.sources:
-            value = {"messageId": reply.id, "sources": reply.sources}
+            value = {"messageId": reply.id, "sources": [*reply.sources]}
             self._send("CUSTOM", reply, name="sources", value=value)
 
     def reply_discarded(self, reply: Reply) -> None:
@@ -174,6 +174,8 @@ class AgUiEncoder(Encoder):
         for item in [*self._transcript.items, *self.expected]:
             if isinstance(item, Prompt):
                 messages.append({"id": item.id, "role": "user", "content": item.text})
+            elif item.caller is None:
+                messages += _messages_of(item)
             else:
                 messages += [each | self._owner(item) for each in _messages_of(item)]
         return messages

@@ -23,9 +23,13 @@ async def context_notices(
     """
     if not (context or has_prompt):
         return []  # A page need not repeat its context merely to answer a call.
-    seen = await in_thread(lambda: core.context_of(log))
-    notices = (entry for entry in reversed(seen) if isinstance(entry, NoticeEntry))
-    told = next((each.text for each in notices if each.custom_type == _CONTEXT), _WITHDRAWN)
+    told = await in_thread(lambda: _last_told(log))
     screened = await screened_text(check, context, "the page's context")
     text = _GIVEN + screened if screened else _WITHDRAWN
     return [] if text == told else [NoticeEntry(*new_place(log[-1].id), (Text(text),), _CONTEXT)]
+
+
+def _last_told(log: Sequence[Entry]) -> str:
+    _, kept, recent = core.window_of(log)
+    notices = (entry for entry in reversed(kept + recent) if isinstance(entry, NoticeEntry))
+    return next((each.text for each in notices if each.custom_type == _CONTEXT), _WITHDRAWN)

@@ -10,6 +10,7 @@ from rho_fsm.runtime.asking import Request
 
 Json: TypeAlias = dict[str, Any]
 TextKind: TypeAlias = Literal["text", "thinking"]
+TEXT_KINDS: tuple[TextKind, ...] = ("thinking", "text")  # In the order in which they are shown.
 
 
 @define(eq=False)
@@ -22,12 +23,12 @@ class Prompt:
 class Reply:
     id: str
     caller: "Call | None"  # The call whose sub-agent wrote it.
-    pieces: dict[TextKind, list[str]] = field(factory=lambda: {"thinking": [], "text": []})
+    pieces: dict[TextKind, list[str]] = field(factory=dict)
     calls: "list[Call]" = field(factory=list)
-    sources: list[Json] = field(factory=list)  # The `url` and `title` of each page that it cites.
+    sources: tuple[Json, ...] = ()  # The `url` and `title` of each page that it cites.
 
     def joined(self, kind: TextKind) -> str:
-        return "".join(self.pieces[kind])
+        return "".join(self.pieces.get(kind, ()))
 
 
 @define(frozen=True)

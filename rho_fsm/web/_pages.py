@@ -50,6 +50,7 @@ def tools_of_reply(log: Sequence[Entry], call_id: str | None = None) -> tuple[To
     for entry in reversed(core.branch(log)):
         reply = entry.message if isinstance(entry, MessageEntry) else None
         if isinstance(reply, AssistantMessage) and call_id in (None, *(c.id for c in reply.calls)):
-            page = latest_page(log[: [each.id for each in log].index(entry.id)])
+            place = next(at for at in reversed(range(len(log))) if log[at] is entry)
+            page = latest_page(log[:place])
             return page.tools if page else ()
     return ()

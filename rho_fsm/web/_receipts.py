@@ -43,8 +43,11 @@ def chained(parent_id: str, entries: Iterable[Entry]) -> list[Entry]:
 
 
 def is_receipt(entry: Entry) -> TypeGuard[CustomEntry]:
-    is_ours = isinstance(entry, CustomEntry) and entry.custom_type == _RECEIPT
-    return is_ours and isinstance(getattr(entry, "data", None), dict)
+    return (
+        isinstance(entry, CustomEntry)
+        and entry.custom_type == _RECEIPT
+        and isinstance(entry.data, dict)
+    )
 
 
 def latest_receipt(log: Sequence[Entry]) -> str | None:

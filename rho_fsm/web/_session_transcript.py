@@ -20,7 +20,7 @@ from rho_fsm.runtime._child_logs import recent_child_log
 from rho_fsm.runtime.asking import RequestIds
 from rho_fsm.tools import Tool
 from rho_fsm.web._errors import outcome_of
-from rho_fsm.web._items import Call, Encoder, Prompt, Reply, TextKind
+from rho_fsm.web._items import TEXT_KINDS, Call, Encoder, Prompt, Reply, TextKind
 from rho_fsm.web._receipts import answer_ids, is_receipt, message_ids, queued_ids
 from rho_fsm.web._transcript import AgentState, Transcript, shown_text
 
@@ -109,7 +109,7 @@ class SessionTranscript(Transcript):
     def mirror(self, running: Transcript) -> None:
         """Show the reply that streams in a run's own transcript, if it is the next one here."""
         if (reply := running._root.reply) and reply.id == self._reply_id(self._root):
-            texts = {kind: reply.joined(kind) for kind in reply.pieces}
+            texts = {kind: reply.joined(kind) for kind in TEXT_KINDS}
             self._discard_unless_start_of(texts)
             own = self._streaming(self._root)
             for kind, text in texts.items():

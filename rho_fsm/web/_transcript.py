@@ -140,7 +140,7 @@ class Transcript:
 
     def _add_text(self, reply: Reply, kind: TextKind, delta: str) -> None:
         if delta:
-            reply.pieces[kind].append(delta)
+            reply.pieces.setdefault(kind, []).append(delta)
             self.encoder.text_added(reply, kind, delta)
 
     def _add_arguments(self, reply: Reply, update: events.ToolCallUpdate) -> None:
@@ -199,7 +199,7 @@ class Transcript:
         reply.calls += ended
         # A page makes links of these, so no other scheme may pass.
         titles = {c.url: c.title for c in message.citations if c.url.startswith(_WEB_SCHEMES)}
-        reply.sources = [{"url": url, "title": title} for url, title in titles.items()]
+        reply.sources = tuple({"url": url, "title": title} for url, title in titles.items())
         agent.reply = None
         self.encoder.reply_ended(reply)
         for call in ended:

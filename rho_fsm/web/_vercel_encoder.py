@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, cast
 from rho_fsm.errors import ConfigError
 from rho_fsm.events import EndReason, Event
 from rho_fsm.web._errors import RUN_FAILURES
-from rho_fsm.web._items import Call, Encoder, Json, Prompt, Reply, TextKind
+from rho_fsm.web._items import TEXT_KINDS, Call, Encoder, Json, Prompt, Reply, TextKind
 from rho_fsm.web._transcript import Transcript
 
 SdkVersion: TypeAlias = Literal[6, 7]
@@ -182,7 +182,7 @@ class VercelEncoder(Encoder):
                 data = {"toolCallId": caller.id, "name": caller.name, "text": text}
                 self._send("data-subagent", id=reply.id, data=data)
             return
-        for kind in reply.pieces:
+        for kind in TEXT_KINDS:
             if text := reply.joined(kind):
                 self._add_text(reply, kind, text)
         self._end_step(reply)

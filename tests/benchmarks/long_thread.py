@@ -3,8 +3,9 @@
 python -m tests.benchmarks.long_thread [file|postgres]
 
 Each request brings one new message, and gets a new agent, as in the manual. The message is posted
-alone, or after the whole history, as both clients post it by default. The model answers at once.
-Beside them stands the same message given to a new agent without a server.
+alone, or after the whole history, as both clients post it by default. The model is a real adapter
+on a mock transport, which answers at once. Beside them stands the same message given to a new agent
+without a server.
 
 Times are the process's processor time, without the making of the body. A stall is the most of it
 that passes between two turns of the loop, so it counts a thread that holds the interpreter's lock.
@@ -31,8 +32,7 @@ import httpx
 import msgspec
 
 from rho_fsm import Agent
-from rho_fsm.messages import Text, ToolCall
-from rho_fsm.model import Reply
+from rho_fsm.providers import OpenAIChat
 from rho_fsm.sessions import FileStore, MemoryStore
 from rho_fsm.web import ag_ui, vercel
 from tests.web.support import chat_input, events_in, of_type, run_input, ui_user, user
@@ -43,14 +43,20 @@ JSON = {"content-type": "application/json"}
 serials = itertools.count()
 
 
-class Model:
-    name = api = "scripted"
+def answer(request):
+    delta = {"content": SHIPPED}
+    if request.content.endswith(b'"Look"}]}'):
+        function = {"name": "look_up", "arguments": '{"order": 7}'}
+        delta = {"tool_calls": [{"index": 0, "id": f"call_{next(serials)}", "function": function}]}
+    chunk = msgspec.json.encode({"choices": [{"delta": delta, "finish_reason": "stop"}]})
+    return httpx.Response(200, content=b"data: %b\n\ndata: [DONE]\n\n" % chunk)
 
-    async def stream(self, request):
-        if request.messages[-1].text == "Look":
-            yield Reply((ToolCall(f"call_{next(serials)}", "look_up", {"order": 7}),))
-        else:
-            yield Reply((Text(SHIPPED),))
+
+MODEL = OpenAIChat(
+    base_url="http://model/v1",
+    api_key="unused",
+    client=httpx.AsyncClient(transport=httpx.MockTransport(answer)),
+)
 
 
 async def look_up(order: int) -> str:
@@ -58,7 +64,7 @@ async def look_up(order: int) -> str:
 
 
 def agent_on(store):
-    return Agent("m", provider=Model(), tools=[look_up], session=store)
+    return Agent("m", provider=MODEL, tools=[look_up], session=store)
 
 
 async def conversation(size):

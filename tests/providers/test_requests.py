@@ -268,3 +268,19 @@ def test_extra_body_adds_to_what_a_response_includes():
     for extra in ([theirs], [theirs, ours]):
         body = sent("responses", request(model="gpt-5"), extra_body={"include": extra})
         assert body["include"] == [ours, theirs]
+
+
+@every_api
+def test_the_event_loop_goes_on_while_a_long_history_is_encoded(api):
+    async def turns_of_the_loop_before_it_is_sent():
+        seen, turns = [], 0
+        long = request(*[user("hi"), assistant("Hello.")] * 3_000, user("last"))
+        asking = asyncio.create_task(collect(mocked(api, answering(api, seen), api_key="k"), long))
+        while not (seen or asking.done()):
+            turns += 1
+            await asyncio.sleep(0)
+        await asking
+        assert seen[0].content.count(b"Hello.") == 3_000
+        return turns
+
+    assert asyncio.run(turns_of_the_loop_before_it_is_sent()) > 10

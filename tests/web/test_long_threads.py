@@ -1,6 +1,8 @@
 """A server reads only what is new in a session, and answers as if it had read all of it."""
 
 import gc
+import json
+import shutil
 import uuid
 import weakref
 
@@ -8,13 +10,17 @@ import pytest
 
 from rho_fsm import Agent, rules, tool
 from rho_fsm.base import recent
+from rho_fsm.core.log._request import _Pairing
 from rho_fsm.formats import pi
-from rho_fsm.messages import ToolCall, ToolOutput
+from rho_fsm.messages import Text, ToolCall, ToolOutput, UserMessage
+from rho_fsm.providers._history import History
 from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, call
+from tests.providers.rig import answering, mocked
 from tests.support.postgres import sql
+from tests.support.server import APIS
 from tests.web.site import Site, last_snapshot, resume
-from tests.web.support import of_type, run_input, user
+from tests.web.support import chat_input, of_type, run_input, ui_user, user
 
 
 @pytest.fixture
@@ -38,6 +44,64 @@ def test_a_request_parses_only_the_lines_that_are_new(site, client, monkeypatch)
     monkeypatch.setattr(pi, "read_entry", lambda data: parsed.append(data) or read_entry(data))
     chat(site, client, "20")
     assert 0 < len(parsed) < 10 and len(site.context) == 41
+
+
+def on_the_wire(site, api, seen, model="m", **settings):
+    provider = mocked(api, answering(api, seen), api_key="k")
+    site.make_agent = lambda *_: Agent(model, provider=provider, session=site.store, **settings)
+    return site
+
+
+def test_a_request_pairs_and_encodes_only_the_messages_that_are_new(site, client, monkeypatch):
+    site, seen = site(), []
+    chat(on_the_wire(site, "chat", seen), client, *map(str, range(20)))
+    paired, encoded, add, output = [], [], _Pairing.add, History._output
+    monkeypatch.setattr(_Pairing, "add", lambda *a, **k: paired.append(a) or add(*a, **k))
+    monkeypatch.setattr(History, "_output", lambda *a: encoded.append(a) or output(*a))
+    chat(site, client, "20")
+    assert (len(paired) < 10, len(encoded)) == (True, 1)
+    assert len(json.loads(seen[-1].content)["messages"]) == 41
+
+
+def test_a_vendor_is_sent_the_same_as_by_a_process_that_has_kept_nothing(site, monkeypatch):
+    def shouting(messages):
+        return [*messages[:-1], UserMessage((Text(messages[-1].text.upper()),))]
+
+    def edit(text, id):
+        return chat_input(ui_user(text, id), messageId=id)
+
+    site(call("pay", cents=1), "Paid.").make_agent(None, "t").run_sync("Pay.")
+    warm, cold = site(), site()
+    cold.store = warm.store.with_name("copy.jsonl")
+    steps = [(api, {}, chat_input(ui_user(api, f"{api}{n}"))) for api in APIS for n in range(3)]
+    steps[2:2] = [(APIS[0], {}, edit("Other.", f"{APIS[0]}0"))]
+    for n, settings in enumerate([{"model": "m2"}, {"transform_context": shouting}, {}, {}]):
+        steps.append((APIS[-1], settings, chat_input(ui_user("More.", f"more{n}"))))
+    for api, settings, body in steps:
+        seen = []
+        shutil.copy(warm.store, cold.store)
+        on_the_wire(warm, api, seen, **settings).events(body)
+        with monkeypatch.context() as patch:
+            patch.setattr("rho_fsm.web._app._recent", recent.Recent(0))
+            on_the_wire(cold, api, seen, **settings).events(body)
+        by_warm, by_cold = seen
+        assert by_warm.content == by_cold.content
+
+
+def test_a_kept_thread_leaves_the_garbage_collector_few_objects_for_each_entry(site):
+    def tracked():
+        gc.collect()
+        return len(gc.get_objects())
+
+    agent = (long := site(*[call("pay", cents=1), "Paid."] * 100, "One.")).make_agent(None, "t")
+    for _ in range(100):
+        agent.run_sync("Pay.")
+    other = site("Hello.")
+    other.store = long.store.with_name("other.jsonl")
+    other.events(run_input(user("Everything is loaded now.")))
+    before = tracked()
+    long.events(run_input())
+    assert 3 < (tracked() - before) / len(agent.entries) < 7
 
 
 @pytest.mark.parametrize("lacks", [None, "a result", "a reply", "the end of a text"])

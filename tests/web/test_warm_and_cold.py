@@ -10,6 +10,8 @@ import pytest
 
 from rho_fsm import Agent, Policy, rules, tool
 from rho_fsm.base.recent import Recent
+from rho_fsm.core import build_messages
+from rho_fsm.runtime.driving import model_call
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.sessions import FileStore
 from rho_fsm.testing import ScriptedProvider, call
@@ -102,7 +104,7 @@ def thread(request, tmp_path):
     return Thread(lambda: PostgresStore(url, id), lambda: sql(url, deletion))
 
 
-def test_the_page_and_the_rules_get_the_same(thread, monkeypatch):
+def test_the_page_the_rules_and_the_model_get_the_same(thread, monkeypatch):
     outline_of, agreed, kinds = Adapters.outline_of, Counter(), set()
 
     def compared(*given):
@@ -111,7 +113,15 @@ def test_the_page_and_the_rules_get_the_same(thread, monkeypatch):
             agreed[warm == outline_of(*given)] += 1
         return warm
 
+    async def compared_request(adapters, conversation, effect, *rest):
+        warm = await request_of(adapters, conversation, effect, *rest)
+        cold = build_messages(conversation.entries, effect.model, effect.prompt_hash)
+        agreed[warm.messages == cold] += 1
+        return warm
+
+    request_of = model_call._request
     monkeypatch.setattr(Adapters, "outline_of", compared)
+    monkeypatch.setattr(model_call, "_request", compared_request)
     steps = ["pay", "ask", "talk", "answer", "edit", "regenerate"] * 3
     steps += ["run elsewhere", "compact", "compact", "back up", "restore", "delete"]
     random.Random(0).shuffle(steps)

@@ -101,6 +101,8 @@ def _edited(path: list[Entry]) -> list[Entry]:
         for entry in path
         if entry.type == "context_edit" and isinstance(entry, OtherEntry)
     }
+    if not edits:
+        return path
     return [_edit(entry, edits[entry.id]) if entry.id in edits else entry for entry in path]
 
 

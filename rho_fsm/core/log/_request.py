@@ -1,5 +1,6 @@
 """Building a model request from the log. Repairs apply to the request, never to the log."""
 
+import copy
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from itertools import takewhile
 from rho_fsm.base.text import clip
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core.effects import Summarize
-from rho_fsm.core.log._log import branch, context_of, message_of, window_of
+from rho_fsm.core.log._log import branch, context_of, message_of, only_continue, window_of
 from rho_fsm.core.log._outline import CHARS_PER_TOKEN
 from rho_fsm.core.log._simplify import is_simplification, simplified, without_reasoning
 from rho_fsm.entries import CompactionEntry, Entry, MessageEntry
@@ -46,6 +47,17 @@ class Conversation:
         self._read = 0
         self._unpaired = deque[Entry]()
         self._without: tuple[Fragile, ...] = ()
+
+    @property
+    def is_unread(self) -> bool:
+        return self._pairing is None
+
+    def go_on_from(self, earlier: "Conversation") -> None:
+        """Take a copy of the work that `earlier` has finished on a start of these entries."""
+        count = earlier._read
+        if earlier._pairing and only_continue(self.entries[count:], self.entries[count - 1].id):
+            self._pairing, self._read = earlier._pairing.copy(), count
+            self._without, self._unpaired = earlier._without, deque()
 
     def messages(
         self, model: ModelInfo, prompt_hash: str = "", without: tuple[Fragile, ...] = ()
@@ -97,6 +109,11 @@ class _Pairing:
         self._calls: tuple[ToolCall, ...] = ()
         self._results: dict[str, ToolResultMessage] = {}
         self._held: list[Message] = []
+
+    def copy(self) -> "_Pairing":
+        twin = copy.copy(self)
+        twin.settled, twin._results, twin._held = [*self.settled], {**self._results}, [*self._held]
+        return twin
 
     def add(self, entry: Entry, stale: bool) -> None:
         message = message_of(entry)

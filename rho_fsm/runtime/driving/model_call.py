@@ -10,6 +10,7 @@ import msgspec
 from attrs import evolve
 
 from rho_fsm import limits
+from rho_fsm.base import recent
 from rho_fsm.base.text import describe, mend, plain
 from rho_fsm.core import (
     Conversation,
@@ -20,6 +21,7 @@ from rho_fsm.core import (
     messages_to_summarize,
     without_reasoning,
 )
+from rho_fsm.entries import Entry
 from rho_fsm.errors import FormatError
 from rho_fsm.messages import (
     AssistantMessage,
@@ -114,12 +116,12 @@ async def _request(
     session_id: str,
     cache: dict[Any, Any],
 ) -> Request:
-    terms = effect.model, effect.prompt_hash, effect.without
-    for _ in range(len(conversation.entries) // _ENTRIES_AT_ONCE):
-        if conversation.prepare(*terms, most=_ENTRIES_AT_ONCE):
-            break
-        await asyncio.sleep(0)
-    messages = conversation.messages(*terms)
+    if conversation.is_unread and recent.counted(conversation.entries) and not effect.without:
+        conversation.go_on_from(await _shared_start(conversation.entries, effect))
+        if not adapters.transform_context:
+            cache[recent.Shelf] = recent.shelf_of(conversation.entries)
+    await _prepare(conversation, effect)
+    messages = conversation.messages(effect.model, effect.prompt_hash, effect.without)
     if adapters.transform_context:
         copies = list(map(copy_message, messages))
         context = adapters.context(session_id, conversation.entries)
@@ -129,6 +131,22 @@ async def _request(
     # A sub-agent's tools may have changed since they were checked.
     adapters.check_hosted(adapters.offers[effect.toolset].tools, effect.model)
     return request_with(adapters, effect, messages, session_id, cache)
+
+
+async def _shared_start(log: Sequence[Entry], effect: effects.CallModel) -> Conversation:
+    """The part of `log` that a server has kept, read on from where its last request stopped."""
+    start, terms = Conversation(log[: recent.counted(log)]), (effect.model, effect.prompt_hash)
+    if found := recent.noted("messages", start.entries, terms):
+        start.go_on_from(found[1])
+    await _prepare(start, effect)
+    recent.note("messages", start.entries, terms, start)
+    return start
+
+
+async def _prepare(conversation: Conversation, effect: effects.CallModel) -> None:
+    terms = effect.model, effect.prompt_hash, effect.without
+    while not conversation.prepare(*terms, most=_ENTRIES_AT_ONCE):
+        await asyncio.sleep(0)
 
 
 def request_with(
