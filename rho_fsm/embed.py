@@ -13,7 +13,7 @@ from rho_fsm.model import Request
 from rho_fsm.policy import Policy
 from rho_fsm.rules.binding import as_labels, as_rules, check_rules
 from rho_fsm.rules.rule import Label, Rule
-from rho_fsm.runtime.driving import judging, model_call, tool_call
+from rho_fsm.runtime.driving import judging, model_request, tool_call
 from rho_fsm.runtime.driving.adapters import Adapters, AgentTool, ToolLike
 from rho_fsm.runtime.driving.arguments import as_optional_text
 from rho_fsm.runtime.driving.models import Models
@@ -82,7 +82,7 @@ class Embedded:
         if isinstance(effect, effects.Summarize):
             return core.build_summary_request(entries, effect)
         messages = core.build_messages(entries, effect.model, effect.prompt_hash, effect.without)
-        return model_call.request_with(self._adapters, effect, messages, session_id="", cache={})
+        return model_request.request_with(self._adapters, effect, messages, session_id="", cache={})
 
     async def answer(
         self, effect: effects.Effect, session_id: str, entries: Sequence[Entry]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from rho_fsm import Policy, RunError, ToolContext, rules
 from rho_fsm.errors import ConfigError
 from rho_fsm.messages import Usage
 from rho_fsm.model import ProviderError
+from rho_fsm.runtime.driving import model_request
+from rho_fsm.sessions import from_messages
 from rho_fsm.testing import call
 from tests.runtime.bank import echo, refund, refunding
 from tests.runtime.rig import RemoteStore, add, on_loop, only, said, when
@@ -256,3 +259,24 @@ def test_an_ended_call_is_freed_without_the_collector(watched):
         assert [context() for context in contexts] == [None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("hook", ["transform_context", "summarize"])
+def test_a_hook_gets_a_long_sessions_messages_as_copies_made_off_the_loop(
+    watched, monkeypatch, tmp_path, hook
+):
+    def copied(message):
+        threads.add(threading.current_thread())
+        return message
+
+    def seen(messages):
+        given.append(len(messages))
+        return "So far." if hook == "summarize" else messages
+
+    threads, given, path = set(), [], tmp_path / "long.jsonl"
+    monkeypatch.setattr(model_request, "copy_message", copied)
+    from_messages([{"role": role, "content": "Hi."} for role in ["user", "assistant"] * 600], path)
+    policy = SMALL_WINDOW if hook == "summarize" else Policy()
+    agent, _, _ = watched("Done.", session=path, policy=policy, **{hook: seen})
+    assert agent.run_sync("Go.").text == "Done."
+    assert given[0] >= 1_200 and threads and threading.current_thread() not in threads

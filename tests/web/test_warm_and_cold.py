@@ -119,9 +119,9 @@ def test_the_page_the_rules_and_the_model_get_the_same(thread, monkeypatch):
         agreed[warm.messages == cold] += 1
         return warm
 
-    request_of = model_call._request
+    request_of = model_call.reply_request
     monkeypatch.setattr(Adapters, "outline_of", compared)
-    monkeypatch.setattr(model_call, "_request", compared_request)
+    monkeypatch.setattr(model_call, "reply_request", compared_request)
     steps = ["pay", "ask", "talk", "answer", "edit", "regenerate"] * 3
     steps += ["run elsewhere", "compact", "compact", "back up", "restore", "delete"]
     random.Random(0).shuffle(steps)

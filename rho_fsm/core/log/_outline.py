@@ -38,7 +38,7 @@ _ATTACHMENT_CHARS: Final = 4800
 _is_hex = re.compile("[0-9a-f]{8,15}").fullmatch
 
 
-class Item(Struct, frozen=True):
+class Item(Struct, frozen=True, gc=False):
     """One message of the context."""
 
     id: Annotated[str, NOT_IN_KEY]
