@@ -25,6 +25,7 @@ class _Entry:
     parent_id: str | None = field(metadata=NOT_IN_KEY)
     timestamp: int = field(metadata=NOT_IN_KEY)  # Unix milliseconds.
     # The JSON that this was read from, so that fields we do not know are written back.
+    # A store keeps a short line as bytes.
     source: dict[str, Any] | bytes | None = field(
         default=None, init=False, eq=False, repr=False, metadata=NOT_IN_KEY
     )

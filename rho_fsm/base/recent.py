@@ -20,6 +20,7 @@ class Shelf(dict[Hashable, Any]):
 class _Kept(NamedTuple):
     reading: Any
     first: object  # The log's first item. Its identity leads from a log to its notes.
+    last: object
     length: int
     size: int
     notes: dict[str, tuple[list[Any], object, Any]]
@@ -74,12 +75,19 @@ def keep(key: Hashable, reading: Any, log: Sequence[object], size: int) -> None:
     """Keep a copy of `reading`, which holds `log`."""
     if log and (recent := _in_use.get()):
         size += _OVERHEAD_BYTES
-        recent._keep(key, _Kept(reading.copy(), log[0], len(log), size, {}, Shelf()))
+        recent._keep(key, _Kept(reading.copy(), log[0], log[-1], len(log), size, {}, Shelf()))
 
 
-def counted(log: Sequence[object]) -> int:
-    """How many of the first items of `log` a note may be about."""
-    return kept.length if (kept := _kept_as(log)) else 0
+def is_kept(log: Sequence[object]) -> bool:
+    """Whether there may be notes about a start of `log`."""
+    return _kept_as(log) is not None
+
+
+def kept_length(log: Sequence[object]) -> int:
+    """The length of the kept log that `log` starts with, or 0. A fork may share only a part."""
+    if (kept := _kept_as(log)) is None or len(log) < kept.length:
+        return 0
+    return kept.length if log[kept.length - 1] is kept.last else 0
 
 
 def shelf_of(log: Sequence[object]) -> Shelf:

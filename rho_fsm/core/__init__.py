@@ -20,7 +20,7 @@ from rho_fsm.core._views import rule_states, unresolved_calls
 from rho_fsm.core.calls._call_life import CALL_LIFE, CallTransition
 from rho_fsm.core.calls._call_state import Guest
 from rho_fsm.core.calls._pending import decisions_in, edited_calls, late_calls, pending_calls
-from rho_fsm.core.log._log import branch, context_of, message_of, window_of
+from rho_fsm.core.log._log import branch, context_of, continuation, message_of, window_of
 from rho_fsm.core.log._open_calls import OpenCalls, child_call_ids, child_log, stored_call
 from rho_fsm.core.log._outline import Outline, outline_of
 from rho_fsm.core.log._request import (
@@ -62,6 +62,7 @@ __all__ = [
     "child_call_ids",
     "child_log",
     "context_of",
+    "continuation",
     "decisions_in",
     "edited_calls",
     "effects",

@@ -208,7 +208,7 @@ class _Call:
         # half-updated one there.
         history: History | None = request.cache.pop(History, None)
         shelf: Shelf | None = request.cache.pop(Shelf, None)  # With a web request's first call.
-        if shelf:
+        if shelf is not None and History in shelf:
             history = shelf[History].copy()
         if history is None or history.writer != writer or not history.leads_to(messages):
             history = History(writer)

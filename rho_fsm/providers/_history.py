@@ -39,7 +39,10 @@ _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Writer(Protocol):
-    """Writes the input and the model output of a conversation in one protocol's format."""
+    """Writes the input and the model output of a conversation in one protocol's format.
+
+    `History.copy` copies it shallowly, so it must replace any state of its own at each output.
+    """
 
     @property
     def call_id(self) -> str:

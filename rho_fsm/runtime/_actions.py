@@ -24,6 +24,7 @@ from rho_fsm.runtime._store_handle import StoreHandle
 from rho_fsm.runtime._tasks import Tasks
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.job import Job
+from rho_fsm.runtime.driving.kept_work import take_noted_messages
 from rho_fsm.runtime.driving.screening import check_edits
 from rho_fsm.runtime.driving.subscribers import Subscribers, call_listener
 from rho_fsm.runtime.driving.tool_call import with_late_results_seen
@@ -110,6 +111,7 @@ class Actions(abc.ABC):
         return url_for(model.id) if url_for else None
 
     def request_for(self, effect: effects.CallModel) -> Request:
+        take_noted_messages(self.conversation)
         messages = self.conversation.messages(effect.model, effect.prompt_hash, effect.without)
         return Request(effect.model.id, messages, self.adapters.offers[effect.toolset].system)
 

@@ -4,8 +4,8 @@ python -m tests.benchmarks.long_thread [file|postgres]
 
 Each request brings one new message, and gets a new agent, as in the manual. The message is posted
 alone, or after the whole history, as both clients post it by default. The model is a real adapter
-on a mock transport, which answers at once. Beside them stands the same message given to a new agent
-without a server.
+on a mock transport, which answers at once. Beside them stand an edit, a page's load, and the same
+message given to a new agent without a server.
 
 Times are the process's processor time, without the making of the body. A stall is the most of it
 that passes between two turns of the loop, so it counts a thread that holds the interpreter's lock.
@@ -187,12 +187,32 @@ class UseChat(Page):
         return {"id": events[0]["messageId"], "role": "assistant", "parts": parts}
 
 
+class Editing(UseChat):
+    """Its first request brings a message, and each later one an edit of that."""
+
+    def prepare(self):
+        message = ui_user(f"Hi {next(serials)}", "edited")
+        self.body = msgspec.json.encode(chat_input(message, thread=self.thread, messageId="edited"))
+        return self.post
+
+
+class Loading(UseChat):
+    def prepare(self):
+        return self.get
+
+    async def get(self):
+        async with self.client(self.open_store) as client:
+            assert SHIPPED.encode() in (await client.get(f"/{self.thread}/messages")).content
+
+
 WAYS = {
     "no server": NoServer,
     "AG-UI, one message": partial(HttpAgent, posts_history=False),
     "AI SDK, one message": partial(UseChat, posts_history=False),
     "AG-UI, whole history": partial(HttpAgent, posts_history=True),
     "AI SDK, whole history": partial(UseChat, posts_history=True),
+    "AI SDK, an edit": partial(Editing, posts_history=False),
+    "AI SDK, a page that loads": partial(Loading, posts_history=False),
 }
 
 
@@ -204,6 +224,10 @@ async def peak_bytes(deed):
     return peak
 
 
+def collection_seconds():
+    return min(timeit.repeat(gc.collect, timer=time.process_time, number=1))
+
+
 def stalls_in(costs):
     _, stalls, counts, collection_stalls = zip(*costs, strict=True)
     longest = f", of up to {max(collection_stalls) * 1e3:.0f} ms" if any(counts) else ""
@@ -211,13 +235,14 @@ def stalls_in(costs):
 
 
 async def main(open_store):
+    print(f"a full collection, before any thread: {collection_seconds() * 1e3:.0f} ms")
     logs = [await conversation(size) for size in SIZES]
     for name, way in WAYS.items():
         users = [way(open_store, str(uuid.uuid4())) for _ in SIZES]
         for each, log in zip(users, logs, strict=True):
             filled(open_store(each.thread), log)
             await each.load(log)
-        gc.collect()
+        bare = collection_seconds()
         (_, *on_short), (cold, *on_long) = [
             [await timed(each.prepare()) for _ in range(ROUNDS)] for each in users
         ]
@@ -228,7 +253,9 @@ async def main(open_store):
             f"peak {peak / 2**20:.0f} MiB"
         )
         print(f"  {len(on_long)} warm: {stalls_in(on_long)}")
-        print(f"  1 cold: {stalls_in([cold])}", flush=True)
+        print(f"  1 cold: {stalls_in([cold])}")
+        added = collection_seconds() - bare
+        print(f"  what is kept adds {added * 1e3:.0f} ms to a full collection", flush=True)
         if getattr(users[1], "posts_history", False):
             decode = partial(msgspec.json.decode, body := users[1].body)
             floor = min(timeit.repeat(decode, timer=time.process_time, number=1))

@@ -5,21 +5,23 @@ import json
 import shutil
 import uuid
 import weakref
+from collections import Counter
 
 import pytest
 
 from rho_fsm import Agent, rules, tool
 from rho_fsm.base import recent
+from rho_fsm.core.log._outline import _Fold
 from rho_fsm.core.log._request import _Pairing
 from rho_fsm.formats import pi
 from rho_fsm.messages import Text, ToolCall, ToolOutput, UserMessage
 from rho_fsm.providers._history import History
-from rho_fsm.sessions import FileStore
+from rho_fsm.sessions import FileStore, fork
 from rho_fsm.testing import ScriptedProvider, call
 from tests.providers.rig import answering, mocked
 from tests.support.postgres import sql
 from tests.support.server import APIS
-from tests.web.site import Site, last_snapshot, resume
+from tests.web.site import Site, UseChatPage, last_snapshot, resume
 from tests.web.support import chat_input, of_type, run_input, ui_user, user
 
 
@@ -52,15 +54,64 @@ def on_the_wire(site, api, seen, model="m", **settings):
     return site
 
 
-def test_a_request_pairs_and_encodes_only_the_messages_that_are_new(site, client, monkeypatch):
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the entries that are folded and paired, and the replies that are encoded."""
+    counts = Counter()
+
+    def count(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: counts.update([owner]) or method(*a, **k))
+
+    for owner, name in [(_Fold, "add"), (_Pairing, "add"), (History, "_output")]:
+        count(owner, name)
+    return counts
+
+
+def test_a_new_message_an_edit_and_a_regeneration_each_work_only_on_what_is_new(site, work):
     site, seen = site(), []
-    chat(on_the_wire(site, "chat", seen), client, *map(str, range(20)))
-    paired, encoded, add, output = [], [], _Pairing.add, History._output
-    monkeypatch.setattr(_Pairing, "add", lambda *a, **k: paired.append(a) or add(*a, **k))
-    monkeypatch.setattr(History, "_output", lambda *a: encoded.append(a) or output(*a))
-    chat(site, client, "20")
-    assert (len(paired) < 10, len(encoded)) == (True, 1)
-    assert len(json.loads(seen[-1].content)["messages"]) == 41
+    chat(on_the_wire(site, "chat", seen), UseChatPage(), *map(str, range(30)))
+    again = {"messageId": "u", "trigger": "regenerate-message"}
+    bodies = [chat_input(ui_user("New.", "u"))]
+    bodies += [chat_input(ui_user(text, "u"), messageId="u") for text in ("Edit.", "Other.")]
+    bodies += [chat_input(ui_user("Other.", "u"), **again)] * 2 + [
+        chat_input(ui_user("Last.", "v"))
+    ]
+    for body in bodies:
+        work.clear()
+        site.events(body)
+        assert max(work[_Fold], work[_Pairing]) < 20 and work[History] <= 1
+    sent = [message["content"] for message in json.loads(seen[-1].content)["messages"]]
+    assert (len(seen), len(sent), sent[-3:]) == (36, 63, ["Other.", "ok", "Last."])
+
+
+def test_a_tracer_that_captures_content_does_not_make_a_request_start_over(site, client, work):
+    otel = pytest.importorskip("rho_fsm.integrations.otel")
+    tracer = pytest.importorskip("opentelemetry.sdk.trace").TracerProvider()
+    make_agent = (site := on_the_wire(site(), "chat", [])).make_agent
+
+    def traced(*given):
+        otel.instrument(agent := make_agent(*given), tracer, capture_content=True)
+        return agent
+
+    site.make_agent = traced
+    chat(site, client, *map(str, range(30)))
+    work.clear()
+    chat(site, client, "30")
+    assert work[_Pairing] < 20 and work[History] == 1
+
+
+def test_a_fork_in_memory_leaves_nothing_of_its_own_with_its_source(site, client, monkeypatch):
+    monkeypatch.setattr("rho_fsm.web._app._recent", kept := recent.Recent(20_000))
+    source = site("Hello.")
+    source.make_agent(None, "t").run_sync("Hi.")
+    forked = on_the_wire(site(), "chat", [])
+    with kept.in_use():
+        forked.store = fork(source.store)
+        chat(forked, client, "Secret one.", "Secret two.", "Secret three.")
+        log = FileStore(source.store).load()
+        assert b"Hello." in (encoded := recent.shelf_of(log)[History]._encoded)
+        assert b"Secret" not in encoded and "Secret" not in repr(recent._kept_as(log).notes)
 
 
 def test_a_vendor_is_sent_the_same_as_by_a_process_that_has_kept_nothing(site, monkeypatch):

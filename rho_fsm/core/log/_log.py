@@ -10,6 +10,8 @@ from rho_fsm.errors import FormatError, SessionError
 from rho_fsm.formats import pi
 from rho_fsm.messages import Message, Text, UserMessage
 
+REWRITING_TYPES = ("compaction", "context_edit")  # They change what the model sees of the past.
+
 
 class Window(NamedTuple):
     """The part of a branch that is not summarised away. It includes entries with no message."""
@@ -31,13 +33,11 @@ def branch(entries: Sequence[Entry], leaf_id: str | None = None) -> list[Entry]:
     return path[::-1]
 
 
-def only_continue(entries: Sequence[Entry], leaf_id: str | None) -> bool:
-    """Whether they follow `leaf_id` in one line, and change nothing that came before them."""
-    for entry in entries:
-        if entry.parent_id != leaf_id or entry.type in ("compaction", "context_edit"):
-            return False
-        leaf_id = entry.id
-    return True
+def continuation(entries: Sequence[Entry], leaf_id: str | None) -> list[Entry] | None:
+    """Their last branch, if it follows `leaf_id` and changes nothing that came before it."""
+    path = branch(entries)
+    follows = not path or path[0].parent_id == leaf_id
+    return path if follows and not any(e.type in REWRITING_TYPES for e in path) else None
 
 
 def window_of(entries: Sequence[Entry]) -> Window:

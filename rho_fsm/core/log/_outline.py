@@ -14,7 +14,7 @@ from msgspec import Struct
 from rho_fsm.base.key_marks import NOT_IN_KEY, PRESENCE_IN_KEY, SIZE_IN_KEY
 from rho_fsm.base.replace import replace
 from rho_fsm.core.log._call_fold import CallFold, Complete
-from rho_fsm.core.log._log import branch, message_of, only_continue, window_of
+from rho_fsm.core.log._log import branch, continuation, message_of, window_of
 from rho_fsm.core.log._open_calls import Answer, OpenCalls
 from rho_fsm.core.log._simplify import fragile_in
 from rho_fsm.entries import CompactionEntry, CustomEntry, Entry, MessageEntry, NoticeEntry
@@ -232,8 +232,8 @@ def outline_of(
     """
     count, start = known or (0, Outline())
     new = entries[count:]
-    if only_continue(new, start.leaf):
-        outline = start.extended(new, Rulebook(rules), complete)
+    if (path := continuation(new, start.leaf)) is not None:
+        outline = start.extended(path, Rulebook(rules), complete)
     else:
         outline = _of_last_branch(entries, rules, complete)
     # New ids count up from the largest, so none collides with an entry on any branch.

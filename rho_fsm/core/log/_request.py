@@ -9,10 +9,10 @@ from itertools import takewhile
 from rho_fsm.base.text import clip
 from rho_fsm.core._setup import ModelInfo
 from rho_fsm.core.effects import Summarize
-from rho_fsm.core.log._log import branch, context_of, message_of, only_continue, window_of
+from rho_fsm.core.log._log import REWRITING_TYPES, branch, context_of, message_of, window_of
 from rho_fsm.core.log._outline import CHARS_PER_TOKEN
 from rho_fsm.core.log._simplify import is_simplification, simplified, without_reasoning
-from rho_fsm.entries import CompactionEntry, Entry, MessageEntry
+from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.formats.records import Fragile
 from rho_fsm.messages import (
     AssistantMessage,
@@ -52,12 +52,14 @@ class Conversation:
     def is_unread(self) -> bool:
         return self._pairing is None
 
-    def go_on_from(self, earlier: "Conversation") -> None:
-        """Take a copy of the work that `earlier` has finished on a start of these entries."""
-        count = earlier._read
-        if earlier._pairing and only_continue(self.entries[count:], self.entries[count - 1].id):
-            self._pairing, self._read = earlier._pairing.copy(), count
-            self._without, self._unpaired = earlier._without, deque()
+    def go_on_from(self, earlier: "Conversation", rest: Sequence[Entry]) -> None:
+        """Copy the finished work of `earlier`, whose entries and `rest` make up our last branch.
+
+        It is of no use if `rest` changes what came before, and then nothing is copied.
+        """
+        if earlier._pairing and not any(map(_changes_the_past, rest)):
+            self._pairing, self._without = earlier._pairing.copy(), earlier._without
+            self._read, self._unpaired = len(self.entries), deque(rest)
 
     def messages(
         self, model: ModelInfo, prompt_hash: str = "", without: tuple[Fragile, ...] = ()
@@ -74,7 +76,7 @@ class Conversation:
         if (
             pairing is None
             or (pairing.model, pairing.prompt_hash, self._without) != (model, prompt_hash, without)
-            or any(isinstance(entry, CompactionEntry) or is_simplification(entry) for entry in new)
+            or any(map(_changes_the_past, new))
         ):
             compaction, kept, new = window_of(simplified(branch(self.entries), without))
             pairing = self._pairing = _Pairing(model, prompt_hash)
@@ -86,6 +88,10 @@ class Conversation:
         for _ in range(min(most, len(self._unpaired))):
             pairing.add(self._unpaired.popleft(), stale=False)
         return not self._unpaired
+
+
+def _changes_the_past(entry: Entry) -> bool:
+    return entry.type in REWRITING_TYPES or is_simplification(entry)
 
 
 def build_messages(

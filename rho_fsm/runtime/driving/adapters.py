@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import msgspec
 from attrs import define, evolve, field, frozen
 
-from rho_fsm.base import recent
 from rho_fsm.core import (
     ModelInfo,
     Outline,
@@ -28,6 +27,7 @@ from rho_fsm.rules.rule import FINAL_RESULT, Label, Rule
 from rho_fsm.runtime.driving import hosted
 from rho_fsm.runtime.driving.gates import Gate
 from rho_fsm.runtime.driving.hooks import CheckInput, Hook, KeepDetails
+from rho_fsm.runtime.driving.kept_work import known_outline, note_outline
 from rho_fsm.runtime.driving.lifting import Sharing, check_upheld, lifted
 from rho_fsm.runtime.driving.models import Models
 from rho_fsm.runtime.driving.result import OutputType
@@ -234,9 +234,10 @@ class Adapters:
 
         # The functions are left out, since they may hold on to a request.
         terms = [rule.without_functions for rule in self.rules]
-        outline = outline_of(log, self.rules, complete, recent.noted("outline", log, terms))
+        known = known_outline(log, terms)
+        outline = outline_of(log, self.rules, complete, known)
         if not is_own:
-            recent.note("outline", log, terms, outline)
+            note_outline(log, terms, outline, known)
         if why := why_not_labels(setup.labels, outline):
             raise ConfigError(why)
         return outline

@@ -17,6 +17,7 @@ from rho_fsm.core import (
 from rho_fsm.entries import Entry
 from rho_fsm.messages import AssistantMessage, Message
 from rho_fsm.model import HostedSpec, Request
+from rho_fsm.runtime.driving import kept_work
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.copies import copy_message
 
@@ -32,14 +33,15 @@ async def reply_request(
     session_id: str,
     cache: dict[Any, Any],
 ) -> Request:
-    if conversation.is_unread and recent.counted(conversation.entries) and not effect.without:
-        conversation.go_on_from(await _shared_start(conversation.entries, effect))
-        if not adapters.transform_context:  # What that adds is not counted as kept.
+    if not (cache or effect.without) and (start := kept_work.start_to_share(conversation.entries)):
+        await _prepare(start, effect)
+        kept_work.note_messages(start)
+        if not adapters.transform_context:  # It may add messages of any size.
             cache[recent.Shelf] = recent.shelf_of(conversation.entries)
     await _prepare(conversation, effect)
     messages = conversation.messages(effect.model, effect.prompt_hash, effect.without)
     if adapters.transform_context:
-        copies = await _whole(messages, partial(_copies, messages))
+        copies = await _off_the_loop_if_long(messages, partial(_copies, messages))
         context = adapters.context(session_id, conversation.entries)
         messages = _without_stale_thinking(
             messages, await adapters.transform_context(copies, context=context)
@@ -49,17 +51,8 @@ async def reply_request(
     return request_with(adapters, effect, messages, session_id, cache)
 
 
-async def _shared_start(log: Sequence[Entry], effect: effects.CallModel) -> Conversation:
-    """The part of `log` that a server has kept, read on from where its last request stopped."""
-    start, terms = Conversation(log[: recent.counted(log)]), (effect.model, effect.prompt_hash)
-    if found := recent.noted("messages", start.entries, terms):
-        start.go_on_from(found[1])
-    await _prepare(start, effect)
-    recent.note("messages", start.entries, terms, start)
-    return start
-
-
 async def _prepare(conversation: Conversation, effect: effects.CallModel) -> None:
+    kept_work.take_noted_messages(conversation)
     terms = effect.model, effect.prompt_hash, effect.without
     while not conversation.prepare(*terms, most=_ENTRIES_AT_ONCE):
         await asyncio.sleep(0)
@@ -124,16 +117,16 @@ def _without_stale_thinking(
 
 
 async def summary_request(log: Sequence[Entry], effect: effects.Summarize) -> Request:
-    return await _whole(log, lambda: build_summary_request(log, effect))
+    return await _off_the_loop_if_long(log, lambda: build_summary_request(log, effect))
 
 
 async def to_summarize(log: Sequence[Entry], effect: effects.Summarize) -> list[Message]:
     """Copies, for the user's own `summarize`."""
-    return await _whole(log, lambda: _copies(messages_to_summarize(log, effect)))
+    return await _off_the_loop_if_long(log, lambda: _copies(messages_to_summarize(log, effect)))
 
 
-async def _whole(items: Sized, work: Callable[[], T]) -> T:
-    """Do `work`, which goes through all the `items` and changes nothing."""
+async def _off_the_loop_if_long(items: Sized, work: Callable[[], T]) -> T:
+    """`work` goes through all the `items`, and changes nothing."""
     return await off_the_loop(work) if len(items) > _ENTRIES_AT_ONCE else work()
 
 
