@@ -65,7 +65,7 @@ def _facts(call: ListedCall, waits: bool) -> Iterator[tuple[str, str]]:
         if moment:
             yield heading, moment.isoformat(timespec="seconds")
     if call.may_be_running:
-        yield "note", "no end was reported, so it may still be running"
+        yield "note", "nobody saw it end, so it may still be running"
 
 
 def _json(value: Any) -> str:

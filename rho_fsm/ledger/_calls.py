@@ -96,6 +96,7 @@ def newest_start(records: Iterable[str]) -> int | None:
 def read(row: Row) -> Booking:
     position, is_lazy, text, outcome, at, ran, result = row
     session_id, call, labels, started, rest = json.loads(text)
+    result, abandoned = result and json.loads(result), rest.get("abandoned", False)
     return Booking(
         session_id,
         _read_call(*call),
@@ -104,7 +105,7 @@ def read(row: Row) -> Booking:
         tuple(rest.get("via", ())),
         rest.get("lasting", False),
         tuple([Objection(**each) for each in rest.get("overruled", ())]),
-        outcome and Ending(outcome, at, bool(ran), result and json.loads(result)),
+        outcome and Ending(outcome, at, bool(ran), result, abandoned=abandoned),
         rest.get("untold", False),
         rest.get("readers", {}),
         {tally: _read_call(*each) for tally, each in rest.get("readings", {}).items()},
@@ -124,6 +125,8 @@ def _written_call(call: Attempt) -> list[Any]:
 
 def save(transaction: Transaction, booking: Booking) -> None:
     rest = {name: value for name in _OPTIONAL if (value := getattr(booking, name))}
+    if booking.ending and booking.ending.abandoned:
+        rest["abandoned"] = True
     if booking.overruled:
         rest["overruled"] = list(map(attrs.asdict, booking.overruled))
     if booking.readings:
@@ -143,6 +146,8 @@ def save(transaction: Transaction, booking: Booking) -> None:
 
 def end_if_lazy(booking: Booking, transaction: Transaction) -> bool:
     """Record the first ending of a reserved call. Returns whether it is such a one, and lazy."""
+    if booking.ending and booking.ending.abandoned:  # Only `save` stores that.
+        return False
     transaction.lock("session", [call_id := booking.id])
     return transaction.finish(_END_IF_LAZY, *_ending_of(booking), call_id) > 0
 

@@ -29,7 +29,7 @@ class ListedCall(PendingCall):
     # In `waiting`: the session's absolute path, if it is kept in a file.
     session_file: str | None = field(default=None, kw_only=True)
     labels: dict[str, Label] = field(factory=dict, kw_only=True)
-    # In `unresolved`: no end has been reported, so its process has crashed or is still at work.
+    # In `unresolved`: nobody saw its tool end, because of a crash, a timeout or a stop.
     may_be_running: bool = field(default=False, kw_only=True)
 
 

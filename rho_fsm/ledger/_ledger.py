@@ -180,7 +180,7 @@ def _listed(booking: Booking) -> ListedCall:
         via=booking.via,
         session_id=booking.session_id,
         labels=booking.labels,
-        may_be_running=booking.ending is None,
+        may_be_running=booking.ending is None or booking.ending.abandoned,
     )
 
 

@@ -44,6 +44,7 @@ class Ending(Struct, frozen=True):
     ran: bool = True  # False if its start was stored, and the tool was never called.
     result: str | None = None  # The text that facts read.
     lost: bool = False  # It had a result that was too large to keep.
+    abandoned: bool = False  # Nobody saw its tool end, as after a timeout or a stop.
 
     def left_open(self) -> "Ending":
         """For a call that others carry out, which may yet act if it was closed without a result."""

@@ -2,11 +2,12 @@
 
 import asyncio
 import shutil
+import threading
 from datetime import timedelta
 
 import pytest
 
-from rho_fsm import Approve, ToolOutput, external_tool, rules, sessions
+from rho_fsm import Approve, Policy, ToolOutput, external_tool, rules, sessions, tool
 from rho_fsm.base import times
 from rho_fsm.base.loops import running_loop
 from rho_fsm.entries import CustomEntry
@@ -346,4 +347,25 @@ def test_a_branch_from_before_a_calls_start_does_not_free_its_place(shop):
     again.run_sync("Never mind.")
     again.run_sync("Well?")
     assert results(again)[0].cause == "cancelled"
+    assert shop.refund().cause == "refused"
+
+
+@pytest.mark.parametrize("how", ["timeout", "stop", "in a sub-agent"])
+def test_a_call_whose_thread_runs_on_is_listed_as_possibly_running(shop, how):
+    def refund(order: str) -> str:
+        if how == "stop":
+            agent.stop()
+        assert release.wait(30)
+        return "refunded"
+
+    release, script = threading.Event(), call("refund", order="A")
+    tools = [tool(refund, timeout=None if how == "stop" else 0.05)]
+    if how == "in a sub-agent":
+        child = shop.agent(script, tools=tools, rules=(), ledger=None)
+        tools, script = [child.as_tool("ask", "Ask.")], call("ask", task="Go.")
+    agent = shop.agent(script, tools=tools, policy=Policy(stop_grace=0.01))
+    agent.run_sync("Refund it.")
+    listed = [(each.name, each.may_be_running) for each in shop.ledger.unresolved()]
+    release.set()
+    assert listed == [("refund", True)]
     assert shop.refund().cause == "refused"

@@ -32,6 +32,7 @@ _log = logging.getLogger("rho_fsm")
 _ANSWERING = {
     each.kind for each in (records.Decided, records.ToolStart, records.ToolResult, records.ChildLog)
 }
+_AFTER_THE_TOOL_ENDED = ("failed", "raised")
 _NO_TOOLS = core.Setup(core.ModelInfo("", ""))
 
 
@@ -120,8 +121,9 @@ class LedgerLog:
         if refused := approved & strangers:
             raise RefusedError(
                 f"the call {min(refused)!r} is under shared rules, and the ledger "
-                f"{self._book.database.name} does not list it: open the session with the ledger "
-                "in which it was asked about, or deny the call"
+                f"{self._book.database.name} does not list it. Either a copy of this session has "
+                "answered it, or it was asked about in another ledger: open the session with that "
+                "ledger, or deny the call"
             )
         return strangers
 
@@ -146,7 +148,7 @@ class LedgerLog:
                 continue  # The log knows no more than the ledger.
             elif not ending and (call_id in _by_id(waiting) or not _was_asked_for(log, call_id)):
                 # This log cannot have reserved it, so it is an earlier copy, such as a backup.
-                ending = Ending("unknown", times.now())
+                ending = Ending("unknown", times.now(), abandoned=True)
             self._book.learn(store.session_id, call_id, ending)
         return log
 
@@ -178,7 +180,9 @@ def _shared(log: Sequence[Entry]) -> set[str]:
 def ending_in(message: ToolResultMessage, at: int) -> Ending:
     # A rule may take its key from a field of the result. Other results are of no use to a ledger.
     result = message.result if (message.result or "").lstrip().startswith("{") else None
-    return Ending(message.outcome or "unknown", at, message.cause in {*STARTED, None}, result)
+    outcome, ran = message.outcome or "unknown", message.cause in {*STARTED, None}
+    abandoned = outcome == "unknown" and message.cause not in _AFTER_THE_TOOL_ENDED
+    return Ending(outcome, at, ran, result, abandoned=abandoned)
 
 
 def _resolution(record: records.Resolved, entry: Entry) -> Ending:
