@@ -50,7 +50,7 @@ def only_if(
     if name is None and inspect.isroutine(condition) and (told := inspect.getdoc(condition)):
         name = told.splitlines()[0]
     rule = Rule(
-        name=f"{in_words(guarded)} only if {function.text}",
+        name=f"{in_words(guarded)} only if {function.in_a_name}",
         form="only_if",
         condition=function,
         **as_machine(["checked at each call"], guarded, lambda state, tool: None),
@@ -156,11 +156,11 @@ def at_most(
         raise ConfigError(f"at_most takes {wanted}, 0 or more, or a function first, not {limit!r}")
     amount_by = None if of is None or isinstance(of, str) else read_function(of, "amount")
     counted = tool_names(tools, "tools")
-    most = limit_by.text if limit_by else written(number or 0)
+    most = limit_by.in_a_name if limit_by else written(number or 0)
     if of is None:
         most = {"1": "once", "2": "twice"}.get(most, f"{most} times")
     else:
-        most = f"{most} in total of {amount_by.text if amount_by else of}"
+        most = f"{most} in total of {amount_by.in_a_name if amount_by else of}"
     rule = Rule(
         name=f"{in_words(counted, others=len(counted) > 1)} at most {most}",
         form="at_most",

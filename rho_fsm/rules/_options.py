@@ -185,7 +185,7 @@ def _options_in_words(rule: Rule) -> str:
         words += " for the same " + " and ".join([*compared, *rule.labels])
     words += {"prompt": " in one prompt", "shared": " across sessions"}.get(rule.scope, "")
     if rule.condition and rule.form != "only_if":
-        words += f", unless {rule.condition.text}"
+        words += f", unless {rule.condition.in_a_name}"
     if rule.otherwise == "ask":
         words += f", unless approved by {rule.role}" if rule.role else ", unless approved"
     return words

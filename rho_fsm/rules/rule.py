@@ -1,6 +1,7 @@
 """Rules, and the facts and functions that they use, as plain data. The forms make them."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Final, Literal, TypeAlias
@@ -15,6 +16,9 @@ FINAL_RESULT: Final = "final_result"  # `ANY` does not match this tool, so that 
 Form: TypeAlias = Literal["requires", "never", "at_most", "must", "only_if", "machine"]
 Scope: TypeAlias = Literal["session", "prompt", "shared"]
 Label: TypeAlias = str | int | float
+
+_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
+_PLAIN_WORDS = re.compile(r"(?:[^\W\d]| )*")
 
 
 @frozen(kw_only=True)
@@ -75,6 +79,11 @@ class Function:
     quick: bool = False  # Its source shows that it only computes on the values that it is given.
     # It is not stored, so a rule that was read from a journal has none.
     run: Callable[..., Any] | None = field(default=None, repr=False)
+
+    @property
+    def in_a_name(self) -> str:
+        """Models and pages see a rule's name, so it leaves out texts such as addresses and ids."""
+        return _QUOTED.sub(lambda m: m[0] if _PLAIN_WORDS.fullmatch(m[2]) else "'...'", self.text)
 
     @property
     def facts(self) -> list[Fact]:

@@ -119,3 +119,16 @@ def test_a_nested_chart_and_one_without_events_are_refused():
 
 def test_the_librarys_older_base_class_will_do():
     assert list(rules.machine(chart(StateMachine)).transitions) == [("a", "pay", "b")]
+
+
+def test_a_name_made_from_source_keeps_plain_words_and_leaves_out_other_texts():
+    named = [
+        rules.only_if("pay", lambda to, kind: kind == "in stock" and to not in ("DE89", "o'b@x")),
+        rules.never("pay", unless=lambda to: to["is_own"] or to["iban"] == "a\\'1"),
+        rules.at_most(lambda to: 5 if to == "c7" else 1, "pay", of=lambda to: len(f"#{to}")),
+    ]
+    assert [rule.name for rule in named] == [
+        "pay only if kind == 'in stock' and to not in ('...', '...')",
+        "never pay, unless to['is_own'] or to['iban'] == '...'",
+        "pay at most 5 if to == '...' else 1 in total of len(f'...')",
+    ]
