@@ -114,6 +114,7 @@ def to_tool(fn: Callable[..., Any] | Tool) -> Tool:
         received=signature.received,
         values=signature.values,
         takes=signature.takes,
+        function=inspect.unwrap(fn),
         returns=signature.returns,
     )
     return _with_options(made, options) if options else made

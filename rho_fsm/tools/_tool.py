@@ -69,6 +69,7 @@ class Tool:
     # Turns valid arguments into the Python values that the tool receives. By default, `received`.
     values: Callable[[dict[str, Any]], dict[str, Any]] | None = field(default=None, repr=False)
     takes: Sequence[Field] = field(default=(), repr=False, eq=False)  # A function's parameters.
+    function: object = field(default=None, repr=False, eq=False)  # Without its decorators.
     returns: Any = field(default=Any, repr=False)  # The type hint of its result.
     external: bool = False  # Something else runs it, and gives its result later.
     # Says what a call would do, for the person who approves it. It is given `received` arguments.

@@ -55,6 +55,7 @@ class _Inquiry:
         self._find_dead_tools()
         self._find_traps()
         self._warn()
+        found.warnings += _second_names(self._subject)
         self._name_what_is_outside(claims)
         found.steps = self._order.steps
         return found
@@ -131,6 +132,8 @@ class _Inquiry:
         outside, rules = self._found.outside, (*self._subject.rules, *claims)
         outside.append("What the tools do: one that says that it had no effect is believed.")
         outside.append("Calls from before these rules, and tools that are set later.")
+        if any(rule.same for rule in rules):
+            outside.append("Two values, such as 'A7' and 'a7', that a back end takes for one.")
         if any(rule.scope == "shared" for rule in rules):
             outside.append("Sessions that use the ledger with other rules or other tools.")
             outside.append("Calls that are pruned from the ledger, or were made without it.")
@@ -140,6 +143,21 @@ class _Inquiry:
             outside.append("A clock that is set back.")
         if values := self.__dict__.get("_values"):
             outside += values.assumptions
+
+
+def _second_names(subject: Subject) -> list[str]:
+    """A rule knows a tool by its name, even if it was given the function."""
+    warnings = [
+        f'"{rule.name}" does not cover {other.name}, which runs the same function as {named.name}.'
+        for rule in subject.rules
+        for name in rule.tools
+        if judges(rule, name)
+        for named in subject.by_name.get(name, ())
+        if named.tool.function is not None
+        for other in subject.tools
+        if other.tool.function == named.tool.function and rule.column(other.name) is None
+    ]
+    return list(dict.fromkeys(warnings))
 
 
 def _ends_in(answer: Answer, name: str) -> bool:

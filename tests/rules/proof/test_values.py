@@ -452,3 +452,27 @@ def test_verify_is_ok_for_an_agent_with_rules_of_every_kind(tmp_path):
     agent = agent_with(tools, stated, labels={"customer": "c7"}, ledger=tmp_path / "ledger")
     report = verify(agent, claims=[ONCE, *stated])
     assert report.ok and len(report.proved) == 6
+
+
+def test_a_claim_whose_name_is_a_rules_by_leaving_out_a_text_is_still_judged_by_its_own():
+    def send(to: str) -> str: ...
+
+    rule = only_if(send, lambda to: to != "a@x")
+    claim = only_if(send, lambda to: to != "b@x")
+    report = proof(agent_with([send], [rule]), [claim])
+    assert rule.name == claim.name and not report.proved
+    assert report.violations[0].calls == [("send", {"to": "b@x"})]
+
+
+def test_a_function_that_escapes_a_rule_under_a_second_name_is_warned_of():
+    def credit(cents: int) -> str: ...
+
+    def warnings(*covered):
+        child = agent_with([tool(credit, name="issue")], [])
+        cap = rules.at_most(100, covered, of="cents", name="cap")
+        return proof(agent_with([credit, child.as_tool("ask", "Ask.")], [cap])).warnings
+
+    assert warnings(credit) == [
+        '"cap" does not cover issue, which runs the same function as credit.'
+    ]
+    assert warnings(credit, "issue") == []
