@@ -2,7 +2,7 @@
 
 import pytest
 
-from rho_fsm import Agent, external_tool, tool
+from rho_fsm import Agent, external_tool, rules, tool
 from rho_fsm.errors import ConfigError
 from rho_fsm.testing import ScriptedProvider, call
 from tests.web.site import Site
@@ -85,3 +85,19 @@ def test_a_verdict_that_is_merely_truthy_allows_nothing(client):
     with pytest.raises(ConfigError, match="not tuple"):
         site.post(client.approve(waiting_call(site, client), {"cents": 99}))
     assert site.paid == []
+
+
+def test_an_approval_that_reaches_an_empty_session_is_refused_and_runs_nothing(client):
+    customers, leads = Site(call("pay", cents=99)), Site("Hello.")
+    approval = client.approve(waiting_call(customers, client), {"cents": 99})
+    with_history = approval | {"messages": client.say("Go")["messages"] + approval["messages"]}
+    assert [leads.post(body).status_code for body in (approval, with_history)] == [404, 404]
+    assert (leads.model.requests, list(leads.store.load())) == ([], [])
+
+
+def test_a_page_is_not_shown_the_addresses_in_the_source_of_an_unnamed_rule(client):
+    me = rules.label("customer")
+    listed = rules.only_if("pay", lambda me=me: me not in ("ann@x.test", "bob@x.test"))
+    site = Site(call("pay", cents=1), "No.", rules=[listed], labels={"customer": "ann@x.test"})
+    shown = site.post(client.say("Go")).text
+    assert "because of the rule" in shown and "bob@" not in shown + repr(site.model.requests)
