@@ -130,14 +130,18 @@ class AgUiRequest:
         # A response that continues earlier calls needs a snapshot, so that it is self-contained.
         goes_on = any(call.outcome is None for call in transcript.open_calls)
         prompts = {item.id for item in transcript.items if isinstance(item, Prompt)}
-        self._is_behind = goes_on or not runs or not prompts.issubset(page_has)
-        if not self._is_behind:
-            stored = _stored_outline([*transcript.items, *encoder.expected])
-            self._is_behind = _shown_outline(self._shown) != stored
+        if (
+            goes_on
+            or not (runs and prompts.issubset(page_has))
+            or _shown_outline(self._shown)
+            != _stored_outline([*transcript.items, *encoder.expected])
+        ):
+            encoder.snapshot()  # Now, since beside the run it would slow each of the run's steps.
+        self._missing = encoder.take()
 
     def catch_up(self) -> None:
-        if self._is_behind:
-            self._encoder.snapshot()
+        self._encoder.out += self._missing
+        self._missing = []
 
 
 def _output(result: _Message | None) -> ToolOutput | None:

@@ -224,10 +224,6 @@ async def peak_bytes(deed):
     return peak
 
 
-def collection_seconds():
-    return min(timeit.repeat(gc.collect, timer=time.process_time, number=1))
-
-
 def stalls_in(costs):
     _, stalls, counts, collection_stalls = zip(*costs, strict=True)
     longest = f", of up to {max(collection_stalls) * 1e3:.0f} ms" if any(counts) else ""
@@ -235,14 +231,15 @@ def stalls_in(costs):
 
 
 async def main(open_store):
-    print(f"a full collection, before any thread: {collection_seconds() * 1e3:.0f} ms")
+    bare = min(timeit.repeat(gc.collect, timer=time.process_time, number=1))
+    print(f"a full collection, before any thread: {bare * 1e3:.0f} ms")
     logs = [await conversation(size) for size in SIZES]
     for name, way in WAYS.items():
         users = [way(open_store, str(uuid.uuid4())) for _ in SIZES]
         for each, log in zip(users, logs, strict=True):
             filled(open_store(each.thread), log)
             await each.load(log)
-        bare = collection_seconds()
+        gc.collect()
         (_, *on_short), (cold, *on_long) = [
             [await timed(each.prepare()) for _ in range(ROUNDS)] for each in users
         ]
@@ -253,9 +250,7 @@ async def main(open_store):
             f"peak {peak / 2**20:.0f} MiB"
         )
         print(f"  {len(on_long)} warm: {stalls_in(on_long)}")
-        print(f"  1 cold: {stalls_in([cold])}")
-        added = collection_seconds() - bare
-        print(f"  what is kept adds {added * 1e3:.0f} ms to a full collection", flush=True)
+        print(f"  1 cold: {stalls_in([cold])}", flush=True)
         if getattr(users[1], "posts_history", False):
             decode = partial(msgspec.json.decode, body := users[1].body)
             floor = min(timeit.repeat(decode, timer=time.process_time, number=1))
