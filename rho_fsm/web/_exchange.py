@@ -170,7 +170,7 @@ class Exchange:
         await reload(agent)
         if intent.message and intent.message.fault:
             raise intent.message.fault
-        if intent.has_approvals and not (log or intent.starts_over):
+        if intent.has_approvals and not log and (intent.continues or not intent.message):
             raise HTTPException(404, "This thread is empty, so it has no call to answer.")
         refusals = Refusals(latest_receipt(log))
         if returning := taking_up(log, self._came):

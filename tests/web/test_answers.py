@@ -90,7 +90,8 @@ def test_a_verdict_that_is_merely_truthy_allows_nothing(client):
 def test_an_approval_that_reaches_an_empty_session_is_refused_and_runs_nothing(client):
     customers, leads = Site(call("pay", cents=99)), Site("Hello.")
     approval = client.approve(waiting_call(customers, client), {"cents": 99})
-    with_history = approval | {"messages": client.say("Go")["messages"] + approval["messages"]}
+    reply = approval["messages"] or [{"id": "a", "role": "assistant", "content": "Paying."}]
+    with_history = approval | {"messages": client.say("Go")["messages"] + reply}
     assert [leads.post(body).status_code for body in (approval, with_history)] == [404, 404]
     assert (leads.model.requests, list(leads.store.load())) == ([], [])
 
