@@ -6,9 +6,11 @@ A real desk signs its users in.
 """
 
 import argparse
+import contextlib
 import os
 import secrets
 import subprocess
+import time
 import uuid
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,9 +21,9 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel
 from support_desk import Shop, make_agent
 
-from rho_fsm import Agent, Approve, Deny, ToolOutput
+from rho_fsm import Agent, Approve, Deny, Result, ToolOutput
 from rho_fsm.answers import PendingCall
-from rho_fsm.errors import RhoError
+from rho_fsm.errors import RhoError, SessionLockedError
 from rho_fsm.providers import Provider
 from rho_fsm.web import ag_ui
 
@@ -50,6 +52,16 @@ class Decision(BaseModel):
             shown = PendingCall(**self.shown.model_dump())
             return Approve(self.arguments, "staff", role="lead", shown=shown)
         return Deny(by="staff")
+
+
+def resumed(agent: Agent[Any], decision: Decision) -> Result[Any]:
+    """The customer's page has the session for a moment each time that it loads the chat."""
+    answers = {decision.shown.id: decision.answer()}
+    for _ in range(50):
+        with contextlib.suppress(SessionLockedError):
+            return agent.resume_sync(answers)
+        time.sleep(0.1)
+    return agent.resume_sync(answers)
 
 
 def create_app(
@@ -105,7 +117,7 @@ def create_app(
         deciding.append(decision.chat)
         try:
             agent = open_chat(decision.customer, decision.chat)
-            result = agent.resume_sync({decision.shown.id: decision.answer()})
+            result = resumed(agent, decision)
         except RhoError as error:
             raise HTTPException(409, str(error)) from None
         finally:

@@ -15,8 +15,9 @@ import pytest
 
 from rho_fsm.messages import Text
 from rho_fsm.model import Delta, Reply
+from rho_fsm.sessions import FileStore
 from tests.draw.conftest import browser  # noqa: F401
-from tests.web.support import clients_folder, serving
+from tests.web.support import clients_folder, run_input, serving, user
 
 pytestmark = pytest.mark.slow
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -189,3 +190,18 @@ def test_a_reply_streams_across_a_reload_and_its_html_stays_text(page, tmp_path,
         seen.set()
         expect(page.locator(".assistant")).to_have_text(f"{markup} The end.")
         assert (page.locator("img, b").count(), page.title()) == (0, "Support desk")
+
+
+def test_a_decision_waits_for_a_page_that_has_the_session_for_a_moment(tmp_path, monkeypatch):
+    from fastapi.testclient import TestClient
+
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    folder = tmp_path / "desk"
+    app = runpy.run_path(str(SCRIPT))["create_app"](folder, folder / "client.js", "open")
+    desk = TestClient(app, headers={"x-customer": "c7", "x-staff-key": "open"})
+    desk.post("/agent/", json=run_input(user("My order 1042 arrived broken.")))
+    shown = next(c for c in desk.get("/inbox").json() if c["name"] == "claim_from_carrier")
+    (held := FileStore(folder / f"{shown['labels']['chat']}.jsonl")).lock()
+    threading.Timer(0.3, held.unlock).start()
+    answer = desk.post("/inbox", json=shown["labels"] | {"shown": shown, "approved": True})
+    assert (answer.status_code, actions(tmp_path)) == (200, [("claim", 12000)])
