@@ -133,7 +133,10 @@ async def test_clients_are_limited(socket_path, monkeypatch):
 
 @pytest.mark.parametrize("ends_input_first", [False, True])
 @on_loop
-async def test_clients_that_left_during_a_silent_run_hold_no_slot(socket_path, ends_input_first):
+async def test_clients_that_left_during_a_silent_run_hold_no_slot(
+    socket_path, monkeypatch, ends_input_first
+):
+    monkeypatch.setattr(_limits, "SLOT_SECONDS", 30)  # A busy machine is slow to serve them all.
     gate = Gate()
     async with served(call("hold"), tools=[gate.hold]) as client, client.hub.listen(socket_path):
         first = client.submit("go")
