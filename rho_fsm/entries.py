@@ -1,5 +1,6 @@
 """The entries of a session: an append-only log in which each entry names its parent."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from attrs import field, frozen
@@ -105,6 +106,14 @@ Entry: TypeAlias = (
 
 def is_reply(entry: Entry) -> bool:
     return isinstance(entry, MessageEntry) and entry.message.role == "assistant"
+
+
+def is_prompt(entry: Entry) -> bool:
+    return isinstance(entry, MessageEntry) and entry.message.role == "user"
+
+
+def last_reply_at(entries: Sequence[Entry]) -> int | None:
+    return next((at for at in reversed(range(len(entries))) if is_reply(entries[at])), None)
 
 
 def call_in(entry: Entry, call_id: str) -> ToolCall | None:

@@ -42,8 +42,10 @@ def may_be_new(intent: Intent, log: Sequence[Entry]) -> bool:
     """Whether the request's message could start a run."""
     if (message := intent.message) is None:
         return False
-    if message.id not in message_ids(log).values():
-        return True
+    return message.id not in message_ids(log).values() or _starts_over(intent, message, log)
+
+
+def _starts_over(intent: Intent, message: Message, log: Sequence[Entry]) -> bool:
     return intent.starts_over and not was_received(log, message.id, intent.request_id)
 
 
@@ -52,7 +54,7 @@ async def plan_for(intent: Intent, log: Sequence[Entry], agent: Agent[object]) -
     if message is None:
         return Plan()
     is_new = message.id not in message_ids(log).values()
-    if not (is_new or may_be_new(intent, log)):
+    if not (is_new or _starts_over(intent, message, log)):
         return Plan()
     message = evolve(message, files=loaded(message.text, message.files))
     if is_new:

@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 
 from attrs import evolve
 
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry
+from rho_fsm.entries import CustomEntry, Entry, is_prompt
 from rho_fsm.formats.records import Queued, record_in
 
 _RECEIPT = "rho.web_request"
@@ -78,7 +78,7 @@ def message_ids(entries: Sequence[Entry]) -> dict[str, str]:
             )
             if announced in queued:  # An edit of a message that had been queued.
                 queued.clear()
-        elif isinstance(entry, MessageEntry) and entry.message.role == "user":
+        elif is_prompt(entry):
             if queued:
                 ids[entry.id] = queued.pop(0)
             else:

@@ -8,7 +8,7 @@ from attrs import evolve
 from rho_fsm import core, events
 from rho_fsm.answers import PendingCall
 from rho_fsm.base import recent
-from rho_fsm.entries import CustomEntry, Entry, MessageEntry, is_reply
+from rho_fsm.entries import CustomEntry, Entry, MessageEntry, last_reply_at
 from rho_fsm.formats import records
 from rho_fsm.formats.old_results import without_edit_note
 from rho_fsm.messages import AssistantMessage, ToolResultMessage
@@ -126,7 +126,7 @@ class SessionTranscript(Transcript):
         shared with the thread's next request.
         """
         agent = reading.agent
-        end = next((at for at in reversed(range(len(branch))) if is_reply(branch[at])), 0)
+        end = last_reply_at(branch) or 0
         if found := recent.noted("transcript", branch[:end], self._terms):
             reading.count, (items, agent.latest_entry, reading.receipt, reading.queued) = found
             self.items = [*_copies_under(agent.caller, items)] if agent.caller else list(items)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from rho_fsm.base import recent
 from rho_fsm.core import Conversation, Outline, branch, continuation
-from rho_fsm.entries import Entry, MessageEntry, is_reply
+from rho_fsm.entries import Entry, is_prompt, is_reply, last_reply_at
 
 Known: TypeAlias = tuple[int, Outline]  # A number of a log's first entries, and their outline.
 
@@ -26,7 +26,7 @@ def note_outline(
 ) -> None:
     """`known` is what `outline` was worked out from."""
     recent.note(_LATEST, log, terms, outline)
-    if known and any(map(_is_prompt, log[known[0] :])):
+    if known and any(map(is_prompt, log[known[0] :])):
         recent.note(_BEFORE_THE_PROMPT, log[: known[0]], terms, known[1])
 
 
@@ -35,7 +35,7 @@ def start_to_share(log: Sequence[Entry]) -> Conversation | None:
     if not (length := recent.kept_length(log)) or any(map(is_reply, log[length:])):
         return None
     path = branch(log)
-    last = next((at for at in reversed(range(len(path))) if is_reply(path[at])), None)
+    last = last_reply_at(path)
     return None if last is None else Conversation(path[: last + 1])
 
 
@@ -49,7 +49,3 @@ def take_noted_messages(conversation: Conversation) -> None:
         if found := recent.noted("messages", path, None):
             count, earlier = found
             conversation.go_on_from(earlier, path[count:])
-
-
-def _is_prompt(entry: Entry) -> bool:
-    return isinstance(entry, MessageEntry) and entry.message.role == "user"

@@ -11,18 +11,9 @@ from attrs import evolve
 
 from rho_fsm import limits
 from rho_fsm.base.text import describe, mend, plain
-from rho_fsm.core import (
-    Conversation,
-    Failure,
-    effects,
-    inputs,
-)
+from rho_fsm.core import Conversation, Failure, effects, inputs
 from rho_fsm.errors import FormatError
-from rho_fsm.messages import (
-    AssistantMessage,
-    Text,
-    ToolCall,
-)
+from rho_fsm.messages import AssistantMessage, Text, ToolCall
 from rho_fsm.model import Delta, Provider, ProviderError, Reply, Request
 from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.model_request import reply_request, summary_request, to_summarize
