@@ -263,6 +263,7 @@ async def rules_and_people(session: runtime.SessionView, state: core.State) -> N
     verify.Scenario(name="s", policy=Policy(), tools=(verify.ExploredTool(core.ToolInfo("t")),))
     assert_type(rules.audit(stated, "trace.jsonl", partial=True), list[rules.Breach])
     assert_type(agent.unresolved, list[ToolCall])
+    assert_type(agent.fill_ledger(), int)
     assert_type(draw.calls(), str)
     print(draw.agent(agent, "dot"), draw.page("trace", rules=stated), peer.Hub(agent))
     agent.configure(session="other.jsonl", system=agent.settings["system"])

@@ -40,6 +40,7 @@ class ToolStart(Struct, frozen=True):
     arguments: Json | None = None  # As the tool receives them, if that differs from the call.
     amounts: dict[str, int | str] = field(default_factory=dict)  # From the rules' `of=` functions.
     read_only: bool = False
+    reserved_by: str = ""  # The id of the session, if it has reserved the call in a ledger.
 
 
 class ToolResult(Struct, frozen=True):
@@ -117,6 +118,7 @@ class ChildStart(Struct, frozen=True):
     amounts: dict[str, int | str] = field(default_factory=dict)
     read_only: bool = False
     lasting: bool = False  # It is external, or runs an agent of its own.
+    reserved_by: str = ""
 
 
 class ChildEnd(Struct, frozen=True):
@@ -195,6 +197,14 @@ def of_kind(kind: type[R], entries: Iterable[Entry]) -> Iterator[R]:
     for entry in entries:
         is_of_kind = isinstance(entry, CustomEntry) and entry.custom_type == kind.kind
         if is_of_kind and isinstance(record := record_in(entry), kind):
+            yield record
+
+
+def starts_in(entries: Iterable[Entry]) -> Iterator[ToolStart | ChildStart]:
+    kinds = ToolStart.kind, ChildStart.kind
+    for entry in entries:
+        is_start = isinstance(entry, CustomEntry) and entry.custom_type in kinds
+        if is_start and isinstance(record := record_in(entry), ToolStart | ChildStart):
             yield record
 
 

@@ -93,6 +93,12 @@ class _Writer:
         self.sheet.take_in_endings()
         self.commit(reaches, change)
 
+    def record(self, booking: Booking) -> None:
+        """Count and store a call that had no reservation."""
+        if booking.ending is None or booking.ending.ran:
+            self.change(Change(booking, True, booking.ending))
+        _calls.save(self.transaction, booking)
+
     def release(self, booking: Booking) -> None:
         """Forget a call that never started."""
         if booking.ending is None or booking.is_lazy:  # No mark may outlast it, as its id may.
@@ -150,12 +156,23 @@ class Book:
         def work(writer: _Writer) -> None:
             if writer.known:
                 return _end(writer, writer.known, ending)
-            if ending.ran:
-                writer.change(Change(booking, True, ending))
-            _calls.save(writer.transaction, booking)
+            writer.record(booking)
 
         if not self.database.run("write", partial(_calls.end_if_lazy, booking)):
             self._write(booking.id, work)
+
+    def lacks(self, calls: Sequence[_calls.Sought]) -> list[bool]:
+        return self.database.run("read", lambda t: _calls.lacks(t, calls)) if calls else []
+
+    def add(self, booking: Booking) -> bool:
+        """Record a call that was made without this ledger. False if another has just done so."""
+
+        def work(writer: _Writer) -> bool:
+            if writer.known is None:
+                writer.record(replace(booking, is_late=True))
+            return writer.known is None
+
+        return self._write(booking.id, work)
 
     def learn(self, session_id: str, call_id: str, ending: Ending | None) -> None:
         """Record what the session's log shows of a reserved call. None: it has never started."""

@@ -24,9 +24,9 @@ from rho_fsm.rules.registers import RUNNING, Machine, Mark, Place, Step, Total, 
 from rho_fsm.rules.rule import Rule
 
 _KEYLESS: Final = "*"  # In place of a key's digest, for the calls that may be about any key.
-_TABLE = "rho_fsm_ledger_registers"
-_SELECT = f"SELECT address, register FROM {_TABLE} WHERE address"
-_OR_REPLACE = "ON CONFLICT (address) DO UPDATE SET register = excluded.register"
+REGISTERS = "rho_fsm_ledger_registers"
+_SELECT = f"SELECT address, register FROM {REGISTERS} WHERE address"
+OR_REPLACE = "ON CONFLICT (address) DO UPDATE SET register = excluded.register"
 _encode = json.Encoder(enc_hook=str).encode  # A fraction becomes its text.
 _FEW = 8  # A total takes in so many ends at a time, and stores so many steps. Most keys have fewer.
 
@@ -62,6 +62,8 @@ def reaches_of(change: Change, tallies: Sequence[Tally]) -> list[Reach]:
         call = replace(reading, id=plain.id) if reading else plain
         book = tally.book.labelled(booking.labels)
         for touch in book.touches(call):
+            if booking.is_late and tally.rule.only_unlocks(touch.column):
+                continue  # A call that is recorded before it may have undone it.
             key, is_whole = touch.key, False
             if key is None and ending:
                 if ending.outcome == "took_effect":
@@ -181,7 +183,7 @@ class Sheet:
                 continue
             self._read[address] = register
             if register is None:
-                self._transaction.write(f"DELETE FROM {_TABLE} WHERE address = ?", address)
+                self._transaction.write(f"DELETE FROM {REGISTERS} WHERE address = ?", address)
                 continue
             known = self._steps[address]
             steps = register.steps if isinstance(register, Total) and register.total else ()
@@ -191,7 +193,7 @@ class Sheet:
             rows.append((address, written(register, known)))
         self._changed.clear()
         if rows:
-            self._transaction.insert(_TABLE, rows, _OR_REPLACE)
+            self._transaction.insert(REGISTERS, rows, OR_REPLACE)
 
     def _get(self, address: str) -> Any:
         return self._changed.get(address, self._read.get(address))

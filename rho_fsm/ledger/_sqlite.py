@@ -103,6 +103,7 @@ class SQLite:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = None if path == MEMORY else Path(path).expanduser().absolute()
         self.name = str(self._path or MEMORY)
+        self._has_seen_file = False
         self._writer = _Line()
         self._reader = _Line() if self._path else self._writer
         with _registering:
@@ -127,6 +128,7 @@ class SQLite:
             line.mutex.release()
 
     def close(self) -> None:
+        self._has_seen_file = False
         for line in (self._reader, self._writer):
             with line.mutex:
                 line.close()
@@ -155,11 +157,14 @@ class SQLite:
             try:
                 found = os.stat(self.name)
             except FileNotFoundError:
+                if self._has_seen_file:  # An empty one in its place would free every limit.
+                    raise
                 with _creating, contextlib.suppress(FileExistsError):
                     self._path.parent.mkdir(parents=True, exist_ok=True)
                     # SQLite gives its other files the mode of this one.
                     os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
                 found = os.stat(self.name)
+            self._has_seen_file = True
             return found.st_ino, found.st_mode
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error)

@@ -11,7 +11,8 @@ from rho_fsm.base.text import plain
 from rho_fsm.ledger import _calls
 from rho_fsm.ledger._book import GAP_SECONDS
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._database import Database, Transaction
+from rho_fsm.ledger._database import PRUNING, Database, Transaction
+from rho_fsm.ledger._registers import OR_REPLACE, REGISTERS
 from rho_fsm.ledger._tallies import save_tallies
 from rho_fsm.rules.binding import as_labels
 from rho_fsm.rules.rule import Label
@@ -32,6 +33,12 @@ def prune(database: Database, before: int) -> int:
     old = "FROM rho_fsm_ledger_calls WHERE is_open = 0 AND ended < ? AND position > ?"
     dropped = position = 0
 
+    def begin(transaction: Transaction) -> None:
+        """Sessions still have these calls, and must not add them again."""
+        [earlier] = transaction.read(_calls.PRUNED_BEFORE)
+        if not earlier or int(earlier[0][0]) < before:
+            transaction.insert(REGISTERS, [(PRUNING, str(before))], OR_REPLACE)
+
     def drop_some(transaction: Transaction) -> list[int]:
         query = f"SELECT position {old} ORDER BY position LIMIT {_PRUNED_AT_ONCE}"
         found = [each for (each,) in transaction.read((query, (before, position)))[0]]
@@ -43,6 +50,7 @@ def prune(database: Database, before: int) -> int:
         transaction.write("DELETE FROM rho_fsm_ledger_inbox WHERE expires < ?", before)
         _drop_tallies(transaction)
 
+    database.run("alone", begin)
     while found := database.run("alone", drop_some):
         dropped, position = dropped + len(found), found[-1]
         time.sleep(GAP_SECONDS)
@@ -80,5 +88,5 @@ def _changed(booking: Booking, change: Callable[[RecordedCall], object]) -> Book
 
 def _drop_tallies(transaction: Transaction) -> None:
     save_tallies(transaction, [])
-    for table in ("registers", "steps"):
-        transaction.write(f"DELETE FROM rho_fsm_ledger_{table}")
+    transaction.write(f"DELETE FROM {REGISTERS} WHERE address <> ?", PRUNING)
+    transaction.write("DELETE FROM rho_fsm_ledger_steps")

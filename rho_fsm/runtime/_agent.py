@@ -192,6 +192,14 @@ class Agent(Controls, Verbs[Output]):
         """Read the session again, unless a run is under way."""
         await self._driver.load(again=True)
 
+    def fill_ledger(self) -> int:
+        """Give the ledger this session's calls that it lacks, as a run does. Returns how many."""
+        if (ledger_log := self._driver.adapters.ledger_log) is None:
+            raise ConfigError("this agent has no ledger to fill: pass ledger=")
+        if self._is_hosted or not self._driver.settled:
+            raise RefusedError("the agent is busy: fill its ledger while it is idle")
+        return ledger_log.filler.fill(self.session_id, self.store.load())
+
     async def wait(self) -> None:
         """Wait until the agent is idle. Raises a remote store's failure to write."""
         await self._runs.wait()

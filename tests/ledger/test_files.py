@@ -160,3 +160,12 @@ def test_a_stored_ledger_opens_whole(shop, place):
 def test_a_ledger_from_before_any_release_stops_the_call(shop, place):
     shutil.copy(Path(__file__).parents[1] / "stored/ledger-1.sqlite", place)
     assert "version 1" in check_unusable(shop, _database.FOREIGN)
+
+
+@pytest.mark.posix
+def test_a_file_that_goes_while_it_is_in_use_is_not_replaced_by_an_empty_one(shop, place):
+    shop.refund("A")
+    moved = place.rename(place.with_name("moved"))
+    assert "No such file" in check_unusable(shop, "cannot be reached")
+    moved.rename(place)
+    assert shop.refund("A").cause == "refused"

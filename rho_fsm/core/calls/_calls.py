@@ -13,7 +13,7 @@ from rho_fsm.core._draft import Draft
 from rho_fsm.core.calls import _results
 from rho_fsm.core.calls._call_life import Trigger
 from rho_fsm.core.calls._call_state import CallState, Ruling
-from rho_fsm.core.calls._ruling import approvals_of, is_gated, standing, tool_of
+from rho_fsm.core.calls._ruling import approvals_of, is_gated, reserver_of, standing, tool_of
 from rho_fsm.core.effects import CheckCall, RunTool
 from rho_fsm.core.inputs import CallChecked, ToolSuspended
 from rho_fsm.core.log._open_calls import OpenCalls, has_expired, request_record
@@ -146,7 +146,8 @@ def run(draft: Draft, call: CallState, amounts: dict[str, Number]) -> CallState:
     tool, facts = tool_of(draft, call), draft.behaviour.states_facts
     if not (tool.external and call.given):  # After a crash, the result can simply be given again.
         kept = {digest: stored(amount) for digest, amount in amounts.items()}
-        draft.record(records.ToolStart(call.call.id, call.received, kept, facts and tool.read_only))
+        read_only, reserver = facts and tool.read_only, reserver_of(draft, call)
+        draft.record(records.ToolStart(call.call.id, call.received, kept, read_only, reserver))
     approvals = approvals_of(draft, call) if facts else ()
     if tool.external and not call.given:
         arguments = call.arguments if facts else call.call.arguments

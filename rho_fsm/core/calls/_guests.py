@@ -150,6 +150,7 @@ def _obey(draft: Draft, call: CallState, ruling: Ruling) -> CallState | None:
             amounts,
             guest.read_only,
             guest.lasting,
+            _ruling.reserver_of(draft, call),
         )
     )
     _emit(draft, call, None)

@@ -63,6 +63,11 @@ def is_gated(draft: Draft, call: CallState) -> bool:
     return False
 
 
+def reserver_of(draft: Draft, call: CallState) -> str:
+    """A fork has the starts of its source, so each says under which id a ledger has its call."""
+    return draft.session if draft.setup.gate == "ledger" and is_gated(draft, call) else ""
+
+
 def rule_on(
     draft: Draft, call: CallState, judge: Judge, hold: bool, may_ask_outside: bool = True
 ) -> tuple[CallState, Ruling | None]:

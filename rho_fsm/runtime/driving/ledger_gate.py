@@ -13,9 +13,12 @@ from rho_fsm.ledger import Ledger, LedgerError
 from rho_fsm.ledger._book import GAP_SECONDS, Request, Verdict
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._reading import SharedRules
-from rho_fsm.rules.binding import RuledTool
+from rho_fsm.rules.engine import Rulebook
 from rho_fsm.rules.rule import Label, Rule
-from rho_fsm.runtime.driving.ledger_log import LedgerLog, ending_in
+from rho_fsm.runtime.driving.ledger_filling import Filler
+from rho_fsm.runtime.driving.ledger_log import LedgerLog
+from rho_fsm.runtime.driving.logged_calls import ending_in
+from rho_fsm.tools import Tool
 
 _log = logging.getLogger("rho_fsm")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
@@ -30,9 +33,10 @@ class LedgerGate:
         ledger: Ledger,
         rules: Sequence[Rule],
         labels: Mapping[str, Label],
-        tools: Callable[[], Mapping[str, RuledTool]] = dict,
+        tools: Callable[[], Mapping[str, Tool]],
     ) -> None:
-        self.ledger, self.log = ledger, LedgerLog(ledger.book, labels)
+        filler = Filler(ledger.book, Rulebook(rules), labels, tools)
+        self.ledger, self.log = ledger, LedgerLog(ledger.book, labels, filler)
         self._rules, self._labels, self._tools = rules, dict(labels), tools
         self._shared: SharedRules | None = None
 

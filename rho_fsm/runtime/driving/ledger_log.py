@@ -22,31 +22,32 @@ from rho_fsm.formats import records
 from rho_fsm.ledger import LedgerError, ListedCall
 from rho_fsm.ledger._book import Book
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.messages import AssistantMessage, ToolResultMessage
-from rho_fsm.outcomes import STARTED
+from rho_fsm.messages import AssistantMessage
 from rho_fsm.rules.engine import Ending, Rulebook
 from rho_fsm.rules.rule import Label
+from rho_fsm.runtime.driving.ledger_filling import Filler
+from rho_fsm.runtime.driving.logged_calls import logged_calls, resolution_in
 from rho_fsm.sessions import SessionStore
 
 _log = logging.getLogger("rho_fsm")
 _ANSWERING = {
     each.kind for each in (records.Decided, records.ToolStart, records.ToolResult, records.ChildLog)
 }
-_AFTER_THE_TOOL_ENDED = ("failed", "raised")
 _NO_TOOLS = core.Setup(core.ModelInfo("", ""))
 
 
 class LedgerLog:
     """Its methods block. They are for the session's writer, while it holds the lock."""
 
-    def __init__(self, book: Book, labels: Mapping[str, Label]) -> None:
-        self._book, self._labels = book, dict(labels)
+    def __init__(self, book: Book, labels: Mapping[str, Label], filler: Filler) -> None:
+        self._book, self._labels, self.filler = book, dict(labels), filler
 
     def catch_up(self, store: SessionStore, log: Sequence[Entry]) -> Sequence[Entry]:
         """Exchange what only one side knows, before a run. Returns the log as it is then."""
         if not log:
             return log
         try:
+            self.filler.fill(store.session_id, log)
             bookings, listed = self._book.open_items(store.session_id)
             waiting, strangers = self._waiting(store, log), _shared(log) - _by_id(listed).keys()
             if _by_id(listed) != _by_id(own := [c for c in waiting if c.id not in strangers]):
@@ -57,6 +58,9 @@ class LedgerLog:
             # ledger has given its place away.
             if _outline(_last_batch(log, on_branch=True)).memory.running:
                 raise SessionError(f"the session has a call under way, and {error}") from error
+            if self.filler.may_go_uncounted(log):
+                why = f"the session has calls that its ledger may lack, and {error}"
+                raise SessionError(why) from error
             _log.error("the session goes on without its ledger for now, because %s", error)
             return log
 
@@ -98,7 +102,8 @@ class LedgerLog:
                 self._book.list_waiting(session_id, after)
             for entry in entries:
                 if isinstance(record := records.record_in(entry), records.Resolved):
-                    self._book.learn(session_id, record.call_id, _resolution(record, entry))
+                    ending = resolution_in(record, entry.timestamp)
+                    self._book.learn(session_id, record.call_id, ending)
         except LedgerError as error:
             _log.error("the ledger is behind until this session's next run, because %s", error)
 
@@ -134,11 +139,13 @@ class LedgerLog:
         bookings: Sequence[Booking],
         waiting: list[ListedCall],
     ) -> Sequence[Entry]:
-        started, endings = _calls_in(log)
+        calls = {each.call.id: each for each in logged_calls(log)}
         for booking in bookings:
             call_id = booking.call.id
-            ending = endings.get(call_id)
-            is_in_doubt = ending.outcome == "unknown" if ending else call_id in started
+            logged = calls.get(call_id)
+            ending = logged.ending if logged else None
+            is_in_doubt = ending.outcome == "unknown" if ending else bool(logged and logged.start)
+            was_asked_for = logged or call_id.partition("/")[0] in calls
             if is_in_doubt and booking.untold:
                 record = records.Resolved(call_id, booking.outcome, tell=True)
                 place = f"ledger-{uuid.uuid4().hex[:12]}", log[-1].id, times.now()
@@ -146,7 +153,7 @@ class LedgerLog:
                 log, ending = store.load(), booking.ending
             elif is_in_doubt and (booking.ending or not ending):
                 continue  # The log knows no more than the ledger.
-            elif not ending and (call_id in _by_id(waiting) or not _was_asked_for(log, call_id)):
+            elif not ending and (call_id in _by_id(waiting) or not was_asked_for):
                 # This log cannot have reserved it, so it is an earlier copy, such as a backup.
                 ending = Ending("unknown", times.now(), abandoned=True)
             self._book.learn(store.session_id, call_id, ending)
@@ -175,57 +182,6 @@ def _shared(log: Sequence[Entry]) -> set[str]:
     outline = _outline(batch)
     waiting = {call.id for call in core.pending_calls(core.State(_NO_TOOLS, outline))}
     return waiting.intersection(outline.open.shared if outline.open else ())
-
-
-def ending_in(message: ToolResultMessage, at: int) -> Ending:
-    # A rule may take its key from a field of the result. Other results are of no use to a ledger.
-    result = message.result if (message.result or "").lstrip().startswith("{") else None
-    outcome, ran = message.outcome or "unknown", message.cause in {*STARTED, None}
-    abandoned = outcome == "unknown" and message.cause not in _AFTER_THE_TOOL_ENDED
-    return Ending(outcome, at, ran, result, abandoned=abandoned)
-
-
-def _resolution(record: records.Resolved, entry: Entry) -> Ending:
-    result = ending_in(record.message, 0).result if record.message else None
-    return Ending(record.outcome, entry.timestamp, result=result)
-
-
-def _calls_in(log: Sequence[Entry]) -> tuple[set[str], dict[str, Ending]]:
-    """The calls that have started on any branch, and the most that is known of how each ended."""
-    started, endings = set[str](), dict[str, Ending]()
-    on_this_branch, previous = set[str](), None
-    for entry in log:
-        if entry.parent_id != previous:
-            on_this_branch.clear()
-        previous = entry.id
-        match entry.message if isinstance(entry, MessageEntry) else records.record_in(entry):
-            case records.ToolStart(call_id) | records.ChildStart(call_id):
-                started.add(call_id)
-                on_this_branch.add(call_id)
-                continue
-            case records.Resolved(call_id) as record:
-                ending = _resolution(record, entry)
-            case (
-                (ToolResultMessage() as message)
-                | records.ToolResult(message)
-                | records.ChildEnd(message)
-            ):
-                call_id, ending = message.call_id, ending_in(message, entry.timestamp)
-                if call_id in started and not ending.ran and call_id not in on_this_branch:
-                    continue  # A branch from before its start has closed it as not run.
-            case _:
-                continue
-        known = endings.get(call_id)
-        if known is None or not known.ran or known.outcome == "unknown" != ending.outcome:
-            endings[call_id] = ending
-    return started, endings
-
-
-def _was_asked_for(log: Sequence[Entry], call_id: str) -> bool:
-    """Whether a reply has the call, or the call that leads to its sub-agent."""
-    ids = call_id, call_id.partition("/")[0]
-    messages = (each.message for each in reversed(log) if isinstance(each, MessageEntry))
-    return any(call.id in ids for m in messages if m.role == "assistant" for call in m.calls)
 
 
 def _last_batch(log: Sequence[Entry], on_branch: bool) -> list[Entry]:

@@ -66,3 +66,14 @@ async def test_an_approval_that_the_ledger_does_not_list_fails_without_retries(s
             await chat.resume({waiting.id: Approve(role="lead")})
         await chat.resume({waiting.id: False})
     assert shop.paid == [] and caplog.text.count("Completing activity as failed") == 1
+
+
+@in_loop
+async def test_a_refund_from_before_the_ledger_counts(site):
+    shop, refund = Shop(Ledger(site.url)), call("refund", order="D")
+    async with site.remote(shop.agent(refund, rules=(), ledger=None)) as chat:
+        await chat.run("Refund D.")
+    async with site.remote(shop.agent(refund), session_id=chat.session_id) as chat:
+        await chat.run("Refund D again.")
+    last = [each.message for each in site.stored(chat.session_id) if each.type == "message"][-2]
+    assert (last.cause, shop.paid) == ("refused", [("D", 100)])

@@ -1,0 +1,209 @@
+"""Calls that a session made without its ledger count under shared rules all the same."""
+
+import shutil
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from rho_fsm import Approve, ToolOutput, external_tool, rules, sessions
+from rho_fsm.base import times
+from rho_fsm.errors import ConfigError, SessionError
+from rho_fsm.ledger import Ledger, LedgerError
+from rho_fsm.testing import call
+from tests.ledger.shop import LEAD, results
+
+STORED = Path(__file__).parents[1] / "stored"
+NO_LEDGER = {"ledger": None, "rules": ()}
+SUM = rules.at_most(1000, "refund", of="cents", scope="shared")
+
+
+def chat(shop, *script, **settings):
+    """Returns the session."""
+    agent = shop.agent(*script, **settings)
+    agent.run_sync("Go.")
+    return agent.store
+
+
+def old_chat(shop, order="A", cents=100, how="pay", **settings):
+    return chat(shop, call("refund", order=order, cents=cents, how=how), **NO_LEDGER | settings)
+
+
+def used(shop, rule=SUM):
+    return int(shop.refund("big", 5000, rules=[rule]).objections[0].values["used"])
+
+
+def test_making_a_rule_shared_does_not_let_a_chat_refund_again(shop):
+    store = old_chat(shop, rules=[rules.at_most(1, "refund", same="order")])
+    assert shop.refund(session=store).cause == "refused"
+    assert shop.refund().cause == "refused"
+    assert shop.paid == [("A", 100)]
+
+
+def test_a_ledger_can_be_filled_from_old_sessions_without_a_run(shop):
+    stores = [old_chat(shop, how, how=how) for how in ("pay", "fail", "crash")]
+    before = [list(store.load()) for store in stores]
+    for expected in (1, 0):
+        assert [shop.agent(session=store).fill_ledger() for store in stores] == [expected] * 3
+    assert [list(store.load()) for store in stores] == before
+    causes = [shop.refund(order).cause for order in ("pay", "fail", "crash")]
+    assert causes == ["refused", "returned", "refused"]
+    with pytest.raises(ConfigError, match="pass ledger="):
+        shop.agent(**NO_LEDGER).fill_ledger()
+
+
+@pytest.mark.parametrize("resolver", ["ledger", "agent"])
+def test_an_old_call_of_unknown_outcome_is_listed_and_can_be_resolved(shop, resolver):
+    agent = shop.agent(session=old_chat(shop, how="crash"))
+    agent.fill_ledger()
+    [doubt] = shop.ledger.unresolved()
+    if resolver == "ledger":
+        shop.ledger.resolve(doubt.session_id, doubt.id, happened=False)
+    else:
+        agent.resolve(doubt.id, happened=False)
+    agent.run_sync("Well?")
+    assert (agent.unresolved, shop.ledger.unresolved(), used(shop)) == ([], [], 0)
+
+
+@pytest.mark.parametrize("made_with", ["no ledger", "this ledger", "a lost ledger"])
+def test_a_call_counts_once_in_all_the_copies_of_its_session(shop, made_with):
+    ledger = {"no ledger": None, "this ledger": shop.ledger, "a lost ledger": Ledger(":memory:")}
+    store = old_chat(shop, ledger=ledger[made_with])
+    for copy in (sessions.fork(store), store, sessions.MemoryStore(store.load()), store):
+        chat(shop, session=copy)
+        assert used(shop) == 100
+
+
+def test_equal_calls_of_two_sessions_both_count(shop):
+    for store in [old_chat(shop), old_chat(shop)]:
+        chat(shop, session=store)
+    assert used(shop) == 200
+
+
+def test_calls_between_two_that_the_ledger_has_are_added(shop):
+    store = old_chat(shop, "A", 1, ledger=shop.ledger)
+    old_chat(shop, "B", 20, session=store)
+    old_chat(shop, "C", 300, session=store, ledger=shop.ledger)
+    assert used(shop) == 321
+
+
+@pytest.mark.parametrize("had_them", [True, False])
+def test_pruned_calls_do_not_come_back(shop, monkeypatch, had_them):
+    ledger = shop.ledger if had_them else None
+    store = old_chat(shop, "A", 1, ledger=ledger)
+    old_chat(shop, "B", 20, "crash", session=store, ledger=ledger)
+    later = times.now() + 1000
+    monkeypatch.setattr(times, "now", lambda: later)
+    for before in (later, 1):
+        shop.ledger.prune(before=times.to_datetime(before))
+    chat(shop, session=store)
+    assert used(shop) == 20
+
+
+def test_an_old_call_keeps_its_time(shop, monkeypatch):
+    hourly = rules.at_most(1000, "refund", of="cents", within=timedelta(hours=1), scope="shared")
+    stores, began = [], times.now()
+    for minutes, cents in [(0, 1), (50, 20), (70, 300)]:
+        monkeypatch.setattr(times, "now", lambda minutes=minutes: began + minutes * 60_000)
+        stores.append(old_chat(shop, cents=cents))
+    assert used(shop, hourly) == 0
+    for store in reversed(stores):
+        chat(shop, session=store)
+    assert used(shop, hourly) == 320
+
+
+def test_an_old_call_cannot_satisfy_a_rule_that_a_later_call_has_undone(shop):
+    def change(order: str) -> str:
+        return "changed"
+
+    rule = rules.requires("refund", after="look_up", since="change", same="order", scope="shared")
+    settings = {"rules": [rule], "tools": [*shop.tools, change]}
+    store = chat(shop, call("look_up", order="A"), **NO_LEDGER)
+    chat(shop, call("change", order="A"), **settings)
+    assert shop.refund(session=store, **settings).cause == "refused"
+    shop.ledger.prune(before=times.to_datetime(1))  # It counts all the calls again.
+    assert shop.refund(**settings).cause == "refused"
+    chat(shop, call("look_up", order="A"), **settings)
+    assert shop.refund(**settings).cause == "returned"
+
+
+def test_a_read_is_added_once_a_shared_rule_names_its_tool(shop):
+    store = chat(shop, call("look_up", order="A"), call("refund", order="B"))
+    assert shop.agent(session=store).fill_ledger() == 0
+    rule = rules.never("refund", after_reading="look_up", scope="shared")
+    assert shop.refund(session=store, rules=[rule]).cause == "refused"
+
+
+def test_an_old_call_has_its_stored_labels_or_else_the_agents(shop):
+    each = rules.at_most(1, "refund", same=rules.label("customer"), scope="shared")
+    shop.agent(session=old_chat(shop), rules=[each], labels={"customer": 7}).fill_ledger()
+    shop.agent(session=old_chat(shop, labels={"customer": 8})).fill_ledger()
+    causes = [shop.refund(rules=[each], labels={"customer": c}).cause for c in (7, 8, 9)]
+    assert causes == ["refused", "refused", "returned"]
+
+
+def test_an_old_call_counts_as_it_was_edited_and_by_a_new_function(shop):
+    agent = shop.agent(call("refund", order="A", cents=900), ledger=None, rules=[LEAD])
+    [pending] = agent.run_sync("Go.").pending
+    agent.resume_sync({pending.id: Approve({"order": "A", "cents": 30}, role="lead")})
+    chat(shop, session=agent.store)
+    assert used(shop, rules.at_most(1000, "refund", lambda cents: 2 * cents, scope="shared")) == 60
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_sub_agents_old_call_counts(shop, nested):
+    child = shop.agent(call("refund", order="A"), **NO_LEDGER)
+    tools = [child.as_tool("ask", "Ask.", nested=nested)]
+    chat(shop, session=chat(shop, call("ask", task="Go."), tools=tools, **NO_LEDGER))
+    assert shop.refund().cause == "refused"
+
+
+@pytest.mark.parametrize(("is_error", "cause"), [(True, "returned"), (False, "refused")])
+def test_an_outside_call_that_began_before_the_ledger_holds_its_place(shop, is_error, cause):
+    schema = {"type": "object", "properties": {"order": {"type": "string"}}}
+    tools = [external_tool("refund", "Refund by hand.", schema)]
+    store = chat(shop, call("refund", order="A"), tools=tools, **NO_LEDGER)
+    agent = shop.agent(session=store, tools=tools)
+    agent.fill_ledger()
+    assert shop.refund().cause == "refused"
+    agent.resume_sync({agent.pending[0].id: ToolOutput("So.", is_error=is_error)})
+    assert (shop.refund().cause, shop.ledger.unresolved()) == (cause, [])
+
+
+def test_imported_calls_are_left_out(shop):
+    made = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+    history = [
+        {"role": "user", "content": "Refund it."},
+        {"role": "assistant", "tool_calls": [made]},
+        {"role": "tool", "tool_call_id": "c", "content": "refunded"},
+    ]
+    assert shop.agent(session=sessions.from_messages(history)).fill_ledger() == 0
+
+
+def test_a_session_whose_calls_could_not_be_added_does_not_run(shop, monkeypatch):
+    def fail(*arguments):
+        raise LedgerError("here", "is full", "no room")
+
+    store = old_chat(shop)
+    with monkeypatch.context() as patch:
+        patch.setattr(shop.ledger.book, "add", fail)
+        with pytest.raises(SessionError, match=r"calls that its ledger may lack, and .* is full"):
+            shop.refund(session=store)
+    assert (shop.refund(session=store).cause, len(shop.paid)) == ("refused", 1)
+
+
+def test_a_session_of_an_earlier_release_counts_as_it_does_under_a_rule_of_its_own(shop, tmp_path):
+    def refund(order: int, how: str = "") -> str:
+        return "ok"
+
+    def counted(scope):
+        rule = rules.at_most(100, "refund", of=lambda order: 10 ** (order - 1), scope=scope)
+        path = shutil.copy(STORED / "rules-2.jsonl", tmp_path / f"{scope}.jsonl")
+        ledger = shop.ledger if scope == "shared" else None
+        agent = shop.agent(
+            call("refund", order=9), tools=[refund], rules=[rule], session=path, ledger=ledger
+        )
+        agent.run_sync("Go.", on_pending="cancel")
+        return results(agent)[-1].objections[0].values["used"]
+
+    assert counted("shared") == counted("session") != "0"
