@@ -17,7 +17,7 @@ Form: TypeAlias = Literal["requires", "never", "at_most", "must", "only_if", "ma
 Scope: TypeAlias = Literal["session", "prompt", "shared"]
 Label: TypeAlias = str | int | float
 
-_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
+_QUOTED = re.compile(r"""(Decimal\()?(['"])((?:\\.|(?!\2).)*)\2""")
 _PLAIN_WORDS = re.compile(r"(?:[^\W\d]| )*")
 
 
@@ -83,7 +83,9 @@ class Function:
     @property
     def in_a_name(self) -> str:
         """Models and pages see a rule's name, so it leaves out texts such as addresses and ids."""
-        return _QUOTED.sub(lambda m: m[0] if _PLAIN_WORDS.fullmatch(m[2]) else "'...'", self.text)
+        return _QUOTED.sub(
+            lambda m: m[0] if m[1] or _PLAIN_WORDS.fullmatch(m[3]) else "'...'", self.text
+        )
 
     @property
     def facts(self) -> list[Fact]:

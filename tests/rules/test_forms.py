@@ -1,5 +1,7 @@
 """Stating a rule: every form becomes plain data, and a wrong one says what is wrong."""
 
+from decimal import Decimal
+
 import pytest
 from statemachine import State, StateChart, StateMachine
 
@@ -126,9 +128,11 @@ def test_a_name_made_from_source_keeps_plain_words_and_leaves_out_other_texts():
         rules.only_if("pay", lambda to, kind: kind == "in stock" and to not in ("DE89", "o'b@x")),
         rules.never("pay", unless=lambda to: to["is_own"] or to["iban"] == "a\\'1"),
         rules.at_most(lambda to: 5 if to == "c7" else 1, "pay", of=lambda to: len(f"#{to}")),
+        rules.only_if("pay", lambda amount, to: amount <= Decimal("50.00") and to != "50.00"),
     ]
     assert [rule.name for rule in named] == [
         "pay only if kind == 'in stock' and to not in ('...', '...')",
         "never pay, unless to['is_own'] or to['iban'] == '...'",
         "pay at most 5 if to == '...' else 1 in total of len(f'...')",
+        "pay only if amount <= Decimal('50.00') and to != '...'",
     ]

@@ -41,7 +41,7 @@ VALUES = {
     "i": [-7, -3, -1, 0, 1, 2, 3, 7, 2**53 + 1],
     "j": [-3, -2, 0, 1, 2],
     "f": [-0.5, -0.0, 0.0, 0.1, 0.2, 0.3, 1.0, 2.5, 1e16, 2.0**53, 1e308],
-    "d": [Decimal(each) for each in ("-1.5", "0", "0.1", "0.30", "1.0", "1", "1e28")],
+    "d": [Decimal(each) for each in ("-1.5", "0", "0.1", "0.30", "1.0", "1", "1e28", "9" * 29)],
     "s": ["", "a", "bc", "1"],
     "o": [None, 0, 1, -2],
     "order.r": [NAN, float("inf"), float("-inf"), 0.1, 1.0],
@@ -54,6 +54,9 @@ TRAPS = [
     "f + 1 > f",
     "f != 0.1 or f + 0.2 == 0.3",
     "d + 1 > d",
+    "d <= 0 or abs(d) == d",
+    "-(-d) == d",
+    "d + 1 - d > 0",
     "f != 0.1 or d != Decimal('0.1') or f == d",
     "order.r > 0 or order.r <= 0",
     "o > 0 or True",
@@ -183,6 +186,21 @@ def test_no_call_breaks_a_proved_claim(tmp_path, count):
     rng = random.Random(count)
     proved, wrong = false_proofs(tmp_path, traps() + generated(rng, count), rng)
     assert wrong == [] and proved > count / 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "claim"),
+    [
+        ("abs(d) <= 4000", "d <= 5000"),
+        ("-d < -10", "d > 9"),
+        ("i - d > 0", "d < i"),
+        ("i - f >= 1", "f < i"),
+    ],
+)
+def test_rounding_leaves_plain_claims_provable(tmp_path, rule, claim):
+    rng = random.Random(0)
+    pair = f"return {rule}", f"return {claim}", some_call(rng)
+    assert false_proofs(tmp_path, [pair], rng) == (1, [])
 
 
 def euclid(self, op, a, b, whole=operators.Operators._whole):

@@ -242,6 +242,9 @@ class Operators:
         self.fail(both(is_huge, symbols.apply((op, "raises"), BOOL, *of)))
         overflows = both(is_huge, symbols.apply((op, "overflows"), BOOL, *of))
         is_near = abs(result.term - exact) <= (size + 1) * z3.RealVal(_ROUNDING)
+        if op in (ast.Add, ast.Sub):  # Rounding never carries a sum past zero.
+            sides = implies(exact <= 0, result.term <= 0), implies(exact >= 0, result.term >= 0)
+            is_near = both(is_near, *sides)
         sign = both(abs(exact) > _HUGE, endless.term == z3.If(exact > 0, 1, -1))
         is_computed = both(self.path, no(self.raised), is_bounded)
         symbols.assume(implies(is_computed, z3.If(overflows, sign, is_near)))
@@ -256,6 +259,8 @@ class Operators:
             return (Atom(True, "float", -atom.term, identity),)
         if atom.kind in ("bool", "int"):
             return (Atom(True, "int", -atom.term),)
+        if atom.kind == "decimal":
+            return self._with_sign("negative", atom, -atom.term)
         return self.unknown("negative", [(atom,)])
 
     def absolute(self, atom: Atom) -> Value:
@@ -264,7 +269,15 @@ class Operators:
             return (Atom(True, "float", abs(atom.term), identity),)
         if atom.kind in ("bool", "int"):
             return (Atom(True, "int", abs(atom.term)),)
+        if atom.kind == "decimal":
+            return self._with_sign("absolute", atom, abs(atom.term))
         return self.unknown("absolute", [(atom,)])
+
+    def _with_sign(self, name: str, atom: Atom, term: Term) -> Value:
+        """Changing a decimal's sign rounds it, as adding zero would."""
+        identity = self.symbols.atom("object", name, [self.symbols.identity([atom])]).identity
+        unrounded = Atom(True, "decimal", term, identity)
+        return self.compute(ast.Add, unrounded, self.symbols.constant(0))
 
     def _folded(self, act: Operator, a: Any, b: Any) -> Value:
         try:
