@@ -34,6 +34,7 @@ class _Judged(NamedTuple):
     conversation: int
     order: int
     file: str | None
+    session_id: str | None
     call: Call
     outcome: Outcome
 
@@ -60,6 +61,7 @@ class Auditor:
         self.left_out: Counter[str] = Counter()
         self._found: list[tuple[tuple[int, int, int], Breach]] = []  # Each with its sort key.
         self._shared: list[list[_Shared]] = []  # For each conversation.
+        self._not_run: set[Hashable] = set()  # The identities of such calls that never ran.
         self._ranks = {rule.name: rank for rank, rule in enumerate(setting.rules)}
         # Calls of unknown outcome that a rule follows, and those of them that it forbids.
         self._unknown: dict[tuple[int, int], str] = {}
@@ -103,12 +105,15 @@ class Auditor:
                 self._names.see(call := step.call)
                 self.calls += 1
                 if call.ran and replay.book.columns(call.name):
-                    judged = _Judged(number, order, file, call, self._outcome(call))
+                    outcome = self._outcome(call)
+                    judged = _Judged(number, order, file, fold.session_id, call, outcome)
                     try:
                         debts.see(judged, self._judge(replay, judged, step.time))
                     except RecursionError:
                         problem = "its JSON is nested too deeply"
                         raise FormatError(f"line {call.line}: {problem}") from None
+                elif call.identity and replay.book.shares(call.name):
+                    self._not_run.add(call.identity)
         if not self._shared[-1]:
             self._shared.pop()
 
@@ -153,7 +158,8 @@ class Auditor:
                 f"{untimed[0].judged.conversation} has no times while others do: pass now=..."
             )
         ledger, memory = Rulebook(self._setting.rules, shared=True), Memory()
-        for each in heapq.merge(*_without_copies(self._shared), key=lambda each: each.times):
+        conversations = _without_copies(self._shared, self._not_run)
+        for each in heapq.merge(*conversations, key=lambda each: each.times):
             book = ledger.labelled(each.labels)
             touches = book.touches(each.attempt, book.remembered)
             for at, column, key, values in touches:
@@ -183,16 +189,25 @@ class Auditor:
         self._found.append(((breach.conversation, order, self._ranks[breach.rule]), breach))
 
 
-def _without_copies(conversations: list[list[_Shared]]) -> list[list[_Shared]]:
-    """A fork repeats its origin's calls. Of each, keep the first copy that knows the outcome."""
-    kept: dict[Hashable, _Shared] = {}
-    for each in (each for calls in conversations for each in calls):
-        first = kept.setdefault(identity := each.judged.call.identity, each)
-        if first.judged.outcome == "unknown" != each.judged.outcome:
-            kept[identity] = each
-    kept.pop(None, None)
+def _without_copies(
+    conversations: list[list[_Shared]], not_run: set[Hashable]
+) -> list[list[_Shared]]:
+    """A fork or a trace repeats a session's calls. Keep the first copy that knows the outcome."""
+    every = [each.judged for calls in conversations for each in calls]
+    stored = {(e.session_id, e.call.id): e.call.identity for e in every if e.call.identity}
+
+    def identity_of(judged: _Judged) -> Hashable:
+        in_session = judged.session_id and stored.get((judged.session_id, judged.call.id))
+        return judged.call.identity or in_session or id(judged)
+
+    kept: dict[Hashable, _Judged] = {}
+    for each in every:
+        if each.outcome != "unknown" or identity_of(each) not in not_run:
+            first = kept.setdefault(identity := identity_of(each), each)
+            if first.outcome == "unknown" != each.outcome:
+                kept[identity] = each
     return [
-        [each for each in calls if kept.get(each.judged.call.identity, each) is each]
+        [each for each in calls if kept.get(identity_of(each.judged)) is each.judged]
         for calls in conversations
     ]
 

@@ -39,7 +39,7 @@ def folds(source: Iterable[Record]) -> Iterator["Fold"]:
             found = {}
         if record.caller is None:
             if record.session_id not in found:
-                found[record.session_id] = Fold(whole=True)
+                found[record.session_id] = Fold(whole=True, session_id=record.session_id)
             found[record.session_id].see(record)
         if record.is_last:
             ended.add(record.session_id)
@@ -57,7 +57,8 @@ class Fold:
     `Call` objects are kept. Unless `whole` is true, `steps` keeps only the latest.
     """
 
-    def __init__(self, whole: bool = False) -> None:
+    def __init__(self, whole: bool = False, session_id: str | None = None) -> None:
+        self.session_id = session_id
         self.steps: deque[Step] = deque(maxlen=None if whole else 1)
         self.calls: dict[str, Call] = {}
         self.nested: dict[str, Call] = {}

@@ -7,7 +7,7 @@ from rho_fsm.recordings.reader import read_trace
 from rho_fsm.rules import audit
 from rho_fsm.sessions import fork
 from rho_fsm.verify import check_trace
-from tests.recordings.rig import NOTIFY, Recorded
+from tests.recordings.rig import NOON, NOTIFY, Recorded
 
 TWICE = [rules.at_most(2, "refund", scope="shared", name="twice")]
 
@@ -43,6 +43,25 @@ def test_the_origin_knows_the_outcome_of_a_call_that_was_open_at_the_fork():
     reply = next(e for e in origin.load() if e.type == "message" and e.message.role == "assistant")
     breaches = audit(TWICE, [fork(origin, at=reply.id), origin])
     assert [(each.call_id, each.certain) for each in breaches] == [("c", True)]
+
+
+def test_a_call_that_waited_at_the_fork_and_was_then_denied_does_not_count():
+    asking = rules.never("refund", otherwise="ask")
+    origin = Recorded(refunds("a"), rules=[asking]).run()
+    copy = fork(origin.session)
+    origin.agent.resume_sync({"a": False})
+    later = Recorded(refunds("b"), refunds("c")).run().session
+    assert [each.certain for each in audit(TWICE, [copy, later])] == [False]
+    assert audit(TWICE, [copy, origin.session, later]) == []
+
+
+def test_a_call_counts_once_in_a_session_and_its_trace():
+    def breaches(*sources):
+        return [each.call_id for each in audit(TWICE, sources, now=NOON)]
+
+    one, other = Recorded(refunds("a"), refunds("b")).run(), Recorded(refunds("a")).run()
+    assert breaches(one.session, one.trace) == breaches(one.trace, one.session) == []
+    assert len(breaches(one.session, one.trace, other.trace)) == 1
 
 
 def test_sessions_that_only_look_alike_count_apart():
