@@ -36,9 +36,9 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
                 nothing = (
                     "there is nothing to resume: the session has no unanswered message or call"
                 )
-                return _why_too_late(outline, command) or nothing
+                return _why_too_late(state, command) or nothing
             why = _pending.why_not_on_resume(state, command.decisions, now)
-            return why and (_why_too_late(outline, command) or why)
+            return why and (_why_too_late(state, command) or why)
         case inputs.Steer() if state.phase != "idle" or ahead:
             return _why_queue_full("steering", len(queued.steering) + len(queues.steering) + ahead)
         case inputs.FollowUp() if state.phase != "idle" or ahead:
@@ -49,9 +49,9 @@ def refusal(state: State, command: inputs.Command, ahead: int = 0) -> str | None
             return _why_queue_full("notice", len(queued.notice) + len(queues.notices) + ahead)
         case inputs.Approve() | inputs.Deny() | inputs.GiveResult():
             why = _pending.why_not_live(state, _pending.decisions_in(command)[0], now)
-            return why and (_why_too_late(outline, command) or why)
+            return why and (_why_too_late(state, command) or why)
         case inputs.Resolve(call_id) if all(c.id != call_id for c in unresolved_calls(state)):
-            return f"no call {call_id!r} has an unknown outcome"
+            return f"no call {call_id!r} has an unknown outcome{_if_ended(state, call_id)}"
     return None
 
 
@@ -62,17 +62,21 @@ def why_not_labels(labels: dict[str, Label], outline: Outline) -> str | None:
     return None
 
 
-def _why_too_late(outline: Outline, command: inputs.Command) -> str | None:
+def _why_too_late(state: State, command: inputs.Command) -> str | None:
     for call_id in (each.call_id for each in _pending.decisions_in(command) if each.result):
-        is_open = call_id in outline.memory.unresolved or (
-            outline.open and outline.open.find(call_id)
-        )
-        if not is_open and (call_id in outline.call_ids or call_id in outline.retired_call_ids):
-            return (
-                f"the result came too late, and was not stored: the call {call_id!r} has already "
-                "ended, or been resolved with resolve(happened=...), and the rules go by that"
-            )
+        if ended := _if_ended(state, call_id):
+            return f"the result for {call_id!r} came too late, and was not stored{ended}"
     return None
+
+
+def _if_ended(state: State, call_id: str) -> str:
+    outline = state.outline
+    is_open = call_id in outline.memory.unresolved or (outline.open and outline.open.find(call_id))
+    if is_open or not (call_id in outline.call_ids or call_id in outline.retired_call_ids):
+        return ""
+    ended = ": the call has already ended, or been resolved, and the rules go by that"
+    advice = ". If it took effect after all, give ledger.resolve happened=True"
+    return ended + advice if state.setup.gate == "ledger" else ended
 
 
 def _why_queue_full(name: str, length: int) -> str | None:

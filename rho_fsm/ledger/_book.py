@@ -196,8 +196,8 @@ class Book:
                 raise RefusedError(f"the ledger has no record of {call}")
             if known.outcome == ending.outcome:
                 return
-            if known.outcome != "unknown":
-                did = "took effect" if known.outcome == "took_effect" else "had no effect"
+            if known.outcome == "took_effect" or (known.ending and not known.ending.ran):
+                did = "took effect" if known.outcome == "took_effect" else "never ran"
                 raise RefusedError(f"{call} is not unresolved: it {did}")
             [rows] = writer.transaction.read(_inbox.of_session(session_id))
             if is_suspended(known, [_inbox.read(text) for (text,) in rows]):
@@ -292,6 +292,7 @@ def _reserve(
 
 def _end(writer: _Writer, known: Booking, ending: Ending, untold: bool = False) -> None:
     """An outcome may become certain. A certain one changes only to took_effect."""
+    is_late = known.is_late
     if known.ending is None:
         writer.change(Change(known, False, ending))
     elif known.outcome == "unknown" and not ending.ran:
@@ -300,9 +301,10 @@ def _end(writer: _Writer, known: Booking, ending: Ending, untold: bool = False) 
         ending = ending if known.lasting else replace(ending, at=known.ending.at)
         writer.change(Change(known, False, ending))
     elif known.outcome == "no_effect" and ending.outcome == "took_effect":
-        writer.change(Change(known, True, ending))
+        is_late = True
+        writer.change(Change(replace(known, is_late=True), True, ending))
     elif known.untold and ending.outcome != "unknown":
         ending = known.ending
     else:
         return
-    _calls.save(writer.transaction, replace(known, ending=ending, untold=untold))
+    _calls.save(writer.transaction, replace(known, ending=ending, untold=untold, is_late=is_late))

@@ -62,7 +62,7 @@ class Booking(Struct, frozen=True):
     readings: dict[str, Attempt] = {}  # By tally: the call as that reads it, where that differs.
     is_lazy: bool = False  # Its arguments give its key in each tally, and it is not `lasting`.
     position: int | None = None  # In the order of starts. None until it has been stored.
-    is_late: bool = False  # It was taken from its session's log, so its position is too high.
+    is_late: bool = False  # It was counted out of order, as from its session's log.
     alias: str = ""  # If set, its id. Each copy of its session gives the same.
 
     @property

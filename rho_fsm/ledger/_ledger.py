@@ -79,7 +79,10 @@ class Ledger:
         return with_labels(calls, labels)
 
     def resolve(self, session_id: str, call_id: str, happened: bool) -> None:
-        """Record whether an unresolved call took effect. Its session's next run takes that up."""
+        """Record whether an unresolved call took effect. Its session's next run takes that up.
+
+        A call that was thought to have had no effect can still be found to have had one.
+        """
         if not isinstance(happened, bool):
             raise ConfigError(f"happened= takes True or False, not {happened!r}")
         ending = Ending("took_effect" if happened else "no_effect", times.now())

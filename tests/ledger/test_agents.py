@@ -57,8 +57,6 @@ def test_the_session_takes_up_what_the_ledger_was_told(shop, happened):
 
     shop.ledger.resolve(doubt.session_id, doubt.id, happened=happened)
     shop.ledger.resolve(doubt.session_id, doubt.id, happened=happened)
-    with pytest.raises(RefusedError, match="is not unresolved"):
-        shop.ledger.resolve(doubt.session_id, doubt.id, happened=not happened)
     assert shop.ledger.unresolved() == []
     assert shop.refund().cause == ("refused" if happened else "returned")
 
@@ -66,6 +64,21 @@ def test_the_session_takes_up_what_the_ledger_was_told(shop, happened):
     agent.run_sync("And now?")
     assert agent.unresolved == []
     assert [e.custom_type for e in agent.entries if e.type == "custom_message"] == ["rho.resolved"]
+
+
+@pytest.mark.parametrize("has_run_since", [False, True])
+def test_a_call_that_was_resolved_too_early_can_be_found_to_have_happened(shop, has_run_since):
+    agent = shop.agent(call("refund", order="A", how="crash"))
+    agent.run_sync("Refund it.")
+    [doubt] = shop.ledger.unresolved()
+    shop.ledger.resolve(doubt.session_id, doubt.id, happened=False)
+    if has_run_since:
+        agent.run_sync("Well?")
+    shop.ledger.resolve(doubt.session_id, doubt.id, happened=True)
+    with pytest.raises(RefusedError, match="is not unresolved: it took effect"):
+        shop.ledger.resolve(doubt.session_id, doubt.id, happened=False)
+    assert shop.refund(session=agent.store).cause == shop.refund().cause == "refused"
+    assert (len(shop.paid), shop.ledger.unresolved()) == (1, [])
 
 
 def test_the_ledger_hears_what_the_session_was_told(shop):
@@ -223,8 +236,10 @@ def test_a_result_for_a_call_that_was_resolved_is_refused_with_the_cause(shop, r
         agent.resolve(pending.id, happened=False)
     with pytest.raises(RefusedError, match=r"too late.* been resolved"):
         agent.give_result(pending.id, ToolOutput("paid"))
-    with pytest.raises(RefusedError, match=r"too late.* been resolved"):
+    with pytest.raises(RefusedError, match=r"too late.* been resolved.* ledger\.resolve"):
         agent.resume_sync({pending.id: ToolOutput("paid")})
+    with pytest.raises(RefusedError, match=r"unknown outcome: .* been resolved"):
+        agent.resolve(pending.id, happened=True)
 
 
 def test_a_waiting_call_leads_to_its_sessions_file_wherever_that_last_ran(shop, tmp_path):
