@@ -55,7 +55,7 @@ class _Inquiry:
         self._find_dead_tools()
         self._find_traps()
         self._warn()
-        found.warnings += _second_names(self._subject)
+        found.warnings += _second_names(self._subject) + _asking_nobody(self._subject)
         self._name_what_is_outside(claims)
         found.steps = self._order.steps
         return found
@@ -156,6 +156,20 @@ def _second_names(subject: Subject) -> list[str]:
         if named.tool.function is not None
         for other in subject.tools
         if other.tool.function == named.tool.function and rule.column(other.name) is None
+    ]
+    return list(dict.fromkeys(warnings))
+
+
+def _asking_nobody(subject: Subject) -> list[str]:
+    warnings = [
+        f'"{rule.name}" cannot ask about {each.name} in {child.tool.spec.name}, so it denies the '
+        "call. Give that as_tool nested=True."
+        for rule in subject.rules
+        if rule.otherwise == "ask"
+        for each in subject.tools
+        if judges(rule, each.name)
+        for child in each.via
+        if not child.nested
     ]
     return list(dict.fromkeys(warnings))
 

@@ -476,3 +476,13 @@ def test_a_function_that_escapes_a_rule_under_a_second_name_is_warned_of():
         '"cap" does not cover issue, which runs the same function as credit.'
     ]
     assert warnings(credit, "issue") == []
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_rule_that_cannot_ask_from_inside_a_sub_agent_is_warned_of(nested):
+    def credit(cents: int) -> str: ...
+
+    clerk = agent_with([credit], []).as_tool("clerk", "Ask.", nested=nested)
+    cap = rules.at_most(100, credit, of="cents", otherwise="ask", name="cap")
+    warnings = [each.partition(",")[0] for each in proof(agent_with([clerk], [cap])).warnings]
+    assert warnings == ([] if nested else ['"cap" cannot ask about credit in clerk'])
