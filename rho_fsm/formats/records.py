@@ -200,6 +200,16 @@ def of_kind(kind: type[R], entries: Iterable[Entry]) -> Iterator[R]:
             yield record
 
 
+def by_call(entries: Iterable[Entry], *kinds: type[Record]) -> Iterator[tuple[str, CustomEntry]]:
+    """The entries of these kinds with the ids of their calls, without the cost of reading more."""
+    names = [kind.kind for kind in kinds]
+    for entry in entries:
+        if isinstance(entry, CustomEntry) and entry.custom_type in names:
+            data = entry.data.get("message", entry.data) if isinstance(entry.data, dict) else None
+            if isinstance(data, dict) and isinstance(call_id := data.get("toolCallId"), str):
+                yield call_id, entry
+
+
 def starts_in(entries: Iterable[Entry]) -> Iterator[ToolStart | ChildStart]:
     kinds = ToolStart.kind, ChildStart.kind
     for entry in entries:

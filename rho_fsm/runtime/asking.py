@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -29,13 +30,16 @@ class RequestIds:
 
     def __init__(self, log: Iterable[Entry] = ()) -> None:
         self._first: dict[str, str] = {}
-        for asked in records.of_kind(records.Asked, log):
+        self._stored = defaultdict[str, list[Entry]](list)
+        for call_id, entry in records.by_call(log, records.Asked):
+            self._stored[call_id].append(entry)
+
+    def of(self, request: Request) -> str:
+        for asked in records.of_kind(records.Asked, self._stored.pop(request.id, ())):
             if asked.needs == "approval":
                 rules = asked.rules if asked.rule is None else (asked.rule,)
                 digest = _digest(asked.arguments, rules, asked.roles, asked.since)
                 self._first.setdefault(asked.call_id, digest)
-
-    def of(self, request: Request) -> str:
         since = None if request.since is None else to_milliseconds(request.since)
         digest = _digest(request.arguments, request.rules, request.roles, since)
         is_first = self._first.setdefault(request.id, digest) == digest

@@ -12,7 +12,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
-import msgspec
 from attrs import frozen
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -110,7 +109,7 @@ class Endpoint:
     async def _load(self, request: Request, send: Send) -> None:
         client, agent = await self._named_in_path(request)
         messages = await ui_messages(agent, client.intent.thread_id)
-        response = Response(msgspec.json.encode(messages), 200, _UNCACHED, "application/json")
+        response = Response(messages, 200, _UNCACHED, "application/json")
         await response(request.scope, request.receive, send)
 
     async def _resume(self, request: Request, send: Send) -> None:

@@ -30,15 +30,15 @@ class Site:
         self.make_agent = make_agent
         self.options = {"may_answer": lambda request, call: True} | (options or {})
 
-    def send(self, protocol=ag_ui, **request):
+    def send(self, protocol=ag_ui, method="POST", path="/", **request):
         pytest.importorskip("starlette")
 
-        async def post():
+        async def send():
             transport = httpx.ASGITransport(protocol(self.make_agent, **self.options))
             async with httpx.AsyncClient(transport=transport) as client:
-                return await client.post("http://site/", **request)
+                return await client.request(method, f"http://site{path}", **request)
 
-        return asyncio.run(post())
+        return asyncio.run(send())
 
     def post(self, body):
         return self.send(ag_ui if "threadId" in body else vercel, json=body)

@@ -18,6 +18,7 @@ from rho_fsm.messages import Text, ToolCall, ToolOutput, UserMessage
 from rho_fsm.providers._history import History
 from rho_fsm.sessions import FileStore, fork
 from rho_fsm.testing import ScriptedProvider, call
+from rho_fsm.web import _vercel_messages, vercel
 from tests.providers.rig import answering, mocked
 from tests.support.postgres import sql
 from tests.support.server import APIS
@@ -137,6 +138,29 @@ def test_a_vendor_is_sent_the_same_as_by_a_process_that_has_kept_nothing(site, m
             on_the_wire(cold, api, seen, **settings).events(body)
         by_warm, by_cold = seen
         assert by_warm.content == by_cold.content
+
+
+def test_a_page_that_loads_gets_the_same_as_from_a_process_that_has_kept_nothing(site, monkeypatch):
+    def load():
+        encoded.clear()
+        return site.send(vercel, "GET", "/t/messages").json(), len(encoded)
+
+    encoded, parts = [], _vercel_messages._parts
+    monkeypatch.setattr(_vercel_messages, "_parts", lambda c: encoded.append(c) or parts(c))
+    site = site(*[f"Reply {n}." for n in range(20)])
+    bodies = [chat_input(ui_user(f"Say {n}.", f"u{n}")) for n in range(8)]
+    bodies += [chat_input(ui_user("Other.", "u5"), messageId="u5")]
+    bodies += [chat_input(ui_user("Say 3.", "u3"), messageId="u3", trigger="regenerate-message")]
+    bodies += [chat_input(ui_user("Last.", "v"))]
+    costs = []
+    for body in bodies:
+        site.events(body)
+        warm, cost = load()
+        costs.append(cost)
+        with monkeypatch.context() as patch:
+            patch.setattr("rho_fsm.web._app._recent", recent.Recent(0))
+            assert warm == load()[0]
+    assert len(warm) == 10 and max(costs[:8]) <= 3
 
 
 def test_a_kept_thread_leaves_the_garbage_collector_few_objects_for_each_entry(site):

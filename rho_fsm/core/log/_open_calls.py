@@ -225,12 +225,8 @@ def child_log(log: Sequence[Entry], call_id: str, to_the_end: bool = False) -> l
 
 def child_call_ids(log: Sequence[Entry], call_id: str) -> frozenset[str]:
     """The ids that this call's sub-agent has used, in any attempt."""
-    entries = _since_call(log, call_id)
-    ids = [
-        *(each.call_id for each in records.of_kind(records.Asked, entries)),
-        *(each.call_id for each in records.of_kind(records.ChildStart, entries)),
-        *(each.message.call_id for each in records.of_kind(records.ChildEnd, entries)),
-    ]
+    kinds = records.Asked, records.ChildStart, records.ChildEnd
+    ids = [each for each, _ in records.by_call(_since_call(log, call_id), *kinds)]
     prefix = f"{call_id}/"
     return frozenset(i.removeprefix(prefix).split("/")[0] for i in ids if i.startswith(prefix))
 
