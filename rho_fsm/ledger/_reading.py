@@ -4,20 +4,24 @@ A tally is for one way of reading. So once a tool normalises a key, or an `of=` 
 changes, the rule has a new tally, and the recorded calls are read again for that one.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
 
 from rho_fsm.base.replace import replace
-from rho_fsm.base.text import plain
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._fingerprint import fingerprint
 from rho_fsm.ledger._tallies import Tally, tally_for
-from rho_fsm.rules.amounts import exact
 from rho_fsm.rules.binding import RuledTool
 from rho_fsm.rules.engine import Attempt, Memory, Rulebook
 from rho_fsm.rules.evaluator import Evaluator
+from rho_fsm.rules.rereading import reread, without_less
 from rho_fsm.rules.rule import ANY, Rule
+
+_log = logging.getLogger("rho_fsm")
+_UNMEASURED = (
+    '"%s" cannot work out the amount of an earlier call to %s, in session %s. If that took effect, '
+    "it leaves no room under its key until it leaves the window or is pruned"
+)
 
 
 class UncountableError(Exception):
@@ -50,22 +54,18 @@ class SharedRules:
 
     def reread(self, rule: Rule, tally: Tally, now: int, booking: Booking) -> Attempt:
         """A recorded call, as this agent reads it. What it cannot read stays as it was."""
-        call, sources = booking.call, booking.call.written or booking.call.arguments
-        arguments = call.arguments
-        for name, reader in self._argument_readers(call.name).items():
-            if booking.readers.get(name) != reader:
-                with suppress(Exception):  # The tool may no longer take such a value.
-                    source, received = _reread(self.tools[call.name], name, call)
-                    sources, arguments = sources | source, arguments | received
+        call, readers = booking.call, self._argument_readers(booking.call.name)
+        sources, arguments = call.written or call.arguments, call.arguments
+        if changed := [name for name in readers if booking.readers.get(name) != readers[name]]:
+            sources, arguments = reread(self.tools[call.name], call, changed)
         evaluator = Evaluator(Rulebook([rule], booking.labels), self.tools)
         again = Attempt(call.id, call.name, arguments, sources)
         if rule.amount_by and rule.amount_by.digest in self._of_amounts:
             again = evaluator.complete(again, True, Memory(), booking.started)
         amounts = call.amounts | again.amounts
-        # A validator that is new does not make less of what the tool was given then.
-        name = rule.of or ""
-        if (exact(call.arguments.get(name)) or 0) > (exact(arguments.get(name)) or 0):
-            arguments = arguments | {name: call.arguments[name]}
+        if rule.amount_by and rule.amount_by.digest not in amounts:
+            _log.warning(_UNMEASURED, rule.name, call.name, booking.session_id)
+        arguments = without_less([rule], call.arguments, arguments)
         if any(arguments[name] != value for name, value in call.arguments.items()):
             amounts |= {key: max(old, amounts[key]) for key, old in call.amounts.items()}
         again = Attempt(call.id, call.name, arguments, call.written, amounts)
@@ -122,21 +122,3 @@ class SharedRules:
                 if kind != ("string", None)
             }
         return self._of_arguments.get(name, {})
-
-
-def _reread(tool: RuledTool, name: str, call: Attempt) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The argument to read, and what the tool makes of it.
-
-    The value that the call had says best what it did. But a tool that would change that value
-    again and again, as by adding a prefix, must start from what was written.
-    """
-
-    def read(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        source = {name: arguments[name]} if name in arguments else {}
-        return source, {name: plain(tool.received(plain(source)))[name]}
-
-    with suppress(Exception):
-        source, once = read(call.arguments)
-        if read(once)[1] == once:
-            return source, once
-    return read(call.arguments if call.written is None else call.written)

@@ -24,7 +24,8 @@ from rho_fsm.rules.binding import RuledTool
 from rho_fsm.rules.engine import Attempt, Memory, Rulebook
 from rho_fsm.rules.judge import Finding, Judge, Question, amounts_in
 from rho_fsm.rules.registers import Mark
-from rho_fsm.rules.rule import Function
+from rho_fsm.rules.rereading import reread, without_less
+from rho_fsm.rules.rule import ANY, Function
 from rho_fsm.schemas.hints import members_of
 from rho_fsm.schemas.reader import reader_for
 
@@ -111,11 +112,11 @@ class Evaluator:
 
     def complete(self, call: Attempt, is_received: bool, memory: Memory, now: int) -> Attempt:
         """A stored call, with what it lacks because it was made before these rules."""
-        if not is_received and (tool := self._tools.get(call.name)):
-            with contextlib.suppress(Exception):  # It may no longer take such arguments.
-                received = plain(tool.received(plain(call.arguments)))
-                if received != call.arguments:
-                    call = replace(call, arguments=received, written=call.arguments)
+        if tool := self._tools.get(call.name):
+            received = self._as_read_now(tool, call, is_received)
+            if received != call.arguments:
+                written = call.arguments if call.written is None else call.written
+                call = replace(call, arguments=received, written=written)
         judge, rules = Judge(self._book, memory, now), self._book.rules
         asked = [
             judge.question(rule.amount_by, call)
@@ -128,6 +129,17 @@ class Evaluator:
             return call
         amounts = amounts_in(self._book, self.answer(call, questions, now))
         return replace(call, amounts=call.amounts | amounts)
+
+    def _as_read_now(self, tool: RuledTool, call: Attempt, is_received: bool) -> dict[str, Any]:
+        arguments = None
+        if not is_received:
+            with contextlib.suppress(Exception):  # It may no longer take such arguments.
+                arguments = plain(tool.received(plain(call.arguments)))
+        if arguments is None:
+            keys = {name for _, _, names in self._book.columns(call.name) for name in names}
+            _, arguments = reread(tool, call, call.arguments if ANY in keys else keys)
+        is_same = arguments == call.arguments
+        return arguments if is_same else without_less(self._book.rules, call.arguments, arguments)
 
     def with_lacks(self, call: Attempt) -> Attempt:
         tool = self._tools.get(call.name)
