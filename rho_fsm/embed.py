@@ -89,7 +89,7 @@ class Embedded:
     ) -> inputs.Outcome:
         """Check a call, run the rules' functions, or run a tool, exactly as `Agent` would."""
         if isinstance(effect, effects.Evaluate):
-            return await judging.judge(self._adapters, session_id, effect)
+            return await judging.evaluate(self._adapters, effect)
         if not isinstance(effect, effects.CheckCall | effects.RunTool):
             raise ConfigError(f"{type(effect).__name__} is an effect for the host to carry out")
         context = self._adapters.context(session_id, entries, effect.call.id)

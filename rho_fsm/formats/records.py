@@ -210,14 +210,6 @@ def by_call(entries: Iterable[Entry], *kinds: type[Record]) -> Iterator[tuple[st
                 yield call_id, entry
 
 
-def starts_in(entries: Iterable[Entry]) -> Iterator[ToolStart | ChildStart]:
-    kinds = ToolStart.kind, ChildStart.kind
-    for entry in entries:
-        is_start = isinstance(entry, CustomEntry) and entry.custom_type in kinds
-        if is_start and isinstance(record := record_in(entry), ToolStart | ChildStart):
-            yield record
-
-
 def write(record: Record) -> Json:
     return {
         each.key: each.write(value)

@@ -3,17 +3,19 @@
 Each method blocks, may be called from any thread, and is safe to repeat.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rho_fsm.base.replace import replace
 from rho_fsm.errors import RefusedError
-from rho_fsm.ledger import _calls, _inbox
+from rho_fsm.ledger import _calls, _inbox, _late
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._counting import count_earlier
 from rho_fsm.ledger._database import Database, LedgerError, T, Transaction, Trouble, escaped
 from rho_fsm.ledger._inbox import ListedCall
+from rho_fsm.ledger._late import LateCall
 from rho_fsm.ledger._reading import SharedRules, UncountableError
 from rho_fsm.ledger._registers import Change, MustBeAloneError, Reach, Sheet, reaches_of
 from rho_fsm.ledger._tallies import Tally, save_tallies, tallies_in
@@ -122,6 +124,7 @@ class Book:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.fingerprints: dict[str, str] = {}  # For `SharedRules`.
+        self.filled = OrderedDict[str, Any]()  # By session, for the drivers' `Filler`.
         self._tallies: Mapping[str, Tally] = {}  # As they were when last seen.
 
     def reserve(self, shared: SharedRules, request: Request, now: int) -> Verdict | None:
@@ -161,18 +164,23 @@ class Book:
         if not self.database.run("write", partial(_calls.end_if_lazy, booking)):
             self._write(booking.id, work)
 
-    def lacks(self, calls: Sequence[_calls.Sought]) -> list[bool]:
-        return self.database.run("read", lambda t: _calls.lacks(t, calls)) if calls else []
+    def lacks(self, calls: Sequence[LateCall]) -> list[tuple[str, LateCall]]:
+        return self.database.run("read", lambda t: _late.lacking(t, calls)) if calls else []
 
-    def add(self, booking: Booking) -> bool:
-        """Record a call that was made without this ledger. False if another has just done so."""
+    def add(self, lacking: tuple[str, LateCall]) -> bool:
+        """Record or correct one of the calls that `lacks` gave. Returns whether it is new."""
+        call_id, call = lacking
 
         def work(writer: _Writer) -> bool:
-            if writer.known is None:
-                writer.record(replace(booking, is_late=True))
-            return writer.known is None
+            if known := writer.known:
+                if known.outcome == "no_effect" and call.booking.ending:
+                    _end(writer, known, call.booking.ending)
+                return False
+            if is_new := _late.claim(writer.transaction, call):
+                writer.record(replace(call.booking, is_late=True))
+            return is_new
 
-        return self._write(booking.id, work)
+        return self._write(call_id, work)
 
     def learn(self, session_id: str, call_id: str, ending: Ending | None) -> None:
         """Record what the session's log shows of a reserved call. None: it has never started."""

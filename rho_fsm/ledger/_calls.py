@@ -7,40 +7,25 @@ when it is next read. That needs no lock on a key, and most keys are never read 
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 import attrs
 from msgspec import Struct
 
-from rho_fsm.ledger._database import (
-    PRUNING,
-    VERSION,
-    Query,
-    Row,
-    Transaction,
-    among,
-    as_text,
-    escaped,
-)
+from rho_fsm.ledger._database import VERSION, Query, Row, Transaction, among, as_text, escaped
 from rho_fsm.outcomes import Objection, Outcome
 from rho_fsm.rules.amounts import restored, stored
 from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.rule import Label
 
-Sought: TypeAlias = tuple[Sequence[str], Ending | None]  # A call's possible ids, and its end.
-
 LAST_POSITION: Final[Query] = "SELECT coalesce(max(position), 0) FROM rho_fsm_ledger_calls", ()
-PRUNED_BEFORE: Final[Query] = (
-    "SELECT register FROM rho_fsm_ledger_registers WHERE address = ?",
-    (PRUNING,),
-)
-_OPTIONAL = "via", "lasting", "untold", "readers", "is_late", "alias"
+_OPTIONAL = "via", "lasting", "untold", "readers", "is_late"
 _ENDING = "is_open = ?, outcome = ?, ended = ?, ran = ?, result = ?"
 _PROGRESS = (
     "SELECT id, is_lazy, outcome, ended, ran, CASE WHEN outcome IS NULL THEN call END "
     "FROM rho_fsm_ledger_calls WHERE id"
 )
-_GONE = Ending("no_effect", ran=False)  # Such a call counts for nothing.
+_PRUNED = Ending("no_effect", ran=False)  # Such a call counts for nothing.
 _END_IF_LAZY = (
     f"UPDATE rho_fsm_ledger_calls SET {_ENDING} WHERE id = ? AND is_lazy = 1 AND outcome IS NULL "
     f"AND (SELECT version FROM rho_fsm_ledger) = {VERSION}"
@@ -63,12 +48,11 @@ class Booking(Struct, frozen=True):
     is_lazy: bool = False  # Its arguments give its key in each tally, and it is not `lasting`.
     position: int | None = None  # In the order of starts. None until it has been stored.
     is_late: bool = False  # It was counted out of order, as from its session's log.
-    alias: str = ""  # If set, its id. Each copy of its session gives the same.
 
     @property
     def id(self) -> str:
         """Unique in the ledger."""
-        return self.alias or id_of(self.session_id, self.call.id)
+        return id_of(self.session_id, self.call.id)
 
     @property
     def outcome(self) -> Outcome:
@@ -93,7 +77,7 @@ def started_after(booking: Booking, tools: Sequence[str]) -> Query:
 
 def progress(transaction: Transaction, ids: list[str]) -> tuple[dict[str, Ending], dict[str, str]]:
     """The endings of the lazy calls among these, and the records of those that have not ended."""
-    endings, running = dict.fromkeys(ids, _GONE), {}
+    endings, running = dict.fromkeys(ids, _PRUNED), {}
     for rows in transaction.read(*among(_PROGRESS, ids)):
         for call_id, is_lazy, outcome, at, ran, record in rows:
             del endings[call_id]
@@ -102,18 +86,6 @@ def progress(transaction: Transaction, ids: list[str]) -> tuple[dict[str, Ending
             elif is_lazy:
                 endings[call_id] = Ending(outcome, at, bool(ran))
     return endings, running
-
-
-def lacks(transaction: Transaction, calls: Sequence[Sought]) -> list[bool]:
-    """For each call, whether it is here under none of its ids, and would not have been pruned."""
-    wanted = [each for ids, _ in calls for each in ids]
-    queries = among("SELECT id FROM rho_fsm_ledger_calls WHERE id", wanted)
-    pruned, *found = transaction.read(PRUNED_BEFORE, *queries)
-    known, before = {each for rows in found for (each,) in rows}, int(pruned[0][0]) if pruned else 0
-    return [
-        known.isdisjoint(ids) and not (end and end.outcome != "unknown" and end.at < before)
-        for ids, end in calls
-    ]
 
 
 def newest_start(records: Iterable[str]) -> int | None:
@@ -141,7 +113,6 @@ def read(row: Row) -> Booking:
         bool(is_lazy),
         position,
         rest.get("is_late", False),
-        rest.get("alias", ""),
     )
 
 

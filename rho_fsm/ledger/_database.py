@@ -30,7 +30,6 @@ LOCK_SECONDS = 10.0  # A transaction takes milliseconds, so a longer wait means 
 
 _VALUES_AT_ONCE: Final = 500  # SQLite may take no more than 999 in a statement.
 FOREIGN: Final = "is damaged, or is another program's database"
-PRUNING: Final = "pruning"  # The address of the register with the latest time given to `prune`.
 READ_HEAD: Final[Query] = "SELECT * FROM rho_fsm_ledger", ()
 
 
@@ -77,7 +76,7 @@ class Database(Protocol):
 
 
 def schema(serial_key: str, name: str = "text", clustered: str = "") -> list[str]:
-    """The calls, the inbox and `PRUNING` are the record. The rest can be made again from the calls.
+    """The record is the calls, the inbox and the notes of `_late`. The rest can be made again.
 
     `serial_key` must never give a deleted call's position to another, as a tally may be past it.
     `name` is a type of text that sorts by its bytes.

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from attrs import define
+from attrs import define, field, setters
 
 from rho_fsm.base.replace import replace
 from rho_fsm.base.text import plain
 from rho_fsm.ledger import _calls
 from rho_fsm.ledger._book import GAP_SECONDS
 from rho_fsm.ledger._calls import Booking
-from rho_fsm.ledger._database import PRUNING, Database, Transaction
-from rho_fsm.ledger._registers import OR_REPLACE, REGISTERS
+from rho_fsm.ledger._database import Database, Transaction
+from rho_fsm.ledger._late import NOTES, note_pruning
+from rho_fsm.ledger._registers import REGISTERS
 from rho_fsm.ledger._tallies import save_tallies
 from rho_fsm.rules.binding import as_labels
 from rho_fsm.rules.rule import Label
@@ -22,22 +24,17 @@ _PRUNED_AT_ONCE, _REWRITTEN_AT_ONCE = 10_000, 1_000
 
 @define
 class RecordedCall:
-    """What `Ledger.rewrite` may change."""
+    """`Ledger.rewrite` may change all but its session."""
 
     name: str
     arguments: dict[str, Any]
     labels: dict[str, Label]
+    session_id: str = field(on_setattr=setters.frozen)
 
 
 def prune(database: Database, before: int) -> int:
     old = "FROM rho_fsm_ledger_calls WHERE is_open = 0 AND ended < ? AND position > ?"
     dropped = position = 0
-
-    def begin(transaction: Transaction) -> None:
-        """Sessions still have these calls, and must not add them again."""
-        [earlier] = transaction.read(_calls.PRUNED_BEFORE)
-        if not earlier or int(earlier[0][0]) < before:
-            transaction.insert(REGISTERS, [(PRUNING, str(before))], OR_REPLACE)
 
     def drop_some(transaction: Transaction) -> list[int]:
         query = f"SELECT position {old} ORDER BY position LIMIT {_PRUNED_AT_ONCE}"
@@ -50,7 +47,7 @@ def prune(database: Database, before: int) -> int:
         transaction.write("DELETE FROM rho_fsm_ledger_inbox WHERE expires < ?", before)
         _drop_tallies(transaction)
 
-    database.run("alone", begin)
+    database.run("alone", partial(note_pruning, before))
     while found := database.run("alone", drop_some):
         dropped, position = dropped + len(found), found[-1]
         time.sleep(GAP_SECONDS)
@@ -78,9 +75,9 @@ def rewrite(database: Database, change: Callable[[RecordedCall], object]) -> int
 
 
 def _changed(booking: Booking, change: Callable[[RecordedCall], object]) -> Booking | None:
-    call = booking.call
-    change(new := RecordedCall(call.name, plain(call.arguments), dict(booking.labels)))
-    if new == RecordedCall(call.name, call.arguments, booking.labels):
+    call, session_id = booking.call, booking.session_id
+    change(new := RecordedCall(call.name, plain(call.arguments), dict(booking.labels), session_id))
+    if new == RecordedCall(call.name, call.arguments, booking.labels, session_id):
         return None
     call = replace(call, name=str(new.name), arguments=dict(plain(new.arguments)), written=None)
     return replace(booking, call=call, labels=as_labels(new.labels), readers={}, readings={})
@@ -88,5 +85,5 @@ def _changed(booking: Booking, change: Callable[[RecordedCall], object]) -> Book
 
 def _drop_tallies(transaction: Transaction) -> None:
     save_tallies(transaction, [])
-    transaction.write(f"DELETE FROM {REGISTERS} WHERE address <> ?", PRUNING)
+    transaction.write(f"DELETE FROM {REGISTERS} WHERE address < ?", NOTES)
     transaction.write("DELETE FROM rho_fsm_ledger_steps")

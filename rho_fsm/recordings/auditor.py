@@ -192,24 +192,29 @@ class Auditor:
 def _without_copies(
     conversations: list[list[_Shared]], not_run: set[Hashable]
 ) -> list[list[_Shared]]:
-    """A fork or a trace repeats a session's calls. Keep the first copy that knows the outcome."""
+    """Keep one of each call: its session's and not its trace's, and of a session's and its forks'
+    the first that knows the outcome. One that was open at a fork may since be known as `not_run`.
+    """
     every = [each.judged for calls in conversations for each in calls]
-    stored = {(e.session_id, e.call.id): e.call.identity for e in every if e.call.identity}
-
-    def identity_of(judged: _Judged) -> Hashable:
-        in_session = judged.session_id and stored.get((judged.session_id, judged.call.id))
-        return judged.call.identity or in_session or id(judged)
-
+    stored = {_place_of(each) for each in every if each.call.identity and each.session_id}
     kept: dict[Hashable, _Judged] = {}
     for each in every:
-        if each.outcome != "unknown" or identity_of(each) not in not_run:
-            first = kept.setdefault(identity := identity_of(each), each)
+        if each.call.identity is None:
+            is_copy = _place_of(each) in stored
+        else:
+            is_guess = each.outcome == "unknown" and not each.call.has_stored_start
+            is_copy = is_guess and each.call.identity in not_run
+        if not is_copy:
+            first = kept.setdefault(identity := each.call.identity or id(each), each)
             if first.outcome == "unknown" != each.outcome:
                 kept[identity] = each
-    return [
-        [each for each in calls if kept.get(identity_of(each.judged)) is each.judged]
-        for calls in conversations
-    ]
+    chosen = set(map(id, kept.values()))
+    return [[each for each in calls if id(each.judged) in chosen] for calls in conversations]
+
+
+def _place_of(judged: _Judged) -> Hashable:
+    call = judged.call
+    return judged.session_id, call.id, call.name, repr(call.arguments)
 
 
 def _is_unmarked(call: Call) -> bool:

@@ -64,6 +64,7 @@ class Call:
     approvals: tuple[Approval, ...] = ()
 
     started: bool = False  # In a trace a call that is refused starts too, so see `ran`.
+    has_stored_start: bool = False  # A fork closes an open call without one.
     started_at: float | None = None  # These two are Unix seconds.
     ended_at: float | None = None
     duration_ms: float | None = None

@@ -197,7 +197,7 @@ class Fold:
                 call = self._start(
                     self._find(call_id, name, arguments), arguments, stored.approvals
                 )
-                call.amounts = stored.amounts
+                call.amounts, call.has_stored_start = stored.amounts, True
                 return call
             case records.ChildEnd(message, arguments):
                 return self._end_child(
@@ -225,6 +225,10 @@ class Fold:
         """The reader of a session sees to a call that is resolved before its result is stored."""
         open = self.calls.get(found.call_id) or self.nested.get(found.call_id)
         call = self._in_doubt.pop(found.call_id, open if open and not open.cause else None)
+        if call is None and found.outcome == "took_effect":  # A ledger may correct an outcome.
+            ended = (step.call for step in reversed(self.steps) if isinstance(step, End))
+            idle = (each for each in ended if each.ran and each.outcome == "no_effect")
+            call = next((each for each in idle if each.id == found.call_id), None)
         if call and call.started:
             call.outcome, call.resolved = found.outcome, call.cause is not None
             call.message = found.message or call.message
@@ -236,7 +240,7 @@ class Fold:
     def _see_own_call(self, record: Record, stored: records.Record | None) -> Call | None:
         call = self._see_call(record, "")
         if isinstance(stored, records.ToolStart) and call:
-            call.amounts = stored.amounts
+            call.amounts, call.has_stored_start = stored.amounts, True
         elif isinstance(stored, records.ToolResult) and call:
             call.message = stored.message
         elif isinstance(record.event, events.ToolExecutionEnd) and call and record.stored:

@@ -193,12 +193,16 @@ class Agent(Controls, Verbs[Output]):
         await self._driver.load(again=True)
 
     def fill_ledger(self) -> int:
-        """Give the ledger this session's calls that it lacks, as a run does. Returns how many."""
+        """Give the ledger this session's calls that it lacks. Returns how many it added."""
         if (ledger_log := self._driver.adapters.ledger_log) is None:
             raise ConfigError("this agent has no ledger to fill: pass ledger=")
         if self._is_hosted or not self._driver.settled:
             raise RefusedError("the agent is busy: fill its ledger while it is idle")
-        return ledger_log.filler.fill(self.session_id, self.store.load())
+        self.store.lock()
+        try:
+            return ledger_log.fill(self.store, self.store.load())
+        finally:
+            self.store.unlock()
 
     async def wait(self) -> None:
         """Wait until the agent is idle. Raises a remote store's failure to write."""

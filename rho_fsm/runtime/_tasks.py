@@ -13,6 +13,7 @@ from rho_fsm.base.loops import running_loop
 from rho_fsm.base.replace import replace
 from rho_fsm.base.text import kind_of
 from rho_fsm.core import State, effects, inputs
+from rho_fsm.entries import Entry
 from rho_fsm.runtime._delta_batcher import DeltaBatcher
 from rho_fsm.runtime._host import Host
 from rho_fsm.runtime.driving import judging, tool_call
@@ -124,10 +125,13 @@ class Tasks:
             context = host.adapters.context(host.session_id, host.log, effect.call.id)
             return await tool_call.check_call(host.adapters, effect, context)
         if isinstance(effect, effects.Evaluate | effects.Reserve | effects.Settle):
-            return await judging.judge(host.adapters, host.session_id, effect)
+            return await judging.judge(host.adapters, host.session_id, effect, self._log)
         assert isinstance(effect, effects.Wait | effects.StopTools)
         await asyncio.sleep(effect.seconds)
         return inputs.TimerFired(effect.id)
+
+    async def _log(self) -> list[Entry]:
+        return list(self._host.log)
 
     def _ended_unanswered(self, task: "asyncio.Task[None]") -> None:
         """Post a failure for a task that ended without answering its effect.

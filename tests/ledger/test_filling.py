@@ -1,17 +1,18 @@
 """Calls that a session made without its ledger count under shared rules all the same."""
 
+import itertools
 import shutil
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
-from rho_fsm import Approve, ToolOutput, external_tool, rules, sessions
+from rho_fsm import Approve, ToolOutput, external_tool, rules, sessions, tool
 from rho_fsm.base import times
-from rho_fsm.errors import ConfigError, SessionError
+from rho_fsm.errors import ConfigError
 from rho_fsm.ledger import Ledger, LedgerError
 from rho_fsm.testing import call
-from tests.ledger.shop import LEAD, results
+from tests.ledger.shop import LEAD, ONCE, results
 
 STORED = Path(__file__).parents[1] / "stored"
 NO_LEDGER = {"ledger": None, "rules": ()}
@@ -127,11 +128,13 @@ def test_an_old_call_cannot_satisfy_a_rule_that_a_later_call_has_undone(shop):
     assert shop.refund(**settings).cause == "returned"
 
 
-def test_a_read_is_added_once_a_shared_rule_names_its_tool(shop):
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_read_is_added_once_a_shared_rule_names_its_tool(shop, read_only):
     store = chat(shop, call("look_up", order="A"), call("refund", order="B"))
     assert shop.agent(session=store).fill_ledger() == 0
     rule = rules.never("refund", after_reading="look_up", scope="shared")
-    assert shop.refund(session=store, rules=[rule]).cause == "refused"
+    tools = [shop.tools[0], tool(shop.tools[1], read_only=read_only)]
+    assert shop.refund(session=store, rules=[rule], tools=tools).cause == "refused"
 
 
 def test_an_old_call_has_its_stored_labels_or_else_the_agents(shop):
@@ -170,26 +173,123 @@ def test_an_outside_call_that_began_before_the_ledger_holds_its_place(shop, is_e
     assert (shop.refund().cause, shop.ledger.unresolved()) == (cause, [])
 
 
-def test_imported_calls_are_left_out(shop):
-    made = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+@pytest.mark.parametrize("asked_under", [None, ":memory:"])
+def test_filling_lists_the_calls_that_wait_so_that_they_can_be_approved(shop, asked_under):
+    earlier = {"ledger": Ledger(asked_under), "rules": [ONCE, LEAD]} if asked_under else {}
+    stores = [old_chat(shop, cents=900, **{"rules": [LEAD]} | earlier) for _ in "ab"]
+    agents = [shop.agent(session=store, rules=[ONCE, LEAD]) for store in stores]
+    assert [agent.fill_ledger() for agent in agents] == [0, 0]
+    for agent, listed in zip(agents, shop.ledger.waiting("lead"), strict=True):
+        agent.resume_sync({listed.id: Approve(role="lead")})
+    assert (shop.paid, shop.ledger.waiting()) == ([("A", 900)], [])
+
+
+@pytest.mark.parametrize("how", ["fail", "crash"])
+def test_a_correction_reaches_the_session_and_so_an_audit_and_the_next_ledger(shop, how):
+    agent = shop.agent(call("refund", order="A", how=how))
+    agent.run_sync("Go.")
+    for happened in (False, True):
+        shop.ledger.resolve(agent.session_id, results(agent)[0].call_id, happened)
+        agent.run_sync("Well?")
+    other = old_chat(shop)
+    assert [each.certain for each in rules.audit([ONCE], [agent.store, other])] == [True]
+    replacement = Ledger(":memory:")
+    shop.agent(session=agent.store, ledger=replacement).fill_ledger()
+    assert shop.refund(ledger=replacement).cause == "refused"
+
+
+def test_earlier_calls_can_be_given_a_label_by_their_session(shop):
+    def label(recorded):
+        recorded.labels["customer"] = {store.session_id: "c7"}[recorded.session_id]
+
+    each = rules.at_most(1, "refund", same=rules.label("customer"), scope="shared")
+    store = old_chat(shop, ledger=shop.ledger)
+    assert shop.ledger.rewrite(label) == 1
+    causes = [shop.refund(rules=[each], labels={"customer": c}).cause for c in ("c7", "c8")]
+    assert causes == ["refused", "returned"]
+
+
+def test_imported_calls_are_added_only_on_request(shop):
+    function = {"name": "refund", "arguments": '{"order": "A", "cents": 100}'}
+    made = {"id": "c", "type": "function", "function": function}
     history = [
         {"role": "user", "content": "Refund it."},
         {"role": "assistant", "tool_calls": [made]},
         {"role": "tool", "tool_call_id": "c", "content": "refunded"},
     ]
-    assert shop.agent(session=sessions.from_messages(history)).fill_ledger() == 0
+    store = chat(shop, session=sessions.from_messages(history))
+    assert used(shop) == 0
+    assert [shop.agent(session=s).fill_ledger() for s in (store, sessions.fork(store))] == [1, 0]
+    assert shop.refund(session=store).cause == "refused"
 
 
-def test_a_session_whose_calls_could_not_be_added_does_not_run(shop, monkeypatch):
-    def fail(*arguments):
-        raise LedgerError("here", "is full", "no room")
+@pytest.mark.parametrize("made_with", [None, ":memory:"])
+@pytest.mark.parametrize(("failures", "cause"), [(1, "refused"), (2, "unavailable")])
+def test_no_call_is_judged_until_the_earlier_ones_are_added(shop, made_with, failures, cause):
+    def add_or_fail(lacking):
+        if lacking[1].booking.call.arguments["order"] == "B" and next(attempts) < failures:
+            raise LedgerError("here", "is full", "no room")
+        return add(lacking)
 
-    store = old_chat(shop)
-    with monkeypatch.context() as patch:
-        patch.setattr(shop.ledger.book, "add", fail)
-        with pytest.raises(SessionError, match=r"calls that its ledger may lack, and .* is full"):
-            shop.refund(session=store)
-    assert (shop.refund(session=store).cause, len(shop.paid)) == ("refused", 1)
+    ledger = made_with and Ledger(made_with)
+    store = old_chat(shop, "B", session=old_chat(shop, ledger=ledger), ledger=ledger)
+    attempts, add, shop.ledger.book.add = itertools.count(), shop.ledger.book.add, add_or_fail
+    assert shop.refund("B", session=store).cause == cause
+    assert (shop.refund("B", session=store).cause, used(shop)) == ("refused", 200)
+
+
+def test_a_ledger_that_loses_its_calls_gets_them_again_at_the_next_run(shop):
+    def forget(transaction):
+        for table in ("calls", "registers"):
+            transaction.write(f"DELETE FROM rho_fsm_ledger_{table}")
+
+    store = chat(shop, call("refund", order="A"), call("refund", order="B"))
+    for _ in range(2):
+        chat(shop, session=store)
+    shop.ledger.book.database.run("alone", forget)
+    assert shop.refund("A", session=store).cause == "refused"
+
+
+def test_a_run_reads_only_the_calls_since_the_last_one(shop, monkeypatch):
+    store, sizes, lacks = sessions.MemoryStore(), [], shop.ledger.book.lacks
+    monkeypatch.setattr(shop.ledger.book, "lacks", lambda c: sizes.append(len(c)) or lacks(c))
+    for order in "ABCDEF":
+        shop.refund(order, session=store)
+    assert max(sizes) == 2
+
+
+@pytest.mark.parametrize("made_with", [None, ":memory:"])
+def test_if_copies_disagree_the_call_took_effect(shop, made_with):
+    store = old_chat(shop, how="crash", ledger=made_with and Ledger(made_with))
+    copies = {False: sessions.fork(store), True: store}
+    for happened, copy in copies.items():
+        agent = shop.agent(session=copy, **NO_LEDGER)
+        agent.resolve(agent.unresolved[0].id, happened)
+        shop.agent(session=copy).fill_ledger()
+    assert used(shop) == 100
+
+
+def test_a_call_that_was_added_in_doubt_counts_once_and_can_be_corrected(shop):
+    store = old_chat(shop, how="crash")
+    for copy in (store, sessions.fork(store)):
+        chat(shop, session=copy)
+    [doubt] = shop.ledger.unresolved()
+    for happened in (False, True):
+        shop.ledger.resolve(doubt.session_id, doubt.id, happened)
+        chat(shop, session=store)
+        chat(shop, session=sessions.fork(store))
+        assert used(shop) == 100 * happened
+
+
+@pytest.mark.parametrize("had_it", [True, False])
+def test_a_call_that_was_resolved_and_pruned_comes_back_from_no_copy(shop, monkeypatch, had_it):
+    store = old_chat(shop, how="crash", ledger=shop.ledger if had_it else None)
+    earlier, began = sessions.fork(store), times.now()
+    monkeypatch.setattr(times, "now", lambda: began + 2000)
+    agent = shop.agent(session=store)
+    agent.resolve(agent.unresolved[0].id, happened=True)
+    assert shop.ledger.prune(before=times.to_datetime(began + 1000)) == 1
+    assert [shop.agent(session=each).fill_ledger() for each in (store, earlier)] == [0, 0]
 
 
 def test_a_session_of_an_earlier_release_counts_as_it_does_under_a_rule_of_its_own(shop, tmp_path):

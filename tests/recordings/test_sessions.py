@@ -1,11 +1,13 @@
 """What readers infer about stored sessions: the ends of runs, and which calls are copies."""
 
+from datetime import UTC, datetime
+
 from rho_fsm import rules
 from rho_fsm.events import AgentEnd
 from rho_fsm.messages import ToolCall
 from rho_fsm.recordings.reader import read_trace
 from rho_fsm.rules import audit
-from rho_fsm.sessions import fork
+from rho_fsm.sessions import MemoryStore, fork
 from rho_fsm.verify import check_trace
 from tests.recordings.rig import NOON, NOTIFY, Recorded
 
@@ -53,6 +55,27 @@ def test_a_call_that_waited_at_the_fork_and_was_then_denied_does_not_count():
     later = Recorded(refunds("b"), refunds("c")).run().session
     assert [each.certain for each in audit(TWICE, [copy, later])] == [False]
     assert audit(TWICE, [copy, origin.session, later]) == []
+
+
+def test_a_call_that_one_copy_denied_counts_if_another_started_it():
+    def refund(order: int):
+        raise OSError("lost")
+
+    settings = {"rules": [rules.never("refund", otherwise="ask")], "tools": [refund]}
+    origin = Recorded(refunds("a"), **settings).run()
+    copy = Recorded(session=MemoryStore(origin.session.load()), **settings)
+    origin.agent.resume_sync({"a": True})
+    copy.agent.resume_sync({"a": False})
+    later = Recorded(refunds("b"), refunds("c")).run().session
+    assert [each.call_id for each in audit(TWICE, [copy.session, origin.session, later])] == ["c"]
+
+
+def test_a_trace_does_not_move_its_sessions_call_to_another_time():
+    rule = rules.requires("refund", after="lookup", scope="shared")
+    early = Recorded(refunds("a")).run()
+    late = Recorded([ToolCall("b", "lookup", {"order": 7})]).run()
+    sources = [early.trace, early.session, late.session]
+    assert len(audit([rule], sources, now=datetime(2200, 1, 1, tzinfo=UTC))) == 1
 
 
 def test_a_call_counts_once_in_a_session_and_its_trace():

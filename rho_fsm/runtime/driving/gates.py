@@ -1,13 +1,16 @@
 """Who else has a say in an agent's calls: a ledger, or the agent that it works for."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import count
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 from rho_fsm.base.replace import replace
 from rho_fsm.core import effects, inputs
+from rho_fsm.entries import Entry
 from rho_fsm.messages import ToolCall
 from rho_fsm.rules.engine import Attempt
+
+ReadLog: TypeAlias = Callable[[], Awaitable[Sequence[Entry]]]
 
 
 class Gate(Protocol):
@@ -16,7 +19,9 @@ class Gate(Protocol):
     @property
     def kind(self) -> Literal["ledger", "parent"]: ...
 
-    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved: ...
+    async def reserve(
+        self, session_id: str, effect: effects.Reserve, read_log: ReadLog
+    ) -> inputs.Reserved: ...
 
     async def settle(self, session_id: str, effect: effects.Settle) -> None: ...
 
@@ -37,7 +42,9 @@ class ParentGate:
         self._host, self._post, self._answer_to, self._attempt = host, post, answer_to, attempt
         self._tickets = count(attempt << 32)  # No attempt may take an answer meant for another.
 
-    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+    async def reserve(
+        self, session_id: str, effect: effects.Reserve, read_log: ReadLog
+    ) -> inputs.Reserved:
         request = replace(effect.request, ticket=next(self._tickets), attempt=self._attempt)
         coming = self._answer_to(request.ticket)
         self._post(inputs.ChildAsks(self._host, replace(effect.call, amounts={}), request))
@@ -57,10 +64,12 @@ class PassingGate:
         """`host` is the parent's call that runs the sub-agent."""
         self._beyond, self._host = beyond, host
 
-    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+    async def reserve(
+        self, session_id: str, effect: effects.Reserve, read_log: ReadLog
+    ) -> inputs.Reserved:
         request = replace(effect.request, via=(self._host.name, *effect.request.via))
         passed = replace(effect, call=self._seen_from_beyond(effect.call), request=request)
-        return await self._beyond.reserve(session_id, passed)
+        return await self._beyond.reserve(session_id, passed, read_log)
 
     async def settle(self, session_id: str, effect: effects.Settle) -> None:
         call, via = self._seen_from_beyond(effect.call), (self._host.name, *effect.via)

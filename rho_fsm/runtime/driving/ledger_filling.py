@@ -5,18 +5,30 @@ read-only tool that no shared rule named then.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from attrs import frozen
 
-from rho_fsm.base.replace import replace
-from rho_fsm.entries import Entry
+from rho_fsm.entries import Entry, last_reply_at
 from rho_fsm.formats import records
 from rho_fsm.ledger._book import Book
-from rho_fsm.ledger._calls import Sought, id_of
+from rho_fsm.ledger._late import LateCall
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.rules.rule import Label
 from rho_fsm.runtime.driving.logged_calls import LoggedCall, logged_calls
 from rho_fsm.tools import Tool
+
+_MOST_SESSIONS = 2_000  # That a process remembers having filled from.
+
+
+class _Filled(NamedTuple):
+    """The ledger was seen to have all of a session's calls before one of its entries."""
+
+    at: int
+    entry: tuple[str, int]  # Its id and time.
+    terms: object  # What decided which reads to leave out.
+    last: list[LateCall]  # If the ledger loses this call, it has been replaced or restored.
 
 
 @frozen
@@ -26,61 +38,42 @@ class Filler:
     labels: Mapping[str, Label]
     tools: Callable[[], Mapping[str, Tool]]
 
-    def fill(self, session_id: str, log: Sequence[Entry]) -> int:
-        """Returns the number of calls that it added. It blocks."""
-        witnesses = self._witnesses(log)
-        if witnesses is not None and not any(self.book.lacks(witnesses)):
-            return 0
+    def has_filled(self, session_id: str) -> bool:
+        return session_id in self.book.filled
 
-        def ids(logged: LoggedCall) -> tuple[str, str]:
-            return logged.ids(_reserver(logged) or session_id, log[0].timestamp)
+    def fill(self, session_id: str, log: Sequence[Entry], in_full: bool = False) -> int:
+        """Returns the number of calls that it added. It blocks.
 
-        calls = self._to_record(log)
-        lacks = self.book.lacks([(ids(each), each.ending) for each in calls])
-        labels, added = {**self.labels, **records.labels_in(log)}, 0
-        for logged in (each for each, is_lacking in zip(calls, lacks, strict=True) if is_lacking):
-            booking = logged.booking(_reserver(logged) or session_id, labels)
-            # A call of unknown outcome keeps the id by which its session will settle it.
-            if not _reserver(logged) and booking.outcome != "unknown":
-                booking = replace(booking, alias=ids(logged)[1])
-            added += self.book.add(booking)
+        Only `in_full` adds imported calls. A host may import its own history for each request, and
+        the ledger has those calls already.
+        """
+        harmless = {name for name, tool in self.tools().items() if tool.read_only}
+        terms = harmless, [rule.tools for rule in self.rules.rules if rule.scope == "shared"]
+
+        def counts(logged: LoggedCall) -> bool:
+            start, name, ending = logged.start, logged.call.name, logged.ending
+            if (name in harmless or (start and start.read_only)) and not self.rules.shares(name):
+                return False
+            return bool(start or (in_full and ending and ending.outcome == "took_effect"))
+
+        def calls_from(first: int, labels: dict[str, Label]) -> list[LateCall]:
+            counted = filter(counts, logged_calls(log[first:]))
+            return [each.as_late(session_id, log[0].timestamp, labels) for each in counted]
+
+        known: _Filled | None = self.book.filled.pop(session_id, None)
+        calls, added = None, 0
+        if known and not in_full and (known.terms, known.entry) == (terms, _mark(log, known.at)):
+            calls = [*known.last, *calls_from(known.at, {})]
+        if calls is None or self.book.lacks(calls):
+            calls = calls_from(0, {**self.labels, **records.labels_in(log)})
+            added = sum(map(self.book.add, self.book.lacks(calls)))
+        at, last = last_reply_at(log) or 0, [each.without_values() for each in calls[-1:]]
+        self.book.filled[session_id] = _Filled(at, _mark(log, at), terms, last)
+        if len(self.book.filled) > _MOST_SESSIONS:
+            with suppress(KeyError):  # Another thread may get there first.
+                self.book.filled.popitem(last=False)
         return added
 
-    def may_go_uncounted(self, log: Sequence[Entry]) -> bool:
-        """Whether the log alone gives a reason to think that the ledger lacks a call."""
-        return self._witnesses(log) is None and not all(map(_reserver, self._to_record(log)))
 
-    def _witnesses(self, log: Sequence[Entry]) -> list[Sought] | None:
-        """The calls whose presence shows that none is missing. None if all must be looked for.
-
-        The session's calls were added, oldest first, before its last reservation was made.
-        """
-        acting = {name for name, tool in self.tools().items() if not tool.read_only}
-        for rule in (each for each in self.rules.rules if each.scope == "shared"):
-            if any(
-                t not in acting and not rule.only_unlocks(at) for at, t in enumerate(rule.tools)
-            ):
-                return None  # It may be new, and count reads that nothing counted then.
-        for start in records.starts_in(reversed(log)):
-            if start.reserved_by:
-                return [([id_of(start.reserved_by, start.call_id)], None)]
-            if not start.read_only:
-                return None
-        return []
-
-    def _to_record(self, log: Sequence[Entry]) -> list[LoggedCall]:
-        """Imported calls have no start. They are left out, as each import would add them again."""
-        harmless = {name for name, tool in self.tools().items() if tool.read_only}
-        return [
-            each
-            for each in logged_calls(log)
-            if each.start
-            and (
-                not (each.start.read_only or each.call.name in harmless)
-                or self.rules.shares(each.call.name)
-            )
-        ]
-
-
-def _reserver(logged: LoggedCall) -> str:
-    return logged.start.reserved_by if logged.start else ""
+def _mark(log: Sequence[Entry], at: int) -> tuple[str, int]:
+    return (log[at].id, log[at].timestamp) if at < len(log) else ("", 0)

@@ -15,6 +15,7 @@ from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._reading import SharedRules
 from rho_fsm.rules.engine import Rulebook
 from rho_fsm.rules.rule import Label, Rule
+from rho_fsm.runtime.driving.gates import ReadLog
 from rho_fsm.runtime.driving.ledger_filling import Filler
 from rho_fsm.runtime.driving.ledger_log import LedgerLog
 from rho_fsm.runtime.driving.logged_calls import ending_in
@@ -35,13 +36,17 @@ class LedgerGate:
         labels: Mapping[str, Label],
         tools: Callable[[], Mapping[str, Tool]],
     ) -> None:
-        filler = Filler(ledger.book, Rulebook(rules), labels, tools)
-        self.ledger, self.log = ledger, LedgerLog(ledger.book, labels, filler)
+        self._filler = Filler(ledger.book, Rulebook(rules), labels, tools)
+        self.ledger, self.log = ledger, LedgerLog(ledger.book, labels, self._filler)
         self._rules, self._labels, self._tools = rules, dict(labels), tools
         self._shared: SharedRules | None = None
 
-    async def reserve(self, session_id: str, effect: effects.Reserve) -> inputs.Reserved:
+    async def reserve(
+        self, session_id: str, effect: effects.Reserve, read_log: ReadLog
+    ) -> inputs.Reserved:
         try:
+            if not self._filler.has_filled(session_id):  # It may have failed as the run began.
+                await off_the_loop(partial(self._filler.fill, session_id, await read_log()))
             return await self._reserve(session_id, effect)
         except Exception as error:
             trouble = _report(error, f"{effect.call.name} was not run")

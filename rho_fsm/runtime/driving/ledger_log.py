@@ -33,6 +33,7 @@ _log = logging.getLogger("rho_fsm")
 _ANSWERING = {
     each.kind for each in (records.Decided, records.ToolStart, records.ToolResult, records.ChildLog)
 }
+_CORRECTED = "no_effect", "took_effect"
 _NO_TOOLS = core.Setup(core.ModelInfo("", ""))
 
 
@@ -40,14 +41,14 @@ class LedgerLog:
     """Its methods block. They are for the session's writer, while it holds the lock."""
 
     def __init__(self, book: Book, labels: Mapping[str, Label], filler: Filler) -> None:
-        self._book, self._labels, self.filler = book, dict(labels), filler
+        self._book, self._labels, self._filler = book, dict(labels), filler
 
     def catch_up(self, store: SessionStore, log: Sequence[Entry]) -> Sequence[Entry]:
         """Exchange what only one side knows, before a run. Returns the log as it is then."""
         if not log:
             return log
         try:
-            self.filler.fill(store.session_id, log)
+            self._filler.fill(store.session_id, log)
             bookings, listed = self._book.open_items(store.session_id)
             waiting, strangers = self._waiting(store, log), _shared(log) - _by_id(listed).keys()
             if _by_id(listed) != _by_id(own := [c for c in waiting if c.id not in strangers]):
@@ -58,11 +59,15 @@ class LedgerLog:
             # ledger has given its place away.
             if _outline(_last_batch(log, on_branch=True)).memory.running:
                 raise SessionError(f"the session has a call under way, and {error}") from error
-            if self.filler.may_go_uncounted(log):
-                why = f"the session has calls that its ledger may lack, and {error}"
-                raise SessionError(why) from error
             _log.error("the session goes on without its ledger for now, because %s", error)
             return log
+
+    def fill(self, store: SessionStore, log: Sequence[Entry]) -> int:
+        """The host says that this is the session's ledger, so no call that waits is a stranger."""
+        added = self._filler.fill(store.session_id, log, in_full=True)
+        if (waiting := self._waiting(store, log)) or self._book.open_items(store.session_id)[1]:
+            self._book.list_waiting(store.session_id, waiting)
+        return added
 
     def is_concerned(self, log: Sequence[Entry], entries: Sequence[Entry]) -> bool:
         """Whether `around` may need the ledger for these entries. This does not block."""
@@ -127,8 +132,8 @@ class LedgerLog:
             raise RefusedError(
                 f"the call {min(refused)!r} is under shared rules, and the ledger "
                 f"{self._book.database.name} does not list it. Either a copy of this session has "
-                "answered it, or it was asked about in another ledger: open the session with that "
-                "ledger, or deny the call"
+                "answered it, or it was asked about in another ledger. If this one has replaced "
+                "that, call fill_ledger() for every session. If not, use that one, or deny the call"
             )
         return strangers
 
@@ -146,7 +151,8 @@ class LedgerLog:
             ending = logged.ending if logged else None
             is_in_doubt = ending.outcome == "unknown" if ending else bool(logged and logged.start)
             was_asked_for = logged or call_id.partition("/")[0] in calls
-            if is_in_doubt and booking.untold:
+            is_corrected = ending and (ending.outcome, booking.outcome) == _CORRECTED
+            if booking.untold and (is_in_doubt or is_corrected):
                 record = records.Resolved(call_id, booking.outcome, tell=True)
                 place = f"ledger-{uuid.uuid4().hex[:12]}", log[-1].id, times.now()
                 store.append([records.as_entry(record, *place)])

@@ -1,19 +1,21 @@
 """What a session's log says of its calls, on every branch, in the terms of a ledger."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.formats import old_results, records
-from rho_fsm.ledger._calls import Booking, id_of
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._late import LateCall
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import STARTED, Outcome
 from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.rule import Label
 
+_RANK = {"unknown": 0, "no_effect": 1, "took_effect": 2}  # An outcome only moves up.
 _AFTER_THE_TOOL_ENDED = ("failed", "raised")
 
 
@@ -25,15 +27,8 @@ class LoggedCall(Struct):
     was_suspended: bool = False  # It has waited for a result from outside, or for a nested agent.
     ending: Ending | None = None  # The most that any branch knows.
 
-    def ids(self, session_id: str, opened_at: int) -> tuple[str, str]:
-        """Its id in a ledger, and one that is the same in each copy of a session, as in a fork."""
-        call = self.call
-        same = opened_at, self.asked_at, self.started_at, call.id, call.name, call.arguments
-        return id_of(session_id, call.id), hashlib.sha256(ascii(same).encode()).hexdigest()[:32]
-
-    def booking(self, session_id: str, labels: Mapping[str, Label]) -> Booking:
-        call, start = self.call, self.start
-        assert start is not None
+    def as_late(self, session_id: str, opened_at: int, labels: dict[str, Label]) -> LateCall:
+        call, start = self.call, self.start or records.ToolStart(self.call.id)
         amounts = {digest: restored(amount) for digest, amount in start.amounts.items()}
         if isinstance(start, records.ChildStart):
             written, via, lasting = start.written, start.via, start.lasting
@@ -42,13 +37,16 @@ class LoggedCall(Struct):
             via, lasting = (), self.was_suspended
         received = call.arguments if start.arguments is None else start.arguments
         attempt = Attempt(call.id, call.name, received, written, amounts)
-        return Booking(
-            session_id, attempt, dict(labels), self.started_at, via, lasting, ending=self.ending
-        )
+        owner, at = start.reserved_by or session_id, self.started_at or self.asked_at
+        booking = Booking(owner, attempt, labels, at, via, lasting, ending=self.ending)
+        if start.reserved_by:
+            return LateCall(booking)
+        same = opened_at, self.asked_at, self.started_at, call.id, call.name, call.arguments
+        return LateCall(booking, hashlib.sha256(ascii(same).encode()).hexdigest()[:32])
 
     def learn(self, ending: Ending) -> None:
         known = self.ending
-        if known is None or not known.ran or known.outcome == "unknown" != ending.outcome:
+        if known is None or not known.ran or _RANK[ending.outcome] > _RANK[known.outcome]:
             self.ending = ending
 
 

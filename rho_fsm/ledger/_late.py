@@ -1,0 +1,66 @@
+"""Calls that reach the ledger from a session's log, and how far it has been pruned.
+
+Both facts that this needs are notes: rows among the registers that belong to no tally.
+"""
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from rho_fsm.base.replace import replace
+from rho_fsm.ledger._calls import Booking
+from rho_fsm.ledger._database import Transaction, among
+from rho_fsm.ledger._registers import OR_REPLACE, REGISTERS
+from rho_fsm.rules.engine import Attempt, Ending
+
+NOTES: Final = "~"  # How their addresses begin. It sorts after those of the tallies.
+_PRUNED = f"{NOTES}pruned"
+_SELECT = f"SELECT address, register FROM {REGISTERS} WHERE address"
+
+
+class LateCall(NamedTuple):
+    booking: Booking
+    # For a call that was never reserved: a name that is the same in each copy of its session.
+    alias: str = ""
+
+    def without_values(self) -> "LateCall":
+        """Enough to look for it. Its arguments and its result may be large."""
+        call, ending = self.booking.call, self.booking.ending
+        call, ending = Attempt(call.id, call.name, {}), ending and Ending(ending.outcome)
+        return self._replace(booking=replace(self.booking, call=call, ending=ending))
+
+
+def lacking(transaction: Transaction, calls: Sequence[LateCall]) -> list[tuple[str, LateCall]]:
+    """Those that are missing, or recorded as without effect though they had one, with their ids."""
+    notes = _notes(transaction, [_PRUNED, *(NOTES + each.alias for each in calls if each.alias)])
+    ids = [notes.get(NOTES + each.alias, each.booking.id) for each in calls]
+    queries = among("SELECT id, outcome FROM rho_fsm_ledger_calls WHERE id", ids)
+    outcomes = {row[0]: row[1] for rows in transaction.read(*queries) for row in rows}
+
+    def is_lacking(call_id: str, booking: Booking, alias: str) -> bool:
+        if call_id in outcomes:
+            return (outcomes[call_id], booking.outcome) == ("no_effect", "took_effect")
+        is_old = booking.started < int(notes.get(_PRUNED, 0))
+        if alias:
+            return NOTES + alias not in notes and not (is_old and booking.outcome != "unknown")
+        return not is_old
+
+    return [pair for pair in zip(ids, calls, strict=True) if is_lacking(pair[0], *pair[1])]
+
+
+def claim(transaction: Transaction, call: LateCall) -> bool:
+    """Note under which id the call is kept. False if a copy of its session has got there first."""
+    if call.alias:
+        if _notes(transaction, [NOTES + call.alias]):
+            return False
+        transaction.insert(REGISTERS, [(NOTES + call.alias, call.booking.id)])
+    return True
+
+
+def note_pruning(before: int, transaction: Transaction) -> None:
+    """Sessions still have the pruned calls, and must not add them again."""
+    if int(_notes(transaction, [_PRUNED]).get(_PRUNED, 0)) < before:
+        transaction.insert(REGISTERS, [(_PRUNED, str(before))], OR_REPLACE)
+
+
+def _notes(transaction: Transaction, addresses: list[str]) -> dict[str, str]:
+    return {row[0]: row[1] for rows in transaction.read(*among(_SELECT, addresses)) for row in rows}
