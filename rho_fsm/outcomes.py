@@ -7,6 +7,8 @@ from attrs import field, frozen
 
 # A call had no effect only if that is known: it never started, or its own code said so.
 Outcome: TypeAlias = Literal["took_effect", "no_effect", "unknown"]
+# Of two accounts of one call, the higher stands.
+CERTAINTY: Final[dict[Outcome, int]] = {"unknown": 0, "no_effect": 1, "took_effect": 2}
 
 Cause: TypeAlias = Literal[
     "returned",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rho_fsm.errors import ConfigError, FormatError
 from rho_fsm.formats.foreign.conversation import left_out_note
-from rho_fsm.outcomes import Objection, Outcome
+from rho_fsm.outcomes import CERTAINTY, Objection, Outcome
 from rho_fsm.recordings.breach import Breach
 from rho_fsm.recordings.calls import Call, Done, Prompt, Start
 from rho_fsm.recordings.fold import Fold, folds
@@ -192,22 +192,19 @@ class Auditor:
 def _without_copies(
     conversations: list[list[_Shared]], not_run: set[Hashable]
 ) -> list[list[_Shared]]:
-    """Keep one of each call: its session's and not its trace's, and of a session's and its forks'
-    the first that knows the outcome. One that was open at a fork may since be known as `not_run`.
-    """
+    """Forks and a trace repeat a session's calls. Of each, keep the copy that knows the most."""
     every = [each.judged for calls in conversations for each in calls]
-    stored = {_place_of(each) for each in every if each.call.identity and each.session_id}
+    stored = {_place_of(e): e.call for e in every if e.call.identity and e.session_id}
+    decided = not_run | {each.call.identity for each in every if each.call.has_stored_start}
     kept: dict[Hashable, _Judged] = {}
-    for each in every:
-        if each.call.identity is None:
-            is_copy = _place_of(each) in stored
-        else:
-            is_guess = each.outcome == "unknown" and not each.call.has_stored_start
-            is_copy = is_guess and each.call.identity in not_run
-        if not is_copy:
-            first = kept.setdefault(identity := each.call.identity or id(each), each)
-            if first.outcome == "unknown" != each.outcome:
-                kept[identity] = each
+    for each in sorted(every, key=lambda e: (-CERTAINTY[e.outcome], e.call.identity is None)):
+        call = each.call if each.call.identity else stored.get(_place_of(each), each.call)
+        if call.identity is None:
+            kept[id(each)] = each
+        elif call.has_stored_start:  # Two copies of a session may each have started it.
+            kept.setdefault((call.identity, call.started_at), each)
+        elif each.outcome != "unknown" or call.identity not in decided:  # A fork can only guess.
+            kept.setdefault(call.identity, each)
     chosen = set(map(id, kept.values()))
     return [[each for each in calls if id(each.judged) in chosen] for calls in conversations]
 

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from rho_fsm import rules
+from rho_fsm.base import times
 from rho_fsm.events import AgentEnd
 from rho_fsm.messages import ToolCall
 from rho_fsm.recordings.reader import read_trace
@@ -68,6 +69,27 @@ def test_a_call_that_one_copy_denied_counts_if_another_started_it():
     copy.agent.resume_sync({"a": False})
     later = Recorded(refunds("b"), refunds("c")).run().session
     assert [each.call_id for each in audit(TWICE, [copy.session, origin.session, later])] == ["c"]
+
+
+def test_a_call_that_two_copies_of_a_session_each_ran_counts_twice(monkeypatch):
+    asking = [rules.never("refund", otherwise="ask")]
+    origin = Recorded(refunds("a"), refunds("b"), rules=asking).run()
+    origin.agent.resume_sync({"a": True})
+    copied = MemoryStore(origin.session.load())
+    origin.agent.resume_sync({"b": True})
+    later = times.now() + 1000
+    monkeypatch.setattr(times, "now", lambda: later)
+    Recorded(session=copied, rules=asking).agent.resume_sync({"b": True})
+    assert [each.call_id for each in audit(TWICE, [origin.session, copied])] == ["b"]
+
+
+def test_a_trace_gives_the_outcome_that_its_session_lacks():
+    recorded = Recorded(refunds("a"), refunds("b"), refunds("c")).run()
+    log = recorded.session.load()
+    last_start = max(at for at, each in enumerate(log) if each.type == "custom")
+    cut = MemoryStore(log[: last_start + 1], recorded.session.session_id)
+    assert audit(TWICE, [cut]) == []
+    assert len(audit(TWICE, [cut, recorded.trace], now=NOON)) == 1
 
 
 def test_a_trace_does_not_move_its_sessions_call_to_another_time():
