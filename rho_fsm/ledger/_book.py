@@ -170,17 +170,26 @@ class Book:
     def add(self, lacking: tuple[str, LateCall]) -> bool:
         """Record or correct one of the calls that `lacks` gave. Returns whether it is new."""
         call_id, call = lacking
+        booking, is_a_forks = call.booking, call_id != call.booking.id
 
-        def work(writer: _Writer) -> bool:
-            if known := writer.known:
-                if known.outcome == "no_effect" and call.booking.ending:
-                    _end(writer, known, call.booking.ending)
+        def record(writer: _Writer) -> bool:
+            if writer.known or not _late.claim(writer.transaction, call, take_over=is_a_forks):
                 return False
-            if is_new := _late.claim(writer.transaction, call):
-                writer.record(replace(call.booking, is_late=True))
-            return is_new
+            writer.record(replace(booking, is_late=True))
+            return True
 
-        return self._write(call_id, work)
+        def end(ending: Ending, writer: _Writer) -> bool:
+            if writer.known:
+                _end(writer, writer.known, ending)
+            return writer.known is not None
+
+        if booking.ending and self._write(call_id, partial(end, booking.ending)):
+            return False
+        # A call that is still open goes under the id by which its session will settle it.
+        is_new = self._write(booking.id, record)
+        if is_a_forks:
+            self._write(call_id, partial(end, Ending("no_effect", booking.started)))
+        return is_new and not is_a_forks
 
     def learn(self, session_id: str, call_id: str, ending: Ending | None) -> None:
         """Record what the session's log shows of a reserved call. None: it has never started."""

@@ -30,30 +30,33 @@ class LateCall(NamedTuple):
 
 
 def lacking(transaction: Transaction, calls: Sequence[LateCall]) -> list[tuple[str, LateCall]]:
-    """Those that are missing, or recorded as without effect though they had one, with their ids."""
+    """Those that are missing, or of which the log knows more, each with its id in the ledger."""
     notes = _notes(transaction, [_PRUNED, *(NOTES + each.alias for each in calls if each.alias)])
     ids = [notes.get(NOTES + each.alias, each.booking.id) for each in calls]
     queries = among("SELECT id, outcome FROM rho_fsm_ledger_calls WHERE id", ids)
     outcomes = {row[0]: row[1] for rows in transaction.read(*queries) for row in rows}
+    pruned = int(notes.get(_PRUNED, 0))
 
     def is_lacking(call_id: str, booking: Booking, alias: str) -> bool:
-        if call_id in outcomes:
-            return (outcomes[call_id], booking.outcome) == ("no_effect", "took_effect")
-        is_old = booking.started < int(notes.get(_PRUNED, 0))
-        if alias:
-            return NOTES + alias not in notes and not (is_old and booking.outcome != "unknown")
-        return not is_old
+        ending, is_certain = booking.ending, booking.outcome != "unknown"
+        if call_id not in outcomes:
+            if not alias:
+                return booking.started >= pruned
+            return NOTES + alias not in notes and not (ending and is_certain and ending.at < pruned)
+        if outcomes[call_id] == "unknown" and call_id != booking.id:  # A fork has added it.
+            return is_certain or ending is None
+        return (outcomes[call_id], booking.outcome) == ("no_effect", "took_effect")
 
     return [pair for pair in zip(ids, calls, strict=True) if is_lacking(pair[0], *pair[1])]
 
 
-def claim(transaction: Transaction, call: LateCall) -> bool:
+def claim(transaction: Transaction, call: LateCall, take_over: bool) -> bool:
     """Note under which id the call is kept. False if a copy of its session has got there first."""
-    if call.alias:
-        if _notes(transaction, [NOTES + call.alias]):
-            return False
-        transaction.insert(REGISTERS, [(NOTES + call.alias, call.booking.id)])
-    return True
+    if not call.alias:
+        return True
+    address, ending = NOTES + call.alias, OR_REPLACE if take_over else "ON CONFLICT DO NOTHING"
+    transaction.insert(REGISTERS, [(address, call.booking.id)], ending)
+    return _notes(transaction, [address])[address] == call.booking.id
 
 
 def note_pruning(before: int, transaction: Transaction) -> None:

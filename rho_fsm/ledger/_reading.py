@@ -61,7 +61,7 @@ class SharedRules:
         evaluator = Evaluator(Rulebook([rule], booking.labels), self.tools)
         again = Attempt(call.id, call.name, arguments, sources)
         if rule.amount_by and rule.amount_by.digest in self._of_amounts:
-            again = evaluator.complete(again, True, Memory(), booking.started)
+            again = evaluator.measured(again, Memory(), booking.started)
         amounts = call.amounts | again.amounts
         if rule.amount_by and rule.amount_by.digest not in amounts:
             _log.warning(_UNMEASURED, rule.name, call.name, booking.session_id)

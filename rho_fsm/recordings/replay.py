@@ -32,6 +32,7 @@ class Setting:
     labels: Mapping[str, Label]
     now: int | None
     deps: Any
+    namesakes: frozenset[str] = frozenset()  # The names that several of the given tools have.
 
     def book_for(self, labels: Mapping[str, Label]) -> Rulebook:
         """A book caches what it works out, so conversations share one unless labels matter."""
@@ -58,7 +59,8 @@ def setting_of(
         check_rules(checked, made, may_lack_tools=True)
     by_name = {tool.spec.name: tool for tool in reversed(made)}
     time = to_milliseconds(now) if now else None
-    return Setting(checked, by_name, as_labels(labels), time, deps)
+    namesakes = frozenset(t.spec.name for t in made if t is not by_name[t.spec.name])
+    return Setting(checked, by_name, as_labels(labels), time, deps, namesakes)
 
 
 def _as_tool(given: Any) -> RuledTool:
@@ -109,7 +111,10 @@ class Replay:
         attempt = Attempt(key, call.name, call.arguments, source, amounts)
         if not self.book.columns(call.name):
             return attempt
-        return self._evaluator.complete(attempt, is_received, self.memory, self.clock(time))
+        # A recording does not say which of two such tools a sub-agent called.
+        if not (call.parent and call.name in self._setting.namesakes):
+            attempt = self._evaluator.as_read_now(attempt, is_received)
+        return self._evaluator.measured(attempt, self.memory, self.clock(time))
 
     def judge(self, attempt: Attempt, time: float | None, touches: Sequence[Touch]) -> Verdict:
         """The verdict of the rules that it touches. Its findings serve shared rules too."""

@@ -110,13 +110,25 @@ class Evaluator:
             findings.get(q.function) or Finding(q.function, "fault", text=late) for q in questions
         ]
 
-    def complete(self, call: Attempt, is_received: bool, memory: Memory, now: int) -> Attempt:
-        """A stored call, with what it lacks because it was made before these rules."""
-        if tool := self._tools.get(call.name):
-            received = self._as_read_now(tool, call, is_received)
-            if received != call.arguments:
-                written = call.arguments if call.written is None else call.written
-                call = replace(call, arguments=received, written=written)
+    def as_read_now(self, call: Attempt, is_received: bool) -> Attempt:
+        """A stored call, with the keys that its tool would make of it now."""
+        if (tool := self._tools.get(call.name)) is None:
+            return call
+        arguments = None
+        if not is_received:
+            with contextlib.suppress(Exception):  # It may no longer take such arguments.
+                arguments = plain(tool.received(plain(call.arguments)))
+        if arguments is None:
+            keys = {name for _, _, names in self._book.columns(call.name) for name in names}
+            _, arguments = reread(tool, call, call.arguments if ANY in keys else keys)
+        if arguments == call.arguments:
+            return call
+        arguments = without_less(self._book.rules, call.arguments, arguments)
+        written = call.arguments if call.written is None else call.written
+        return replace(call, arguments=arguments, written=written)
+
+    def measured(self, call: Attempt, memory: Memory, now: int) -> Attempt:
+        """A stored call, with the amounts that it lacks because it was made before these rules."""
         judge, rules = Judge(self._book, memory, now), self._book.rules
         asked = [
             judge.question(rule.amount_by, call)
@@ -129,17 +141,6 @@ class Evaluator:
             return call
         amounts = amounts_in(self._book, self.answer(call, questions, now))
         return replace(call, amounts=call.amounts | amounts)
-
-    def _as_read_now(self, tool: RuledTool, call: Attempt, is_received: bool) -> dict[str, Any]:
-        arguments = None
-        if not is_received:
-            with contextlib.suppress(Exception):  # It may no longer take such arguments.
-                arguments = plain(tool.received(plain(call.arguments)))
-        if arguments is None:
-            keys = {name for _, _, names in self._book.columns(call.name) for name in names}
-            _, arguments = reread(tool, call, call.arguments if ANY in keys else keys)
-        is_same = arguments == call.arguments
-        return arguments if is_same else without_less(self._book.rules, call.arguments, arguments)
 
     def with_lacks(self, call: Attempt) -> Attempt:
         tool = self._tools.get(call.name)

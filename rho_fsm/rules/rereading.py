@@ -35,16 +35,20 @@ def without_less(rules: Iterable[Rule], then: _Arguments, now: _Arguments) -> _A
 
 
 def _reread(tool: RuledTool, name: str, call: Attempt) -> tuple[_Arguments, _Arguments]:
-    """The value that the call had says best what it did. But a tool that would change that value
-    again and again, as by adding a prefix, must start from what was written.
+    """A value stays if the tool still makes it from what was written. Otherwise the value says best
+    what the call did, unless the tool would change it again and again, as by adding a prefix.
     """
 
     def read(arguments: _Arguments) -> tuple[_Arguments, _Arguments]:
         source = {name: arguments[name]} if name in arguments else {}
         return source, {name: plain(tool.received(plain(source)))[name]}
 
+    written = call.arguments if call.written is None else call.written
+    with suppress(Exception):
+        if (found := read(written))[1][name] == call.arguments[name]:
+            return found
     with suppress(Exception):
         source, once = read(call.arguments)
-        if once == source or read(once)[1] == once:
+        if read(once)[1] == once:
             return source, once
-    return read(call.arguments if call.written is None else call.written)
+    return read(written)

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from tests.ledger.shop import LEAD, ONCE, results
 STORED = Path(__file__).parents[1] / "stored"
 NO_LEDGER = {"ledger": None, "rules": ()}
 SUM = rules.at_most(1000, "refund", of="cents", scope="shared")
+FIELDS = {"order": {"type": "string"}, "cents": {"type": "integer"}}
+BY_HAND = external_tool("refund", "Refund by hand.", {"type": "object", "properties": FIELDS})
 
 
 def chat(shop, *script, **settings):
@@ -163,8 +166,7 @@ def test_a_sub_agents_old_call_counts(shop, nested):
 
 @pytest.mark.parametrize(("is_error", "cause"), [(True, "returned"), (False, "refused")])
 def test_an_outside_call_that_began_before_the_ledger_holds_its_place(shop, is_error, cause):
-    schema = {"type": "object", "properties": {"order": {"type": "string"}}}
-    tools = [external_tool("refund", "Refund by hand.", schema)]
+    tools = [BY_HAND]
     store = chat(shop, call("refund", order="A"), tools=tools, **NO_LEDGER)
     agent = shop.agent(session=store, tools=tools)
     agent.fill_ledger()
@@ -188,11 +190,12 @@ def test_filling_lists_the_calls_that_wait_so_that_they_can_be_approved(shop, as
 def test_a_correction_reaches_the_session_and_so_an_audit_and_the_next_ledger(shop, how):
     agent = shop.agent(call("refund", order="A", how=how))
     agent.run_sync("Go.")
+    earlier = sessions.fork(agent.store)
     for happened in (False, True):
         shop.ledger.resolve(agent.session_id, results(agent)[0].call_id, happened)
         agent.run_sync("Well?")
     other = old_chat(shop)
-    assert [each.certain for each in rules.audit([ONCE], [agent.store, other])] == [True]
+    assert [each.certain for each in rules.audit([ONCE], [earlier, agent.store, other])] == [True]
     replacement = Ledger(":memory:")
     shop.agent(session=agent.store, ledger=replacement).fill_ledger()
     assert shop.refund(ledger=replacement).cause == "refused"
@@ -219,8 +222,55 @@ def test_imported_calls_are_added_only_on_request(shop):
     ]
     store = chat(shop, session=sessions.from_messages(history))
     assert used(shop) == 0
-    assert [shop.agent(session=s).fill_ledger() for s in (store, sessions.fork(store))] == [1, 0]
+    assert [shop.agent(session=store).fill_ledger() for _ in range(2)] == [1, 0]
     assert shop.refund(session=store).cause == "refused"
+    alike = [sessions.from_messages(history) for _ in range(20)]
+    assert sum(shop.agent(session=each).fill_ledger() for each in alike) == 20
+
+
+def test_a_typed_result_is_not_added(shop):
+    agent = shop.agent(call("final_result", value=7), output=int)
+    assert (agent.run_sync("Go.").output, agent.fill_ledger()) == (7, 0)
+
+
+@pytest.mark.parametrize("is_error", [True, False])
+def test_an_open_call_that_a_fork_added_first_is_settled_by_its_source(shop, is_error):
+    tools = [BY_HAND]
+    store = chat(shop, call("refund", order="A", cents=100), tools=tools, **NO_LEDGER)
+    twin = shop.agent(session=sessions.fork(store), tools=tools)
+    twin.fill_ledger()
+    agent = shop.agent(session=store, tools=tools)
+    agent.resume_sync({agent.pending[0].id: ToolOutput("So.", is_error=is_error)})
+    assert twin.fill_ledger() == 0
+    assert (used(shop), shop.ledger.unresolved()) == (0 if is_error else 100, [])
+
+
+def test_a_call_that_a_fork_added_in_doubt_takes_its_sources_answer(shop):
+    store = old_chat(shop, how="crash")
+    shop.agent(session=sessions.fork(store)).fill_ledger()
+    agent = shop.agent(session=store)
+    agent.resolve(agent.unresolved[0].id, happened=False)
+    agent.fill_ledger()
+    assert (used(shop), shop.ledger.unresolved()) == (0, [])
+
+
+def test_copies_that_fill_at_once_add_each_call_once(shop):
+    store = chat(shop, *[call("refund", order=str(n), cents=1) for n in range(8)], **NO_LEDGER)
+    agents = [shop.agent(session=sessions.fork(store)) for _ in range(4)]
+    assert used(shop) == 0
+    with ThreadPoolExecutor(len(agents)) as pool:
+        assert sum(pool.map(lambda agent: agent.fill_ledger(), agents)) == 8
+    assert used(shop) == 8
+
+
+def test_a_call_that_ended_after_the_time_of_a_pruning_is_added(shop, monkeypatch):
+    agent = shop.agent(call("refund", order="A"), tools=[BY_HAND], **NO_LEDGER)
+    [pending], began = agent.run_sync("Go.").pending, times.now()
+    monkeypatch.setattr(times, "now", lambda: began + 2000)
+    agent = shop.agent(session=agent.store, tools=[BY_HAND], **NO_LEDGER)
+    agent.resume_sync({pending.id: ToolOutput("Paid.")})
+    shop.ledger.prune(before=times.to_datetime(began + 1000))
+    assert shop.refund(session=agent.store).cause == "refused"
 
 
 @pytest.mark.parametrize("made_with", [None, ":memory:"])

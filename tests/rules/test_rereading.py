@@ -52,3 +52,35 @@ def test_a_key_that_a_tool_changes_each_time_is_not_changed_twice():
     rule = rules.at_most(1, "refund", same="order")
     refund(prefixed, [rule], store := MemoryStore(), 1)
     assert refund(prefixed, [rule], store, 1).entries[-2].message.cause == "refused"
+
+
+def unchecked_default(order: str, cents: int, shop: Upper = "main"): ...
+def stripped(order: Annotated[str, AfterValidator(lambda text: text[1:] or text)], cents: int): ...
+def in_units(order: str, cents: Annotated[int, AfterValidator(lambda cents: cents // 100)]): ...
+
+
+@pytest.mark.parametrize("function", [unchecked_default, stripped, in_units])
+def test_a_tool_that_has_not_changed_gives_the_same_keys(function):
+    rule = rules.at_most(1, "refund", same="*")
+    refund(function, [rule], store := MemoryStore(), 1700)
+    assert refund(function, [rule], store, 1700).entries[-2].message.cause == "refused"
+
+
+def test_a_sub_agents_call_is_read_by_its_own_tool():
+    rule, store = rules.at_most(1, "refund", same="order"), MemoryStore()
+
+    def run():
+        script = ScriptedProvider([call("refund", order="a7", cents=1)], default="Done.")
+        child = Agent("m", provider=script, tools=[tool(plain, name="refund")])
+        tools = [tool(upper, name="refund"), child.as_tool("ask", "Ask.")]
+        script = ScriptedProvider([call("ask", task="Go.")], default="Done.")
+        agent = Agent("m", provider=script, tools=tools, rules=[rule], session=store)
+        agent.run_sync("Go.")
+        return agent
+
+    run()
+    agent = run()
+    [machine] = agent.rule_states[rule.name]
+    assert (list(machine.values), list(machine.states)) == (["a7"], ["1 used"])
+    refund(upper, [], store, 1)
+    assert rules.audit([rule], store, tools=agent.ruled_tools) == []

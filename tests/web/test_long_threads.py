@@ -18,7 +18,6 @@ from rho_fsm.messages import Text, ToolCall, ToolOutput, UserMessage
 from rho_fsm.providers._history import History
 from rho_fsm.sessions import FileStore, fork
 from rho_fsm.testing import ScriptedProvider, call
-from rho_fsm.web import _vercel_messages, vercel
 from tests.providers.rig import answering, mocked
 from tests.support.postgres import sql
 from tests.support.server import APIS
@@ -143,7 +142,10 @@ def test_a_vendor_is_sent_the_same_as_by_a_process_that_has_kept_nothing(site, m
 def test_a_page_that_loads_gets_the_same_as_from_a_process_that_has_kept_nothing(site, monkeypatch):
     def load():
         encoded.clear()
-        return site.send(vercel, "GET", "/t/messages").json(), len(encoded)
+        return site.send(UseChatPage.app, "GET", "/t/messages").json(), len(encoded)
+
+    pytest.importorskip("starlette")
+    from rho_fsm.web import _vercel_messages
 
     encoded, parts = [], _vercel_messages._parts
     monkeypatch.setattr(_vercel_messages, "_parts", lambda c: encoded.append(c) or parts(c))

@@ -13,8 +13,9 @@ from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.engine import Attempt, Ending, Memory, Rulebook
 
 # Fills in what a stored call lacks, for rules that did not yet exist when it was made. It is given
-# the call, whether its arguments are already those that were received, the memory and the time.
-Complete: TypeAlias = Callable[[Attempt, bool, Memory, int], Attempt]
+# the call, the tools that lead to its agent, whether its arguments are already those that were
+# received, the memory and the time.
+Complete: TypeAlias = Callable[[Attempt, tuple[str, ...], bool, Memory, int], Attempt]
 
 
 class CallFold:
@@ -55,7 +56,7 @@ class CallFold:
             case records.ToolStart(call_id) if call_id not in earlier.started:
                 self.start_own(call_id, record.amounts, at)
             case records.ChildStart():
-                self._start(guest_attempt(record), True, at)
+                self._start(guest_attempt(record), True, at, record.via)
             case records.ChildEnd(message) if message.call_id in self.memory.running:
                 start, ending = (
                     earlier.guests.get(message.call_id),
@@ -96,9 +97,9 @@ class CallFold:
                 attempt = replace(attempt, amounts={k: restored(v) for k, v in amounts.items()})
             self._start(attempt, received is not None, at)
 
-    def _start(self, call: Attempt, is_received: bool, at: int) -> None:
+    def _start(self, call: Attempt, is_received: bool, at: int, via: tuple[str, ...] = ()) -> None:
         if self._complete and self._book.columns(call.name):
-            call = self._complete(call, is_received, self.memory, at)
+            call = self._complete(call, via, is_received, self.memory, at)
         self.memory = self._book.started(self.memory, call)
 
     def _end(self, call_id: str, ending: Ending) -> None:

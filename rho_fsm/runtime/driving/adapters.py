@@ -218,6 +218,12 @@ class Adapters:
             )
         return self._evaluators[toolset]
 
+    def evaluator_for(self, toolset: int, via: tuple[str, ...], name: str) -> Evaluator:
+        """A sub-agent's tool may share its name with another."""
+        evaluator = self.evaluator(toolset)
+        tool = find_tool(self.offers[toolset].tools, (*via, name)) if via else None
+        return evaluator.with_tool(tool) if tool else evaluator
+
     def _ruled_tools(self, toolset: int) -> dict[str, Tool]:
         return {t.name: t for t in reversed(tools_in_tree(self.offers[toolset].tools.values()))}
 
@@ -225,10 +231,13 @@ class Adapters:
         """The outline of a stored session, in which this agent's rules judge the earlier calls."""
         is_own = False  # Whether this agent's functions, with its deps, had a part in it.
 
-        def complete(call: Attempt, is_received: bool, memory: Memory, now: int) -> Attempt:
+        def complete(
+            call: Attempt, via: tuple[str, ...], is_received: bool, memory: Memory, now: int
+        ) -> Attempt:
             nonlocal is_own
-            evaluator = self.evaluator(setup.toolset.version)
-            whole = evaluator.with_lacks(evaluator.complete(call, is_received, memory, now))
+            evaluator = self.evaluator_for(setup.toolset.version, via, call.name)
+            whole = evaluator.as_read_now(call, is_received)
+            whole = evaluator.with_lacks(evaluator.measured(whole, memory, now))
             is_own = is_own or whole is not call
             return whole
 

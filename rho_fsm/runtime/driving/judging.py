@@ -2,7 +2,7 @@
 
 from rho_fsm.core import effects, inputs
 from rho_fsm.rules.evaluator import Evaluator
-from rho_fsm.runtime.driving.adapters import Adapters, find_tool
+from rho_fsm.runtime.driving.adapters import Adapters
 from rho_fsm.runtime.driving.gates import ReadLog
 
 
@@ -38,8 +38,4 @@ async def judge(
 
 
 def _evaluator(adapters: Adapters, effect: effects.Evaluate) -> Evaluator:
-    evaluator = adapters.evaluator(effect.toolset)
-    if not effect.via:
-        return evaluator
-    tool = find_tool(adapters.offers[effect.toolset].tools, (*effect.via, effect.call.name))
-    return evaluator.with_tool(tool) if tool else evaluator
+    return adapters.evaluator_for(effect.toolset, effect.via, effect.call.name)

@@ -15,7 +15,7 @@ from rho_fsm.formats import records
 from rho_fsm.ledger._book import Book
 from rho_fsm.ledger._late import LateCall
 from rho_fsm.rules.engine import Rulebook
-from rho_fsm.rules.rule import Label
+from rho_fsm.rules.rule import FINAL_RESULT, Label
 from rho_fsm.runtime.driving.logged_calls import LoggedCall, logged_calls
 from rho_fsm.tools import Tool
 
@@ -52,6 +52,8 @@ class Filler:
 
         def counts(logged: LoggedCall) -> bool:
             start, name, ending = logged.start, logged.call.name, logged.ending
+            if name == FINAL_RESULT:
+                return False
             if (name in harmless or (start and start.read_only)) and not self.rules.shares(name):
                 return False
             return bool(start or (in_full and ending and ending.outcome == "took_effect"))

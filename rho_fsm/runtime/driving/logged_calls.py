@@ -10,12 +10,11 @@ from rho_fsm.formats import old_results, records
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._late import LateCall
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage
-from rho_fsm.outcomes import STARTED, Outcome
+from rho_fsm.outcomes import CERTAINTY, STARTED, Outcome
 from rho_fsm.rules.amounts import restored
 from rho_fsm.rules.engine import Attempt, Ending
 from rho_fsm.rules.rule import Label
 
-_RANK = {"unknown": 0, "no_effect": 1, "took_effect": 2}  # An outcome only moves up.
 _AFTER_THE_TOOL_ENDED = ("failed", "raised")
 
 
@@ -41,12 +40,14 @@ class LoggedCall(Struct):
         booking = Booking(owner, attempt, labels, at, via, lasting, ending=self.ending)
         if start.reserved_by:
             return LateCall(booking)
-        same = opened_at, self.asked_at, self.started_at, call.id, call.name, call.arguments
+        # An import gives all its entries one time, which other imports may have too.
+        origin = opened_at if self.start else session_id
+        same = origin, self.asked_at, self.started_at, call.id, call.name, call.arguments
         return LateCall(booking, hashlib.sha256(ascii(same).encode()).hexdigest()[:32])
 
     def learn(self, ending: Ending) -> None:
         known = self.ending
-        if known is None or not known.ran or _RANK[ending.outcome] > _RANK[known.outcome]:
+        if known is None or not known.ran or CERTAINTY[ending.outcome] > CERTAINTY[known.outcome]:
             self.ending = ending
 
 
