@@ -120,7 +120,7 @@ RULES_HOLD = {
     "a child's call is not counted": (
         CHILDREN,
         _call_fold.CallFold.add_record,
-        "self._start(guest_attempt(record), True, at)",
+        "self._start(guest_attempt(record), True, at, record.via)",
         "pass",
     ),
 }
