@@ -20,6 +20,7 @@ from rho_fsm.core._views import rule_states, unresolved_calls
 from rho_fsm.core.calls._call_life import CALL_LIFE, CallTransition
 from rho_fsm.core.calls._call_state import Guest
 from rho_fsm.core.calls._pending import decisions_in, edited_calls, late_calls, pending_calls
+from rho_fsm.core.log._call_fold import attempt_of, guest_attempt
 from rho_fsm.core.log._log import branch, context_of, continuation, message_of, window_of
 from rho_fsm.core.log._open_calls import OpenCalls, child_call_ids, child_log, stored_call
 from rho_fsm.core.log._outline import Outline, outline_of
@@ -53,6 +54,7 @@ __all__ = [
     "Step",
     "ToolInfo",
     "Toolset",
+    "attempt_of",
     "awaited",
     "blocked_on_approval",
     "branch",
@@ -66,6 +68,7 @@ __all__ = [
     "decisions_in",
     "edited_calls",
     "effects",
+    "guest_attempt",
     "inputs",
     "is_awaited",
     "late_calls",

@@ -9,12 +9,11 @@ from typing import Final, NamedTuple
 from rho_fsm.base.replace import replace
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Transaction, among
-from rho_fsm.ledger._registers import OR_REPLACE, REGISTERS
+from rho_fsm.ledger._registers import OR_REPLACE, REGISTERS, SELECT_REGISTER
 from rho_fsm.rules.engine import Attempt, Ending
 
 NOTES: Final = "~"  # How their addresses begin. It sorts after those of the tallies.
 _PRUNED = f"{NOTES}pruned"
-_SELECT = f"SELECT address, register FROM {REGISTERS} WHERE address"
 
 
 class LateCall(NamedTuple):
@@ -33,8 +32,7 @@ def lacking(transaction: Transaction, calls: Sequence[LateCall]) -> list[tuple[s
     """Those that are missing, or of which the log knows more, each with its id in the ledger."""
     notes = _notes(transaction, [_PRUNED, *(NOTES + each.alias for each in calls if each.alias)])
     ids = [notes.get(NOTES + each.alias, each.booking.id) for each in calls]
-    queries = among("SELECT id, outcome FROM rho_fsm_ledger_calls WHERE id", ids)
-    outcomes = {row[0]: row[1] for rows in transaction.read(*queries) for row in rows}
+    outcomes = _by_key(transaction, "SELECT id, outcome FROM rho_fsm_ledger_calls WHERE id", ids)
     pruned = int(notes.get(_PRUNED, 0))
 
     def is_lacking(call_id: str, booking: Booking, alias: str) -> bool:
@@ -66,4 +64,8 @@ def note_pruning(before: int, transaction: Transaction) -> None:
 
 
 def _notes(transaction: Transaction, addresses: list[str]) -> dict[str, str]:
-    return {row[0]: row[1] for rows in transaction.read(*among(_SELECT, addresses)) for row in rows}
+    return _by_key(transaction, SELECT_REGISTER, addresses)
+
+
+def _by_key(transaction: Transaction, select: str, keys: list[str]) -> dict[str, str]:
+    return {key: value for rows in transaction.read(*among(select, keys)) for key, value in rows}

@@ -25,7 +25,7 @@ from rho_fsm.rules.rule import Rule
 
 _KEYLESS: Final = "*"  # In place of a key's digest, for the calls that may be about any key.
 REGISTERS = "rho_fsm_ledger_registers"
-_SELECT = f"SELECT address, register FROM {REGISTERS} WHERE address"
+SELECT_REGISTER = f"SELECT address, register FROM {REGISTERS} WHERE address"
 OR_REPLACE = "ON CONFLICT (address) DO UPDATE SET register = excluded.register"
 _encode = json.Encoder(enc_hook=str).encode  # A fraction becomes its text.
 _FEW = 8  # A total takes in so many ends at a time, and stores so many steps. Most keys have fewer.
@@ -106,13 +106,13 @@ class Sheet:
                 if reach.touch.key is None and reach.touch.column in undoing and not self._is_alone:
                     raise MustBeAloneError
             if reach.is_whole:
-                whole[tally.id] = f"{_SELECT} BETWEEN ? AND ?", (tally.id, f"{tally.id}~")
+                whole[tally.id] = f"{SELECT_REGISTER} BETWEEN ? AND ?", (tally.id, f"{tally.id}~")
         if addresses and not self._is_alone:
             if self._has_locks:  # More locks could not be taken in order.
                 raise MustBeAloneError
             self._transaction.lock("key", addresses)
             self._has_locks = True
-        queries = [*also, *whole.values(), *among(_SELECT, [*addresses, *keyless])]
+        queries = [*also, *whole.values(), *among(SELECT_REGISTER, [*addresses, *keyless])]
         found = self._transaction.read(*queries) if queries else []
         self._read |= dict.fromkeys(addresses)
         for rows in found[len(also) :]:

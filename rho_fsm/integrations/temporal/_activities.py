@@ -3,7 +3,6 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from attrs import evolve
@@ -161,7 +160,7 @@ class Activities:
         ours = (
             replace(effect, toolset=self._toolset) if type(effect) is effects.Evaluate else effect
         )
-        read_log = partial(self._log, request)
+        read_log = functools.partial(self._log, request)
         judged = judging.judge(self._for(request), request["session"], ours, read_log)
         return await self._answer(effect, judged, Relay(effect.id, self._intervals.progress))
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from rho_fsm.base.replace import replace
+from rho_fsm.core import attempt_of, guest_attempt
 from rho_fsm.entries import Entry, MessageEntry
 from rho_fsm.formats import old_results, records
 from rho_fsm.ledger._calls import Booking
@@ -12,7 +14,7 @@ from rho_fsm.ledger._late import LateCall
 from rho_fsm.messages import AssistantMessage, ToolCall, ToolResultMessage
 from rho_fsm.outcomes import CERTAINTY, STARTED, Outcome
 from rho_fsm.rules.amounts import restored
-from rho_fsm.rules.engine import Attempt, Ending
+from rho_fsm.rules.engine import Ending
 from rho_fsm.rules.rule import Label
 
 _AFTER_THE_TOOL_ENDED = ("failed", "raised")
@@ -28,14 +30,12 @@ class LoggedCall(Struct):
 
     def as_late(self, session_id: str, opened_at: int, labels: dict[str, Label]) -> LateCall:
         call, start = self.call, self.start or records.ToolStart(self.call.id)
-        amounts = {digest: restored(amount) for digest, amount in start.amounts.items()}
         if isinstance(start, records.ChildStart):
-            written, via, lasting = start.written, start.via, start.lasting
+            attempt, via, lasting = guest_attempt(start), start.via, start.lasting
         else:
-            written = None if start.arguments is None else call.arguments
+            amounts = {digest: restored(amount) for digest, amount in start.amounts.items()}
+            attempt = replace(attempt_of(call, start.arguments), amounts=amounts)
             via, lasting = (), self.was_suspended
-        received = call.arguments if start.arguments is None else start.arguments
-        attempt = Attempt(call.id, call.name, received, written, amounts)
         owner, at = start.reserved_by or session_id, self.started_at or self.asked_at
         booking = Booking(owner, attempt, labels, at, via, lasting, ending=self.ending)
         if start.reserved_by:
