@@ -10,7 +10,7 @@ from rho_fsm.base.replace import replace
 from rho_fsm.ledger._calls import Booking
 from rho_fsm.ledger._database import Transaction, among
 from rho_fsm.ledger._registers import OR_REPLACE, REGISTERS, SELECT_REGISTER
-from rho_fsm.rules.engine import Attempt, Ending
+from rho_fsm.rules.engine import Attempt
 
 NOTES: Final = "~"  # How their addresses begin. It sorts after those of the tallies.
 _PRUNED = f"{NOTES}pruned"
@@ -23,9 +23,10 @@ class LateCall(NamedTuple):
 
     def without_values(self) -> "LateCall":
         """Enough to look for it. Its arguments and its result may be large."""
-        call, ending = self.booking.call, self.booking.ending
-        call, ending = Attempt(call.id, call.name, {}), ending and Ending(ending.outcome)
-        return self._replace(booking=replace(self.booking, call=call, ending=ending))
+        booking = self.booking
+        call = Attempt(booking.call.id, booking.call.name, {})
+        ending = booking.ending and replace(booking.ending, result=None)
+        return self._replace(booking=replace(booking, call=call, ending=ending))
 
 
 def lacking(transaction: Transaction, calls: Sequence[LateCall]) -> list[tuple[str, LateCall]]:

@@ -300,6 +300,17 @@ def test_a_ledger_that_loses_its_calls_gets_them_again_at_the_next_run(shop):
     assert shop.refund("A", session=store).cause == "refused"
 
 
+def test_a_pruned_ledger_that_is_restored_gets_an_added_call_again(shop):
+    def restore(transaction):
+        transaction.write("DELETE FROM rho_fsm_ledger_calls")
+        transaction.write("DELETE FROM rho_fsm_ledger_registers WHERE address <> '~pruned'")
+
+    shop.ledger.prune(before=times.to_datetime(1000))
+    store = chat(shop, session=old_chat(shop))
+    shop.ledger.book.database.run("alone", restore)
+    assert shop.refund(session=store).cause == "refused"
+
+
 def test_a_run_reads_only_the_calls_since_the_last_one(shop, monkeypatch):
     store, sizes, lacks = sessions.MemoryStore(), [], shop.ledger.book.lacks
     monkeypatch.setattr(shop.ledger.book, "lacks", lambda c: sizes.append(len(c)) or lacks(c))
